@@ -1,0 +1,138 @@
+"""Budwood: write the training loop once, and tune it with no fear of losing work.
+
+The names in this module are the public interface. The packages below it are not.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from budwood.api.entry import train, tune
+    from budwood.api.resize import resize
+    from budwood.checkpoints.checkpoint import Checkpoint
+    from budwood.core.algorithms import Decision, Scheduler, Searcher, Suggestion
+    from budwood.core.view import RunView, TrialView
+    from budwood.driver.callbacks import Callback
+    from budwood.errors import BudwoodError, RunFailed, StorageError
+    from budwood.parallel.strategy import AllReduce
+    from budwood.results.run import Run, load
+    from budwood.results.trial import Trial
+    from budwood.schedule.asha import ASHA
+    from budwood.schedule.median import Median
+    from budwood.schedule.pbt import PBT
+    from budwood.schedule.plateau import Plateau
+    from budwood.schedule.target import Target
+    from budwood.search.tpe import TPE
+    from budwood.search.warm import WarmStart
+    from budwood.space.distributions import choice, grid, integer, loguniform, normal, uniform
+    from budwood.trial.batches import Batch, batches
+    from budwood.trial.calls import (
+        context,
+        inherited_weights,
+        last_checkpoint,
+        private,
+        report,
+        steps,
+        stop,
+        suggest,
+    )
+    from budwood.trial.model import Model
+    from budwood.trial.ranks import barrier, broadcast, shard
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, so that `import budwood` does no work.
+_HOMES = {
+    "api.entry": ("train", "tune"),
+    "api.resize": ("resize",),
+    "checkpoints.checkpoint": ("Checkpoint",),
+    "core.algorithms": ("Decision", "Scheduler", "Searcher", "Suggestion"),
+    "core.view": ("RunView", "TrialView"),
+    "driver.callbacks": ("Callback",),
+    "errors": ("BudwoodError", "RunFailed", "StorageError"),
+    "parallel.strategy": ("AllReduce",),
+    "results.run": ("Run", "load"),
+    "results.trial": ("Trial",),
+    "schedule.asha": ("ASHA",),
+    "schedule.median": ("Median",),
+    "schedule.pbt": ("PBT",),
+    "schedule.plateau": ("Plateau",),
+    "schedule.target": ("Target",),
+    "search.tpe": ("TPE",),
+    "search.warm": ("WarmStart",),
+    "space.distributions": ("choice", "grid", "integer", "loguniform", "normal", "uniform"),
+    "trial.batches": ("Batch", "batches"),
+    "trial.calls": (
+        "context",
+        "inherited_weights",
+        "last_checkpoint",
+        "private",
+        "report",
+        "steps",
+        "stop",
+        "suggest",
+    ),
+    "trial.model": ("Model",),
+    "trial.ranks": ("barrier", "broadcast", "shard"),
+}
+
+__all__ = [
+    "ASHA",
+    "PBT",
+    "TPE",
+    "AllReduce",
+    "Batch",
+    "BudwoodError",
+    "Callback",
+    "Checkpoint",
+    "Decision",
+    "Median",
+    "Model",
+    "Plateau",
+    "Run",
+    "RunFailed",
+    "RunView",
+    "Scheduler",
+    "Searcher",
+    "StorageError",
+    "Suggestion",
+    "Target",
+    "Trial",
+    "TrialView",
+    "WarmStart",
+    "barrier",
+    "batches",
+    "broadcast",
+    "choice",
+    "context",
+    "grid",
+    "inherited_weights",
+    "integer",
+    "last_checkpoint",
+    "load",
+    "loguniform",
+    "normal",
+    "private",
+    "report",
+    "resize",
+    "shard",
+    "steps",
+    "stop",
+    "suggest",
+    "train",
+    "tune",
+    "uniform",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"budwood.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'budwood' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""`bw.tune` and `bw.train`: their arguments are checked here, before any work starts."""

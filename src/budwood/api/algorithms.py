@@ -1,0 +1,78 @@
+"""Turning the `searcher`, `scheduler` and `callbacks` arguments into objects."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from budwood.core.algorithms import Scheduler, Searcher
+from budwood.driver.callbacks import HOOKS, defines
+from budwood.errors import did_you_mean
+from budwood.schedule.asha import ASHA
+from budwood.schedule.auto import AutoScheduler
+from budwood.schedule.median import Median
+from budwood.schedule.pbt import PBT
+from budwood.schedule.plateau import Plateau
+from budwood.search.grid import GridSearch
+from budwood.search.random import RandomSearch
+from budwood.search.tpe import TPE
+from budwood.space.tree import Space
+
+_SEARCHERS = {"random": RandomSearch, "grid": GridSearch, "tpe": TPE}
+_SCHEDULERS = {
+    "auto": AutoScheduler,
+    "asha": ASHA,
+    "median": Median,
+    "pbt": PBT,
+    "plateau": Plateau,
+}
+
+
+def _resolve(what: str, given: Any, base: type, by_name: dict[str, Any]) -> Any:
+    if isinstance(given, base):
+        return given
+    names = list({"auto": None, **by_name})
+    if isinstance(given, str):
+        if given not in by_name:
+            hint = did_you_mean(given.lower(), names)
+            raise ValueError(f"there is no {what} {given!r}; the names are {names}.{hint}")
+        return by_name[given]()
+    hint = f"; pass an instance, {given.__name__}(...)" if inspect.isclass(given) else ""
+    raise TypeError(f"{what} must be one of {names} or a bw.{base.__name__}, not {given!r}{hint}")
+
+
+def searcher_for(given: Any, space: Space, has_budget: bool) -> Searcher:
+    if given == "auto":
+        only_grids = space.parameters and all(
+            getattr(parameter.distribution, "grid", False) for parameter in space.parameters
+        )
+        given = "grid" if only_grids or (not has_budget and space.size < math.inf) else "tpe"
+        if given == "grid" and has_budget:
+            return GridSearch(strict=False)
+    searcher: Searcher = _resolve("searcher", given, Searcher, _SEARCHERS)
+    return searcher
+
+
+def schedulers_for(given: Any) -> tuple[Scheduler, ...]:
+    listed = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    return tuple(_resolve("scheduler", one, Scheduler, _SCHEDULERS) for one in listed)
+
+
+def callbacks_for(given: Any) -> list[Any]:
+    if not isinstance(given, Iterable):
+        raise TypeError(f"callbacks must be a list, not {type(given).__name__}")
+    callbacks = list(given)
+    for callback in callbacks:
+        if inspect.isclass(callback):
+            raise TypeError(f"callbacks takes instances: pass {callback.__name__}()")
+        for name in dir(callback):
+            if name.startswith("on_") and name not in HOOKS and callable(getattr(callback, name)):
+                raise ValueError(
+                    f"{type(callback).__name__}.{name} would never be called: the hooks are "
+                    f"{', '.join(HOOKS)}.{did_you_mean(name, HOOKS)}"
+                )
+        if not any(defines(callback, name) for name in HOOKS):
+            raise TypeError(f"{callback!r} is no callback: define any of {', '.join(HOOKS)}")
+    return callbacks

@@ -1,0 +1,171 @@
+"""The two ways to start a run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from budwood.api.request import make_request
+from budwood.api.schedule import replaying
+from budwood.core.algorithms import Scheduler, Searcher
+from budwood.driver.callbacks import Callback
+from budwood.driver.run import conduct
+from budwood.parallel.strategy import AllReduce
+from budwood.results.run import Run
+from budwood.search.warm import WarmStart
+from budwood.trial.job import Wrap
+
+Amount = float | Callable[[dict[str, Any]], float]
+Schedulers = Scheduler | str | Sequence[Scheduler | str] | None
+AnyPath = str | os.PathLike[str]
+
+
+def tune(
+    fn: Callable[..., Any],
+    space: Mapping[str, Any] | None = None,
+    *,
+    minimize: str | Sequence[str] | None = None,
+    maximize: str | Sequence[str] | None = None,
+    score: Literal["best", "last"] = "best",
+    trials: int | None = None,
+    total_steps: int | None = None,
+    seconds: float | None = None,
+    max_steps: int | None = None,
+    searcher: Searcher | str = "auto",
+    scheduler: Schedulers = "auto",
+    first: Iterable[Mapping[str, Any]] = (),
+    repeats: int = 1,
+    warm_start: WarmStart | None = None,
+    parallel: int | None = None,
+    workers: int | tuple[int, int] = 1,
+    cpus: Amount = 1,
+    gpus: Amount = 0,
+    memory: int | str | None = None,
+    strategy: AllReduce | None = None,
+    timeout: float | None = None,
+    step_timeout: float | None = None,
+    grace: float = 10,
+    restarts: int = 3,
+    retries: int = 0,
+    retry_failed: bool = False,
+    max_failures: int | Literal["auto"] | None = "auto",
+    args: Mapping[str, Any] | None = None,
+    wrap: Wrap | None = None,
+    start_from: AnyPath | None = None,
+    path: AnyPath | None = None,
+    checkpoint_every: float = 30,
+    keep_checkpoints: int = 3,
+    max_paused: int = 32,
+    backend: Literal["local", "inline"] = "local",
+    reuse_workers: bool = True,
+    callbacks: Iterable[Callback] = (),
+    seed: int | None = None,
+    ordered: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Search `space` for the configuration that gives `fn(config, **args)` the best score.
+
+    `fn` is any callable, or a subclass of `bw.Model`.
+
+    The same call with the same `path` continues the run, whether it finished or was killed.
+
+    >>> import budwood as bw, tempfile
+    >>> with tempfile.TemporaryDirectory() as path:
+    ...     space = {"x": bw.integer(0, 5)}
+    ...     run = bw.tune(lambda c: (c["x"] - 2) ** 2, space, minimize="y", path=path, quiet=True)
+    >>> run.best.config, run.best.score
+    ({'x': 2}, 0.0)
+
+    Args:
+        minimize: The metric to make small. Give this or `maximize`.
+        score: Whether a trial counts by its best step or its last. A returned score overrides both.
+        trials, total_steps, seconds: Totals for the run; the first that is reached ends it.
+        max_steps: The most steps for one trial.
+        searcher: "auto", "random", "grid", "tpe" or a `Searcher`.
+        scheduler: "auto", None for no early stopping, a `Scheduler`, or a list of them.
+        first: Configurations to try before any other. Values that they leave out are drawn.
+        repeats: How many trials each configuration gets, each with its own seed.
+        warm_start: Lets new trials begin with the weights of earlier ones.
+        parallel: Trials at once; by default as many as fit.
+        workers: The processes of one trial: a number, or (least, most).
+        strategy: How they train together.
+        cpus, gpus: For each process: a number, or a function of the configuration.
+        memory: The most that a trial and its children may use, in bytes or as in "4GB".
+        timeout, step_timeout: The seconds that a trial, or one step of it, may take.
+        grace: Seconds that running trials get to reach their next step when the run is cut short.
+        restarts: How often a trial whose worker is killed goes on, with no checkpoint in between.
+        retries: How often a trial that raises, crashes or breaks a limit is tried again.
+        retry_failed: Run the trials that failed in earlier calls again.
+        max_failures: Failures in a row that end the run. "auto" is 10 at the start and 50 later.
+        args: Keyword arguments for `fn`. They are sent once, however large.
+        wrap: `wrap(config)` gives a context manager that each trial runs in, inside its worker.
+        start_from: A checkpoint, or its path, from which every trial starts.
+        path: The run folder; by default a new one under ./budwood-runs.
+        checkpoint_every: Seconds between the saves that guard a running trial against a kill.
+        keep_checkpoints: How many of the best finished trials keep their checkpoints.
+        max_paused: The most paused trials; beyond it the least promising one is stopped.
+        backend: "local" for worker processes, or "inline" for this process.
+        reuse_workers: With False, each trial gets a fresh process.
+        ordered: Make the run depend on `seed` and `parallel` alone, and not on timing.
+
+    Raises:
+        RunFailed: The function fails whatever it is given.
+        StorageError: The run folder cannot be used.
+    """
+    return conduct(make_request("tune", locals()))
+
+
+def train(
+    fn: Callable[..., Any],
+    config: Mapping[str, Any] | None = None,
+    *,
+    schedule: Sequence[tuple[int, Mapping[str, Any]]] | None = None,
+    minimize: str | Sequence[str] | None = None,
+    maximize: str | Sequence[str] | None = None,
+    score: Literal["best", "last"] = "best",
+    total_steps: int | None = None,
+    seconds: float | None = None,
+    max_steps: int | None = None,
+    scheduler: Schedulers = None,
+    workers: int | tuple[int, int] = 1,
+    cpus: Amount = 1,
+    gpus: Amount = 0,
+    memory: int | str | None = None,
+    strategy: AllReduce | None = None,
+    timeout: float | None = None,
+    step_timeout: float | None = None,
+    grace: float = 10,
+    restarts: int = 3,
+    retries: int = 0,
+    args: Mapping[str, Any] | None = None,
+    wrap: Wrap | None = None,
+    start_from: AnyPath | None = None,
+    path: AnyPath | None = None,
+    checkpoint_every: float = 30,
+    backend: Literal["local", "inline"] = "local",
+    reuse_workers: bool = True,
+    callbacks: Iterable[Callback] = (),
+    seed: int | None = None,
+    ordered: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Run `fn(config, **args)` as a job that survives kills. The arguments are those of `tune`.
+
+    The objective is optional. The job is `run.best`; if it fails, `RunFailed` is raised, and the
+    same call goes on from its last checkpoint. `schedule` changes the configuration at given
+    steps: it is a trial's `schedule` to replay, or a list of `(from_step, config)`.
+
+    >>> import budwood as bw, tempfile
+    >>> def count(config):
+    ...     state = {"total": 0}
+    ...     for step in bw.steps(3, state=state):
+    ...         state["total"] += config["by"]
+    >>> with tempfile.TemporaryDirectory() as path:
+    ...     bw.train(count, {"by": 2}, path=path, quiet=True).best.checkpoint.load()
+    {'state': {'total': 6}}
+    """
+    given = dict(locals())
+    one_job = {"space": config, "trials": 1, "searcher": "random", "retry_failed": True}
+    one_job |= {} if schedule is None else replaying(given)
+    return conduct(make_request("train", (tune.__kwdefaults__ or {}) | given | one_job))

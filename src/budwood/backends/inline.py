@@ -1,0 +1,147 @@
+"""Running trials in the driver's own process, one at a time, where a debugger can reach them."""
+
+from __future__ import annotations
+
+import bdb
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
+
+from budwood.backends import logs
+from budwood.backends.base import Deliver, Worker, WorkerNews
+from budwood.backends.host import VISIBLE_GPUS
+from budwood.backends.threads import ThreadPools, environment_preserved
+from budwood.core.commands import Abort, Command, Launch, ToAttempt, Verdict
+from budwood.core.events import Began, Event
+from budwood.core.model import Member
+from budwood.trial import streams
+from budwood.trial.job import Job
+from budwood.trial.runner import run_attempt
+from budwood.trial.session import Session
+
+
+class _DriverError(BaseException):
+    """Carries an error of the driver's through the trial, whose stack it happens to be on."""
+
+
+class _Log:
+    def __init__(self, path: str) -> None:
+        self.path, self.muted = path, False
+
+    def write(self, text: str) -> None:
+        if text and not self.muted:
+            with open(self.path, "a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+
+
+class _Tee:
+    def __init__(self, stream: TextIO, log: _Log) -> None:
+        self._stream, self._log = stream, log
+
+    def write(self, text: str) -> int:
+        self._log.write(text)
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def _copied_to(log: _Log) -> Iterator[None]:
+    """Python's output and logging go to the log, and still go where they went."""
+    root = logging.getLogger()
+    handler = logging.StreamHandler(log)
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(_Tee(sys.stdout, log)))
+        stack.enter_context(redirect_stderr(_Tee(sys.stderr, log)))
+        if root.handlers:  # With none, Python writes to sys.stderr, which is copied already.
+            root.addHandler(handler)
+            stack.callback(root.removeHandler, handler)
+        try:
+            yield
+        finally:
+            log.muted = True  # A handler made meanwhile holds on to the tee.
+
+
+class InlineBackend:
+    def __init__(self, job: Job, gpus: list[str]) -> None:
+        self._job, self._gpus = job, gpus
+        self._worker = Worker(0, socket.gethostname(), os.getpid())
+        self._borrowed: ExitStack | None = None
+        self._pools = ThreadPools()
+        self._inbox: list[ToAttempt] = []
+        self._session: Session | None = None
+
+    def wait_until_ready(self) -> None:
+        pass
+
+    def wake(self) -> None:
+        pass
+
+    def send(self, command: ToAttempt) -> None:
+        if isinstance(command, Verdict):
+            command.holds_until = 0  # Asking costs nothing here.
+        if not isinstance(command, Abort):
+            self._inbox.append(command)
+        elif self._session is not None:
+            self._session.told_to_end = True
+
+    def wait(self, timeout: float, deliver: Deliver) -> None:
+        launch = self._inbox.pop()
+        assert isinstance(launch, Launch)
+        if self._borrowed is None:
+            self._borrowed = ExitStack()
+            self._borrowed.enter_context(streams.preserved())
+            self._borrowed.enter_context(environment_preserved(VISIBLE_GPUS))
+            if self._job.close_worker:
+                self._borrowed.callback(self._job.close_worker)
+            deliver([WorkerNews(self._worker, started=True)])
+        self._pools.resize(launch.resources.cpus)
+        if launch.gpus:
+            os.environ[VISIBLE_GPUS] = ",".join(self._gpus[index] for index in launch.gpus)
+        member = Member(self._worker.host, self._worker.pid)
+        deliver([Began(launch.trial, launch.attempt, 0, 0, (member,))])
+
+        log = _Log(self._job.layout.log(launch.trial))
+        link = _Link(deliver, self._inbox, log)
+        self._session = Session(self._job, launch, link, self._worker.host)
+        try:
+            with _copied_to(log):
+                ended, _ = run_attempt(
+                    self._session, (KeyboardInterrupt, bdb.BdbQuit, _DriverError)
+                )
+        except _DriverError as carrier:
+            raise carrier.args[0] from None
+        logs.bound(log.path)
+        if ended.outcome == "error":
+            logs.add_tail(ended, self._job.layout)
+        deliver([ended])
+
+    def close(self) -> list[WorkerNews]:
+        borrowed, self._borrowed = self._borrowed, None
+        if borrowed is None:
+            return []
+        borrowed.close()
+        return [WorkerNews(self._worker, started=False)]
+
+
+class _Link:
+    def __init__(self, deliver: Deliver, inbox: list[ToAttempt], log: _Log) -> None:
+        self._deliver, self._inbox, self._log = deliver, inbox, log
+
+    def send(self, event: Event) -> None:
+        self._log.muted = True
+        try:
+            self._deliver([event])
+        except Exception as error:
+            raise _DriverError(error) from None
+        finally:
+            self._log.muted = False
+
+    def ask(self, event: Event) -> Command:
+        self.send(event)
+        return self._inbox.pop()

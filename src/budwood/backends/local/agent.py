@@ -1,0 +1,303 @@
+"""The host agent: it gives attempts to workers, and reports what they say and how they die."""
+
+from __future__ import annotations
+
+import logging
+import math
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from budwood.backends import host, logs
+from budwood.backends.base import Deliver, Worker, WorkerNews
+from budwood.backends.local import deaths, processes, shipping
+from budwood.backends.local.channel import Exited, Leaving, Ready
+from budwood.backends.local.handles import TemplateHandle, WorkerHandle
+from budwood.backends.local.worker import Setup
+from budwood.core.commands import Abort, Launch, ToAttempt
+from budwood.core.events import FROM_OUTSIDE, Began, Ended, Event, Outcome, Stalled
+from budwood.core.model import Member
+from budwood.errors import BudwoodError
+from budwood.trial.job import Job
+
+_INSPECT_EVERY = 0.2
+_STOPPED_FOR = 5
+_A_STALL = 0.5
+_SECONDS_TO_EXIT = 6
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
+
+
+class Agent:
+    def __init__(self, job: Job, gpus: list[str], *, reuse: bool, memory: float = math.inf) -> None:
+        self._job, self._gpus, self._memory = job, gpus, memory
+        preload, level = shipping.rehearse(job), logging.getLogger().getEffectiveLevel()
+        self._setup = Setup(list(map(str, sys.path)), list(sys.argv), preload, level, reuse)
+        self._template: TemplateHandle | None = TemplateHandle(job, self._setup, may_fork=True)
+        self._host = socket.gethostname()
+        self._workers: dict[int, WorkerHandle] = {}
+        self._busy: dict[tuple[int, int], WorkerHandle] = {}
+        """By trial and member."""
+        self._port = 0
+        self._waiting: list[Launch] = []
+        self._news: list[Event | WorkerNews] = []
+        self._started = 0
+        self._closed = False
+        self._next_inspection = 0.0
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._poller = select.poll()
+        self._listeners: dict[int, Callable[[], object]] = {}
+        self._listen(self._woken, partial(self._woken.recv, 4096))
+        self._listen(self._template.channel.socket, partial(self._hear_template, self._template))
+
+    def wait_until_ready(self) -> None:
+        while self._template is not None and not self._template.loaded:
+            self._poll(60)
+
+    def wake(self) -> None:
+        with suppress(OSError):
+            self._waker.send(b"!")
+
+    def send(self, command: ToAttempt) -> None:
+        if isinstance(command, Launch):
+            if command.place is not None:  # A group's launches come together, with rank 0 first.
+                self._port = command.place.port = self._port if command.member else host.free_port()
+            self._waiting.append(command)
+            self._place_waiting()
+        elif isinstance(command, Abort):
+            self._abort(command)
+        elif (worker := self._busy.get(_address(command))) is not None:
+            self._tell(worker, command)
+
+    def wait(self, timeout: float, deliver: Deliver) -> None:
+        if not self._news:
+            self._poll(min(timeout, _INSPECT_EVERY))
+        if (now := time.monotonic()) >= self._next_inspection:
+            if self._busy and self._next_inspection and now > self._next_inspection + _A_STALL:
+                self._news.insert(0, Stalled(now - self._next_inspection + _INSPECT_EVERY))
+            self._next_inspection = now + _INSPECT_EVERY
+            self._inspect()
+        news, self._news = self._news, []
+        deliver(news)
+
+    def close(self) -> list[WorkerNews]:
+        """Idle workers exit in their own time, so that their `atexit` functions run."""
+        if self._closed:
+            return []
+        self._closed = True
+        self._waiting.clear()
+        try:
+            for worker in self._workers.values():
+                worker.dismiss()
+                if worker.launch is not None:
+                    worker.signal(signal.SIGKILL)
+            deadline = time.monotonic() + _SECONDS_TO_EXIT
+            while any(w.pid for w in self._workers.values()) and time.monotonic() < deadline:
+                self._poll(deadline - time.monotonic())
+        finally:
+            if self._template is not None:
+                self._template.close()
+                self._template = None
+            for worker in list(self._workers.values()):
+                self._forget(worker)
+            self._woken.close()
+            self._waker.close()
+        news, self._news = self._news, []
+        return [item for item in news if isinstance(item, WorkerNews)]
+
+    def _place_waiting(self) -> None:
+        self._waiting = [launch for launch in self._waiting if not self._place(launch)]
+
+    def _place(self, launch: Launch) -> bool:
+        idle = [worker for worker in self._workers.values() if worker.launch is None]
+        # An idle worker still holds memory on its GPUs, which are handed on only once it is gone.
+        in_the_way = [
+            worker
+            for worker in idle
+            if set(worker.gpus) & set(launch.gpus) and (worker.leaving or not worker.suits(launch))
+        ]
+        for worker in in_the_way:
+            worker.dismiss()
+        if in_the_way:
+            return False
+        for worker in sorted(idle, key=lambda worker: worker.seat != launch.seat):
+            if worker.suits(launch) and not worker.leaving:
+                worker.launch, worker.seat, self._busy[_address(launch)] = (
+                    launch,
+                    launch.seat,
+                    worker,
+                )
+                self._begin(worker)
+                return True
+        self._start_worker(launch)
+        return True
+
+    def _start_worker(self, launch: Launch) -> None:
+        if self._template is None:
+            self._template = template = TemplateHandle(self._job, self._setup, may_fork=False)
+            self._listen(template.channel.socket, partial(self._hear_template, template))
+        gpus = ",".join(self._gpus[index] for index in launch.gpus)
+        worker = WorkerHandle(self._started, launch, gpus, self._template)
+        self._started += 1
+        self._workers[worker.id] = self._busy[_address(launch)] = worker
+        self._listen(worker.channel.socket, partial(self._hear_worker, worker))
+
+    def _begin(self, worker: WorkerHandle) -> None:
+        if (launch := worker.launch) is not None and worker.pid is not None:
+            self._tell(worker, launch)
+            members = (Member(self._host, worker.pid),)
+            self._news.append(Began(launch.trial, launch.attempt, launch.member, 0, members))
+
+    def _tell(self, worker: WorkerHandle, command: ToAttempt) -> None:
+        try:
+            worker.channel.send(command)
+        except OSError:
+            worker.leaving = True  # It has died, which the template is about to tell us.
+
+    def _abort(self, abort: Abort) -> None:
+        worker = self._busy.get(_address(abort))
+        if worker is not None and worker.pid is not None:
+            worker.leaving = True
+            worker.signal(signal.SIGKILL) if abort.kill else worker.abort()
+            return
+        for launch in [*self._waiting, worker and worker.launch]:  # It has not begun.
+            if launch and _address(launch) == _address(abort):
+                self._news.append(_ended(launch, "obeyed", None))
+        self._waiting = [launch for launch in self._waiting if _address(launch) != _address(abort)]
+        if worker is not None:
+            self._release(worker)
+            worker.dismiss()
+
+    def _release(self, worker: WorkerHandle) -> None:
+        if worker.launch is not None:
+            del self._busy[_address(worker.launch)]
+            worker.launch = None
+
+    def _listen(self, sock: socket.socket, listener: Callable[[], object]) -> None:
+        self._listeners[sock.fileno()] = listener
+        self._poller.register(sock, select.POLLIN)
+
+    def _stop_listening(self, sock: socket.socket) -> None:
+        if self._listeners.pop(sock.fileno(), None):
+            self._poller.unregister(sock)
+
+    def _poll(self, seconds: float) -> None:
+        for descriptor, _ in self._poller.poll(seconds * 1000 if seconds > 0 else 0):
+            if listener := self._listeners.get(descriptor):
+                listener()
+
+    def _hear_worker(self, worker: WorkerHandle) -> bool:
+        """Returns whether there may be more to hear."""
+        try:
+            messages = worker.channel.receive(_DONT_WAIT)
+        except BlockingIOError:
+            return False
+        except EOFError:
+            worker.leaving = True
+            self._stop_listening(worker.channel.socket)
+            return False
+        for message in messages:
+            if isinstance(message, Event) and not isinstance(message, Ended):
+                self._news.append(message)
+            elif isinstance(message, Ready):
+                worker.pid = message.pid
+                self._news.append(WorkerNews(Worker(worker.id, self._host, worker.pid), True))
+                self._begin(worker)
+            elif isinstance(message, Leaving):
+                worker.leaving = True
+            elif worker.leaving:
+                worker.last_word = message
+            else:
+                self._news.append(message)
+                self._release(worker)
+        return True
+
+    def _hear_template(self, template: TemplateHandle) -> None:
+        try:
+            messages = template.channel.receive(_DONT_WAIT)
+        except BlockingIOError:
+            return
+        except EOFError:
+            self._lose_template(template)
+            return
+        for message in messages:
+            if isinstance(message, Exited):
+                self._bury(self._workers[message.worker], *deaths.cause(message.code))
+            elif message.error is not None:
+                raise BudwoodError(f"a worker could not load the function:\n\n{message.error}")
+            else:
+                template.loaded = True
+        self._place_waiting()
+
+    def _lose_template(self, template: TemplateHandle) -> None:
+        """Nobody else could tell us how its workers end, so they go with it."""
+        self._stop_listening(template.channel.socket)
+        self._template = None
+        outcome, reason = deaths.cause(template.close())
+        if not template.loaded and outcome != "lost":
+            raise BudwoodError(f"a worker could not load the function: {reason}")
+        for worker in list(self._workers.values()):
+            while self._hear_worker(worker):
+                pass
+            if worker.pid is not None:
+                processes.kill_tree(worker.pid)
+            self._bury(worker, "lost", "the template of its worker was killed")
+        self._place_waiting()
+
+    def _bury(self, worker: WorkerHandle, outcome: Outcome, reason: str) -> None:
+        while self._hear_worker(worker):
+            pass
+        ended = worker.last_word
+        if worker.launch is not None and (ended is None or ended.sequence == FROM_OUTSIDE):
+            ended = ended or _ended(worker.launch, outcome, reason)
+            ended.error = deaths.readable_stacks(worker.read_stacks())
+            logs.add_tail(ended, self._job.layout)
+        if ended is not None:
+            self._news.append(ended)
+        self._forget(worker)
+
+    def _forget(self, worker: WorkerHandle) -> None:
+        self._release(worker)
+        del self._workers[worker.id]
+        self._stop_listening(worker.channel.socket)
+        worker.close()
+        if worker.pid is not None:
+            self._news.append(WorkerNews(Worker(worker.id, self._host, worker.pid), False))
+
+    def _inspect(self) -> None:
+        """Sizes and stops are the things that no socket tells of."""
+        for address, worker in self._busy.items():
+            logs.bound(self._job.layout.log(*address))
+            if time.monotonic() >= worker.kill_at:
+                worker.signal(signal.SIGKILL)
+            if worker.pid and worker.launch and not worker.leaving:
+                worker.last_word = self._find_fault(worker, worker.pid, worker.launch)
+                if worker.last_word is not None:
+                    worker.abort()
+                    worker.kill_at = time.monotonic() + _INSPECT_EVERY / 2
+
+    def _find_fault(self, worker: WorkerHandle, pid: int, launch: Launch) -> Ended | None:
+        if launch.place is not None:
+            worker.stopped_for = worker.stopped_for + 1 if processes.is_stopped(pid) else 0
+            if worker.stopped_for >= _STOPPED_FOR:
+                return _ended(launch, "lost", "its process was stopped by a signal")
+        if (
+            self._memory < math.inf
+            and (used := processes.memory_of_tree(pid, self._memory)) > self._memory
+        ):
+            reason = f"it used {used / 1e6:,.0f} MB, over memory={self._memory / 1e6:,.0f} MB"
+            return _ended(launch, "error", reason)
+        return None
+
+
+def _address(command: ToAttempt) -> tuple[int, int]:
+    return command.trial, command.member
+
+
+def _ended(launch: Launch, outcome: Outcome, reason: str | None) -> Ended:
+    return Ended(launch.trial, launch.attempt, launch.member, FROM_OUTSIDE, outcome, reason)

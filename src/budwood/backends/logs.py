@@ -1,0 +1,41 @@
+"""Trials' logs: bounding them, and quoting them in errors."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from budwood import limits
+from budwood.core.events import Ended
+from budwood.layout import Layout
+
+_TAIL_BYTES = 4000
+_TAIL_LINES = 20
+_KEPT_BYTES = 1_000_000
+
+
+def add_tail(ended: Ended, layout: Layout) -> None:
+    """Quote the end of the log in the error, and then add the error to the log."""
+    tail = (
+        layout.read_log(ended.trial, -_TAIL_BYTES, ended.member).rstrip().split("\n")[-_TAIL_LINES:]
+    )
+    with (
+        suppress(OSError),
+        open(layout.log(ended.trial, ended.member), "a", errors="replace") as log,
+    ):
+        print(ended.error or ended.reason, file=log)
+    if any(tail):
+        quoted = "\n".join(["The end of its log:", *(f"  {line}" for line in tail)])
+        ended.error = f"{ended.error}\n\n{quoted}" if ended.error else quoted
+
+
+def bound(path: str) -> None:
+    """Cut the middle out of a log that is over the limit. Its writer appends, so it can go on."""
+    with suppress(OSError):
+        if (size := os.stat(path).st_size) > limits.LOG_BYTES:
+            with open(path, "a+b") as log:
+                log.seek(size - _KEPT_BYTES)
+                tail = log.read()[-_KEPT_BYTES:]
+                log.truncate(_KEPT_BYTES)
+                note = f"\n[Budwood cut this log here: it grew past {limits.LOG_BYTES:,} bytes]\n"
+                log.write(note.encode() + tail)

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: immutable folders, written aside and then renamed."""

@@ -1,0 +1,140 @@
+"""The interfaces of searchers and schedulers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from budwood.core.view import RunView, TrialView
+    from budwood.space.tree import Parameter, Space
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A configuration to try, and why.
+
+    Attributes:
+        start_from: One of `run.donors`, or "scratch". With None, `warm_start` decides.
+        inherit: With "weights" the trial begins at step 0, with the donor's tensors that fit.
+            With "state" it takes everything, and goes on from the donor's step.
+        scored: With False, a trial that never reports the objective is completed, not failed.
+        offer: Whether it joins `run.donors`; by default it does if the run has `warm_start`.
+        keep: Offer its checkpoint, and never remove it.
+    """
+
+    config: dict[str, Any]
+    reason: str = ""
+    _: KW_ONLY
+    start_from: TrialView | Literal["scratch"] | None = None
+    inherit: Literal["weights", "state"] = "weights"
+    scored: bool = True
+    offer: bool | None = None
+    keep: bool = False
+
+    def __post_init__(self) -> None:
+        if self.inherit not in ("weights", "state"):
+            raise ValueError(f'inherit must be "weights" or "state", not {self.inherit!r}')
+        if self.keep and self.offer is False:
+            raise ValueError("keep=True offers the trial's weights, so leave out offer=False")
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a scheduler wants done with a trial, and why.
+
+    >>> Decision.stop("the loss went up").action
+    'stop'
+    """
+
+    action: Literal["pause", "stop", "resume", "start", "wait"]
+    reason: str
+    trial: int | None = None
+    suggestion: Suggestion | None = None
+
+    @classmethod
+    def pause(cls, reason: str) -> Decision:
+        """Set the trial aside. One that has no state to continue from is stopped."""
+        return cls("pause", reason)
+
+    @classmethod
+    def stop(cls, reason: str) -> Decision:
+        return cls("stop", reason)
+
+    @classmethod
+    def resume(cls, trial: TrialView, reason: str) -> Decision:
+        return cls("resume", reason, trial.id)
+
+    @classmethod
+    def start(cls, suggestion: Suggestion, *, replaces: TrialView | None = None) -> Decision:
+        """Start a new trial, in the place of a member that is paused or has ended."""
+        return cls("start", suggestion.reason, replaces.id if replaces else None, suggestion)
+
+    @classmethod
+    def wait(cls, reason: str) -> Decision:
+        """Leave the worker idle. If no trial is running, the run ends for this reason."""
+        return cls("wait", reason)
+
+
+class Searcher:
+    """Chooses configurations.
+
+    Work from the view and `run.rng` alone, and the searcher is safe to resume and repeatable.
+    """
+
+    def check(self, space: Space) -> None:
+        """Raise if the space cannot be searched. This is called before anything is written."""
+
+    def start(self, run: RunView) -> None:
+        """Called once, before any trial: the place to clear a cache."""
+
+    def suggest(self, run: RunView, count: int) -> Sequence[Suggestion]:
+        """New configurations. There is room for `count`, but any number will do.
+
+        None means nothing for now; the run ends if no trial is running either.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define suggest(run, count)")
+
+    def choose(self, run: RunView, trial: TrialView, parameter: Parameter) -> Any:
+        """The position for a call of `bw.suggest`: a number, or the index of an option."""
+        return parameter.distribution.sample(run.rng)
+
+
+class Scheduler:
+    """Decides which trials go on. Define any of the three questions.
+
+    Work from the view and `run.rng` alone, and the scheduler is safe to resume and repeatable.
+    """
+
+    population: int | None = None
+    """Set this to keep so many `run.members`, which offer their state whenever they pause."""
+    interval: int | None = None
+    """The members also offer their state every so many steps."""
+    needs_score: bool = True
+    """With False, `after_step` is also asked after steps that did not report the objective."""
+
+    def check(self, space: Space) -> None:
+        """Raise if the space will not do. This is called before anything is written."""
+
+    def start(self, run: RunView) -> None:
+        """Called once, before any trial."""
+
+    def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
+        """`trial` has reported the objective: pause it, stop it, or with None let it go on."""
+        return None
+
+    def next_look(self, run: RunView, trial: TrialView) -> float:
+        """The first step at which `after_step` may decide anything.
+
+        Until then, a trial with very short steps does not wait for the answer to each report.
+        """
+        return 0
+
+    def on_room(self, run: RunView) -> Decision | None:
+        """A worker is free: resume a trial, start one, wait, or with None ask the searcher."""
+        return None
+
+    def end_reason(self, run: RunView) -> str | None:
+        """Why the whole run should end now, if it should."""
+        return None

@@ -1,0 +1,76 @@
+"""What the core knows about an attempt while it has processes. None of it is recorded."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from budwood.core.events import UNORDERED, AttemptEvent
+from budwood.core.model import Attempt, TrialRecord
+from budwood.core.pace import Pace
+from budwood.core.plan import Plan
+
+KILL_AFTER = 2.0
+"""Seconds from asking an attempt to end in mid-step until it is killed."""
+
+
+@dataclass(slots=True)
+class LiveAttempt:
+    trial: TrialRecord
+    attempt: Attempt
+    spent: float
+    """Seconds that earlier attempts took to get this far."""
+    pace: Pace
+    sequence: int = -1
+    began: float = math.inf
+    heard: float = math.inf
+    held: AttemptEvent | None = None
+    """An event that waits for the trial's turn."""
+    held_since: float = 0
+    ending: bool = False
+    """It has been told to end, and takes no more steps."""
+    ruled: bool = False
+    """The reason is the trial's ruling."""
+    breach: str | None = None
+    """The limit that it broke."""
+    kill_at: float = math.inf
+    aborted: bool = False
+
+    @property
+    def behind(self) -> bool:
+        """It is redoing steps on which the decisions are already made."""
+        return self.trial.step < self.trial.reached
+
+    @property
+    def suspended(self) -> bool:
+        """It was told to end only because the run cannot go on; the trial keeps its seat."""
+        return self.ending and not self.ruled
+
+    def accepts(self, event: AttemptEvent) -> bool:
+        if event.attempt != self.attempt.number or UNORDERED < event.sequence <= self.sequence:
+            return False
+        self.sequence = max(event.sequence, self.sequence)
+        return True
+
+    @property
+    def _paced(self) -> float:
+        is_after_the_loop = self.trial.step in (self.trial.max_steps, self.trial.cap)
+        return math.inf if is_after_the_loop else self.pace.limit(self.trial.step)
+
+    def deadline(self, plan: Plan) -> float:
+        if self.held is not None:
+            return math.inf
+        if self.aborted:
+            return self.kill_at
+        for_a_step = min(plan.step_timeout, self._paced)
+        return min(self.began + plan.timeout - self.spent, self.heard + for_a_step)
+
+    def broken_limit(self, plan: Plan, now: float) -> str:
+        if now >= self.heard + plan.step_timeout:
+            return f"no step ended for {plan.step_timeout:g} s (step_timeout)"
+        if now >= self.heard + (limit := self._paced):
+            return (
+                f"no step ended for {limit:.0f} s, far longer than any other member has needed; "
+                "if that is as it should be, set a higher step_timeout"
+            )
+        return f"timed out after {plan.timeout:g} s (timeout)"

@@ -1,0 +1,147 @@
+"""What the core asks for: messages to workers, changes to the record, and news for the user.
+
+The driver carries them out in an order that keeps the record ahead of the world: `Write`s are
+committed before a `Launch`, a `Discard` or an `Announce` that came with them.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+from budwood.core.model import CheckpointRecord, Heritage, Report, Resources, Suggested, TrialRecord
+
+
+class Command(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class _ToMember(Command, kw_only=True):
+    member: int = 0
+
+
+class ToAttempt(_ToMember):
+    trial: int
+    attempt: int
+
+
+class Place(Struct, array_like=True):
+    """Where in its group a process starts."""
+
+    rank: int
+    size: int
+    fixed: bool
+    """The group's size never changes."""
+    joining: bool = False
+    """It takes its state from a peer, and not from a checkpoint."""
+    prologue: bytes = b""
+    device: int | None = None
+    """Which of the GPUs that it sees is its own."""
+    port: int = 0
+
+
+class Launch(ToAttempt):
+    """Start this configuration from that checkpoint."""
+
+    config: str
+    suggested: tuple[Suggested, ...]
+    seed: int
+    resources: Resources
+    gpus: tuple[int, ...]
+    seat: int
+    checkpoint: CheckpointRecord | None
+    inherited: bool
+    """The trial began from another's checkpoint."""
+    own_checkpoint: bool
+    heritage: Heritage | None
+    """What to take from the checkpoint, if it is the parent's."""
+    offers: bool
+    bar: float
+    """A step whose loss is below this might be among the best, so its state must be saved."""
+    offer_from: float
+    """The first score at or after this step is saved too, for others to start from."""
+    place: Place | None = None
+
+
+class Verdict(ToAttempt):
+    go_on: bool
+    save: bool = False
+    bar: float = math.inf
+    offer_from: float = math.inf
+    holds_until: float = 0
+    """Steps before this one need not wait for a verdict of their own."""
+
+
+class Answer(ToAttempt):
+    value: str | None
+    """JSON text; None tells the trial to end."""
+
+
+class Beat(ToAttempt):
+    halt: bool
+    """Save now, and end."""
+    regroup: bool = False
+    """A newcomer is waiting."""
+
+
+class Membership(ToAttempt):
+    """The group from now on, in order of rank. With no members, the attempt is over."""
+
+    number: int = 0
+    members: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+    operations: int = 0
+    source: int = 0
+    """It gives its last result to those who are `behind`, and its state to the `newcomers`."""
+    behind: tuple[int, ...] = ()
+    newcomers: tuple[int, ...] = ()
+
+
+class Abort(ToAttempt):
+    """End the attempt in mid-step: dump its stack and ask it to, or with `kill` use force."""
+
+    kill: bool
+
+
+class Write(Command):
+    pass
+
+
+class WriteTrial(Write):
+    trial: TrialRecord
+
+
+class WriteReport(Write):
+    trial: int
+    attempt: int
+    sequence: int
+    report: Report
+    rank: int = 0
+
+
+class WriteDecision(Write):
+    trial: int | None
+    step: int | None
+    action: str
+    reason: str
+
+
+class Supersede(Write):
+    """Take the trial's reports from this step on out of its history."""
+
+    trial: int
+    from_step: int
+
+
+class Discard(Command):
+    checkpoint: str
+
+
+class Announce(Command):
+    what: Literal["start", "report", "pause", "finish", "fail", "warning"]
+    trial: TrialRecord
+    report: Report | None = None
+    attempt: int = 0
+    text: str = ""

@@ -1,0 +1,150 @@
+"""What the core is told. Workers and back ends send these very objects."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from budwood.core.model import CheckpointRecord, Member, Report, Scalar
+
+Outcome = Literal[
+    "returned",  # The function came to its end.
+    "obeyed",  # It was told to end, and did.
+    "gave up",  # It called bw.stop.
+    "error",  # It raised, exited or crashed by its own fault.
+    "lost",  # Its process was killed from outside.
+    "bad checkpoint",  # The checkpoint that it was to continue from is of no use.
+    "misfit",  # It failed at once with a warm start's weights, or in joining midway.
+    "storage",  # The run folder cannot be written.
+    "stateless",  # The run passes state from trial to trial, and the function has none.
+]
+Spent = tuple[float, float, float]
+"""Seconds of training, saving and restoring since the attempt's last event."""
+
+
+class Event(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Tick(Event):
+    """Time has passed. This is also the first event of a run."""
+
+
+class Stalled(Event):
+    """The driver itself was held up, as by Ctrl-Z. No trial is to blame for that time."""
+
+    seconds: float
+
+
+class Interrupted(Event):
+    reason: str
+
+
+class Resized(Event):
+    """The user wants the job to have this many workers."""
+
+    workers: int
+
+
+class AttemptEvent(Event):
+    """Dropped unless it is from a process of the current attempt, and new by its `sequence`."""
+
+    trial: int
+    attempt: int
+    member: int
+    """A group numbers its processes, and never uses a number again."""
+    sequence: int
+
+
+class Began(AttemptEvent):
+    members: tuple[Member, ...]
+
+
+class Asked(AttemptEvent):
+    """A call of `bw.suggest`. The worker waits for an `Answer`."""
+
+    name: str
+    distribution: str
+
+
+class Stepped(AttemptEvent):
+    """A step has ended."""
+
+    report: Report
+    checkpoint: CheckpointRecord | None = None
+    can_save: bool = False
+    """The state of this step is saved, or still could be."""
+    resumable: bool = False
+    max_steps: int | None = None
+    """Where the `bw.steps` loop ends, if there is one."""
+    spent: Spent = (0, 0, 0)
+    waits: bool = True
+    """For a `Verdict`. It need not, if the last one covers this step too."""
+
+
+class Saved(AttemptEvent):
+    """A checkpoint that a verdict asked for, that was pending, or that was taken in mid-step."""
+
+    checkpoint: CheckpointRecord
+
+
+class Inherited(AttemptEvent):
+    """The trial has taken up another's checkpoint."""
+
+    taken: tuple[str, ...] = ()
+    warning: str | None = None
+
+
+class Reported(AttemptEvent):
+    """A step's metrics from a rank other than 0. Nothing waits for it."""
+
+    rank: int
+    report: Report
+
+
+class Pulse(AttemptEvent):
+    """Sent now and then between two batches, by rank 0. It waits for a `Beat`."""
+
+    elastic: bool
+    samples: int
+    """How many this process has seen go by, in all."""
+    seconds: float
+    """The time that those took."""
+    in_step: bool = True
+    """As opposed to between two steps."""
+
+
+class Regroup(AttemptEvent):
+    """A process has no working connections to its peers. It waits for a `Membership`."""
+
+    operations: int | None
+    """The collective operations that it has completed; None from a newcomer, which has no state."""
+    elastic: bool = False
+    """It could go on with other peers."""
+    at_gap: bool = False
+    """It stands between two batches, where its state can be handed to a newcomer."""
+    waited: float = 0
+    prologue: bytes = b""
+    """What was broadcast above the loop, which a newcomer needs before it can join."""
+
+
+class Ended(AttemptEvent):
+    """The attempt is over, and its resources are free. It may bring one last report."""
+
+    outcome: Outcome
+    reason: str | None = None
+    error: str | None = None
+    report: Report | None = None
+    checkpoint: CheckpointRecord | None = None
+    returned_score: bool = False
+    resumable: bool = False
+    spent: Spent = (0, 0, 0)
+    value: dict[str, Scalar] | None = None
+    """What the function returned."""
+
+
+UNORDERED = -1
+"""The `sequence` of an event from another thread."""
+FROM_OUTSIDE = 2**62
+"""The `sequence` of an `Ended` that speaks for a dead worker."""

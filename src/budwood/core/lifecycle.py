@@ -1,0 +1,364 @@
+"""The life of one trial: launching an attempt, ruling on its steps, and settling how it ended."""
+
+from __future__ import annotations
+
+import math
+
+from budwood.core.algorithms import Decision
+from budwood.core.attempts import KILL_AFTER, LiveAttempt
+from budwood.core.commands import (
+    Abort,
+    Announce,
+    Answer,
+    Beat,
+    Discard,
+    Launch,
+    Verdict,
+    WriteReport,
+)
+from budwood.core.ending import Ending
+from budwood.core.events import Asked, AttemptEvent, Ended, Stepped
+from budwood.core.failures import FailureWatch
+from budwood.core.model import (
+    NO_STEP_LEFT,
+    REACHED_MAX_STEPS,
+    Attempt,
+    CheckpointRecord,
+    Report,
+    Ruling,
+    Status,
+    TrialRecord,
+)
+from budwood.core.pace import Pace
+from budwood.core.panel import Panel
+from budwood.core.pool import Pool
+from budwood.core.retention import Retention
+from budwood.core.state import RunState
+from budwood.errors import did_you_mean
+
+
+class Lifecycle:
+    def __init__(self, state: RunState, panel: Panel) -> None:
+        self._state, self._panel, self._plan = state, panel, state.plan
+        self.pool = Pool(state.plan.cpus, state.plan.gpus)
+        self.retention = Retention(state)
+        self._offers, self._pace = self.retention.offers, Pace()
+        self.failures = FailureWatch(state)
+        self.live: dict[int, LiveAttempt] = {}
+        self.ending: Ending | None = None
+        """Once set, no attempt is launched and the running ones are wound down."""
+
+    def end_run(self, ending: Ending) -> None:
+        if self.ending is None or ending.outranks(self.ending):
+            self.ending = ending
+            self._state.decided(None, "end", ending.reason)
+
+    def ask_whether_to_end(self) -> None:
+        if reason := self._panel.end_reason():
+            self.end_run(Ending("scheduler", reason))
+
+    def step_is_free(self) -> bool:
+        """Does `total_steps` allow one more, beyond those that are under way?"""
+        state = self._state
+        left = self._plan.total_steps - state.steps_done
+        if left > len(state.seated) + len(state.queue):
+            return True
+        return left > sum(t.granted for t in (*state.seated.values(), *state.queue.values()))
+
+    def grant_step(self, trial: TrialRecord) -> bool:
+        """Whether the trial may go on. A step is set aside for it, so none is taken in excess."""
+        if self._plan.total_steps == math.inf or trial.step < trial.reached:
+            return True
+        if self.loop_is_over(trial):
+            return True
+        if not trial.granted and self.step_is_free():
+            trial.granted = True
+            self._state.touch(trial)
+        return trial.granted
+
+    def loop_is_over(self, trial: TrialRecord) -> bool:
+        """Only the code after its `bw.steps` loop is left."""
+        end = trial.max_steps
+        return end is not None and trial.reached >= min(end, self._plan.max_steps or end)
+
+    def find_start(self, trial: TrialRecord) -> bool:
+        """Whether it has anything to start from. A warm start that has lost its donor goes cold."""
+        if trial.heritage is None or trial.origin or trial.restart_point:
+            return True
+        if trial.heritage.what == "weights":
+            trial.parent = trial.heritage = None
+        return trial.heritage is None
+
+    def launch(self, trial: TrialRecord) -> None:
+        state, own = self._state, trial.restart_point
+        if own is None:
+            self.retention.keep_only(trial, [])
+        if trial.attempts and (own is None or own.step < trial.step):
+            state.roll_back(trial, own.step if own else None)
+        attempt = Attempt(len(trial.attempts) + 1, from_step=trial.step)
+        trial.attempts, trial.cap = (*trial.attempts, attempt), self._plan.max_steps
+        state.move(trial, "running")
+        self.live[trial.id] = LiveAttempt(trial, attempt, own.seconds if own else 0, self._pace)
+        self.failures.started(trial)
+        resources, gpus = self.pool.held(trial.id)
+        state.emit(
+            Launch(
+                trial.id,
+                attempt.number,
+                trial.config,
+                trial.suggested,
+                trial.seed,
+                resources,
+                gpus[0],
+                trial.seat,
+                checkpoint=own or trial.origin,
+                inherited=trial.origin is not None or trial.parent is not None,
+                own_checkpoint=own is not None,
+                heritage=None if own else trial.heritage,
+                offers=trial.offers,
+                bar=self.retention.bar(trial),
+                offer_from=self._offers.due_from(trial),
+            )
+        )
+        state.emit(Announce("start", trial))
+
+    def stepped(self, live: LiveAttempt, event: Stepped) -> None:
+        state, trial = self._state, live.trial
+        redone = live.behind and event.report.step <= trial.reached
+        advanced = event.report.step > trial.reached
+        trial.resumable, trial.granted = event.resumable, trial.granted and not advanced
+        if event.max_steps != trial.max_steps:
+            state.note_max_steps(trial, event.max_steps)
+        due = self._plan.interval and event.report.step >= self._offers.due_from(trial)
+        scored = self._record(live, event, event.report)
+        if due and scored and not self._is_at_its_end(trial):
+            self._offers.offer_state(trial)
+            self.retention.sweep()
+        if not (redone or self.loop_is_over(trial)):
+            if trial.step >= (self._plan.max_steps or math.inf):
+                trial.ruling = Ruling("completed", REACHED_MAX_STEPS)
+            elif trial.ruling is None and (decision := self._panel.after_step(trial, scored)):
+                self._rule(trial, decision)
+        if scored and not redone:
+            self.ask_whether_to_end()
+        if not event.waits:
+            return
+        verdict = self._verdict(live, event)
+        live.ending = not verdict.go_on
+        if advanced and self._plan.ordered and not live.ruled:
+            state.seat(trial)
+        state.emit(verdict)
+
+    def saved(self, trial: TrialRecord, checkpoint: CheckpointRecord) -> None:
+        if checkpoint.step <= trial.step:
+            trial.resumable |= checkpoint.position.call > 0
+            self.retention.add(trial, checkpoint)
+        else:  # Its step was turned away.
+            self._state.emit(Discard(checkpoint.id))
+
+    def pulsed(self, live: LiveAttempt, can_halt: bool) -> None:
+        """A run that is ending need not wait for the end of a long step."""
+        live.ending = live.ending or (can_halt and self.ending is not None and not live.behind)
+        self._state.emit(Beat(live.trial.id, live.attempt.number, halt=live.ending))
+
+    def _is_at_its_end(self, trial: TrialRecord) -> bool:
+        return trial.step >= (self._state.capped(trial.max_steps) or math.inf)
+
+    def _record(self, live: LiveAttempt, event: Stepped | Ended, report: Report | None) -> bool:
+        state, trial, scored = self._state, live.trial, False
+        if report is not None and (report.metrics or report.step > trial.step):
+            scored = state.add_step(trial, report.step, report.metrics)
+            state.emit(WriteReport(trial.id, event.attempt, event.sequence, report))
+            if self._plan.announce_reports:
+                state.emit(Announce("report", trial, report, event.attempt))
+        if event.checkpoint is not None:
+            self.retention.add(trial, event.checkpoint)
+        return scored
+
+    def _rule(self, trial: TrialRecord, decision: Decision) -> None:
+        if decision.action == "pause" and not trial.resumable and self._plan.population:
+            return  # A member that has shown no state yet may still be above its loop.
+        pause = decision.action == "pause" and trial.resumable
+        trial.ruling = Ruling("paused" if pause else "stopped", decision.reason)
+        self._state.decided(trial, "pause" if pause else "stop", decision.reason)
+
+    def _verdict(self, live: LiveAttempt, event: Stepped) -> Verdict:
+        trial, ending = live.trial, self.ending
+        # A trial that saves only now and then goes on until it has something to continue from.
+        can_wait = trial.resumable and not event.can_save
+        ruling = trial.ruling
+        if ruling is None or live.behind or (ruling.status == "paused" and can_wait):
+            granted = self.grant_step(trial)
+            if (granted and (ending is None or can_wait)) or self.loop_is_over(trial):
+                bar, offer_from = self.retention.bar(trial), self._offers.due_from(trial)
+                holds_until = 0 if ruling or ending else self._panel.next_look(trial)
+                return Verdict(trial.id, event.attempt, True, False, bar, offer_from, holds_until)
+            if trial.resumable or (granted and ending and not ending.is_final):
+                return Verdict(trial.id, event.attempt, go_on=False, save=trial.resumable)
+            ruling = trial.ruling = Ruling("stopped", self.halt_reason)
+        live.ruled = True
+        save = ruling.status == "paused" or self.retention.in_contention(trial)
+        return Verdict(trial.id, event.attempt, go_on=False, save=save)
+
+    @property
+    def halt_reason(self) -> str:
+        if self.ending:
+            return self.ending.reason
+        return f"the budget of {self._plan.total_steps} steps is spent"
+
+    def drop(self, event: AttemptEvent) -> None:
+        if isinstance(event, Stepped | Ended) and event.checkpoint:
+            self._state.emit(Discard(event.checkpoint.id))
+
+    def turn_away(self, live: LiveAttempt, event: AttemptEvent) -> None:
+        """End the attempt without taking in what it has to say."""
+        live.ending = True
+        self.drop(event)
+        if isinstance(event, Stepped) and event.waits:
+            self._state.emit(Verdict(event.trial, event.attempt, go_on=False))
+        elif isinstance(event, Asked):
+            self._state.emit(Answer(event.trial, event.attempt, None))
+
+    def abort(self, live: LiveAttempt, now: float, breach: str | None = None) -> None:
+        """Ask the attempt to end now; on the second call, kill it."""
+        kill, held, live.held = live.aborted, live.held, None
+        if held is not None:
+            self.drop(held)
+        live.ending, live.aborted, live.breach = True, True, live.breach or breach
+        live.kill_at = math.inf if kill else now + KILL_AFTER
+        self._state.emit(Abort(live.trial.id, live.attempt.number, kill))
+
+    def will_run_again(self, live: LiveAttempt, event: Ended) -> bool:
+        """Whether this end of the attempt leaves the trial in its seat."""
+        trial, outcome = live.trial, event.outcome
+        if outcome in ("returned", "gave up", "stateless"):
+            return False
+        if outcome in ("storage", "bad checkpoint", "misfit"):
+            return True
+        if live.breach is None:
+            if live.ruled and outcome != "error":
+                return not self.can_carry_out(trial)
+            if live.suspended or (self.ending and self.ending.kind == "interrupted"):
+                return True
+            if outcome == "lost":
+                return trial.restarts < self._plan.restarts
+        return trial.retries < self._plan.retries
+
+    def ended(self, live: LiveAttempt, event: Ended, now: float) -> None:
+        trial = live.trial
+        again = self.will_run_again(live, event)
+        self.close(live, "error" if live.breach else event.outcome, now)
+        if again:
+            self.drop(event)
+            self._prepare_next_attempt(live, event)
+            return
+        trial.resumable = trial.resumable or event.resumable
+        trial.returned = event.returned_score
+        self._record(live, event, event.report)
+        if event.outcome == "returned":
+            self.settle(trial, "completed", event.reason)
+        elif event.outcome == "gave up":
+            self.settle(trial, "stopped", event.reason)
+        elif trial.ruling and live.ruled and event.outcome != "error" and not live.breach:
+            self.settle(trial, trial.ruling.status, trial.ruling.reason)
+        else:
+            reason = live.breach or event.reason or "it ended for no known reason"
+            if event.outcome == "lost" and not live.breach and trial.restarts:
+                reason += f" ({trial.restarts + 1} times, with no checkpoint in between)"
+            self.settle(trial, "failed", reason, event.error)
+            if event.outcome == "stateless" and not any(t.checkpoints for t in self._state.trials):
+                self.end_run(Ending("broken", "the function has no state", trial))
+        self.ask_whether_to_end()
+
+    def close(self, live: LiveAttempt, outcome: str, now: float) -> None:
+        del self.live[live.trial.id]
+        live.attempt.ended, live.attempt.outcome = now, outcome
+
+    def _prepare_next_attempt(self, live: LiveAttempt, event: Ended) -> None:
+        trial, cause = live.trial, live.breach or event.reason or ""
+        halted = live.breach is None and (live.suspended or self.ending is not None)
+        if event.outcome == "storage":
+            self.end_run(Ending("storage", cause))
+        elif event.outcome == "bad checkpoint":
+            self.retention.drop_damaged(trial)
+            if not self.find_start(trial):
+                self.settle(trial, "failed", f"{cause}, and it has no other to go on from")
+                return
+        elif event.outcome == "misfit":
+            self.retention.keep_only(trial, [])
+            self.retention.drop_origin(trial)
+            self.find_start(trial)
+        elif halted:
+            self.park(trial, self.halt_reason)
+            return
+        elif event.outcome == "lost" and live.breach is None:
+            trial.restarts += 1
+        else:
+            trial.retries += 1
+        self.park(trial, cause)
+        if event.outcome != "storage":
+            point = trial.restart_point
+            text = f"{cause}; it goes on from step {point.step if point else trial.first_step}"
+            self._state.decided(trial, "retry", cause)
+            self._state.emit(Announce("warning", trial, text=text))
+
+    def park(self, trial: TrialRecord, reason: str) -> None:
+        """The trial has no process for now, but is still due to run."""
+        if trial.pending:  # Its step may be the best, and must be redone to have a checkpoint.
+            self.retention.drop_pending(trial)
+            point = trial.restart_point
+            self._state.roll_back(trial, point.step if point else None)
+        self._state.move(trial, trial.idle_status, reason)
+
+    def can_carry_out(self, trial: TrialRecord) -> bool:
+        """Whether the trial has a ruling that needs nothing more from a worker."""
+        if trial.ruling is None or trial.ruling.status != "paused":
+            return trial.ruling is not None and not trial.pending and trial.step >= trial.reached
+        return trial.restart_point is not None and trial.restart_point.step >= trial.reached
+
+    def settle(
+        self, trial: TrialRecord, status: Status, reason: str | None, error: str | None = None
+    ) -> None:
+        """The trial gives up its seat: it has finished, or waits for the scheduler."""
+        state = self._state
+        is_copy = trial.replaces is not None and trial.parent is not None
+        if status == "completed" and is_copy and not state.curves[trial.id].steps:
+            reason = NO_STEP_LEFT if trial.step == trial.first_step else reason
+        elif status == "completed" and (missing := self._missing_objective(trial)):
+            status, reason = "failed", missing
+        has_failed = status == "failed"
+        if has_failed and trial.step == trial.reopened_at:
+            state.emit(
+                Announce(
+                    "warning", trial, text=f"it could not go on: {reason}\n{error or ''}".strip()
+                )
+            )
+            status, trial.error, reason = "completed", f"{reason}\n\n{error}", REACHED_MAX_STEPS
+        if status == "failed":
+            trial.error = "\n\n".join(filter(None, [reason, error]))
+        trial.ruling, trial.granted = None, False
+        self.pool.release(trial.id)
+        self.retention.drop_pending(trial)
+        state.dismiss(trial)
+        state.move(trial, status, reason)
+        self._offers.settled(trial)
+        self.retention.sweep()
+        if status == "failed":
+            state.emit(Announce("fail", trial))
+        else:
+            state.emit(Announce("pause" if status == "paused" else "finish", trial))
+        if verdict := self.failures.settled(trial, has_failed):
+            self.end_run(Ending("broken", verdict, trial))
+
+    def _missing_objective(self, trial: TrialRecord) -> str | None:
+        objectives = self._plan.goal.objectives
+        if not (objectives and trial.needs_score) or self._state.curves[trial.id].steps:
+            return None
+        seen = sorted(self._state.metrics[trial.id])
+        missing = next((o for o in objectives if o.metric not in seen), objectives[0])
+        text = f"trial {trial.id} never reported {missing.metric!r} "
+        text += f"(it reported: {', '.join(seen[:30]) or 'nothing'})."
+        if trial.first_step and trial.step == trial.first_step:
+            return f"{text} It started from step {trial.step}: is any step left to run?"
+        others = [key for key in seen if key != missing.metric]
+        return text + did_you_mean(missing.metric, others, missing.direction + '="{}"')

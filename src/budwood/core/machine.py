@@ -1,0 +1,370 @@
+"""The core's one door: `handle` takes an event and the time, and returns commands.
+
+With `ordered`, the seated trials take turns, and an event waits until its trial is first in line.
+The line is part of the record. After a crash, trials first redo the steps since their checkpoints,
+out of turn and with no algorithm asked, and the run then goes on exactly as it would have.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from budwood.core.attempts import LiveAttempt
+from budwood.core.commands import Announce, Answer, Command
+from budwood.core.ending import Ending
+from budwood.core.events import (
+    Asked,
+    AttemptEvent,
+    Began,
+    Ended,
+    Event,
+    Inherited,
+    Interrupted,
+    Pulse,
+    Resized,
+    Saved,
+    Stalled,
+    Stepped,
+    Tick,
+)
+from budwood.core.groups import Groups
+from budwood.core.intake import Intake
+from budwood.core.lifecycle import Lifecycle
+from budwood.core.model import DRIVER_KILLED, REACHED_MAX_STEPS, REPLACED, Resources, TrialRecord
+from budwood.core.panel import Panel
+from budwood.core.plan import Plan
+from budwood.core.pool import refusal
+from budwood.core.state import PastReport, RunState
+from budwood.core.view import RunView
+
+_ANY_ROOM = Resources(cpus=0.01)
+
+
+class Core:
+    def __init__(
+        self,
+        plan: Plan,
+        now: float,
+        trials: Iterable[TrialRecord] = (),
+        reports: Iterable[PastReport] = (),
+    ) -> None:
+        """`trials` and `reports` are what the record holds, if the run is being continued."""
+        self.plan = plan
+        self.state = RunState(plan, trials, reports)
+        self.view = RunView(self.state)
+        self._panel = Panel(self.state, self.view)
+        self._life = Lifecycle(self.state, self._panel)
+        self._intake = Intake(self.state, self.view, self._life.retention)
+        self.live = self._life.live
+        self.groups = Groups(self.state, self._life) if plan.workers else None
+        self._least = plan.workers[0] if plan.workers else 1
+        self._time_zero = now - plan.seconds_spent
+        self._out_of_time = self._time_zero + plan.seconds
+        self._end_of_grace: float | None = None
+        self._has_limits = min(plan.timeout, plan.step_timeout) < math.inf or plan.watches_pace
+        self._warnings: set[str] = set()
+        self._all_busy = False
+        plan.searcher.start(self.view._for("start"))
+        for scheduler in plan.schedulers:
+            scheduler.start(self.view)
+        self._take_over()
+
+    @property
+    def ending(self) -> Ending | None:
+        """Why the run is over, once it is."""
+        return None if self.live else self._life.ending
+
+    @property
+    def deadline(self) -> float:
+        """When the core needs a `Tick`, if nothing happens before."""
+        soonest = self._out_of_time if self._end_of_grace is None else self._end_of_grace
+        if self.groups:
+            soonest = min(soonest, self.groups.deadline)
+        if not self._has_limits and self._end_of_grace is None:
+            return soonest
+        return min([soonest, *(live.deadline(self.plan) for live in self.live.values())])
+
+    @property
+    def processes(self) -> int:
+        groups = self.groups.live.values() if self.groups else None
+        return len(self.live) if groups is None else sum(len(g.processes) for g in groups)
+
+    def handle(self, event: Event, now: float) -> list[Command]:
+        if self.groups is None:
+            self._handle(event, now)
+            return self.state.drain()
+        heard: Event | None = event
+        if isinstance(event, AttemptEvent):
+            heard = self.groups.receive(event, now) or Tick()
+        elif isinstance(event, Resized):
+            self.groups.resize(event.workers)
+        while heard is not None:
+            self._handle(heard, now)
+            heard = self.groups.route(now)
+        return self.groups.finish(now)
+
+    def _handle(self, event: Event, now: float) -> None:
+        self.state.seconds = now - self._time_zero
+        if isinstance(event, AttemptEvent):
+            live = self.live.get(event.trial)
+            if live is not None and live.accepts(event):
+                self._receive(live, event, now)
+        elif isinstance(event, Interrupted):
+            self._life.end_run(Ending("interrupted", event.reason))
+        elif isinstance(event, Stalled):
+            for live in self.live.values():
+                live.began, live.heard = live.began + event.seconds, live.heard + event.seconds
+        if now >= self._out_of_time:
+            self._life.end_run(Ending("seconds", "the run's time is up"))
+        if self._all_busy and not self._life.ending and not isinstance(event, Ended):
+            if self._has_limits:
+                self._enforce_limits(now)
+            return
+        self._fill()
+        while self.plan.ordered and self._take_turn(now):
+            self._fill()
+        if self._life.ending and self._end_of_grace is None:
+            self._end_of_grace = now + self.plan.grace
+        self._enforce_limits(now)
+        if not self.live:
+            self._conclude()
+        self._all_busy = self.groups is None and self._is_all_busy()
+
+    def _is_all_busy(self) -> bool:
+        """Nothing can start until an attempt ends, which spares each step the search for work."""
+        return (
+            not self.plan.ordered and len(self.live) == len(self.state.seated) and not self._seats()
+        )
+
+    def _take_over(self) -> None:
+        """Pick up the trials that an earlier driver left behind, or that new settings reopen."""
+        state, life = self.state, self._life
+        for trial in state.trials:
+            if trial.status == "running":
+                life.park(trial, DRIVER_KILLED)
+            elif self.plan.population and trial.id not in state.members:
+                continue
+            elif trial.status == "failed" and self.plan.retry_failed:
+                self._reopen(trial, "it is run again after a failure")
+            elif trial.reason == REACHED_MAX_STEPS and trial.status == "completed":
+                point = trial.restart_point
+                if point and trial.reached == point.step < (self.plan.max_steps or math.inf):
+                    self._reopen(trial, "max_steps was raised")
+                    trial.reopened_at = trial.step
+        steps_left = self.plan.total_steps - state.steps_done  # The budget may have been lowered.
+        for trial in list(state.queue.values()):
+            trial.granted = trial.granted and steps_left > 0
+            steps_left -= trial.granted
+            if trial.ruling and life.can_carry_out(trial):
+                life.settle(trial, trial.ruling.status, trial.ruling.reason)
+        life.ask_whether_to_end()
+        life.retention.sweep()
+
+    def _reopen(self, trial: TrialRecord, reason: str) -> None:
+        point = trial.restart_point
+        step = point.step if point else trial.first_step
+        self.state.steps_done -= trial.reached - step
+        trial.reached, trial.error, trial.restarts, trial.retries = step, None, 0, 0
+        trial.returned = False
+        self.state.enqueue(trial)
+        self.state.move(trial, "pending", reason)
+        self.state.decided(trial, "reopen", reason)
+
+    def _receive(self, live: LiveAttempt, event: AttemptEvent, now: float) -> None:
+        if isinstance(event, Began):
+            live.began = live.heard = live.attempt.began = now
+            live.attempt.members = event.members
+            self.state.touch(live.trial)
+            return
+        if isinstance(event, Saved):
+            self._life.saved(live.trial, event.checkpoint)
+            return
+        if isinstance(event, Pulse):
+            self._life.pulsed(live, event.in_step)
+            return
+        if isinstance(event, Inherited):
+            self._inherited(live.trial, event)
+            return
+        if live.held is not None:  # The worker died while it waited for its turn.
+            self._life.drop(live.held)
+            live.held = None
+        if live.ending and not isinstance(event, Ended):
+            self._life.turn_away(live, event)
+        elif self.plan.ordered and self._needs_turn(live, event):
+            live.held, live.held_since = event, now
+        else:
+            self._apply(live, event, now)
+
+    def _inherited(self, trial: TrialRecord, event: Inherited) -> None:
+        if event.taken and trial.heritage:
+            trial.heritage.taken = event.taken
+            self.state.touch(trial)
+        if event.warning and event.warning not in self._warnings:
+            self._warnings.add(event.warning)
+            self.state.emit(Announce("warning", trial, text=event.warning))
+
+    def _needs_turn(self, live: LiveAttempt, event: AttemptEvent) -> bool:
+        if isinstance(event, Ended) and self._life.will_run_again(live, event):
+            return False
+        return not live.behind
+
+    def _apply(self, live: LiveAttempt, event: AttemptEvent, now: float) -> None:
+        if self.plan.watches_pace and isinstance(event, Stepped):
+            live.pace.note(live.trial.step, now - live.heard)
+        live.heard = now
+        if isinstance(event, Stepped):
+            self._life.stepped(live, event)
+        elif isinstance(event, Ended):
+            self._life.ended(live, event, now)
+        elif isinstance(event, Asked):
+            known = len(live.trial.suggested)
+            value = self._intake.answer(live.trial, event.name, event.distribution)
+            self.state.emit(Answer(event.trial, event.attempt, value))
+            # Only a new choice uses up a turn: a later attempt does not ask for known ones.
+            if self.plan.ordered and len(live.trial.suggested) > known:
+                self.state.seat(live.trial)
+
+    @property
+    def _out_of_step(self) -> bool:
+        """The view is not yet what it would be in an unbroken ordered run."""
+        if not self.plan.ordered:
+            return False
+        if self._catching_up:
+            return True
+        return self._life.ending is not None and any(
+            trial.step < trial.reached for trial in self.state.seated.values()
+        )
+
+    def _take_turn(self, now: float) -> bool:
+        """Apply the event whose turn it is, if it has come."""
+        ending = self._life.ending
+        if ending is None or ending.kind in ("interrupted", "seconds"):
+            line = (self.live.get(t) for t in self.state.seated if ending or t in self.live)
+            first = next(line, None)
+        else:
+            first = next((live for live in self.live.values() if live.ruled), None)
+        if first is None or (ending and self._out_of_step and not self._catching_up):
+            self._dismiss_waiting(now)
+            return False
+        if first.held is None or self._out_of_step:
+            return False
+        event, first.held = first.held, None
+        first.began += now - first.held_since
+        self._apply(first, event, now)
+        return True
+
+    @property
+    def _catching_up(self) -> bool:
+        return any(live.behind or (live.suspended and not live.held) for live in self.live.values())
+
+    def _dismiss_waiting(self, now: float) -> None:
+        """The run is ending and these turns will never come: the events are had again later."""
+        for live in list(self.live.values()):
+            event, live.held = live.held, None
+            if event is not None:
+                self._life.turn_away(live, event)
+            if isinstance(event, Ended):
+                self._life.close(live, "obeyed", now)
+                self._life.park(live.trial, self._life.halt_reason)
+
+    def _fill(self) -> None:
+        """Use the free resources: for trials that are due, then resumed ones, then new ones."""
+        state, life = self.state, self._life
+        # An ordered run that is cut short still seats trials, as its later turns depend on them.
+        while not life.ending or (self.plan.ordered and life.ending.kind != "broken"):
+            self._seat_queue()
+            self._launch_seated()
+            if self._out_of_step or (life.ending and life.ending.kind in ("scheduler", "storage")):
+                break
+            while (trial := life.retention.least_promising()) is not None:
+                reason = f"the least promising of more than max_paused={self.plan.max_paused}"
+                state.decided(trial, "stop", reason)
+                life.settle(trial, "stopped", f"{trial.reason}; then {reason}")
+            room = self._room()
+            if not room or not self._use(room):
+                break
+
+    def _seat_queue(self) -> None:
+        state, plan = self.state, self.plan
+        while state.queue and len(state.seated) < plan.parallel:
+            trial = next(iter(state.queue.values()))
+            need = plan.resources
+            if callable(need):
+                need = need(state.config(trial))
+            if reason := refusal(need, plan.cpus, plan.gpus, self._least):
+                self._life.settle(trial, "failed", reason)
+            elif not self._life.find_start(trial):
+                reason = f"it has no checkpoint left, and that of trial {trial.parent} is gone too"
+                self._life.settle(trial, "failed", reason)
+            elif self._life.pool.take(trial.id, need, self._least):
+                trial.seat = state.free_seat(trial.seat)
+                state.seat(trial)
+            else:
+                break
+
+    def _launch_seated(self) -> None:
+        life = self._life
+        for trial in list(self.state.seated.values()):
+            if trial.id in self.live and not self.live[trial.id].suspended:
+                continue
+            may_run = trial.ruling or life.grant_step(trial)
+            if may_run and not life.ending and trial.id not in self.live:
+                life.launch(trial)
+
+    def _room(self) -> int:
+        """How many more trials could start now."""
+        seats, life = 0 if self.state.queue else self._seats(), self._life
+        if not seats or not life.step_is_free() or (self.live and life.failures.in_doubt):
+            return 0
+        return seats
+
+    def _seats(self) -> int:
+        plan = self.plan
+        if (free := plan.parallel - len(self.state.seated)) < 1:
+            return 0
+        need = _ANY_ROOM if callable(plan.resources) else plan.resources
+        shares = self._life.pool.room_for(need) + (self.groups.on_loan if self.groups else 0)
+        return int(min(shares // self._least, free))
+
+    def _use(self, room: int) -> bool:
+        """Queue a trial: on a scheduler's word, or else the searcher's."""
+        state, decision = self.state, self._panel.on_room()
+        if decision is None:
+            return self._intake.create(room)
+        paused = None if decision.trial is None else state.paused.get(decision.trial)
+        if decision.suggestion is not None:
+            new = self._intake.start(decision.suggestion, decision.trial)
+            if new and paused:
+                self._life.settle(paused, "stopped", f"{REPLACED} {new.id}: {decision.reason}")
+            self._life.retention.sweep()
+            return new is not None
+        if paused is None:
+            self._intake.dry_reason = decision.reason
+            return False
+        state.decided(paused, "resume", decision.reason)
+        state.enqueue(paused)
+        return True
+
+    def _enforce_limits(self, now: float) -> None:
+        grace_is_over = self._end_of_grace is not None and now >= self._end_of_grace
+        if grace_is_over:
+            self._end_of_grace = math.inf
+        for live in self.live.values():
+            if now >= live.deadline(self.plan):
+                breach = None if live.aborted else live.broken_limit(self.plan, now)
+                self._life.abort(live, now, breach)
+            elif grace_is_over and not live.aborted and not isinstance(live.held, Ended):
+                self._life.abort(live, now)
+
+    def _conclude(self) -> None:
+        state, life = self.state, self._life
+        if state.trials and state.counts["failed"] == len(state.trials):
+            reason = f"all {len(state.trials)} trials failed" if len(state.trials) > 1 else ""
+            life.end_run(Ending("broken", reason or "the only trial failed", state.trials[-1]))
+        elif state.members and all(t.status == "failed" for t in state.members.values()):
+            life.end_run(Ending("broken", "every member failed", state.trials[max(state.members)]))
+        elif culprit := life.failures.only_failed():
+            life.end_run(Ending("broken", "every trial of the changed function failed", culprit))
+        spent = state.steps_done >= self.plan.total_steps
+        life.end_run(Ending("finished", life.halt_reason if spent else self._intake.dry_reason))

@@ -1,0 +1,161 @@
+"""Which checkpoints are worth writing and keeping.
+
+With k = `keep_checkpoints`, a run holds at most: three for each running trial, two for each paused
+one, and two for each of the k best finished trials and of the k last failed ones. To these come
+the offers, and a parent's checkpoint for as long as its child has none of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from budwood.core.commands import Discard
+from budwood.core.model import FINISHED, CheckpointRecord, TrialRecord
+from budwood.core.offers import Offers
+from budwood.core.state import RunState
+
+
+class Retention:
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._keep = state.plan.keep_checkpoints
+        self.offers = Offers(state)
+        self._holders: dict[int, TrialRecord] = {}
+        self._references: Counter[str] = Counter()
+        for trial in state.trials:
+            self.hold_origin(trial)
+            self._hold(trial, *trial.checkpoints)
+
+    def hold_origin(self, trial: TrialRecord) -> None:
+        if trial.parent is not None and trial.origin is not None:
+            self._hold(trial, trial.origin)
+
+    def _hold(self, trial: TrialRecord, *checkpoints: CheckpointRecord) -> None:
+        for checkpoint in checkpoints:
+            self._references[checkpoint.id] += 1
+            self._holders[trial.id] = trial
+
+    def _let_go(self, trial: TrialRecord, checkpoint: CheckpointRecord) -> None:
+        self._state.touch(trial)
+        self._references[checkpoint.id] -= 1
+        if not self._references[checkpoint.id]:
+            del self._references[checkpoint.id]
+            self._state.emit(Discard(checkpoint.id))
+
+    def drop_origin(self, trial: TrialRecord) -> None:
+        if trial.parent is not None and trial.origin is not None:
+            origin, trial.origin = trial.origin, None
+            self._let_go(trial, origin)
+
+    def _cutoff(self) -> float:
+        """The loss to beat for a place among the best.
+
+        Only finished trials count: one that may still fail or be rolled back cannot be relied on
+        to hold the best checkpoint.
+        """
+        entries = self._state.finished.entries
+        return entries[self._keep - 1][0] if len(entries) >= self._keep else math.inf
+
+    def bar(self, trial: TrialRecord) -> float:
+        """The trial's next step must be saved if its loss is below this."""
+        # Ties go to the lower id, so an equal loss may still take the place.
+        cutoff = math.inf if trial.offers else math.nextafter(self._cutoff(), math.inf)
+        own = self._state.ranking.losses.get(trial.id, math.inf)
+        return own if own < cutoff and self._state.plan.goal.score == "best" else cutoff
+
+    def in_contention(self, trial: TrialRecord) -> bool:
+        return trial.offers or self._state.loss(trial) <= self._cutoff()
+
+    def add(self, trial: TrialRecord, checkpoint: CheckpointRecord) -> None:
+        others = [c for c in trial.checkpoints if c.committed and c.position != checkpoint.position]
+        trial.checkpoints += (checkpoint,)
+        trial.restarts *= not checkpoint.committed
+        self._hold(trial, checkpoint)
+        self._state.touch(trial)
+        self.keep_only(trial, [*others, checkpoint])
+        trial.checkpoints = tuple(sorted(trial.checkpoints, key=lambda c: c.position))
+        self._trim(trial)
+
+    def drop_pending(self, trial: TrialRecord) -> None:
+        if trial.checkpoints:
+            self.keep_only(trial, [c for c in trial.checkpoints if c.committed])
+
+    def pin(self, trial: TrialRecord, checkpoint: CheckpointRecord) -> Callable[[], None]:
+        """Keep one of the run's checkpoints until the function that is returned is called."""
+        self._references[checkpoint.id] += 1
+        return lambda: self._let_go(trial, checkpoint)
+
+    def drop_damaged(self, trial: TrialRecord) -> None:
+        """The checkpoint that its last attempt started from: its own latest, or its parent's."""
+        owner, damaged = trial, trial.restart_point
+        if damaged is None and trial.parent is not None:
+            owner, damaged = self._state.trials[trial.parent], trial.origin
+            self.drop_origin(trial)
+        if owner is trial or owner.status in FINISHED:
+            self.keep_only(owner, [c for c in owner.checkpoints if c != damaged])
+        elif owner.offered == damaged:  # If it is to go on from there, it finds out for itself.
+            self.offers.withdraw(owner)
+
+    def sweep(self) -> None:
+        """Apply the rules to every trial: one that has ended may have pushed another out."""
+        if self._state.donors:
+            self.offers.thin_out()
+        for trial in list(self._holders.values()):
+            self._trim(trial)
+
+    def keep_only(self, trial: TrialRecord, wanted: list[CheckpointRecord]) -> None:
+        if len(wanted) == len(trial.checkpoints):
+            return
+        for checkpoint in trial.checkpoints:
+            if checkpoint not in wanted:
+                self._let_go(trial, checkpoint)
+        trial.checkpoints = tuple(wanted)
+        if trial.offered is None:
+            self.offers.withdraw(trial)
+
+    def _trim(self, trial: TrialRecord) -> None:
+        state = self._state
+        if trial.pending:
+            return  # If that one is never finished, the others are needed as they are.
+        best = trial.at_score if trial.scores is not None else None
+        leaders = [trial_id for _, trial_id in state.finished.entries[: self._keep]]
+        is_member, may_run = trial.id in state.members, trial.status not in FINISHED
+        if state.plan.population and not is_member:
+            wanted = [best] if trial.id in leaders[:1] else []
+        elif trial.status == "failed":
+            may_run = trial.id in state.failed[-self._keep :]
+            wanted = [trial.latest, best] if may_run else []
+        elif trial.status in FINISHED:
+            wanted = [trial.latest, best] if trial.id in leaders else []
+            wanted.append(trial.latest if is_member else None)  # max_steps may be raised.
+        else:
+            # In case the latest is damaged, a trial that is due to run also keeps an earlier one.
+            spare = trial.turn is not None and not (is_member and trial.offer)
+            earlier = trial.checkpoints[:-1] if spare else ()
+            # One from a step's end is preferred, as it needs no step to be entered midway.
+            wanted = [
+                trial.latest,
+                max(earlier, key=lambda c: (not c.position.call, c.position), default=None),
+            ]
+            wanted.append(best if self.in_contention(trial) else None)
+        wanted.append(trial.offered)
+        self.keep_only(trial, [c for c in trial.checkpoints if c in wanted])
+        if trial.restart_point or not may_run:
+            self.drop_origin(trial)
+        if not trial.checkpoints and not (trial.origin and trial.parent is not None):
+            self._holders.pop(trial.id, None)
+
+    def least_promising(self) -> TrialRecord | None:
+        """The paused trial to give up, if there are too many: the one most others beat."""
+        state = self._state
+        if len(state.paused) <= state.plan.max_paused:
+            return None
+
+        def hopelessness(trial: TrialRecord) -> tuple[float, int, int]:
+            steps = state.curves[trial.id].steps
+            ranking = state.by_step.at(steps[-1] if steps else trial.step)
+            return ranking.place(trial.id) / max(len(ranking.entries), 1), -trial.step, trial.id
+
+        return max(state.paused.values(), key=hopelessness)

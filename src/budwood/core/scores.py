@@ -1,0 +1,89 @@
+"""A trial's scores over its steps, and trials in order of merit."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right, insort
+
+from budwood.core.model import Scores
+
+
+class Curve:
+    """The steps at which one trial reported the objective."""
+
+    __slots__ = ("best", "losses", "scores", "steps")
+
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self.scores: list[Scores] = []
+        self.losses: list[float] = []
+        self.best = 0
+        """The index of the first lowest loss."""
+
+    def put(self, step: int, scores: Scores, loss: float) -> None:
+        """Add a step, or replace the last one."""
+        if self.steps and self.steps[-1] >= step:
+            self.cut(step)
+        self.steps.append(step)
+        self.scores.append(scores)
+        self.losses.append(loss)
+        if loss < self.losses[self.best]:
+            self.best = len(self.steps) - 1
+
+    def cut(self, from_step: int) -> None:
+        keep = bisect_left(self.steps, from_step)
+        del self.steps[keep:], self.scores[keep:], self.losses[keep:]
+        if self.best >= keep:
+            self.best = self.losses.index(min(self.losses)) if keep else 0
+
+    def loss_at(self, step: int) -> float | None:
+        """The first loss at or after `step`: not every step need report the objective."""
+        index = bisect_left(self.steps, step)
+        return self.losses[index] if index < len(self.steps) else None
+
+
+class Ranking:
+    """Pairs of a loss and a trial's id, best first."""
+
+    def __init__(self, losses: dict[int, float] | None = None) -> None:
+        self.losses = losses or {}
+        self.entries = sorted((loss, trial) for trial, loss in self.losses.items())
+
+    def set(self, trial: int, loss: float | None) -> None:
+        """Move a trial, or with None take it out."""
+        old = self.losses.get(trial)
+        if old == loss:
+            return
+        if old is not None:
+            del self.entries[bisect_left(self.entries, (old, trial))], self.losses[trial]
+        if loss is not None:
+            self.losses[trial] = loss
+            insort(self.entries, (loss, trial))
+
+    def place(self, trial: int) -> int:
+        """How many trials are strictly better."""
+        return bisect_left(self.entries, (self.losses.get(trial, math.inf), -1))
+
+
+class StepRankings:
+    """Rankings by the loss at one step, each built when first asked for and then kept current."""
+
+    def __init__(self, curves: list[Curve]) -> None:
+        self._curves = curves
+        self._steps: list[int] = []
+        self._rankings: dict[int, Ranking] = {}
+
+    def at(self, step: int) -> Ranking:
+        if step not in self._rankings:
+            losses = ((trial, curve.loss_at(step)) for trial, curve in enumerate(self._curves))
+            self._rankings[step] = Ranking({t: loss for t, loss in losses if loss is not None})
+            insort(self._steps, step)
+        return self._rankings[step]
+
+    def refresh(self, trial: int, after: float = -1, upto: float = math.inf) -> None:
+        """The trial's curve has changed between these steps."""
+        steps = self._steps
+        index = bisect_right(steps, after)
+        while index < len(steps) and steps[index] <= upto:
+            self._rankings[steps[index]].set(trial, self._curves[trial].loss_at(steps[index]))
+            index += 1

@@ -1,0 +1,75 @@
+"""Telling the user's callbacks what happens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from budwood.backends.base import Worker, WorkerNews
+from budwood.core.commands import Announce
+from budwood.core.model import TrialRecord
+from budwood.results.trial import Trial, history_entry
+
+
+class Callback:
+    """Hears of a run's progress, in the driver. Define any of the methods.
+
+    What a callback hears is already in the record. An exception in one ends the run.
+
+    >>> class Notify(Callback):
+    ...     def on_trial_finish(self, trial):
+    ...         print(trial.id, trial.score)
+    """
+
+    def on_worker_start(self, worker: Worker) -> None:
+        """`worker` has `id`, `host` and `pid`."""
+
+    def on_worker_stop(self, worker: Worker) -> None:
+        pass
+
+    def on_trial_start(self, trial: Trial) -> None:
+        """Called for each attempt, so also when a trial is continued."""
+
+    def on_report(self, trial: Trial, metrics: dict[str, Any]) -> None:
+        """`metrics` is the report as it stands in `trial.history`."""
+
+    def on_trial_pause(self, trial: Trial) -> None:
+        """A scheduler has set the trial aside."""
+
+    def on_trial_finish(self, trial: Trial) -> None:
+        """The trial is completed or stopped."""
+
+    def on_trial_fail(self, trial: Trial) -> None:
+        pass
+
+
+HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+
+
+class Audience:
+    def __init__(
+        self, callbacks: Sequence[Any], make_trial: Callable[[TrialRecord], Trial]
+    ) -> None:
+        self._make_trial = make_trial
+        self._hooks = {
+            name: [getattr(callback, name) for callback in callbacks if defines(callback, name)]
+            for name in HOOKS
+        }
+        self.hears_reports = bool(self._hooks["on_report"])
+
+    def tell(self, news: Announce | WorkerNews) -> None:
+        if isinstance(news, WorkerNews):
+            for hook in self._hooks["on_worker_start" if news.started else "on_worker_stop"]:
+                hook(news.worker)
+        elif news.report is not None:
+            for hook in self._hooks["on_report"]:
+                entry = history_entry(news.trial, news.attempt, news.report)
+                hook(self._make_trial(news.trial), entry)
+        else:
+            for hook in self._hooks.get(f"on_trial_{news.what}", ()):
+                hook(self._make_trial(news.trial))
+
+
+def defines(callback: Any, name: str) -> bool:
+    method = getattr(callback, name, None)
+    return method is not None and getattr(method, "__func__", None) is not getattr(Callback, name)

@@ -1,0 +1,53 @@
+"""Comparing a call with the run that it continues."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from budwood.core.model import Goal
+from budwood.driver.fingerprint import has_changed
+from budwood.layout import Layout
+from budwood.store.schema import RunRecord
+
+
+def _goal(goal: Goal) -> str:
+    objectives = ", ".join(map(str, goal.objectives))
+    return f"{objectives}, score={goal.score!r}" if objectives else "no objective"
+
+
+def _edits(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    for name in old | new:
+        if name not in old:
+            yield f"{name} was added: {new[name]}"
+        elif name not in new:
+            yield f"{name} was removed"
+        elif old[name] != new[name]:
+            yield f"{name} was {old[name]}, and is now {new[name]}"
+
+
+def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
+    where = f"the run at {layout.root}"
+    if old.kind != new.kind:
+        raise ValueError(f"{where} was made by bw.{old.kind}, not bw.{new.kind}: choose a new path")
+    if old.goal != new.goal:
+        raise ValueError(
+            f"{where} has {_goal(old.goal)}, but this call has {_goal(new.goal)}. "
+            "A run's objective cannot change: choose a new path"
+        )
+    if old.kind == "train" and (edits := list(_edits(old.space, new.space))):
+        raise ValueError(
+            f"{where} has another configuration ({'; '.join(edits)}). To go on with this one, "
+            "choose a new path and pass start_from=bw.load(old_path).best.latest_checkpoint"
+        )
+
+
+def changes(old: RunRecord, new: RunRecord) -> Iterator[str]:
+    for edit in _edits(old.space, new.space):
+        yield f"the space has changed: {edit}"
+    if has_changed(old.code, new.code):
+        yield (
+            "the function's code has changed; the earlier trials ran the old code. Finished ones "
+            "are not run again: to train one further, use a new path and start_from"
+        )
+    if old.seed != new.seed:
+        yield f"the seed has changed from {old.seed} to {new.seed}; it applies to new trials"

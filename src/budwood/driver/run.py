@@ -1,0 +1,171 @@
+"""One call of `bw.tune` or `bw.train`, from opening the folder to the results."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from budwood.backends.base import Backend
+from budwood.core.ending import Ending
+from budwood.core.machine import Core
+from budwood.core.model import TrialRecord
+from budwood.core.plan import Plan
+from budwood.driver import continuing, progress
+from budwood.driver.callbacks import Audience
+from budwood.driver.fingerprint import fingerprint, has_changed
+from budwood.driver.loop import Clock, Driver
+from budwood.driver.origin import Origin
+from budwood.driver.signals import Signals
+from budwood.driver.status import Status
+from budwood.errors import RunFailed, StorageError
+from budwood.results.run import Run
+from budwood.results.trial import Trial
+from budwood.space.values import ResultNames
+from budwood.store.reader import read_reports
+from budwood.store.schema import RunRecord, storage_errors
+from budwood.store.writer import Store, require_run_or_empty
+from budwood.trial.job import Job
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call, checked and put into the terms of the layers below."""
+
+    kind: str
+    plan: Plan
+    job: Job
+    make_backend: Callable[[], Backend]
+    inline: bool
+    seed: int | None
+    origin: Origin | None
+    callbacks: Sequence[Any]
+    quiet: bool
+    notes: Sequence[str]
+    space: dict[str, str]
+    """The space in words, to compare with the run that is continued."""
+    most_workers: int
+
+
+def conduct(request: Request) -> Run:
+    layout = request.job.layout
+    require_run_or_empty(layout)
+    with ExitStack() as stack:
+        # Before the record is opened: a fork must not inherit an SQLite connection.
+        backend = request.make_backend()
+        stack.callback(backend.close)
+        store = stack.enter_context(closing(Store(layout)))
+        stack.callback(backend.close)  # No worker may outlive the lock.
+        return _Conductor(request, store, backend).conduct()
+
+
+class _Conductor:
+    def __init__(self, request: Request, store: Store, backend: Backend) -> None:
+        self._request, self._store, self._backend = request, store, backend
+        self._layout, self._clock = store.layout, Clock()
+        self._objects = request.job.objects
+        self._audience = Audience(request.callbacks, self._trial)
+        with storage_errors(self._layout, "read"):
+            self._trials = store.reader.trials()
+            self._old = store.reader.run() if self._trials else None
+        self._record = self._new_record()
+
+    def _new_record(self) -> RunRecord:
+        request, old = self._request, self._old
+        seed = request.seed
+        if seed is None:
+            seed = old.seed if old else random.SystemRandom().getrandbits(32)
+        code = fingerprint(request.job.fn, request.job.args)
+        record = RunRecord(request.kind, request.plan.goal, seed, request.space, code, time.time())
+        record.workers = (request.plan.workers or (1, 1))[0], request.most_workers
+        if old is not None:
+            continuing.require_same_run(old, record, self._layout)
+            record.created, record.seconds = old.created, old.seconds
+            record.time_spent = old.time_spent
+        return record
+
+    def _make_core(self) -> Core:
+        plan, origin = self._request.plan, self._request.origin
+        # Nothing has ever worked, so whoever calls again has presumably mended the function.
+        never_worked = self._old is not None and self._old.ending == "broken"
+        never_worked = never_worked and not any(
+            t.scores and t.status != "failed" for t in self._trials
+        )
+        plan = replace(
+            plan,
+            seed=self._record.seed,
+            code_changed=self._old is not None and has_changed(self._old.code, self._record.code),
+            announce_reports=self._audience.hears_reports or self._request.kind == "train",
+            seconds_spent=self._record.seconds,
+            retry_failed=plan.retry_failed or never_worked,
+            origin=origin.record if origin else None,
+            origin_seed=origin.seed if origin else plan.origin_seed,
+        )
+        self._store.tidy(self._trials)
+        if origin is not None:
+            origin.copy_into(self._layout)
+        self._backend.wait_until_ready()
+        core = Core(plan, self._clock(), self._trials, self._store.reader.past_reports())
+        self._trials = core.state.trials
+        return core
+
+    def conduct(self) -> Run:
+        request, store, backend, audience = (
+            self._request,
+            self._store,
+            self._backend,
+            self._audience,
+        )
+        core = self._make_core()
+        status = Status(core.state, self._clock(), single=request.kind == "train")
+        shown = progress.choose(status, quiet=request.quiet, may_redraw=not request.inline)
+        self._introduce(shown, status)
+        store.write_run(self._record)
+        signals = Signals(backend.wake, shown.interrupted)
+        driver = Driver(core, self._clock, store, self._record, backend, audience, shown, signals)
+        try:
+            with signals, closing(shown):
+                ending = driver.run()
+                for news in backend.close():
+                    audience.tell(news)
+        except KeyboardInterrupt:
+            shown.warn(self._how_to_continue("ended at once"))
+            raise signals.exception() from None
+        store.tidy(core.state.trials)
+        if signals.received:
+            shown.warn(self._how_to_continue("interrupted"))
+            raise signals.exception()
+        if ending.kind == "storage":
+            raise StorageError(self._how_to_continue(ending.reason))
+        shown.conclude(ending, self._clock(), self._record.time_spent)
+        return self._results(core.state.trials, ending)
+
+    def _introduce(self, shown: progress.Progress, status: Status) -> None:
+        if self._old is None:
+            shown.say(f"Run folder: {self._layout.root}")
+        else:
+            shown.say(f"Continuing the run at {self._layout.root}: {status.tally()}")
+            for change in continuing.changes(self._old, self._record):
+                shown.warn(change)
+        for note in self._request.notes:
+            shown.say(note)
+
+    def _how_to_continue(self, what: str) -> str:
+        return f"{what}. To continue, make the same call again with path={str(self._layout.root)!r}"
+
+    def _trial(self, record: TrialRecord) -> Trial:
+        layout, goal = self._layout, self._record.goal
+        names, reports = ResultNames(self._objects), partial(read_reports, layout)
+        return Trial(record, self._trials, goal, layout, names, reports)
+
+    def _results(self, trials: list[TrialRecord], ending: Ending) -> Run:
+        run = Run(self._layout, self._record, trials, self._store.reader, self._objects)
+        if ending.culprit is None:
+            return run
+        if self._request.kind == "train":
+            raise RunFailed(f"the job failed: {ending.culprit.error}", run)
+        raise RunFailed(f"{ending.reason}. Trial {ending.culprit.id}: {ending.culprit.error}", run)

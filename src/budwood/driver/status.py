@@ -1,0 +1,56 @@
+"""How far a run has got, in words and numbers."""
+
+from __future__ import annotations
+
+import math
+
+from budwood.core.model import TrialRecord
+from budwood.core.state import RunState
+from budwood.results.trial import brief
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+class Status:
+    def __init__(self, state: RunState, now: float, single: bool) -> None:
+        self.state, self.began, self.single = state, now, single
+        self._at_start = state.budgets()
+
+    def seconds_left(self, now: float) -> float | None:
+        """Until the first budget runs out, at the pace so far."""
+        estimates = [
+            max(size - spent, 0) * (now - self.began) / (spent - before)
+            for (spent, size), (before, _) in zip(self.state.budgets(), self._at_start, strict=True)
+            if spent > before and size < math.inf
+        ]
+        return min(estimates, default=None)
+
+    def tally(self) -> str:
+        return ", ".join(f"{n} {status}" for status, n in self.state.counts.items() if n)
+
+    def line(self, now: float) -> str:
+        left = self.seconds_left(now)
+        estimate = "" if left is None else f", about {duration(left)} left"
+        return f"{self.tally()}; {duration(now - self.began)} so far{estimate}"
+
+    def leaders(self, count: int) -> list[TrialRecord]:
+        return [self.state.trials[trial] for _, trial in self.state.ranking.entries[:count]]
+
+    def score(self, trial: TrialRecord) -> str:
+        if trial.scores is None:
+            return f"{trial.step} steps" if not self.state.plan.goal.objectives else "no score"
+        metric = self.state.plan.goal.objectives[0].metric
+        step = f" at step {trial.score_step}" if trial.step > 1 else ""
+        return f"{metric}={trial.scores[0]:.6g}{step}"
+
+    def config(self, trial: TrialRecord) -> str:
+        return brief(self.state.config(trial))
+
+    def metrics(self, trial: TrialRecord) -> str:
+        newest = list(self.state.metrics[trial.id].items())[:6]
+        return ", ".join(f"{name}={brief(value)}" for name, value in newest)

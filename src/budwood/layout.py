@@ -1,0 +1,37 @@
+"""Where things are in a run folder. The record holds no path, so the folder can move."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+
+class Layout:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.record = root / "record.sqlite"
+        self.lock = root / "driver.lock"
+        self.checkpoints = root / "checkpoints"
+        self.logs = root / "logs"
+        self.resize = root / "resize"
+        """A number of workers that `bw.resize` has asked for. The driver takes it away."""
+        self.scratch = root / "scratch"
+        """Copies of files that running trials were given back. Emptied between drivers."""
+
+    def checkpoint(self, checkpoint_id: str) -> Path:
+        return self.checkpoints / checkpoint_id
+
+    def log(self, trial: int, member: int = 0) -> str:
+        """A plain string: building a Path would show in a profile."""
+        return f"{self.logs}/{trial}.{member}.log" if member else f"{self.logs}/{trial}.log"
+
+    def trial_dir(self, trial: int) -> Path:
+        return self.root / "trials" / str(trial)
+
+    def read_log(self, trial: int, start: int = 0, member: int = 0) -> str:
+        """The trial's log from byte `start`, or with a negative one its tail."""
+        try:
+            with open(self.log(trial, member), "rb") as file:
+                file.seek(start if start >= 0 else max(file.seek(0, 2) + start, 0))
+                return file.read().decode(errors="replace")
+        except (FileNotFoundError, NotADirectoryError):
+            return ""

@@ -1,0 +1,150 @@
+"""One process's view of its group: collective operations that are finished whoever dies.
+
+An operation is a function. If the group changes while it runs, it is run again with the new
+ranks, unless a peer had completed it: then that peer's result is taken.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import pickle
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from budwood.core.commands import Membership
+from budwood.parallel.mesh import Broken, Mesh, listen
+
+T = TypeVar("T")
+Ask = Callable[[int | None, bool, float], Membership]
+"""Takes the operations done, whether this is between two batches, and the time waited."""
+
+
+class Team:
+    """By itself, a team of one."""
+
+    rank, size, operations = 0, 1, 0
+    elastic = False
+    on_one_host = True
+
+    def run(self, operation: Callable[[], T]) -> T:
+        return operation()
+
+    def gather(self, tag: object, value: T) -> list[T]:
+        """Inside an operation: every rank's value. `tag` says what for, and must be the same."""
+        return [value]
+
+
+class Peers(Team):
+    def __init__(
+        self, member: int, rank: int, size: int, address: str, ask: Ask, patience: float
+    ) -> None:
+        """The addresses of the group's processes differ only in the number at their end."""
+        self._member, self.rank, self.size = member, rank, size
+        self._address, self._ask, self._patience = address, ask, patience
+        self._listener: socket.socket | None = None
+        self._mesh: Mesh | None = Mesh(0, 1) if size == 1 else None
+        self._last: Any = None
+        self._waited = 0.0
+
+    @property
+    def mesh(self) -> Mesh:
+        assert self._mesh is not None
+        return self._mesh
+
+    @property
+    def patience(self) -> float:
+        """Outside the loop a rank may be busy for any length of time, and none could replace it."""
+        return self._patience if self.elastic else math.inf
+
+    def run(self, operation: Callable[[], T]) -> T:
+        done = self.operations
+        while self.operations == done:
+            try:
+                if self._mesh is None:
+                    self._regroup(self.operations)
+                else:
+                    self._last = operation()
+                    self.operations += 1
+            except Broken as broken:
+                self._leave(broken.waited)
+        result: T = self._last
+        return result
+
+    def gather(self, tag: object, value: T) -> list[T]:
+        mesh = self.mesh
+        if not mesh.peers:
+            return [value]
+        message = pickle.dumps((tag, value), pickle.HIGHEST_PROTOCOL)
+        heard = mesh.exchange(dict.fromkeys(mesh.peers, message), mesh.peers, self.patience)
+        values = [value] * self.size
+        for peer, data in heard.items():
+            theirs, values[peer] = pickle.loads(data)
+            if theirs != tag:
+                raise RuntimeError(
+                    f"rank {self.rank} is at {tag}, but rank {peer} at {theirs}. Every rank must "
+                    "make the same calls of batches, backward, evaluate, barrier and broadcast"
+                )
+        return values
+
+    def become_elastic(self) -> None:
+        """The next operation begins by telling the driver so."""
+        self.elastic = True
+        self._leave(0)
+
+    def welcome(self, snapshot: Callable[[], bytes]) -> None:
+        """Between two batches: take in whoever is waiting to join."""
+        self._leave(0)
+        try:
+            self._regroup(self.operations, snapshot)
+        except Broken as broken:
+            self._leave(broken.waited)
+
+    def join(self) -> bytes:
+        """Wait to be taken in. Returns a peer's snapshot."""
+        while True:
+            try:
+                return self._regroup(None)
+            except Broken as broken:
+                self._leave(broken.waited)
+
+    def _regroup(
+        self, operations: int | None, snapshot: Callable[[], bytes] | None = None
+    ) -> bytes:
+        if self._listener is None:
+            self._listener = listen(f"{self._address}{self._member}")
+        group = self._ask(operations, snapshot is not None, self._waited)
+        members, self._waited = group.members, 0
+        self.rank, self.size = members.index(self._member), len(members)
+        self.on_one_host = len(set(group.hosts)) == 1
+        self._mesh = mesh = Mesh(self.rank, self.size)
+        addresses = [f"{self._address}{member}" for member in members]
+        mesh.connect(self._listener, addresses, group.number, self.patience)
+        if self._member == group.source:
+            last = pickle.dumps(self._last, pickle.HIGHEST_PROTOCOL) if group.behind else b""
+            state = snapshot() if snapshot and group.newcomers else b""
+            gifts = {members.index(member): last for member in group.behind}
+            gifts |= {members.index(member): state for member in group.newcomers}
+            mesh.exchange(gifts, (), self.patience)
+        elif operations != group.operations:
+            source = members.index(group.source)
+            gift = bytes(mesh.exchange({}, [source], self.patience)[source])
+            self._last = None if operations is None else pickle.loads(gift)
+            self.operations = group.operations
+            return gift
+        return b""
+
+    def _leave(self, waited: float) -> None:
+        mesh, self._mesh, self._waited = self._mesh, None, waited
+        if mesh is not None:
+            mesh.close()
+
+    def close(self) -> None:
+        self._leave(0)
+        self._last = None
+        if self._listener is not None:
+            self._listener.close()
+            with suppress(OSError):
+                os.unlink(f"{self._address}{self._member}")

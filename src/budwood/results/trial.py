@@ -1,0 +1,174 @@
+"""The record of one trial."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from budwood import jsontext
+from budwood.checkpoints.checkpoint import Checkpoint
+from budwood.core.model import CheckpointRecord, Goal, Report, Status, TrialRecord
+from budwood.layout import Layout
+from budwood.results.schedule import Schedule
+from budwood.space.values import Names
+from budwood.store.reader import ReportRow
+
+
+def history_entry(
+    trial: TrialRecord, attempt: int, report: Report, rank: int = 0
+) -> dict[str, Any]:
+    """Its host and pid are those of the process that had `rank` at the time."""
+    everyone = sorted(trial.attempts[attempt - 1].members, key=lambda member: member.number)
+    members = [m for m in everyone if (m.left or math.inf) >= report.timestamp][rank:] or everyone
+    return {
+        **report.metrics,
+        "step": report.step,
+        "step_seconds": report.step_seconds,
+        "total_seconds": report.total_seconds,
+        "timestamp": report.timestamp,
+        "host": members[0].host if members else None,
+        "pid": members[0].pid if members else None,
+    }
+
+
+def brief(value: Any) -> str:
+    """A value of a configuration, short enough for a table."""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}={brief(item)}" for key, item in value.items()) + "}"
+    text = " ".join((getattr(value, "__name__", None) or repr(value)).split())
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+class Trial:
+    """One configuration and what came of it, as it was when this object was made."""
+
+    def __init__(
+        self,
+        record: TrialRecord,
+        records: Sequence[TrialRecord],
+        goal: Goal,
+        layout: Layout,
+        names: Names,
+        reports: Callable[[int], Iterable[ReportRow]],
+    ) -> None:
+        self._record, self._goal, self._layout = copy(record), goal, layout
+        self._records, self._names, self._reports = records, names, reports
+
+    @property
+    def id(self) -> int:
+        """Counted from 0, in order of creation."""
+        return self._record.id
+
+    @property
+    def parent(self) -> int | None:
+        """The trial of this run whose state or weights it started from."""
+        return self._record.parent
+
+    @property
+    def replaces(self) -> int | None:
+        """The member of the population whose place it took."""
+        return self._record.replaces
+
+    @property
+    def weights_taken(self) -> list[str]:
+        """After a warm start, the names of what it took from its parent."""
+        return list(self._record.heritage.taken) if self._record.heritage else []
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        config: dict[str, Any] = self._names.loads(self._record.config)
+        return config
+
+    @property
+    def schedule(self) -> list[tuple[int, dict[str, Any]]]:
+        """Its configurations through all ancestors, each with the step from which it applied."""
+        return Schedule(self._record, self._records, self._names, self._goal)
+
+    @property
+    def status(self) -> Status:
+        return self._record.status
+
+    @property
+    def reason(self) -> str | None:
+        """Why it has this status, in one line."""
+        return self._record.reason
+
+    @property
+    def error(self) -> str | None:
+        """For a failed trial: the cause, the traceback and the tail of its log."""
+        return self._record.error
+
+    @property
+    def log(self) -> str:
+        """Everything that it has printed and logged; for a group, one process after another."""
+        others = {m.number for attempt in self._record.attempts for m in attempt.members} - {0}
+        texts = {number: self._layout.read_log(self.id, 0, number) for number in sorted(others)}
+        titled = (f"\n[Process {number}]\n{text}" for number, text in texts.items() if text)
+        return self._layout.read_log(self.id) + "".join(titled)
+
+    @property
+    def dir(self) -> Path:
+        """Its `bw.context().dir`, which exists if the trial asked for it."""
+        return self._layout.trial_dir(self.id)
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """One dict for each step."""
+        return self.history_of(0)
+
+    def history_of(self, rank: int) -> list[dict[str, Any]]:
+        """What one rank of a group has reported."""
+        record, steps = self._record, dict[int, dict[str, Any]]()
+        for _, attempt, step, metrics, *times, of_rank in self._reports(self.id):
+            if (
+                of_rank == rank
+                and attempt <= len(record.attempts)
+                and (rank or step <= record.step)
+            ):
+                report = Report(step, jsontext.loads(metrics), *times)
+                steps.setdefault(step, {}).update(history_entry(record, attempt, report, rank))
+        return list(steps.values())
+
+    @property
+    def returned(self) -> dict[int, dict[str, Any]]:
+        """For a group: the metrics that each rank's function returned."""
+        return {rank: jsontext.loads(text) for rank, text in sorted(self._record.values)}
+
+    @property
+    def score(self) -> float | None:
+        """Finite, or None."""
+        return self._record.scores[0] if self._record.scores else None
+
+    @property
+    def step(self) -> int:
+        """The steps done at its score; with no score, all the steps done."""
+        return self._record.score_step if self._record.scores else self._record.step
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The state at the end of the step that gave its score, if that is kept."""
+        if not self._goal.objectives or not (self._record.needs_score or self._record.scores):
+            return self.latest_checkpoint
+        return self._open(self._record.at_score if self._record.scores else None)
+
+    @property
+    def latest_checkpoint(self) -> Checkpoint | None:
+        return self._open(self._record.latest)
+
+    def _open(self, record: CheckpointRecord | None) -> Checkpoint | None:
+        return Checkpoint(self._layout.checkpoint(record.id), record.step) if record else None
+
+    def __repr__(self) -> str:
+        parts = [str(self.id), self.status]
+        if self.score is not None:
+            parts.append(f"{self._goal.objectives[0].metric}={self.score:.6g}")
+        parts += [f"step={self.step}", f"config={brief(self.config)}"]
+        if self.reason:
+            parts.append(f"reason={self.reason!r}")
+        return f"Trial({', '.join(parts)})"

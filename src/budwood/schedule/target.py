@@ -1,0 +1,42 @@
+"""Stopping at a score that is good enough."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+
+from budwood.core.algorithms import Decision, Scheduler
+from budwood.core.view import RunView, TrialView
+from budwood.errors import finite, flag
+
+
+@dataclass(frozen=True)
+class Target(Scheduler):
+    """Stops a trial whose score reaches `value`, and unless `end_run` is false, the whole run.
+
+    >>> Target(0.95)
+    Target(value=0.95, end_run=True)
+    """
+
+    value: float
+    _: KW_ONLY
+    end_run: bool = True
+
+    def __post_init__(self) -> None:
+        finite("value", self.value)
+        flag("end_run", self.end_run)
+
+    def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
+        if trial.loss <= run.loss(self.value):
+            return Decision.stop(f"reached the target of {self.value:g}")
+        return None
+
+    def end_reason(self, run: RunView) -> str | None:
+        for loss, trial in run.ranking() if self.end_run else ():
+            if loss > run.loss(self.value):
+                break
+            if run.trials[trial].status not in (
+                "running",
+                "pending",
+            ):  # Let it finish, or save, first.
+                return f"trial {trial} reached the target of {self.value:g}"
+        return None

@@ -1,0 +1,1 @@
+"""The built-in searchers, one to a file."""

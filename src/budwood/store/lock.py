@@ -1,0 +1,45 @@
+"""One driver to a folder.
+
+The lock is an empty SQLite database held in an exclusive transaction. The system drops it when its
+holder dies, forked children do not inherit it, and it works wherever the record itself does.
+"""
+
+from __future__ import annotations
+
+import sqlite3
+
+from budwood.errors import StorageError
+from budwood.layout import Layout
+
+_OUTLAST_A_READER = 0.5
+
+
+def acquire(layout: Layout) -> sqlite3.Connection:
+    """Held until the connection is closed."""
+    connection = sqlite3.connect(layout.lock, timeout=_OUTLAST_A_READER, isolation_level=None)
+    try:
+        connection.execute("PRAGMA journal_mode = OFF")
+        connection.execute("BEGIN EXCLUSIVE")
+    except sqlite3.OperationalError as error:
+        connection.close()
+        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+            raise
+        raise StorageError(
+            f"another driver is running the run at {layout.root}: wait for it or stop it, "
+            "or choose another path. bw.load can read it meanwhile"
+        ) from None
+    return connection
+
+
+def is_held(layout: Layout) -> bool:
+    try:
+        connection = sqlite3.connect(f"{layout.lock.as_uri()}?mode=ro", uri=True, timeout=0)
+    except sqlite3.OperationalError:
+        return False
+    try:
+        connection.execute("SELECT 1 FROM sqlite_master")
+    except sqlite3.OperationalError as error:
+        return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+    finally:
+        connection.close()
+    return False

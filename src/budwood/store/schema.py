@@ -1,0 +1,81 @@
+"""The record's tables and version, and opening it."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from budwood.core.model import Goal
+from budwood.errors import StorageError
+from budwood.layout import Layout
+
+FORMAT = 1
+APPLICATION_ID = int.from_bytes(b"BUDW")
+
+TABLES = f"""
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE run (id INTEGER PRIMARY KEY CHECK (id = 0), body TEXT NOT NULL);
+CREATE TABLE trials (id INTEGER PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE reports (
+    trial INTEGER, attempt INTEGER, sequence INTEGER,
+    step INTEGER NOT NULL, metrics TEXT NOT NULL,
+    step_seconds REAL NOT NULL, total_seconds REAL NOT NULL, timestamp REAL NOT NULL,
+    superseded INTEGER NOT NULL DEFAULT 0, rank INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (trial, attempt, sequence)
+) WITHOUT ROWID;
+CREATE TABLE decisions (
+    id INTEGER PRIMARY KEY, trial INTEGER, step INTEGER, action TEXT NOT NULL, reason TEXT NOT NULL
+);
+"""
+
+
+class RunRecord(msgspec.Struct):
+    """The one row of the table `run`."""
+
+    kind: str
+    """The function that made it: "tune" or "train"."""
+    goal: Goal
+    seed: int
+    space: dict[str, str]
+    code: str
+    """A fingerprint of the function."""
+    created: float
+    seconds: float = 0
+    """How long its drivers have run, in all."""
+    ending: str | None = None
+    reason: str | None = None
+    workers: tuple[int, int] = (1, 1)
+    """The sizes that the last driver's trials could have."""
+    time_spent: dict[str, float] = {}
+    """Seconds by activity, summed over the workers."""
+
+
+@contextmanager
+def storage_errors(layout: Layout, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
+        raise StorageError(f"cannot {doing} the run at {layout.root}: {error}") from error
+
+
+def is_initialised(connection: sqlite3.Connection, layout: Layout) -> bool:
+    """False for a record whose first driver was killed before it wrote anything."""
+
+    def pragma(name: str) -> Any:
+        return connection.execute(f"PRAGMA {name}").fetchone()[0]
+
+    if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+        return False
+    if pragma("application_id") != APPLICATION_ID:
+        raise StorageError(f"{layout.root} is not a run: {layout.record.name} is not Budwood's")
+    if (version := pragma("user_version")) > FORMAT:
+        raise StorageError(
+            f"the run at {layout.root} has format {version}, and this Budwood reads up to "
+            f"{FORMAT}: upgrade Budwood"
+        )
+    return True

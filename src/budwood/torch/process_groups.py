@@ -1,0 +1,180 @@
+"""All-reduce through gloo or NCCL, with each bucket sent once the backward pass has filled it.
+
+A process group lasts for one membership. Its ranks find each other through the mesh, so no store
+listens anywhere.
+"""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from budwood.parallel.mesh import Broken
+from budwood.parallel.team import Peers
+from budwood.torch.reducers import Reducer
+
+_TIMEOUT = timedelta(days=1)
+"""The mesh finds a hung rank, and its death ends the wait."""
+
+
+class _MeshStore(dist.Store):  # type: ignore[misc]
+    def __init__(self, team: Peers) -> None:
+        super().__init__()
+        self._team, self._values = team, dict[str, bytes]()
+        self._speaking = set(team.mesh.peers)
+
+    def _say(self, message: object) -> None:
+        mesh = self._team.mesh
+        mesh.exchange(dict.fromkeys(mesh.peers, pickle.dumps(message)), (), self._team.patience)
+
+    def _listen(self) -> None:
+        mesh, patience = self._team.mesh, self._team.patience
+        peer = mesh.first_to_speak(self._speaking, patience)
+        if (message := pickle.loads(mesh.exchange({}, [peer], patience)[peer])) is None:
+            self._speaking.remove(peer)
+        else:
+            self._values.update(message)
+
+    def set(self, key: str, value: Any) -> None:
+        self._values[key] = value.encode() if isinstance(value, str) else bytes(value)
+        self._say({key: self._values[key]})
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._values[key]
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        while not self.check(keys):
+            self._listen()
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def finish(self) -> None:
+        """Leave the mesh with nothing unread."""
+        self._say(None)
+        while self._speaking:
+            self._listen()
+
+
+@contextmanager
+def _may_break() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise Broken from error
+
+
+class Gloo(Reducer):
+    bucket_bytes = 1 << 22
+    """Only a model of several buckets has anything to overlap."""
+
+    def __init__(self, team: Peers, parameters: list[Any], sparse: frozenset[int]) -> None:
+        super().__init__(team, parameters, sparse)
+        self._device = self._where()
+        kind = type(self)
+        if kind not in team.mesh.cache:
+            store = _MeshStore(team)
+            held = team.mesh.cache[kind] = [store]
+            team.mesh.on_close.append(partial(self._let_go, held))
+            try:
+                held.append(self._connect(store))
+            except RuntimeError:
+                team.gather("connecting", None)  # If a peer is the cause, this says so.
+                raise
+            store.finish()
+        self._held = team.mesh.cache[kind]
+        self._sent: list[tuple[Any, Any]] = []
+        self._hooks: list[Any] = []
+        self._finished: set[int] = set()
+        self._scale, self._stale = 0.0, False
+
+    def _where(self) -> Any:
+        return torch.device("cpu")
+
+    def _connect(self, store: _MeshStore) -> Any:
+        return dist.ProcessGroupGloo(store, self.team.rank, self.team.size, _TIMEOUT)
+
+    def _let_go(self, held: list[Any]) -> None:
+        """That waits for what is under way, which may be waiting for a hung rank."""
+        threading.Thread(target=held.clear, daemon=True).start()
+
+    def overlap(self, scale: float) -> None:
+        self._scale = scale
+        for index, parameter in enumerate(self.parameters) if len(self.buckets) > 1 else ():
+            hook = partial(self._on_gradient, index)
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
+
+    def _on_gradient(self, index: int, parameter: Any) -> None:
+        # With reentrant activation checkpoints, a gradient may grow after it has been sent.
+        self._stale |= index in self._finished
+        self._finished.add(index)
+        while (count := len(self._sent)) < len(self.buckets):
+            if not self._finished.issuperset(self.buckets[count].places):
+                break
+            self._send_next()
+
+    def end_overlap(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._finished.clear()
+
+    def _send_next(self) -> None:
+        bucket = self.buckets[len(self._sent)]
+        # New each time, as the last result may yet be needed by a peer that missed it.
+        flat = torch.empty(bucket.size, dtype=bucket.dtype, device=self._device)
+        self.fill(bucket.views(flat))
+        self._sent.append((flat, self._held[1].allreduce([flat.mul_(self._scale)])))
+
+    def _send(self, scale: float) -> bool:
+        self._scale, stale, self._stale = scale, self._stale, False
+        with _may_break():
+            while len(self._sent) < len(self.buckets):
+                self._send_next()
+        return stale
+
+    def _sum(self, shares: list[float], scale: float, redo: bool) -> dict[int, Any]:
+        with _may_break():
+            for _, work in self._sent:
+                work.wait()
+        if redo:
+            self._sent = []
+            self._send(self._scale)
+            return self._sum(shares, scale, False)
+        sent, self._sent, result = self._sent, [], dict[int, Any]()
+        for bucket, (flat, _) in zip(self.buckets, sent, strict=True):
+            result |= bucket.views(flat if scale == 1 else flat.mul_(scale))
+        return result
+
+
+class Nccl(Gloo):
+    bucket_bytes = 1 << 24
+
+    def _where(self) -> Any:
+        return self.parameters[0].device
+
+    def _connect(self, store: _MeshStore) -> Any:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = _TIMEOUT
+        group = dist.ProcessGroupNCCL(store, self.team.rank, self.team.size, options)
+        group.allreduce([torch.zeros(1, device=self._device)]).wait()  # It connects at first use.
+        return group
+
+    def _let_go(self, held: list[Any]) -> None:
+        for group in held[1:]:
+            group.abort()  # Its kernels would wait for a dead peer for ever.
+        held.clear()
+
+    def _sum(self, shares: list[float], scale: float, redo: bool) -> dict[int, Any]:
+        # NCCL does not notice a death, and its wait() returns before the sum is there.
+        while not all(work.is_completed() for _, work in self._sent):
+            self.team.mesh.require_whole()
+        return super()._sum(shares, scale, redo)

@@ -1,0 +1,204 @@
+"""An attempt's dealings with the driver: what it tells, when it saves, and obeying verdicts."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any, NoReturn
+
+from budwood.core.commands import Answer, Beat, Launch, Verdict
+from budwood.core.events import UNORDERED, Asked, Inherited, Pulse, Saved, Stepped
+from budwood.core.model import CheckpointRecord, Position, Report, Scalar
+from budwood.parallel.team import Team
+from budwood.space.values import TrialNames
+from budwood.trial.course import Course, Midway
+from budwood.trial.job import Job, Link, TrialEnded
+from budwood.trial.restorer import Restorer
+from budwood.trial.saver import Saver
+from budwood.trial.stopwatch import SAVING, TRAINING, WAITING, Stopwatch
+
+_RUN_AHEAD = 0.01
+"""The most seconds between verdicts, so that a run which is ending is still heard at once."""
+
+
+class Reporter:
+    team = Team()
+    pulse_every = 0.25
+
+    def __init__(self, job: Job, launch: Launch, link: Link, host: str) -> None:
+        self.job, self.launch, self._link = job, launch, link
+        self.config: dict[str, Any] = TrialNames(job.objects).loads(launch.config)
+        self.restorer = Restorer(job.layout, launch, self.config, self._inherited)
+        self.saver = Saver(job.layout, launch, host, self.config, self.restorer)
+        self.watch = Stopwatch()
+        self.course = Course(launch.seed)
+        self.samples = 0
+
+        start = self._start = self.restorer.start
+        self.step = start.step if start else 0
+        """The step that reports belong to."""
+        self.resumable = False
+        self.metrics: dict[str, Scalar] = {}
+        """What has been reported of the current step, and not yet sent."""
+        self.told_to_end = False
+        self.leave_soon = False
+        """The worker has been asked to exit: save at the next step, and go."""
+        self.gave_up: str | None = None
+        self.deferred: BaseException | None = None
+
+        self._sequence = 0
+        self._bar, self._offer_from = launch.bar, launch.offer_from
+        self._holds_until = self._ask_by = 0.0
+        self._wants_save = False
+        self._saved_step: int | None = None
+        self._loop_end: int | None = None
+        self._step_began = self._last_save = self._last_whole_save = self._last_pulse = now = (
+            self.watch.mark
+        )
+        self._origin_of_time = now - (start.seconds if start and launch.own_checkpoint else 0)
+
+    @property
+    def leads(self) -> bool:
+        """Only rank 0 makes the history, and saves."""
+        return True
+
+    @property
+    def rank_and_size(self) -> tuple[int, int]:
+        return 0, 1
+
+    def stamp(self) -> tuple[int, int, int, int]:
+        self._sequence += 1
+        return self.launch.trial, self.launch.attempt, self.launch.member, self._sequence
+
+    def _inherited(self, taken: tuple[str, ...], warning: str | None) -> None:
+        self._link.send(Inherited(*self.stamp(), taken, warning))
+
+    def require_running(self) -> None:
+        if self.told_to_end or self.gave_up is not None or self.saver.fault:
+            raise TrialEnded  # The function swallowed the first one.
+        if self.deferred is not None:
+            raise self.deferred
+
+    def _begin_step(self, step: int) -> None:
+        self.step, self._step_began, self._wants_save = step, self.watch.mark, False
+        self.saver.next_step()
+
+    def _make_report(self, metrics: dict[str, Scalar]) -> Report:
+        now = self.watch.lap(TRAINING)
+        times = now - self._step_began, now - self._origin_of_time, time.time()
+        return Report(self.step, metrics, *times)
+
+    @property
+    def _has_unsaved_state(self) -> bool:
+        return self.saver.can_save and self._saved_step != self.step and self.leads
+
+    def _notes(self, midway: Midway | None) -> dict[str, Any]:
+        notes = {"ledger": self.course.ledger.state()}
+        return notes | {"midway": midway.dumps()} if midway else notes
+
+    def _save(self, may_defer: bool = False, midway: Midway | None = None) -> CheckpointRecord:
+        seconds, position = self.watch.lap(TRAINING) - self._origin_of_time, Position(self.step)
+        if midway is not None:
+            position = Position(self.step - 1, len(midway.calls) + 1, midway.batch)
+        else:
+            self._saved_step, self._wants_save = self.step, False
+        may_defer = may_defer and self.job.defers_saves
+        record = self.saver.save(position, seconds, self._notes(midway), may_defer)
+        self._last_save = self.watch.lap(SAVING)
+        self._last_whole_save = self._last_whole_save if midway else self._last_save
+        return record
+
+    def _end_step(self, metrics: dict[str, Scalar]) -> None:
+        self._obey(self._submit(metrics))
+
+    def _submit(self, metrics: dict[str, Scalar]) -> Verdict | None:
+        """Report the step, and save it if that is wanted. With no verdict, the last one holds."""
+        job, saver = self.job, self.saver
+        report, loss = self._make_report(metrics), job.goal.loss(job.goal.scores(metrics))
+        needed_now = (
+            (self.step >= self._offer_from and loss < math.inf)
+            or self.step in (self._loop_end, job.max_steps)
+            or self.leave_soon
+        )
+        self._wants_save |= (
+            needed_now
+            or loss < self._bar
+            or (self.resumable and self.watch.mark - self._last_whole_save >= job.checkpoint_every)
+        )
+        wanted = saver.must_save or (self._wants_save and self._has_unsaved_state)
+        # A dict that comes with a report is stored with it, as one record.
+        checkpoint = self._save(not (needed_now or saver.must_save)) if wanted else None
+        can_save = saver.can_save or self._saved_step == self.step
+        facts = can_save, self.resumable, self._loop_end, self.watch.read()
+        stepped = Stepped(*self.stamp(), report, checkpoint, *facts)
+        if self.step < self._holds_until and self.watch.mark < self._ask_by and not checkpoint:
+            stepped.waits = False
+            self._link.send(stepped)
+            return None
+        verdict = self._link.ask(stepped)
+        assert isinstance(verdict, Verdict)
+        self._ask_by = self.watch.lap(WAITING) + _RUN_AHEAD
+        saver.write_deferred(self._tell_saved)
+        if verdict.save and self._has_unsaved_state:
+            self._link.send(Saved(*self.stamp(), self._save()))
+        if not verdict.go_on:
+            saver.wait()
+        return verdict
+
+    def _obey(self, verdict: Verdict | None) -> None:
+        if verdict is None:
+            return
+        self._bar, self._offer_from = verdict.bar, verdict.offer_from
+        self._holds_until = verdict.holds_until
+        if not verdict.go_on:
+            self.told_to_end = True
+            raise TrialEnded
+        if self.leave_soon and self._saved_step == self.step:
+            self._leave()
+
+    def between_batches(self, batch: int) -> None:
+        """The one place in a step where the trial may be saved, or ended, or given a newcomer."""
+        now = time.monotonic()
+        if self.leave_soon:
+            self._save_midway(batch, may_defer=False)
+            self._leave()
+        if not self.leads:
+            return
+        if now >= self._last_pulse + self.pulse_every and self._pulse(batch).halt:
+            self._save_midway(batch, may_defer=False)
+            self.told_to_end = True
+            raise TrialEnded
+        if now >= self._last_save + self.job.checkpoint_every:
+            self._save_midway(batch, may_defer=True)
+
+    def _pulse(self, batch: int | None) -> Beat:
+        self._last_pulse = self.watch.lap(TRAINING)
+        facts = self.team.elastic, self.samples, self.watch.training, batch is not None
+        beat = self._link.ask(Pulse(*self.stamp(), *facts))
+        assert isinstance(beat, Beat)
+        self.watch.lap(WAITING)
+        return beat
+
+    def _save_midway(self, batch: int, may_defer: bool) -> None:
+        midway = self.course.midway(batch, self.metrics)
+        record = self._save(may_defer, midway)
+        if record.committed:
+            self._link.send(Saved(*self.stamp(), record))
+        self.saver.write_deferred(self._tell_saved)
+
+    def _tell_saved(self, record: CheckpointRecord) -> None:
+        launch = self.launch
+        self._link.send(Saved(launch.trial, launch.attempt, launch.member, UNORDERED, record))
+
+    def _leave(self) -> NoReturn:
+        self.saver.fault = "lost", "its worker was told to exit (SIGTERM)"
+        raise TrialEnded
+
+    def ask_value(self, name: str, distribution: str) -> str:
+        self.require_running()
+        answer = self._link.ask(Asked(*self.stamp(), name, distribution))
+        assert isinstance(answer, Answer)
+        if answer.value is None:
+            self.told_to_end = True
+            raise TrialEnded
+        return answer.value

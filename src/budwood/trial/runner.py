@@ -1,0 +1,159 @@
+"""Running the user's function for one attempt, and saying how it ended."""
+
+from __future__ import annotations
+
+import shutil
+import traceback
+from collections.abc import Generator, Mapping
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from types import GeneratorType
+from typing import Any
+
+from budwood.core.events import Ended, Outcome
+from budwood.core.model import Scalar
+from budwood.errors import whole
+from budwood.space.values import Named
+from budwood.trial import calls, streams
+from budwood.trial.job import TrialEnded
+from budwood.trial.metrics import clean, to_metrics
+from budwood.trial.saver import DISK_FAULTS
+from budwood.trial.session import Session
+
+PACKAGE = str(Path(__file__).parent.parent)
+_NO_OBJECTIVE = "result"
+"""The name of a returned number when there is no objective to call it by."""
+_NEARLY_FULL = 1 << 20
+
+
+def _as_report(session: Session, value: Any, verb: str) -> dict[str, Any]:
+    if value is None or isinstance(value, Mapping):
+        return dict(value or {})
+    if isinstance(value, str) or not (hasattr(value, "__float__") or hasattr(value, "shape")):
+        raise TypeError(
+            f"the function {verb} a {type(value).__name__}; it may give a number, a dict of "
+            "metrics, or None. Keep a model by giving it to bw.steps or bw.report(checkpoint=...)"
+        )
+    objectives = session.job.goal.objectives
+    return {objectives[0].metric if objectives else _NO_OBJECTIVE: value}
+
+
+def _exhaust(session: Session, generator: Generator[Any, None, Any]) -> Any:
+    try:
+        while True:
+            try:
+                value = next(generator)
+            except StopIteration as stop:
+                return stop.value
+            if report := _as_report(session, value, "yielded"):
+                calls.report(report)
+    except BaseException as error:
+        # Raised at the `yield`, it runs the function's clean-up and shows the user's line.
+        if generator.gi_frame is not None:  # type: ignore[attr-defined]
+            with suppress(StopIteration):
+                generator.throw(error)
+            generator.close()
+        raise
+
+
+def _require_known(value: Any) -> None:
+    if isinstance(value, Named):
+        raise ValueError(f"the trial's configuration has {value}, which the space no longer holds")
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_known(item)
+
+
+def _call(session: Session) -> dict[str, Scalar]:
+    job, config = session.job, session.config
+    for name in session.suggested:
+        del config[name]  # They join again as the function asks for them, as they did at first.
+    if '"$"' in session.launch.config:
+        _require_known(config)
+    returned: dict[str, Scalar] = {}
+    with job.wrap(config) if job.wrap else nullcontext():
+        value = job.fn(config, **job.args)
+        if isinstance(value, GeneratorType):
+            value = _exhaust(session, value)
+        report = _as_report(session, value, "returned")
+        step = report.pop("step", None)
+        returned = to_metrics(report, job.goal)
+        with session.lock:
+            session.finish(returned, None if step is None else whole("step", step, least=0))
+    return returned
+
+
+def describe(error: BaseException) -> tuple[str, str]:
+    """One line, and the traceback without Budwood's own frames."""
+    summary = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = summary
+    while link is not None:
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(PACKAGE)]
+        link = link.__cause__ or link.__context__
+    if isinstance(error, SystemExit):
+        line = f"the function called sys.exit({error.code!r})"
+    else:
+        line = f"{type(error).__name__}: {str(summary).strip()}".partition("\n")[0].removesuffix(
+            ": "
+        )
+    text = "".join(summary.format()).rstrip() if summary.stack or summary.__cause__ else ""
+    return clean(line[:1000]), clean(
+        text if len(text) < 20_000 else f"{text[:5000]}\n...\n{text[-15_000:]}"
+    )
+
+
+def _blame(session: Session, error: BaseException) -> tuple[Outcome, str, str | None]:
+    reason, text = describe(error)
+    if isinstance(error, UnboundLocalError) and session.resumed_at_the_end:
+        return "bad checkpoint", "the code after its loop needs the last step run again", None
+    if session.course.is_reentering and session.launch.own_checkpoint:
+        return "bad checkpoint", f"its step cannot be entered midway ({reason})", None
+    if session.course.is_reentering and session.launch.place and session.launch.place.joining:
+        return "misfit", f"it could not enter the step midway ({reason})", text
+    if session.restorer.took_weights and session.has_ended_no_step:
+        return "misfit", f"it failed with its donor's weights ({reason})", None
+    if session.has_just_started and (cure := session.restorer.cure(error)):
+        return "error", f"{cure} ({reason})", text or str(error)
+    if isinstance(error, OSError) and error.errno in DISK_FAULTS:
+        with suppress(OSError):
+            if shutil.disk_usage(session.job.layout.root).free < _NEARLY_FULL:
+                return "storage", f"the disk is full ({reason})", None
+    return "error", reason, text
+
+
+def run_attempt(
+    session: Session, passes: tuple[type[BaseException], ...] = ()
+) -> tuple[Ended, BaseException | None]:
+    """Run the function. Whatever it raises fails the trial, except what `passes`."""
+    launch, saver = session.launch, session.saver
+    outcome: Outcome = "returned"
+    reason = text = raised = None
+    returned: dict[str, Scalar] = {}
+    streams.seed(launch.seed, gpus=bool(launch.gpus))
+    with calls.entered(session):
+        try:
+            returned = _call(session)
+            reason = session.reason
+        except passes:
+            session.close()
+            raise
+        except TrialEnded:
+            outcome = "obeyed"
+        except BaseException as error:
+            raised = error
+            outcome, reason, text = _blame(session, error)
+    saver.wait()
+    if saver.fault:
+        outcome, reason = saver.fault
+    elif outcome == "obeyed" and session.gave_up is not None:
+        outcome, reason = "gave up", session.gave_up
+        session.leave_loop()
+    well = outcome in ("returned", "gave up")
+    report = session.last_report(well) if well or outcome == "error" else None
+    session.close()
+    if session.unsent is not None and not well:
+        shutil.rmtree(session.job.layout.checkpoint(session.unsent.id), ignore_errors=True)
+    checkpoint = session.unsent if well else None
+    scored = session.job.goal.scores(returned) is not None
+    facts = scored, session.resumable, session.watch.read(), returned if launch.place else None
+    return Ended(*session.stamp(), outcome, reason, text, report, checkpoint, *facts), raised
