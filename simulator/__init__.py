@@ -1,0 +1,5 @@
+"""Drives Budwood's real core and driver loop with virtual workers, disk and time.
+
+Each seed makes up a run and a series of faults, and the invariants are checked after every event.
+`python -m simulator` runs many seeds, and `python -m simulator --seed N` tells the story of one.
+"""

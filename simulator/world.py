@@ -1,0 +1,248 @@
+"""One simulated run: virtual time and workers around the real driver, with faults thrown in."""
+
+import heapq
+import itertools
+import math
+import signal
+import warnings
+from dataclasses import replace
+from random import Random
+from types import SimpleNamespace
+
+from budwood.core.commands import Abort, Announce, Launch, Membership
+from budwood.core.events import (
+    FROM_OUTSIDE,
+    UNORDERED,
+    Began,
+    Ended,
+    Event,
+    Regroup,
+    Resized,
+    Saved,
+)
+from budwood.core.machine import Core
+from budwood.core.model import Member
+from budwood.driver.loop import Driver
+from budwood.driver.progress import Progress
+from budwood.store.schema import RunRecord
+from simulator import invariants, trial
+from simulator.member import Replica, Work
+from simulator.meshes import Mesh
+from simulator.record import Record
+from simulator.scenario import Faults
+
+MOST_DRIVERS = 40
+"""After this many the faults cease, so that every run ends."""
+MOST_EVENTS = 200_000
+
+
+class DriverKilled(BaseException):
+    pass
+
+
+class _Silent(Progress):
+    def warn(self, text):
+        pass
+
+
+class World:
+    """To the driver it is the back end, the clock and the user's callbacks."""
+
+    hears_reports = False
+
+    def __init__(self, scenario, tell=None, checks=True):
+        self._checks = checks
+        self.scenario, self.faults, self._tell = scenario, scenario.faults, tell
+        self.rng = Random(f"{scenario.seed} {scenario.faults}")
+        self.now, self.events, self.drivers = 0.0, 0, 0
+        self.record = Record(self._maybe_die)
+        self._announced = {}
+        self._agenda, self._order = [], itertools.count()
+
+    def run(self):
+        """Start drivers until one ends by itself."""
+        while True:
+            self.drivers += 1
+            if self.drivers == MOST_DRIVERS:
+                self.faults = Faults()
+            try:
+                core = self._drive()
+            except DriverKilled:
+                self._say("the driver is killed")
+                continue
+            if core.ending.kind != "interrupted":
+                invariants.at_end(core, self.record, self.scenario)
+                return self.record
+
+    def _drive(self):
+        self._processes, self._meshes = {}, {}
+        self._signals = SimpleNamespace(received=None)
+        plan = self.scenario.plan()
+        self._plan = plan = replace(plan, seconds_spent=self.record.seconds)
+        core = Core(plan, self.now, *self.record.reopen())
+        handle = core.handle
+
+        def handle_and_check(event, now):
+            commands = handle(event, now)
+            self._say(event, commands)
+            self.events += 1
+            assert self.events < MOST_EVENTS, "the run never ends"
+            if self._checks:
+                invariants.after_event(core)
+            return commands
+
+        core.handle = handle_and_check
+        run = RunRecord("tune", plan.goal, plan.seed, {}, "", 0, self.record.seconds)
+        Driver(core, lambda: self.now, self.record, run, self, self, _Silent(), self._signals).run()
+        return core
+
+    def _say(self, what, commands=()):
+        if self._tell:
+            self._tell(f"{self.now:8.2f} {what}")
+            for command in commands:
+                if not type(command).__name__.startswith(("WriteTrial", "WriteReport", "Announce")):
+                    self._tell(f"{'':12}{command}")
+
+    def _chance(self, probability):
+        return self.rng.random() < probability
+
+    def _maybe_die(self):
+        if self._checks:
+            invariants.of_record(self.record, self._announced)
+        if self._chance(self.faults.driver_kill):
+            raise DriverKilled
+
+    def _after(self, delay, action):
+        heapq.heappush(self._agenda, (self.now + delay, next(self._order), action))
+
+    def tell(self, news):
+        if isinstance(news, Announce) and news.what in ("finish", "fail"):
+            done = news.trial
+            self._announced[done.id] = done.status, done.scores, done.step
+            invariants.of_record(self.record, self._announced)
+
+    def wait(self, timeout, deliver):
+        assert self._agenda or timeout < math.inf, "the run is stuck"
+        if self._chance(self.faults.interrupt / (10 if self._plan.workers else 1)):
+            self._signals.received = signal.SIGINT
+        until, news = self.now + timeout, []
+        if self._agenda and self._agenda[0][0] <= until:  # Some arrive together.
+            until = self._agenda[0][0] + self.rng.choice(
+                [0, 0, self.scenario.function.latency * 30]
+            )
+        while self._agenda and self._agenda[0][0] <= until:
+            self.now, _, action = heapq.heappop(self._agenda)
+            news += action()
+        if self._plan.workers and self._chance(self.faults.resize):
+            news.append(Resized(self.rng.randint(1, 4)))
+        self.now = max(self.now, until)
+        deliver(news)
+
+    def send(self, command):
+        self._maybe_die()
+        if isinstance(command, Launch):
+            self._launch(command)
+        elif (running := self._processes.get((command.trial, command.member))) is not None:
+            assert running.launch.attempt == command.attempt
+            if isinstance(command, Membership):
+                key = command.trial, command.attempt, command.number
+                running.mesh = self._meshes.setdefault(key, Mesh(command.members))
+            if not isinstance(command, Abort):
+                self._proceed(running, command)
+            elif command.kill or self._chance(0.5):  # Otherwise it does not listen.
+                self._kill(running)
+
+    def _launch(self, launch):
+        assert launch.trial not in self._announced, "a finished trial is run again"
+        others = (p.launch for p in self._processes.values() if p.launch.trial == launch.trial)
+        assert all(launch.place and o.attempt == launch.attempt for o in others), "it runs twice"
+        assert len(self.record.trials[launch.trial].attempts) == launch.attempt
+        if launch.checkpoint and self._chance(self.faults.damage):
+            self.record.disk[launch.checkpoint.id] = None
+        facts = launch, self.scenario.function, self._plan, self.record.disk
+        program = Replica(*facts, self.rng).program() if launch.place else trial.attempt(*facts)
+        running = SimpleNamespace(launch=launch, program=program, mesh=Mesh(()))
+        self._processes[launch.trial, launch.member] = running
+        began = Began(launch.trial, launch.attempt, launch.member, 0, (Member("host", 1),))
+        self._after(0, lambda: [began] if self._is_alive(running) else [])
+        self._proceed(running, None, self.scenario.function.start_seconds)
+
+    def _is_alive(self, running):
+        return self._processes.get((running.launch.trial, running.launch.member)) is running
+
+    def _proceed(self, running, reply, delay=0):
+        place, function = running.launch.place, self.scenario.function
+        kill_chance = self.faults.worker_kill / (20 if place else 2)
+
+        def act():
+            if not self._is_alive(running):
+                return []
+            event = running.program.send(reply)
+            if event is trial.HANG:
+                return []
+            if self._chance(kill_chance):
+                self._kill(running, unsent=event if isinstance(event, Event) else None)
+                return []
+            if self._chance(kill_chance):
+                self._after(self.rng.random(), lambda: self._kill(running) or [])
+            if not isinstance(event, Event):
+                self._do(running, event)
+                return []
+            if isinstance(event, Ended | Regroup):
+                running.mesh.leave(running.launch.member)
+            if isinstance(event, Ended):
+                del self._processes[event.trial, event.member]
+            elif isinstance(event, Saved) or not getattr(event, "waits", True):
+                self._proceed(running, None)
+            if self._chance(self.faults.duplicate) and event.sequence != UNORDERED:
+                self._after(self.rng.choice([0, 1, 20]), lambda: [event])
+            return [event]
+
+        self._after(delay + self.rng.expovariate(1) * (function.latency if place else 1), act)
+
+    def _do(self, running, action):
+        if isinstance(action, Work):
+            self._proceed(running, None, action.seconds)
+            return
+        mesh, member, patience = running.mesh, running.launch.member, self._plan.patience
+
+        def answer(values):
+            self._proceed(running, values)
+
+        def lose_patience():
+            if mesh.waiting.get(member) is answer:
+                mesh.leave(member)
+                answer(patience)
+            return []
+
+        mesh.post(member, action.value, answer)
+        if "hangs" in self.scenario.function.mishaps:
+            self._after(patience, lose_patience)
+
+    def _kill(self, running, unsent=None):
+        """What it had not sent may still turn up, after the news of its death."""
+        if not self._is_alive(running):
+            return
+        launch, driver = running.launch, self.drivers
+        del self._processes[launch.trial, launch.member]
+        running.mesh.leave(launch.member, [m for m in running.mesh.members if self._chance(0.5)])
+        death = Ended(launch.trial, launch.attempt, launch.member, FROM_OUTSIDE, "lost", "killed")
+        self._after(0.01, lambda: [death] if driver == self.drivers else [])
+        if unsent is not None:
+            self._after(self.rng.uniform(0.02, 5), lambda: [unsent])
+
+
+def check(scenario, tell=None):
+    """Run the scenario. Returns its world, and raises AssertionError if an invariant breaks."""
+    world = World(scenario, tell)
+    warnings.filterwarnings("ignore", "PBT copied nothing")
+    record = world.run()
+    # A trial that started from another's checkpoint cannot redo its steps once that is gone.
+    inherits = {"population", "choose_donor"} & scenario.options.keys()
+    if scenario.options["ordered"] and not (inherits and scenario.faults.damage):
+        if tell:
+            tell("Now with no faults:")
+        unbroken = World(replace(scenario, faults=Faults()), tell).run()
+        for ours, theirs in itertools.zip_longest(record.essence(), unbroken.essence()):
+            assert ours == theirs, f"faults changed an ordered run:\n{ours}\n{theirs}"
+    return world

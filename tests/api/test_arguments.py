@@ -1,0 +1,88 @@
+import inspect
+import os
+
+import pytest
+
+import budwood as bw
+
+
+async def coroutine(config):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("fn", "args", "message"),
+    [
+        (lambda: 0, None, r"<lambda>\(\) cannot be called as <lambda>\(config\)"),
+        (lambda config, data: 0, None, "missing a required argument: 'data'"),
+        (lambda config: 0, {"data": 1}, "unexpected keyword argument 'data'"),
+        (0.5, None, "without calling it"),
+        (dict, None, "is a class"),
+        (coroutine, None, "is async"),
+        (lambda config, data: 0, [1], "args must be a dict"),
+    ],
+)
+def test_a_wrong_signature_is_explained_at_once(tune, fn, args, message):
+    with pytest.raises(TypeError, match=message):
+        tune(fn, args=args, path="run")
+    assert not os.path.exists("run")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"minimize": None}, "needs an objective"),
+        ({"minimize": True}, "name of a metric"),
+        ({"minimize": ["a", "b"]}, "tunes one objective"),
+        ({"minimize": "step"}, "Budwood's own field"),
+        ({"score": "mean"}, '"best" or "last"'),
+        ({"trials": 0}, "trials must be at least 1"),
+        ({"trials": 2.5}, "whole number"),
+        ({"seconds": -1}, "seconds must be above 0"),
+        ({"searcher": "TPE"}, "Did you mean 'tpe'"),
+        ({"searcher": "grid", "space": {"x": bw.normal(0, 1)}, "trials": 1}, "cannot list"),
+        ({"scheduler": bw.ASHA}, r"pass an instance, ASHA\(...\)"),
+        ({"backend": "locale"}, "Did you mean 'local'"),
+        ({"memory": "lots"}, "like .500MB"),
+        ({"cpus": 0}, "cpus must be at least"),
+        ({"callbacks": [print]}, "is no callback"),
+        ({"wrap": lambda: None}, "wrap must take the configuration"),
+        ({"seed": "1"}, "seed must be a whole number"),
+        ({"quiet": "no"}, "True or False"),
+        ({"start_from": 3}, "checkpoint or its path"),
+        ({"path": "s3://bucket/run"}, "on this machine"),
+        ({"space": [1, 2]}, "must be a dict"),
+        ({"first": [{"x": 1}, {"x": 2}], "trials": 1}, "first has 2 configurations"),
+    ],
+)
+def test_a_bad_argument_is_explained_before_any_work(tune, tmp_path, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        tune(lambda config: 0, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_train_refuses_a_space_and_a_scheduler_with_no_objective(train):
+    with pytest.raises(TypeError, match="lr is a distribution"):
+        train(lambda config: 0, {"lr": bw.uniform(0, 1)})
+    with pytest.raises(ValueError, match="scheduler needs an objective"):
+        train(lambda config: 0, scheduler=bw.Plateau())
+
+
+def test_train_has_the_defaults_of_tune():
+    tune, train = (inspect.signature(fn).parameters for fn in (bw.tune, bw.train))
+    differing = {name for name in train if name not in tune or tune[name] != train[name]}
+    assert differing == {"config", "schedule", "scheduler"}
+
+
+def test_importing_does_no_work_and_tuning_needs_nothing_heavy(scripts):
+    output = scripts.run("""
+        print([name for name in sys.modules if name.startswith("budwood")])
+        bw.tune(lambda c: c["x"], {"x": bw.uniform(0, 1)}, minimize="y", trials=3, quiet=True)
+        print({"numpy", "torch", "rich", "psutil"} & set(sys.modules))
+    """)
+    assert output == "['budwood']\nset()\n"
+
+
+def test_every_public_name_is_there_and_documented():
+    assert sorted(bw.__all__) == sorted(name for names in bw._HOMES.values() for name in names)
+    assert [name for name in bw.__all__ if not getattr(bw, name).__doc__] == []

@@ -1,0 +1,57 @@
+import itertools
+import os
+
+import pytest
+
+import budwood as bw
+from tests.helpers import Scripts
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.fixture
+def tune(tmp_path):
+    """bw.tune in a new folder: quiet, seeded, with no early stopping, minimizing "loss"."""
+    numbers = itertools.count()
+
+    def call(fn, space=None, **options):
+        defaults = {"quiet": True, "seed": 0, "scheduler": None}
+        defaults["path"] = tmp_path / f"run-{next(numbers)}"
+        if "maximize" not in options:
+            defaults["minimize"] = "loss"
+        return bw.tune(fn, space, **defaults | options)
+
+    return call
+
+
+@pytest.fixture
+def train(tmp_path):
+    numbers = itertools.count()
+
+    def call(fn, config=None, **options):
+        defaults = {"quiet": True, "seed": 0, "path": tmp_path / f"job-{next(numbers)}"}
+        return bw.train(fn, config, **defaults | options).best
+
+    return call
+
+
+@pytest.fixture(params=["local", "inline"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    running = Scripts(tmp_path)
+    yield running
+    running.end_all()
+
+
+@pytest.fixture
+def two_cores():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")

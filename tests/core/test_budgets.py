@@ -1,0 +1,74 @@
+import itertools
+import time
+
+import pytest
+
+import budwood as bw
+from tests.helpers import column, statuses
+
+SPACE = {"x": bw.uniform(0, 1)}
+
+
+def counting(config):
+    state = {"count": 0}
+    for _ in bw.steps(10, state=state):
+        state["count"] += 1
+        bw.report(loss=config["x"], count=state["count"])
+
+
+def endless(config):
+    for _ in itertools.count():
+        yield config["x"]
+
+
+def steps_in(run):
+    return sum(len(trial.history) for trial in run.trials)
+
+
+def test_total_steps_is_met_exactly_and_can_be_raised(tune):
+    run = tune(counting, SPACE, total_steps=25, parallel=2, path="run")
+    assert steps_in(run) == 25
+    assert "paused" in statuses(run)
+    assert steps_in(tune(counting, SPACE, total_steps=25, parallel=2, path="run")) == 25
+    run = tune(counting, SPACE, total_steps=40, parallel=1, path="run")
+    assert [column(trial, "count") for trial in run.trials] == [list(range(1, 11))] * 4
+
+
+def test_a_trial_with_no_state_is_stopped_when_the_steps_run_out(tune):
+    run = tune(endless, SPACE, total_steps=50, parallel=2)
+    assert (steps_in(run), statuses(run)) == (50, ["stopped"] * 2)
+    assert run.best.reason == "the budget of 50 steps is spent"
+
+
+def test_seconds_is_a_total_over_all_calls(tune):
+    def fn(config):
+        time.sleep(0.01)
+        return config["x"]
+
+    run = tune(fn, SPACE, seconds=0.3, path="run")
+    assert run.reason == "the run's time is up"
+    assert set(statuses(run)) == {"completed"}
+    assert len(tune(fn, SPACE, seconds=0.3, path="run").trials) == len(run.trials)
+    assert len(tune(fn, SPACE, seconds=1.5, path="run").trials) > len(run.trials)
+
+
+def test_the_first_budget_reached_ends_the_run(tune):
+    assert len(tune(counting, SPACE, trials=2, total_steps=1000, seconds=1000).trials) == 2
+
+
+@pytest.mark.parametrize("fn", [counting, endless])
+def test_max_steps_completes_a_trial(tune, fn):
+    run = tune(fn, SPACE, trials=2, max_steps=4)
+    assert [(trial.status, len(trial.history)) for trial in run.trials] == [("completed", 4)] * 2
+
+
+def test_raising_max_steps_continues_a_job(train):
+    train(counting, {"x": 1}, max_steps=4, path="job")
+    job = train(counting, {"x": 1}, max_steps=7, path="job")
+    assert column(job, "count") == [1, 2, 3, 4, 5, 6, 7]
+    assert len(set(column(job, "pid"))) == 2
+
+
+def test_an_endless_space_needs_a_budget(tune):
+    with pytest.raises(ValueError, match=r"x=uniform.* needs a budget"):
+        tune(counting, SPACE)

@@ -1,0 +1,151 @@
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import budwood as bw
+from budwood import limits
+from tests.helpers import PauseEveryStep, note, notes, statuses
+
+THREE = {"x": bw.grid([0, 1, 2])}
+
+
+def deaf_loop():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    while True:
+        try:  # noqa: SIM105
+            time.sleep(60)  # the endless loop
+        except BaseException:
+            pass
+
+
+def native_hang():
+    lock = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.PyDLL(None).pthread_mutex_lock(lock)  # the endless loop
+
+
+@pytest.mark.parametrize("hang", [deaf_loop, native_hang])
+def test_a_hung_trial_is_killed_with_its_stack_and_its_children(tune, hang):
+    """Scenario 6."""
+
+    def fn(config):
+        if config["x"] == 0:
+            note("child", subprocess.Popen(["sleep", "60"], start_new_session=True).pid)
+            hang()
+        return 1
+
+    run = tune(fn, THREE, timeout=2)
+    assert statuses(run) == ["failed", "completed", "completed"]
+    assert run.trials[0].reason == "timed out after 2 s (timeout)"
+    assert "# the endless loop" in run.trials[0].error
+    assert not psutil.pid_exists(int(notes("child")[0]))
+
+
+def test_a_trial_is_asked_first_so_its_clean_up_runs(train):
+    def fn(config):
+        try:
+            for step in bw.steps(9):
+                time.sleep(0.2 if step < 7 else 60)
+        finally:
+            note("cleaned", 1)
+
+    with pytest.raises(bw.RunFailed, match=r"no step ended for 1 s \(step_timeout\)") as failure:
+        train(fn, step_timeout=1)
+    assert (len(failure.value.run.best.history), notes("cleaned")) == (7, ["1"])
+
+
+def test_the_timeout_adds_up_over_pauses(train):
+    def fn(config):
+        for _ in bw.steps(100, state={}):
+            time.sleep(0.1)
+            bw.report(loss=1)
+
+    with pytest.raises(bw.RunFailed, match="timed out") as failure:
+        train(fn, minimize="loss", scheduler=PauseEveryStep(), timeout=1)
+    assert len(failure.value.run.best.history) <= 10
+
+
+@pytest.mark.parametrize("in_a_child", [False, True])
+def test_the_memory_cap_counts_the_whole_tree(tune, in_a_child):
+    hog = "import time; data = b'x' * 1_500_000_000; time.sleep(60)"
+
+    def fn(config):
+        if config["x"] == 1:
+            subprocess.run([sys.executable, "-c", hog]) if in_a_child else exec(hog)
+        time.sleep(0.3)
+        return 0
+
+    run = tune(fn, THREE, memory="1.2GB")
+    assert statuses(run) == ["completed", "failed", "completed"]
+    assert "over memory=1,200 MB" in run.trials[1].reason
+    assert "exec(hog)" in run.trials[1].error
+
+
+def test_seconds_ends_a_run_whose_trial_hangs(tune):
+    run = tune(lambda config: deaf_loop() if config["x"] else 0, THREE, seconds=1, grace=0.1)
+    assert (run.reason, statuses(run)[:2]) == ("the run's time is up", ["completed", "pending"])
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else 1
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        (nested(40), "nested 32 levels deep at most"),
+        ({"data": list(range(200_000))}, "100,000 values at most"),
+        ({"text": "x" * 2_000_000}, "over the limit of 1,000,000"),
+        ({"text": bw.choice(["", "x" * 2_000_000])}, "over the limit of 1,000,000"),
+    ],
+)
+def test_an_oversized_space_is_refused(tune, space, message):
+    with pytest.raises(ValueError, match=message):
+        tune(lambda config: 0, space)
+
+
+def test_a_space_that_holds_itself_is_refused(tune):
+    space = {}
+    space["self"] = [space]
+    with pytest.raises(ValueError, match="nested"):
+        tune(lambda config: 0, space)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [
+        ({f"m{index}": 0 for index in range(10_001)}, "10,000 metrics at most"),
+        ({"m" * 2000: 0}, "1,000 characters at most"),
+        ({"text": "x" * 20_000}, "the limit is 10,000"),
+        (nested(40), "nested 32 levels"),
+    ],
+)
+def test_an_oversized_report_fails_its_trial(train, metrics, message):
+    with pytest.raises(bw.RunFailed, match=message):
+        train(lambda config: metrics)
+
+
+def test_a_report_at_the_limit_arrives_whole(train):
+    metrics = {f"m{index}": index for index in range(limits.METRICS_PER_REPORT)}
+    assert train(lambda config: metrics).history[0].items() >= metrics.items()
+
+
+def test_a_log_is_cut_while_it_grows(train):
+    def fn(config):
+        print("first")
+        os.write(1, b"x" * (limits.LOG_BYTES + 1))
+        while os.fstat(1).st_size > limits.LOG_BYTES:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        print("last")
+
+    log = train(fn, timeout=60).log
+    assert (log[:5], log[-5:]) == ("first", "last\n")
+    assert "Budwood cut this log" in log
+    assert len(log) < 3_000_000

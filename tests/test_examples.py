@@ -1,0 +1,61 @@
+import gzip
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import budwood as bw
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def test_the_demo_tunes_a_real_model(scripts):
+    output = scripts.finish(scripts.start(EXAMPLES / "digits.py", "--trials", 20))
+    best = bw.load("runs/digits").best
+    assert best.score > 0.93
+    assert f"the best model scores {best.score:.6g}." in output
+
+
+@pytest.fixture
+def images():
+    """Made-up ones, in the files of Fashion-MNIST."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 10, 600, dtype=np.uint8)
+    pixels = rng.integers(0, 50, (10, 784))[labels] + rng.integers(0, 200, (600, 784))
+    Path("train-images-idx3-ubyte.gz").write_bytes(
+        gzip.compress(bytes(16) + pixels.astype("u1").tobytes())
+    )
+    Path("train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
+
+
+def test_the_elastic_example_outlives_its_kills(scripts, images, two_cores):
+    arguments = "--data", ".", "--epochs", 80, "--kill-every", 0.5
+    output = scripts.finish(scripts.start(EXAMPLES / "elastic.py", *arguments))
+    assert "the others go on" in output and len(bw.load("runs/elastic").best.history) == 80
+
+
+def test_the_torch_example_gets_its_accuracy_again(scripts, images):
+    process = scripts.start(EXAMPLES / "fashion_mnist.py", "--data", ".", "--trials", 9)
+    reported, reloaded = re.search(
+        r"accuracy (\S+), reloaded (\S+)", scripts.finish(process)
+    ).groups()
+    assert reported == reloaded == str(bw.load("runs/fashion-mnist").best.score)
+
+
+def test_the_toy_of_the_pbt_paper(scripts):
+    output = scripts.finish(scripts.start(EXAMPLES / "pbt_toy.py", "--plot", "modes.png"))
+    scores = {mode: float(score) for mode, score in re.findall(r"(.+): (\S+)", output)}
+    assert scores["Neither"] == 0.39 and scores["PBT"] > 1.19
+    assert Path("modes.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_one_shot_search_scores_parts_of_shared_weights(scripts):
+    scripts.finish(scripts.start(EXAMPLES / "one_shot_search.py"))
+    run = bw.load("runs/one-shot")
+    first, second, *scorers = run.trials
+    assert {trial.status for trial in run.trials} == {"completed"}
+    assert (first.score, second.score, first.parent, second.parent) == (None, None, None, 0)
+    assert len(scorers) == 27 and {trial.parent for trial in scorers} == {1}
+    assert "model.head.weight" in run.best.weights_taken and run.best.score < 0.5
+    assert first.checkpoint.step == second.checkpoint.step == 10

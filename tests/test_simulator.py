@@ -1,0 +1,31 @@
+import pytest
+
+from budwood.core.attempts import LiveAttempt
+from budwood.core.retention import Retention
+from budwood.core.state import RunState
+from simulator.scenario import invent
+from simulator.world import check
+
+SEEDS = 500
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, 100))
+def test_the_invariants_hold(first):
+    worlds = [check(invent(seed)) for seed in range(first, first + 100)]
+    assert sum(world.drivers - 1 for world in worlds) > 50
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        (LiveAttempt, "accepts", lambda self, event: True),
+        (LiveAttempt, "behind", False),
+        (RunState, "roll_back", lambda self, trial, step: None),
+        (Retention, "in_contention", lambda self, trial: False),
+    ],
+)
+def test_the_simulator_notices_a_broken_core(monkeypatch, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises((AssertionError, StopIteration)):
+        for seed in range(SEEDS):
+            check(invent(seed))
