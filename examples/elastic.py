@@ -1,0 +1,85 @@
+"""Train on Fashion-MNIST with an elastic set of workers, while one is killed every few seconds."""
+
+import argparse
+import os
+import random
+import signal
+import threading
+from contextlib import suppress
+
+import fashion_data
+import torch
+from torch import nn
+
+import budwood as bw
+from budwood.torch import backward, evaluate
+
+
+def train(config, train_data, valid_data):
+    layers = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 10)
+    model = nn.Sequential(*layers)
+    optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"], momentum=0.9)
+    batches = bw.batches(train_data, batch_size=256)
+    updates = config["epochs"] * len(batches)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
+
+    def loss(data):
+        x, y = data
+        return nn.functional.cross_entropy(model(x), y)
+
+    def score(data):
+        x, y = data
+        return {"accuracy": (model(x).argmax(1) == y).double().mean()}
+
+    for _epoch in bw.steps(config["epochs"], model=model, optimizer=optimizer, schedule=schedule):
+        for batch in batches:
+            backward(model, loss, batch)
+            optimizer.step()
+            schedule.step()
+        bw.report(**evaluate(model, score, valid_data))
+
+
+class Killer(bw.Callback):
+    """Sends SIGKILL to one of the job's workers, now and then."""
+
+    def __init__(self, seconds):
+        self.seconds, self.pids, self.kills = seconds, set(), 0
+        self.done, self.thread = threading.Event(), threading.Thread(target=self.kill, daemon=True)
+
+    def on_worker_start(self, worker):
+        self.pids.add(worker.pid)
+        if self.thread.ident is None:
+            self.thread.start()
+
+    def on_worker_stop(self, worker):
+        self.pids.discard(worker.pid)
+
+    def on_trial_finish(self, trial):
+        self.done.set()
+
+    def kill(self):
+        while not self.done.wait(self.seconds):
+            with suppress(IndexError, ProcessLookupError):
+                os.kill(random.choice(list(self.pids)), signal.SIGKILL)
+                self.kills += 1
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", default=fashion_data.DEBIAN_FOLDER)
+parser.add_argument("--epochs", type=int, default=10)
+parser.add_argument("--kill-every", type=float, default=3, metavar="SECONDS")
+parser.add_argument("--path", default="runs/elastic")
+options = parser.parse_args()
+train_data, valid_data = fashion_data.load(options.data)
+
+killer = Killer(options.kill_every)
+job = bw.train(
+    train,
+    {"lr": 0.1, "epochs": options.epochs},
+    maximize="accuracy",
+    workers=(1, 4),
+    args={"train_data": train_data, "valid_data": valid_data},
+    callbacks=[killer],
+    path=options.path,
+).best
+print(f"Accuracy {job.history[-1]['accuracy']:.4f} after {killer.kills} kills")
