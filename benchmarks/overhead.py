@@ -1,0 +1,145 @@
+"""What each tool costs beyond the trials themselves."""
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from glob import glob
+from statistics import median
+
+import psutil
+
+from benchmarks import work
+
+TOOLS = {
+    "Budwood": [("with_budwood",)],
+    "Budwood, median rule": [("with_budwood", "median")],
+    "Ray Tune": [("with_ray",)],
+    "Optuna": [("with_optuna", "optuna")],
+    "Optuna, threads": [("with_optuna", "optuna", "threads")],
+    "Optuna, processes": [("with_optuna", "optuna", number) for number in (0, 1)],
+    "Rustuna": [("with_optuna", "rustuna")],
+    "Rustuna, processes": [("with_optuna", "rustuna", number) for number in (0, 1)],
+    "Disk alone": [("disk_floor", number, "cached") for number in (0, 1)],
+    "Disk alone, fsync": [("disk_floor", number, "fsync") for number in (0, 1)],
+}
+ALONE = ["Budwood", "Ray Tune", "Optuna", "Rustuna"]
+TWO_AT_ONCE = ["Budwood", "Ray Tune", "Optuna, threads", "Optuna, processes", "Rustuna, processes"]
+
+
+def _start(launch, tool, case, *more):
+    for module, *arguments in TOOLS[tool]:
+        launch.start(f"tools.{module}", case, *arguments, *more)
+
+
+def _whole_process(launch, tool, case):
+    began = time.monotonic()
+    _start(launch, tool, case)
+    launch.finish()
+    return time.monotonic() - began
+
+
+def _rate(launch, tool, case, count):
+    _whole_process(launch, tool, case)
+    stamps = launch.numbers("stamps")
+    assert len(stamps) == count, f"{tool} did {len(stamps)} of {count}"
+    return (count - 1) / (max(stamps) - min(stamps))
+
+
+def empty(launch, tool):
+    return _rate(launch, tool, "empty", work.EMPTY_TRIALS)
+
+
+def reports(launch, tool):
+    return _rate(launch, tool, "reports", work.REPORTING_TRIALS * work.REPORTS)
+
+
+def one(launch, tool):
+    return _whole_process(launch, tool, "one")
+
+
+def memory(launch, tool):
+    _start(launch, tool, "memory")
+    launch.wait_for(lambda: len(launch.lines("stamps")) == 2)
+    time.sleep(1)
+    total = 0
+    for process in launch.processes():
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    (launch.folder / "measured").touch()
+    launch.finish()
+    return total / 1e6
+
+
+def suggestion(launch, tool):
+    tool, _, history = tool.partition(" at ")
+    _start(launch, tool, "suggestion", *history.split())
+    launch.finish()
+    return 1000 * median(launch.numbers("out"))
+
+
+def fashion(launch, tool):
+    seconds = _whole_process(launch, tool, "fashion")
+    accuracies = launch.numbers("accuracies")
+    assert len(accuracies) == len(work.FASHION) and max(accuracies) > 0.8
+    return seconds
+
+
+def restart(launch, tool):
+    """From starting the program again, after a kill -9 of its driver, to the first trial."""
+    _start(launch, tool, "restart")
+    launch.wait_for(lambda: len(launch.lines("stamps")) >= 14)
+    if tool == "Ray Tune":  # It cannot continue until it has written its first snapshot.
+        launch.wait_for(lambda: list(launch.folder.glob("run/experiment_state*")))
+    launch.kill_all()
+    time.sleep(1)
+    os.remove(launch.folder / "stamps")
+    shutil.rmtree(launch.folder / "workers")
+    began = time.monotonic()
+    _start(launch, tool, "restart")
+    launch.wait_for(lambda: launch.lines("stamps"))
+    return min(launch.numbers("stamps")) - began
+
+
+def population(launch, tool):
+    began, most = time.monotonic(), 0
+    _start(launch, tool, "population")
+    pattern = "run/checkpoints/*" if tool == "Budwood" else "run/*/checkpoint_*"
+    while any(process.poll() is None for process in launch.started):
+        most = max(most, len(glob(pattern, root_dir=launch.folder)))
+        time.sleep(0.01)
+    seconds = time.monotonic() - began
+    launch.finish()
+    if most:
+        print(f"    {tool}: at most {most} checkpoints on disk", flush=True)
+    return seconds
+
+
+def scale(launch, setting):
+    _start(launch, "Budwood", "scale", *setting.split())
+    launch.finish()
+    seconds, kilobytes = launch.numbers("out")
+    print(f"    {setting}: the driver's peak was {kilobytes * 1024 / 1e6:.0f} MB", flush=True)
+    return seconds * 1e6
+
+
+CASES = {
+    empty: ("Empty trials a second, 2 at once", TWO_AT_ONCE),
+    reports: ("Reports a second, scheduler deciding", [*TWO_AT_ONCE[:-1], "Budwood, median rule"]),
+    one: ("Whole process, one empty trial (s)", ALONE),
+    memory: ("Memory of the process tree, 2 trials at once (MB)", TWO_AT_ONCE),
+    suggestion: (
+        "One TPE suggestion at 5,000 trials (ms)",
+        ["Budwood", "Budwood at 1000", *ALONE[2:]],
+    ),
+    fashion: ("32 Fashion-MNIST trials, whole process (s)", [*ALONE[:2], "Optuna, processes"]),
+    restart: ("From restart to work (s)", ALONE[:2]),
+    population: (
+        "PBT, 8 members, 10 rounds, 20 MB, whole process (s)",
+        [*ALONE[:2], "Disk alone", "Disk alone, fsync"],
+    ),
+    scale: (
+        "Time per trial (us)",
+        [f"{s} {n}" for s in ("random", "auto") for n in (10_000, 100_000)],
+    ),
+}

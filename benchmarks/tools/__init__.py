@@ -1,0 +1,1 @@
+"""Each case written for each tool: `python -m benchmarks.tools.TOOL CASE [VARIANT]`."""

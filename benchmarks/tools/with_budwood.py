@@ -1,0 +1,78 @@
+import sys
+import time
+
+import budwood as bw
+from benchmarks import work
+
+SPACE = {name: bw.uniform(0, 1) for name in work.FOUR}
+
+
+def tune(fn, space=SPACE, **options):
+    defaults = {"minimize": "loss", "searcher": "random", "scheduler": None, "parallel": 2}
+    return bw.tune(fn, space, path=f"{work.FOLDER}/run", quiet=True, **defaults | options)
+
+
+def one():
+    tune(lambda config: 0.0, trials=1)
+
+
+def empty():
+    tune(lambda config: work.stamp(), trials=work.EMPTY_TRIALS)
+
+
+def reports(rule="asha"):
+    def fn(config):
+        for _ in range(work.REPORTS):
+            bw.report(loss=work.stamp())
+
+    tune(fn, trials=work.REPORTING_TRIALS, scheduler=rule)
+
+
+def memory():
+    tune(lambda config: work.hold(), trials=2)
+
+
+def restart():
+    tune(lambda config: work.nap(), trials=10_000)
+
+
+def suggestion(history=work.HISTORY):
+    """Timed inside a real run, so with taking in the trial that has just ended."""
+
+    class Timed(bw.TPE):
+        def suggest(self, run, count):
+            began = time.perf_counter()
+            suggestions = super().suggest(run, count)
+            if len(run.trials) >= int(history):
+                print(time.perf_counter() - began)
+            return suggestions
+
+    space = {name: bw.uniform(0, 1) for name in work.EIGHT}
+    tune(lambda c: work.bowl(c.values()), space, trials=int(history) + 100, searcher=Timed())
+
+
+def fashion():
+    space = {"setting": bw.grid(work.FASHION)}
+    args = {"data": work.fashion_data()}
+    tune(lambda config, data: -work.fashion(config["setting"], data), space, args=args)
+
+
+def population():
+    def fn(config):
+        weights = work.population_state()
+        for _ in bw.steps(work.ROUNDS, weights=weights):
+            bw.report(loss=work.population_step(weights, config))
+
+    run = tune(fn, scheduler=bw.PBT(population=work.MEMBERS, interval=1, synchronous=True))
+    assert sum(len(trial.history) for trial in run.trials) == work.MEMBERS * work.ROUNDS
+
+
+def scale(searcher, trials):
+    began = time.perf_counter()
+    tune(lambda config: work.bowl(config.values()), trials=int(trials), searcher=searcher)
+    print((time.perf_counter() - began) / int(trials))
+    with open("/proc/self/status") as status:
+        print(next(line for line in status if line.startswith("VmHWM")).split()[1])
+
+
+globals()[sys.argv[1]](*sys.argv[2:])

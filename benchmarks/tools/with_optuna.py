@@ -1,0 +1,89 @@
+"""Optuna and Rustuna, which share an interface. Both keep a journal file, their fastest record."""
+
+import importlib
+import sys
+import time
+
+from benchmarks import work
+
+CASE, NAME, *MODE = sys.argv[1:]
+"""MODE is "threads" for one process, or the number of this one of two hand-started processes."""
+tool = importlib.import_module(NAME)
+if NAME == "optuna":
+    tool.logging.set_verbosity(tool.logging.ERROR)
+
+
+def study(**options):
+    path = f"{work.FOLDER}/journal"
+    if NAME == "optuna":
+        storage = tool.storages.JournalStorage(tool.storages.journal.JournalFileBackend(path))
+    else:
+        storage = tool.storages.JournalFileStorage(path)
+    sampler = tool.samplers.RandomSampler()
+    return tool.create_study(
+        study_name="study", storage=storage, sampler=sampler, load_if_exists=True, **options
+    )
+
+
+def optimize(fn, trials, **options):
+    def objective(trial):
+        for name in work.FOUR:
+            trial.suggest_float(name, 0, 1)
+        return fn(trial)
+
+    if MODE == ["threads"]:
+        study(**options).optimize(objective, trials, n_jobs=2)
+        return
+    time.sleep(0.3 * (MODE == ["1"]))  # The first makes the study. Rates leave start-up out.
+    study(**options).optimize(objective, trials // 2 if MODE else trials)
+
+
+def one():
+    optimize(lambda trial: 0.0, 1)
+
+
+def empty():
+    optimize(lambda trial: work.stamp(), work.EMPTY_TRIALS)
+
+
+def reports():
+    def fn(trial):
+        for step in range(work.REPORTS):
+            trial.report(work.stamp(), step)
+            if trial.should_prune():
+                raise tool.TrialPruned
+        return 0.0
+
+    pruner = tool.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3)
+    optimize(fn, work.REPORTING_TRIALS, pruner=pruner)
+
+
+def memory():
+    optimize(lambda trial: work.hold(), 2)
+
+
+def suggestion():
+    """In memory, so with no record to pay for."""
+    import random
+
+    timed = tool.create_study(sampler=tool.samplers.TPESampler())
+    ranges = {name: tool.distributions.FloatDistribution(0, 1) for name in work.EIGHT}
+    for _ in range(work.HISTORY):
+        params = {name: random.random() for name in work.EIGHT}
+        value = work.bowl(params.values())
+        timed.add_trial(tool.create_trial(params=params, distributions=ranges, value=value))
+    for _ in range(20):
+        began = time.perf_counter()
+        trial = timed.ask()
+        values = [trial.suggest_float(name, 0, 1) for name in work.EIGHT]
+        print(time.perf_counter() - began)
+        timed.tell(trial if NAME == "optuna" else trial.number, work.bowl(values))
+
+
+def fashion():
+    data = work.fashion_data()
+    settings = iter(work.FASHION[int(MODE[0]) :: 2])
+    study().optimize(lambda trial: -work.fashion(next(settings), data), len(work.FASHION) // 2)
+
+
+globals()[CASE]()

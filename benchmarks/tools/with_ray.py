@@ -1,0 +1,100 @@
+"""Ray Tune, with actors reused and with its loggers and dashboard off."""
+
+import os
+import sys
+
+from benchmarks import offline, work
+
+offline.require_offline()
+os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
+
+import ray  # noqa: E402
+from ray import tune  # noqa: E402
+
+SPACE = {name: tune.uniform(0, 1) for name in work.FOUR}
+ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
+
+
+def fit(fn, trials, space=SPACE, scheduler=None, **more):
+    settings = tune.TuneConfig(
+        metric="loss", mode="min", num_samples=trials, reuse_actors=True, scheduler=scheduler
+    )
+    where = tune.RunConfig(name="run", storage_path=work.FOLDER, verbose=0, **more)
+    results = tune.Tuner(fn, param_space=space, tune_config=settings, run_config=where).fit()
+    assert not results.errors
+
+
+def one():
+    fit(lambda config: {"loss": 0.0}, 1)
+
+
+def empty():
+    fit(lambda config: {"loss": work.stamp()}, work.EMPTY_TRIALS)
+
+
+def reports():
+    def fn(config):
+        for _ in range(work.REPORTS):
+            tune.report({"loss": work.stamp()})
+
+    asha = tune.schedulers.ASHAScheduler(max_t=work.REPORTS, reduction_factor=3)
+    fit(fn, work.REPORTING_TRIALS, scheduler=asha)
+
+
+def memory():
+    fit(lambda config: {"loss": work.hold()}, 2)
+
+
+def restart():
+    def fn(config):
+        return {"loss": work.nap()}
+
+    if tune.Tuner.can_restore(path := f"{work.FOLDER}/run"):
+        tune.Tuner.restore(path, fn).fit()
+    else:
+        fit(fn, 10_000)
+
+
+def fashion():
+    def fn(config, data):
+        return {"loss": -work.fashion(config["setting"], data)}
+
+    space = {"setting": tune.grid_search(work.FASHION)}
+    fit(tune.with_parameters(fn, data=work.fashion_data()), 1, space)
+
+
+def population():
+    """The class form with a reused actor is Ray's quickest; it keeps two checkpoints a member."""
+    import numpy as np
+
+    class Member(tune.Trainable):
+        def setup(self, config):
+            self.weights = work.population_state()
+
+        def reset_config(self, config):
+            self.config, self.weights = config, work.population_state()
+            return True
+
+        def step(self):
+            return {"loss": work.population_step(self.weights, self.config)}
+
+        def save_checkpoint(self, folder):
+            np.save(f"{folder}/weights.npy", self.weights)
+
+        def load_checkpoint(self, folder):
+            self.weights = np.load(f"{folder}/weights.npy")
+
+    pbt = tune.schedulers.PopulationBasedTraining(
+        "training_iteration", perturbation_interval=1, hyperparam_mutations=SPACE, synch=True
+    )
+    keep = tune.CheckpointConfig(num_to_keep=2, checkpoint_at_end=True)
+    fit(
+        Member,
+        work.MEMBERS,
+        scheduler=pbt,
+        checkpoint_config=keep,
+        stop={"training_iteration": work.ROUNDS},
+    )
+
+
+globals()[sys.argv[1]]()

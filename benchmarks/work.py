@@ -1,0 +1,100 @@
+"""What the trials do. Every tool runs these same functions, in the folder that FOLDER names."""
+
+import functools
+import itertools
+import os
+import random
+import threading
+import time
+
+FOLDER = os.environ.get("BENCHMARK_FOLDER", ".")
+EMPTY_TRIALS = 2000
+REPORTING_TRIALS, REPORTS = 40, 100
+HISTORY = 5000
+FOUR, EIGHT = "abcd", "abcdefgh"
+FASHION = [
+    {"lr": lr, "momentum": momentum}
+    for lr, momentum in itertools.product([0.003 * 2**n for n in range(8)], [0, 0.5, 0.8, 0.9])
+]
+
+
+@functools.cache
+def _stamps(worker):
+    """The first trial of each worker waits for the other, so that both are surely at work."""
+    os.makedirs(f"{FOLDER}/workers/{worker}")
+    while len(os.listdir(f"{FOLDER}/workers")) < 2:
+        time.sleep(0.001)
+    return os.open(f"{FOLDER}/stamps", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+
+def stamp():
+    """Note the time. Rates come from these stamps, and so leave out each tool's start-up."""
+    os.write(_stamps(threading.get_native_id()), b"%f\n" % time.monotonic())
+    return 0.0
+
+
+def hold():
+    """Stay in the trial while its tool's memory is measured."""
+    stamp()
+    while not os.path.exists(f"{FOLDER}/measured"):
+        time.sleep(0.05)
+    return 0.0
+
+
+def nap():
+    stamp()
+    time.sleep(0.2)
+    return 0.0
+
+
+def bowl(values):
+    return sum((value - 0.3) ** 2 for value in values)
+
+
+def fashion_data():
+    from examples import fashion_data
+
+    return fashion_data.load(os.environ["BENCHMARK_FASHION"])
+
+
+def fashion_model():
+    from torch import nn
+
+    layers = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 10)
+    return nn.Sequential(*layers)
+
+
+def fashion(config, data):
+    """One epoch of a 784-512-256-10 network, in batches of 256."""
+    import torch
+    from torch import nn
+
+    (x, y), (valid_x, valid_y) = data
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model = fashion_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"], momentum=config["momentum"])
+    for batch in torch.randperm(len(y)).split(256):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+        optimizer.step()
+    with torch.no_grad():
+        accuracy = (model(valid_x).argmax(1) == valid_y).double().mean().item()
+    with open(f"{FOLDER}/accuracies", "a") as file:
+        print(accuracy, file=file)
+    return accuracy
+
+
+MEMBERS, ROUNDS, STATE_FLOATS = 8, 10, 2_500_000
+
+
+def population_state():
+    """20 MB. The step is empty but for one number, so that the scores differ."""
+    import numpy as np
+
+    return np.ones(STATE_FLOATS)
+
+
+def population_step(weights, config):
+    weights[0] += config["a"] + random.random()
+    return -float(weights[0])
