@@ -41,7 +41,7 @@ def evaluate(
     """
     source, size = Source(data, collate), whole("batch_size", batch_size, least=1)
     _, course, team = calls.stage("evaluate")
-    layers = [layer for module in replicas.parts_of(model)[0] for layer in module.modules()]
+    layers = replicas.layers_of(replicas.parts_of(model)[0])
     starts = range(0, source.length, size)
 
     def operation() -> list[Any]:

@@ -97,7 +97,7 @@ def backward(
     if result.buffers is not None and session is not None:
         known = [*modules, *(session.saver.objects.modules() if session.saver.objects else ())]
         replicas.set_buffers(known, result.buffers)
-    return torch.tensor(result.loss, dtype=torch.float64)
+    return torch.scalar_tensor(result.loss, dtype=torch.float64)
 
 
 def _accumulate(

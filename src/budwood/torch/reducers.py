@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from budwood.parallel.team import Peers
+from budwood.torch.replicas import layers_of
 from budwood.trial.session import Session
 
 Note = tuple[list[int], dict[int, Any], bool]
@@ -113,10 +114,9 @@ def reducer_for(
     """One lasts as long as the membership and the set of trained parameters do."""
     layout = tuple((parameter.shape, parameter.dtype) for parameter in parameters)
     if (reducer := team.mesh.cache.get(layout)) is None:
-        layers = (layer for module in modules for layer in module.modules())
         tables = {
             id(layer.weight)
-            for layer in layers
+            for layer in layers_of(modules)
             if getattr(layer, "sparse", None) is True and hasattr(layer, "weight")
         }
         sparse = frozenset(i for i, parameter in enumerate(parameters) if id(parameter) in tables)

@@ -19,7 +19,7 @@ _versions = WeakIdKeyDictionary()
 def parts_of(model: Any) -> tuple[list[Any], list[Any]]:
     """Its modules, and the parameters that are trained, each once."""
     if isinstance(model, torch.nn.Module):
-        modules, found = [model], list(model.parameters())
+        modules, loose = [model], []
     else:
         items = (
             list(model) if isinstance(model, Iterable) and not torch.is_tensor(model) else [model]
@@ -31,16 +31,25 @@ def parts_of(model: Any) -> tuple[list[Any], list[Any]]:
             )
         modules = [item for item in items if isinstance(item, torch.nn.Module)]
         loose = [item for item in items if torch.is_tensor(item)]
-        found = list(dict.fromkeys([*(p for m in modules for p in m.parameters()), *loose]))
-    return modules, [parameter for parameter in found if parameter.requires_grad]
+    found = [p for layer in layers_of(modules) for p in layer._parameters.values()] + loose
+    return modules, list({id(p): p for p in found if p is not None and p.requires_grad}.values())
+
+
+def layers_of(modules: list[Any]) -> list[Any]:
+    """Parents first, each once. Torch's own walk builds names too, which shows in every batch."""
+    found, rest = dict[int, Any](), modules[::-1]
+    while rest:
+        if (layer := rest.pop()) is not None and id(layer) not in found:
+            found[id(layer)] = layer
+            rest += reversed(list(layer._modules.values()))
+    return list(found.values())
 
 
 def _buffers(modules: list[Any]) -> list[Any]:
     """Those that are state. The others are caches, which each rank fills as it needs."""
-    layers = dict.fromkeys(layer for module in modules for layer in module.modules())
     return [
         buffer
-        for layer in layers
+        for layer in layers_of(modules)
         for name, buffer in layer._buffers.items()
         if buffer is not None and name not in layer._non_persistent_buffers_set
     ]

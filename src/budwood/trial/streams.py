@@ -16,6 +16,9 @@ from typing import Any
 from budwood.trial.imports import stop_waiting, with_module
 
 _NUMPY, _TORCH = "numpy.random", "torch"
+_NOTHING_BUFFERED = {"has_uint32": 0, "uinteger": 0}
+_spare_bits: list[Any] = []
+"""Bit generators of numpy. Setting the state of one is ten times quicker than making one."""
 
 
 def seed(value: int, *, gpus: bool) -> None:
@@ -97,12 +100,15 @@ def apart(base: int) -> Iterator[Callable[..., None]]:
         generators += torch.cuda.default_generators
     states = [generator.get_state() for generator in generators]
     python, bits = random.getstate(), numpy and numpy.get_bit_generator()
+    own_bits = numpy and (_spare_bits.pop() if _spare_bits else numpy.PCG64(0))
 
     def seed_for(*purpose: int) -> None:
         value = hash((base, *purpose)) % 2**32
         random.seed(value)
-        if numpy:
-            numpy.set_bit_generator(numpy.PCG64(value))
+        if numpy and own_bits:
+            inner = {"state": random.getrandbits(128), "inc": random.getrandbits(128) | 1}
+            own_bits.state = {"bit_generator": "PCG64", "state": inner, **_NOTHING_BUFFERED}
+            numpy.set_bit_generator(own_bits)
         for generator in generators:
             generator.manual_seed(value)
 
@@ -112,5 +118,6 @@ def apart(base: int) -> Iterator[Callable[..., None]]:
         random.setstate(python)
         if numpy:
             numpy.set_bit_generator(bits)
+            _spare_bits.append(own_bits)
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)

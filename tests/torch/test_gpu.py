@@ -1,0 +1,120 @@
+"""What needs a GPU. These are skipped without one."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import budwood as bw
+from budwood.backends.host import visible_gpus
+from budwood.torch import backward, evaluate, process_groups
+from tests.helpers import PauseEveryStep, column, first_time
+from tests.parallel.training import X, Y, flat, network
+
+pytestmark = pytest.mark.skipif(not visible_gpus(), reason="needs a GPU")
+
+
+def on_gpu(config):
+    model = network().cuda()
+    model.insert(1, nn.Dropout(config.get("dropout", 0)))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    data = X.cuda(), Y.cuda()
+
+    def loss(data):
+        if batch.index == config.get("kill") and first_time("killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return nn.functional.cross_entropy(model(data[0]), data[1])
+
+    def score(data):
+        return {"loss": nn.functional.cross_entropy(model(data[0]), data[1])}
+
+    for _ in bw.steps(config.get("steps", 3), model=model, optimizer=optimizer):
+        for batch in bw.batches(data, batch_size=10):
+            backward(model, loss, batch)
+            optimizer.step()
+        more = {"draw": torch.rand((), device="cuda"), "size": bw.context().world_size}
+        bw.report(**evaluate(model, score, data, batch_size=40), **more)
+
+
+def weights(job):
+    return flat(job.latest_checkpoint.load()["model"])
+
+
+def test_trials_see_a_gpu_only_if_they_ask_and_may_share_one(tune):
+    def fn(config):
+        return torch.ones((), device="cuda") if torch.cuda.is_available() else 0
+
+    for gpus in (0, 0.5):
+        run = tune(fn, {"x": bw.grid([0, 1, 2])}, gpus=gpus, cpus=0.5)
+        assert [trial.score for trial in run.trials] == [bool(gpus)] * 3
+
+
+def test_a_paused_trial_goes_on_with_the_same_numbers(train):
+    options = {"gpus": 1, "minimize": "loss"}
+    whole = train(on_gpu, {"dropout": 0.3}, **options)
+    paused = train(on_gpu, {"dropout": 0.3}, scheduler=PauseEveryStep(), **options)
+    for name in ("loss", "draw"):
+        assert column(paused, name) == column(whole, name)
+
+
+@pytest.mark.parametrize("transport", ["shared", "gloo"])
+def test_workers_on_one_gpu_outlive_a_kill_with_the_same_weights(train, transport):
+    options = {"gpus": 0.25, "cpus": 0.5, "strategy": bw.AllReduce(transport=transport)}
+    group = train(on_gpu, {"kill": 14, "steps": 60}, workers=(1, 3), **options)
+    alone = train(on_gpu, {"steps": 60}, gpus=1)
+    assert (weights(group) - weights(alone)).abs().max() < 1e-9
+    assert column(group, "draw") == column(alone, "draw")
+    assert 2 in column(group, "size") and column(group, "size")[-1] == 3
+
+
+def test_an_overflow_under_mixed_precision_makes_all_skip_the_update(train):
+    def fn(config):
+        model, x = network().float().cuda(), X[:8].float().cuda()
+        x[3] = 1e30
+        optimizer, scaler = (
+            torch.optim.SGD(model.parameters(), 0.1),
+            torch.amp.GradScaler("cuda", 8),
+        )
+
+        def loss(x):
+            with torch.autocast("cuda", torch.float16):
+                return model(x).float().square().mean()
+
+        for _ in bw.steps(3, model=model, optimizer=optimizer, scaler=scaler):
+            for batch in bw.batches(x, batch_size=2, count=1, shuffle=False):
+                backward(model, loss, batch, scaler=scaler)
+                scaler.step(optimizer)
+                scaler.update()
+            bw.report(scale=scaler.get_scale())
+
+    job = train(fn, workers=3, gpus=0.25, cpus=0.5)
+    assert column(job, "scale") == [row["scale"] for row in job.history_of(2)] == [8, 4, 4]
+
+
+def test_code_for_torchrun_gets_its_device_and_nccl(train):
+    def fn(config):
+        torch.distributed.init_process_group("nccl")
+        model = nn.parallel.DistributedDataParallel(network().to(int(os.environ["LOCAL_RANK"])))
+        model(X.cuda()).mean().backward()
+        return model.module[2].bias.grad.sum()
+
+    assert train(fn, gpus=1).returned == {0: {"result": pytest.approx(1)}}
+
+
+def as_a_host_of_its_own(config):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts."""
+    os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    process_groups.Nccl.bucket_bytes = 64
+    on_gpu(config)
+
+
+@pytest.mark.parametrize("kill", [None, 14])
+def test_nccl_gives_the_same_weights(train, monkeypatch, kill):
+    alone = train(on_gpu, {"steps": 20}, gpus=1)
+    monkeypatch.setattr("budwood.backends.host.visible_gpus", partial(list, "00"))
+    group = train(as_a_host_of_its_own, {"kill": kill, "steps": 20}, workers=(1, 2), gpus=1)
+    assert (weights(group) - weights(alone)).abs().max() < 1e-9
+    assert 2 in column(group, "size")
