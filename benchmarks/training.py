@@ -43,7 +43,16 @@ def speed(launch, tool):
 
 
 def alone(launch, tool):
-    return speed(launch, tool)
+    """The machine's speed drifts by more than is to be measured, so the turns are short."""
+    for name in ("plain", "budwood"):
+        os.mkfifo(launch.folder / f"turn-{name}")
+    held = os.open(launch.folder / "turn-budwood", os.O_RDWR)  # Or the first turn may be lost.
+    _start(launch, "Plain loop", epochs=3)
+    _start(launch, tool, epochs=3)
+    launch.finish()
+    os.close(held)
+    plain, ours = (sum(launch.numbers(name)[3:-1]) for name in ("plain", "budwood"))
+    return 100 * plain / ours
 
 
 def _kill_a_rank(launch):
@@ -92,7 +101,7 @@ CASES = {
         "Samples a second",
         ["Budwood, 2 workers", "DDP on gloo", "DDP on gloo, tuned", "Plain loop"],
     ),
-    alone: ("Samples a second in one process", ["Plain loop", "Budwood, 1 worker"]),
+    alone: ("Speed of one worker, as a share of a plain loop's (%)", ["Budwood, 1 worker"]),
     recovery: (
         "From kill -9 of a rank to the next update (ms)",
         ["Budwood, 2 workers", "DDP on gloo"],

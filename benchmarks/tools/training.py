@@ -12,6 +12,7 @@ from benchmarks import work
 BATCH = 256
 CHECKPOINT_EVERY = 195
 """Updates: an epoch."""
+TURN = 10
 UPDATES = int(os.environ["BENCHMARK_UPDATES"])
 
 
@@ -26,7 +27,32 @@ def begin(rank):
     with open(f"{work.FOLDER}/pids", "a") as file:
         print(os.getpid(), file=file)
     diary = os.open(f"{work.FOLDER}/updates", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    if os.path.exists(f"{work.FOLDER}/turn-plain"):
+        return taking_turns(
+            *(("plain", "budwood") if sys.argv[2] == "plain" else ("budwood", "plain"))
+        )
     return lambda update: rank() or os.write(diary, b"%d %f\n" % (update, time.monotonic()))
+
+
+def taking_turns(own, other):
+    """Two loops run in turn on one core, and each notes how long its turns take."""
+    mine, theirs = (os.open(f"{work.FOLDER}/turn-{name}", os.O_RDWR) for name in (own, other))
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    began = None
+
+    def noted(update):
+        nonlocal began
+        if update % TURN == 0:
+            if began is not None:
+                with open(f"{work.FOLDER}/{own}", "a") as file:
+                    print(time.perf_counter() - began, file=file)
+            if began is not None or own == "plain":
+                os.write(theirs, b"!")
+            if update + TURN < UPDATES:
+                os.read(mine, 1)
+            began = time.perf_counter()
+
+    return noted
 
 
 def by_hand(data, rank=0, size=1, load=None, save=None):
