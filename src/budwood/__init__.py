@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from budwood.core.view import RunView, TrialView
     from budwood.driver.callbacks import Callback
     from budwood.errors import BudwoodError, RunFailed, StorageError
-    from budwood.parallel.strategy import AllReduce
+    from budwood.parallel.files.records import records
+    from budwood.parallel.strategy import AllReduce, ParameterServer
     from budwood.results.run import Run, load
     from budwood.results.trial import Trial
     from budwood.schedule.asha import ASHA
@@ -49,7 +50,8 @@ _HOMES = {
     "core.view": ("RunView", "TrialView"),
     "driver.callbacks": ("Callback",),
     "errors": ("BudwoodError", "RunFailed", "StorageError"),
-    "parallel.strategy": ("AllReduce",),
+    "parallel.files.records": ("records",),
+    "parallel.strategy": ("AllReduce", "ParameterServer"),
     "results.run": ("Run", "load"),
     "results.trial": ("Trial",),
     "schedule.asha": ("ASHA",),
@@ -87,6 +89,7 @@ __all__ = [
     "Decision",
     "Median",
     "Model",
+    "ParameterServer",
     "Plateau",
     "Run",
     "RunFailed",
@@ -112,6 +115,7 @@ __all__ = [
     "loguniform",
     "normal",
     "private",
+    "records",
     "report",
     "resize",
     "shard",

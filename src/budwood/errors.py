@@ -24,6 +24,21 @@ class RunFailed(BudwoodError):
         self.run = run
 
 
+class Unworkable(BudwoodError):
+    """The function does something that has no meaning under a parameter server."""
+
+    def __init__(self, what: str, why: str) -> None:
+        super().__init__(f"under bw.ParameterServer, {what}: {why}")
+
+
+class Relayed(BudwoodError):
+    """An error of another process, with its traceback as text."""
+
+    def __init__(self, message: str, details: str | None) -> None:
+        super().__init__(message)
+        self.details = details
+
+
 def did_you_mean(word: str, known: Iterable[str], form: str = "{!r}") -> str:
     """A sentence that offers the closest known word, or nothing."""
     import difflib

@@ -11,8 +11,9 @@ from torch import nn
 import budwood as bw
 from budwood.backends.host import visible_gpus
 from budwood.torch import backward, evaluate, process_groups
-from tests.helpers import PauseEveryStep, column, first_time
+from tests.helpers import PauseEveryStep, column, first_time, note, notes
 from tests.parallel.training import X, Y, flat, network
+from tests.servers import recommender
 
 pytestmark = pytest.mark.skipif(not visible_gpus(), reason="needs a GPU")
 
@@ -22,6 +23,7 @@ def on_gpu(config):
     model.insert(1, nn.Dropout(config.get("dropout", 0)))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     data = X.cuda(), Y.cuda()
+    note("pids", os.getpid())
 
     def loss(data):
         if batch.index == config.get("kill") and first_time("killed"):
@@ -111,10 +113,27 @@ def as_a_host_of_its_own(config):
     on_gpu(config)
 
 
-@pytest.mark.parametrize("kill", [None, 14])
-def test_nccl_gives_the_same_weights(train, monkeypatch, kill):
+@pytest.mark.parametrize(("workers", "kill"), [(2, None), (2, 14), (3, 14)])
+def test_nccl_gives_the_same_weights(train, monkeypatch, workers, kill):
     alone = train(on_gpu, {"steps": 20}, gpus=1)
-    monkeypatch.setattr("budwood.backends.host.visible_gpus", partial(list, "00"))
-    group = train(as_a_host_of_its_own, {"kill": kill, "steps": 20}, workers=(1, 2), gpus=1)
+    monkeypatch.setattr("budwood.backends.host.visible_gpus", partial(list, "000"))
+    group = train(
+        as_a_host_of_its_own, {"kill": kill, "steps": 20}, workers=(1, workers), gpus=1, cpus=0.5
+    )
     assert (weights(group) - weights(alone)).abs().max() < 1e-9
-    assert 2 in column(group, "size")
+    assert workers in column(group, "size") and len(set(notes("pids"))) <= 1 + workers + bool(kill)
+
+
+def test_workers_on_a_gpu_train_with_servers_that_have_none(train):
+    def fn(config):
+        state = recommender.build()
+        model = state["model"].cuda()
+        for optimizer in state["optimizers"]:  # Adagrad made its state on the CPU.
+            optimizer.load_state_dict(optimizer.state_dict())
+        for _ in bw.steps(2, **state):
+            for batch in bw.batches(tuple(part.cuda() for part in recommender.DATA), batch_size=10):
+                backward(model, model, batch)
+                recommender.update(state)
+
+    served, alone = (train(fn, gpus=1, strategy=s) for s in (bw.ParameterServer(servers=2), None))
+    assert recommender.distance(*map(recommender.weights, (served, alone))) < 1e-9

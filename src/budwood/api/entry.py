@@ -11,7 +11,7 @@ from budwood.api.schedule import replaying
 from budwood.core.algorithms import Scheduler, Searcher
 from budwood.driver.callbacks import Callback
 from budwood.driver.run import conduct
-from budwood.parallel.strategy import AllReduce
+from budwood.parallel.strategy import Strategy
 from budwood.results.run import Run
 from budwood.search.warm import WarmStart
 from budwood.trial.job import Wrap
@@ -42,7 +42,7 @@ def tune(
     cpus: Amount = 1,
     gpus: Amount = 0,
     memory: int | str | None = None,
-    strategy: AllReduce | None = None,
+    strategy: Strategy | None = None,
     timeout: float | None = None,
     step_timeout: float | None = None,
     grace: float = 10,
@@ -89,7 +89,7 @@ def tune(
         warm_start: Lets new trials begin with the weights of earlier ones.
         parallel: Trials at once; by default as many as fit.
         workers: The processes of one trial: a number, or (least, most).
-        strategy: How they train together.
+        strategy: How they train together: `AllReduce`, or `ParameterServer`.
         cpus, gpus: For each process: a number, or a function of the configuration.
         memory: The most that a trial and its children may use, in bytes or as in "4GB".
         timeout, step_timeout: The seconds that a trial, or one step of it, may take.
@@ -132,7 +132,7 @@ def train(
     cpus: Amount = 1,
     gpus: Amount = 0,
     memory: int | str | None = None,
-    strategy: AllReduce | None = None,
+    strategy: Strategy | None = None,
     timeout: float | None = None,
     step_timeout: float | None = None,
     grace: float = 10,

@@ -16,7 +16,7 @@ from budwood.core.model import Resources
 from budwood.core.plan import Plan
 from budwood.core.pool import Pool, refusal
 from budwood.errors import BudwoodError, did_you_mean, finite, flag, whole
-from budwood.parallel.strategy import AllReduce
+from budwood.parallel.strategy import AllReduce, ParameterServer, Strategy
 from budwood.trial.job import Job
 
 _BACKENDS = ("local", "inline")
@@ -62,11 +62,14 @@ def _workers(given: Mapping[str, Any]) -> tuple[int, int] | None:
     return (least, most) if is_group or (for_torchrun and given["backend"] != "inline") else None
 
 
-def _strategy(given: Mapping[str, Any]) -> AllReduce:
+def _strategy(given: Mapping[str, Any]) -> Strategy:
     strategy = AllReduce() if given["strategy"] is None else given["strategy"]
-    if not isinstance(strategy, AllReduce):
-        raise TypeError(f"strategy must be None or a bw.AllReduce(...), not {strategy!r}")
-    if strategy.transport == "nccl" and not callable(given["gpus"]) and given["gpus"] < 1:
+    if not isinstance(strategy, Strategy):
+        raise TypeError(
+            f"strategy must be a bw.AllReduce(...) or a bw.ParameterServer(...), not {strategy!r}"
+        )
+    is_nccl = isinstance(strategy, AllReduce) and strategy.transport == "nccl"
+    if is_nccl and not callable(given["gpus"]) and given["gpus"] < 1:
         raise ValueError('transport="nccl" needs a whole GPU for each worker: give gpus=1')
     half = (
         finite("step_timeout", given["step_timeout"], above=0) / 2
@@ -93,7 +96,10 @@ class Placement:
         self.gpus = host.visible_gpus()
         fixed = _resources(0.01 if callable(cpus) else cpus, 0 if callable(gpus) else gpus)
         self.workers, self.strategy = _workers(given), _strategy(given)
+        self.servers = self.strategy.servers if isinstance(self.strategy, ParameterServer) else 0
         self._check_fit(fixed)
+        if isinstance(self.strategy, ParameterServer):
+            self.strategy = self._for_these_workers(self.strategy, given["ordered"])
         self.resources: Resources | Callable[[dict[str, Any]], Resources] = fixed
         if callable(cpus) or callable(gpus):
             self.resources = lambda config: _resources(
@@ -122,20 +128,45 @@ class Placement:
             raise ValueError(reason)
         least, most = self.workers or (1, 1)
         trials = 1 if self.parallel == math.inf else int(self.parallel)
-        if need.cpus <= 1 and trials * least * need.cpus > self.cpus:
+        processes = trials * (least + self.servers)
+        if need.cpus <= 1 and processes * need.cpus > self.cpus:
             what = f"{trials * least} workers" if least > 1 else f"{trials} trials at once"
+            what = f"{processes} workers and servers" if self.servers else what
             self.notes.append(f"{what} will share {self.cpus} cores.")
-            self.cpus = trials * least * need.cpus
-        if reason := refusal(need, self.cpus, len(self.gpus), least):
+            self.cpus = processes * need.cpus
+        if reason := refusal(need, self.cpus, len(self.gpus), least, self.servers):
             raise ValueError(reason)
-        if (room := Pool(self.cpus, len(self.gpus)).room_for(need)) < trials * least:
+        if (seats := Pool(self.cpus, len(self.gpus), self.servers).seats_for(need, least)) < trials:
             raise ValueError(
                 f"parallel={self.parallel} cannot fit: with cpus={need.cpus:g} and "
-                f"gpus={need.gpus:g} for each process, there is room for {room // least}"
+                f"gpus={need.gpus:g} for each process, there is room for {seats}"
             )
+        room = Pool(self.cpus - self.servers * need.cpus, len(self.gpus)).room_for(need)
         self.most_workers = min(room, most)
         if room < most:
             self.notes.append(f"There is room for {room} of the {most} workers.")
+
+    def _for_these_workers(self, strategy: ParameterServer, ordered: Any) -> ParameterServer:
+        least, most = self.workers or (1, 1)
+        if strategy.evaluators >= least:
+            raise ValueError(
+                f"evaluators={strategy.evaluators} may leave no worker to train: they are among "
+                f"the workers, of which there are at least {least}"
+            )
+        if ordered is True and most > 1:
+            raise ValueError(
+                "ordered=True cannot hold for several workers of a parameter server: timing "
+                "decides which records meet in an update"
+            )
+        if strategy.mode == "async" or strategy.gradients_per_update:
+            return strategy
+        return replace(strategy, gradients_per_update=self.most_workers - strategy.evaluators)
+
+    @property
+    def keep_versions(self) -> tuple[int, int] | None:
+        if isinstance(self.strategy, ParameterServer) and self.strategy.save_every:
+            return self.strategy.save_every, self.strategy.keep or 3
+        return None
 
     def backend(self, job: Job) -> Backend:
         if self.inline:

@@ -135,6 +135,8 @@ def _plan(kind: str, given: Given, placement: Placement) -> Plan:
         workers=placement.workers,
         measures_growth=kind == "tune",
         patience=placement.strategy.patience or Plan.patience,
+        servers=placement.servers,
+        keep_versions=placement.keep_versions,
         cpus=placement.cpus,
         gpus=len(placement.gpus),
         resources=placement.resources,

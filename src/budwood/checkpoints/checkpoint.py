@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from budwood.checkpoints.codec import decode
-from budwood.checkpoints.writer import FORMAT, MANIFEST, STATE, Manifest, measure
+from budwood.checkpoints.writer import BULKY, FORMAT, MANIFEST, STATE, Manifest, measure
 from budwood.errors import StorageError
 
 
@@ -54,8 +54,10 @@ def read_state(
     state = json.loads((folder / STATE).read_text())
     notes = state["runtime"]
     left_out = () if private else notes.get("private", ())
-    values = [pair for pair in state["values"] if pair[0] not in left_out]
-    return dict(decode(values, folder, files=files, devices=devices)), notes
+    pairs = [pair for pair in state["values"] if pair[0] not in left_out]
+    values = dict(decode(pairs, folder, files=files, devices=devices))
+    notes |= {name: values.pop(name) for name in list(values) if name.startswith(BULKY)}
+    return values, notes
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Checkpoint:
 
     path: Path
     step: int
+    version: int = 0
+    """The updates that its model has had, counted by `bw.batches`."""
 
     def load(self) -> dict[str, Any]:
         """The state, by the names given to `bw.steps` or `bw.report`, with tensors on the CPU.

@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from budwood.checkpoints.streamed import KEY, Streamed
+
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _ARRAY_TYPES = frozenset({"b1", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"})
 _TENSOR_TYPES = frozenset(
@@ -113,6 +115,9 @@ class Encoder:
             return (
                 self._file(value, name) if self._store_paths else {"$": "path", "path": str(value)}
             )
+        if kind is Streamed:
+            value.write(self._folder / (file := f"rows-{self._next_file()}.safetensors"))
+            return {"$": "streamed", "file": file}
         return self._array(value, name) or self._tensor(value, name) or self._leftover(value)
 
     def _array(self, value: Any, name: str) -> dict[str, Any] | None:
@@ -203,7 +208,7 @@ def decode(data: Any, folder: Path, *, files: Path | None = None, devices: bool 
             from safetensors.numpy import load_file as load_arrays
 
             return load_arrays(folder / name)
-        if name == TENSORS:
+        if name.endswith(".safetensors"):
             from safetensors.torch import load_file as load_tensors
 
             return load_tensors(folder / name)
@@ -240,6 +245,8 @@ def decode(data: Any, folder: Path, *, files: Path | None = None, devices: bool 
                 return array.T if data["transposed"] else array
             case "tensor":
                 return _as_it_was(read(TENSORS)[data["key"]], data, devices)
+            case "streamed":  # It stays mapped, and is read as it is used.
+                return read(data["file"])[KEY]
             case _:
                 return read(data["file"])[data["index"]]
 

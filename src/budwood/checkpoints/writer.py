@@ -12,11 +12,13 @@ from typing import Any
 import msgspec
 
 from budwood.checkpoints.codec import Encoder
-from budwood.core.model import CheckpointRecord, Part, Position
+from budwood.core.model import CheckpointRecord, Part
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 STATE = "state.json"
+BULKY = "$"
+"""Begins the name of a note of the runtime that holds arrays, and so is stored as a value."""
 
 
 class Manifest(msgspec.Struct):
@@ -54,7 +56,7 @@ class CheckpointWriter:
             )
 
     def commit(
-        self, position: Position, host: str, seconds: float, seed: int, runtime: dict[str, Any]
+        self, pending: CheckpointRecord, seed: int, runtime: dict[str, Any]
     ) -> CheckpointRecord:
         """`runtime` is JSON data that a trial needs to continue, and that users never see."""
         self.encoder.finish()
@@ -63,7 +65,7 @@ class CheckpointWriter:
         files = (path for path in self._aside.rglob("*") if path.is_file())
         names = sorted(path.relative_to(self._aside).as_posix() for path in files)
         parts = tuple(measure(self._aside, name) for name in names)
-        record = CheckpointRecord(self._final.name, position, host, seconds, True, parts)
+        record = msgspec.structs.replace(pending, committed=True, parts=parts)
         (self._aside / MANIFEST).write_bytes(msgspec.json.encode(Manifest(FORMAT, record, seed)))
         self._aside.rename(self._final)
         return record

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -29,11 +30,13 @@ def _weight(rank: int, ended: Ended) -> int:
     return -1 if rank else 2 if ended.outcome == "obeyed" else 0
 
 
-def verdict(ends: list[tuple[int, Ended]], aborted: list[tuple[int, Ended]]) -> Ended:
+def verdict(
+    ends: list[tuple[int, Ended]], aborted: list[tuple[int, Ended]], name: Callable[[int], str]
+) -> Ended:
     """`ends` came by themselves, in this order, and `aborted` were brought about."""
     if not ends or max(_weight(*end) for end in ends) < 0:
         stacks = (
-            f"Rank {rank}:\n{end.error}"
+            f"{name(rank).capitalize()}:\n{end.error}"
             for rank, end in sorted(aborted, key=lambda e: e[0])
             if end.error
         )
@@ -45,7 +48,7 @@ def verdict(ends: list[tuple[int, Ended]], aborted: list[tuple[int, Ended]]) -> 
         )
     rank, cause = max(ends, key=lambda end: _weight(*end))
     if cause.outcome in ("error", "lost"):
-        cause = replace(cause, reason=f"rank {rank}: {cause.reason}")
+        cause = replace(cause, reason=f"{name(rank)}: {cause.reason}")
     if rank == 0:
         return cause
     own = next((end.report for rank, end in ends if rank == 0), None)

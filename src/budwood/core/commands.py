@@ -40,6 +40,8 @@ class Place(Struct, array_like=True):
     device: int | None = None
     """Which of the GPUs that it sees is its own."""
     port: int = 0
+    is_server: bool = False
+    """Of a parameter server. Its `rank` is then its shard, and shard 0 is the sequencer."""
 
 
 class Launch(ToAttempt):
@@ -133,6 +135,8 @@ class Supersede(Write):
 
     trial: int
     from_step: int
+    evaluations: bool = False
+    """It is about the results of monitors, whose steps are versions."""
 
 
 class Discard(Command):

@@ -92,8 +92,26 @@ class Saved(AttemptEvent):
 class Inherited(AttemptEvent):
     """The trial has taken up another's checkpoint."""
 
-    taken: tuple[str, ...] = ()
-    warning: str | None = None
+    taken: tuple[str, ...]
+
+
+class Warned(AttemptEvent):
+    """Something for the user, who is told each text once."""
+
+    text: str
+
+
+class Evaluated(AttemptEvent):
+    """The result of a monitor. The report's step is the version that was scored."""
+
+    report: Report
+
+
+class Roster(AttemptEvent):
+    """From the sequencer: the workers that it has, in order of rank, and those that hang."""
+
+    members: tuple[int, ...]
+    hung: tuple[int, ...] = ()
 
 
 class Reported(AttemptEvent):

@@ -1,28 +1,22 @@
-"""The processes of one attempt. To the rest of the core they speak as one.
-
-A group is *elastic* once its ranks train through `budwood.torch.backward`. It then outlives the
-death of any of them. Any other group ends with its first death, and starts again as a new attempt.
-"""
+"""The processes of one attempt. To the rest of the core they speak as one."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from budwood import jsontext
 from budwood.core import blame
 from budwood.core.attempts import KILL_AFTER
 from budwood.core.commands import (
     Abort,
     Announce,
     Answer,
-    Beat,
     Discard,
     Launch,
-    Membership,
     Place,
     ToAttempt,
     Verdict,
@@ -36,17 +30,15 @@ from budwood.core.events import (
     Began,
     Ended,
     Outcome,
-    Pulse,
     Regroup,
     Reported,
     Stepped,
 )
-from budwood.core.membership import form
 from budwood.core.model import CheckpointRecord, Member, Report
 from budwood.core.spokesman import Spokesman
 from budwood.core.state import RunState
 
-_TO_FOLLOW = 1.0
+TO_FOLLOW = 1.0
 """Seconds for the others to do by themselves what one has done: to end, or to stop waiting."""
 
 
@@ -54,6 +46,7 @@ _TO_FOLLOW = 1.0
 class Process:
     gpus: tuple[int, ...]
     is_newcomer: bool
+    is_server: bool
     sequence: int = -1
     record: Member | None = None
     waiting: Regroup | None = None
@@ -64,7 +57,7 @@ class Process:
     hung: bool = False
 
 
-class Group:
+class Group(ABC):
     def __init__(
         self,
         state: RunState,
@@ -74,45 +67,56 @@ class Group:
     ) -> None:
         self._state, self._launch, self.trial = state, launch, state.trials[launch.trial]
         self._attempt, self._speaker = self.trial.attempts[-1], Spokesman(state, self.trial, keep)
-        self._least, most = state.plan.workers or (1, 1)
         self.processes: dict[int, Process] = {}
-        self.ranks = list(range(len(shares)))
-        self.elastic = self.closing = self._lost_one = self._lost_leader = False
-        self.failed_joins = self._started = self._sequence = self._formed = 0
-        self._prologue, self._joins_midway, self._may_welcome = b"", True, True
+        self.ranks: list[int] = []
+        """The workers that have a part in the training."""
+        self.closing = False
+        self.failed_joins = self._started = self._sequence = 0
         self._ends: list[tuple[int, Ended]] = []
         self._aborted: list[tuple[int, Ended]] = []
-        self.trial.values, fixed = (), self._least == most
-        # Code written for torchrun picks its device by LOCAL_RANK, so it must see them all.
-        seen = tuple(dict.fromkeys(gpu for gpus in shares for gpu in gpus))
-        for rank, gpus in enumerate(shares):
-            device = seen.index(gpus[0]) if fixed and gpus else None
-            self._start(
-                gpus, Place(rank, len(shares), fixed, device=device), seen if fixed else gpus
-            )
+        self.trial.values = ()
+        self._begin(shares)
+
+    @abstractmethod
+    def _begin(self, shares: list[tuple[int, ...]]) -> None:
+        """Start its processes, with a worker for each share of GPUs."""
+
+    @abstractmethod
+    def add(self, gpus: tuple[int, ...]) -> None:
+        """Start one more worker."""
+
+    @property
+    @abstractmethod
+    def is_open(self) -> bool:
+        """Whether workers may come and go."""
+
+    @abstractmethod
+    def _hear(self, event: AttemptEvent, process: Process, now: float) -> bool:
+        """Returns whether the event is for the rest of the core too."""
+
+    @abstractmethod
+    def _ended(self, event: Ended, process: Process, now: float) -> None: ...
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank}"
 
     def _start(self, gpus: tuple[int, ...], place: Place, seen: tuple[int, ...]) -> None:
         launch = replace(self._launch, member=self._started, gpus=seen, place=place)
         if place.joining:
             launch.checkpoint, launch.heritage, launch.own_checkpoint = None, None, False
-        self.processes[self._started] = Process(gpus, place.joining)
+        self.processes[self._started] = Process(gpus, place.joining, place.is_server)
         self._started += 1
         self._state.emit(launch)
 
-    def add(self, gpus: tuple[int, ...]) -> None:
-        size = len(self.ranks)
-        self._start(gpus, Place(size, size + 1, False, joining=True, prologue=self._prologue), gpus)
+    @property
+    def workers(self) -> dict[int, Process]:
+        return {m: process for m, process in self.processes.items() if not process.is_server}
 
     @property
     def staying(self) -> list[int]:
-        """The processes that are not on their way out, with those that have no rank yet last."""
-        order = [*self.ranks, *(member for member in self.processes if member not in self.ranks)]
+        """The workers that are not on their way out, with those that have no rank yet last."""
+        order = [*self.ranks, *(member for member in self.workers if member not in self.ranks)]
         return [m for m in order if m in self.processes and not self.processes[m].aborted]
-
-    @property
-    def is_open(self) -> bool:
-        """Whether processes may come and go."""
-        return self.elastic and not (self.closing or self._ends)
 
     def dismiss(self, member: int, now: float) -> None:
         """Ask the process to end now; on the second call, kill it."""
@@ -121,18 +125,18 @@ class Group:
         process.abort_at = math.inf if process.aborted else now + KILL_AFTER
         process.aborted, process.waiting = True, None
 
+    def _give_up_on(self, member: int, now: float) -> None:
+        self.processes[member].hung = True
+        self.dismiss(member, now)
+
     def pass_down(self, command: ToAttempt, now: float) -> None:
         """Take a command that the core has addressed to the attempt."""
         if isinstance(command, Abort):
             self._close(now, 0)
-        elif isinstance(command, Beat):
-            any_waits = any(process.waiting for process in self.processes.values())
-            command.regroup = self.is_open and self._may_welcome and any_waits
-            self._state.emit(replace(command, member=self.ranks[0]))
         elif isinstance(command, Verdict | Answer):
             self._state.emit(self._speaker.answered(command))
-            for process in self.processes.values():  # Rank 0 was held up by us, and is not hung.
-                process.gives_up_at = max(process.gives_up_at, now + self._state.plan.patience)
+        else:
+            self._state.emit(command)
 
     def next_question(self) -> AttemptEvent | None:
         question = self._speaker.next_question() if self.processes else None
@@ -152,7 +156,9 @@ class Group:
         process.sequence = max(process.sequence, event.sequence)
         match event:
             case Began():
-                process.record = replace(event.members[0], number=event.member)
+                process.record = replace(
+                    event.members[0], number=event.member, is_server=process.is_server
+                )
                 self._attempt.members += (process.record,)
                 self._state.touch(self.trial)
                 if len(self._attempt.members) == 1:
@@ -161,23 +167,10 @@ class Group:
                 self._speaker.hear(event)
             case Reported():
                 self._note(event.rank, event.report)
-            case Regroup() if not process.aborted:
-                process.waiting, self._prologue = event, event.prologue or self._prologue
-                self.elastic |= event.elastic
-                left = max(self._state.plan.patience - event.waited, _TO_FOLLOW)
-                process.gives_up_at = now + left if event.elastic else math.inf
-                self._regroup(now)
-            case Regroup():
-                pass
             case Ended():
-                self._ended(event, now)
-                self._regroup(now)
+                self._ended(self._take_off(event, now), process, now)
                 return None if self.processes else self._as_one(self._conclusion())
-            case Pulse():
-                self.elastic |= event.elastic
-                self._may_welcome = self._joins_midway or not event.in_step
-                return self._as_one(event)
-            case _:
+            case _ if self._hear(event, process, now):
                 return self._as_one(event)
         return None
 
@@ -193,56 +186,15 @@ class Group:
             Announce("warning", self.trial, text="\n".join(filter(None, [text, details])))
         )
 
-    def _ended(self, event: Ended, now: float) -> None:
+    def _take_off(self, event: Ended, now: float) -> Ended:
         process = self.processes.pop(event.member)
         if process.record:
             process.record.left = now
             self._state.touch(self.trial)
-        if process.hung:
-            patience = self._state.plan.patience
-            reason = f"it kept the others waiting for {patience:g} s (bw.AllReduce's patience)"
-            event = replace(event, outcome="lost", reason=reason)
-        if event.member not in self.ranks:
-            if not (process.aborted or self.closing):
-                self.failed_joins += 1
-                self._warn(f"a new worker could not join: {event.reason}", event.error)
-            return
-        rank = self.ranks.index(event.member)
-        if event.outcome == "misfit" and process.is_newcomer:  # From now on, only between steps.
-            event, self._joins_midway = replace(event, outcome="lost"), False
-        if blame.is_death(event) or (event.outcome == "obeyed" and process.aborted):
-            self._died(rank, event, process, now)
-            return
-        if self._lost_leader and event.outcome == "returned":
-            self._fail("lost", "it was lost at the end, with its last report", now)
-        self._ends.append((rank, event))
-        if rank and event.report:
-            self._note(rank, event.report)
-        if event.value:
-            self.trial.values += ((rank, jsontext.dumps(event.value)),)
-        if event.outcome == "returned" or (event.outcome == "obeyed" and rank):
-            for member in self.processes.keys() - set(self.ranks):
-                self.dismiss(member, now)
-        else:
-            will_follow = event.outcome == "gave up" or (event.outcome == "obeyed" and self.elastic)
-            self._close(now, _TO_FOLLOW if will_follow else 0)
-
-    def _died(self, rank: int, event: Ended, process: Process, now: float) -> None:
-        trial, meant = self.trial, process.aborted and not process.hung
-        # Only its writer had the state of that step, and the best trial must have a checkpoint.
-        pending = None if rank else trial.pending
-        unsaved = pending is not None and (trial.ruling or pending.step == trial.score_step)
-        if self.is_open and len(self.ranks) > self._least and not unsaved:
-            del self.ranks[rank]
-            self._lost_one, self._lost_leader = True, self._lost_leader or rank == 0
-            if not meant:
-                self._warn(f"rank {rank}: {event.reason}; the others go on", event.error)
-        elif meant and self.closing:
-            self._aborted.append((rank, event))
-        else:
-            if not (self.elastic and any(r == 0 for r, _ in self._ends)):
-                self._ends.append((rank, replace(event, outcome="lost") if meant else event))
-            self._close(now, 0)
+        if not process.hung:
+            return event
+        reason = f"it kept the others waiting for {self._state.plan.patience:g} s (patience)"
+        return replace(event, outcome="lost", reason=reason)
 
     def _close(self, now: float, delay: float) -> None:
         """End the attempt: its processes have `delay` seconds to do so by themselves."""
@@ -250,80 +202,26 @@ class Group:
         for member, process in self.processes.items():
             if not process.aborted:
                 process.abort_at = min(
-                    process.abort_at, now + (delay if member in self.ranks else 0)
+                    process.abort_at,
+                    now + (delay if member in self.ranks or process.is_server else 0),
                 )
 
     def _fail(self, outcome: Outcome, reason: str, now: float) -> None:
         attempt = self._attempt.number
         self._ends.append((0, Ended(self.trial.id, attempt, 0, FROM_OUTSIDE, outcome, reason)))
-        self._close(now, _TO_FOLLOW)
-
-    def _regroup(self, now: float) -> None:
-        ranked = [self.processes[member] for member in self.ranks if member in self.processes]
-        if not self.closing and ranked and all(process.waiting for process in ranked):
-            self._form(now)
-        for member, process in self.processes.items() if self.closing else ():
-            if process.waiting:
-                process.waiting, process.abort_at = None, now + _TO_FOLLOW
-                self._state.emit(Membership(self.trial.id, self._attempt.number, member=member))
-
-    def _form(self, now: float) -> None:
-        waiting = [asks for member in self.staying if (asks := self.processes[member].waiting)]
-        if self._ends:
-            self._end_of_the_loop(all(w.elastic for w in waiting), now)
-            return
-        group = form(waiting, self._least, self._lost_one)
-        if isinstance(group, str):
-            self._fail("lost", group, now)
-            return
-        self._attempt.membership += list(group.members) != self.ranks or self._lost_one
-        self.ranks, self._lost_one, self._formed = list(group.members), False, self._formed + 1
-        self._lost_leader = False
-        self.failed_joins *= not group.newcomers
-        self._state.touch(self.trial)
-        records = (self.processes[member].record for member in self.ranks)
-        hosts = tuple(record.host if record else "" for record in records)
-        facts = group.members, hosts, group.operations, group.source, group.behind, group.newcomers
-        for member in self.ranks:
-            self.processes[member].waiting = None
-            self._state.emit(
-                Membership(self.trial.id, self._attempt.number, self._formed, *facts, member=member)
-            )
-
-    def _end_of_the_loop(self, elastic: bool, now: float) -> None:
-        """Some have ended, and the rest wait for them. In the loop, they missed a last message."""
-        reason = (
-            f"it waits for rank {self._ends[0][0]}, which has ended. Every rank must make the same "
-            "calls of barrier, broadcast, backward and evaluate"
-        )
-        if elastic and any(rank == 0 for rank, _ in self._ends):
-            self._close(now, _TO_FOLLOW)
-        else:
-            self._fail("lost" if elastic or self._lost_one else "error", reason, now)
-
-    def _absent(self) -> list[int]:
-        return [m for m in self.staying if m in self.ranks and not self.processes[m].waiting]
-
-    def _patience_ends(self) -> float:
-        if self.closing or self._speaker.is_busy:
-            return math.inf
-        ends = min((p.gives_up_at for p in self.processes.values() if p.waiting), default=math.inf)
-        return ends if ends < math.inf and self._absent() else math.inf
+        self._close(now, TO_FOLLOW)
 
     @property
     def deadline(self) -> float:
-        return min([self._patience_ends(), *(p.abort_at for p in self.processes.values())])
+        return min((process.abort_at for process in self.processes.values()), default=math.inf)
 
     def enforce_limits(self, now: float) -> None:
-        for member in self._absent() if now >= self._patience_ends() else ():
-            self.processes[member].hung = True
-            self.dismiss(member, now)
         for member, process in self.processes.items():
             if now >= process.abort_at:
                 self.dismiss(member, now)
 
     def _conclusion(self) -> Ended:
-        ended = blame.verdict(self._ends, self._aborted)
+        ended = blame.verdict(self._ends, self._aborted, self._name)
         for _, other in self._ends:
             if other.checkpoint and other.checkpoint is not ended.checkpoint:
                 self._state.emit(Discard(other.checkpoint.id))

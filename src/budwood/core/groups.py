@@ -16,6 +16,8 @@ from budwood.core.events import AttemptEvent, Ended, Pulse
 from budwood.core.group import Group
 from budwood.core.growth import Growth
 from budwood.core.lifecycle import Lifecycle
+from budwood.core.ranks import Ranks
+from budwood.core.served import Served
 from budwood.core.state import RunState
 
 
@@ -42,7 +44,7 @@ class Groups:
     def on_loan(self) -> int:
         if self._wanted is not None:
             return 0
-        return sum(max(len(group.processes) - self._least, 0) for group in self.live.values())
+        return sum(max(len(group.workers) - self._least, 0) for group in self.live.values())
 
     def receive(self, event: AttemptEvent, now: float) -> AttemptEvent | None:
         """Returns what the rest of the core is to hear of a process's event."""
@@ -60,7 +62,7 @@ class Groups:
         return heard
 
     def _vacant(self, group: Group) -> list[tuple[int, ...]]:
-        used = Counter(process.gpus for process in group.processes.values())
+        used = Counter(process.gpus for process in group.workers.values())
         return list((Counter(self._pool.held(group.trial.id)[1]) - used).elements())
 
     def _apart(self, action: Callable[[], AttemptEvent | None]) -> AttemptEvent | None:
@@ -91,7 +93,8 @@ class Groups:
         if launch.checkpoint and (launch.own_checkpoint or trial.parent is not None):
             # Rank 0 waits for nobody, and may be far ahead before another has read it.
             self._unpin[trial.id] = self._life.retention.pin(trial, launch.checkpoint)
-        self.live[trial.id] = Group(self._state, launch, shares, partial(self._life.saved, trial))
+        kind = Served if self._state.plan.servers else Ranks
+        self.live[trial.id] = kind(self._state, launch, shares, partial(self._life.saved, trial))
         self._growth[trial.id] = Growth(
             self._least, self._least if self._state.plan.ordered else self._most
         )
@@ -111,7 +114,7 @@ class Groups:
         return ready
 
     def _recall(self, leaders: list[Group]) -> None:
-        if all(len(group.staying) == len(group.processes) for group in leaders):
+        if all(len(group.staying) == len(group.workers) for group in leaders):
             for group in reversed(leaders):
                 if group.is_open and len(group.staying) > self._least:
                     self._growth[group.trial.id].size = len(group.staying) - 1
@@ -120,7 +123,7 @@ class Groups:
     def _size(self, group: Group, now: float, may_take: bool) -> None:
         trial, growth = group.trial.id, self._growth[group.trial.id]
         need = self._pool.held(trial)[0]
-        has_all = len(group.ranks) == len(group.processes) == growth.size
+        has_all = len(group.ranks) == len(group.workers) == growth.size
         if may_take and has_all and growth.wants_more and self._pool.room_for(need):
             growth.size += 1
         size = self._wanted or growth.size

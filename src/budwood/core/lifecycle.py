@@ -13,6 +13,7 @@ from budwood.core.commands import (
     Beat,
     Discard,
     Launch,
+    Supersede,
     Verdict,
     WriteReport,
 )
@@ -40,7 +41,7 @@ from budwood.errors import did_you_mean
 class Lifecycle:
     def __init__(self, state: RunState, panel: Panel) -> None:
         self._state, self._panel, self._plan = state, panel, state.plan
-        self.pool = Pool(state.plan.cpus, state.plan.gpus)
+        self.pool = Pool(state.plan.cpus, state.plan.gpus, state.plan.servers)
         self.retention = Retention(state)
         self._offers, self._pace = self.retention.offers, Pace()
         self.failures = FailureWatch(state)
@@ -95,6 +96,8 @@ class Lifecycle:
             self.retention.keep_only(trial, [])
         if trial.attempts and (own is None or own.step < trial.step):
             state.roll_back(trial, own.step if own else None)
+        if trial.attempts:
+            state.emit(Supersede(trial.id, own.version + 1 if own else 0, evaluations=True))
         attempt = Attempt(len(trial.attempts) + 1, from_step=trial.step)
         trial.attempts, trial.cap = (*trial.attempts, attempt), self._plan.max_steps
         state.move(trial, "running")

@@ -11,13 +11,14 @@ import math
 from collections.abc import Iterable
 
 from budwood.core.attempts import LiveAttempt
-from budwood.core.commands import Announce, Answer, Command
+from budwood.core.commands import Announce, Answer, Command, WriteReport
 from budwood.core.ending import Ending
 from budwood.core.events import (
     Asked,
     AttemptEvent,
     Began,
     Ended,
+    Evaluated,
     Event,
     Inherited,
     Interrupted,
@@ -27,11 +28,19 @@ from budwood.core.events import (
     Stalled,
     Stepped,
     Tick,
+    Warned,
 )
 from budwood.core.groups import Groups
 from budwood.core.intake import Intake
 from budwood.core.lifecycle import Lifecycle
-from budwood.core.model import DRIVER_KILLED, REACHED_MAX_STEPS, REPLACED, Resources, TrialRecord
+from budwood.core.model import (
+    DRIVER_KILLED,
+    EVALUATIONS,
+    REACHED_MAX_STEPS,
+    REPLACED,
+    Resources,
+    TrialRecord,
+)
 from budwood.core.panel import Panel
 from budwood.core.plan import Plan
 from budwood.core.pool import refusal
@@ -183,8 +192,8 @@ class Core:
         if isinstance(event, Pulse):
             self._life.pulsed(live, event.in_step)
             return
-        if isinstance(event, Inherited):
-            self._inherited(live.trial, event)
+        if isinstance(event, Inherited | Warned | Evaluated):
+            self._take_note(live.trial, event)
             return
         if live.held is not None:  # The worker died while it waited for its turn.
             self._life.drop(live.held)
@@ -196,13 +205,17 @@ class Core:
         else:
             self._apply(live, event, now)
 
-    def _inherited(self, trial: TrialRecord, event: Inherited) -> None:
-        if event.taken and trial.heritage:
+    def _take_note(self, trial: TrialRecord, event: Inherited | Warned | Evaluated) -> None:
+        if isinstance(event, Evaluated):
+            self.state.emit(
+                WriteReport(trial.id, event.attempt, event.sequence, event.report, EVALUATIONS)
+            )
+        elif isinstance(event, Warned) and event.text not in self._warnings:
+            self._warnings.add(event.text)
+            self.state.emit(Announce("warning", trial, text=event.text))
+        elif isinstance(event, Inherited) and trial.heritage:
             trial.heritage.taken = event.taken
             self.state.touch(trial)
-        if event.warning and event.warning not in self._warnings:
-            self._warnings.add(event.warning)
-            self.state.emit(Announce("warning", trial, text=event.warning))
 
     def _needs_turn(self, live: LiveAttempt, event: AttemptEvent) -> bool:
         if isinstance(event, Ended) and self._life.will_run_again(live, event):
@@ -292,7 +305,7 @@ class Core:
             need = plan.resources
             if callable(need):
                 need = need(state.config(trial))
-            if reason := refusal(need, plan.cpus, plan.gpus, self._least):
+            if reason := refusal(need, plan.cpus, plan.gpus, self._least, plan.servers):
                 self._life.settle(trial, "failed", reason)
             elif not self._life.find_start(trial):
                 reason = f"it has no checkpoint left, and that of trial {trial.parent} is gone too"
@@ -324,8 +337,8 @@ class Core:
         if (free := plan.parallel - len(self.state.seated)) < 1:
             return 0
         need = _ANY_ROOM if callable(plan.resources) else plan.resources
-        shares = self._life.pool.room_for(need) + (self.groups.on_loan if self.groups else 0)
-        return int(min(shares // self._least, free))
+        on_loan = self.groups.on_loan if self.groups else 0
+        return int(min(self._life.pool.seats_for(need, self._least, on_loan), free))
 
     def _use(self, room: int) -> bool:
         """Queue a trial: on a scheduler's word, or else the searcher's."""

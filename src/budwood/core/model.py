@@ -16,6 +16,8 @@ REACHED_MAX_STEPS = "reached max_steps"
 NO_STEP_LEFT = "no step was left to run"
 REPLACED = "replaced by trial"
 DRIVER_KILLED = "its driver was killed"
+EVALUATIONS = -1
+"""The rank under which the results of monitors are recorded."""
 FINISHED = frozenset({"completed", "stopped", "failed"})
 MOVES: dict[Status, frozenset[str]] = {
     "pending": frozenset({"running", "paused"}) | FINISHED,
@@ -94,6 +96,7 @@ class CheckpointRecord(Row):
     """The trial's total time when it was taken."""
     committed: bool
     parts: tuple[Part, ...] = ()
+    version: int = 0
 
     @property
     def step(self) -> int:
@@ -107,6 +110,7 @@ class Member(Row):
     pid: int
     number: int = 0
     left: float | None = None
+    is_server: bool = False
 
 
 class Attempt(Row):
@@ -239,6 +243,11 @@ class TrialRecord(Row):
     def at_step(self, step: int) -> CheckpointRecord | None:
         end = Position(step)
         return next((c for c in self.checkpoints if c.position == end and c.committed), None)
+
+    @property
+    def by_version(self) -> dict[int, CheckpointRecord]:
+        """The last checkpoint of each version, oldest first."""
+        return {c.version: c for c in self.checkpoints if c.committed}
 
     @property
     def pending(self) -> CheckpointRecord | None:

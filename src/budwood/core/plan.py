@@ -52,11 +52,15 @@ class Plan:
     measures_growth: bool = False
     """A group gets more than the least only if that proves to be quicker."""
     patience: float = 300
+    servers: int = 0
+    """Processes that each trial has beside its workers. They take cores, but no GPU."""
     cpus: float = 1
     gpus: int = 0
     resources: Resources | Callable[[dict[str, Any]], Resources] = field(default_factory=Resources)
 
     keep_checkpoints: int = 3
+    keep_versions: tuple[int, int] | None = None
+    """Of the versions that are multiples of the first number, the last so many are kept."""
     max_paused: int = 32
 
     timeout: float = math.inf

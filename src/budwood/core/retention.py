@@ -2,7 +2,8 @@
 
 With k = `keep_checkpoints`, a run holds at most: three for each running trial, two for each paused
 one, and two for each of the k best finished trials and of the k last failed ones. To these come
-the offers, and a parent's checkpoint for as long as its child has none of its own.
+the offers, the versions that a parameter server is to keep, and a parent's checkpoint for as long
+as its child has none of its own.
 """
 
 from __future__ import annotations
@@ -140,6 +141,9 @@ class Retention:
                 max(earlier, key=lambda c: (not c.position.call, c.position), default=None),
             ]
             wanted.append(best if self.in_contention(trial) else None)
+        if state.plan.keep_versions and trial.latest in wanted:
+            every, count = state.plan.keep_versions
+            wanted += [c for v, c in trial.by_version.items() if v and v % every == 0][-count:]
         wanted.append(trial.offered)
         self.keep_only(trial, [c for c in trial.checkpoints if c in wanted])
         if trial.restart_point or not may_run:

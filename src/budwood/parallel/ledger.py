@@ -1,16 +1,15 @@
 """The data ledger: which samples a trial has had, and which come next.
 
 The order of a pass is a function of the seed and the epoch, so a position is two numbers. Samples
-before it are done, or out in the batch that is under way.
+before it are done, or out in the batch that is under way. Under a parameter server, the stretch of
+a pass that is under way is cut into tasks, and `training.Progress` says which of those are left.
 """
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    import numpy as np
+from budwood.parallel.order import Order
 
 _REMEMBERED = 64
 
@@ -22,15 +21,6 @@ class Cursor(NamedTuple):
     def after(self, batch_size: int, length: int) -> Cursor:
         offset = self.offset + batch_size
         return Cursor(self.epoch, offset) if offset < length else Cursor(self.epoch + 1, 0)
-
-
-@lru_cache(maxsize=4)
-def _order(seed: int, epoch: int | None, length: int) -> np.ndarray:
-    import numpy as np
-
-    if epoch is None:
-        return np.arange(length)
-    return np.random.default_rng([seed, epoch]).permutation(length)
 
 
 def part(length: int, rank: int, size: int) -> slice:
@@ -49,11 +39,10 @@ class Ledger:
         """For each length, and each place among a step's data sets of that length: its last key."""
         self._seen: list[tuple[int, Any]] = []
 
-    def key(self, identity: Any, length: int, mark: str | None) -> str:
-        """A name for a data set that is the same in every process, even if each step rebuilds it.
+    def name(self, identity: Any, length: int, mark: str | None) -> tuple[str, str]:
+        """A key for a data set, and its place in the step. Both are the same in every process.
 
-        It is its length, with a `mark` of its contents or else its place in the step. Contents that
-        are new carry on from whatever had their place, as they may be the same data, changed.
+        The key is its length, with a `mark` of its contents or else its place.
         """
         alike = [known for size, known in self._seen if size == length]
         same = (
@@ -64,7 +53,10 @@ class Ledger:
         if (order := next(same, len(alike))) == len(alike):
             self._seen = [*self._seen[-_REMEMBERED:], (length, mark or identity)]
         place = f"{length}#{order}"
-        key = f"{length}:{mark}" if mark else place
+        return f"{length}:{mark}" if mark else place, place
+
+    def open(self, key: str, place: str) -> str:
+        """New contents carry on from what had their place: they may be the same data, changed."""
         if key not in self.cursors:
             self.cursors[key] = self.cursors.get(self._latest.get(place, key), Cursor())
         self.cursors[key], self._latest[place] = self.cursors.pop(key), key
@@ -80,9 +72,8 @@ class Ledger:
         epoch, offset = self.cursors.get(key, Cursor())
         self.cursors[key] = Cursor(epoch + (offset > 0), 0)
 
-    def ids(self, cursor: Cursor, batch_size: int, length: int, shuffle: bool) -> np.ndarray:
-        order = _order(self.seed, cursor.epoch if shuffle else None, length)
-        return order[cursor.offset : cursor.offset + batch_size].copy()
+    def order(self, edges: tuple[int, ...], shuffle: bool) -> Order:
+        return Order(edges, self.seed if shuffle else None)
 
     def hand_out(self, key: str, batch_size: int, length: int) -> tuple[int, Cursor]:
         """The next batch's index, and where it begins."""

@@ -16,7 +16,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-_HEADER = 8
+HEADER = 8
 _FLAGS = int(socket.MSG_DONTWAIT) | int(getattr(socket, "MSG_NOSIGNAL", 0))
 _STAY_AWAKE = 0.002
 """Peers tend to arrive together, and waking a core takes longer than most waits."""
@@ -36,11 +36,15 @@ def listen(address: str) -> socket.socket:
     return listener
 
 
-class _Frame:
+def header(length: int) -> bytes:
+    return length.to_bytes(HEADER)
+
+
+class Frame:
     """A message on its way in. Nothing beyond it is read, as a descriptor may follow."""
 
     def __init__(self) -> None:
-        self.data, self._has_length = bytearray(_HEADER), False
+        self.data, self._has_length = bytearray(HEADER), False
         self._rest = memoryview(self.data)
 
     def read(self, sock: socket.socket) -> bool:
@@ -70,7 +74,7 @@ class Mesh:
     def connect(
         self, listener: socket.socket, addresses: list[str], number: int, patience: float
     ) -> None:
-        hello, poller = (number << 32 | self.rank).to_bytes(_HEADER), select.poll()
+        hello, poller = (number << 32 | self.rank).to_bytes(HEADER), select.poll()
         try:
             for peer in self.peers:
                 self._out[peer] = sock = socket.socket(socket.AF_UNIX)
@@ -89,7 +93,7 @@ class Mesh:
     def _accept(self, listener: socket.socket, number: int) -> None:
         sock, _ = listener.accept()
         sock.setblocking(True)
-        theirs, peer = divmod(int.from_bytes(sock.recv(_HEADER, socket.MSG_WAITALL)), 1 << 32)
+        theirs, peer = divmod(int.from_bytes(sock.recv(HEADER, socket.MSG_WAITALL)), 1 << 32)
         if theirs == number:
             self._in[peer] = sock
         else:  # It is left over from a membership that never came about.
@@ -108,8 +112,8 @@ class Mesh:
         self, outgoing: Mapping[int, bytes], senders: Iterable[int], patience: float
     ) -> dict[int, bytearray]:
         """Send to some peers and hear from some, all at once, so that nobody blocks another."""
-        unsent = {peer: memoryview(len(b).to_bytes(_HEADER) + b) for peer, b in outgoing.items()}
-        frames = {peer: _Frame() for peer in senders}
+        unsent = {peer: memoryview(header(len(b)) + b) for peer, b in outgoing.items()}
+        frames = {peer: Frame() for peer in senders}
         unread = list(frames)
         try:
             while True:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import zlib
 from collections.abc import Callable, Mapping
@@ -13,6 +14,14 @@ if TYPE_CHECKING:
 Collate = Callable[[list[Any]], Any]
 
 
+class OnDisk:
+    """Data that is read a block at a time. Indexing it with an array of ids gives a batch."""
+
+    edges: tuple[int, ...]
+    """Where its blocks begin, and its length."""
+    mark: str
+
+
 def _is_array(data: Any) -> bool:
     return hasattr(type(data), "dtype") or hasattr(type(data), "iloc")
 
@@ -22,6 +31,8 @@ def _length(column: Any) -> int:
 
 
 def _rows(column: Any, ids: np.ndarray) -> Any:
+    if isinstance(column, OnDisk):
+        return column[ids]  # type: ignore[index]
     if hasattr(column, "index_select"):
         return column.index_select(0, sys.modules["torch"].from_numpy(ids).to(column.device))
     if _is_array(column):
@@ -56,8 +67,10 @@ class Source:
             else [data]
         )
         for column in self._columns:
+            if isinstance(column, str | os.PathLike):
+                raise TypeError(f"to take data from a file, give bw.records({str(column)[:200]!r})")
             is_sized = hasattr(column, "__len__") or _is_array(column)
-            if isinstance(column, str) or not (is_sized and hasattr(column, "__getitem__")):
+            if not (is_sized and hasattr(column, "__getitem__")):
                 raise TypeError(
                     "data must be an array, a tuple or dict of arrays, or a data set with __len__ "
                     f"and __getitem__, not {type(column).__name__}"
@@ -68,13 +81,20 @@ class Source:
         if not any(lengths):
             raise ValueError("the data has no samples")
         self.length, self.identity = lengths[0], self._columns[0]
-        self.is_slow = self.identity is data and not _is_array(data)
+        self._files = [column for column in self._columns if isinstance(column, OnDisk)]
+        self.edges = self._files[0].edges if self._files else (0, self.length)
+        self.is_slow = self.identity is data and not (_is_array(data) or self._files)
         """It is read one sample at a time."""
         if collate is not None and not self.is_slow:
             raise ValueError("collate is for a data set that gives one sample at a time")
 
+    def __str__(self) -> str:
+        return str(self._files[0]) if self._files else f"the data with {self.length:,} records"
+
     def mark(self) -> str | None:
         """A checksum of a few rows, if they can be had for nothing."""
+        if self._files:
+            return self._files[0].mark
         if not all(
             hasattr(column, "reshape") and hasattr(column, "tolist") for column in self._columns
         ):
@@ -93,6 +113,8 @@ class Source:
         return self._like([_rows(column, ids) for column in self._columns])
 
     def shard(self, rows: slice) -> Any:
+        if self._files:
+            raise TypeError("bw.shard would read the files into memory: give them to bw.batches")
         if self.is_slow and not isinstance(self._data, list | range):
             return _Shard(self._data, range(self.length)[rows])
         return self._like([getattr(column, "iloc", column)[rows] for column in self._columns])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from budwood.errors import finite, one_of
+from budwood.errors import finite, flag, one_of, whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,3 +29,70 @@ class AllReduce:
         one_of("transport", self.transport, ("auto", "shared", "gloo", "nccl"))
         if self.patience is not None:
             finite("patience", self.patience, above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParameterServer:
+    """Servers hold the model and run the optimizer. Workers pull data, and push gradients.
+
+    Args:
+        mode: In "sync", an update is made of gradients on the current version. In "async", each
+            gradient is an update.
+        servers: How many processes share the model.
+        gradients_per_update: In sync mode, how many share a batch; by default one for each worker.
+        staleness_lr: In async mode, divide the rate by the versions that a gradient is behind.
+        max_staleness: In async mode, refuse and recompute a gradient that is further behind.
+        task_size: The records in a task. By default 16 batches, or one block of a file.
+        tries: How often a batch may fail before the job does.
+        skip_failed: Leave such a batch out, and go on.
+        save_every, keep: Save every so many versions, and keep so many of those; by default 3.
+        evaluators: How many of the workers only score for `budwood.torch.monitor`.
+        patience: The seconds that a worker may hold the others up before it is replaced as hung.
+            By default it is 300, or half of `step_timeout` if that is less.
+
+    >>> ParameterServer(mode="async", servers=2).servers
+    2
+    """
+
+    mode: Literal["sync", "async"] = "sync"
+    servers: int = 1
+    gradients_per_update: int | None = None
+    staleness_lr: bool = False
+    max_staleness: int | None = None
+    task_size: int | None = None
+    tries: int = 3
+    skip_failed: bool = False
+    save_every: int | None = None
+    keep: int | None = None
+    evaluators: int = 0
+    patience: float | None = None
+
+    def __post_init__(self) -> None:
+        one_of("mode", self.mode, ("sync", "async"))
+        for name, least in (("servers", 1), ("tries", 1), ("evaluators", 0)):
+            whole(name, getattr(self, name), least)
+        for name in ("gradients_per_update", "max_staleness", "task_size", "save_every", "keep"):
+            if (value := getattr(self, name)) is not None:
+                whole(name, value, least=0 if name == "max_staleness" else 1)
+        if self.patience is not None:
+            finite("patience", self.patience, above=0)
+        flag("skip_failed", self.skip_failed)
+        minds_staleness = flag("staleness_lr", self.staleness_lr) or self.max_staleness is not None
+        if self.mode == "sync" and minds_staleness:
+            raise ValueError(
+                'staleness_lr and max_staleness are for mode="async": sync takes no stale gradient'
+            )
+        if self.mode == "async" and self.gradients > 1:
+            raise ValueError(
+                f'gradients_per_update={self.gradients} is for mode="sync": in "async" each '
+                "gradient is an update"
+            )
+        if self.keep is not None and self.save_every is None:
+            raise ValueError(f"keep={self.keep} needs save_every: the versions between two saves")
+
+    @property
+    def gradients(self) -> int:
+        return self.gradients_per_update or 1
+
+
+Strategy = AllReduce | ParameterServer

@@ -11,7 +11,8 @@ from typing import Any
 
 from budwood import jsontext
 from budwood.checkpoints.checkpoint import Checkpoint
-from budwood.core.model import CheckpointRecord, Goal, Report, Status, TrialRecord
+from budwood.core.model import EVALUATIONS, CheckpointRecord, Goal, Report, Status, TrialRecord
+from budwood.errors import whole
 from budwood.layout import Layout
 from budwood.results.schedule import Schedule
 from budwood.space.values import Names
@@ -23,7 +24,8 @@ def history_entry(
 ) -> dict[str, Any]:
     """Its host and pid are those of the process that had `rank` at the time."""
     everyone = sorted(trial.attempts[attempt - 1].members, key=lambda member: member.number)
-    members = [m for m in everyone if (m.left or math.inf) >= report.timestamp][rank:] or everyone
+    present = (m for m in everyone if (m.left or math.inf) >= report.timestamp and not m.is_server)
+    members = list(present)[rank:] or everyone
     return {
         **report.metrics,
         "step": report.step,
@@ -136,6 +138,16 @@ class Trial:
         return list(steps.values())
 
     @property
+    def evaluations(self) -> list[dict[str, Any]]:
+        """One dict for each version that `budwood.torch.monitor` has scored."""
+        found: dict[int, dict[str, Any]] = {}
+        for _, _, version, metrics, _, seconds, timestamp, rank in self._reports(self.id):
+            if rank == EVALUATIONS:
+                own = {"version": version, "total_seconds": seconds, "timestamp": timestamp}
+                found.setdefault(version, {}).update(jsontext.loads(metrics) | own)
+        return [found[version] for version in sorted(found)]
+
+    @property
     def returned(self) -> dict[int, dict[str, Any]]:
         """For a group: the metrics that each rank's function returned."""
         return {rank: jsontext.loads(text) for rank, text in sorted(self._record.values)}
@@ -161,8 +173,25 @@ class Trial:
     def latest_checkpoint(self) -> Checkpoint | None:
         return self._open(self._record.latest)
 
+    @property
+    def versions(self) -> list[int]:
+        """The versions of its model that have a checkpoint."""
+        return list(self._record.by_version)
+
+    def checkpoint_at(self, version: int) -> Checkpoint:
+        """The checkpoint of the model after so many updates."""
+        found = self._open(self._record.by_version.get(whole("version", version)))
+        if found is None:
+            kept = ", ".join(map(str, self.versions)) or "none"
+            raise ValueError(
+                f"trial {self.id} has no checkpoint of version {version}; it has: {kept}"
+            )
+        return found
+
     def _open(self, record: CheckpointRecord | None) -> Checkpoint | None:
-        return Checkpoint(self._layout.checkpoint(record.id), record.step) if record else None
+        if record is None:
+            return None
+        return Checkpoint(self._layout.checkpoint(record.id), record.step, record.version)
 
     def __repr__(self) -> str:
         parts = [str(self.id), self.status]

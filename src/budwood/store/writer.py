@@ -30,7 +30,7 @@ _RUN = "REPLACE INTO run VALUES (0, ?)"
 _TRIAL = "REPLACE INTO trials VALUES (?, ?)"
 _REPORT = "INSERT INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, ?)"
 _DECISION = "INSERT INTO decisions VALUES (NULL, ?, ?, ?, ?)"
-_SUPERSEDE = "UPDATE reports SET superseded = 1 WHERE trial = ? AND step >= ?"
+_SUPERSEDE = "UPDATE reports SET superseded = 1 WHERE trial = ? AND step >= ? AND (rank < 0) = ?"
 
 
 def file_system(path: Path) -> str:
@@ -145,7 +145,7 @@ class Store:
         elif isinstance(write, WriteDecision):
             self._add(_DECISION, (write.trial, write.step, write.action, write.reason))
         elif isinstance(write, Supersede):
-            self._add(_SUPERSEDE, (write.trial, write.from_step))
+            self._add(_SUPERSEDE, (write.trial, write.from_step, write.evaluations))
 
     def _add(self, statement: str, row: tuple[object, ...]) -> None:
         if not self._rows or self._rows[-1][0] is not statement:

@@ -1,6 +1,8 @@
 """Training and evaluating torch models over a trial's workers, or in plain Python."""
 
-from budwood.torch.evaluation import evaluate
+from budwood.torch.embedding import Embedding
+from budwood.torch.evaluation import evaluate, monitor
 from budwood.torch.gradients import backward
+from budwood.torch.outputs import export, predict
 
-__all__ = ["backward", "evaluate"]
+__all__ = ["Embedding", "backward", "evaluate", "export", "monitor", "predict"]

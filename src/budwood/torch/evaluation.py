@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from budwood.errors import whole
+from budwood.errors import finite, whole
 from budwood.parallel.sources import Collate, Source
 from budwood.torch import replicas
 from budwood.torch.weighing import mean_and_weight
 from budwood.trial import calls, streams
+from budwood.trial.metrics import to_metrics
+from budwood.trial.scoring import Cadence, Monitor, Scorer
 
 
 def evaluate(
@@ -39,35 +43,100 @@ def evaluate(
     >>> evaluate(model, model, torch.tensor([1, 2, 6]), combine=torch.median)
     tensor(2)
     """
-    source, size = Source(data, collate), whole("batch_size", batch_size, least=1)
-    _, course, team = calls.stage("evaluate")
-    layers = replicas.layers_of(replicas.parts_of(model)[0])
-    starts = range(0, source.length, size)
+    return run("evaluate", _for_metrics(model, score, Source(data, collate), batch_size, combine))
 
-    def operation() -> list[Any]:
-        own = []
-        with streams.apart(streams.own_seed()) as seed_for, torch.no_grad():
-            for start in starts[team.rank :: team.size]:
-                seed_for(start)
-                ids = np.arange(start, min(start + size, source.length))
-                scored = score(source.load(ids))
-                own.append(_on_cpu(scored) if combine else _sums(scored, len(ids)))
-        by_rank = team.gather(f"evaluate of {source.length} samples", own)
-        return [by_rank[n % team.size][n // team.size] for n in range(len(starts))]
 
-    def call() -> Any:
-        modes = [layer.training for layer in layers]
-        try:
-            for module in replicas.parts_of(model)[0]:
-                module.eval()
-            scored = team.run(operation)
-        finally:
-            for layer, mode in zip(layers, modes, strict=True):
-                if layer.training != mode:  # Parents come first, and set their children too.
-                    layer.train(mode)
-        return combine(_joined(scored)) if combine else _means(scored)
+def monitor(
+    model: Any,
+    score: Callable[[Any], Any],
+    data: Any,
+    *,
+    versions: int | None = None,
+    seconds: float | None = None,
+    batch_size: int = 512,
+    combine: Callable[[Any], Any] | None = None,
+    collate: Collate | None = None,
+) -> None:
+    """Evaluate every so many `versions` of the model, or `seconds`. Call it above `bw.steps`.
 
-    return course.recorded(call)
+    The other arguments are those of `evaluate`, and the results are `trial.evaluations`. Under a
+    parameter server, training goes on meanwhile. Outside a run, this does nothing.
+
+    >>> monitor(torch.nn.Identity(), lambda x: {"mean": x.mean()}, torch.ones(9), versions=100)
+    """
+    if (versions is None) == (seconds is None):
+        raise TypeError("monitor needs either versions= or seconds=, to say how often")
+    cadence = Cadence(
+        None if versions is None else whole("versions", versions, least=1),
+        None if seconds is None else finite("seconds", seconds, above=0),
+    )
+    scorer = _for_metrics(model, score, Source(data, collate), batch_size, combine)
+
+    def merge(parts: list[Any]) -> Any:
+        if not isinstance(result := scorer.merge(parts), Mapping):
+            raise TypeError(f"a monitor's combine must return a dict, not {type(result).__name__}")
+        return to_metrics(result, None)
+
+    if (session := calls.stage("monitor")[0]) is not None:
+        if session.loop != "not yet":
+            raise RuntimeError("call monitor once, above the loop over bw.steps")
+        session.monitors.append(Monitor(replace(scorer, merge=merge), cadence))
+
+
+def run(call: str, scorer: Scorer) -> Any:
+    session, course, team = calls.stage(call)
+    if session is not None and session.dealer is not None:
+        return session.dealer.score(scorer)
+    return course.recorded(lambda: scorer.together(team))
+
+
+def scorer_for(
+    model: Any,
+    source: Source,
+    batch_size: int,
+    score: Callable[[Any, range], Any],
+    merge: Callable[[list[Any]], Any],
+) -> Scorer:
+    """`score` gets a batch and its ids, in eval mode and with no gradients."""
+    modules, size = replicas.parts_of(model)[0], whole("batch_size", batch_size, least=1)
+
+    def score_batches(numbers: Iterable[int]) -> list[Any]:
+        parts = []
+        with _eval_mode(modules), streams.apart(streams.own_seed()) as seed_for, torch.no_grad():
+            for number in numbers:
+                ids = range(source.length)[number * size : (number + 1) * size]
+                seed_for(ids.start)
+                parts.append(score(source.load(np.arange(ids.start, ids.stop)), ids))
+        return parts
+
+    return Scorer(source, size, score_batches, merge)
+
+
+@contextmanager
+def _eval_mode(modules: list[Any]) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in replicas.layers_of(modules)]
+    try:
+        for module in modules:
+            module.eval()
+        yield
+    finally:
+        for layer, mode in modes:
+            if layer.training != mode:  # Parents come first, and set their children too.
+                layer.train(mode)
+
+
+def _for_metrics(
+    model: Any,
+    score: Callable[[Any], Any],
+    source: Source,
+    size: int,
+    combine: Callable[[Any], Any] | None,
+) -> Scorer:
+    if combine is None:
+        return scorer_for(model, source, size, lambda d, ids: _sums(score(d), len(ids)), _means)
+    return scorer_for(
+        model, source, size, lambda d, _: _on_cpu(score(d)), lambda parts: combine(_joined(parts))
+    )
 
 
 def _sums(scored: Any, count: int) -> dict[str, tuple[float, float]]:

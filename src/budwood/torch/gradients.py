@@ -10,7 +10,9 @@ import torch
 
 from budwood.errors import whole
 from budwood.parallel.team import Peers
+from budwood.tables.table import Gradient, weighted
 from budwood.torch import replicas
+from budwood.torch.embedding import Embedding
 from budwood.torch.reducers import Reducer, reducer_for
 from budwood.torch.weighing import mean_and_weight
 from budwood.trial import calls, streams
@@ -34,6 +36,8 @@ class _Result:
     gradients: list[Any] | None = None
     """None if they are in place already."""
     buffers: Any = None
+    rows: list[Gradient | None] | None = None
+    """For each `Embedding`."""
 
 
 def backward(
@@ -84,16 +88,26 @@ def backward(
             if share.weight != share.divisor:
                 for gradient in (p.grad for p in parameters if p.grad is not None):
                     gradient.mul_(share.divisor / share.weight)
+            batch._weight = share.weight
             return _Result(share.loss / (share.weight or 1))
         assert session is not None and isinstance(team, Peers)
         reducer = reducer_for(team, session, modules, parameters)
         share = _accumulate(loss, batch, micro_batch_size, scaler, reducer)
         known = [*modules, *(session.saver.objects.modules() if session.saver.objects else ())]
-        return _combine(team, reducer, share, batch, replicas.Replica(team, known, parameters))
+        replica = replicas.Replica(team, known, parameters)
+        return _combine(team, reducer, share, batch, replica, tables())
+
+    def tables() -> list[Embedding]:
+        layers = replicas.layers_of(modules)
+        return [
+            each for each in layers if isinstance(each, Embedding) and each.anchor.requires_grad
+        ]
 
     result = team.run(operation)
     for parameter, gradient in zip(parameters, result.gradients or (), strict=False):
         _assign(parameter, gradient)
+    for layer, rows in zip(tables(), result.rows, strict=True) if result.rows else ():
+        layer._set_gradient(rows)
     if result.buffers is not None and session is not None:
         known = [*modules, *(session.saver.objects.modules() if session.saver.objects else ())]
         replicas.set_buffers(known, result.buffers)
@@ -112,7 +126,7 @@ def _accumulate(
             for piece in micro_batches:
                 batch._part, count = piece, piece.stop - piece.start
                 data = batch.data
-                seed_for(batch.index, batch._uses, piece.start)
+                seed_for(batch.index, batch._uses, piece.start + batch._share)
                 mean, weight = mean_and_weight(loss(data), count, "loss")
                 if not weight:
                     continue
@@ -134,18 +148,31 @@ def _accumulate(
 
 
 def _combine(
-    team: Peers, reducer: Reducer, share: _Share, batch: Batch, replica: replicas.Replica
+    team: Peers,
+    reducer: Reducer,
+    share: _Share,
+    batch: Batch,
+    replica: replicas.Replica,
+    tables: list[Embedding],
 ) -> _Result:
     note = reducer.contribute(share.divisor / len(batch))
-    own = share, note, replica.checksum(), replica.buffers()
-    shares, notes, checksums, buffers = zip(
+    own = (
+        share,
+        note,
+        replica.checksum(),
+        replica.buffers(),
+        [each._take_gradient() for each in tables],
+    )
+    shares, notes, checksums, buffers, rows = zip(
         *team.gather(f"backward of batch {batch.index}", own), strict=True
     )
     replica.require_same(checksums)
     _require_a_graph(shares)
     total = sum(each.weight for each in shares) or 1
-    gradients = reducer.reduce([each.divisor / total for each in shares], len(batch) / total, notes)
-    return _Result(sum(each.loss for each in shares) / total, gradients, buffers[0])
+    factors = [each.divisor / total for each in shares]
+    gradients = reducer.reduce(factors, len(batch) / total, notes)
+    merged = [weighted(zip(own, factors, strict=True)) for own in zip(*rows, strict=True)]
+    return _Result(sum(each.loss for each in shares) / total, gradients, buffers[0], merged)
 
 
 def _require_a_graph(shares: Sequence[_Share]) -> None:

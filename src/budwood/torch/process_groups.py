@@ -6,6 +6,7 @@ listens anywhere.
 
 from __future__ import annotations
 
+import os
 import pickle
 import threading
 from collections.abc import Iterator
@@ -120,7 +121,8 @@ class Gloo(Reducer):
         while (count := len(self._sent)) < len(self.buckets):
             if not self._finished.issuperset(self.buckets[count].places):
                 break
-            self._send_next()
+            with _may_break():
+                self._send_next()
 
     def end_overlap(self) -> None:
         while self._hooks:
@@ -164,6 +166,8 @@ class Nccl(Gloo):
     def _connect(self, store: _MeshStore) -> Any:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _TIMEOUT
+        # By default, its watchdog would end this process too when a peer dies.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         group = dist.ProcessGroupNCCL(store, self.team.rank, self.team.size, options)
         group.allreduce([torch.zeros(1, device=self._device)]).wait()  # It connects at first use.
         return group

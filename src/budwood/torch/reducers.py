@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
+from budwood.parallel.strategy import AllReduce
 from budwood.parallel.team import Peers
+from budwood.torch import packing
 from budwood.torch.replicas import layers_of
 from budwood.trial.session import Session
 
@@ -75,7 +75,7 @@ class Reducer:
             if gradient is None or gradient.is_sparse or index in self._sparse:
                 absent.append(index)
                 if gradient is not None:
-                    loose[index] = _pack(gradient)
+                    loose[index] = packing.pack(gradient)
         return absent, loose, self._send(scale)
 
     def reduce(self, shares: list[float], scale: float, notes: Sequence[Note]) -> list[Any]:
@@ -84,28 +84,10 @@ class Reducer:
         gradients = [None if i in unused else dense[i] for i in range(len(self.parameters))]
         for share, (_, loose, _) in zip(shares, notes, strict=True):
             for index, packed in loose.items():
-                own, so_far = _unpack(packed, self.parameters[index]) * share, gradients[index]
-                if so_far is not None:
-                    own = own + so_far.cpu() if so_far.is_sparse else so_far.cpu() + own
-                gradients[index] = own.coalesce() if own.is_sparse else own
+                gradients[index] = packing.add(
+                    gradients[index], packed, share, self.parameters[index]
+                )
         return gradients
-
-
-def _pack(gradient: Any) -> tuple[Any, Any]:
-    """As arrays, which pickle far more quickly than tensors do."""
-    gradient = gradient.coalesce() if gradient.is_sparse else gradient
-    indices = gradient.indices().cpu().numpy() if gradient.is_sparse else None
-    values = (gradient.values() if gradient.is_sparse else gradient).cpu()
-    return indices, (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-
-
-def _unpack(packed: tuple[Any, Any], like: Any) -> Any:
-    indices, values = packed[0], torch.tensor(packed[1], dtype=like.dtype)
-    if indices is None:
-        return values
-    return torch.sparse_coo_tensor(
-        torch.tensor(indices), values, like.shape, check_invariants=False
-    )
 
 
 def reducer_for(
@@ -133,6 +115,7 @@ def _kind(team: Peers, session: Session, parameters: list[Any]) -> type[Reducer]
     from budwood.torch.process_groups import Gloo, Nccl
     from budwood.torch.shared_memory import SharedMemory
 
+    assert isinstance(session.job.strategy, AllReduce)
     transport = session.job.strategy.transport
     on_gpus = bool(parameters) and all(parameter.is_cuda for parameter in parameters)
     if transport == "auto":

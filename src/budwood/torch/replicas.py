@@ -62,6 +62,17 @@ def set_buffers(modules: list[Any], values: dict[int, bytes]) -> None:
         own.data.copy_(torch.frombuffer(bytearray(data), dtype=own.dtype).view(own.shape))
 
 
+def may_have_changed(buffer: Any) -> bool:
+    """Since the last call."""
+    seen, _versions[buffer] = _versions.get(buffer), buffer._version
+    return bool(buffer.numel() <= _ALWAYS_SENT or seen != buffer._version)
+
+
+def checksum(parameter: Any) -> str:
+    flat = parameter.detach().reshape(-1)
+    return repr(flat[:: len(flat) // _SAMPLE + 1].double().sum().item())
+
+
 class Replica:
     def __init__(self, team: Team, modules: list[Any], parameters: list[Any]) -> None:
         self._team, self._modules, self._parameters = team, modules, parameters
@@ -74,8 +85,7 @@ class Replica:
         return named[hash((self._team.operations,)) % len(named)] if named else ("", torch.zeros(1))
 
     def checksum(self) -> str:
-        flat = self._watched()[1].detach().reshape(-1)
-        return repr(flat[:: len(flat) // _SAMPLE + 1].double().sum().item())
+        return checksum(self._watched()[1])
 
     def require_same(self, checksums: Sequence[str]) -> None:
         if len(set(checksums)) > 1:
@@ -90,8 +100,7 @@ class Replica:
         """From rank 0: those that its slice may have changed, for all to take."""
         changed = {}
         for index, buffer in enumerate(_buffers(self._modules)):
-            seen, _versions[buffer] = _versions.get(buffer), buffer._version
-            is_due = buffer.numel() <= _ALWAYS_SENT or seen != buffer._version
+            is_due = may_have_changed(buffer)
             if is_due and self._team.rank == 0 and not buffer.is_sparse and buffer.numel():
                 flat = buffer.detach().cpu().contiguous().view(-1)
                 changed[index] = flat.view(torch.uint8).numpy().tobytes()

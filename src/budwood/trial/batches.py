@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from dis import opmap
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -37,7 +38,9 @@ class Batch:
         self._loader, self._team = loader, team
         self._part: slice | None = None
         self._loaded: dict[tuple[int, int], Any] = {}
-        self._uses = 0
+        self._uses = self._share = 0
+        """`_share` tells the gradients of one update apart, under a parameter server."""
+        self._weight: float = len(ids)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -73,14 +76,15 @@ def _is_a_plain_loop(caller: FrameType) -> bool:
     return is_a_bar or is_the_trial
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Batches:
     """Each loop over it is one call: a pass, or the next `count` batches."""
 
-    def __init__(
-        self, source: Source, batch_size: int, count: int | None, shuffle: bool, prefetch: int
-    ) -> None:
-        self._source, self._size, self._count = source, batch_size, count
-        self._shuffle, self._prefetch = shuffle, prefetch
+    _source: Source
+    _size: int
+    _count: int | None
+    _shuffle: bool
+    _prefetch: int
 
     def __len__(self) -> int:
         return math.ceil(self._source.length / self._size) if self._count is None else self._count
@@ -90,8 +94,12 @@ class Batches:
 
     def _run(self, plain: bool) -> Iterator[Batch]:
         session, course, team = calls.stage("bw.batches")
+        if session is not None and session.dealer is not None:
+            yield from session.dealer.batches(self, plain)
+            return
         ledger, length, step = course.ledger, self._source.length, course.steps
-        key = ledger.key(self._source.identity, length, self._source.mark())
+        key = ledger.open(*ledger.name(self._source.identity, length, self._source.mark()))
+        order = ledger.order(self._source.edges, self._shuffle)
         if (entered := course.enter()) is None:
             return
         done = entered
@@ -100,10 +108,13 @@ class Batches:
         elif self._count is None and done == 0:
             ledger.begin_pass(key)
 
+        def ids_at(cursor: Cursor) -> np.ndarray:
+            return order.ids(cursor.epoch, range(cursor.offset, cursor.offset + self._size))
+
         def upcoming() -> Iterator[tuple[int, np.ndarray]]:
             cursor = ledger.cursors.get(key, Cursor())
             for index in range(ledger.batches, ledger.batches + len(self) - done):
-                yield index, ledger.ids(cursor, self._size, length, self._shuffle)
+                yield index, ids_at(cursor)
                 cursor = cursor.after(self._size, length)
 
         loader, batch = Loader(self._source, team, self._prefetch, ledger.seed), None
@@ -117,11 +128,13 @@ class Batches:
                     session.between_batches(done)
                 loader.look_ahead(upcoming, len(self) - done)
                 index, cursor = ledger.hand_out(key, self._size, length)
-                ids = ledger.ids(cursor, self._size, length, self._shuffle)
+                ids = ids_at(cursor)
                 batch, done = Batch(index, cursor.epoch, ids, loader, team), done + 1
                 yield batch
                 if session is not None:
                     session.samples += len(ids)
+                    for monitor in session.monitors:
+                        session.evaluated(ledger.batches, monitor.after_batch(ledger.batches, team))
         finally:
             loader.close()
             if step == course.steps:
@@ -143,7 +156,7 @@ def batches(
     batch of a pass may be smaller.
 
     Args:
-        data: An array or tensor, a tuple or dict of them, or a map-style data set.
+        data: An array or tensor, a tuple or dict of them, a map-style data set, or `bw.records`.
         collate: For a data set, makes a batch of a list of samples.
         prefetch: For a data set, how many processes load ahead. That needs torch.
 

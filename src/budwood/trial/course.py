@@ -31,6 +31,8 @@ class Midway:
     """The result of each finished call, and the streams after it."""
     batch: int
     metrics: dict[str, Scalar]
+    progress: Any = None
+    """Under a parameter server, what is left of the call that is under way."""
 
     def dumps(self) -> str:
         import cloudpickle

@@ -11,7 +11,7 @@ from budwood.core.commands import Command
 from budwood.core.events import Event
 from budwood.core.model import Goal
 from budwood.layout import Layout
-from budwood.parallel.strategy import AllReduce
+from budwood.parallel.strategy import AllReduce, Strategy
 
 Wrap = Callable[[dict[str, Any]], AbstractContextManager[Any]]
 
@@ -27,7 +27,7 @@ class Job:
     layout: Layout
     max_steps: int | None
     checkpoint_every: float
-    strategy: AllReduce = field(default_factory=AllReduce)
+    strategy: Strategy = field(default_factory=AllReduce)
     defers_saves: bool = True
     needs_state: bool = False
     """The run passes state from trial to trial."""

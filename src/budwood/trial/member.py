@@ -118,7 +118,7 @@ class MemberSession(Session):
         import cloudpickle
 
         values, notes = self.saver.capture()
-        notes |= self._notes(None if batch is None else self.course.midway(batch, self.metrics))
+        notes |= self._notes(None if batch is None else self._midway(batch))
         seconds = time.monotonic() - self._origin_of_time
         facts = self.steps_done, seconds, self._bar, self._offer_from
         snapshot: bytes = cloudpickle.dumps((facts, cloudpickle.dumps((values, notes))))

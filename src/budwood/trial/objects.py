@@ -68,6 +68,7 @@ _GENERATOR = _Kind(
     lambda stream: stream.bit_generator.state,
     lambda stream, saved: setattr(stream.bit_generator, "state", saved),
 )
+_LEFT_OUT = _Kind(lambda value: None, lambda value, saved: None)
 _NEVER = (
     type,
     types.FunctionType,
@@ -192,6 +193,7 @@ def unwrap(values: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
 
 class Objects:
     def __init__(self, given: dict[str, Any]) -> None:
+        self.given = given
         objects, self.private = unwrap(given)
         self.shared = {name: value for name, value in objects.items() if name not in self.private}
         self._paths = {name: value for name, value in objects.items() if isinstance(value, Path)}
@@ -210,6 +212,12 @@ class Objects:
     def everything(self) -> Iterator[tuple[str, Tracked]]:
         for name, tracked in self._tracked.items():
             yield from tracked.walk(name)
+
+    def leave_out(self, values: list[Any]) -> None:
+        """From now on, these are neither captured nor restored."""
+        ids = set(map(id, values))
+        for _, tracked in self.everything():
+            tracked.kind = _LEFT_OUT if id(tracked.value) in ids else tracked.kind
 
     @property
     def paths(self) -> set[str]:

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from budwood.errors import Unworkable
 from budwood.parallel.sources import Source
+from budwood.parallel.team import Team
 from budwood.trial import calls
+from budwood.trial.course import Course
+from budwood.trial.session import Session
 
 T = TypeVar("T")
 
@@ -18,7 +22,7 @@ def shard(data: Any) -> Any:
     >>> shard([1, 2, 3])
     [1, 2, 3]
     """
-    session, _, team = calls.stage("bw.shard")
+    session, _, team = _stage("bw.shard")
     if session and session.launch.place and not session.launch.place.fixed:
         raise ValueError(
             "bw.shard is for a fixed number of workers, but this run has a range: "
@@ -45,8 +49,15 @@ def broadcast(value: T) -> T:
     return result
 
 
-def _from_rank_0(call: str, value: Any) -> Any:
+def _stage(call: str) -> tuple[Session | None, Course, Team]:
     session, course, team = calls.stage(call)
+    if session is not None and session.dealer is not None:
+        raise Unworkable(f"{call} cannot work", "its workers come and go freely")
+    return session, course, team
+
+
+def _from_rank_0(call: str, value: Any) -> Any:
+    session, course, team = _stage(call)
 
     def operation() -> Any:
         return team.gather(call, None if team.rank else value)[0]

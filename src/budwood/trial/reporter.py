@@ -7,7 +7,16 @@ import time
 from typing import Any, NoReturn
 
 from budwood.core.commands import Answer, Beat, Launch, Verdict
-from budwood.core.events import UNORDERED, Asked, Inherited, Pulse, Saved, Stepped
+from budwood.core.events import (
+    UNORDERED,
+    Asked,
+    Evaluated,
+    Inherited,
+    Pulse,
+    Saved,
+    Stepped,
+    Warned,
+)
 from budwood.core.model import CheckpointRecord, Position, Report, Scalar
 from budwood.parallel.team import Team
 from budwood.space.values import TrialNames
@@ -71,7 +80,25 @@ class Reporter:
         return self.launch.trial, self.launch.attempt, self.launch.member, self._sequence
 
     def _inherited(self, taken: tuple[str, ...], warning: str | None) -> None:
-        self._link.send(Inherited(*self.stamp(), taken, warning))
+        if taken:
+            self._link.send(Inherited(*self.stamp(), taken))
+        if warning:
+            self.warn(warning)
+
+    def warn(self, text: str) -> None:
+        self._link.send(Warned(*self.stamp(), text))
+
+    @property
+    def version(self) -> int:
+        """The updates that the model has had."""
+        return self.course.ledger.batches
+
+    def evaluated(self, version: int, metrics: dict[str, Scalar] | None) -> None:
+        if metrics is not None and self.leads:
+            report = Report(
+                version, metrics, 0, time.monotonic() - self._origin_of_time, time.time()
+            )
+            self._link.send(Evaluated(*self.stamp(), report))
 
     def require_running(self) -> None:
         if self.told_to_end or self.gave_up is not None or self.saver.fault:
@@ -103,7 +130,7 @@ class Reporter:
         else:
             self._saved_step, self._wants_save = self.step, False
         may_defer = may_defer and self.job.defers_saves
-        record = self.saver.save(position, seconds, self._notes(midway), may_defer)
+        record = self.saver.save(position, self.version, seconds, self._notes(midway), may_defer)
         self._last_save = self.watch.lap(SAVING)
         self._last_whole_save = self._last_whole_save if midway else self._last_save
         return record
@@ -179,9 +206,11 @@ class Reporter:
         self.watch.lap(WAITING)
         return beat
 
+    def _midway(self, batch: int) -> Midway:
+        return self.course.midway(batch, self.metrics)
+
     def _save_midway(self, batch: int, may_defer: bool) -> None:
-        midway = self.course.midway(batch, self.metrics)
-        record = self._save(may_defer, midway)
+        record = self._save(may_defer, self._midway(batch))
         if record.committed:
             self._link.send(Saved(*self.stamp(), record))
         self.saver.write_deferred(self._tell_saved)

@@ -12,7 +12,7 @@ from typing import Any
 
 from budwood.core.events import Ended, Outcome
 from budwood.core.model import Scalar
-from budwood.errors import whole
+from budwood.errors import Relayed, whole
 from budwood.space.values import Named
 from budwood.trial import calls, streams
 from budwood.trial.job import TrialEnded
@@ -103,7 +103,11 @@ def describe(error: BaseException) -> tuple[str, str]:
 
 
 def _blame(session: Session, error: BaseException) -> tuple[Outcome, str, str | None]:
+    if isinstance(error, Relayed):
+        return "error", str(error), error.details
     reason, text = describe(error)
+    if session.excuses(error, reason, text):
+        return "lost", reason, text
     if isinstance(error, UnboundLocalError) and session.resumed_at_the_end:
         return "bad checkpoint", "the code after its loop needs the last step run again", None
     if session.course.is_reentering and session.launch.own_checkpoint:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from budwood.checkpoints.writer import CheckpointWriter
+from budwood.checkpoints.writer import BULKY, CheckpointWriter
 from budwood.core.commands import Launch
 from budwood.core.events import Outcome
 from budwood.core.model import CheckpointRecord, Position
@@ -107,7 +107,12 @@ class Saver:
         return values, notes | {"config": scalars(self._config), "streams": streams.capture()}
 
     def save(
-        self, position: Position, seconds: float, more: dict[str, Any], may_defer: bool
+        self,
+        position: Position,
+        version: int,
+        seconds: float,
+        more: dict[str, Any],
+        may_defer: bool,
     ) -> CheckpointRecord:
         """With `may_defer`, a large checkpoint is only copied to memory, and comes back pending."""
         self.wait()
@@ -116,11 +121,12 @@ class Saver:
         values, notes = self.capture()
         with self._writing() as writer:
             writer.add(values, store_paths=False)
-            facts = position, self._host, seconds, self._launch.seed, notes | more
+            writer.add({k: more.pop(k) for k in list(more) if k[0] == BULKY}, store_paths=False)
+            record = CheckpointRecord(writer.id, position, self._host, seconds, False, (), version)
+            facts = record, self._launch.seed, notes | more
             if may_defer and writer.encoder.size >= _WORTH_DEFERRING:
                 writer.encoder.detach(self._buffers)
                 self._deferred = partial(writer.commit, *facts)
-                record = CheckpointRecord(writer.id, position, self._host, seconds, False)
             else:
                 record = self.newest = writer.commit(*facts)
         self._writer, self._given = None, False

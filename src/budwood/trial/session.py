@@ -12,11 +12,14 @@ from typing import Any, NoReturn
 from budwood.checkpoints.checkpoint import DamagedCheckpoint
 from budwood.core.commands import Launch
 from budwood.core.model import REACHED_MAX_STEPS, CheckpointRecord, Report, Scalar
+from budwood.parallel.strategy import ParameterServer
 from budwood.trial.course import Midway
+from budwood.trial.dealer import Dealer
 from budwood.trial.job import Job, Link, TrialEnded
 from budwood.trial.objects import Objects
 from budwood.trial.reporter import Reporter
 from budwood.trial.saver import Offer
+from budwood.trial.scoring import Monitor
 from budwood.trial.settings import Settings
 from budwood.trial.stopwatch import RESTORING, TRAINING
 
@@ -29,11 +32,17 @@ _STATELESS = (
     "bw.steps, or use bw.last_checkpoint() and bw.report(checkpoint=...). To skip a configuration, "
     "call bw.stop"
 )
+_OTHER_STRATEGY = (
+    "the trial was saved in mid-step under another strategy: finish that step with the old one "
+    "(by max_steps), or give the checkpoint to a new run as start_from"
+)
 _REPORTS_ABOVE_THE_LOOP = 3
 """More reports than this, with the checkpoint untouched, mean that it will never be used."""
 
 
 class Session(Reporter):
+    dealer: Dealer | None = None
+
     def __init__(self, job: Job, launch: Launch, link: Link, host: str) -> None:
         super().__init__(job, launch, link, host)
         self.suggested = {suggested.name: suggested for suggested in launch.suggested}
@@ -43,6 +52,7 @@ class Session(Reporter):
         """Where the function is with its `bw.steps` loop: "not yet", "inside" or "left"."""
         self.unsent: CheckpointRecord | None = None
         self.reason: str | None = None
+        self.monitors: list[Monitor] = []
         self._dropped = self._unresumable = 0
         self._step_is_open = False
         self._asked_for_checkpoint = False
@@ -116,13 +126,7 @@ class Session(Reporter):
 
     def steps(self, count: int, objects: Objects) -> tuple[Iterator[int], int]:
         """The loop, and how many of its steps are left."""
-        self.require_running()
-        if self.loop != "not yet":
-            raise RuntimeError(
-                "bw.steps was called twice in one trial. Use one loop for all phases of the "
-                "training and branch on its step, or range() for the inner one"
-            )
-        self.loop, self._holds_until = "inside", 0
+        self._enter_loop()
         self.resumable = self.resumable or bool(objects)
         if self._start and not (self.resumable or self.launch.own_checkpoint):
             raise ValueError(_NOT_RESUMABLE)
@@ -131,19 +135,33 @@ class Session(Reporter):
         settings = Settings(objects.shared)
         restore = self._way_to_restore(objects, settings)
         notes = restore()
-        if "midway" in notes:
-            midway = Midway.loads(notes["midway"])
-
-            def arrive() -> None:
-                restore()
-                self.metrics = midway.metrics if self.leads or self.team.elastic else {}
-
-            self.course.aim_at(midway, arrive)
         start: int = notes.get("loop_start", self.step)
         self.saver.track(objects, settings, start)
         self._loop_end = start + count
         left = min(self._loop_end, self.job.max_steps or self._loop_end) - self.step
+        if "midway" in notes and left > 0:
+            midway = Midway.loads(notes["midway"])
+            if (midway.progress is not None) == isinstance(self.job.strategy, ParameterServer):
+                self._start_midway(midway, restore)
+            elif self.launch.own_checkpoint:  # From another's, it just begins that step anew.
+                raise ValueError(_OTHER_STRATEGY)
         return self._iterate(start, start + count), max(left, 0)
+
+    def _enter_loop(self) -> None:
+        self.require_running()
+        if self.loop != "not yet":
+            raise RuntimeError(
+                "bw.steps was called twice in one trial. Use one loop for all phases of the "
+                "training and branch on its step, or range() for the inner one"
+            )
+        self.loop, self._holds_until = "inside", 0
+
+    def _start_midway(self, midway: Midway, restore: Callable[[], object]) -> None:
+        def arrive() -> None:
+            restore()
+            self.metrics = midway.metrics if self.leads or self.team.elastic else {}
+
+        self.course.aim_at(midway, arrive)
 
     def _way_to_restore(self, objects: Objects, settings: Settings) -> Callable[[], dict[str, Any]]:
         """A function that restores the objects, and gives the notes that came with them."""
@@ -171,6 +189,10 @@ class Session(Reporter):
 
     def begin_training(self) -> None:
         """`backward` has been called."""
+
+    def excuses(self, error: BaseException, reason: str, text: str) -> bool:
+        """Whether the trial outlives this error of the function, with another process."""
+        return False
 
     @contextmanager
     def _restoring(self) -> Iterator[None]:

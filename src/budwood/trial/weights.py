@@ -47,6 +47,10 @@ def take(roots: dict[str, Any], donor: Mapping[str, Any]) -> list[str]:
             state = merged(own, given, name, False, depth + 1)
             if len(taken) > before:
                 ours.load_state_dict(state)
+            for prefix, layer in ours.named_modules() if is_a(ours, "torch.nn", "Module") else ():
+                # An unbounded embedding fits whatever its number of rows.
+                if hasattr(layer, "_take_rows") and layer._take_rows(given, prefix):
+                    taken.append(f"{name}.{prefix}".rstrip("."))
         else:
             offered = dict(parts(theirs))
             for key, item in parts(ours):

@@ -8,7 +8,19 @@ from typing import Any
 import msgspec
 
 from budwood.core.commands import Answer, Beat, Launch, Membership, Verdict
-from budwood.core.events import Asked, Ended, Inherited, Pulse, Regroup, Reported, Saved, Stepped
+from budwood.core.events import (
+    Asked,
+    Ended,
+    Evaluated,
+    Inherited,
+    Pulse,
+    Regroup,
+    Reported,
+    Roster,
+    Saved,
+    Stepped,
+    Warned,
+)
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -38,7 +50,19 @@ class Leaving(Message):
 
 FROM_TEMPLATE = msgspec.msgpack.Decoder(Loaded | Exited)
 FROM_WORKER = msgspec.msgpack.Decoder(
-    Ready | Leaving | Asked | Stepped | Saved | Inherited | Reported | Pulse | Regroup | Ended
+    Ready
+    | Leaving
+    | Asked
+    | Stepped
+    | Saved
+    | Inherited
+    | Reported
+    | Pulse
+    | Regroup
+    | Ended
+    | Evaluated
+    | Roster
+    | Warned
 )
 TO_WORKER = msgspec.msgpack.Decoder(Launch | Verdict | Answer | Beat | Membership)
 _encode = msgspec.msgpack.Encoder().encode

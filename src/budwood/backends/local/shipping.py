@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import cloudpickle
 
+from budwood.parallel.strategy import ParameterServer
 from budwood.trial.job import Job
 
 _HEAVY = ("numpy", "scipy", "pandas", "sklearn", "torch")
@@ -82,6 +83,8 @@ def rehearse(job: Job) -> list[str]:
             f"{where} is a {type(culprit).__name__}, which cannot be sent to a worker process "
             f'({error}). Create it inside the function, or use backend="inline"'
         ) from None
+    if isinstance(job.strategy, ParameterServer):
+        return [*(n for n in _HEAVY if n in pickler.libraries), "torch._dynamo", "budwood.servers"]
     modules = [name for name in _HEAVY if name in pickler.libraries]
     # The first optimizer would import this in every worker, which takes seconds.
     return [*modules, "torch._dynamo"] if "torch" in modules else modules

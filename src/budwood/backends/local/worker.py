@@ -22,6 +22,7 @@ from budwood.backends.local.torchrun import Torchrun
 from budwood.backends.threads import ThreadPools
 from budwood.core.commands import Command, Launch
 from budwood.core.events import Ended, Event
+from budwood.parallel.strategy import ParameterServer
 from budwood.trial.imports import with_module
 from budwood.trial.job import Job, TrialEnded
 from budwood.trial.runner import run_attempt
@@ -111,6 +112,10 @@ class Worker:
     def _open(self, launch: Launch) -> Session:
         if launch.place is None:
             return Session(self._job, launch, self, self._host)
+        if isinstance(self._job.strategy, ParameterServer):
+            from budwood.servers import open_session
+
+            return open_session(self._job, launch, self, self._host, self._setup.sockets)
         from budwood.trial.member import MemberSession
 
         return MemberSession(self._job, launch, self, self._host, self._setup.sockets)

@@ -1,0 +1,66 @@
+"""The workers that the sequencer has, and their ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from budwood.servers.agenda import Work
+from budwood.servers.messages import BEFORE, Failed, Request
+from budwood.servers.wire import Caller
+
+
+@dataclass(eq=False)
+class Hand:
+    member: int
+    caller: Caller
+    since: float
+    """When it was last answered, or last asked."""
+    step: int = BEFORE
+    request: Request | None = None
+    """The one whose reply it waits for."""
+    work: Work | None = None
+    """What it has been given a job of, even if that lease has been revoked since."""
+    is_reserved: bool = False
+    failure: Failed | None = None
+
+
+class Crew:
+    """Rank 0 has been there longest. One that has stalled goes behind the others."""
+
+    def __init__(self, evaluators: int) -> None:
+        self._evaluators = evaluators
+        self.hands: list[Hand] = []
+        self.by_caller: dict[Caller, Hand] = {}
+
+    def __iter__(self) -> Iterator[Hand]:
+        return iter(list(self.hands))
+
+    @property
+    def leader(self) -> Hand | None:
+        return self.hands[0] if self.hands and not self.hands[0].is_reserved else None
+
+    @property
+    def reserved(self) -> int:
+        return sum(hand.is_reserved for hand in self.hands)
+
+    @property
+    def waits(self) -> bool:
+        return any(hand.request for hand in self.hands)
+
+    def add(self, hand: Hand) -> None:
+        hand.is_reserved = self.leader is not None and self.reserved < self._evaluators
+        self.by_caller[hand.caller] = hand
+        self._append(hand)
+
+    def _append(self, hand: Hand) -> None:
+        self.hands = sorted([*self.hands, hand], key=lambda each: each.is_reserved)
+
+    def remove(self, hand: Hand) -> None:
+        self.hands.remove(hand)
+        del self.by_caller[hand.caller]
+
+    def demote(self, member: int) -> None:
+        hand = next(hand for hand in self.hands if hand.member == member)
+        self.hands.remove(hand)
+        self._append(hand)

@@ -1,0 +1,49 @@
+"""A server other than the sequencer: it answers calls to its shard, until the sequencer goes."""
+
+from __future__ import annotations
+
+import pickle
+from contextlib import closing
+from dataclasses import replace
+from typing import NoReturn
+
+import torch
+
+from budwood.servers.parts import Parts
+from budwood.servers.process import ProcessSession
+from budwood.servers.shard import Shard
+from budwood.servers.wire import Switchboard
+from budwood.trial.job import TrialEnded
+from budwood.trial.objects import Objects
+
+
+class ShardSession(ProcessSession):
+    def _set_up(self) -> None:
+        self.job = replace(self.job, fn=self._serve, args={}, wrap=None)
+        self.resumable = True  # So SIGTERM leaves it there for the sequencer's last save.
+
+    @property
+    def leads(self) -> bool:
+        return False
+
+    def _serve(self, config: object) -> NoReturn:
+        index, sequencer = self.launch.member, None
+        with closing(Switchboard(self.addresses[index])) as board:
+            while True:
+                for caller, call in board.wait(60):
+                    if call is None and caller is sequencer:
+                        raise TrialEnded
+                    if isinstance(call, bytes):
+                        sequencer, shard = caller, self._build(call, index)
+                    elif call is not None:
+                        result = call.on(shard)
+                        caller.send(self.leave_soon if call.method == "commit" else result)
+
+    def _build(self, objects: bytes, index: int) -> Shard:
+        parts = Parts(Objects(pickle.loads(objects)), self.strategy.servers)
+        for name, parameter in parts.parameters.items():
+            if parts.shard_of[name] != index:
+                parameter.data = torch.empty(0, dtype=parameter.dtype)
+                for optimizer in parts.optimizers:
+                    optimizer.state.pop(parameter, None)
+        return Shard(parts, index)

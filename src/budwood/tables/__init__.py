@@ -1,0 +1,1 @@
+"""Embedding tables for any 64-bit id, in numpy: finding rows, making them and updating them."""
