@@ -1,14 +1,10 @@
 """Train on Fashion-MNIST with an elastic set of workers, while one is killed every few seconds."""
 
 import argparse
-import os
-import random
-import signal
-import threading
-from contextlib import suppress
 
 import fashion_data
 import torch
+from killer import Killer
 from torch import nn
 
 import budwood as bw
@@ -37,31 +33,6 @@ def train(config, train_data, valid_data):
             optimizer.step()
             schedule.step()
         bw.report(**evaluate(model, score, valid_data))
-
-
-class Killer(bw.Callback):
-    """Sends SIGKILL to one of the job's workers, now and then."""
-
-    def __init__(self, seconds):
-        self.seconds, self.pids, self.kills = seconds, set(), 0
-        self.done, self.thread = threading.Event(), threading.Thread(target=self.kill, daemon=True)
-
-    def on_worker_start(self, worker):
-        self.pids.add(worker.pid)
-        if self.thread.ident is None:
-            self.thread.start()
-
-    def on_worker_stop(self, worker):
-        self.pids.discard(worker.pid)
-
-    def on_trial_finish(self, trial):
-        self.done.set()
-
-    def kill(self):
-        while not self.done.wait(self.seconds):
-            with suppress(IndexError, ProcessLookupError):
-                os.kill(random.choice(list(self.pids)), signal.SIGKILL)
-                self.kills += 1
 
 
 parser = argparse.ArgumentParser(description=__doc__)

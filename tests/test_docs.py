@@ -17,7 +17,8 @@ def snippets(page):
 @pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
 def test_the_snippets_run(scripts, page):
     Path("page.py").write_text("\n".join(snippets(page)))
-    assert "Run folder: " in scripts.finish(scripts.start("page.py"))
+    starts_a_run = bool(re.search(r"bw\.(tune|train)\(", "".join(snippets(page))))
+    assert ("Run folder: " in scripts.finish(scripts.start("page.py"))) == starts_a_run
 
 
 def test_links_lead_somewhere():

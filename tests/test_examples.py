@@ -59,3 +59,18 @@ def test_one_shot_search_scores_parts_of_shared_weights(scripts):
     assert len(scorers) == 27 and {trial.parent for trial in scorers} == {1}
     assert "model.head.weight" in run.best.weights_taken and run.best.score < 0.5
     assert first.checkpoint.step == second.checkpoint.step == 10
+
+
+def test_the_ratings_example_learns_under_kills(scripts):
+    rng = np.random.default_rng(0)
+    users, items, tastes = (
+        rng.integers(0, 200, 8000),
+        rng.integers(0, 100, 8000),
+        rng.normal(size=200),
+    )
+    ratings = (7.5 + tastes[users] + tastes[::-1][items] + rng.normal(size=8000)).round()
+    rows = (f"{u << 40};{i};{r:.0f}" for u, i, r in zip(users, items, ratings, strict=True))
+    Path("ratings.csv").write_text("\r\n".join(["\ufeffuser;movie;rating", *rows]))
+    arguments = "ratings.csv", "--epochs", 25, "--kill-every", 0.6
+    output = scripts.finish(scripts.start(EXAMPLES / "ratings.py", *arguments))
+    assert float(re.search(r"AUC (\S+)", output)[1]) > 0.85 and "killed by SIGKILL" in output

@@ -71,7 +71,7 @@ class Parquet:
         except ImportError:
             raise ImportError("reading Parquet needs pyarrow: pip install pyarrow") from None
         try:
-            return parquet.ParquetFile(self._path)
+            return parquet.ParquetFile(self._path, pre_buffer=False)  # That would start a thread.
         except ArrowInvalid as error:
             raise ValueError(f"{self._path} cannot be read as Parquet: {error}") from None
 
