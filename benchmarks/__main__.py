@@ -3,10 +3,13 @@ import os
 from importlib.metadata import version
 
 import benchmarks
-from benchmarks import chaos, freed_workers, offline, overhead, training
+from benchmarks import chaos, freed_workers, offline, overhead, servers, training
 from benchmarks.compare import compare
 
-cases = {c.__name__: (c, *about) for c, about in (overhead.CASES | training.CASES).items()}
+cases = {
+    c.__name__: (c, *about)
+    for c, about in (overhead.CASES | training.CASES | servers.CASES).items()
+}
 names = [*cases, "chaos", "inheritance", "freed"]
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=benchmarks.__doc__)
 parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)}; by default all")

@@ -10,6 +10,7 @@ from statistics import median
 TOOLS = {
     "Budwood, 2 workers": ("budwood", 2),
     "Budwood, 1 worker": ("budwood", 1),
+    "Budwood, async": ("budwood", 2, "async"),
     "Plain loop": ("plain",),
     "DDP on gloo": ("torchrun",),
     "DDP on gloo, tuned": ("torchrun", "tuned"),
@@ -39,7 +40,8 @@ def _pace(updates):
 def speed(launch, tool):
     _start(launch, tool, epochs=2)
     launch.finish()
-    return BATCH * _pace(_updates(launch))
+    times = sorted(when for _, when in _updates(launch))
+    return BATCH * _pace(list(enumerate(times)))
 
 
 def alone(launch, tool):

@@ -3,6 +3,8 @@
 import os
 import sys
 import time
+import timeit
+from statistics import median
 
 import torch
 from torch import nn
@@ -55,10 +57,24 @@ def taking_turns(own, other):
     return noted
 
 
+def lag(rank, data, samples):
+    """The seconds by which the second worker's forward and backward are drawn out, if at all."""
+    if rank != 1 or "BENCHMARK_SLOW" not in os.environ:
+        return 0
+    model, (x, y) = work.fashion_model(), (part[:samples] for part in data)
+
+    def once():
+        model.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+
+    usual = median(timeit.repeat(once, number=1, repeat=25))
+    return (float(os.environ["BENCHMARK_SLOW"]) - 1) * usual
+
+
 def by_hand(data, rank=0, size=1, load=None, save=None):
     """The plain loop, and with `size` above 1 the usual one for DDP."""
     (x, y), (model, optimizer), noted = data, parts(), begin(lambda: rank)
-    first = 0
+    first, delay = 0, lag(rank, data, BATCH // size)
     if load and (state := load()):
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
@@ -71,6 +87,7 @@ def by_hand(data, rank=0, size=1, load=None, save=None):
             order = torch.randperm(len(y), generator=torch.Generator().manual_seed(epoch))
         ids = order[index * BATCH : (index + 1) * BATCH].chunk(size)[rank]
         optimizer.zero_grad()
+        delay and time.sleep(delay)
         logits = trained(x.index_select(0, ids))
         nn.functional.cross_entropy(logits, y.index_select(0, ids)).backward()
         optimizer.step()
@@ -84,14 +101,16 @@ def plain():
     by_hand(work.fashion_data()[0])
 
 
-def budwood(workers):
+def budwood(workers, mode=None):
     import budwood as bw
     from budwood.torch import backward
 
     def train(config, data):
-        (model, optimizer), noted = parts(), begin(lambda: bw.context().world_rank)
+        (model, optimizer), noted = parts(), begin(lambda: not mode and bw.context().world_rank)
+        delay = lag(bw.context().world_rank, data, BATCH)
 
         def loss(data):
+            delay and time.sleep(delay)
             return nn.functional.cross_entropy(model(data[0]), data[1])
 
         for _ in bw.steps(UPDATES // CHECKPOINT_EVERY, model=model, optimizer=optimizer):
@@ -102,7 +121,10 @@ def budwood(workers):
 
     data = tuple(part[: CHECKPOINT_EVERY * BATCH] for part in work.fashion_data()[0])
     workers = 1 if workers == "1" else (1, int(workers))
-    bw.train(train, workers=workers, args={"data": data}, path=f"{work.FOLDER}/run", quiet=True)
+    how = (
+        {"workers": 2, "strategy": bw.ParameterServer(mode=mode)} if mode else {"workers": workers}
+    )
+    bw.train(train, args={"data": data}, path=f"{work.FOLDER}/run", quiet=True, **how)
 
 
 def torchrun(*tuned):

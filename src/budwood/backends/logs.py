@@ -23,7 +23,8 @@ def add_tail(ended: Ended, layout: Layout) -> None:
         suppress(OSError),
         open(layout.log(ended.trial, ended.member), "a", errors="replace") as log,
     ):
-        print(ended.error or ended.reason, file=log)
+        if ended.error or ended.outcome != "lost":  # Or each kill would quote all the earlier ones.
+            print(ended.error or ended.reason, file=log)
     if any(tail):
         quoted = "\n".join(["The end of its log:", *(f"  {line}" for line in tail)])
         ended.error = f"{ended.error}\n\n{quoted}" if ended.error else quoted

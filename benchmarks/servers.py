@@ -1,0 +1,46 @@
+"""Parameter servers, beside Ray actors and DDP."""
+
+import os
+
+from benchmarks import training
+
+TOOLS = {
+    "Budwood": "budwood",
+    "Ray actor, dict": "ray_dict",
+    "Ray actor, numpy hash": "ray_hash",
+}
+
+
+def _figure(launch, case):
+    launch.start("tools.servers", "servers", case)
+    launch.finish()
+    return launch.numbers("figure")[0]
+
+
+def embeddings(launch, tool):
+    return _figure(launch, TOOLS[tool])
+
+
+def rows(launch, tool):
+    return _figure(launch, "memory")
+
+
+def uneven(launch, tool):
+    os.environ["BENCHMARK_SLOW"] = "4"
+    try:
+        return training.speed(launch, tool)
+    finally:
+        del os.environ["BENCHMARK_SLOW"]
+
+
+CASES = {
+    embeddings: (
+        "Embedding ids a second, pulled and pushed",
+        ["Budwood", "Ray actor, dict", "Ray actor, numpy hash"],
+    ),
+    rows: ("A server's peak memory for 10 million rows, over their raw bytes", ["Budwood"]),
+    uneven: (
+        "Samples a second, with one of two workers 4x slower",
+        ["Budwood, async", "DDP on gloo", "DDP on gloo, tuned"],
+    ),
+}
