@@ -6,13 +6,15 @@ from benchmarks import training
 
 TOOLS = {
     "Budwood": "budwood",
-    "Ray actor, dict": "ray_dict",
-    "Ray actor, numpy hash": "ray_hash",
+    "Ray, dict": "ray_dict",
+    "Ray, dict, waits": "ray_dict waits",
+    "Ray, hash": "ray_hash",
+    "Ray, hash, waits": "ray_hash waits",
 }
 
 
 def _figure(launch, case):
-    launch.start("tools.servers", "servers", case)
+    launch.start("tools.servers", "servers", *case.split())
     launch.finish()
     return launch.numbers("figure")[0]
 
@@ -36,7 +38,7 @@ def uneven(launch, tool):
 CASES = {
     embeddings: (
         "Embedding ids a second, pulled and pushed",
-        ["Budwood", "Ray actor, dict", "Ray actor, numpy hash"],
+        list(TOOLS),
     ),
     rows: ("A server's peak memory for 10 million rows, over their raw bytes", ["Budwood"]),
     uneven: (

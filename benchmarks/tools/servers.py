@@ -94,20 +94,24 @@ class Dict:
 
 
 def _ray(kind, *arguments):
-    """It waits for the pulls alone, and computes nothing."""
+    """The same loop by hand. Unless it is to wait, a push goes on beside the next step."""
     from benchmarks import offline
 
     offline.require_offline()
     import ray
+    import torch
 
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
     table = ray.remote(kind).remote(*arguments)
     for ids, size in zip(workload(), (50_000, IDS), strict=True):
         began = time.perf_counter()
         for start in range(0, len(ids), size):
-            own = np.unique(ids[start : start + size])
-            rows = ray.get(table.lookup.remote(own))
-            done = table.update.remote(own, np.ones_like(rows), RATE)
+            own, places = np.unique(ids[start : start + size], return_inverse=True)
+            rows = torch.tensor(ray.get(table.lookup.remote(own)), requires_grad=True)
+            rows.index_select(0, torch.from_numpy(places)).sum().backward()
+            done = table.update.remote(own, rows.grad.numpy(), RATE)
+            if "waits" in sys.argv:
+                ray.get(done)
         ray.get(done)
     tell(len(ids) / (time.perf_counter() - began))
 

@@ -1,12 +1,15 @@
 import os
 import random
+import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from rich.progress import track
 
 import budwood as bw
+from budwood.trial.loops import is_a_plain_loop
 from tests.helpers import PauseEveryStep, column
 
 
@@ -108,3 +111,25 @@ def test_a_data_set_is_loaded_ahead_with_the_same_result(train, workers):
     assert [column(ahead, key) for key in ("total", "draw")] == [
         column(direct, key) for key in ("total", "draw")
     ]
+
+
+def test_only_a_loop_that_keeps_no_count_can_be_entered_midway():
+    class Probe:
+        def __iter__(self):
+            return iter([is_a_plain_loop(sys._getframe(1))])
+
+    def bar():
+        return track(Probe(), total=1, auto_refresh=False, disable=True)
+
+    def plain(make):
+        for found in make():
+            seen = found
+        return seen
+
+    def counted(make):
+        for _, found in enumerate(make()):
+            seen = found
+        return seen
+
+    assert plain(Probe) and plain(bar)
+    assert not (counted(Probe) or counted(bar) or plain(lambda: (each for each in Probe())))

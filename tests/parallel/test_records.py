@@ -55,6 +55,8 @@ def test_the_type_of_a_column_comes_from_all_of_it():
             "d": ["x", "", "y"],
         }
     )
+    assert read('size 5",0\n1,2\n', columns=['size 5"', "0"]) == {'size 5"': [1], "0": [2]}
+    assert read('a\nx\n""\n\ny\n') == {"a": ["x", "", "y"]}
     assert read(f"a\n1\n{2**64 - 1}\n") == {"a": [1, 2**64 - 1]}
     assert read("a;b;c\n007;1,250;x\n", columns={"a": str, "b": float}) == {
         "a": ["007"],
@@ -68,6 +70,10 @@ def test_the_type_of_a_column_comes_from_all_of_it():
         ("", "is empty"),
         ("a,b\n", "no records"),
         ("1,2\n3,4\n", "line 1: the file must begin with the names"),
+        ("ash,1.5\nelm,2\n", "must begin with the names of its columns, but has '1.5'"),
+        ("a\n7\n007\n", "line 3: 'a' is '007', which would lose its zeros"),
+        ("a\n7\n1.23457E+18\n", "that a spreadsheet has rounded"),
+        ("a\tb\n1.234\t1\n950\t1\n", "may be a fraction"),
         ("Ratings\na,b\n1,2\n", "line 2: it has 2 cells, but line 1 names 1"),
         ("a,b\n1,2\n\n3\n", "line 4: it has 1 cells"),
         ("a,a\n1,2\n", "two columns named 'a'"),
@@ -145,3 +151,10 @@ def test_plain_arrays_and_mistakes():
     pd.DataFrame({"id": pd.array([1, None], "Int64")}).to_parquet("gaps.parquet")
     with pytest.raises(ValueError, match=r"'id' of .* has missing values"):
         bw.records("gaps.parquet")
+    assert bw.records("gaps.parquet", columns={"id": str})[:] == {"id": ["1", None]}
+    pd.DataFrame({"kind": pd.Categorical(["a", None]), "x": [1, 1.5]}).to_parquet("odd.parquet")
+    assert bw.records("odd.parquet")[:]["kind"] == ["a", None]
+    np.save("odd.npy", np.array([(1.5,)], [("x", float)]))
+    for name in ("odd.parquet", "odd.npy"):
+        with pytest.raises(ValueError, match=r"'x'.*1\.5"):
+            bw.records(name, columns={"x": int})[:]

@@ -26,7 +26,7 @@ def test_each_record_is_in_one_update_of_each_pass():
         training = Training(
             Progress("", order, size, passes * batches, Cursor()), strategy_for(rng)
         )
-        updates, holding, now = [], {}, 0
+        updates, indexes, holding, now = [], [], {}, 0
         while not training.is_over:
             worker, draw, now = rng.randrange(4), rng.random(), now + rng.expovariate(1)
             assert now < 1e5, f"seed {seed} is stuck"
@@ -45,7 +45,9 @@ def test_each_record_is_in_one_update_of_each_pass():
                 if lease and not training.accepts(lease, len(updates)):
                     training.tasks.give_back(lease)
                 elif lease and (update := training.stage(lease, epoch)):
+                    indexes.append(lease.index)
                     updates.append([(e, i) for own, e in update for i in order.ids(e, *own.ranges)])
+        assert sorted(indexes) == list(range(passes * batches)), seed
         applied = Counter(record for update in updates for record in update)
         assert applied == Counter((e, i) for e in range(passes) for i in range(length)), seed
         sizes = Counter([size] * (length // size) + [length % size] * bool(length % size))

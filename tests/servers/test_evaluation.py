@@ -130,3 +130,16 @@ print(state["users.weight"][torch.searchsorted(state["users.ids"], {user})].toli
     assert eval(scripts.finish(scripts.start("-c", plain))) == model.users([user])[0].tolist()
     with pytest.raises(ValueError, match=r"no state dict named 'modle'.*name=\"model\""):
         export(job.checkpoint, "model.pt", name="modle")
+
+
+def test_a_break_loses_no_evaluation(train):
+    def fn(config):
+        model = Model()
+        monitor(model, model.score, DATA, versions=2)
+        for _ in bw.steps(2, model=model):
+            for _ in range(2):
+                for batch in bw.batches(DATA, batch_size=1):
+                    if batch.index % 2:
+                        break
+
+    assert [row["version"] for row in train(fn).evaluations] == [2, 4, 6, 8]

@@ -237,3 +237,14 @@ def test_workers_that_always_crash_end_the_job(train):
     for where, cause in (("above", "SIGABRT"), ("inside", "one worker after another was lost")):
         with pytest.raises(bw.RunFailed, match=cause):
             train(fn, {"where": where}, workers=2, strategy=PS(), restarts=0, **SMALL)
+
+
+def test_a_dismissed_worker_counts_against_no_batch(train):
+    def each(batch):
+        if batch.index >= 5 and bw.context().world_rank == 1 and first_time("resized"):
+            bw.resize("job", 1)
+            time.sleep(0.9)
+        time.sleep(0.01)
+
+    options = {"workers": (1, 2), "args": {"each": each}, "path": "job", **SMALL}
+    assert_each_once(train(counting, {"steps": 2}, strategy=PS(tries=1), **options), 2)

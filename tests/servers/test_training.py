@@ -89,7 +89,7 @@ def noisy(config):
             optimizer.zero_grad()
             x, y = batch.data
             nn.functional.cross_entropy(model(x + torch.rand(())), y).backward()
-            if batch.index % 11 != 4:
+            if batch.index % 3:
                 optimizer.step()
         tally["epochs"] += 1
         bw.report(**tally)
@@ -100,7 +100,7 @@ def test_buffers_settings_streams_and_skipped_steps_are_as_in_one_process(train)
         noisy, strategy=PS(servers=2), scheduler=PauseEveryStep(), minimize="epochs", **SMALL
     )
     assert (flat(weights(job)) - flat(weights(train(noisy)))).abs().max() < 1e-12
-    assert column(job, "epochs") == [1, 2, 3] and column(job, "version") == [10, 20, 30]
+    assert column(job, "epochs") == [1, 2, 3] and column(job, "version") == [7, 14, 22]
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
@@ -219,3 +219,42 @@ def test_such_trials_are_tuned_like_any_other(tune, options):
         )
         assert column(ours, "loss") == pytest.approx(column(theirs, "loss"), abs=1e-9)
         assert ("model.users" in ours.weights_taken) == ("warm_start" in options and ours.id > 1)
+
+
+@pytest.mark.parametrize("way", ["return", "break", "typo"])
+def test_one_worker_ends_the_loops_however_long_it_then_takes(train, way):
+    def fn(config):
+        model, done = network(), False
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in bw.steps(5, model=model, optimizer=optimizer):
+            for batch in bw.batches(X, batch_size=2):
+                backward(model, lambda x: model(x).mean(), batch)
+                optimizer.step()
+                if done := batch.index == 20:
+                    if way == "return":
+                        return {"final": 1}
+                    break
+            if done:
+                break
+            evaluate(model, lambda x: {}, X)
+        if done:
+            time.sleep(1.3 if way == "break" else config["typo"])
+        return {"final": 1} if done else None
+
+    options = {"workers": 2, "strategy": PS(mode="async", patience=1), **SMALL}
+    if way == "typo":
+        with pytest.raises(bw.RunFailed, match=r"failed: process \d: KeyError"):
+            train(fn, **options)
+    else:
+        [row] = train(fn, **options).history
+        assert row["final"] == 1 and row["version"] < 52
+
+
+def test_the_history_comes_from_a_worker_that_had_a_batch(train):
+    def fn(config):
+        model = network()
+        for _ in bw.steps(20, model=model):
+            time.sleep(0.01 * (bw.context().world_rank == 0))
+            bw.report(samples=sum(len(batch) for batch in bw.batches(X, batch_size=200)))
+
+    assert column(train(fn, workers=3, strategy=PS(mode="async"), **SMALL), "samples") == [103] * 20

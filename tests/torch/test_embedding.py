@@ -117,3 +117,40 @@ def test_mistakes_are_explained():
         Embedding(2)(torch.ones(1))
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
         Embedding(2).load_state_dict(Embedding(3).state_dict())
+
+
+def stored(layer):
+    state = layer.state_dict()
+    return dict(zip(state["ids"].tolist(), state["weight"][:, 0].tolist(), strict=True))
+
+
+def test_only_what_a_step_should_apply_is_applied():
+    layer, scaler = Embedding(1, optimizer="sgd", bag="sum", std=0), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(layer.parameters(), 1, fused=True, maximize=True)
+    torch.autograd.grad(layer([[9]]).sum(), layer.anchor)
+    for factor in (torch.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(layer([[1, 7]], weights=[[1, 0]]).sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    optimizer.step(lambda: layer([[2]]).sum().backward())
+    assert stored(layer) == {1: 1, 2: 1}
+
+
+def test_the_state_of_another_rule_is_left_behind():
+    first, second = Embedding(1, optimizer="momentum", std=1), Embedding(1, optimizer="adagrad")
+    first([3]).neg().backward()
+    torch.optim.SGD(first.parameters(), 1).step()
+    second.load_state_dict(first.state_dict())
+    assert second([3, 4]).equal(first([3, 4])) and not second.state_dict()["state"].any()
+
+
+def test_backward_finds_the_rows_behind_a_list_of_parameters(train):
+    def fn(config):
+        layer = Embedding(1, optimizer="sgd", std=0)
+        for batch in bw.batches(torch.arange(2), batch_size=2):
+            backward(list(layer.parameters()), lambda ids: layer(ids).mean(), batch)
+        torch.optim.SGD(layer.parameters(), 2).step()
+        return stored(layer) == {0: -1, 1: -1}
+
+    assert train(fn, workers=3, cpus=0.5).returned == {n: {"result": True} for n in range(3)}

@@ -36,6 +36,13 @@ def listen(address: str) -> socket.socket:
     return listener
 
 
+def wait(poller: select.poll, seconds: float = math.inf) -> list[tuple[int, int]]:
+    awake_until = monotonic() + _STAY_AWAKE
+    while not (ready := poller.poll(0)) and monotonic() < awake_until:
+        os.sched_yield()
+    return ready or poller.poll(None if seconds == math.inf else seconds * 1000)
+
+
 def header(length: int) -> bytes:
     return length.to_bytes(HEADER)
 
@@ -100,11 +107,7 @@ class Mesh:
             sock.close()
 
     def _wait(self, poller: select.poll, patience: float) -> list[int]:
-        awake_until = monotonic() + _STAY_AWAKE
-        while not (ready := poller.poll(0)) and monotonic() < awake_until:
-            os.sched_yield()
-        ready = ready or poller.poll(None if patience == math.inf else patience * 1000)
-        if not ready:
+        if not (ready := wait(poller, patience)):
             raise Broken(patience)
         return [descriptor for descriptor, _ in ready]
 

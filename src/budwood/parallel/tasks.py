@@ -23,6 +23,8 @@ class Lease:
     number: int = 0
     """No other lease of the attempt has it."""
     version: int = 0
+    index: int = 0
+    """Of its batch, in its call."""
 
     @property
     def size(self) -> int:

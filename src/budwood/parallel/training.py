@@ -28,8 +28,21 @@ class Progress:
     cursor: Cursor
     """Where those begin."""
     epoch: int = 0
-    done: int = 0
     left: list[range] = field(default_factory=list)
+    next_index: int = 0
+    """The first batch that is not done."""
+    early: set[int] = field(default_factory=set)
+    """Later ones that are."""
+
+    @property
+    def done(self) -> int:
+        return self.next_index + len(self.early)
+
+    def note_done(self, index: int) -> None:
+        self.early.add(index)
+        while self.next_index in self.early:
+            self.early.remove(self.next_index)
+            self.next_index += 1
 
 
 Update = list[tuple[Lease, Any]]
@@ -80,13 +93,19 @@ class Training:
             unassigned = self._wanted - Counter(lease.size for lease in tasks.out.values())
             has_had_one = any(lease.worker == worker for lease, _ in self._staged)
             size = max(unassigned or (() if has_had_one else self._wanted), default=0)
-        return tasks.lease(worker, size, now) if 0 < size <= tasks.available else None
+        if not 0 < size <= tasks.available:
+            return None
+        out = () if self._is_sync else (lease.index for lease in tasks.out.values())
+        taken, index = {*self.progress.early, *out}, self.progress.next_index
+        while index in taken:
+            index += 1
+        (lease := tasks.lease(worker, size, now)).index = index
+        return lease
 
     @property
-    def ahead(self) -> tuple[int, int]:
-        """For the newest lease: the batches that come before it, and its place in its own."""
-        others = len(self.tasks.out) - 1
-        return (0, others + len(self._staged)) if self._is_sync else (others, 0)
+    def share(self) -> int:
+        """The place of the newest lease in its update."""
+        return self._is_sync * (len(self.tasks.out) - 1 + len(self._staged))
 
     def has_room_for(self, lease: Lease) -> bool:
         return not self._is_sync or self._wanted[lease.size] > 0
@@ -105,7 +124,7 @@ class Training:
         update, self._staged = self._staged, []
         for worker in list(self.tasks.out) if self._is_sync else ():
             self.tasks.revoke(worker)  # What they compute is stale.
-        self.progress.done += 1
+        self.progress.note_done(update[0][0].index)
         self._go_on()
         return update
 

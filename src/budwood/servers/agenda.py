@@ -49,12 +49,16 @@ class Agenda:
         self._steps = {n: own for n, own in self._steps.items() if n in still_needed}
         self.step, self._steps[step] = step, []
 
+    def is_late(self, request: Request) -> bool:
+        """It is for a call that nobody made in a step that is over."""
+        is_new = type(request.what) in _NAMES and request.call >= len(self._steps[request.step])
+        return is_new and request.step != self.step
+
     def find(self, request: Request) -> Entry | None:
         """None if the request is for a call that nobody has made yet, or for none."""
-        entries, is_a_call = self._steps[request.step], type(request.what) in _NAMES
+        entries = self._steps[request.step]
         entry = entries[request.call] if request.call < len(entries) else None
-        is_late = is_a_call and entry is None and request.step != self.step
-        if is_late or (entry is not None and entry.what != request.what):
+        if self.is_late(request) or (entry is not None and entry.what != request.what):
             raise Unworkable(
                 f"one worker is at {_describe(request.what)}, where another was at "
                 f"{_describe(entry and entry.what)}",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from budwood.servers.agenda import Work
-from budwood.servers.messages import BEFORE, Failed, Request
+from budwood.servers.messages import BEFORE, Failed, Goodbye, Left, Request
 from budwood.servers.wire import Caller
 
 
@@ -22,11 +22,14 @@ class Hand:
     work: Work | None = None
     """What it has been given a job of, even if that lease has been revoked since."""
     is_reserved: bool = False
-    failure: Failed | None = None
+    left: Left | None = None
+    last_word: Failed | Goodbye | None = None
+    fed_by: Work | None = None
+    """The last call of which it has had a batch."""
 
 
 class Crew:
-    """Rank 0 has been there longest. One that has stalled goes behind the others."""
+    """Rank 0 has been there longest. One that stalls, or gets no batch, goes behind the others."""
 
     def __init__(self, evaluators: int) -> None:
         self._evaluators = evaluators
@@ -59,6 +62,16 @@ class Crew:
     def remove(self, hand: Hand) -> None:
         self.hands.remove(hand)
         del self.by_caller[hand.caller]
+
+    @property
+    def roster(self) -> tuple[int, ...]:
+        """Those that it could best do without come last."""
+        others = sorted(self.hands[1:], key=lambda hand: not hand.is_reserved)
+        return tuple(hand.member for hand in (*self.hands[:1], *others))
+
+    def favour(self, work: Work) -> None:
+        """The reports of those that have had a batch of it are the ones that mean something."""
+        self.hands.sort(key=lambda hand: (hand.is_reserved, hand.fed_by is not work))
 
     def demote(self, member: int) -> None:
         hand = next(hand for hand in self.hands if hand.member == member)

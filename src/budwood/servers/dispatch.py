@@ -16,7 +16,17 @@ from budwood.parallel.tasks import Lease
 from budwood.parallel.training import Progress, Training, Update
 from budwood.servers.agenda import Agenda, Entry, Work
 from budwood.servers.crew import Crew, Hand
-from budwood.servers.messages import BatchJob, Computed, GoOn, Request, Score, ScoreJob, Tick, Train
+from budwood.servers.messages import (
+    BatchJob,
+    Computed,
+    Goodbye,
+    GoOn,
+    Request,
+    Score,
+    ScoreJob,
+    Tick,
+    Train,
+)
 from budwood.servers.monitors import Monitors
 from budwood.servers.versions import Versions
 from budwood.trial.session import Session
@@ -24,6 +34,10 @@ from budwood.trial.session import Session
 _MOST_SKIPPED = 10
 """In a row. Then it is the function that is broken, and not the records."""
 _IDS_SHOWN = 20
+_SET_BY_HAND = (
+    "the loop over bw.batches changes an optimizer's settings, and in async mode a worker's may be "
+    "stale. Compute them from batch.index and not from their old values, or use a scheduler"
+)
 
 
 class Dispatch:
@@ -39,7 +53,7 @@ class Dispatch:
         self._session, self._strategy, self._ledger = session, strategy, session.course.ledger
         self._versions, self._monitors, self._crew = versions, monitors, crew
         self._on_version, self._numbers = on_version, count()
-        self.agenda = Agenda()
+        self.agenda, self._has_warned = Agenda(), False
         self.counts: Counter[str] = Counter()
         """In this step."""
         self.progress = self._skipped = 0
@@ -72,15 +86,15 @@ class Dispatch:
             self._apply(work, work.break_off())
         if work is None or entry.work is None:
             return GoOn(entry.result)
-        if isinstance(work, Training) and self._monitors.is_behind:
+        must_wait = self._monitors.is_behind or any(h.left and h.work is work for h in self._crew)
+        if isinstance(work, Training) and must_wait:
             return None
         if (lease := self._lease(work, hand, now)) is None:
             return None
         if isinstance(work, Scoring):
             return ScoreJob(None, lease.ranges[0].start, work.to_merge(lease))
-        ahead, share = work.ahead
-        index, epoch = self._ledger.batches + ahead, work.progress.epoch
-        return BatchJob(lease.number, index, share, epoch, lease.ranges)
+        index = self._ledger.batches - work.progress.done + lease.index
+        return BatchJob(lease.number, index, work.share, work.progress.epoch, lease.ranges)
 
     def _open(self, request: Request) -> Entry:
         what = request.what
@@ -126,6 +140,7 @@ class Dispatch:
             self._versions.own.stage(work.tasks.out[hand.member].number, outcome.push)
         hand.work, lease = None, work.tasks.redeem(hand.member, now)
         if isinstance(work, Training) and isinstance(outcome, Computed):
+            hand.fed_by = work if lease else hand.fed_by
             self._trained(work, lease, outcome)
         elif isinstance(work, Scoring) and isinstance(outcome, bytes) and lease is not None:
             self._scored(work, lease, outcome)
@@ -139,6 +154,9 @@ class Dispatch:
             return
         staleness = (version - lease.version) * has_gradient
         self.counts.update(samples=lease.size, gradients=has_gradient, staleness=staleness)
+        if staleness and (outcome.before or outcome.after) and not self._has_warned:
+            self._session.warn(_SET_BY_HAND)
+            self._has_warned = True
         self._session.samples += lease.size
         self.progress, self._skipped = self.progress + 1, 0
         self._apply(training, training.stage(lease, outcome))
@@ -150,6 +168,7 @@ class Dispatch:
             self._monitors.on_version()
             self._on_version()
         if training.is_over:
+            self._crew.favour(training)
             self.agenda.entries[-1].work = None
 
     def _scored(self, scoring: Scoring, lease: Lease, value: bytes) -> None:
@@ -165,7 +184,8 @@ class Dispatch:
     def lose(self, hand: Hand, cause: str, details: str | None) -> bool:
         """The worker has gone. Returns whether that counts as a failure of its lease."""
         work = hand.work
-        lease = work.tasks.out.pop(hand.member, None) if work else None
+        is_to_blame = work is not None and not isinstance(hand.last_word, Goodbye)
+        lease = work.tasks.out.pop(hand.member, None) if work and is_to_blame else None
         for each in filter(None, [*self._monitors.pending, self.agenda.work]):
             each.tasks.release(hand.member)
         if work is None or lease is None:

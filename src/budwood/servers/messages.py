@@ -49,6 +49,18 @@ class Failed:
 
 
 @dataclass
+class Left:
+    """The function has left a loop early. Its next message tells if by `break` or by an error."""
+
+    steps: bool
+    """It is the loop over steps, and not one over batches."""
+
+
+class Goodbye:
+    """The worker goes for a reason that is not its batch, such as being dismissed."""
+
+
+@dataclass
 class Train:
     """A call of `bw.batches`. The fields that are compared must be the same on all workers."""
 

@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from budwood.errors import Unworkable
-from budwood.servers.messages import Computed, Push, Reply, Settings, Tick
+from budwood.servers.messages import Computed, GoOn, Push, Reply, Settings, Tick
 from budwood.servers.parts import Parts
 from budwood.servers.shards import Shards
 from budwood.servers.tables import Remote
@@ -31,7 +31,7 @@ class Mirror:
         self._batch: Computed | None = None
         self._pushes: list[Push] = []
         self._named, self._looks = list(parts.parameters.items()), 0
-        self._look()
+        self._look(False)
         self._take_over(exits)
 
     def _take_over(self, exits: ExitStack) -> None:
@@ -76,23 +76,21 @@ class Mirror:
         self._told = reply.settings
         for scheduler, told in zip(self._parts.schedulers, reply.schedules, strict=True):
             vars(scheduler).update(told)
-        self._look()
+        self._look(at_all=isinstance(reply.word, GoOn))
 
-    def _sample(self) -> tuple[str, str]:
-        """Of another parameter each time. Changes through `.data` leave no other trace."""
-        if not self._named:
-            return "", ""
-        name, parameter = self._named[self._looks % len(self._named)]
-        return name, replicas.checksum(parameter)
-
-    def _look(self) -> None:
+    def _look(self, at_all: bool) -> None:
+        """A change through `.data` shows only in a checksum. A batch pays for one of those."""
         self._looks += 1
-        self._seen = [parameter._version for _, parameter in self._named], self._sample()
+        watched = (
+            self._named if at_all else self._named[self._looks % (len(self._named) or 1) :][:1]
+        )
+        self._sums = [(name, own, replicas.checksum(own)) for name, own in watched]
+        self._versions = [parameter._version for _, parameter in self._named]
 
     def require_unchanged(self) -> None:
-        versions, sample = self._seen
-        changed = [n for (n, p), v in zip(self._named, versions, strict=True) if p._version != v]
-        for name in changed or ([sample[0]] if sample != self._sample() else []):
+        seen = zip(self._named, self._versions, strict=True)
+        changed = [name for (name, own), version in seen if own._version != version]
+        for name in changed or [n for n, own, was in self._sums if replicas.checksum(own) != was]:
             raise Unworkable(
                 f"the function changed {name} by itself",
                 "only an optimizer that is given to bw.steps can change the servers' model",
@@ -122,11 +120,13 @@ class Mirror:
         batch.optimizers.append(number)
         batch.before |= self.changed_settings()
         parts = self._parts
-        for name in parts.trained_by[number]:
+        for name, g in parts.trained_by[number].items():
             if name not in parts.tables:
                 if (gradient := parts.parameters[name].grad) is not None:
                     self._pushes[parts.shard_of[name]].gradients[name] = packing.pack(gradient)
-            elif rows := parts.tables[name]._take_gradient():
+            elif rows := parts.tables[name]._take_gradient(
+                parts.optimizers[number].param_groups[g]
+            ):
                 for n, own in self._shards.split(rows[0]).items():
                     self._pushes[n].rows[name] = rows[0][own], rows[1][own]
 
@@ -142,10 +142,10 @@ class Mirror:
         batch, self._batch = self._batch, None
         assert batch is not None
         batch.after, batch.weight = self.changed_settings(), weight
+        batch.push, *others = self._pushes
+        for name, own in self._parts.buffers.items():
+            if replicas.may_have_changed(own):
+                batch.push.buffers[name] = None, packing.to_array(own)
         if batch.optimizers:
-            batch.push, *others = self._pushes
-            for name, own in self._parts.buffers.items():
-                if replicas.may_have_changed(own):
-                    batch.push.buffers[name] = None, packing.to_array(own)
             self._shards.each("stage", {n: (lease, push) for n, push in enumerate(others, 1)})
         return batch

@@ -19,8 +19,6 @@ from budwood.trial.settings import is_scheduler
 
 Trained = dict[str, tuple[Any, list[Any]]]
 """Parameters by name, each with the state that each optimizer has for it."""
-_SCHEDULE = ("last_epoch", "_last_lr")
-"""What workers are told of a scheduler, for their logs."""
 
 
 def _distinct(values: Iterator[Any]) -> list[Any]:
@@ -143,7 +141,11 @@ class Parts:
             group[key] = group[key].fill_(value) if torch.is_tensor(group.get(key)) else value
 
     def schedules(self) -> list[dict[str, Any]]:
-        return [{k: vars(s)[k] for k in _SCHEDULE if k in vars(s)} for s in self.schedulers]
+        """What workers are told of each scheduler."""
+        return [
+            {k: v for k, v in vars(own).items() if isinstance(v, int | float) or k == "_last_lr"}
+            for own in self.schedulers
+        ]
 
 
 def _rebuild(array: Any, dtype: Any, requires_grad: bool, is_parameter: bool) -> Any:

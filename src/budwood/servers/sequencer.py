@@ -29,8 +29,10 @@ from budwood.servers.messages import (
     End,
     Failed,
     Finish,
+    Goodbye,
     GoOn,
     Hello,
+    Left,
     Reply,
     Request,
     ScoreJob,
@@ -138,6 +140,7 @@ class SequencerSession(ProcessSession):
                 self.between_batches(training.progress.done)
             while [hand for hand in self._crew if self._answer(hand)] and self._crew.waits:
                 pass
+            self._versions.own.settle()
             if (found := result()) is not None:
                 return found
             for caller, message in self._board.wait(_CLOCK):
@@ -160,8 +163,10 @@ class SequencerSession(ProcessSession):
             pass  # It has been given up as hung, or has not said hello.
         elif isinstance(message, Request):
             self._take(hand, message)
-        elif isinstance(message, Failed):
-            hand.failure = message
+        elif isinstance(message, Failed | Goodbye):
+            hand.last_word = message
+        elif isinstance(message, Left):
+            hand.left = message
         else:
             self._lose(hand, "the death of its worker")
 
@@ -178,12 +183,16 @@ class SequencerSession(ProcessSession):
             hand.caller.send(rejected)
             return
         hand.request = request
+        if not (hand.left and hand.left.steps) or isinstance(what, End):
+            hand.left = None
         self._is_last_step |= isinstance(what, End) and what.broke_off
 
     def _answer(self, hand: Hand) -> bool:
         if (request := hand.request) is None:
             return False
-        if isinstance(request.what, Finish):
+        if isinstance(request.what, Finish) or (
+            self._is_last_step and self._agenda.is_late(request)
+        ):
             return False
         word: BatchJob | ScoreJob | GoOn | None = self._dispatch.monitor_job(hand, self._now)
         if word is None and isinstance(request.what, End):
@@ -224,6 +233,8 @@ class SequencerSession(ProcessSession):
             return None
         if self._monitors.pending and (is_last or self._is_last_step):
             return None
+        if any(hand.left for hand in self._crew):
+            return None
         self._versions.parts.set_settings(leader.request.changed)
         assert isinstance(leader.request.what, End)
         return leader.request.what
@@ -234,7 +245,12 @@ class SequencerSession(ProcessSession):
         if not (leader and leader.request and isinstance(leader.request.what, Finish)):
             return None
         busy = (hand for hand in self._crew if hand.step == AFTER and not hand.work)
-        return leader.request.what if all(self._has_come(h, Finish) for h in busy) else None
+        if not all(self._has_come(hand, Finish) for hand in busy):
+            return None
+        # Only one may have come to a `return` in the loop.
+        said = (hand.request.what for hand in self._crew if hand.request)
+        returned = (own.returned for own in said if isinstance(own, Finish) and own.returned)
+        return replace(leader.request.what, returned=next(returned, {}))
 
     def _mind_the_time(self) -> None:
         self.leave_soon |= self._versions.is_asked_to_leave
@@ -245,6 +261,8 @@ class SequencerSession(ProcessSession):
         elif self._waiting_since is None:
             self._waiting_since = now
         for hand in self._crew:
+            if hand.left and hand.left.steps:
+                continue  # The code below the loop may take any time.
             is_awaited = self._waiting_since is not None and (is_done or hand is leader)
             since = hand.since if hand.work else max(hand.since, self._waiting_since or 0)
             if hand.request is None and (hand.work or is_awaited) and now > since + patience:
@@ -253,7 +271,8 @@ class SequencerSession(ProcessSession):
     def _lose(self, hand: Hand, cause: str, is_hung: bool = False) -> None:
         self._crew.remove(hand)
         self._tell_roster(*[hand.member] * is_hung)
-        failure, progress = hand.failure, self._dispatch.progress
+        failure = hand.last_word if isinstance(hand.last_word, Failed) else None
+        progress = self._dispatch.progress
         cause = failure.reason if failure else cause
         if self._dispatch.lose(hand, cause, failure.details if failure else None):
             return
@@ -266,7 +285,7 @@ class SequencerSession(ProcessSession):
             raise TrialEnded
 
     def _tell_roster(self, *hung: int) -> None:
-        self._link.send(Roster(*self.stamp(), tuple(hand.member for hand in self._crew), hung))
+        self._link.send(Roster(*self.stamp(), self._crew.roster, hung))
 
     def _on_version(self) -> None:
         every, training = self.strategy.save_every, self._training

@@ -44,6 +44,7 @@ class Shard:
         self.tables = {name: Table(layer.table.form) for name, layer in parts.tables.items()}
         self._staged: dict[int, Push] = {}
         self._held: dict[int, _Held] = {}
+        self._due: list[tuple[str, Gradient, float]] = []
         self._changed = dict[str, int]()
         """The version in which each tensor was last changed, other than row by row."""
         self._rows_changed: dict[str, np.ndarray] = {}
@@ -60,7 +61,7 @@ class Shard:
         past = None if held is None else self._held.get(held)
         version = self.version if past is None or held is None else held
         since, found = min(have, version), Tensors()
-        for name, tensor in self._tensors().items() if have != version else ():
+        for name, tensor in self._tensors().items():
             rows = None
             if self._changed[name] <= since:
                 if name not in self._rows_changed:
@@ -71,6 +72,7 @@ class Shard:
         return version, found
 
     def lookup(self, name: str, ids: np.ndarray, held: int | None) -> np.ndarray:
+        self.settle()
         values = self.tables[name].lookup(ids)
         if held in self._held:
             before = self._held[held].rows[name]
@@ -97,14 +99,23 @@ class Shard:
                 elif name in self.tables:
                     rate = self._parts.tables[name]._rate(commit.settings[number, g, "lr"])
                     rows = weighted((push.rows.get(name), share) for push, share in pushes)
-                    self._update(name, rows, rate / commit.divisor)
-            optimizer.step()
+                    self._due += [(name, rows, rate / commit.divisor)] if rows else []
+            if not self._own.keys().isdisjoint(self._parts.trained_by[number]):
+                optimizer.step()
             for parameter in self._own.values():
                 parameter.grad = None
         self._parts.set_settings({key: commit.settings[key] for key in rates})
-        for name, packed in pushes[-1][0].buffers.items():
+        self._put_buffers(pushes[-1][0], self.version)
+
+    def commit_buffers(self, lease: int, still_open: set[int]) -> None:
+        """Of a batch that made no version. Until the next one, every pull gets them."""
+        self._put_buffers(self._staged[lease], self.version + 1)
+        self._staged = {n: push for n, push in self._staged.items() if n in still_open}
+
+    def _put_buffers(self, push: Push, version: int) -> None:
+        for name, packed in push.buffers.items():
             self._parts.put(name, *packed)
-            self._changed[name] = self.version
+            self._changed[name] = version
 
     def _gather(self, name: str, pushes: list[tuple[Push, float]], by_rows: bool) -> None:
         parameter, total = self._own[name], None
@@ -121,17 +132,19 @@ class Shard:
         else:
             self._changed[name] = self.version
 
-    def _update(self, name: str, gradient: Gradient | None, rate: float) -> None:
-        if gradient is None:
-            return
-        table, ids = self.tables[name], gradient[0]
-        for before in (held.rows[name] for held in self._held.values()):
-            first = ids[before.find(ids) < 0]
-            before.add(first, table.lookup(first))
-        table.update(*gradient, rate)
+    def settle(self) -> None:
+        """Committed rows are updated once the workers have been answered, or before any read."""
+        due, self._due = self._due, []
+        for name, (ids, gradient), rate in due:
+            table = self.tables[name]
+            for before in (held.rows[name] for held in self._held.values()):
+                first = ids[before.find(ids) < 0]
+                before.add(first, table.lookup(first))
+            table.update(ids, gradient, rate)
 
     def hold(self, version: int, saved: dict[str, Any] | None = None) -> None:
         """Keep the current version readable, or else one that `held` has given."""
+        self.settle()
         tensors = (
             saved["tensors"]
             if saved
@@ -146,6 +159,7 @@ class Shard:
         self._held[version] = _Held(tensors, rows)
 
     def held(self, version: int) -> dict[str, Any]:
+        self.settle()
         held = self._held[version]
         rows = {name: table.dump() for name, table in held.rows.items()}
         return {
@@ -163,6 +177,7 @@ class Shard:
         self.tables[name] = Table(form)
 
     def ask_table(self, name: str, what: str, *args: Any) -> Any:
+        self.settle()
         found = getattr(self.tables[name], what)
         return found(*args) if args else found
 

@@ -38,6 +38,7 @@ class ShardSession(ProcessSession):
                     elif call is not None:
                         result = call.on(shard)
                         caller.send(self.leave_soon if call.method == "commit" else result)
+                        shard.settle()
 
     def _build(self, objects: bytes, index: int) -> Shard:
         parts = Parts(Objects(pickle.loads(objects)), self.strategy.servers)

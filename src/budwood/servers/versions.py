@@ -47,6 +47,8 @@ class Versions:
         """Returns whether that made a version, which it does if any optimizer took a step."""
         pushed = [(lease, done) for lease, done in update if done and done.optimizers]
         if not pushed:
+            for lease in [lease for lease, done in update if done][-1:]:
+                self.own.commit_buffers(lease.number, still_open)
             return False
         lease, last = pushed[-1]
         self.parts.set_settings(last.before)

@@ -9,25 +9,58 @@ import socket
 import time
 from collections import deque
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
-from budwood.parallel.mesh import HEADER, Broken, Frame, header, listen
+from budwood.parallel.mesh import HEADER, Broken, Frame, header, listen, wait
 from budwood.trial.job import TrialEnded
 
 _QUIET = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _BUFFER = 1 << 22
+_LARGE = 1 << 14
+_MOST_PIECES = 512
+_PADDING = memoryview(bytes(HEADER))
 
 
-def _framed(message: object) -> list[bytes]:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return [header(len(body)) + body] if len(body) < 1 << 16 else [header(len(body)), body]
+def _framed(message: object) -> list[memoryview]:
+    """Large arrays follow the pickle as they are, which saves a copy at each end."""
+    large: list[memoryview] = []
+
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if is_large := (raw := buffer.raw()).nbytes >= _LARGE:
+            large.append(raw)
+        return not is_large
+
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=is_in_band)
+    pieces = [memoryview(body), *large]
+    table = b"".join(map(header, [len(pieces), *map(len, pieces)]))
+    padded = [own for piece in pieces for own in (piece, _PADDING[: -len(piece) % HEADER]) if own]
+    return [memoryview(header(len(table) + sum(map(len, padded))) + table), *padded]
+
+
+def _unframed(frame: bytearray) -> Any:
+    data = memoryview(frame)
+    at, pieces = HEADER * (1 + int.from_bytes(data[:HEADER])), []
+    for entry in range(HEADER, at, HEADER):
+        length = int.from_bytes(data[entry : entry + HEADER])
+        pieces.append(data[at : at + length])
+        at += length + -length % HEADER
+    return pickle.loads(pieces[0], buffers=pieces[1:])
+
+
+def _send_some(sock: socket.socket, unsent: deque[memoryview]) -> None:
+    sent = sock.sendmsg(islice(unsent, _MOST_PIECES), (), _QUIET)
+    while sent and sent >= len(unsent[0]):
+        sent -= len(unsent.popleft())
+    if sent:
+        unsent[0] = unsent[0][sent:]
 
 
 class Line:
     """To a server. The attempt ends with any of those, so a broken line ends this process too."""
 
     def __init__(self, address: str) -> None:
-        pause = 0.001
+        self._is_cut_short, pause = False, 0.001
         while True:  # The server starts when this process does.
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.setblocking(True)
@@ -36,27 +69,29 @@ class Line:
             self._socket.close()
             time.sleep(pause := min(2 * pause, 0.05))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
 
     def send(self, message: object) -> None:
+        if self._is_cut_short:
+            raise TrialEnded
         try:
-            for data in _framed(message):
-                self._socket.sendall(data, _QUIET)
+            self._is_cut_short = True  # It stays so if a signal ends the trial in mid-message.
+            unsent = deque(_framed(message))
+            while unsent:
+                _send_some(self._socket, unsent)
+            self._is_cut_short = False
         except OSError:
             raise TrialEnded from None
 
-    def _read(self, count: int) -> bytes:
-        data = b""
-        with suppress(OSError):
-            while len(data) < count and (
-                more := self._socket.recv(count - len(data), socket.MSG_WAITALL)
-            ):
-                data += more
-        if len(data) < count:
-            raise TrialEnded
-        return data
-
     def receive(self) -> Any:
-        return pickle.loads(self._read(int.from_bytes(self._read(HEADER))))
+        frame = Frame()
+        try:
+            while wait(self._poller) and not frame.read(self._socket):
+                pass
+        except (Broken, OSError):
+            raise TrialEnded from None
+        return _unframed(frame.data)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -75,15 +110,15 @@ class Caller:
         poller.register(sock, select.POLLIN)
 
     def send(self, message: object) -> None:
-        self._unsent += map(memoryview, _framed(message))
+        self._unsent += _framed(message)
         self.flush()
+        # What is left may be part of the model, which will have changed by the time that it goes.
+        self._unsent = deque(memoryview(bytes(piece)) for piece in self._unsent)
 
     def flush(self) -> None:
         try:
             while self._unsent:
-                rest = self._unsent[0][self.socket.send(self._unsent[0], _QUIET) :]
-                self._unsent.popleft()
-                self._unsent.extendleft([rest] if rest else [])
+                _send_some(self.socket, self._unsent)
         except BlockingIOError:
             pass
         except OSError:
@@ -94,7 +129,7 @@ class Caller:
         if not self._frame.read(self.socket):
             return []
         frame, self._frame = self._frame, Frame()
-        return [pickle.loads(frame.data)]
+        return [_unframed(frame.data)]
 
 
 class Switchboard:
@@ -106,7 +141,7 @@ class Switchboard:
     def wait(self, seconds: float) -> list[tuple[Caller, Any]]:
         """The messages that have come. None stands for a caller's hanging up."""
         heard: list[tuple[Caller, Any]] = []
-        for descriptor, events in self._poller.poll(seconds * 1000):
+        for descriptor, events in wait(self._poller, seconds):
             if (caller := self._callers.get(descriptor)) is None:
                 sock = self._listener.accept()[0]
                 self._callers[sock.fileno()] = Caller(sock, self._poller)

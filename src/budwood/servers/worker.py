@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
@@ -22,8 +24,10 @@ from budwood.servers.messages import (
     End,
     Failed,
     Finish,
+    Goodbye,
     GoOn,
     Hello,
+    Left,
     Request,
     Score,
     ScoreJob,
@@ -40,6 +44,7 @@ from budwood.trial import streams
 from budwood.trial.batches import Batch, Batches
 from budwood.trial.job import TrialEnded
 from budwood.trial.loading import Loader
+from budwood.trial.loops import is_breaking
 from budwood.trial.objects import Objects
 from budwood.trial.scoring import Scorer
 
@@ -56,6 +61,7 @@ class _Out:
     batch: Batch
     is_plain: bool
     was_left: bool = False
+    by_break: bool = False
 
 
 def _score(scorer: Scorer) -> Score:
@@ -108,6 +114,16 @@ class WorkerSession(ProcessSession):
         if job.to_merge is None:
             return dumps(scorer.score([job.batch])[0])
         return dumps(scorer.merge([pickle.loads(part) for part in job.to_merge]))
+
+    def _tell(self, message: Left | Failed | Goodbye) -> None:
+        if self._line is not None and os.getpid() == self.pid:
+            with suppress(TrialEnded):
+                self._line.send(message)
+
+    def leave_loop(self) -> None:
+        if self.loop == "inside":
+            self._tell(Left(steps=True))
+        super().leave_loop()
 
     def _catch_up(self, call: str) -> None:
         """The function has gone on, so it was a `break` that left a loop, and no error."""
@@ -207,7 +223,9 @@ class WorkerSession(ProcessSession):
             try:
                 yield batch
             except GeneratorExit:
-                out.was_left = True
+                out.was_left, out.by_break = True, is_breaking(sys._getframe())
+                if plain:
+                    self._tell(Left(steps=False))
                 raise
             self.require_running()
             job = self._ask(what, self._hand_in())
@@ -275,17 +293,19 @@ class WorkerSession(ProcessSession):
     def last_report(self, ended_well: bool) -> None:
         return None
 
-    def excuses(self, error: BaseException, reason: str, text: str) -> bool:
-        """A variable that is set in the loop over batches is missing if that gave no batch."""
-        is_unfed = self._is_starved and isinstance(error, NameError | ZeroDivisionError)
-        if self._line is None or isinstance(error, Unworkable) or not (self._has_a_job or is_unfed):
-            return False
-        with suppress(TrialEnded):
-            self._line.send(Failed(reason, text, is_unfed))
-        return True
+    def excuses(self, error: BaseException, reason: str, text: str) -> str | None:
+        is_of_the_job = self._has_a_job and not (self._out and self._out.by_break)
+        if isinstance(error, Unworkable) or not (is_of_the_job or self._is_starved):
+            self._tell(Goodbye())
+            return None
+        reason = reason if is_of_the_job else f"{reason}, after a loop that had no batch for it"
+        self._tell(Failed(reason, text, not is_of_the_job))
+        return reason
 
     def close(self) -> None:
         if self.gave_up is not None:
             self._wait_for_the_end(Finish(self.metrics, {}, self.gave_up))
+        elif self.told_to_end:
+            self._tell(Goodbye())
         super().close()
         self._exits.close()

@@ -5,6 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 _EMPTY = -1
+_ROOMY_UP_TO = 1 << 22
+"""Rows. A smaller index uses at most a quarter of its slots, which is quicker; a huge one half."""
+_WINDOW = 4
 _CHUNK = 1 << 20
 """Rows that are moved at once when the index grows, which bounds the temporary arrays."""
 
@@ -26,7 +29,7 @@ def shard_of(ids: np.ndarray, shards: int) -> np.ndarray:
 
 
 def with_room(array: np.ndarray, rows: int) -> np.ndarray:
-    """Grow an array in place. The allocator remaps a large one, so it never exists twice."""
+    """A large array grows in place: the allocator remaps it, so it never exists twice."""
     if rows > len(array):
         array = array if array.flags.owndata else array.copy()
         array.resize((max(rows, len(array) * 9 // 8), *array.shape[1:]), refcheck=False)
@@ -47,11 +50,17 @@ class Index:
     def find(self, ids: np.ndarray) -> np.ndarray:
         """The row of each id, or -1."""
         slots = self._homes(ids)
-        found = rows = self._slots.take(slots)
-        where = np.arange(len(ids))
-        while (taken := np.flatnonzero((rows != _EMPTY) & (self.ids.take(rows) != ids))).size:
-            where, ids, slots = where[taken], ids[taken], slots[taken] + 1
-            found[where] = rows = self._slots.take(slots, mode="wrap")
+        found = self._slots.take(slots)
+        where = np.flatnonzero((found != _EMPTY) & (self.ids.take(found) != ids))
+        start = 1
+        while where.size:  # Few are left, so each pass looks at more slots at once.
+            rows = self._slots.take(
+                slots[where, None] + np.arange(start, _WINDOW * start), mode="wrap"
+            )
+            ends = (rows == _EMPTY) | (self.ids.take(rows) == ids[where, None])
+            first = ends.argmax(1) + np.arange(0, ends.size, ends.shape[1])
+            found[where] = rows.take(first)
+            where, start = where[~ends.take(first)], _WINDOW * start
         return found
 
     def add(self, ids: np.ndarray) -> slice:
@@ -61,8 +70,8 @@ class Index:
             raise MemoryError("a table holds at most 2**31 rows on one server: use more servers")
         self.ids = with_room(self.ids, rows.stop)
         self.ids[rows], self.count, first = ids, rows.stop, rows.start
-        if 2 * self.count > len(self._slots):
-            self._slots, first = np.full(2 << self.count.bit_length(), _EMPTY, np.int32), 0
+        if (room := 2 * (self.count + min(self.count, _ROOMY_UP_TO))) > len(self._slots):
+            self._slots, first = np.full(1 << room.bit_length(), _EMPTY, np.int32), 0
         for start in range(first, self.count, _CHUNK):
             self._place(np.arange(start, min(start + _CHUNK, self.count), dtype=np.int32))
         return rows

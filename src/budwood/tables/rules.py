@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -14,6 +15,11 @@ from budwood.errors import did_you_mean, finite, one_of
 @dataclass(frozen=True)
 class Rule:
     """Plain SGD."""
+
+    @property
+    def code(self) -> int:
+        """Tells whose state a checkpoint has."""
+        return zlib.crc32(type(self).__name__.encode())
 
     def width(self, dim: int) -> int:
         """The numbers of state for one row. They start at zero."""

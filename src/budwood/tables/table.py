@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ FIELDS = ("ids", "weight", "state")
 Gradient = tuple[np.ndarray, np.ndarray]
 """Distinct ids, and a row for each."""
 _PIECE_BYTES = 1 << 24
+_REMEMBERED = 8
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Table:
 
     def _empty(self, form: Form) -> None:
         self.form, self._index = form, Index()
+        self._recent: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_REMEMBERED)
+        """Ids that were looked up, with their rows, as the same ones tend to be updated next."""
         self._weight = np.zeros((1, form.dim), form.dtype)
         self._state = np.zeros((1, form.rule.width(form.dim)), form.dtype)
 
@@ -75,17 +79,19 @@ class Table:
         return self._index.find(ids)
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
-        rows = self._index.find(ids)
+        self._recent.append((ids, rows := self._index.find(ids)))
         values = self._weight.take(rows, axis=0)
         if (missing := np.flatnonzero(rows < 0)).size:
             values[missing] = self.form.initial(ids[missing])
         return values
 
     def update(self, ids: np.ndarray, gradient: np.ndarray, lr: float) -> None:
-        rows = self._index.find(ids)
-        if (missing := np.flatnonzero(rows < 0)).size:
-            added = self.add(ids[missing], self.form.initial(ids[missing]))
-            rows[missing] = np.arange(added.start, added.stop)
+        known = (rows for own, rows in reversed(self._recent) if np.array_equal(own, ids))
+        rows = next(known, np.full(len(ids), -1))
+        if (unknown := np.flatnonzero(rows < 0)).size:
+            rows[unknown] = self._index.find(ids[unknown])
+            missing = unknown[rows[unknown] < 0]
+            rows[missing] = np.r_[self.add(ids[missing], self.form.initial(ids[missing]))]
         values, state = self._weight.take(rows, axis=0), self._state.take(rows, axis=0)
         self.form.rule.apply(values, state, gradient, lr)
         _put(self._weight, rows, values)
@@ -107,7 +113,9 @@ class Table:
     def load(self, form: Form, ids: Any, weight: Any, state: Any = None) -> None:
         self._empty(form)
         for rows in form.pieces(len(ids)):
-            self.add(ids[rows], weight[rows], None if state is None else state[rows])
+            added = self.add(ids[rows], weight[rows], None if state is None else state[rows])
+            if (twice := ids[rows][self.find(ids[rows]) != np.r_[added]]).size:
+                raise ValueError(f"the id {twice[0]} has two rows")
 
     def read(self, field: str, rows: slice) -> np.ndarray:
         """A copy, as a view would dangle once the table has grown."""

@@ -22,24 +22,34 @@ from torch.utils.weak import WeakIdKeyDictionary
 from budwood.checkpoints.streamed import Streamed
 from budwood.errors import finite, one_of, whole
 from budwood.tables.rules import rule_for
-from budwood.tables.table import FIELDS, Form, Gradient, Rows, Table, summed
+from budwood.tables.table import FIELDS, Form, Gradient, Rows, Table, summed, weighted
 from budwood.torch.packing import to_array
 
 _layers = WeakIdKeyDictionary()
-"""For each anchor that has been used, a weak reference to its layer."""
+"""For each anchor, a weak reference to its layer."""
+_hooked = WeakIdKeyDictionary()
+_FORM = ("seed", "std", "rule")
+"""What a state dict holds beside the `FIELDS`."""
 
 
 class _Lookup(torch.autograd.Function):  # type: ignore[misc]
+    """The rows of distinct `ids`, or those at `places`. Only the `used` ones get a gradient."""
+
     @staticmethod
-    def forward(context: Any, anchor: Any, layer: Embedding, ids: np.ndarray) -> Any:
-        context.layer, context.ids = layer, ids
-        return torch.from_numpy(layer.table.lookup(ids)).to(anchor)
+    def forward(context: Any, anchor: Any, facts: tuple[Embedding, np.ndarray, Any, Any]) -> Any:
+        layer, ids, places, _ = context.facts = facts
+        rows = torch.from_numpy(layer.table.lookup(ids)).to(anchor)
+        return rows if places is None else rows.index_select(0, places)
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
-        values = to_array(gradient).astype(context.layer.table.form.dtype)
-        context.layer._fresh.append((context.ids, values))
-        return torch.zeros_like(context.layer.anchor), None, None
+        layer, ids, places, used = context.facts
+        if places is not None:
+            total = gradient.new_zeros(len(ids), layer.dim)
+            gradient = total.index_add_(0, places, gradient.contiguous())
+        values = to_array(gradient).astype(layer.table.form.dtype, copy=places is None)
+        layer._fresh.append((ids[used], values[used]))
+        return torch.zeros_like(layer.anchor), None
 
 
 class Embedding(torch.nn.Module):  # type: ignore[misc]
@@ -83,8 +93,18 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         form = Form(self.dim, rule_for(optimizer), finite("std", std, least=0), seed, self._dtype)
         self.table: Rows = Table(form)
         self._fresh: list[Gradient] = []
+        self._arriving: list[Gradient] = []
         self._gradient: Gradient | None = None
         self._norm = 0.0
+        self._register()
+
+    def _register(self) -> None:
+        _step_with_optimizers()
+        _layers[self.anchor] = weakref.ref(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()
 
     def extra_repr(self) -> str:
         return f"{self.dim}, bag={self.bag!r}" if self.bag else str(self.dim)
@@ -93,15 +113,22 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         """Bags are the rows of `ids`, or begin at `offsets`. A weight of zero marks padding."""
         flat = _as_int64(ids)
         distinct, places = np.unique(flat.reshape(-1), return_inverse=True)
-        if self.anchor.requires_grad and self.anchor not in _layers:
-            self._listen()
-        rows = _Lookup.apply(self.anchor, self, distinct)
-        index = torch.from_numpy(places).to(rows.device)
+        used: Any = slice(None)
+        if weights is not None:
+            weights = torch.as_tensor(weights)
+            if weights.shape != flat.shape:
+                raise ValueError(
+                    f"weights must be like ids, {flat.shape}, not {tuple(weights.shape)}"
+                )
+            used = np.unique(places[to_array(weights).reshape(-1) != 0])
+        self._listen()
+        index = torch.from_numpy(places).to(self.anchor.device)
         if self.bag is not None:
+            rows = _Lookup.apply(self.anchor, (self, distinct, None, used))
             return self._bags(rows, index.view(flat.shape), offsets, weights)
         if offsets is not None or weights is not None:
             raise ValueError('offsets and weights are for bags: give the layer a bag="sum"')
-        return rows.index_select(0, index).view(*flat.shape, self.dim)
+        return _Lookup.apply(self.anchor, (self, distinct, index, used)).view(*flat.shape, self.dim)
 
     def _bags(self, rows: Any, index: Any, offsets: Any, weights: Any) -> Any:
         if index.dim() != (2 if offsets is None else 1):
@@ -109,6 +136,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
                 "bags need ids with a row for each bag, or flat ids with offsets; "
                 f"these have the shape {tuple(index.shape)}"
             )
+        if offsets is None and not index.shape[1]:
+            return rows.new_zeros(len(index), self.dim) + rows.sum()
         offsets = None if offsets is None else torch.as_tensor(offsets).to(index)
         weights = rows.new_ones(index.shape) if weights is None else weights.to(rows)
 
@@ -124,17 +153,18 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         return total(rows, index, weights) / (size if self.bag == "mean" else size.sqrt())
 
     def _listen(self) -> None:
-        _step_with_optimizers()
-        layer: Any = weakref.ref(self)
-        _layers[self.anchor] = layer
-        self.anchor.register_hook(lambda _: layer()._keep_what_is_left())
-        self.anchor.register_post_accumulate_grad_hook(lambda _: layer()._accumulate())
+        if self.anchor.requires_grad and self.anchor not in _hooked:
+            layer: Any = weakref.ref(self)
+            _layers[self.anchor] = _hooked[self.anchor] = layer
+            self.anchor.register_hook(lambda _: layer()._end_pass())
+            self.anchor.register_post_accumulate_grad_hook(lambda _: layer()._accumulate())
 
-    def _keep_what_is_left(self) -> None:
-        self._gradient = self._scaled_gradient()
+    def _end_pass(self) -> None:
+        """`torch.autograd.grad` comes this far too, but accumulates nothing."""
+        self._arriving, self._fresh = [*filter(None, [self._scaled_gradient()]), *self._fresh], []
 
     def _accumulate(self) -> None:
-        parts, self._fresh = [*filter(None, [self._gradient]), *self._fresh], []
+        parts, self._arriving = self._arriving, []
         self._set_gradient(summed(parts) if parts else None)
 
     def _scaled_gradient(self) -> Gradient | None:
@@ -148,17 +178,16 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def _set_gradient(self, gradient: Gradient | None) -> None:
         self._gradient, self.anchor.grad = gradient, None
-        if self.anchor.requires_grad and self.anchor not in _layers:
-            self._listen()  # This rank's slices may all have been empty.
         if gradient is not None:
             norm = torch.linalg.vector_norm(torch.from_numpy(gradient[1]))
             self.anchor.grad = norm.to(self.anchor)
             self._norm = self.anchor.grad.item()
 
-    def _take_gradient(self) -> Gradient | None:
+    def _take_gradient(self, group: Mapping[str, Any] | None = None) -> Gradient | None:
+        """`group` is the optimizer's that holds the anchor, if that is taking a step."""
         gradient = self._scaled_gradient()
         self._set_gradient(None)
-        return gradient
+        return weighted([(gradient, -1 if group and group.get("maximize") else 1)])
 
     def _rate(self, of_its_group: Any) -> float:
         return float(of_its_group) if self.lr is None else self.lr
@@ -178,7 +207,11 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             into[prefix + name] = (
                 values if isinstance(values, Streamed) else torch.from_numpy(values)
             )
-        into[f"{prefix}seed"] = torch.tensor(self.table.form.seed)
+        form = self.table.form
+        into[f"{prefix}seed"], into[f"{prefix}rule"] = map(
+            torch.tensor, (form.seed, form.rule.code)
+        )
+        into[f"{prefix}std"] = torch.tensor(form.std, dtype=torch.float64)
 
     def _load_from_state_dict(
         self,
@@ -191,7 +224,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         errors: list[str],
     ) -> None:
         own = {key.removeprefix(prefix): v for key, v in given.items() if key.startswith(prefix)}
-        unexpected += [prefix + name for name in own.keys() - {*FIELDS, "seed"}]
+        unexpected += [prefix + name for name in own.keys() - {*FIELDS, *_FORM}]
         if absent := [prefix + name for name in ("ids", "weight") if name not in own]:
             missing += absent
         elif not isinstance(own["ids"], Streamed) and (error := self._load(own)):
@@ -203,14 +236,15 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         if own["weight"].shape != shape:
             return f"weight: its shape is {tuple(own['weight'].shape)}, and not {shape}"
         arrays = {name: to_array(own[name]) for name in FIELDS if name in own}
-        if "state" in own and own["state"].shape != (shape[0], form.rule.width(self.dim)):
-            del arrays["state"]
-        self.table.load(replace(form, seed=int(own.get("seed", form.seed))), **arrays)
+        if own.get("rule") != form.rule.code:
+            arrays.pop("state", None)
+        given = {name: own[name].item() for name in ("seed", "std") if name in own}
+        self.table.load(replace(form, **given), **arrays)
         return None
 
     def _take_rows(self, donor: Any, prefix: str) -> bool:
         """For a warm start."""
-        keys = {name: f"{prefix}.{name}".lstrip(".") for name in ("ids", "weight", "seed")}
+        keys = {name: f"{prefix}.{name}".lstrip(".") for name in ("ids", "weight", "seed", "std")}
         if not isinstance(donor, Mapping) or not all(key in donor for key in keys.values()):
             return False
         return self._load({name: donor[key] for name, key in keys.items()}) is None
@@ -225,20 +259,41 @@ def _as_int64(ids: Any) -> np.ndarray:
 
 
 def embeddings_in(parameters: Iterable[Any]) -> list[Embedding]:
-    """The layers whose anchors are among these, and have been used."""
+    """The layers whose anchors are among these."""
     found = (_layers.get(parameter) for parameter in parameters if not parameter.dim())
     return [layer for reference in found if reference and (layer := reference())]
 
 
 @cache
 def _step_with_optimizers() -> None:
-    def step(optimizer: Any, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            for layer in embeddings_in(group["params"]):
-                if gradient := layer._take_gradient():
-                    layer.table.update(*gradient, layer._rate(group["lr"]))
+    register_optimizer_step_pre_hook(_before_a_step)
 
-    register_optimizer_step_pre_hook(step)
+
+def _before_a_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    groups = optimizer.param_groups
+    layers = [(layer, group) for group in groups for layer in embeddings_in(group["params"])]
+
+    def update() -> None:
+        # A scaler leaves these to a fused optimizer.
+        scale, overflow = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
+        for layer, group in layers:
+            share = 1 if scale is None else 1 / float(scale)
+            if (rows := weighted([(layer._take_gradient(group), share)])) and not overflow:
+                layer.table.update(*rows, layer._rate(group["lr"]))
+
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not (layers and closure):
+        update()
+        return None
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise TypeError("LBFGS cannot train an Embedding, whose rows have their own optimizer")
+
+    def closure_and_update() -> Any:
+        loss = closure()
+        update()
+        return loss
+
+    return args[:1], kwargs | {"closure": closure_and_update}
 
 
 def for_plain_torch(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -246,8 +301,8 @@ def for_plain_torch(state: Mapping[str, Any]) -> dict[str, Any]:
     for prefix in (
         key.removesuffix("ids") for key in state if str(key).rpartition(".")[2] == "ids"
     ):
-        if all(prefix + name in state for name in (*FIELDS, "seed")):
+        if all(prefix + name in state for name in (*FIELDS, *_FORM)):
             plain[f"{prefix}ids"], order = state[f"{prefix}ids"].sort()
             plain[f"{prefix}weight"] = state[f"{prefix}weight"][order]
-            del plain[f"{prefix}state"]
+            del plain[f"{prefix}state"], plain[f"{prefix}rule"]
     return plain

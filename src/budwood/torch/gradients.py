@@ -12,7 +12,7 @@ from budwood.errors import whole
 from budwood.parallel.team import Peers
 from budwood.tables.table import Gradient, weighted
 from budwood.torch import replicas
-from budwood.torch.embedding import Embedding
+from budwood.torch.embedding import Embedding, embeddings_in
 from budwood.torch.reducers import Reducer, reducer_for
 from budwood.torch.weighing import mean_and_weight
 from budwood.trial import calls, streams
@@ -95,18 +95,14 @@ def backward(
         share = _accumulate(loss, batch, micro_batch_size, scaler, reducer)
         known = [*modules, *(session.saver.objects.modules() if session.saver.objects else ())]
         replica = replicas.Replica(team, known, parameters)
-        return _combine(team, reducer, share, batch, replica, tables())
-
-    def tables() -> list[Embedding]:
-        layers = replicas.layers_of(modules)
-        return [
-            each for each in layers if isinstance(each, Embedding) and each.anchor.requires_grad
-        ]
+        return _combine(team, reducer, share, batch, replica, embeddings_in(parameters))
 
     result = team.run(operation)
     for parameter, gradient in zip(parameters, result.gradients or (), strict=False):
         _assign(parameter, gradient)
-    for layer, rows in zip(tables(), result.rows, strict=True) if result.rows else ():
+    for layer, rows in (
+        zip(embeddings_in(parameters), result.rows, strict=True) if result.rows else ()
+    ):
         layer._set_gradient(rows)
     if result.buffers is not None and session is not None:
         known = [*modules, *(session.saver.objects.modules() if session.saver.objects else ())]

@@ -6,8 +6,6 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from dis import opmap
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from budwood.errors import flag, whole
@@ -15,13 +13,12 @@ from budwood.parallel.ledger import Cursor, part
 from budwood.parallel.sources import Collate, Source
 from budwood.trial import calls
 from budwood.trial.loading import Loader
+from budwood.trial.loops import is_a_plain_loop
 
 if TYPE_CHECKING:
     import numpy as np
 
     from budwood.parallel.team import Team
-
-_GENERATOR = 0x20
 
 
 class Batch:
@@ -62,20 +59,6 @@ class Batch:
         return self._loaded[own.start, own.stop]
 
 
-def _is_a_plain_loop(caller: FrameType) -> bool:
-    """Whether a `for` statement takes the batches, with nothing in between that keeps count.
-
-    Only such a loop can begin at a later batch. `enumerate`, `islice` and generators cannot.
-    """
-    if caller.f_code.co_code[caller.f_lasti] != opmap["GET_ITER"]:
-        return False
-    if not caller.f_code.co_flags & _GENERATOR:
-        return True
-    is_a_bar = caller.f_globals.get("__name__", "").startswith(("tqdm.", "rich."))
-    is_the_trial = "steps" in caller.f_code.co_names
-    return is_a_bar or is_the_trial
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Batches:
     """Each loop over it is one call: a pass, or the next `count` batches."""
@@ -90,7 +73,7 @@ class Batches:
         return math.ceil(self._source.length / self._size) if self._count is None else self._count
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._run(_is_a_plain_loop(sys._getframe(1)))
+        return self._run(is_a_plain_loop(sys._getframe(1)))
 
     def _run(self, plain: bool) -> Iterator[Batch]:
         session, course, team = calls.stage("bw.batches")
@@ -103,6 +86,8 @@ class Batches:
         if (entered := course.enter()) is None:
             return
         done = entered
+        if session is not None and course.depth == 1:
+            session.run_monitors()
         if self._count is None and not plain:  # It may outlive its step, and then a process.
             done = math.ceil(ledger.cursors.get(key, Cursor()).offset / self._size)
         elif self._count is None and done == 0:
@@ -130,11 +115,12 @@ class Batches:
                 index, cursor = ledger.hand_out(key, self._size, length)
                 ids = ids_at(cursor)
                 batch, done = Batch(index, cursor.epoch, ids, loader, team), done + 1
+                if session is not None:
+                    session.has_unmonitored_batch = True
                 yield batch
                 if session is not None:
                     session.samples += len(ids)
-                    for monitor in session.monitors:
-                        session.evaluated(ledger.batches, monitor.after_batch(ledger.batches, team))
+                    session.run_monitors()
         finally:
             loader.close()
             if step == course.steps:

@@ -283,8 +283,12 @@ class Objects:
             for module, mode in zip(modules, notes.get("training", {}).get(name, ()), strict=False):
                 module.training = mode
         for name, parameters in self._parameters():
-            for index, trainable in notes.get("switched", {}).get(name, ()):
-                parameters[index].requires_grad_(trainable)
+            switched = dict(notes.get("switched", {}).get(name, ()))
+            for index, (own, built) in enumerate(
+                zip(parameters, self._trainable[name], strict=False)
+            ):
+                if own.requires_grad != switched.get(index, built):
+                    own.requires_grad_(not own.requires_grad)
 
 
 def _track(name: str, value: Any) -> Tracked:

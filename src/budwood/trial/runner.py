@@ -106,8 +106,8 @@ def _blame(session: Session, error: BaseException) -> tuple[Outcome, str, str | 
     if isinstance(error, Relayed):
         return "error", str(error), error.details
     reason, text = describe(error)
-    if session.excuses(error, reason, text):
-        return "lost", reason, text
+    if excuse := session.excuses(error, reason, text):
+        return "lost", excuse, text
     if isinstance(error, UnboundLocalError) and session.resumed_at_the_end:
         return "bad checkpoint", "the code after its loop needs the last step run again", None
     if session.course.is_reentering and session.launch.own_checkpoint:

@@ -53,6 +53,7 @@ class Session(Reporter):
         self.unsent: CheckpointRecord | None = None
         self.reason: str | None = None
         self.monitors: list[Monitor] = []
+        self.has_unmonitored_batch = False
         self._dropped = self._unresumable = 0
         self._step_is_open = False
         self._asked_for_checkpoint = False
@@ -190,9 +191,15 @@ class Session(Reporter):
     def begin_training(self) -> None:
         """`backward` has been called."""
 
-    def excuses(self, error: BaseException, reason: str, text: str) -> bool:
-        """Whether the trial outlives this error of the function, with another process."""
-        return False
+    def run_monitors(self) -> None:
+        """After a batch; or if a `break` has ended that, at the next call."""
+        is_due, self.has_unmonitored_batch = self.has_unmonitored_batch, False
+        for monitor in self.monitors if is_due else ():
+            self.evaluated(self.version, monitor.after_batch(self.version, self.team))
+
+    def excuses(self, error: BaseException, reason: str, text: str) -> str | None:
+        """The reason to give, if the trial outlives this error of the function."""
+        return None
 
     @contextmanager
     def _restoring(self) -> Iterator[None]:
@@ -223,6 +230,7 @@ class Session(Reporter):
             with self.lock:
                 self.require_running()
                 self.course.end_step()
+                self.run_monitors()
                 metrics, self.metrics, self._step_is_open = self.metrics, {}, False
                 self._end_step(metrics)
         self.loop = "left"

@@ -11,10 +11,7 @@ from budwood.parallel.files.blocks import BLOCK_BYTES, Columns, chosen
 
 WHOLE = ""
 """The one column of an array with no names."""
-
-
-def _typed(values: np.ndarray, kind: type | None) -> np.ndarray:
-    return values if kind is None else values.astype(kind)
+_ARROW_TYPES = {int: "int64", float: "float64", str: "string"}
 
 
 class Npy:
@@ -29,10 +26,15 @@ class Npy:
 
     def _split(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         columns = {name: rows[name] if name else rows for name in self._columns}
-        return {
-            name: _typed(np.array(own, own.dtype.newbyteorder("=")), self._columns[name])
-            for name, own in columns.items()
-        }
+        return {name: self._typed(name, own) for name, own in columns.items()}
+
+    def _typed(self, name: str, stored: np.ndarray) -> np.ndarray:
+        kind = self._columns[name]
+        with np.errstate(invalid="ignore"):
+            values = np.array(stored, kind or stored.dtype.newbyteorder("="))
+        if kind is int and stored.dtype.kind in "fu" and (changed := stored[values != stored]).size:
+            raise ValueError(f"{self._path}: {name!r} has {changed[0]}, which int cannot hold")
+        return values
 
     def read(self, block: int) -> dict[str, np.ndarray]:
         return self._split(_mapped(self._path)[block * self._size : (block + 1) * self._size])
@@ -60,10 +62,11 @@ class Parquet:
             groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
             self.sizes = [group.num_rows for group in groups]
             self.types = {n: str(kind or schema.field(n).type) for n, kind in self._columns.items()}
-            for group in groups:
-                for column in map(group.column, range(group.num_columns)):
-                    if column.is_stats_set and column.statistics.null_count:
-                        self._require_no_gaps(column.path_in_schema)
+        for n, group in enumerate(groups):  # The first that has gaps is tried now.
+            columns = map(group.column, range(group.num_columns))
+            if any(column.is_stats_set and column.statistics.null_count for column in columns):
+                self.read(n)
+                break
 
     def _open(self) -> Any:
         try:
@@ -75,16 +78,27 @@ class Parquet:
         except ArrowInvalid as error:
             raise ValueError(f"{self._path} cannot be read as Parquet: {error}") from None
 
-    def _require_no_gaps(self, name: str) -> None:
-        if "int" in (kind := self.types.get(name, "")) or "bool" in kind:
-            raise ValueError(
-                f"the column {name!r} of {self._path} has missing values, which whole numbers "
-                f"cannot hold; to get NaN for them, give columns={{{name!r}: float, ...}}"
-            )
-
     def read(self, block: int) -> dict[str, np.ndarray]:
         with self._open() as file:
             table = file.read_row_group(block, list(self._columns), use_threads=False)
-        for name in (name for name in self._columns if table[name].null_count):
-            self._require_no_gaps(name)
-        return {n: _typed(table[n].to_numpy(), kind) for n, kind in self._columns.items()}
+        return {name: self._typed(name, table[name].combine_chunks()) for name in self._columns}
+
+    def _typed(self, name: str, values: Any) -> np.ndarray:
+        from pyarrow import ArrowException, types
+
+        where = f"the column {name!r} of {self._path}"
+        if kind := self._columns[name]:
+            try:
+                values = values.cast(_ARROW_TYPES[kind], safe=kind is not float)
+            except ArrowException as error:
+                raise ValueError(f"{where} cannot be read as {kind.__name__}: {error}") from None
+        inner = values.dictionary_decode() if types.is_dictionary(values.type) else values
+        found: np.ndarray = inner.to_numpy(zero_copy_only=False, writable=True)
+        while types.is_list(inner.type) or types.is_large_list(inner.type):
+            inner = inner.flatten()
+        if inner.null_count and (types.is_integer(inner.type) or types.is_boolean(inner.type)):
+            raise ValueError(
+                f"{where} has missing values, which whole numbers cannot hold; to get NaN for "
+                f"them, give columns={{{name!r}: float, ...}}"
+            )
+        return found

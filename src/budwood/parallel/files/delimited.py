@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from budwood.parallel.files import blocks
 from budwood.parallel.files.blocks import Columns, chosen
-from budwood.parallel.files.cells import Column
+from budwood.parallel.files.cells import Column, is_a_number
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,14 +20,17 @@ if TYPE_CHECKING:
 _DELIMITERS = "\t;,|"
 _DECLARED = re.compile(r"sep=(.)\s*", re.IGNORECASE)
 """The first line by which Excel is told the delimiter."""
+_OPEN_QUOTE = re.compile(r'(^|[\t;,|] *)"([^"]|"")*\Z')
 _LONGEST_CELL = 1 << 24
 
 
-def _records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    """Without blank lines, and the empty rows that spreadsheets leave."""
+def _records(lines: Iterable[str], delimiter: str, is_narrow: bool = False) -> Iterator[list[str]]:
+    """Without blank lines, and empty rows. In a file of one column, "" is an empty cell."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    return (row for row in rows if any(row) and "".join(row).strip())
+    return (
+        row for row in rows if (any(row) and "".join(row).strip()) or (is_narrow and row == [""])
+    )
 
 
 class Csv:
@@ -60,7 +63,12 @@ class Csv:
         text = next(filled, "")
         if declared := _DECLARED.fullmatch(text):
             text = next(filled, "")
-        while text.count('"') % 2 and len(text) < _LONGEST_CELL and (more := next(lines, "")):
+        while (
+            text.count('"') % 2
+            and _OPEN_QUOTE.search(text)
+            and len(text) < _LONGEST_CELL
+            and (more := next(lines, ""))
+        ):
             text += more
         if "\0" in text:
             raise self._error("the text is not UTF-8; save the file as CSV UTF-8")
@@ -72,18 +80,20 @@ class Csv:
             names.pop()
         if not names:
             raise ValueError(f"{self._path} is empty")
-        if any(re.fullmatch(r"-?\d+([.,]\d+)?", name) for name in names[:1]):
-            raise self._error(
-                "the file must begin with the names of its columns, and not with data"
-            )
         return names
 
     def _scan(self, lines: Iterator[str], wanted: Columns) -> None:
         names = self._header(lines)
+        for name in filter(is_a_number, () if wanted else names):
+            raise self._error(
+                f"the file must begin with the names of its columns, but has {name!r} there. "
+                "If that is a name, list those that you want as columns=[...]"
+            )
+        self._is_narrow = len(names) == 1
         self._offsets, width, header = [self._offset], len(names), self._line
         rows: list[list[str]] = []
         numbers: list[int] = []
-        for row in _records(lines, self._delimiter):
+        for row in _records(lines, self._delimiter, self._is_narrow):
             if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
                 raise self._error(
                     f"it has {len(row)} cells, but line {header} names {width} columns. Line "
@@ -107,7 +117,7 @@ class Csv:
         kinds = chosen(self._path, filter(None, names), wanted)
         self._places = {name: names.index(name) for name in kinds}
         self._columns = {
-            n: Column(name, kinds[name], self._delimiter != ";") for name, n in self._places.items()
+            n: Column(name, kinds[name], self._delimiter) for name, n in self._places.items()
         }
 
     def _end_block(self, rows: list[list[str]], lines: list[int]) -> None:
@@ -120,7 +130,7 @@ class Csv:
         with open(self._path, "rb") as file:
             file.seek(self._offsets[block])
             text = file.read(self._offsets[block + 1] - self._offsets[block]).decode()
-        rows = list(_records(io.StringIO(text, newline=""), self._delimiter))
+        rows = list(_records(io.StringIO(text, newline=""), self._delimiter, self._is_narrow))
         return {
             name: self._columns[n].convert([row[n] for row in rows])
             for name, n in self._places.items()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -58,6 +58,9 @@ class Records(OnDisk):
     def __len__(self) -> int:
         return self.edges[-1]
 
+    def __iter__(self) -> NoReturn:
+        raise TypeError("go through records in batches: bw.batches(records, batch_size=...)")
+
     def __repr__(self) -> str:
         first, *others = self._stamps
         more = f" and {len(others)} more files" if others else ""
@@ -80,6 +83,8 @@ class Records(OnDisk):
     def __getitem__(self, ids: Any) -> Any:
         """The records with these numbers, as a batch."""
         wanted = np.arange(*ids.indices(len(self))) if isinstance(ids, slice) else np.asarray(ids)
+        if wanted.size and wanted.dtype.kind not in "iu":
+            raise TypeError(f"records go by their numbers, and not by {wanted.dtype} values")
         if wanted.ndim != 1 or ((wanted < 0) | (wanted >= len(self))).any():
             raise IndexError(f"give a slice, or a list of numbers below {len(self)}, not {ids!r}")
         wanted = wanted.astype(np.int64, copy=False)
@@ -110,7 +115,10 @@ def _files(path: Any) -> list[Path]:
         raise TypeError(f"bw.records takes a path, or a list of paths, not {path!r}")
     path, kinds = Path(path).expanduser().absolute(), ", ".join(_READERS)
     if path.is_dir():
-        inside = (p for p in sorted(path.iterdir()) if not p.name.startswith((".", "_")))
+        inside = [p for p in sorted(path.iterdir()) if not p.name.startswith((".", "_"))]
+        for other in inside:
+            if other.is_dir() or not _READERS.keys().isdisjoint(other.suffixes[-2:-1]):
+                raise ValueError(f"{other} would be left out: unpack it, or give a list of paths")
         if not (files := [p for p in inside if p.suffix.lower() in _READERS]):
             raise ValueError(f"the folder {path} has no file that ends in {kinds}")
         return files
