@@ -17,7 +17,7 @@ from budwood.core.model import CheckpointRecord, Part
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 STATE = "state.json"
-BULKY = "$"
+BULKY = "$budwood."
 """Begins the name of a note of the runtime that holds arrays, and so is stored as a value."""
 
 

@@ -121,7 +121,8 @@ class Saver:
         values, notes = self.capture()
         with self._writing() as writer:
             writer.add(values, store_paths=False)
-            writer.add({k: more.pop(k) for k in list(more) if k[0] == BULKY}, store_paths=False)
+            bulky = {name: more.pop(name) for name in list(more) if name.startswith(BULKY)}
+            writer.add(bulky, store_paths=False)
             record = CheckpointRecord(writer.id, position, self._host, seconds, False, (), version)
             facts = record, self._launch.seed, notes | more
             if may_defer and writer.encoder.size >= _WORTH_DEFERRING:
