@@ -53,7 +53,7 @@ class Record:
                     self.trials[trial.id] = _decode(self.rows[trial.id])
                 case WriteReport(trial, _, _, report):
                     self.histories.setdefault(trial, []).append(report)
-                case Supersede(trial, from_step):
+                case Supersede(trial, from_step, evaluations=False):
                     history = self.histories.get(trial, [])
                     self.histories[trial] = [r for r in history if r.step < from_step]
         self._pending = []
