@@ -20,7 +20,7 @@ options = parser.parse_args()
 if unknown := set(options.cases) - set(names):
     parser.error(f"there is no case {unknown.pop()!r}")
 
-offline.go_offline()
+os.environ |= offline.go_offline()
 os.environ["BENCHMARK_FASHION"] = os.path.abspath(options.fashion)
 print(", ".join(f"{name} {version(name)}" for name in ("budwood", "ray", "optuna", "rustuna")))
 for name in options.cases or names:

@@ -4,6 +4,7 @@ from statistics import mean
 
 import budwood as bw
 from budwood.core.model import Goal, Objective
+from budwood.core.pool import Host
 from simulator.scenario import Faults, Function, Scenario
 from simulator.world import World
 
@@ -18,7 +19,7 @@ class _Slow(Function):
 def seconds(workers, serial, seed):
     function = _Slow("loop", 27, 1, False, (), batches=5, serial=serial, start_seconds=10)
     options = {"goal": Goal((Objective("loss", "minimize"),), "best"), "schedulers": (bw.ASHA(),)}
-    options |= {"trials": 128, "cpus": 64, "max_paused": 128, "workers": workers}
+    options |= {"trials": 128, "hosts": (Host("a", 64),), "max_paused": 128, "workers": workers}
     world = World(
         Scenario(seed, function, Faults(), "tpe", options | {"measures_growth": True}), checks=False
     )

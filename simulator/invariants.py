@@ -14,10 +14,6 @@ def after_event(core):
     assert {t.id for t in trials if t.status == "running"} == core.live.keys(), "running is live"
     assert core.live.keys() <= state.seated.keys(), "a process has no resources"
     assert len(state.seated) <= plan.parallel and len(trials) <= plan.trials
-    needs = [plan.resources] * len(state.seated)
-    if callable(plan.resources):
-        needs = [plan.resources(state.config(t)) for t in state.seated.values()]
-    assert sum(need.cpus for need in needs) <= plan.cpus, "more cores are in use than exist"
     assert state.steps_done == sum(t.reached - t.first_step for t in trials) <= plan.total_steps
 
     ranked = sorted((state.loss(t), t.id) for t in trials if t.scores and t.status != "failed")
@@ -41,7 +37,7 @@ def after_event(core):
         bound += 4 * plan.keep_checkpoints + (6 * plan.parallel if plan.choose_donor else 0)
     if core.groups:
         bound += 2 * len(state.seated) + len(state.queue)  # Pending, and what the ranks start from.
-        assert core.groups.live.keys() <= core.live.keys() and core.processes <= plan.cpus
+        assert core.groups.live.keys() <= core.live.keys()
     assert len(held) <= bound, f"{len(held)} checkpoints are kept"
 
 

@@ -7,10 +7,12 @@ from random import Random
 import budwood as bw
 from budwood.core.model import Goal, Objective, Resources
 from budwood.core.plan import Plan
+from budwood.core.pool import Host
 from budwood.schedule.auto import AutoScheduler
 from budwood.search.grid import GridSearch
 from budwood.search.random import RandomSearch
 from budwood.space.tree import Space
+from simulator.hosts import NODES
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Faults:
     duplicate: float = 0
     damage: float = 0
     resize: float = 0
+    host_loss: float = 0
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,15 @@ def _warm_start(rng):
     return {"choose_donor": warm.choose}
 
 
+def _cluster(rng, options):
+    if not options["ordered"]:
+        return {"hosts": rng.choice([NODES, ()])}
+    seats = 4 // options.get("workers", (1, 1))[0]
+    fixed = {"resources": Resources(), "parallel": min(options["parallel"], seats)}
+    fixed["measures_growth"] = options["trials"] > 1
+    return fixed | {"hosts": rng.choice([NODES, ()])}
+
+
 def invent(seed):
     rng = Random(seed)
     ordered = rng.random() < 0.5
@@ -122,7 +134,7 @@ def invent(seed):
         "max_steps": rng.choice([None, None, None, 4]),
         "repeats": rng.choice([1, 1, 1, 2]),
         "parallel": rng.randint(1, 4),
-        "cpus": 4,
+        "hosts": (Host("a", 4),),
         "resources": rng.choice([Resources(), Resources(), lambda c: Resources(c["size"])]),
         "keep_checkpoints": rng.randint(1, 3),
         "max_paused": rng.choice([0, 2, 32]),
@@ -146,4 +158,7 @@ def invent(seed):
         duplicate=rng.choice([0, 0.2]),
         damage=rng.choice([0, 0, 0, 0.2]),
     )
+    if rng.random() < 0.4:
+        options |= _cluster(rng, options)
+        faults = replace(faults, host_loss=rng.choice([0, 0.01, 0.03]))
     return Scenario(seed, function, faults, rng.choice(["random", "grid", "tpe"]), options)

@@ -9,9 +9,9 @@ from dataclasses import replace
 from random import Random
 from types import SimpleNamespace
 
+from budwood.backends.base import end_of
 from budwood.core.commands import Abort, Announce, Launch, Membership
 from budwood.core.events import (
-    FROM_OUTSIDE,
     UNORDERED,
     Began,
     Ended,
@@ -26,6 +26,7 @@ from budwood.driver.loop import Driver
 from budwood.driver.progress import Progress
 from budwood.store.schema import RunRecord
 from simulator import invariants, trial
+from simulator.hosts import Hosts
 from simulator.member import Replica, Work
 from simulator.meshes import Mesh
 from simulator.record import Record
@@ -75,10 +76,11 @@ class World:
                 return self.record
 
     def _drive(self):
-        self._processes, self._meshes = {}, {}
+        self._processes, self._meshes, self._dying = {}, {}, []
         self._signals = SimpleNamespace(received=None)
         plan = self.scenario.plan()
         self._plan = plan = replace(plan, seconds_spent=self.record.seconds)
+        self._hosts, self._last_event = Hosts(plan, self.rng), self.now
         core = Core(plan, self.now, *self.record.reopen())
         handle = core.handle
 
@@ -122,7 +124,15 @@ class World:
             invariants.of_record(self.record, self._announced)
 
     def wait(self, timeout, deliver):
+        if self._hosts.may_change:
+            assert self.now < self._last_event + 2000, "the run waits for room for ever"
+            if news := self._hosts.news(self.now, self.demand):
+                deliver(news)
+                return
+            timeout = min(timeout, 1)
         assert self._agenda or timeout < math.inf, "the run is stuck"
+        if self._checks:
+            self._hosts.check([process.launch for process in self._processes.values()])
         if self._chance(self.faults.interrupt / (10 if self._plan.workers else 1)):
             self._signals.received = signal.SIGINT
         until, news = self.now + timeout, []
@@ -133,10 +143,26 @@ class World:
         while self._agenda and self._agenda[0][0] <= until:
             self.now, _, action = heapq.heappop(self._agenda)
             news += action()
+        if news and self.faults.host_loss:
+            news += self._lose_a_host()
+        self._last_event = self.now if news else self._last_event
         if self._plan.workers and self._chance(self.faults.resize):
             news.append(Resized(self.rng.randint(1, 4)))
         self.now = max(self.now, until)
         deliver(news)
+
+    def _lose_a_host(self):
+        chance = self.faults.host_loss / (10 if self._plan.workers else 1)
+        if not self._chance(chance) or (lost := self._hosts.lose_one(self.now)) is None:
+            return []
+        for running in [p for p in self._processes.values() if p.launch.host == lost.host]:
+            self._kill(running)
+        ends = [end_of(own, "lost", "host") for own in self._dying if own.host == lost.host]
+        self._dying = [launch for launch in self._dying if launch.host != lost.host]
+        return [lost, *ends]
+
+    def discard(self, checkpoint_id):
+        pass
 
     def send(self, command):
         self._maybe_die()
@@ -163,6 +189,8 @@ class World:
         program = Replica(*facts, self.rng).program() if launch.place else trial.attempt(*facts)
         running = SimpleNamespace(launch=launch, program=program, mesh=Mesh(()))
         self._processes[launch.trial, launch.member] = running
+        if not self._hosts.has(launch.host):
+            self._kill(running)
         began = Began(launch.trial, launch.attempt, launch.member, 0, (Member("host", 1),))
         self._after(0, lambda: [began] if self._is_alive(running) else [])
         self._proceed(running, None, self.scenario.function.start_seconds)
@@ -223,11 +251,15 @@ class World:
         """What it had not sent may still turn up, after the news of its death."""
         if not self._is_alive(running):
             return
-        launch, driver = running.launch, self.drivers
+        self._dying.append(launch := running.launch)
         del self._processes[launch.trial, launch.member]
         running.mesh.leave(launch.member, [m for m in running.mesh.members if self._chance(0.5)])
-        death = Ended(launch.trial, launch.attempt, launch.member, FROM_OUTSIDE, "lost", "killed")
-        self._after(0.01, lambda: [death] if driver == self.drivers else [])
+
+        def bury():
+            count, self._dying = len(self._dying), [own for own in self._dying if own is not launch]
+            return [end_of(launch, "lost", "killed")] if len(self._dying) < count else []
+
+        self._after(0.01, bury)
         if unsent is not None:
             self._after(self.rng.uniform(0.02, 5), lambda: [unsent])
 

@@ -8,6 +8,8 @@ from pathlib import Path
 class Layout:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.remote: str | None = None
+        """The URL of a folder that has the checkpoints instead, once the record has told of it."""
         self.record = root / "record.sqlite"
         self.lock = root / "driver.lock"
         self.checkpoints = root / "checkpoints"
@@ -19,6 +21,9 @@ class Layout:
 
     def checkpoint(self, checkpoint_id: str) -> Path:
         return self.checkpoints / checkpoint_id
+
+    def relative(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
 
     def log(self, trial: int, member: int = 0) -> str:
         """A plain string: building a Path would show in a profile."""

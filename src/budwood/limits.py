@@ -7,3 +7,6 @@ CONFIG_BYTES = 1_000_000
 CONFIG_VALUES = 100_000
 NESTING = 32
 LOG_BYTES = 100_000_000
+MESSAGE_BYTES = 1 << 37
+HOST_SILENCE = 30
+"""Seconds without a word from a host's agent, after which it is given up."""

@@ -55,9 +55,10 @@ def tune(
     start_from: AnyPath | None = None,
     path: AnyPath | None = None,
     checkpoint_every: float = 30,
+    checkpoint_url: str | None = None,
     keep_checkpoints: int = 3,
     max_paused: int = 32,
-    backend: Literal["local", "inline"] = "local",
+    backend: Literal["local", "inline", "ray", "mpi"] = "local",
     reuse_workers: bool = True,
     callbacks: Iterable[Callback] = (),
     seed: int | None = None,
@@ -103,9 +104,10 @@ def tune(
         start_from: A checkpoint, or its path, from which every trial starts.
         path: The run folder; by default a new one under ./budwood-runs.
         checkpoint_every: Seconds between the saves that guard a running trial against a kill.
+        checkpoint_url: An fsspec URL, as in "s3://bucket/folder", to keep the checkpoints at.
         keep_checkpoints: How many of the best finished trials keep their checkpoints.
         max_paused: The most paused trials; beyond it the least promising one is stopped.
-        backend: "local" for worker processes, or "inline" for this process.
+        backend: "local" for worker processes, "inline" for this process, or "ray" or "mpi".
         reuse_workers: With False, each trial gets a fresh process.
         ordered: Make the run depend on `seed` and `parallel` alone, and not on timing.
 
@@ -143,7 +145,8 @@ def train(
     start_from: AnyPath | None = None,
     path: AnyPath | None = None,
     checkpoint_every: float = 30,
-    backend: Literal["local", "inline"] = "local",
+    checkpoint_url: str | None = None,
+    backend: Literal["local", "inline", "ray", "mpi"] = "local",
     reuse_workers: bool = True,
     callbacks: Iterable[Callback] = (),
     seed: int | None = None,

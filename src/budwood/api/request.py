@@ -33,7 +33,7 @@ def make_request(kind: str, given: Given) -> Request:
     _refuse_reimported_script()
     fn, args = given["fn"], check_function(given["fn"], given["args"])
     check_wrap(given["wrap"])
-    placement = Placement(given)
+    placement = Placement(given, kind)
     plan = _plan(kind, given, placement)
     job = Job(
         Adapter(fn, plan.max_steps) if isinstance(fn, type) else fn,
@@ -63,7 +63,7 @@ def make_request(kind: str, given: Given) -> Request:
         kind,
         plan,
         job,
-        lambda: placement.backend(job),
+        lambda: placement.machines.backend(job, has_groups=placement.workers is not None),
         placement.inline,
         None if given["seed"] is None else whole("seed", given["seed"], least=0) % 2**63,
         origin,
@@ -72,6 +72,7 @@ def make_request(kind: str, given: Given) -> Request:
         placement.notes,
         described,
         placement.most_workers,
+        placement.machines.checkpoint_url,
     )
 
 
@@ -137,8 +138,7 @@ def _plan(kind: str, given: Given, placement: Placement) -> Plan:
         patience=placement.strategy.patience or Plan.patience,
         servers=placement.servers,
         keep_versions=placement.keep_versions,
-        cpus=placement.cpus,
-        gpus=len(placement.gpus),
+        hosts=placement.hosts,
         resources=placement.resources,
         keep_checkpoints=whole("keep_checkpoints", given["keep_checkpoints"], least=1),
         max_paused=whole("max_paused", given["max_paused"], least=0),

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+INTERFACE = "GLOO_SOCKET_IFNAME"
+LOOPBACK = "127.0.0.1"
 
 
 def _quotas(membership: Path, root: Path) -> Iterator[float]:
@@ -26,12 +28,19 @@ def _quotas(membership: Path, root: Path) -> Iterator[float]:
                     yield share
 
 
+def allowed_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 def usable_cpus(
-    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+    membership: Path = Path("/proc/self/cgroup"),
+    root: Path = Path("/sys/fs/cgroup"),
+    cores: int | None = None,
 ) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = list(_quotas(membership, root)) if membership.exists() else []
-    return max(int(min([cores or 1, *quotas])), 1)
+    return max(int(min([cores or len(allowed_cores()), *quotas])), 1)
 
 
 def visible_gpus() -> list[str]:
@@ -54,6 +63,35 @@ def visible_gpus() -> list[str]:
 
 def free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind((LOOPBACK, 0))
         port: int = probe.getsockname()[1]
     return port
+
+
+def interfaces() -> dict[str, str]:
+    """The name of the network interface that has each IPv4 address."""
+    import psutil
+
+    is_up = {name for name, facts in psutil.net_if_stats().items() if facts.isup}
+    everything = ((name, own) for name, all_own in psutil.net_if_addrs().items() for own in all_own)
+    return {
+        own.address: name
+        for name, own in everything
+        if own.family == socket.AF_INET and name in is_up
+    }
+
+
+def own_address() -> str:
+    """That by which other machines reach this one."""
+    known = interfaces()
+    if chosen := os.environ.get(INTERFACE, "").split(",")[0]:
+        if chosen not in known.values():
+            raise ValueError(
+                f"{INTERFACE}={chosen}, but no such interface has an IPv4 address here"
+            )
+        return next(address for address, name in known.items() if name == chosen)
+    outward = [address for address in known if not address.startswith("127.")]
+    with suppress(OSError):
+        if len(outward) > 1 and (named := socket.gethostbyname(socket.gethostname())) in outward:
+            return named
+    return next(iter(outward), LOOPBACK)

@@ -7,12 +7,12 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 from budwood.backends import logs
-from budwood.backends.base import Deliver, Worker, WorkerNews
+from budwood.backends.base import Backend, Deliver, Worker, WorkerNews
 from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.threads import ThreadPools, environment_preserved
 from budwood.core.commands import Abort, Command, Launch, ToAttempt, Verdict
@@ -67,8 +67,8 @@ def _copied_to(log: _Log) -> Iterator[None]:
             log.muted = True  # A handler made meanwhile holds on to the tee.
 
 
-class InlineBackend:
-    def __init__(self, job: Job, gpus: list[str]) -> None:
+class InlineBackend(Backend):
+    def __init__(self, job: Job, gpus: Sequence[str]) -> None:
         self._job, self._gpus = job, gpus
         self._worker = Worker(0, socket.gethostname(), os.getpid())
         self._borrowed: ExitStack | None = None

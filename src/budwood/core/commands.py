@@ -39,7 +39,11 @@ class Place(Struct, array_like=True):
     prologue: bytes = b""
     device: int | None = None
     """Which of the GPUs that it sees is its own."""
-    port: int = 0
+    hosts: tuple[str, ...] = ()
+    """Those of the first ranks, or those of the servers."""
+    local_rank: int = 0
+    master: tuple[str, int] = ("", 0)
+    """An address of rank 0, and a port there. The back end fills this in."""
     is_server: bool = False
     """Of a parameter server. Its `rank` is then its shard, and shard 0 is the sequencer."""
 
@@ -64,6 +68,7 @@ class Launch(ToAttempt):
     """A step whose loss is below this might be among the best, so its state must be saved."""
     offer_from: float
     """The first score at or after this step is saved too, for others to start from."""
+    host: str
     place: Place | None = None
 
 

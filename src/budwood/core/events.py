@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from budwood.core.model import CheckpointRecord, Member, Report, Scalar
+from budwood.core.pool import Host
 
 Outcome = Literal[
     "returned",  # The function came to its end.
@@ -39,6 +40,19 @@ class Stalled(Event):
 
 class Interrupted(Event):
     reason: str
+    by_storage: bool = False
+
+
+class Capacity(Event):
+    """What the run may now use of these hosts."""
+
+    hosts: tuple[Host, ...]
+
+
+class HostLost(Event):
+    """An `Ended` follows for each process that it had."""
+
+    host: str
 
 
 class Resized(Event):

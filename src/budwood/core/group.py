@@ -35,6 +35,7 @@ from budwood.core.events import (
     Stepped,
 )
 from budwood.core.model import CheckpointRecord, Member, Report
+from budwood.core.pool import Holding, Share
 from budwood.core.spokesman import Spokesman
 from budwood.core.state import RunState
 
@@ -44,7 +45,7 @@ TO_FOLLOW = 1.0
 
 @dataclass
 class Process:
-    gpus: tuple[int, ...]
+    share: Share
     is_newcomer: bool
     is_server: bool
     sequence: int = -1
@@ -62,7 +63,7 @@ class Group(ABC):
         self,
         state: RunState,
         launch: Launch,
-        shares: list[tuple[int, ...]],
+        holding: Holding,
         keep: Callable[[CheckpointRecord], None],
     ) -> None:
         self._state, self._launch, self.trial = state, launch, state.trials[launch.trial]
@@ -75,14 +76,14 @@ class Group(ABC):
         self._ends: list[tuple[int, Ended]] = []
         self._aborted: list[tuple[int, Ended]] = []
         self.trial.values = ()
-        self._begin(shares)
+        self._begin(holding)
 
     @abstractmethod
-    def _begin(self, shares: list[tuple[int, ...]]) -> None:
-        """Start its processes, with a worker for each share of GPUs."""
+    def _begin(self, holding: Holding) -> None:
+        """Start a process for each share."""
 
     @abstractmethod
-    def add(self, gpus: tuple[int, ...]) -> None:
+    def add(self, share: Share) -> None:
         """Start one more worker."""
 
     @property
@@ -100,11 +101,14 @@ class Group(ABC):
     def _name(self, rank: int) -> str:
         return f"rank {rank}"
 
-    def _start(self, gpus: tuple[int, ...], place: Place, seen: tuple[int, ...]) -> None:
-        launch = replace(self._launch, member=self._started, gpus=seen, place=place)
+    def _start(self, share: Share, place: Place, seen: tuple[int, ...]) -> None:
+        place.local_rank = sum(other.share.host == share.host for other in self.workers.values())
+        launch = replace(
+            self._launch, member=self._started, gpus=seen, host=share.host, place=place
+        )
         if place.joining:
             launch.checkpoint, launch.heritage, launch.own_checkpoint = None, None, False
-        self.processes[self._started] = Process(gpus, place.joining, place.is_server)
+        self.processes[self._started] = Process(share, place.joining, place.is_server)
         self._started += 1
         self._state.emit(launch)
 

@@ -16,6 +16,8 @@ from budwood.core.events import AttemptEvent, Ended, Pulse
 from budwood.core.group import Group
 from budwood.core.growth import Growth
 from budwood.core.lifecycle import Lifecycle
+from budwood.core.model import Resources
+from budwood.core.pool import Share
 from budwood.core.ranks import Ranks
 from budwood.core.served import Served
 from budwood.core.state import RunState
@@ -46,6 +48,20 @@ class Groups:
             return 0
         return sum(max(len(group.workers) - self._least, 0) for group in self.live.values())
 
+    @property
+    def first_size(self) -> int:
+        return self._wanted or self._least
+
+    def wanted(self, has_no_other_use: bool) -> list[Resources]:
+        """The workers that running groups would take on."""
+        needs = []
+        for trial, group in self.live.items():
+            growth, holding = self._growth[trial], self._pool.held(trial)
+            size = self._wanted or growth.size + (has_no_other_use and growth.wants_more)
+            if group.is_open and group.failed_joins <= self._state.plan.restarts:
+                needs += [holding.need] * (size - len(holding.workers))
+        return needs
+
     def receive(self, event: AttemptEvent, now: float) -> AttemptEvent | None:
         """Returns what the rest of the core is to hear of a process's event."""
         if (group := self.live.get(event.trial)) is None:
@@ -54,16 +70,17 @@ class Groups:
         if isinstance(heard, Pulse):
             self._growth[event.trial].note(group.ranks, heard)
         if isinstance(event, Ended):
-            for gpus in self._vacant(group)[: len(self._pool.held(event.trial)[1]) - self._least]:
-                self._pool.give_back(event.trial, gpus)
+            on_loan = len(self._pool.held(event.trial).workers) - self._least
+            for share in self._vacant(group)[: max(on_loan, 0)]:
+                self._pool.give_back(event.trial, share)
         if isinstance(heard, Ended):
             del self.live[event.trial], self._growth[event.trial]
             self._unpin.pop(event.trial, lambda: None)()
         return heard
 
-    def _vacant(self, group: Group) -> list[tuple[int, ...]]:
-        used = Counter(process.gpus for process in group.workers.values())
-        return list((Counter(self._pool.held(group.trial.id)[1]) - used).elements())
+    def _vacant(self, group: Group) -> list[Share]:
+        used = Counter(process.share for process in group.workers.values())
+        return list((Counter(self._pool.held(group.trial.id).workers) - used).elements())
 
     def _apart(self, action: Callable[[], AttemptEvent | None]) -> AttemptEvent | None:
         """What a group emits is addressed already, so it must not come back to the group."""
@@ -87,14 +104,14 @@ class Groups:
         return None
 
     def _launch(self, launch: Launch) -> None:
-        trial, (need, shares) = self._state.trials[launch.trial], self._pool.held(launch.trial)
-        while len(shares) < (self._wanted or 0) and self._pool.take(trial.id, need):
+        trial, holding = self._state.trials[launch.trial], self._pool.held(launch.trial)
+        while len(holding.workers) < self.first_size and self._pool.grow(trial.id):
             pass
         if launch.checkpoint and (launch.own_checkpoint or trial.parent is not None):
             # Rank 0 waits for nobody, and may be far ahead before another has read it.
             self._unpin[trial.id] = self._life.retention.pin(trial, launch.checkpoint)
         kind = Served if self._state.plan.servers else Ranks
-        self.live[trial.id] = kind(self._state, launch, shares, partial(self._life.saved, trial))
+        self.live[trial.id] = kind(self._state, launch, holding, partial(self._life.saved, trial))
         self._growth[trial.id] = Growth(
             self._least, self._least if self._state.plan.ordered else self._most
         )
@@ -122,7 +139,7 @@ class Groups:
 
     def _size(self, group: Group, now: float, may_take: bool) -> None:
         trial, growth = group.trial.id, self._growth[group.trial.id]
-        need = self._pool.held(trial)[0]
+        need = self._pool.held(trial).need
         has_all = len(group.ranks) == len(group.workers) == growth.size
         if may_take and has_all and growth.wants_more and self._pool.room_for(need):
             growth.size += 1
@@ -130,6 +147,6 @@ class Groups:
         for member in group.staying[size:]:
             group.dismiss(member, now)
         while len(group.staying) < size and group.failed_joins <= self._state.plan.restarts:
-            if not (self._vacant(group) or (may_take and self._pool.take(trial, need))):
+            if not (self._vacant(group) or (may_take and self._pool.grow(trial))):
                 break
             group.add(self._vacant(group)[0])

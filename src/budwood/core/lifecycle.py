@@ -41,7 +41,7 @@ from budwood.errors import did_you_mean
 class Lifecycle:
     def __init__(self, state: RunState, panel: Panel) -> None:
         self._state, self._panel, self._plan = state, panel, state.plan
-        self.pool = Pool(state.plan.cpus, state.plan.gpus, state.plan.servers)
+        self.pool = Pool(state.plan.hosts, state.plan.servers)
         self.retention = Retention(state)
         self._offers, self._pace = self.retention.offers, Pace()
         self.failures = FailureWatch(state)
@@ -103,7 +103,7 @@ class Lifecycle:
         state.move(trial, "running")
         self.live[trial.id] = LiveAttempt(trial, attempt, own.seconds if own else 0, self._pace)
         self.failures.started(trial)
-        resources, gpus = self.pool.held(trial.id)
+        holding = self.pool.held(trial.id)
         state.emit(
             Launch(
                 trial.id,
@@ -111,8 +111,8 @@ class Lifecycle:
                 trial.config,
                 trial.suggested,
                 trial.seed,
-                resources,
-                gpus[0],
+                holding.need,
+                holding.workers[0].gpus,
                 trial.seat,
                 checkpoint=own or trial.origin,
                 inherited=trial.origin is not None or trial.parent is not None,
@@ -121,6 +121,7 @@ class Lifecycle:
                 offers=trial.offers,
                 bar=self.retention.bar(trial),
                 offer_from=self._offers.due_from(trial),
+                host=holding.workers[0].host,
             )
         )
         state.emit(Announce("start", trial))

@@ -17,9 +17,11 @@ from budwood.core.events import (
     Asked,
     AttemptEvent,
     Began,
+    Capacity,
     Ended,
     Evaluated,
     Event,
+    HostLost,
     Inherited,
     Interrupted,
     Pulse,
@@ -38,16 +40,13 @@ from budwood.core.model import (
     EVALUATIONS,
     REACHED_MAX_STEPS,
     REPLACED,
-    Resources,
     TrialRecord,
 )
 from budwood.core.panel import Panel
 from budwood.core.plan import Plan
-from budwood.core.pool import refusal
+from budwood.core.seating import Seating
 from budwood.core.state import PastReport, RunState
 from budwood.core.view import RunView
-
-_ANY_ROOM = Resources(cpus=0.01)
 
 
 class Core:
@@ -67,7 +66,7 @@ class Core:
         self._intake = Intake(self.state, self.view, self._life.retention)
         self.live = self._life.live
         self.groups = Groups(self.state, self._life) if plan.workers else None
-        self._least = plan.workers[0] if plan.workers else 1
+        self.seating = Seating(self.state, self._life, self.groups)
         self._time_zero = now - plan.seconds_spent
         self._out_of_time = self._time_zero + plan.seconds
         self._end_of_grace: float | None = None
@@ -120,7 +119,12 @@ class Core:
             if live is not None and live.accepts(event):
                 self._receive(live, event, now)
         elif isinstance(event, Interrupted):
-            self._life.end_run(Ending("interrupted", event.reason))
+            self._life.end_run(
+                Ending("storage" if event.by_storage else "interrupted", event.reason)
+            )
+        elif isinstance(event, Capacity | HostLost):
+            self.seating.change(event)
+            self._all_busy = False
         elif isinstance(event, Stalled):
             for live in self.live.values():
                 live.began, live.heard = live.began + event.seconds, live.heard + event.seconds
@@ -136,15 +140,14 @@ class Core:
         if self._life.ending and self._end_of_grace is None:
             self._end_of_grace = now + self.plan.grace
         self._enforce_limits(now)
-        if not self.live:
+        if not self.live and (self._life.ending or not self.seating.is_waiting):
             self._conclude()
         self._all_busy = self.groups is None and self._is_all_busy()
 
     def _is_all_busy(self) -> bool:
         """Nothing can start until an attempt ends, which spares each step the search for work."""
-        return (
-            not self.plan.ordered and len(self.live) == len(self.state.seated) and not self._seats()
-        )
+        all_run = bool(self.live) and len(self.live) == len(self.state.seated)
+        return all_run and not (self.plan.ordered or self.seating.free_seats())
 
     def _take_over(self) -> None:
         """Pick up the trials that an earlier driver left behind, or that new settings reopen."""
@@ -230,6 +233,7 @@ class Core:
             self._life.stepped(live, event)
         elif isinstance(event, Ended):
             self._life.ended(live, event, now)
+            self.seating.is_sated = False
         elif isinstance(event, Asked):
             known = len(live.trial.suggested)
             value = self._intake.answer(live.trial, event.name, event.distribution)
@@ -243,7 +247,7 @@ class Core:
         """The view is not yet what it would be in an unbroken ordered run."""
         if not self.plan.ordered:
             return False
-        if self._catching_up:
+        if self._catching_up or self.seating.holds_order_up:
             return True
         return self._life.ending is not None and any(
             trial.step < trial.reached for trial in self.state.seated.values()
@@ -286,7 +290,7 @@ class Core:
         state, life = self.state, self._life
         # An ordered run that is cut short still seats trials, as its later turns depend on them.
         while not life.ending or (self.plan.ordered and life.ending.kind != "broken"):
-            self._seat_queue()
+            self.seating.seat_queue()
             self._launch_seated()
             if self._out_of_step or (life.ending and life.ending.kind in ("scheduler", "storage")):
                 break
@@ -298,47 +302,24 @@ class Core:
             if not room or not self._use(room):
                 break
 
-    def _seat_queue(self) -> None:
-        state, plan = self.state, self.plan
-        while state.queue and len(state.seated) < plan.parallel:
-            trial = next(iter(state.queue.values()))
-            need = plan.resources
-            if callable(need):
-                need = need(state.config(trial))
-            if reason := refusal(need, plan.cpus, plan.gpus, self._least, plan.servers):
-                self._life.settle(trial, "failed", reason)
-            elif not self._life.find_start(trial):
-                reason = f"it has no checkpoint left, and that of trial {trial.parent} is gone too"
-                self._life.settle(trial, "failed", reason)
-            elif self._life.pool.take(trial.id, need, self._least):
-                trial.seat = state.free_seat(trial.seat)
-                state.seat(trial)
-            else:
-                break
-
     def _launch_seated(self) -> None:
         life = self._life
         for trial in list(self.state.seated.values()):
             if trial.id in self.live and not self.live[trial.id].suspended:
                 continue
             may_run = trial.ruling or life.grant_step(trial)
-            if may_run and not life.ending and trial.id not in self.live:
+            is_ready = trial.id not in self.live and self.seating.can_launch(trial)
+            if may_run and is_ready and not life.ending:
                 life.launch(trial)
 
     def _room(self) -> int:
         """How many more trials could start now."""
-        seats, life = 0 if self.state.queue else self._seats(), self._life
+        state, life = self.state, self._life
+        # With no host at all, one is still asked for: the answer may be that the run is over.
+        seats = 0 if state.queue else self.seating.free_seats() or int(not state.seated)
         if not seats or not life.step_is_free() or (self.live and life.failures.in_doubt):
             return 0
         return seats
-
-    def _seats(self) -> int:
-        plan = self.plan
-        if (free := plan.parallel - len(self.state.seated)) < 1:
-            return 0
-        need = _ANY_ROOM if callable(plan.resources) else plan.resources
-        on_loan = self.groups.on_loan if self.groups else 0
-        return int(min(self._life.pool.seats_for(need, self._least, on_loan), free))
 
     def _use(self, room: int) -> bool:
         """Queue a trial: on a scheduler's word, or else the searcher's."""

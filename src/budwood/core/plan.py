@@ -9,6 +9,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 from budwood.core.model import CheckpointRecord, Goal, Heritage, Resources
+from budwood.core.pool import Host
 from budwood.space.tree import Space
 
 if TYPE_CHECKING:
@@ -54,8 +55,8 @@ class Plan:
     patience: float = 300
     servers: int = 0
     """Processes that each trial has beside its workers. They take cores, but no GPU."""
-    cpus: float = 1
-    gpus: int = 0
+    hosts: tuple[Host, ...] = ()
+    """All that the run will ever have; or none, if they come as an engine grants them."""
     resources: Resources | Callable[[dict[str, Any]], Resources] = field(default_factory=Resources)
 
     keep_checkpoints: int = 3

@@ -16,26 +16,32 @@ from budwood.core.commands import Answer, Beat, Membership, Place, ToAttempt, Ve
 from budwood.core.events import AttemptEvent, Ended, Pulse, Regroup
 from budwood.core.group import TO_FOLLOW, Group, Process
 from budwood.core.membership import form
+from budwood.core.pool import Holding, Share
 
 
 class Ranks(Group):
-    def _begin(self, shares: list[tuple[int, ...]]) -> None:
+    def _begin(self, holding: Holding) -> None:
+        first = holding.workers[0].host  # The ranks of one host are neighbours, as under torchrun.
+        shares = sorted(holding.workers, key=lambda share: (share.host != first, share.host))
         self._least, most = self._state.plan.workers or (1, 1)
         self.ranks, fixed = list(range(len(shares))), self._least == most
         self.elastic = self._lost_one = self._lost_leader = False
         self._prologue, self._joins_midway, self._may_welcome = b"", True, True
         self._formed = 0
         # Code written for torchrun picks its device by LOCAL_RANK, so it must see them all.
-        seen = tuple(dict.fromkeys(gpu for gpus in shares for gpu in gpus))
-        for rank, gpus in enumerate(shares):
-            device = seen.index(gpus[0]) if fixed and gpus else None
-            self._start(
-                gpus, Place(rank, len(shares), fixed, device=device), seen if fixed else gpus
-            )
+        seen: dict[str, dict[int, None]] = {share.host: {} for share in shares}
+        for host, gpus in shares:
+            seen[host] |= dict.fromkeys(gpus)
+        hosts = tuple(share.host for share in shares)
+        for rank, share in enumerate(shares):
+            gpus = tuple(seen[share.host]) if fixed else share.gpus
+            device = gpus.index(share.gpus[0]) if fixed and gpus else None
+            self._start(share, Place(rank, len(shares), fixed, device=device, hosts=hosts), gpus)
 
-    def add(self, gpus: tuple[int, ...]) -> None:
+    def add(self, share: Share) -> None:
         size = len(self.ranks)
-        self._start(gpus, Place(size, size + 1, False, joining=True, prologue=self._prologue), gpus)
+        place = Place(size, size + 1, False, joining=True, prologue=self._prologue)
+        self._start(share, place, share.gpus)
 
     @property
     def is_open(self) -> bool:
@@ -134,8 +140,7 @@ class Ranks(Group):
         self._lost_leader = False
         self.failed_joins *= not group.newcomers
         self._state.touch(self.trial)
-        records = (self.processes[member].record for member in self.ranks)
-        hosts = tuple(record.host if record else "" for record in records)
+        hosts = tuple(self.processes[member].share.host for member in self.ranks)
         facts = group.members, hosts, group.operations, group.source, group.behind, group.newcomers
         for member in self.ranks:
             self.processes[member].waiting = None

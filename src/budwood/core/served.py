@@ -10,21 +10,25 @@ from budwood.core import blame
 from budwood.core.commands import Place
 from budwood.core.events import AttemptEvent, Ended, Roster
 from budwood.core.group import TO_FOLLOW, Group, Process
+from budwood.core.pool import Holding, Share
 
 
 class Served(Group):
-    def _begin(self, shares: list[tuple[int, ...]]) -> None:
-        self._servers, self._size = self._state.plan.servers, len(shares)
+    def _begin(self, holding: Holding) -> None:
+        self._servers, self._size = len(holding.servers), len(holding.workers)
+        self._hosts = tuple(share.host for share in holding.servers)
         self._have_joined: set[int] = set()
-        for shard in range(self._servers):
+        for shard, share in enumerate(holding.servers):
             # Only the sequencer reads the checkpoint: all others get their state from it.
-            self._start((), Place(shard, self._servers, False, shard > 0, is_server=True), ())
-        for gpus in shares:
-            self.add(gpus)
+            place = Place(shard, self._servers, False, shard > 0, hosts=self._hosts, is_server=True)
+            self._start(share, place, ())
+        for share in holding.workers:
+            self.add(share)
 
-    def add(self, gpus: tuple[int, ...]) -> None:
+    def add(self, share: Share) -> None:
         rank = len(self.workers)
-        self._start(gpus, Place(rank, max(rank + 1, self._size), False, joining=True), gpus)
+        place = Place(rank, max(rank + 1, self._size), False, joining=True, hosts=self._hosts)
+        self._start(share, place, share.gpus)
 
     @property
     def is_open(self) -> bool:

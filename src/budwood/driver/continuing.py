@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator
 
 from budwood.core.model import Goal
@@ -39,6 +41,19 @@ def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
             f"{where} has another configuration ({'; '.join(edits)}). To go on with this one, "
             "choose a new path and pass start_from=bw.load(old_path).best.latest_checkpoint"
         )
+
+
+def remote_folder(old: RunRecord | None, url: str | None, layout: Layout) -> str | None:
+    """Each run has a folder of its own under the URL, so that several can be given the same."""
+    if old is None or old.remote is None:
+        name = re.sub(r"[^\w.-]", "_", layout.root.name)
+        return url and f"{url.removesuffix('/')}/{name}-{os.urandom(4).hex()}"
+    if (recorded := old.remote.rpartition("/")[0]) != (url or "").removesuffix("/"):
+        raise ValueError(
+            f"the run at {layout.root} keeps its checkpoints under {recorded}, so it needs "
+            f"checkpoint_url={recorded!r}, not {url!r}"
+        )
+    return old.remote
 
 
 def changes(old: RunRecord, new: RunRecord) -> Iterator[str]:

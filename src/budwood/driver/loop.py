@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from budwood.backends.base import Backend, WorkerNews
+from budwood.backends.base import Backend, News, Notice, WorkerNews
 from budwood.core.commands import (
     Announce,
     Command,
@@ -64,6 +64,7 @@ class Driver:
         self._time_noted = self._now = self._next_look = clock()
 
     def run(self) -> Ending:
+        self._backend.demand = self._core.seating.demand
         self._deliver([Tick()])
         core, wait, deliver = self._core, self._backend.wait, self._deliver
         while (ending := core.ending) is None:
@@ -79,7 +80,7 @@ class Driver:
         self._time_noted = now
         self._store.write_run(self._record)
 
-    def _deliver(self, news: Sequence[Event | WorkerNews]) -> None:
+    def _deliver(self, news: Sequence[News]) -> None:
         now = self._now = self._clock()
         if self._signals.received and not self._signal_seen:
             self._signal_seen = True
@@ -87,12 +88,12 @@ class Driver:
         if self._core.groups and now >= self._next_look:
             self._next_look = now + _LOOK_FOR_RESIZE_EVERY
             if (workers := self._store.take_resize()) is not None:
-                news = [Resized(workers), *news]
+                news = [*news, Resized(workers)]
         messages: list[ToAttempt] = []
-        deeds: list[Command | WorkerNews] = []
+        deeds: list[Command | WorkerNews | Notice] = []
         must_commit = now >= self._commit_by
         for item in news or ([Tick()] if now >= self._core.deadline else []):
-            if isinstance(item, WorkerNews):
+            if not isinstance(item, Event):
                 deeds.append(item)
                 continue
             if isinstance(item, _MAY_BRING_A_CHECKPOINT) and item.checkpoint:
@@ -139,13 +140,16 @@ class Driver:
         is_report = isinstance(command, Announce) and command.what == "report"
         return is_report and not self._audience.hears_reports
 
-    def _carry_out(self, deeds: list[Command | WorkerNews]) -> None:
+    def _carry_out(self, deeds: list[Command | WorkerNews | Notice]) -> None:
         for deed in deeds:
             if isinstance(deed, Announce):
                 self._progress.announce(deed)
                 self._audience.tell(deed)
             elif isinstance(deed, WorkerNews):
                 self._audience.tell(deed)
+            elif isinstance(deed, Notice):
+                self._progress.warn(deed.text)
         for deed in deeds:
             if isinstance(deed, Discard):
                 self._store.discard(deed.checkpoint)
+                self._backend.discard(deed.checkpoint)

@@ -22,7 +22,7 @@ from budwood.driver.loop import Clock, Driver
 from budwood.driver.origin import Origin
 from budwood.driver.signals import Signals
 from budwood.driver.status import Status
-from budwood.errors import RunFailed, StorageError
+from budwood.errors import BudwoodError, RunFailed, StorageError
 from budwood.results.run import Run
 from budwood.results.trial import Trial
 from budwood.space.values import ResultNames
@@ -49,6 +49,7 @@ class Request:
     space: dict[str, str]
     """The space in words, to compare with the run that is continued."""
     most_workers: int
+    checkpoint_url: str | None
 
 
 def conduct(request: Request) -> Run:
@@ -86,6 +87,7 @@ class _Conductor:
             continuing.require_same_run(old, record, self._layout)
             record.created, record.seconds = old.created, old.seconds
             record.time_spent = old.time_spent
+        record.remote = continuing.remote_folder(old, request.checkpoint_url, self._layout)
         return record
 
     def _make_core(self) -> Core:
@@ -105,6 +107,8 @@ class _Conductor:
             origin=origin.record if origin else None,
             origin_seed=origin.seed if origin else plan.origin_seed,
         )
+        if self._record.remote:
+            self._store.use_remote(self._record.remote)
         self._store.tidy(self._trials)
         if origin is not None:
             origin.copy_into(self._layout)
@@ -141,6 +145,8 @@ class _Conductor:
             raise signals.exception()
         if ending.kind == "storage":
             raise StorageError(self._how_to_continue(ending.reason))
+        if ending.kind == "interrupted":
+            raise BudwoodError(self._how_to_continue(ending.reason))
         shown.conclude(ending, self._clock(), self._record.time_spent)
         return self._results(core.state.trials, ending)
 
@@ -164,6 +170,8 @@ class _Conductor:
 
     def _results(self, trials: list[TrialRecord], ending: Ending) -> Run:
         run = Run(self._layout, self._record, trials, self._store.reader, self._objects)
+        if self._record.remote and run.best:
+            _ = run.best.checkpoint  # This brings it into the run folder.
         if ending.culprit is None:
             return run
         if self._request.kind == "train":

@@ -16,6 +16,8 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from budwood import limits
+
 HEADER = 8
 _FLAGS = int(socket.MSG_DONTWAIT) | int(getattr(socket, "MSG_NOSIGNAL", 0))
 _STAY_AWAKE = 0.002
@@ -27,13 +29,6 @@ class Broken(Exception):
 
     def __init__(self, waited: float = 0) -> None:
         self.waited = waited
-
-
-def listen(address: str) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(address)
-    listener.listen(1024)
-    return listener
 
 
 def wait(poller: select.poll, seconds: float = math.inf) -> list[tuple[int, int]]:
@@ -63,7 +58,12 @@ class Frame:
                 return False
             self._rest = self._rest[count:]
             if not (self._rest or self._has_length):
-                self.data, self._has_length = bytearray(int.from_bytes(self.data)), True
+                if (length := int.from_bytes(self.data)) > limits.MESSAGE_BYTES:
+                    raise RuntimeError(
+                        f"a message of {length:,} bytes is over the limit of "
+                        f"{limits.MESSAGE_BYTES:,} for the processes of a group"
+                    )
+                self.data, self._has_length = bytearray(length), True
                 self._rest = memoryview(self.data)
         return True
 
@@ -79,14 +79,16 @@ class Mesh:
         self._in: dict[int, socket.socket] = {}
 
     def connect(
-        self, listener: socket.socket, addresses: list[str], number: int, patience: float
+        self,
+        listener: socket.socket,
+        dial: Callable[[int], socket.socket],
+        number: int,
+        patience: float,
     ) -> None:
         hello, poller = (number << 32 | self.rank).to_bytes(HEADER), select.poll()
         try:
             for peer in self.peers:
-                self._out[peer] = sock = socket.socket(socket.AF_UNIX)
-                sock.setblocking(True)
-                sock.connect(addresses[peer])
+                self._out[peer] = sock = dial(peer)
                 sock.send(hello, _FLAGS)
                 poller.register(sock, select.POLLIN)
             poller.register(listener, select.POLLIN)

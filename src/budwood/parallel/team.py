@@ -7,15 +7,15 @@ ranks, unless a peer had completed it: then that peer's result is taken.
 from __future__ import annotations
 
 import math
-import os
 import pickle
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from budwood.core.commands import Membership
-from budwood.parallel.mesh import Broken, Mesh, listen
+from budwood.core.commands import Launch, Membership
+from budwood.parallel.mesh import Broken, Mesh
+from budwood.parallel.sockets import Sockets, socket_name
 
 T = TypeVar("T")
 Ask = Callable[[int | None, bool, float], Membership]
@@ -38,14 +38,15 @@ class Team:
 
 
 class Peers(Team):
-    def __init__(
-        self, member: int, rank: int, size: int, address: str, ask: Ask, patience: float
-    ) -> None:
-        """The addresses of the group's processes differ only in the number at their end."""
-        self._member, self.rank, self.size = member, rank, size
-        self._address, self._ask, self._patience = address, ask, patience
+    def __init__(self, launch: Launch, sockets: Sockets, ask: Ask, patience: float) -> None:
+        place = launch.place
+        assert place is not None
+        self._member, self.rank, self.size = launch.member, place.rank, place.size
+        self.local_rank = place.local_rank
+        self._sockets, self._name = sockets, partial(socket_name, launch.trial, launch.attempt)
+        self._ask, self._patience = ask, patience
         self._listener: socket.socket | None = None
-        self._mesh: Mesh | None = Mesh(0, 1) if size == 1 else None
+        self._mesh: Mesh | None = Mesh(0, 1) if self.size == 1 else None
         self._last: Any = None
         self._waited = 0.0
 
@@ -114,14 +115,18 @@ class Peers(Team):
         self, operations: int | None, snapshot: Callable[[], bytes] | None = None
     ) -> bytes:
         if self._listener is None:
-            self._listener = listen(f"{self._address}{self._member}")
+            self._listener = self._sockets.listen(self._name(self._member))
         group = self._ask(operations, snapshot is not None, self._waited)
         members, self._waited = group.members, 0
         self.rank, self.size = members.index(self._member), len(members)
         self.on_one_host = len(set(group.hosts)) == 1
+        self.local_rank = group.hosts[: self.rank].count(self._sockets.host)
         self._mesh = mesh = Mesh(self.rank, self.size)
-        addresses = [f"{self._address}{member}" for member in members]
-        mesh.connect(self._listener, addresses, group.number, self.patience)
+
+        def dial(rank: int) -> socket.socket:
+            return self._sockets.dial(group.hosts[rank], self._name(members[rank]))
+
+        mesh.connect(self._listener, dial, group.number, self.patience)
         if self._member == group.source:
             last = pickle.dumps(self._last, pickle.HIGHEST_PROTOCOL) if group.behind else b""
             state = snapshot() if snapshot and group.newcomers else b""
@@ -146,5 +151,4 @@ class Peers(Team):
         self._last = None
         if self._listener is not None:
             self._listener.close()
-            with suppress(OSError):
-                os.unlink(f"{self._address}{self._member}")
+            self._sockets.remove(self._name(self._member))

@@ -104,7 +104,7 @@ def load(path: str | os.PathLike[str]) -> Run:
     with snapshot(layout) as reader:
         if (run := reader.run()) is None:
             raise StorageError(f"the run at {layout.root} has recorded nothing yet")
-        records = reader.trials()
+        records, layout.remote = reader.trials(), run.remote
         if not was_held and not lock.is_held(layout):
             for record in records:
                 if record.status == "running":

@@ -11,6 +11,7 @@ from typing import Any
 
 from budwood import jsontext
 from budwood.checkpoints.checkpoint import Checkpoint
+from budwood.checkpoints.remote import Remote
 from budwood.core.model import EVALUATIONS, CheckpointRecord, Goal, Report, Status, TrialRecord
 from budwood.errors import whole
 from budwood.layout import Layout
@@ -191,7 +192,10 @@ class Trial:
     def _open(self, record: CheckpointRecord | None) -> Checkpoint | None:
         if record is None:
             return None
-        return Checkpoint(self._layout.checkpoint(record.id), record.step, record.version)
+        path = self._layout.checkpoint(record.id)
+        if self._layout.remote and not path.exists():
+            Remote(self._layout.remote).get(path)
+        return Checkpoint(path, record.step, record.version)
 
     def __repr__(self) -> str:
         parts = [str(self.id), self.status]

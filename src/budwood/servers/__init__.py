@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from budwood.core.commands import Launch
+from budwood.parallel.sockets import Sockets
 from budwood.servers.sequencer import SequencerSession
 from budwood.servers.shard_server import ShardSession
 from budwood.servers.worker import WorkerSession
@@ -10,10 +11,10 @@ from budwood.trial.job import Job, Link
 from budwood.trial.session import Session
 
 
-def open_session(job: Job, launch: Launch, link: Link, host: str, folder: str) -> Session:
+def open_session(job: Job, launch: Launch, link: Link, sockets: Sockets) -> Session:
     place = launch.place
     assert place is not None
     kind = (
         WorkerSession if not place.is_server else ShardSession if place.rank else SequencerSession
     )
-    return kind(job, launch, link, host, folder)
+    return kind(job, launch, link, sockets)

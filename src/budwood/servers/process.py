@@ -2,21 +2,40 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack, closing
+
 from budwood.core.commands import Launch
+from budwood.parallel.sockets import Sockets, socket_name
 from budwood.parallel.strategy import ParameterServer
+from budwood.servers.wire import Line, Switchboard
 from budwood.trial.job import Job, Link
 from budwood.trial.session import Session
 
 
 class ProcessSession(Session):
-    def __init__(self, job: Job, launch: Launch, link: Link, host: str, folder: str) -> None:
-        super().__init__(job, launch, link, host)
+    def __init__(self, job: Job, launch: Launch, link: Link, sockets: Sockets) -> None:
+        super().__init__(job, launch, link, sockets.host)
         assert isinstance(job.strategy, ParameterServer)
-        self.strategy = job.strategy
-        self.addresses = [
-            f"{folder}/{launch.trial}-{launch.attempt}-{n}" for n in range(job.strategy.servers)
-        ]
+        self.strategy, self._sockets, self._exits = job.strategy, sockets, ExitStack()
         self._set_up()
 
     def _set_up(self) -> None:
         raise NotImplementedError
+
+    def _name(self, server: int) -> str:
+        return socket_name(self.launch.trial, self.launch.attempt, server)
+
+    def _listen(self) -> Switchboard:
+        board = Switchboard(self._sockets, self._name(self.launch.member))
+        return self._exits.enter_context(closing(board))
+
+    def _connect(self, first: int = 0) -> list[Line]:
+        """To the servers from that one on."""
+        assert self.launch.place is not None
+        servers = list(enumerate(self.launch.place.hosts))[first:]
+        lines = (Line(self._sockets, host, self._name(n)) for n, host in servers)
+        return [self._exits.enter_context(closing(line)) for line in lines]
+
+    def close(self) -> None:
+        super().close()
+        self._exits.close()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -42,7 +41,7 @@ from budwood.servers.own_state import OwnState
 from budwood.servers.process import ProcessSession
 from budwood.servers.shards import Call
 from budwood.servers.versions import Versions
-from budwood.servers.wire import Caller, Line, Switchboard
+from budwood.servers.wire import Caller
 from budwood.trial import streams
 from budwood.trial.course import Midway
 from budwood.trial.job import TrialEnded
@@ -59,7 +58,7 @@ _MONITORS = f"{BULKY}monitors"
 class SequencerSession(ProcessSession):
     def _set_up(self) -> None:
         self.job = replace(self.job, fn=self._conduct, args={}, wrap=None)
-        self._crew, self._exits = Crew(self.strategy.evaluators), ExitStack()
+        self._crew = Crew(self.strategy.evaluators)
         self._resumed: Midway | None = None
         self._is_last_step, self._in_vain = False, (0, 0)
         self._waiting_since: float | None = None
@@ -75,7 +74,7 @@ class SequencerSession(ProcessSession):
         return self.watch.training
 
     def _conduct(self, config: dict[str, Any]) -> dict[str, Scalar]:
-        self._board = self._exits.enter_context(closing(Switchboard(self.addresses[0])))
+        self._board = self._listen()
         loop = self._build(self._await_blueprint())
         self._exits.callback(loop.close)  # Not before, as closing it would save the step.
         for self._index in loop:
@@ -108,7 +107,7 @@ class SequencerSession(ProcessSession):
                 asked.caller.send(True)
 
     def _build(self, blueprint: Blueprint) -> Any:
-        lines = [self._exits.enter_context(closing(Line(at))) for at in self.addresses[1:]]
+        lines = self._connect(first=1)
         self._versions = versions = Versions(blueprint.objects, lines, self.strategy)
         self._own = OwnState(versions.objects, versions.parts)
         self.config.update(pickle.loads(blueprint.suggested))
@@ -309,7 +308,3 @@ class SequencerSession(ProcessSession):
     def _save(self, may_defer: bool = False, midway: Midway | None = None) -> CheckpointRecord:
         self._versions.gather()
         return super()._save(may_defer, midway)
-
-    def close(self) -> None:
-        super().close()
-        self._exits.close()

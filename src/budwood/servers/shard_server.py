@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-from contextlib import closing
 from dataclasses import replace
 from typing import NoReturn
 
@@ -12,7 +11,6 @@ import torch
 from budwood.servers.parts import Parts
 from budwood.servers.process import ProcessSession
 from budwood.servers.shard import Shard
-from budwood.servers.wire import Switchboard
 from budwood.trial.job import TrialEnded
 from budwood.trial.objects import Objects
 
@@ -27,18 +25,17 @@ class ShardSession(ProcessSession):
         return False
 
     def _serve(self, config: object) -> NoReturn:
-        index, sequencer = self.launch.member, None
-        with closing(Switchboard(self.addresses[index])) as board:
-            while True:
-                for caller, call in board.wait(60):
-                    if call is None and caller is sequencer:
-                        raise TrialEnded
-                    if isinstance(call, bytes):
-                        sequencer, shard = caller, self._build(call, index)
-                    elif call is not None:
-                        result = call.on(shard)
-                        caller.send(self.leave_soon if call.method == "commit" else result)
-                        shard.settle()
+        board, sequencer = self._listen(), None
+        while True:
+            for caller, call in board.wait(60):
+                if call is None and caller is sequencer:
+                    raise TrialEnded
+                if isinstance(call, bytes):
+                    sequencer, shard = caller, self._build(call, self.launch.member)
+                elif call is not None:
+                    result = call.on(shard)
+                    caller.send(self.leave_soon if call.method == "commit" else result)
+                    shard.settle()
 
     def _build(self, objects: bytes, index: int) -> Shard:
         parts = Parts(Objects(pickle.loads(objects)), self.strategy.servers)

@@ -1,8 +1,7 @@
-"""Connections between the workers and the servers of one attempt, over private sockets."""
+"""Connections between the workers and the servers of one attempt, wherever they are."""
 
 from __future__ import annotations
 
-import os
 import pickle
 import select
 import socket
@@ -12,7 +11,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from budwood.parallel.mesh import HEADER, Broken, Frame, header, listen, wait
+from budwood.parallel.mesh import HEADER, Broken, Frame, header, wait
+from budwood.parallel.sockets import Sockets
 from budwood.trial.job import TrialEnded
 
 _QUIET = int(getattr(socket, "MSG_NOSIGNAL", 0))
@@ -59,14 +59,12 @@ def _send_some(sock: socket.socket, unsent: deque[memoryview]) -> None:
 class Line:
     """To a server. The attempt ends with any of those, so a broken line ends this process too."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, sockets: Sockets, host: str, name: str) -> None:
         self._is_cut_short, pause = False, 0.001
         while True:  # The server starts when this process does.
-            self._socket = socket.socket(socket.AF_UNIX)
-            self._socket.setblocking(True)
-            if self._socket.connect_ex(address) == 0:
+            with suppress(OSError):
+                self._socket = sockets.dial(host, name)
                 break
-            self._socket.close()
             time.sleep(pause := min(2 * pause, 0.05))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
         self._poller = select.poll()
@@ -133,8 +131,8 @@ class Caller:
 
 
 class Switchboard:
-    def __init__(self, address: str) -> None:
-        self._address, self._listener = address, listen(address)
+    def __init__(self, sockets: Sockets, name: str) -> None:
+        self._sockets, self._name, self._listener = sockets, name, sockets.listen(name)
         self._poller, self._callers = select.poll(), dict[int, Caller]()
         self._poller.register(self._listener, select.POLLIN)
 
@@ -159,5 +157,4 @@ class Switchboard:
     def close(self) -> None:
         for sock in (self._listener, *(caller.socket for caller in self._callers.values())):
             sock.close()
-        with suppress(OSError):
-            os.unlink(self._address)
+        self._sockets.remove(self._name)

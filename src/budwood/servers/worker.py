@@ -6,7 +6,7 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -71,7 +71,7 @@ def _score(scorer: Scorer) -> Score:
 class WorkerSession(ProcessSession):
     def _set_up(self) -> None:
         assert self.launch.place is not None
-        self.dealer, self._exits = self, ExitStack()
+        self.dealer = self
         self._place = self.launch.place.rank, self.launch.place.size
         self._line: Line | None = None
         self._at, self._call = BEFORE, 0
@@ -145,7 +145,7 @@ class WorkerSession(ProcessSession):
         parts = Parts(objects, self.strategy.servers)
         if self.strategy.evaluators and not self.monitors:
             raise Unworkable("evaluators= has nothing to do", "call monitor above bw.steps")
-        lines = [self._exits.enter_context(closing(Line(at))) for at in self.addresses]
+        lines = self._connect()
         self._line, self._own = lines[0], OwnState(objects, parts)
         self._line.send(Hello(self.launch.member))
         if self._line.receive():
@@ -308,4 +308,3 @@ class WorkerSession(ProcessSession):
         elif self.told_to_end:
             self._tell(Goodbye())
         super().close()
-        self._exits.close()

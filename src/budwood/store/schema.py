@@ -53,6 +53,8 @@ class RunRecord(msgspec.Struct):
     """The sizes that the last driver's trials could have."""
     time_spent: dict[str, float] = {}
     """Seconds by activity, summed over the workers."""
+    remote: str | None = None
+    """The run's own folder under its `checkpoint_url`."""
 
 
 @contextmanager

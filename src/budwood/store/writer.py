@@ -9,10 +9,12 @@ import sqlite3
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from budwood import jsontext
+from budwood.checkpoints.remote import Remote
 from budwood.core.commands import Supersede, Write, WriteDecision, WriteReport, WriteTrial
 from budwood.core.model import TrialRecord
 from budwood.errors import StorageError
@@ -21,6 +23,9 @@ from budwood.store import lock
 from budwood.store.reader import Reader
 from budwood.store.schema import TABLES, RunRecord, is_initialised, storage_errors
 from budwood.store.syncer import Syncer
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 _NETWORK_FILE_SYSTEM = re.compile(
     r"nfs|cifs|smb|lustre|gpfs|ceph|beegfs|fuse|9p|afs|weka|panfs|pvfs"
@@ -73,6 +78,7 @@ class Store:
         self._rows: list[tuple[str, list[tuple[object, ...]]]] = []
         self._known: set[str] = set()
         """The checkpoints that the record refers to."""
+        self._remote: tuple[Remote, Executor] | None = None
         require_run_or_empty(layout)
         with storage_errors(layout, "write to"), ExitStack() as stack:
             layout.root.mkdir(parents=True, exist_ok=True)
@@ -98,14 +104,21 @@ class Store:
             self._db.executescript(f"BEGIN; {TABLES} COMMIT;")
         self.layout.logs.mkdir(exist_ok=True)
 
+    def use_remote(self, url: str) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        (remote := Remote(url)).create()
+        self._remote = remote, self._held.enter_context(ThreadPoolExecutor(4, "budwood-remote"))
+        self.layout.remote = url
+
     def tidy(self, trials: list[TrialRecord]) -> None:
         """Remove what killed processes left: checkpoints that never made it into the record."""
         self._known = {c.id for t in trials for c in (*t.checkpoints, t.origin) if c is not None}
         shutil.rmtree(self.layout.scratch, ignore_errors=True)
         self.take_resize()
-        if self.layout.checkpoints.is_dir():
-            for name in set(os.listdir(self.layout.checkpoints)) - self._known:
-                self.discard(name)
+        names = os.listdir(self.layout.checkpoints) if self.layout.checkpoints.is_dir() else []
+        for name in {*names, *(self._remote[0].ids() if self._remote else ())} - self._known:
+            self.discard(name)
 
     def take_resize(self) -> int | None:
         """The number of workers that has been asked for since the last call."""
@@ -120,6 +133,9 @@ class Store:
     def discard(self, checkpoint_id: str) -> None:
         self._known.discard(checkpoint_id)
         shutil.rmtree(self.layout.checkpoint(checkpoint_id), ignore_errors=True)
+        if self._remote is not None:
+            remote, threads = self._remote
+            threads.submit(remote.remove, checkpoint_id)
 
     def write_run(self, run: RunRecord) -> None:
         self._add(_RUN, (_encode(run).decode(),))

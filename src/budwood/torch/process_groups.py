@@ -143,7 +143,14 @@ class Gloo(Reducer):
                 self._send_next()
         return stale
 
+    @property
+    def _sees_deaths(self) -> bool:
+        """A host that is lost closes no connection, and only the mesh hears of it."""
+        return self.team.on_one_host
+
     def _sum(self, shares: list[float], scale: float, redo: bool) -> dict[int, Any]:
+        while not (self._sees_deaths or all(work.is_completed() for _, work in self._sent)):
+            self.team.mesh.require_whole()
         with _may_break():
             for _, work in self._sent:
                 work.wait()
@@ -177,8 +184,6 @@ class Nccl(Gloo):
             group.abort()  # Its kernels would wait for a dead peer for ever.
         held.clear()
 
-    def _sum(self, shares: list[float], scale: float, redo: bool) -> dict[int, Any]:
-        # NCCL does not notice a death, and its wait() returns before the sum is there.
-        while not all(work.is_completed() for _, work in self._sent):
-            self.team.mesh.require_whole()
-        return super()._sum(shares, scale, redo)
+    @property
+    def _sees_deaths(self) -> bool:
+        return False  # Its wait() also returns before the sum is there.

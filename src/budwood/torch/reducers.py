@@ -121,6 +121,8 @@ def _kind(team: Peers, session: Session, parameters: list[Any]) -> type[Reducer]
     if transport == "auto":
         whole_gpus = on_gpus and session.launch.resources.gpus >= 1
         transport = "nccl" if whole_gpus else "shared" if team.on_one_host else "gloo"
+    if transport == "shared" and not team.on_one_host:
+        raise ValueError('transport="shared" cannot join workers on several hosts: use "auto"')
     if transport == "nccl" and not on_gpus:
         raise ValueError('transport="nccl" needs a model that is on a GPU')
     return {"shared": SharedMemory, "gloo": Gloo, "nccl": Nccl}[transport]

@@ -254,7 +254,7 @@ class Context:
     resources: dict[str, float] = field(default_factory=lambda: {"cpus": 1, "gpus": 0})
     inherited: bool = False
     """Whether it started from another trial's checkpoint."""
-    _place: Callable[[], tuple[int, int]] = field(default=lambda: (0, 1), repr=False)
+    _place: Callable[[], tuple[int, int, int]] = field(default=lambda: (0, 1, 0), repr=False)
     _dir: Path = field(default_factory=Path.cwd, repr=False)
 
     @property
@@ -264,7 +264,8 @@ class Context:
 
     @property
     def local_rank(self) -> int:
-        return self.world_rank
+        """Among the workers of its group that are on this host."""
+        return self._place()[2]
 
     @property
     def world_size(self) -> int:
@@ -293,6 +294,6 @@ def context() -> Context:
         seed=launch.seed,
         resources={"cpus": launch.resources.cpus, "gpus": launch.resources.gpus},
         inherited=launch.inherited,
-        _place=lambda: session.rank_and_size,
+        _place=lambda: (*session.rank_and_size, session.local_rank),
         _dir=session.job.layout.trial_dir(launch.trial),
     )

@@ -16,6 +16,7 @@ from typing import Any
 from budwood.core.commands import Beat, Launch, Membership, Verdict
 from budwood.core.events import Regroup, Reported
 from budwood.core.model import Scalar
+from budwood.parallel.sockets import Sockets
 from budwood.parallel.team import Peers, Team
 from budwood.trial import streams
 from budwood.trial.job import Job, Link, TrialEnded
@@ -28,14 +29,11 @@ from budwood.trial.stopwatch import RESTORING, TRAINING, WAITING
 class MemberSession(Session):
     pulse_every = 0.05
 
-    def __init__(self, job: Job, launch: Launch, link: Link, host: str, folder: str) -> None:
-        super().__init__(job, launch, link, host)
+    def __init__(self, job: Job, launch: Launch, link: Link, sockets: Sockets) -> None:
+        super().__init__(job, launch, link, sockets.host)
         place = launch.place
         assert place is not None
-        address, patience = f"{folder}/{launch.trial}-{launch.attempt}-", job.strategy.patience
-        self._peers = Peers(
-            launch.member, place.rank, place.size, address, self._regroup, patience or 300
-        )
+        self._peers = Peers(launch, sockets, self._regroup, job.strategy.patience or 300)
         self._joining = place.joining
         self._prologue: list[bytes] = pickle.loads(place.prologue) if place.prologue else []
         self._steps_since_asked_to_leave, self._next_offer_to_join = 0, 0.0
@@ -49,6 +47,10 @@ class MemberSession(Session):
     @property
     def rank_and_size(self) -> tuple[int, int]:
         return self._peers.rank, self._peers.size
+
+    @property
+    def local_rank(self) -> int:
+        return self._peers.local_rank
 
     def _regroup(self, operations: int | None, at_gap: bool, waited: float) -> Membership:
         prologue = pickle.dumps(self._prologue) if self._prologue else b""

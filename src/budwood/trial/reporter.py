@@ -75,6 +75,10 @@ class Reporter:
     def rank_and_size(self) -> tuple[int, int]:
         return 0, 1
 
+    @property
+    def local_rank(self) -> int:
+        return self.launch.place.local_rank if self.launch.place else 0
+
     def stamp(self) -> tuple[int, int, int, int]:
         self._sequence += 1
         return self.launch.trial, self.launch.attempt, self.launch.member, self._sequence

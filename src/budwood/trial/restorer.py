@@ -91,7 +91,8 @@ class Restorer:
         elif self.start is not None:
             values, notes = self._read(self.start, copy_files=False)
             skip = set() if self._carries_on else {*objects.private, *notes.get("private", ())}
-            skip |= objects.paths if self._launch.member else set()  # The ranks share their files.
+            if (place := self._launch.place) and place.local_rank:
+                skip |= objects.paths  # The ranks of one host share their files.
             is_own = self._launch.own_checkpoint
             with nullcontext() if is_own else settings.kept(notes, bool(self._mutations)):
                 objects.restore(values, notes, self._layout.trial_dir(self._launch.trial), skip)

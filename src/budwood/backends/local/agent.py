@@ -2,62 +2,67 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import select
 import signal
 import socket
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from budwood.backends import host, logs
-from budwood.backends.base import Deliver, Worker, WorkerNews
-from budwood.backends.local import deaths, processes, shipping
+from budwood.backends.base import Backend, Deliver, News, Rounds, Worker, WorkerNews, end_of
+from budwood.backends.local import deaths, processes
 from budwood.backends.local.channel import Exited, Leaving, Ready
 from budwood.backends.local.handles import TemplateHandle, WorkerHandle
-from budwood.backends.local.worker import Setup
+from budwood.backends.local.setup import Setup
 from budwood.core.commands import Abort, Launch, ToAttempt
 from budwood.core.events import FROM_OUTSIDE, Began, Ended, Event, Outcome, Stalled
 from budwood.core.model import Member
 from budwood.errors import BudwoodError
+from budwood.layout import Layout
 from budwood.trial.job import Job
 
-_INSPECT_EVERY = 0.2
 _STOPPED_FOR = 5
-_A_STALL = 0.5
 _SECONDS_TO_EXIT = 6
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 
 
-class Agent:
-    def __init__(self, job: Job, gpus: list[str], *, reuse: bool, memory: float = math.inf) -> None:
-        self._job, self._gpus, self._memory = job, gpus, memory
-        preload, level = shipping.rehearse(job), logging.getLogger().getEffectiveLevel()
-        self._setup = Setup(list(map(str, sys.path)), list(sys.argv), preload, level, reuse)
-        self._template: TemplateHandle | None = TemplateHandle(job, self._setup, may_fork=True)
-        self._host = socket.gethostname()
+class Agent(Backend):
+    def __init__(self, job: Job | Path, setup: Setup, gpus: Sequence[str] = ()) -> None:
+        self._job, self._setup, self._layout = job, setup, Layout(Path(setup.root))
+        self._gpus, self._withdrawn = gpus, set[int]()
+        self._template: TemplateHandle | None = TemplateHandle(job, setup, may_fork=True)
+        self._host, self._memory = setup.host, setup.memory
         self._workers: dict[int, WorkerHandle] = {}
         self._busy: dict[tuple[int, int], WorkerHandle] = {}
         """By trial and member."""
         self._port = 0
         self._waiting: list[Launch] = []
-        self._news: list[Event | WorkerNews] = []
+        self._news: list[News] = []
         self._started = 0
         self._closed = False
-        self._next_inspection = 0.0
+        self._rounds = Rounds()
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._poller = select.poll()
         self._listeners: dict[int, Callable[[], object]] = {}
-        self._listen(self._woken, partial(self._woken.recv, 4096))
-        self._listen(self._template.channel.socket, partial(self._hear_template, self._template))
+        self.listen(self._woken, partial(self._woken.recv, 4096))
+        self.listen(self._template.channel.socket, partial(self._hear_template, self._template))
+
+    @property
+    def is_ready(self) -> bool:
+        return self._template is None or self._template.loaded
 
     def wait_until_ready(self) -> None:
-        while self._template is not None and not self._template.loaded:
+        while not self.is_ready:
             self._poll(60)
+
+    def set_gpus(self, gpus: Sequence[str], withdrawn: Sequence[int]) -> None:
+        """No idle worker stays on one that is withdrawn, as others will want its memory."""
+        self._gpus, self._withdrawn = gpus, set(withdrawn)
 
     def wake(self) -> None:
         with suppress(OSError):
@@ -65,8 +70,10 @@ class Agent:
 
     def send(self, command: ToAttempt) -> None:
         if isinstance(command, Launch):
-            if command.place is not None:  # A group's launches come together, with rank 0 first.
-                self._port = command.place.port = self._port if command.member else host.free_port()
+            if command.place is not None and not command.place.master[1]:
+                # A group's launches come together, with rank 0 first.
+                self._port = self._port if command.member else host.free_port()
+                command.place.master = host.LOOPBACK, self._port
             self._waiting.append(command)
             self._place_waiting()
         elif isinstance(command, Abort):
@@ -76,11 +83,10 @@ class Agent:
 
     def wait(self, timeout: float, deliver: Deliver) -> None:
         if not self._news:
-            self._poll(min(timeout, _INSPECT_EVERY))
-        if (now := time.monotonic()) >= self._next_inspection:
-            if self._busy and self._next_inspection and now > self._next_inspection + _A_STALL:
-                self._news.insert(0, Stalled(now - self._next_inspection + _INSPECT_EVERY))
-            self._next_inspection = now + _INSPECT_EVERY
+            self._poll(min(timeout, Rounds.interval))
+        if self._rounds.is_due():
+            if self._busy and self._rounds.stalled:
+                self._news.insert(0, Stalled(self._rounds.stalled))
             self._inspect()
         news, self._news = self._news, []
         deliver(news)
@@ -140,12 +146,12 @@ class Agent:
     def _start_worker(self, launch: Launch) -> None:
         if self._template is None:
             self._template = template = TemplateHandle(self._job, self._setup, may_fork=False)
-            self._listen(template.channel.socket, partial(self._hear_template, template))
+            self.listen(template.channel.socket, partial(self._hear_template, template))
         gpus = ",".join(self._gpus[index] for index in launch.gpus)
         worker = WorkerHandle(self._started, launch, gpus, self._template)
         self._started += 1
         self._workers[worker.id] = self._busy[_address(launch)] = worker
-        self._listen(worker.channel.socket, partial(self._hear_worker, worker))
+        self.listen(worker.channel.socket, partial(self._hear_worker, worker))
 
     def _begin(self, worker: WorkerHandle) -> None:
         if (launch := worker.launch) is not None and worker.pid is not None:
@@ -167,7 +173,7 @@ class Agent:
             return
         for launch in [*self._waiting, worker and worker.launch]:  # It has not begun.
             if launch and _address(launch) == _address(abort):
-                self._news.append(_ended(launch, "obeyed", None))
+                self._news.append(end_of(launch, "obeyed", None))
         self._waiting = [launch for launch in self._waiting if _address(launch) != _address(abort)]
         if worker is not None:
             self._release(worker)
@@ -178,11 +184,11 @@ class Agent:
             del self._busy[_address(worker.launch)]
             worker.launch = None
 
-    def _listen(self, sock: socket.socket, listener: Callable[[], object]) -> None:
+    def listen(self, sock: socket.socket, listener: Callable[[], object]) -> None:
         self._listeners[sock.fileno()] = listener
         self._poller.register(sock, select.POLLIN)
 
-    def _stop_listening(self, sock: socket.socket) -> None:
+    def stop_listening(self, sock: socket.socket) -> None:
         if self._listeners.pop(sock.fileno(), None):
             self._poller.unregister(sock)
 
@@ -199,7 +205,7 @@ class Agent:
             return False
         except EOFError:
             worker.leaving = True
-            self._stop_listening(worker.channel.socket)
+            self.stop_listening(worker.channel.socket)
             return False
         for message in messages:
             if isinstance(message, Event) and not isinstance(message, Ended):
@@ -236,7 +242,7 @@ class Agent:
 
     def _lose_template(self, template: TemplateHandle) -> None:
         """Nobody else could tell us how its workers end, so they go with it."""
-        self._stop_listening(template.channel.socket)
+        self.stop_listening(template.channel.socket)
         self._template = None
         outcome, reason = deaths.cause(template.close())
         if not template.loaded and outcome != "lost":
@@ -254,9 +260,9 @@ class Agent:
             pass
         ended = worker.last_word
         if worker.launch is not None and (ended is None or ended.sequence == FROM_OUTSIDE):
-            ended = ended or _ended(worker.launch, outcome, reason)
+            ended = ended or end_of(worker.launch, outcome, reason)
             ended.error = deaths.readable_stacks(worker.read_stacks())
-            logs.add_tail(ended, self._job.layout)
+            logs.add_tail(ended, self._layout)
         if ended is not None:
             self._news.append(ended)
         self._forget(worker)
@@ -264,40 +270,39 @@ class Agent:
     def _forget(self, worker: WorkerHandle) -> None:
         self._release(worker)
         del self._workers[worker.id]
-        self._stop_listening(worker.channel.socket)
+        self.stop_listening(worker.channel.socket)
         worker.close()
         if worker.pid is not None:
             self._news.append(WorkerNews(Worker(worker.id, self._host, worker.pid), False))
 
     def _inspect(self) -> None:
         """Sizes and stops are the things that no socket tells of."""
+        for worker in self._workers.values() if self._withdrawn else ():
+            if worker.launch is None and self._withdrawn.intersection(worker.gpus):
+                worker.dismiss()
         for address, worker in self._busy.items():
-            logs.bound(self._job.layout.log(*address))
+            logs.bound(self._layout.log(*address))
             if time.monotonic() >= worker.kill_at:
                 worker.signal(signal.SIGKILL)
             if worker.pid and worker.launch and not worker.leaving:
                 worker.last_word = self._find_fault(worker, worker.pid, worker.launch)
                 if worker.last_word is not None:
                     worker.abort()
-                    worker.kill_at = time.monotonic() + _INSPECT_EVERY / 2
+                    worker.kill_at = time.monotonic() + Rounds.interval / 2
 
     def _find_fault(self, worker: WorkerHandle, pid: int, launch: Launch) -> Ended | None:
         if launch.place is not None:
             worker.stopped_for = worker.stopped_for + 1 if processes.is_stopped(pid) else 0
             if worker.stopped_for >= _STOPPED_FOR:
-                return _ended(launch, "lost", "its process was stopped by a signal")
+                return end_of(launch, "lost", "its process was stopped by a signal")
         if (
             self._memory < math.inf
             and (used := processes.memory_of_tree(pid, self._memory)) > self._memory
         ):
             reason = f"it used {used / 1e6:,.0f} MB, over memory={self._memory / 1e6:,.0f} MB"
-            return _ended(launch, "error", reason)
+            return end_of(launch, "error", reason)
         return None
 
 
 def _address(command: ToAttempt) -> tuple[int, int]:
     return command.trial, command.member
-
-
-def _ended(launch: Launch, outcome: Outcome, reason: str | None) -> Ended:
-    return Ended(launch.trial, launch.attempt, launch.member, FROM_OUTSIDE, outcome, reason)

@@ -48,11 +48,8 @@ class Leaving(Message):
     """The worker will exit after the `Ended` that follows."""
 
 
-FROM_TEMPLATE = msgspec.msgpack.Decoder(Loaded | Exited)
-FROM_WORKER = msgspec.msgpack.Decoder(
-    Ready
-    | Leaving
-    | Asked
+WorkerEvent = (
+    Asked
     | Stepped
     | Saved
     | Inherited
@@ -64,30 +61,27 @@ FROM_WORKER = msgspec.msgpack.Decoder(
     | Roster
     | Warned
 )
-TO_WORKER = msgspec.msgpack.Decoder(Launch | Verdict | Answer | Beat | Membership)
+WorkerCommand = Launch | Verdict | Answer | Beat | Membership
+FROM_TEMPLATE = msgspec.msgpack.Decoder(Loaded | Exited)
+FROM_WORKER = msgspec.msgpack.Decoder(Ready | Leaving | WorkerEvent)
+TO_WORKER = msgspec.msgpack.Decoder(WorkerCommand)
 _encode = msgspec.msgpack.Encoder().encode
 _HEADER = 4
 _NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 
-class Channel:
-    def __init__(self, sock: socket.socket, decoder: msgspec.msgpack.Decoder[Any]) -> None:
-        sock.setblocking(True)  # Whatever socket.setdefaulttimeout says.
-        self.socket, self._decode = sock, decoder.decode
-        self._buffer = bytearray()
+def framed(message: msgspec.Struct) -> bytes:
+    body = _encode(message)
+    return len(body).to_bytes(_HEADER) + body
 
-    def send(self, message: msgspec.Struct) -> None:
-        body = _encode(message)
-        self.socket.sendall(len(body).to_bytes(_HEADER) + body, _NO_SIGPIPE)
 
-    def receive(self, flags: int = 0) -> list[Any]:
-        """The messages that one read completes. Raises EOFError once the other end is gone."""
-        try:
-            data = self.socket.recv(1 << 16, flags)
-        except ConnectionError:
-            data = b""
-        if not data:
-            raise EOFError
+class Frames:
+    """Cuts a stream of bytes into messages."""
+
+    def __init__(self, decoder: msgspec.msgpack.Decoder[Any]) -> None:
+        self._decode, self._buffer = decoder.decode, bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
         buffer, messages = self._buffer, []
         if not buffer and len(data) == _HEADER + int.from_bytes(data[:_HEADER]):
             return [self._decode(data[_HEADER:])]
@@ -99,6 +93,25 @@ class Channel:
             messages.append(self._decode(buffer[_HEADER:end]))
             del buffer[:end]
         return messages
+
+
+class Channel:
+    def __init__(self, sock: socket.socket, decoder: msgspec.msgpack.Decoder[Any]) -> None:
+        sock.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+        self.socket, self._feed = sock, Frames(decoder).feed
+
+    def send(self, message: msgspec.Struct) -> None:
+        self.socket.sendall(framed(message), _NO_SIGPIPE)
+
+    def receive(self, flags: int = 0) -> list[Any]:
+        """The messages that one read completes. Raises EOFError once the other end is gone."""
+        try:
+            data = self.socket.recv(1 << 16, flags)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        return self._feed(data)
 
     def receive_one(self) -> Any:
         """For an end that is only ever sent one message at a time."""

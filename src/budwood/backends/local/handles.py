@@ -9,14 +9,14 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 from contextlib import suppress
-from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from budwood.backends.local import forking, processes, template
 from budwood.backends.local.channel import FROM_TEMPLATE, FROM_WORKER, Channel
-from budwood.backends.local.worker import ABORT, Setup
+from budwood.backends.local.setup import Setup
+from budwood.backends.local.worker import ABORT
 from budwood.backends.threads import VARIABLES
 from budwood.core.commands import Launch
 from budwood.core.events import Ended
@@ -29,18 +29,18 @@ if TYPE_CHECKING:
 
 
 class TemplateHandle:
-    def __init__(self, job: Job, setup: Setup, may_fork: bool) -> None:
+    def __init__(self, job: Job | Path, setup: Setup, may_fork: bool) -> None:
+        """A path is that of a job which has been packed."""
         # Only Linux lets us see all that a process holds, which the proof of safety needs.
         may_fork = may_fork and sys.platform == "linux" and calls.current() is None
-        may_fork = may_fork and forking.make_safe()
-        self._sockets = os.path.join(tempfile.gettempdir(), f"budwood-{os.urandom(6).hex()}")
-        setup = replace(setup, sockets=self._sockets)
+        may_fork = may_fork and isinstance(job, Job) and forking.make_safe()
+        self._sockets = setup.sockets
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, FROM_TEMPLATE)
         self.loaded = False
         self._process: Popen[bytes] | None = None
         with theirs:
-            if not may_fork:
+            if isinstance(job, Path) or not may_fork:
                 self._process = _spawn(job, setup, theirs.fileno())
                 self.pid = self._process.pid
             elif pid := forking.fork():
@@ -69,10 +69,10 @@ class TemplateHandle:
             shutil.rmtree(self._sockets, ignore_errors=True)
 
 
-def _spawn(job: Job, setup: Setup, control: int) -> Popen[bytes]:
+def _spawn(job: Job | Path, setup: Setup, control: int) -> Popen[bytes]:
     from subprocess import Popen
 
-    with template.packed(job) as payload:
+    with open(job, "rb") if isinstance(job, Path) else template.packed(job) as payload:
         descriptors = payload.fileno(), control
         environment = {**os.environ, **dict.fromkeys(VARIABLES, "1")}
         arguments = template.command(setup, *descriptors)

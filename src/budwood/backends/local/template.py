@@ -21,16 +21,19 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import IO, NoReturn
 
 from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.local import forking, processes
 from budwood.backends.local.channel import TO_WORKER, Channel, Exited, Loaded
+from budwood.backends.local.setup import Setup
 from budwood.backends.local.shipping import pack
-from budwood.backends.local.worker import Setup, Worker
+from budwood.backends.local.worker import Worker
 from budwood.backends.threads import VARIABLES, ThreadPools
 from budwood.files import anonymous_file
+from budwood.layout import Layout
 from budwood.trial.job import Job
 
 REQUEST_BYTES = 2048
@@ -53,10 +56,10 @@ def packed(job: Job) -> IO[bytes]:
     return file
 
 
-def _unpack(descriptor: int) -> Job:
+def _unpack(descriptor: int, setup: Setup) -> Job:
     with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
         job: Job = pickle.load(data)
-    return job
+    return replace(job, layout=Layout(Path(setup.root)))
 
 
 def run_and_exit(main: Callable[[], None]) -> NoReturn:
@@ -78,7 +81,9 @@ def boot(fields: dict[str, object], payload: int, channel: int, stacks: int | No
         os.set_inheritable(descriptor, False)
     if stacks is None:
         run_and_exit(lambda: Template(setup, channel).serve(None, payload))
-    run_and_exit(lambda: Worker(_unpack(payload), setup, channel, stacks, ThreadPools()).serve())
+    run_and_exit(
+        lambda: Worker(_unpack(payload, setup), setup, channel, stacks, ThreadPools()).serve()
+    )
 
 
 class Template:
@@ -143,7 +148,7 @@ class Template:
         os.environ.update(dict.fromkeys(VARIABLES, "1"))
         if job is None:
             assert payload is not None
-            job = _unpack(payload)
+            job = _unpack(payload, self._setup)
         for name in self._setup.preload:
             with suppress(ImportError):
                 importlib.import_module(name)

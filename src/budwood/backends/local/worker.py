@@ -9,7 +9,6 @@ import signal
 import socket
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from budwood.backends import logs
@@ -18,10 +17,12 @@ from budwood.backends.local import processes
 from budwood.backends.local.channel import TO_WORKER, Channel, Leaving, Ready
 from budwood.backends.local.forking import flush_output
 from budwood.backends.local.output import Output
+from budwood.backends.local.setup import Setup
 from budwood.backends.local.torchrun import Torchrun
 from budwood.backends.threads import ThreadPools
 from budwood.core.commands import Command, Launch
 from budwood.core.events import Ended, Event
+from budwood.parallel.sockets import Sockets
 from budwood.parallel.strategy import ParameterServer
 from budwood.trial.imports import with_module
 from budwood.trial.job import Job, TrialEnded
@@ -34,19 +35,6 @@ _HANDLED = (ABORT, signal.SIGTERM, signal.SIGINT)
 _SECONDS_TO_EXIT = 5
 
 
-@dataclass(frozen=True)
-class Setup:
-    """How to run workers. It is sent ahead of the job, whose loading may depend on it."""
-
-    sys_path: list[str]
-    argv: list[str]
-    preload: list[str]
-    log_level: int
-    reuse: bool
-    sockets: str = ""
-    """A private folder that lasts as long as the template."""
-
-
 class Worker:
     def __init__(
         self, job: Job, setup: Setup, channel: int, stacks: int, pools: ThreadPools
@@ -56,7 +44,8 @@ class Worker:
         self._session: Session | None = None
         self._aborted = self._has_run = False
         self._pools, self._sending = pools, threading.Lock()
-        self._host, self._pid, self._folder = socket.gethostname(), os.getpid(), os.getcwd()
+        self._pid, self._folder = os.getpid(), os.getcwd()
+        self._sockets = Sockets(setup.host, setup.sockets, setup.gate)
 
     def send(self, event: Event) -> None:
         with self._sending:  # A thread that has written a checkpoint sends too.
@@ -111,14 +100,14 @@ class Worker:
 
     def _open(self, launch: Launch) -> Session:
         if launch.place is None:
-            return Session(self._job, launch, self, self._host)
+            return Session(self._job, launch, self, self._setup.host)
         if isinstance(self._job.strategy, ParameterServer):
             from budwood.servers import open_session
 
-            return open_session(self._job, launch, self, self._host, self._setup.sockets)
+            return open_session(self._job, launch, self, self._sockets)
         from budwood.trial.member import MemberSession
 
-        return MemberSession(self._job, launch, self, self._host, self._setup.sockets)
+        return MemberSession(self._job, launch, self, self._sockets)
 
     def _run(self, launch: Launch) -> bool:
         """Returns whether this process is fit for another trial."""

@@ -1,0 +1,73 @@
+"""What the fleet needs of an engine."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from budwood.core.pool import Host
+from budwood.core.seating import Demand
+
+Arrival = tuple[str, bytes | str]
+"""A host, and what its agent has sent; or as text, why that agent is gone."""
+AGENT_DIED = "its agent has died"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A host, as far as the run may use it."""
+
+    host: Host
+    address: str
+    gpus: tuple[str, ...] = ()
+    """As CUDA names them."""
+    cores: tuple[int, ...] = ()
+    """Those that its workers may run on, if they are not those of the relay."""
+
+
+class Engine(ABC):
+    fixed: Sequence[Site] = ()
+    """All that there will ever be, if that is known."""
+
+    def supply(self, demand: Demand | None) -> Sequence[Site]:
+        """Ask for what is wanted, give back what is spare, and say what the run has now."""
+        return self.fixed
+
+    def describe(self) -> str:
+        """What there is to be had, for a user whose run is waiting."""
+        return "its hosts are starting again"
+
+    @abstractmethod
+    def connect(self, host: str) -> None:
+        """Start a relay there."""
+
+    @abstractmethod
+    def disconnect(self, host: str) -> None:
+        """Stop its relay. Nothing more arrives from that one."""
+
+    @abstractmethod
+    def can_send(self, host: str) -> bool:
+        """If not, `wait` returns once it can."""
+
+    @abstractmethod
+    def send(self, host: str, data: bytes) -> None:
+        """This never blocks."""
+
+    @abstractmethod
+    def wait(self, seconds: float) -> list[Arrival]: ...
+
+    @abstractmethod
+    def wake(self) -> None:
+        """End a `wait` now. Safe in a signal handler."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def unique_name(name: str, taken: Container[str]) -> str:
+    """Containers, and nodes that share a machine, may all have the same host name."""
+    own, number = name, 1
+    while own in taken:
+        own = f"{name}-{(number := number + 1)}"
+    return own

@@ -1,0 +1,255 @@
+"""The back end for any engine: an agent on each of its hosts, for as long as that answers.
+
+A host that has been given up is never heard again, so one that was only frozen can do no harm.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import random
+import time
+from collections import Counter
+from dataclasses import replace
+
+from msgspec import Struct
+
+from budwood import limits
+from budwood.backends import host
+from budwood.backends.base import Backend, Deliver, News, Notice, Rounds, WorkerNews, end_of
+from budwood.backends.cluster import modules
+from budwood.backends.cluster.engine import Engine, Site
+from budwood.backends.cluster.handle import HostHandle
+from budwood.backends.cluster.messages import JOB, PACKED, Brief, Close, Neighbour, Trouble
+from budwood.backends.local.setup import Setup
+from budwood.backends.local.shipping import pack
+from budwood.core.commands import Discard, Launch, Place, ToAttempt
+from budwood.core.events import Capacity, HostLost, Interrupted, Stalled
+from budwood.core.seating import Demand
+from budwood.errors import BudwoodError, StorageError
+from budwood.store.schema import storage_errors
+from budwood.trial.job import Job
+
+_SECONDS_TO_START = 600
+"""An engine may first have to install an environment."""
+_STARTS = 3
+_SECONDS_TO_CLOSE = 10
+_SUPPLY_AT_MOST_EVERY = 0.02
+_SPEAK_UP_AFTER = 10
+_MASTER_PORTS = range(20_000, 32_000)
+"""Below those that the system hands out, and so most likely free on any host."""
+
+
+class Fleet(Backend):
+    def __init__(self, engine: Engine, job: Job, setup: Setup, has_groups: bool) -> None:
+        self._engine, self._job, self._setup, self._layout = engine, job, setup, job.layout
+        self._has_gates = has_groups and len(engine.fixed) != 1
+        self._secret, self._worker_ids = os.urandom(32), itertools.count()
+        self._ports = itertools.count(random.SystemRandom().randrange(len(_MASTER_PORTS)))
+        self._master = host.LOOPBACK, 0
+        self._hosts: dict[str, HostHandle] = {}
+        self._running: dict[tuple[int, int], HostHandle] = {}
+        self._unflushed: set[HostHandle] = set()
+        self._failed_starts: Counter[str] = Counter()
+        self._news: list[News] = []
+        self._fault: Interrupted | None = None
+        self._rounds, self._next_supply, self._speak_up_at = Rounds(), 0.0, 0.0
+        self._has_begun = self._is_closed = False
+
+    def wait_until_ready(self) -> None:
+        with storage_errors(self._layout, "write to"):
+            (folder := self._layout.root / JOB).mkdir(parents=True)
+            self._roots = modules.collect(folder)
+            with open(folder / PACKED, "wb") as file:
+                pack(self._job, file)
+        while sum(h.told is not None for h in self._hosts.values()) < len(self._engine.fixed):
+            self._turn(Rounds.interval)
+            if self._fault:
+                raise (StorageError if self._fault.by_storage else BudwoodError)(self._fault.reason)
+
+    def wake(self) -> None:
+        self._engine.wake()
+
+    def send(self, command: ToAttempt) -> None:
+        address = command.trial, command.member
+        if isinstance(command, Launch):
+            if command.host not in self._hosts or self._hosts[command.host].told is None:
+                # The core chose it just before it heard of the loss.
+                self._news.append(end_of(command, "lost", f"its host {command.host} was lost"))
+                return
+            self._running[address] = self._hosts[command.host]
+            self._running[address].launch(command)
+            if command.place is not None:
+                self._choose_master(command, command.place)
+        if (handle := self._running.get(address)) is not None:
+            self._post(handle, command)
+            self._flush(handle)
+
+    def _choose_master(self, launch: Launch, place: Place) -> None:
+        if launch.member == 0:
+            is_spread = len(set(place.hosts)) > 1
+            address = self._hosts[launch.host].address if is_spread else host.LOOPBACK
+            self._master = address, _MASTER_PORTS[next(self._ports) % len(_MASTER_PORTS)]
+        place.master = self._master  # A group's first launches come together.
+
+    def discard(self, checkpoint_id: str) -> None:
+        for handle in self._hosts.values():
+            if checkpoint_id in handle.checkpoints:
+                handle.checkpoints.remove(checkpoint_id)
+                self._post(handle, Discard(checkpoint_id))
+
+    def wait(self, timeout: float, deliver: Deliver) -> None:
+        self._turn(0 if self._news else min(timeout, Rounds.interval))
+        news, self._news = self._news, []
+        deliver(news)
+
+    def _post(self, handle: HostHandle, message: Struct) -> None:
+        handle.outbox.put(message)
+        self._unflushed.add(handle)
+
+    def _flush(self, handle: HostHandle) -> None:
+        with storage_errors(self._layout, "read"):
+            while handle.outbox and self._engine.can_send(handle.name):
+                if data := handle.outbox.take():
+                    self._engine.send(handle.name, data)
+        if not handle.outbox:
+            self._unflushed.discard(handle)
+
+    def _turn(self, seconds: float) -> None:
+        # The core must have heard all that there is, or its demand is about other hosts.
+        is_behind = self._news and self.demand
+        if not (is_behind or self._is_closed) and time.monotonic() >= self._next_supply:
+            self._supply(self.demand() if self.demand else None)
+            seconds *= not (self._news and self.demand)
+        elif not self._is_closed:
+            seconds = min(seconds, max(self._next_supply - time.monotonic(), 0))
+        for handle in list(self._unflushed):
+            self._flush(handle)
+        for name, arrival in self._engine.wait(seconds):
+            if name in self._hosts and isinstance(arrival, str):
+                self._lose(self._hosts[name], arrival)
+            elif name in self._hosts and isinstance(arrival, bytes):
+                self._hear(self._hosts[name], arrival)
+        if self._rounds.is_due():
+            self._inspect()
+
+    def _hear(self, handle: HostHandle, data: bytes) -> None:
+        was_open, had = handle.port is not None, list(handle.launches)
+        self._news += handle.hear(data)
+        for address in had if len(had) != len(handle.launches) else ():
+            if address not in handle.launches:
+                del self._running[address]
+        if handle.outbox:
+            self._unflushed.add(handle)
+        if handle.trouble is not None:
+            self._fail(handle, handle.trouble)
+        elif handle.port is not None and not was_open:
+            del self._failed_starts[handle.name]
+            self._next_supply = 0
+            for other in self._neighbours_of(handle):
+                for one, two in ((handle, other), (other, handle)):
+                    self._post(one, Neighbour(two.name, two.address, two.port or 0))
+
+    def _neighbours_of(self, handle: HostHandle) -> list[HostHandle]:
+        return [h for h in self._hosts.values() if h.port and handle.port and h is not handle]
+
+    def _supply(self, demand: Demand | None) -> None:
+        sites = {site.host.name: site for site in self._engine.supply(demand)}
+        # Hosts that never change are looked at only when one has been lost or has opened.
+        pause = _SECONDS_TO_START if self._engine.fixed else _SUPPLY_AT_MOST_EVERY
+        self._next_supply = time.monotonic() + pause
+        for name in [] if self._fault else [name for name in sites if name not in self._hosts]:
+            self._connect(sites[name])
+        for handle in self._hosts.values():
+            if handle.name not in sites:
+                self._dismiss(handle)
+        self._tell_the_core(sites)
+        self._speak_up(demand)
+
+    def _connect(self, site: Site) -> None:
+        name, address = site.host.name, site.address if self._has_gates else None
+        facts = os.getcwd(), self._roots, site.cores, address, self._secret, self._layout.remote
+        brief = Brief(replace(self._setup, host=name), *facts)
+        self._hosts[name] = HostHandle(site, brief, self._layout, self._worker_ids)
+        self._engine.connect(name)
+
+    def _tell_the_core(self, sites: dict[str, Site]) -> None:
+        staying = [handle for handle in self._hosts.values() if not handle.is_closing]
+        are_open = [handle for handle in staying if handle.port is not None]
+        if self._has_gates and not self._has_begun and len(are_open) < len(staying):
+            return  # Or the first group would start small, and not every kind can grow.
+        if changed := [handle for handle in are_open if handle.told != sites[handle.name]]:
+            self._has_begun = True
+            for handle in changed:
+                handle.tell(sites[handle.name])
+            self._news.append(Capacity(tuple(sites[handle.name].host for handle in changed)))
+
+    def _speak_up(self, demand: Demand | None) -> None:
+        is_starting = any(handle.port is None for handle in self._hosts.values())
+        if self._running or is_starting or not (demand and demand.wanted) or not self._speak_up_at:
+            self._speak_up_at = time.monotonic() + _SPEAK_UP_AFTER
+        elif time.monotonic() >= self._speak_up_at:
+            self._speak_up_at, need = float("inf"), demand.wanted[0]
+            what = f"cpus={need.cpus:g} and gpus={need.gpus:g} for each process"
+            self._news.append(Notice(f"waiting for room, with {what}: {self._engine.describe()}"))
+
+    def _inspect(self) -> None:
+        now, stalled = time.monotonic(), self._rounds.stalled
+        if stalled and self._running:
+            self._news.insert(0, Stalled(stalled))
+        for handle in list(self._hosts.values()):
+            handle.heard = min(handle.heard + stalled, now)
+            patience = limits.HOST_SILENCE if handle.has_greeted else _SECONDS_TO_START
+            if now > handle.heard + patience:
+                self._lose(handle, f"its agent has said nothing for {patience:g} s")
+
+    def _dismiss(self, handle: HostHandle) -> None:
+        if not handle.is_closing:
+            handle.is_closing = True
+            self._post(handle, Close())
+
+    def _fail(self, handle: HostHandle, trouble: Trouble) -> None:
+        """The run winds down, so that the other hosts' trials can save."""
+        if self._fault is None:
+            text = f"on the host {handle.name}, {trouble.text.rstrip()}"
+            self._fault = Interrupted(text, by_storage=trouble.of_storage)
+            self._news.append(self._fault)
+        handle.is_closing = True
+        self._lose(handle, "it cannot go on")
+
+    def _lose(self, handle: HostHandle, reason: str) -> None:
+        if handle.port is None and not handle.is_closing:
+            self._failed_starts[handle.name] += 1
+            if self._failed_starts[handle.name] >= _STARTS:
+                self._fail(handle, Trouble(f"no agent can be started: {reason}", of_storage=False))
+                return
+        del self._hosts[handle.name]
+        self._unflushed.discard(handle)
+        self._engine.disconnect(handle.name)
+        self._next_supply = 0
+        for other in self._neighbours_of(handle):
+            self._post(other, Neighbour(handle.name))
+        for address in handle.launches:
+            del self._running[address]
+        if handle.told is not None:
+            self._news.append(HostLost(handle.name))
+            if not handle.is_closing:
+                self._news.append(Notice(f"the host {handle.name} was lost: {reason}"))
+        self._news += handle.last_news(reason)
+
+    def close(self) -> list[WorkerNews]:
+        if self._is_closed:
+            return []
+        self._is_closed, deadline = True, time.monotonic() + _SECONDS_TO_CLOSE
+        try:
+            for handle in list(self._hosts.values()):
+                self._dismiss(handle)
+                if handle.port is None:  # It has no worker, and may be slow to start.
+                    self._lose(handle, "the run is over")
+            while self._hosts and time.monotonic() < deadline:
+                self._turn(Rounds.interval)
+        finally:
+            for handle in list(self._hosts.values()):
+                self._lose(handle, "the run is over")
+            self._engine.close()
+        return [item for item in self._news if isinstance(item, WorkerNews)]

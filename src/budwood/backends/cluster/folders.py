@@ -1,0 +1,88 @@
+"""Sending a folder between the run folder and a host's scratch folder, either way."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from budwood.backends.cluster.messages import Piece, Whole
+from budwood.layout import Layout
+
+Listing = dict[str, tuple[int, int]]
+"""The size and time of each file. A subfolder has zeros."""
+_PIECE = 1 << 20
+
+
+def listing(folder: Path) -> Listing:
+    found: Listing = {}
+    for parent, subfolders, files in os.walk(folder):
+        for name in (*subfolders, *files):
+            with suppress(OSError):  # It has been removed, or is a link to nothing.
+                facts, own = os.stat(path := Path(parent, name)), str(path.relative_to(folder))
+                if stat.S_ISDIR(facts.st_mode):
+                    found[own] = 0, 0
+                elif stat.S_ISREG(facts.st_mode):
+                    found[own] = facts.st_size, facts.st_mtime_ns
+    return found
+
+
+def pieces(folder: Path, names: Iterable[str]) -> Iterator[Piece]:
+    """A file that has gone in the meantime is left out, and one that grows is cut short."""
+    for name in names:
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            facts = os.stat(path := folder / name)
+            mode = stat.S_IMODE(facts.st_mode) | stat.S_IWUSR
+            if stat.S_ISDIR(facts.st_mode):
+                yield Piece(os.fsencode(name), mode, None)
+                continue
+            with open(path, "rb") as file:
+                for _ in range(0, facts.st_size or 1, _PIECE):
+                    yield Piece(os.fsencode(name), mode, file.read(_PIECE))
+
+
+def whole_folder(layout: Layout, folder: str) -> Iterator[Piece | Whole]:
+    yield from pieces(layout.root / folder, listing(layout.root / folder))
+    yield Whole(folder)
+
+
+class Inbox:
+    """A new folder appears all at once, and so does each file that joins an old one."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._root, self._aside = layout.root, layout.scratch / f"incoming-{os.urandom(4).hex()}"
+
+    def add(self, piece: Piece) -> None:
+        path = self._aside / os.fsdecode(piece.name)
+        (path if piece.data is None else path.parent).mkdir(parents=True, exist_ok=True)
+        if piece.data is not None:
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, piece.mode), "ab") as file:
+                file.write(piece.data)
+
+    def finish(self, whole: Whole) -> None:
+        target = self._root / whole.folder
+        for name in whole.removed:
+            _remove(target / os.fsdecode(name))
+        if not self._aside.exists():
+            return
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._aside.rename(target)
+            return
+        for own in listing(self._aside):
+            source, path = self._aside / own, target / own
+            if source.is_dir() != path.is_dir():
+                _remove(path)
+            path.mkdir(exist_ok=True) if source.is_dir() else source.replace(path)
+        self.abandon()
+
+    def abandon(self) -> None:
+        shutil.rmtree(self._aside, ignore_errors=True)
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,0 +1,134 @@
+"""The driver's end of one host's agent."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from budwood.backends import logs
+from budwood.backends.base import News, Worker, WorkerNews, end_of
+from budwood.backends.cluster import relay
+from budwood.backends.cluster.courier import checkpoint_of
+from budwood.backends.cluster.engine import Site
+from budwood.backends.cluster.folders import Inbox, whole_folder
+from budwood.backends.cluster.messages import (
+    FROM_HOST,
+    JOB,
+    Brief,
+    Devices,
+    Fetch,
+    Logged,
+    Opened,
+    Outbox,
+    Piece,
+    Trouble,
+    Whole,
+)
+from budwood.backends.local.channel import Frames
+from budwood.core.commands import Launch
+from budwood.core.events import AttemptEvent, Ended
+from budwood.core.pool import SLACK
+from budwood.errors import StorageError
+from budwood.layout import Layout
+
+
+class HostHandle:
+    def __init__(self, site: Site, brief: Brief, layout: Layout, ids: Iterator[int]) -> None:
+        """`ids` numbers the workers of the whole run."""
+        self.name, self.address, self._layout = site.host.name, site.address, layout
+        self._brief, self._ids = brief, ids
+        self.outbox, self._inbox, self._frames = Outbox(), Inbox(layout), Frames(FROM_HOST)
+        self._greeting: bytes | None = b""
+        self.heard = time.monotonic()
+        self.port: int | None = None
+        """That of its gate, once it is open for trials."""
+        self.trouble: Trouble | None = None
+        self.is_closing = False
+        self.told: Site | None = None
+        """What the core knows of it."""
+        self.launches: dict[tuple[int, int], Launch] = {}
+        self.checkpoints: set[str] = set()
+        """Those of which it may have a copy."""
+        self._workers: dict[int, Worker] = {}
+
+    @property
+    def has_greeted(self) -> bool:
+        return self._greeting is None
+
+    def tell(self, site: Site) -> None:
+        self.told = site
+        withdrawn = tuple(n for n, share in enumerate(site.host.gpus) if share < SLACK)
+        if site.gpus:
+            self.outbox.put(Devices(site.gpus, withdrawn))
+
+    def launch(self, launch: Launch) -> None:
+        self.launches[launch.trial, launch.member] = launch
+        if launch.checkpoint:
+            self.checkpoints.add(launch.checkpoint.id)
+
+    def hear(self, data: bytes) -> list[News]:
+        self.heard = time.monotonic()
+        if self._greeting is not None:
+            line, is_whole, data = (self._greeting + data).partition(b"\n")
+            self._greeting = None if is_whole else line
+            if is_whole:
+                self._greet(json.loads(line))
+        messages = self._frames.feed(data) if data and not self.trouble else ()
+        return [news for message in messages if (news := self._take(message))]
+
+    def _greet(self, theirs: dict[str, str]) -> None:
+        for name, ours in relay.versions().items():
+            if theirs.get(name) != ours:
+                text = f"it has {name} {theirs.get(name)}, and the driver {ours}: install the same"
+                self.trouble = Trouble(text, of_storage=False)
+                return
+        if "error" in theirs:
+            self.trouble = Trouble(f"{theirs['error']}: install Budwood there", of_storage=False)
+        elif not self.is_closing:
+            self.outbox.put(self._brief)
+            self.outbox.put_folder(whole_folder(self._layout, JOB))
+
+    def _take(self, message: Any) -> News | None:
+        match message:
+            case AttemptEvent():
+                if isinstance(message, Ended):
+                    del self.launches[message.trial, message.member]
+                if record := checkpoint_of(message):
+                    self.checkpoints.add(record.id)
+                return message
+            case WorkerNews(worker=worker, started=True):
+                self._workers[worker.id] = replace(worker, id=next(self._ids))
+                return WorkerNews(self._workers[worker.id], True)
+            case WorkerNews(worker=worker):
+                return WorkerNews(self._workers.pop(worker.id), False)
+            case Opened():
+                self.port = message.port
+            case Trouble():
+                self.trouble = message
+            case Fetch():
+                self.outbox.put_folder(whole_folder(self._layout, message.folder))
+            case Piece() | Whole() | Logged():
+                self._store(message)
+        return None
+
+    def _store(self, message: Piece | Whole | Logged) -> None:
+        try:
+            if isinstance(message, Logged):
+                with open(path := self._layout.log(message.trial, message.member), "ab") as log:
+                    log.write(message.text)
+                logs.bound(path)
+            elif isinstance(message, Piece):
+                self._inbox.add(message)
+            else:
+                self._inbox.finish(message)
+        except OSError as error:
+            raise StorageError(f"cannot write to the run at {self._layout.root}: {error}") from None
+
+    def last_news(self, reason: str) -> list[News]:
+        self._inbox.abandon()
+        cause = f"its host {self.name} was lost ({reason})"
+        ends = [end_of(launch, "lost", cause) for launch in self.launches.values()]
+        return [*ends, *(WorkerNews(worker, False) for worker in self._workers.values())]

@@ -1,0 +1,128 @@
+"""What the fleet and an outpost say to each other, beside the commands and events of trials."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+
+import msgspec
+
+from budwood.backends.base import WorkerNews
+from budwood.backends.cluster.relay import CHUNK
+from budwood.backends.local.channel import Message, WorkerCommand, WorkerEvent, framed
+from budwood.backends.local.setup import Setup
+from budwood.core.commands import Abort, Discard
+from budwood.core.events import Began
+
+JOB = "scratch/job"
+"""The folder with the packed job, and the user's modules."""
+PACKED = "job.pickle"
+
+
+class Brief(Message):
+    """The first that a host hears. `JOB` follows."""
+
+    setup: Setup
+    directory: str
+    roots: list[str]
+    """The folders that the user's modules are from."""
+    cores: tuple[int, ...]
+    address: str | None
+    """For its gate, if it needs one."""
+    secret: bytes
+    remote: str | None
+
+
+class Devices(Message):
+    gpus: tuple[str, ...]
+    withdrawn: tuple[int, ...]
+
+
+class Neighbour(Message):
+    """Where another host's gate is; or with no `port`, that the host is out of the run."""
+
+    host: str
+    address: str = ""
+    port: int = 0
+
+
+class Close(Message):
+    pass
+
+
+class Opened(Message):
+    """The host has loaded the function."""
+
+    port: int
+
+
+class Trouble(Message):
+    """The host cannot go on, and starting it again would not help."""
+
+    text: str
+    of_storage: bool
+
+
+class Alive(Message):
+    pass
+
+
+class Fetch(Message):
+    folder: str
+
+
+class Logged(Message):
+    trial: int
+    member: int
+    text: bytes
+
+
+class Piece(Message):
+    """The next bytes of a file in the folder that is on its way. With none, it is a subfolder."""
+
+    name: bytes
+    mode: int
+    data: bytes | None
+
+
+class Whole(Message):
+    """The pieces since the last of these belong in `folder`."""
+
+    folder: str
+    removed: tuple[bytes, ...] = ()
+
+
+TO_HOST = msgspec.msgpack.Decoder(
+    WorkerCommand | Abort | Discard | Brief | Devices | Neighbour | Close | Piece | Whole
+)
+FROM_HOST = msgspec.msgpack.Decoder(
+    WorkerEvent | Began | WorkerNews | Opened | Trouble | Alive | Fetch | Logged | Piece | Whole
+)
+
+
+class Outbox:
+    """Folders go one after another, and never hold up a message."""
+
+    def __init__(self) -> None:
+        self._frames: list[bytes] = []
+        self._folders: deque[Iterator[Message]] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._frames or self._folders)
+
+    def put(self, message: msgspec.Struct) -> None:
+        self._frames.append(framed(message))
+
+    def put_folder(self, pieces: Iterator[Message]) -> None:
+        self._folders.append(pieces)
+
+    def take(self) -> bytes:
+        size = 0
+        while self._folders and size < CHUNK // 2:
+            if (piece := next(self._folders[0], None)) is None:
+                self._folders.popleft()
+            else:
+                self.put(piece)
+                size += len(self._frames[-1])
+        frames, self._frames = self._frames, []
+        return b"".join(frames)

@@ -1,0 +1,187 @@
+"""The process of a host's agent: it takes the job, and then stands between agent and driver."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import resource
+import shutil
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from budwood.backends import host
+from budwood.backends.base import News, Rounds, WorkerNews
+from budwood.backends.cluster import modules
+from budwood.backends.cluster.courier import Courier
+from budwood.backends.cluster.folders import Inbox
+from budwood.backends.cluster.messages import (
+    JOB,
+    PACKED,
+    TO_HOST,
+    Brief,
+    Close,
+    Devices,
+    Neighbour,
+    Opened,
+    Piece,
+    Trouble,
+    Whole,
+)
+from budwood.backends.cluster.relay import SCRATCH
+from budwood.backends.cluster.uplink import Uplink
+from budwood.backends.local.agent import Agent
+from budwood.backends.local.channel import Channel
+from budwood.backends.local.setup import Setup
+from budwood.checkpoints.remote import Remote
+from budwood.core.commands import Abort, Discard, Launch
+from budwood.core.events import AttemptEvent
+from budwood.errors import BudwoodError, StorageError
+from budwood.layout import Layout
+from budwood.parallel.sockets import Sockets
+
+_LEFT_BEHIND_AFTER = 600
+_SECONDS_TO_FLUSH = 5
+
+
+def serve(sock: socket.socket, scratch: str) -> NoReturn:
+    """Batch systems signal every process of a job, but the driver decides when this one ends."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    uplink = Uplink(sock)
+    try:
+        with ExitStack() as exits:
+            exits.callback(shutil.rmtree, scratch, ignore_errors=True)
+            _claim(Path(scratch))
+            Outpost(sock, uplink, Layout(Path(scratch)), exits).serve()
+    except EOFError:
+        pass
+    except (BudwoodError, OSError) as error:
+        uplink.send(Trouble(str(error), of_storage=isinstance(error, StorageError | OSError)))
+    except Exception:
+        uplink.send(Trouble(traceback.format_exc(), of_storage=False))
+    uplink.close(_SECONDS_TO_FLUSH)
+    os._exit(0)  # An upload may still be under way, which nobody waits for.
+
+
+def _claim(scratch: Path) -> None:
+    """Lock it for as long as this process lives, and remove those of agents that were killed."""
+    fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_EX)
+    for other in scratch.parent.glob(f"{SCRATCH}*"):
+        with suppress(OSError), ExitStack() as exits:
+            if (other / "logs").stat().st_mtime < time.time() - _LEFT_BEHIND_AFTER:
+                exits.callback(os.close, descriptor := os.open(other, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(other)
+
+
+class Outpost:
+    def __init__(
+        self, sock: socket.socket, uplink: Uplink, layout: Layout, exits: ExitStack
+    ) -> None:
+        self._channel, self._uplink, self._layout = Channel(sock, TO_HOST), uplink, layout
+        self._inbox, self._heard = Inbox(layout), deque[Any]()
+        layout.logs.mkdir()
+        brief = self._receive_job()
+        setup = self._settle_in(brief)
+        self._gate = None
+        if brief.address is not None:
+            from budwood.backends.cluster.gate import Gate
+
+            try:
+                sockets = Sockets(setup.host, setup.sockets, setup.gate)
+                self._gate = Gate(sockets, brief.address, brief.secret)
+            except OSError as error:
+                raise BudwoodError(f"cannot listen on {brief.address}: {error}") from None
+        remote = Remote(brief.remote) if brief.remote else None
+        if remote is not None:
+            remote.require_shared()
+        self._agent = Agent(layout.root / JOB / PACKED, setup)
+        self._courier = Courier(layout, self._agent, uplink, remote)
+        exits.callback(self._close)
+
+    def _receive_job(self) -> Brief:
+        while not self._heard or not isinstance(self._heard[-1], Whole):
+            for message in self._channel.receive():
+                if isinstance(message, Close):
+                    raise EOFError
+                if isinstance(message, Piece):
+                    self._inbox.add(message)
+                else:
+                    self._heard.append(message)
+        self._inbox.finish(self._heard.pop())
+        brief: Brief = self._heard.popleft()
+        return brief
+
+    def _settle_in(self, brief: Brief) -> Setup:
+        root = self._layout.root
+        os.chdir(brief.directory if os.path.isdir(brief.directory) else root)
+        if brief.cores and hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, brief.cores)
+        if brief.address is not None:
+            with suppress(ValueError, OSError):  # Each tunnel takes two descriptors.
+                most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
+            if interface := host.interfaces().get(brief.address):
+                os.environ.setdefault(host.INTERFACE, interface)
+        path = [*modules.search_path(root / JOB, brief.roots), *sys.path]
+        places = {"root": str(root), "sockets": f"{root}/s", "gate": f"{root}/gate"}
+        return replace(brief.setup, sys_path=path, **places)  # type: ignore[arg-type]
+
+    def serve(self) -> None:
+        self._agent.listen(
+            self._channel.socket, lambda: self._heard.extend(self._channel.receive())
+        )
+        rounds, is_open = Rounds(), False
+        while True:
+            while self._heard:
+                self._obey(self._heard.popleft())
+            self._courier.go_on()
+            self._agent.wait(Rounds.interval, self._pass_on)
+            if not is_open and (is_open := self._agent.is_ready):
+                self._uplink.send(Opened(self._gate.port if self._gate else 0))
+            if rounds.is_due():
+                self._courier.send_logs()
+
+    def _obey(self, message: Any) -> None:
+        match message:
+            case Launch():
+                self._courier.launch(message)
+            case Abort():
+                self._courier.abort(message)
+            case Discard():
+                self._courier.discard(message.checkpoint)
+            case Piece():
+                self._inbox.add(message)
+            case Whole():
+                self._inbox.finish(message)
+                self._courier.arrived(message.folder)
+            case Devices():
+                self._agent.set_gpus(message.gpus, message.withdrawn)
+            case Neighbour():
+                assert self._gate is not None
+                self._gate.meet(message)
+            case Close():
+                raise EOFError
+            case _:
+                self._agent.send(message)
+
+    def _pass_on(self, news: Sequence[News]) -> None:
+        for item in news:
+            if isinstance(item, AttemptEvent):
+                self._courier.pass_on(item)
+            elif isinstance(item, WorkerNews):
+                self._uplink.send(item, urgent=False)
+
+    def _close(self) -> None:
+        self._agent.stop_listening(self._channel.socket)
+        self._pass_on(self._agent.close())
+        self._courier.send_logs()

@@ -1,0 +1,47 @@
+"""How a host is to run the workers of a job."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import sys
+import tempfile
+from dataclasses import dataclass
+
+from budwood.backends.local.shipping import rehearse
+from budwood.trial.job import Job
+
+
+@dataclass(frozen=True)
+class Setup:
+    """It is sent ahead of the job, whose loading may depend on it."""
+
+    sys_path: list[str]
+    argv: list[str]
+    preload: list[str]
+    log_level: int
+    reuse: bool
+    memory: float
+    host: str
+    root: str
+    """The run folder, or what stands in for it on this host."""
+    sockets: str
+    """A private folder that lasts as long as the template."""
+    gate: str = ""
+    """The socket that leads to other hosts."""
+
+
+def setup_for(job: Job, *, reuse: bool, memory: float) -> Setup:
+    """For the driver's own machine. Raises if the job cannot be sent to a worker."""
+    return Setup(
+        list(map(str, sys.path)),
+        list(sys.argv),
+        rehearse(job),
+        logging.getLogger().getEffectiveLevel(),
+        reuse,
+        memory,
+        socket.gethostname(),
+        str(job.layout.root),
+        os.path.join(tempfile.gettempdir(), f"budwood-{os.urandom(6).hex()}"),
+    )

@@ -1,0 +1,92 @@
+"""A run's checkpoints at an fsspec URL. Each is one tar file, which is there whole or not."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from budwood.errors import BudwoodError, StorageError
+
+_MARK = "run"
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        try:
+            import fsspec
+        except ImportError:
+            raise BudwoodError(
+                "checkpoints at a URL need fsspec: pip install 'budwood[remote]'"
+            ) from None
+        with self._errors("use"):
+            self._files, self._root = fsspec.url_to_fs(url)
+
+    @contextmanager
+    def _errors(self, doing: str) -> Iterator[None]:
+        """Each kind of storage has its own exceptions."""
+        try:
+            yield
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise StorageError(f"cannot {doing} the checkpoints at {self._url}: {cause}") from error
+
+    def _file(self, checkpoint_id: str) -> str:
+        return f"{self._root}/{checkpoint_id}.tar"
+
+    def create(self) -> None:
+        with self._errors("write"):
+            with suppress(OSError):  # An object store has no folders, and may forbid new buckets.
+                self._files.makedirs(self._root, exist_ok=True)
+            self._files.pipe_file(f"{self._root}/{_MARK}", b"The checkpoints of a Budwood run.\n")
+
+    def require_shared(self) -> None:
+        with self._errors("read"), suppress(FileNotFoundError):
+            self._files.cat_file(f"{self._root}/{_MARK}")
+            return
+        raise StorageError(f"{self._url} is not the place that the driver sees under that URL")
+
+    def put(self, folder: Path) -> None:
+        import tarfile
+
+        with (
+            self._errors("write"),
+            self._files.open(self._file(folder.name), "wb") as file,
+            tarfile.open(mode="w|", fileobj=file, dereference=True) as tar,
+        ):
+            tar.add(folder, ".")
+
+    def get(self, folder: Path) -> bool:
+        """Returns whether there is a checkpoint of that name."""
+        import tarfile
+
+        aside = folder.with_name(f"{folder.name}.{os.urandom(4).hex()}.partial")
+        with self._errors("fetch"):
+            self._files.invalidate_cache()
+            try:
+                with (
+                    self._files.open(self._file(folder.name), "rb") as file,
+                    tarfile.open(mode="r|", fileobj=file) as tar,
+                ):
+                    tar.extractall(aside, filter="data")
+                if not folder.exists():
+                    aside.rename(folder)
+            except (FileNotFoundError, tarfile.TarError):
+                return False
+            finally:
+                shutil.rmtree(aside, ignore_errors=True)
+        return True
+
+    def ids(self) -> list[str]:
+        with self._errors("list"):
+            self._files.invalidate_cache()
+            names = (path.rpartition("/")[2] for path in self._files.ls(self._root, detail=False))
+            return [name.removesuffix(".tar") for name in names if name.endswith(".tar")]
+
+    def remove(self, checkpoint_id: str) -> None:
+        """If this fails, the next driver tries again."""
+        with suppress(Exception):
+            self._files.rm_file(self._file(checkpoint_id))
