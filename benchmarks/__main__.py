@@ -3,14 +3,14 @@ import os
 from importlib.metadata import version
 
 import benchmarks
-from benchmarks import chaos, freed_workers, offline, overhead, servers, training
+from benchmarks import chaos, cluster, freed_workers, offline, overhead, servers, training
 from benchmarks.compare import compare
 
 cases = {
     c.__name__: (c, *about)
     for c, about in (overhead.CASES | training.CASES | servers.CASES).items()
 }
-names = [*cases, "chaos", "inheritance", "freed"]
+names = [*cases, "chaos", "inheritance", "freed", "cluster"]
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=benchmarks.__doc__)
 parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)}; by default all")
 parser.add_argument("--rounds", type=int, default=3, help="the median of this many is given")
@@ -32,5 +32,7 @@ for name in options.cases or names:
         inheritance.main(options.fashion)
     elif name == "freed":
         freed_workers.main()
+    elif name == "cluster":
+        cluster.main(options.rounds)
     else:
         compare(*cases[name], options.rounds)

@@ -29,7 +29,7 @@ class Launch:
     def start(self, module, *arguments):
         settings = {
             "BENCHMARK_FOLDER": str(self.folder),
-            "RAY_TMPDIR": str(self.folder),
+            "RAY_TMPDIR": os.environ.get("RAY_TMPDIR", str(self.folder)),
             "PYTHONPATH": str(ROOT),
             "OMP_NUM_THREADS": "1",
         }

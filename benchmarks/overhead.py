@@ -14,6 +14,7 @@ from benchmarks import work
 TOOLS = {
     "Budwood": [("with_budwood",)],
     "Budwood, median rule": [("with_budwood", "median")],
+    "Budwood on Ray": [("with_budwood", "ray")],
     "Ray Tune": [("with_ray",)],
     "Optuna": [("with_optuna", "optuna")],
     "Optuna, threads": [("with_optuna", "optuna", "threads")],

@@ -47,6 +47,12 @@ def nap():
     return 0.0
 
 
+def join_ray():
+    import ray
+
+    ray.init(log_to_driver=False, runtime_env={"env_vars": {"BENCHMARK_FOLDER": FOLDER}})
+
+
 def bowl(values):
     return sum((value - 0.3) ** 2 for value in values)
 

@@ -101,11 +101,11 @@ class Scripts:
         (self.folder / name).write_text(PRELUDE + textwrap.dedent(source))
         return name
 
-    def start(self, *arguments, stdin=subprocess.DEVNULL, prefix=(), **options):
+    def start(self, *arguments, stdin=subprocess.DEVNULL, prefix=(), env=None, **options):
         process = subprocess.Popen(
             [*prefix, sys.executable, *map(str, arguments)],
             cwd=self.folder,
-            env={**os.environ, "BUDWOOD_TEST_MARK": self.mark},
+            env={**os.environ, **(env or {}), "BUDWOOD_TEST_MARK": self.mark},
             **{"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
             text=True,
             start_new_session=True,

@@ -16,8 +16,27 @@ def one():
     tune(lambda config: 0.0, trials=1)
 
 
-def empty():
-    tune(lambda config: work.stamp(), trials=work.EMPTY_TRIALS)
+def empty(backend="local"):
+    if backend == "ray":
+        work.join_ray()
+    tune(lambda config: work.stamp(), trials=work.EMPTY_TRIALS, backend=backend)
+
+
+def costs():
+    """On Ray: the seconds of a round trip to the driver, and the driver's processor time for it."""
+    marks = []
+
+    class Asks(bw.Scheduler):
+        def after_step(self, run, trial):
+            marks.append((time.perf_counter(), time.process_time()))
+
+    def fn(config):
+        for _ in range(2000):
+            bw.report(loss=0)
+
+    tune(fn, trials=1, scheduler=Asks(), backend="ray")
+    for first, last in zip(marks[0], marks[-1], strict=True):
+        print((last - first) / (len(marks) - 1))
 
 
 def reports(rule="asha"):

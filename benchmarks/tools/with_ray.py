@@ -12,7 +12,10 @@ import ray  # noqa: E402
 from ray import tune  # noqa: E402
 
 SPACE = {name: tune.uniform(0, 1) for name in work.FOUR}
-ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
+if "RAY_ADDRESS" in os.environ:
+    work.join_ray()
+else:
+    ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
 
 
 def fit(fn, trials, space=SPACE, scheduler=None, **more):

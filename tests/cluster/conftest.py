@@ -1,9 +1,19 @@
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
+from benchmarks.launch import ROOT
 from benchmarks.offline import go_offline
-from tests.cluster.engines import ROOT, TWO_MPI_HOSTS, RayCluster, mpiexec
+from benchmarks.ray_cluster import RayCluster
+from budwood.api.machines import Machines
+from budwood.backends.cluster.engine import Site
+from budwood.backends.cluster.nearby import Nearby
+from budwood.core.pool import Host
+
+MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "-n", "3"]
+TWO_MPI_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 
 
 @pytest.fixture(scope="session")
@@ -28,7 +38,19 @@ def on(request, scripts):
         env = go_offline() | {"PYTHONPATH": str(ROOT)}
         if backend == "ray":
             env |= request.getfixturevalue("ray_cluster").env
-        prefix = mpiexec(3) if backend == "mpi" else ()
+        prefix = MPIEXEC if backend == "mpi" else ()
         return partial(scripts.start, prefix=prefix, env=env | TWO_MPI_HOSTS | more)
 
     return starter
+
+
+@pytest.fixture
+def two_hosts(monkeypatch):
+    """Options for a run on two real agents, with no engine in between. Each host has two cores."""
+
+    def sites(self):
+        return [Site(Host(name, 2), "127.0.0.1") for name in ("north", "south")]
+
+    monkeypatch.setattr(Machines, "_find_sites", sites)
+    monkeypatch.setattr(Machines, "_engine", lambda self, has_groups: Nearby(self.sites))
+    return {"backend": "mpi"}

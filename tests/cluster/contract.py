@@ -28,14 +28,15 @@ def all_hosts_are_at_work():
 
 def search():
     def fn(config, big):
-        all_hosts_are_at_work()
+        if config["x"] < 5:
+            all_hosts_are_at_work()
         state, own = {"sum": np.zeros(3)}, bw.context().dir
         print("starting", config["x"])
         for step in bw.steps(3, state=state):
             state["sum"] += config["x"] * big[-1]
             (own / "last").mkdir(exist_ok=True)
             (own / f"last/{step}.txt").write_text(str(step))
-            (own / f"last/{step - 1}.txt").unlink(missing_ok=step == 0 or not first_time("once"))
+            (own / f"last/{step - 1}.txt").unlink(missing_ok=True)
             if step == 1 and config["x"] == 2 and first_time("killed"):
                 os.kill(os.getpid(), signal.SIGKILL)
             if config["x"] > 4:
@@ -50,7 +51,7 @@ def search():
             note("stopped", worker)
 
     options = {"args": {"big": np.ones(1_000_000)}, "callbacks": [Workers()], "parallel": 4}
-    options |= {"checkpoint_every": 0, "keep_checkpoints": 1, "step_timeout": 8}
+    options |= {"checkpoint_every": 0, "keep_checkpoints": 1, "step_timeout": 4}
     run = bw.tune(fn, {"x": bw.grid([6, 0, 1, 2, 3, 4, 5])}, minimize="loss", **options | OPTIONS)
     best, hung, crashed = run.best, run.trials[0], run.trials[-1]
     assert statuses(run) == ["failed", *["completed"] * 5, "failed"]

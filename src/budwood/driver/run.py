@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -139,7 +139,8 @@ class _Conductor:
         except KeyboardInterrupt:
             shown.warn(self._how_to_continue("ended at once"))
             raise signals.exception() from None
-        store.tidy(core.state.trials)
+        with suppress(StorageError):  # The next driver tidies too.
+            store.tidy(core.state.trials)
         if signals.received:
             shown.warn(self._how_to_continue("interrupted"))
             raise signals.exception()

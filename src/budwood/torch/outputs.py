@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import socket
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +32,12 @@ def _target(path: AnyPath) -> tuple[Path, Path]:
     return final, final.with_name(f"{final.name}.partial")
 
 
+def _holds(path: Path, start: int, size: int, checksum: int) -> bool:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return zlib.crc32(os.pread(file.fileno(), size, start)) == checksum
+    return False
+
+
 def predict(
     model: Any,
     outputs: Callable[[Any], Any],
@@ -53,6 +61,7 @@ def predict(
     if Path(path).suffix != ".npy":
         raise ValueError(f"predict writes a .npy file, so the path must end in that: {str(path)!r}")
     source, (final, aside) = Source(data, collate), _target(path)
+    here = socket.gethostname(), str(final)
 
     def write(batch: Any, ids: range) -> tuple[Any, ...]:
         given = outputs(batch)
@@ -66,13 +75,19 @@ def predict(
         with open(os.open(aside, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             np.lib.format.write_array_header_1_0(file, header)
             file.truncate(file.tell() + source.length * rows[:1].nbytes)
-            file.seek(ids.start * rows[:1].nbytes, os.SEEK_CUR)
-            file.write(rows.tobytes())
-        return rows.dtype.name, *shape[1:]
+            start = file.seek(ids.start * rows[:1].nbytes, os.SEEK_CUR)
+            file.write(data := rows.tobytes())
+        return (rows.dtype.name, *shape[1:]), here, (start, len(data), zlib.crc32(data))
 
-    def finish(forms: list[Any]) -> None:
-        if len(set(forms)) > 1:
-            raise ValueError(f"the rows of outputs must be alike, but are {sorted(set(forms))[:3]}")
+    def finish(written: list[Any]) -> None:
+        if len(forms := {form for form, _, _ in written}) > 1:
+            raise ValueError(f"the rows of outputs must be alike, but are {sorted(forms)[:3]}")
+        samples = {place: sample for _, place, sample in written if place != here}
+        if not all(_holds(aside, *own) or _holds(final, *own) for own in samples.values()):
+            raise ValueError(
+                f"workers on several hosts each wrote a part of {final}, but to different disks: "
+                "give predict a path on a file system that they share"
+            )
         with suppress(FileNotFoundError):  # Another worker has done it.
             aside.replace(final)
 

@@ -6,6 +6,7 @@ A host that has been given up is never heard again, so one that was only frozen 
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import random
 import time
@@ -34,7 +35,8 @@ _SECONDS_TO_START = 600
 """An engine may first have to install an environment."""
 _STARTS = 3
 _SECONDS_TO_CLOSE = 10
-_SUPPLY_AT_MOST_EVERY = 0.02
+_SUPPLY_AT_MOST_EVERY, _SUPPLY_FOR_EACH = 0.02, 0.0002
+"""Seconds. Each process makes it more work, which must stay a small share of the driver's."""
 _SPEAK_UP_AFTER = 10
 _MASTER_PORTS = range(20_000, 32_000)
 """Below those that the system hands out, and so most likely free on any host."""
@@ -156,8 +158,8 @@ class Fleet(Backend):
     def _supply(self, demand: Demand | None) -> None:
         sites = {site.host.name: site for site in self._engine.supply(demand)}
         # Hosts that never change are looked at only when one has been lost or has opened.
-        pause = _SECONDS_TO_START if self._engine.fixed else _SUPPLY_AT_MOST_EVERY
-        self._next_supply = time.monotonic() + pause
+        pause = max(_SUPPLY_AT_MOST_EVERY, len(self._running) * _SUPPLY_FOR_EACH)
+        self._next_supply = math.inf if self._engine.fixed else time.monotonic() + pause
         for name in [] if self._fault else [name for name in sites if name not in self._hosts]:
             self._connect(sites[name])
         for handle in self._hosts.values():
@@ -189,7 +191,7 @@ class Fleet(Backend):
         if self._running or is_starting or not (demand and demand.wanted) or not self._speak_up_at:
             self._speak_up_at = time.monotonic() + _SPEAK_UP_AFTER
         elif time.monotonic() >= self._speak_up_at:
-            self._speak_up_at, need = float("inf"), demand.wanted[0]
+            self._speak_up_at, need = math.inf, demand.wanted[0]
             what = f"cpus={need.cpus:g} and gpus={need.gpus:g} for each process"
             self._news.append(Notice(f"waiting for room, with {what}: {self._engine.describe()}"))
 

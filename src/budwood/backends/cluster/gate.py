@@ -15,7 +15,7 @@ import socket
 import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from budwood.backends.cluster.messages import Neighbour
@@ -41,7 +41,19 @@ class Gate:
         self._loop = asyncio.new_event_loop()
         for listener, handle in ((outer, self._let_in), (inner, self._lead_out)):
             self._start(self._accept(listener, handle))
-        threading.Thread(target=self._loop.run_forever, name="budwood-gate", daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name="budwood-gate", daemon=True)
+        self._thread.start()
+
+    def _work(self) -> None:
+        with closing(self._loop):
+            self._loop.run_forever()
+            for task in (tasks := list(self._tunnels[None])):
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(tasks))
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
 
     def meet(self, neighbour: Neighbour) -> None:
         self._loop.call_soon_threadsafe(self._meet, neighbour)
@@ -67,11 +79,12 @@ class Gate:
                 await handle(sock)
 
         listener.setblocking(False)
-        while True:
-            try:
-                self._start(serve((await self._loop.sock_accept(listener))[0]))
-            except OSError:  # Out of descriptors, until some callers have timed out.
-                await asyncio.sleep(0.1)
+        with listener:
+            while True:
+                try:
+                    self._start(serve((await self._loop.sock_accept(listener))[0]))
+                except OSError:  # Out of descriptors, until some callers have timed out.
+                    await asyncio.sleep(0.1)
 
     @contextmanager
     def _to(self, host: str) -> Iterator[None]:

@@ -101,6 +101,7 @@ class Outpost:
                 self._gate = Gate(sockets, brief.address, brief.secret)
             except OSError as error:
                 raise BudwoodError(f"cannot listen on {brief.address}: {error}") from None
+            exits.callback(self._gate.close)
         remote = Remote(brief.remote) if brief.remote else None
         if remote is not None:
             remote.require_shared()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import marshal
 import sys
 import types
 from collections.abc import Iterator
@@ -31,6 +32,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle would quietly turn a file that is open for reading into a copy of its text.
         if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
             raise TypeError("an open file cannot be shared between processes")
+        if kind is types.CodeType:  # cloudpickle would drop its file, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
         if self._rehearsal:
             self.libraries.update(_mentioned(value))
             if (kind.__module__, kind.__name__) in _BULK and str(value.dtype) != "object":

@@ -1,0 +1,77 @@
+"""A real Ray cluster of several nodes on this machine, for the benchmarks and the tests."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+import psutil
+
+from benchmarks.launch import ROOT
+from benchmarks.offline import go_offline
+
+
+def kill_tree(pid):
+    with suppress(psutil.Error):
+        for each in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
+            with suppress(psutil.Error):
+                each.kill()
+
+
+class RayCluster:
+    """A process of its own holds it, as Ray's threads would keep later tests from forking."""
+
+    def __init__(self):
+        self._folder = tempfile.mkdtemp(prefix="ray")  # Short, for the paths of its sockets.
+        self.env = go_offline() | {"RAY_TMPDIR": self._folder, "PYTHONPATH": str(ROOT)}
+        self.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
+        self._holder = subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            env=os.environ | self.env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.env["RAY_ADDRESS"] = self._answer()
+        self.nodes = []
+        """The process id of each one's raylet."""
+
+    def _answer(self):
+        return next(line for line in self._holder.stdout if line[0] == "=")[1:].strip()
+
+    def add(self, **options):
+        print(json.dumps({"num_cpus": 2} | options), file=self._holder.stdin, flush=True)
+        self.nodes.append(int(self._answer()))
+        return self.nodes[-1]
+
+    def node_of(self, pid):
+        return next(own.pid for own in psutil.Process(pid).parents() if own.pid in self.nodes)
+
+    def remove(self, node):
+        """As a power cut would."""
+        self.nodes.remove(node)
+        kill_tree(node)
+
+    def close(self):
+        kill_tree(self._holder.pid)
+        self._holder.communicate()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _hold_a_cluster():
+    """The head has no cores, so that any node that works can be removed."""
+    from ray.cluster_utils import Cluster
+
+    small = {"object_store_memory": 200_000_000, "include_dashboard": False}
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, **small})
+    print(f"={cluster.address}", flush=True)
+    for line in sys.stdin:
+        node = cluster.add_node(wait=False, **small | json.loads(line))
+        print(f"={node.all_processes['raylet'][0].process.pid}", flush=True)
+
+
+if __name__ == "__main__":
+    _hold_a_cluster()

@@ -1,0 +1,90 @@
+"""The gates that these tests open, on loopback."""
+
+import os
+import socket
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from budwood import limits
+from budwood.backends.cluster import gate
+from budwood.backends.cluster.messages import Neighbour
+from budwood.parallel.mesh import Frame, header
+from budwood.parallel.sockets import Sockets
+
+
+@pytest.fixture
+def hosts():
+    made = {}
+    for name, secret in (("a", b"ours"), ("b", b"ours"), ("stranger", b"theirs")):
+        os.mkdir(name)
+        sockets = Sockets(name, name, f"{name}/gate")
+        made[name] = SimpleNamespace(sockets=sockets, gate=gate.Gate(sockets, "127.0.0.1", secret))
+    for host in made.values():
+        for name, other in made.items():
+            host.gate.meet(Neighbour(name, "127.0.0.1", other.gate.port))
+    with made["b"].sockets.listen("0-1-0") as listener:
+        yield SimpleNamespace(**made, listener=listener)
+    for host in made.values():
+        host.gate.close()
+
+
+def nobody_came(listener):
+    listener.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        listener.accept()
+    return True
+
+
+def test_all_that_is_sent_arrives_before_the_end(hosts):
+    data = os.urandom(5_000_000)
+
+    def send():
+        with hosts.a.sockets.dial("b", "0-1-0") as sock:
+            sock.sendall(data)
+
+    (sender := threading.Thread(target=send)).start()
+    with hosts.listener.accept()[0] as sock, sock.makefile("rb") as file:
+        assert file.read() == data
+    sender.join()
+
+
+def test_another_secret_gets_nowhere(hosts):
+    with pytest.raises(ConnectionError):
+        hosts.stranger.sockets.dial("b", "0-1-0")
+    assert nobody_came(hosts.listener)
+
+
+@pytest.mark.parametrize("said", [b"", b"GET / HTTP/1.1\r\n\r\n", b"0-1-0 1 a".ljust(576)])
+def test_a_caller_with_no_proof_hears_only_a_challenge(hosts, monkeypatch, said):
+    monkeypatch.setattr(gate, "_SECONDS_TO_CONNECT", 0.1)
+    with socket.create_connection(("127.0.0.1", hosts.b.gate.port)) as sock:
+        assert len(sock.recv(1000)) == 32
+        sock.sendall(said)
+        with pytest.raises((ConnectionResetError, IndexError)):
+            sock.recv(1)[0]
+    assert nobody_came(hosts.listener)
+
+
+def test_it_leads_only_to_the_sockets_of_a_group(hosts):
+    with hosts.b.sockets.listen("other") as other:
+        for name in ("other", "../b/0-1-0", "0-1-1"):
+            with pytest.raises(ConnectionError):
+                hosts.a.sockets.dial("b", name)
+        assert nobody_came(other) and nobody_came(hosts.listener)
+
+
+def test_a_host_that_was_given_up_is_cut_off(hosts):
+    with hosts.a.sockets.dial("b", "0-1-0"), hosts.listener.accept()[0] as sock:
+        hosts.b.gate.meet(Neighbour("a"))
+        assert sock.recv(1) == b""
+    with pytest.raises(ConnectionError):
+        hosts.a.sockets.dial("b", "0-1-0")
+
+
+def test_a_message_has_a_bound():
+    ours, theirs = socket.socketpair()
+    with ours, theirs, pytest.raises(RuntimeError, match="over the limit"):
+        theirs.sendall(header(limits.MESSAGE_BYTES + 1))
+        Frame().read(ours)
