@@ -31,6 +31,7 @@ from simulator.scenario import Faults, Function, Scenario
 FUNCTION = Function("loop", 27, 1, False, ())
 GOAL = Goal((Objective("loss", "minimize"),), "best")
 CORES_OF_A_HOST, STEPS_OF_A_WORKER = 8, 20
+HEARTBEAT = 5
 
 
 class TimeIsUp(Exception):
@@ -64,7 +65,7 @@ class Workers:
         self._now, self.idle, news = self._now + idle, self.idle + idle, []
         while self._agenda and self._agenda[0][0] <= self._now:
             news.append(heapq.heappop(self._agenda)[2])
-        beats = len(self._plan.hosts) * (self._now - self._last)
+        beats = len(self._plan.hosts) * (self._now - self._last) / HEARTBEAT
         self._last = self._now
         self._now += self._charge * (beats + sum(not isinstance(e, Began) for e in news))
         self._resume()
@@ -116,10 +117,8 @@ def simulate(count, step, round_trip, processor):
 
 
 def main(round_trip, processor):
-    print(
-        f"\nVirtual workers under ASHA and TPE. A round trip on Ray takes {round_trip * 1e3:.2f} ms,"
-    )
-    print(f"and {processor * 1e3:.2f} ms of the driver's processor time.")
+    costs = f"{round_trip * 1e3:.2f} ms, and {processor * 1e3:.2f} ms of the driver's time"
+    print(f"\nVirtual workers under ASHA and TPE. A round trip on Ray takes {costs}")
     for count, step in ((1000, 10), (2000, 10), (4000, 10), (1000, 2), (1000, 1)):
         busy, driver, rate = simulate(count, step, round_trip, processor)
         figures = f"workers {busy:.1%} busy, the driver {driver:.0%}, {rate:.0f} steps a second"

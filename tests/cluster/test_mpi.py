@@ -44,7 +44,7 @@ def test_waiting_does_not_spin_and_no_trial_takes_the_job_down(on, scripts):
                 MPI.COMM_WORLD.Abort(3)
             return os.killpg(0, signal.SIGSEGV) if config["x"] == 1 else 0
 
-        bw.tune(fn, {"x": bw.grid(range(4))}, minimize="loss", backend="mpi", path="run", parallel=4)
+        bw.tune(fn, {"x": bw.grid(range(4))}, minimize="loss", backend="mpi", path="run")
     """)
     job = on("mpi")(program)
     wait_for(lambda: len(notes("waiting")) == 4)
@@ -83,7 +83,7 @@ def test_the_slurm_script_saves_on_the_warning_and_goes_on_when_requeued(on, scr
                 state["sum"] += 1
                 bw.report(loss=state["sum"])
 
-        bw.tune(fn, {"x": bw.grid(range(4))}, minimize="loss", backend="mpi", path="run", parallel=4)
+        bw.tune(fn, {"x": bw.grid(range(4))}, minimize="loss", backend="mpi", path="run")
     """)
     start = on("mpi", PATH=f"{os.getcwd()}:{BIN}:{os.environ['PATH']}", SLURM_JOB_ID="7")
 

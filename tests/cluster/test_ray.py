@@ -118,7 +118,8 @@ def test_it_holds_what_it_uses_and_shows_what_it_wants(start, scripts):
         options = {"minimize": "loss", "backend": "ray", "parallel": 6}
         reservations.TURN = 0.5
         arguments = fn, {"x": bw.grid(range(6))}
-        (run := threading.Thread(target=bw.tune, args=arguments, kwargs=options, daemon=True)).start()
+        run = threading.Thread(target=bw.tune, args=arguments, kwargs=options, daemon=True)
+        run.start()
         wait_for(lambda: (len(notes("began")), groups("PENDING"), free()) == (3, 3, 0))
 
         waiting = other.remote(Path.cwd())  # It gets the place of the next trial that ends.

@@ -48,6 +48,9 @@ from budwood.core.seating import Seating
 from budwood.core.state import PastReport, RunState
 from budwood.core.view import RunView
 
+_FEW, _CHECKS_A_SECOND = 64, 2000
+"""With more attempts than the first, their limits are checked at this rate, not at each event."""
+
 
 class Core:
     def __init__(
@@ -72,7 +75,7 @@ class Core:
         self._end_of_grace: float | None = None
         self._has_limits = min(plan.timeout, plan.step_timeout) < math.inf or plan.watches_pace
         self._warnings: set[str] = set()
-        self._all_busy = False
+        self._all_busy, self._next_check = False, now
         plan.searcher.start(self.view._for("start"))
         for scheduler in plan.schedulers:
             scheduler.start(self.view)
@@ -91,6 +94,8 @@ class Core:
             soonest = min(soonest, self.groups.deadline)
         if not self._has_limits and self._end_of_grace is None:
             return soonest
+        if len(self.live) > _FEW:
+            return min(soonest, self._next_check)
         return min([soonest, *(live.deadline(self.plan) for live in self.live.values())])
 
     @property
@@ -303,10 +308,11 @@ class Core:
                 break
 
     def _launch_seated(self) -> None:
-        life = self._life
-        for trial in list(self.state.seated.values()):
-            if trial.id in self.live and not self.live[trial.id].suspended:
-                continue
+        life, live, counts_steps = self._life, self.live, self.plan.total_steps < math.inf
+        seated = self.state.seated.items()
+        for trial in [
+            t for n, t in seated if n not in live or (counts_steps and live[n].suspended)
+        ]:
             may_run = trial.ruling or life.grant_step(trial)
             is_ready = trial.id not in self.live and self.seating.can_launch(trial)
             if may_run and is_ready and not life.ending:
@@ -344,6 +350,11 @@ class Core:
         grace_is_over = self._end_of_grace is not None and now >= self._end_of_grace
         if grace_is_over:
             self._end_of_grace = math.inf
+        elif not (self._has_limits or self._end_of_grace is not None) or (
+            len(self.live) > _FEW and now < self._next_check
+        ):
+            return
+        self._next_check = now + len(self.live) / _CHECKS_A_SECOND
         for live in self.live.values():
             if now >= live.deadline(self.plan):
                 breach = None if live.aborted else live.broken_limit(self.plan, now)

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from budwood.core.commands import Discard
-from budwood.core.model import FINISHED, CheckpointRecord, TrialRecord
+from budwood.core.model import FINISHED, CheckpointRecord, Offer, TrialRecord
 from budwood.core.offers import Offers
 from budwood.core.state import RunState
 
@@ -25,6 +25,7 @@ class Retention:
         self.offers = Offers(state)
         self._holders: dict[int, TrialRecord] = {}
         self._references: Counter[str] = Counter()
+        self._swept_at, self._swept_offers = math.inf, dict[int, Offer | None]()
         for trial in state.trials:
             self.hold_origin(trial)
             self._hold(trial, *trial.checkpoints)
@@ -103,8 +104,17 @@ class Retention:
         """Apply the rules to every trial: one that has ended may have pushed another out."""
         if self._state.donors:
             self.offers.thin_out()
-        for trial in list(self._holders.values()):
+        if (cutoff := self._cutoff()) != self._swept_at:
+            self._swept_at, self._swept_offers = cutoff, {}
+        # A running trial is trimmed at each save. In between, only that and its offer bear on it.
+        offers = self._swept_offers
+        for trial in [
+            t
+            for t in self._holders.values()
+            if t.status != "running" or offers.get(t.id, 0) != t.offer
+        ]:
             self._trim(trial)
+            offers[trial.id] = trial.offer
 
     def keep_only(self, trial: TrialRecord, wanted: list[CheckpointRecord]) -> None:
         if len(wanted) == len(trial.checkpoints):

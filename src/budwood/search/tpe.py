@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _GOOD_SHARE = 0.15
 _MOST_GOOD = 25
 _MOST_BAD = 160
+_MOST_RUNNING = 64
 _FEW_OPTIONS = 16
 
 
@@ -109,7 +110,9 @@ class TPE(Searcher):
         bad = [trial for _, trial in ranking[count + offset :: stride]]
         bad += scoreless[offset::stride]
         known = set(bad)
-        return good, bad + [trial.id for trial in run.running if trial.id not in known]
+        return good, bad + [
+            trial.id for trial in run.running[-_MOST_RUNNING:] if trial.id not in known
+        ]
 
     def _untried_option(self, run: RunView, table: Table) -> dict[str, Any]:
         """The positions that lead to an option with no trial yet, as after an edit of the space."""

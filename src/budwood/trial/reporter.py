@@ -28,6 +28,8 @@ from budwood.trial.stopwatch import SAVING, TRAINING, WAITING, Stopwatch
 
 _RUN_AHEAD = 0.01
 """The most seconds between verdicts, so that a run which is ending is still heard at once."""
+_PULSE_SHARE, _SLOWEST_PULSE = 0.02, 2
+"""A driver that is far or busy gets fewer pulses, so that they take this share of the time."""
 
 
 class Reporter:
@@ -207,7 +209,8 @@ class Reporter:
         facts = self.team.elastic, self.samples, self.watch.training, batch is not None
         beat = self._link.ask(Pulse(*self.stamp(), *facts))
         assert isinstance(beat, Beat)
-        self.watch.lap(WAITING)
+        waited = self.watch.lap(WAITING) - self._last_pulse
+        self.pulse_every = max(type(self).pulse_every, min(waited / _PULSE_SHARE, _SLOWEST_PULSE))
         return beat
 
     def _midway(self, batch: int) -> Midway:

@@ -34,6 +34,8 @@ from budwood.trial.job import Job
 _SECONDS_TO_START = 600
 """An engine may first have to install an environment."""
 _STARTS = 3
+_BEATS = 6
+"""Heartbeats that a host may miss."""
 _SECONDS_TO_CLOSE = 10
 _SUPPLY_AT_MOST_EVERY, _SUPPLY_FOR_EACH = 0.02, 0.0002
 """Seconds. Each process makes it more work, which must stay a small share of the driver's."""
@@ -171,7 +173,7 @@ class Fleet(Backend):
     def _connect(self, site: Site) -> None:
         name, address = site.host.name, site.address if self._has_gates else None
         facts = os.getcwd(), self._roots, site.cores, address, self._secret, self._layout.remote
-        brief = Brief(replace(self._setup, host=name), *facts)
+        brief = Brief(replace(self._setup, host=name), *facts, limits.HOST_SILENCE / _BEATS)
         self._hosts[name] = HostHandle(site, brief, self._layout, self._worker_ids)
         self._engine.connect(name)
 

@@ -31,6 +31,7 @@ class Brief(Message):
     """For its gate, if it needs one."""
     secret: bytes
     remote: str | None
+    heartbeat: float
 
 
 class Devices(Message):

@@ -91,7 +91,7 @@ class Outpost:
         self._inbox, self._heard = Inbox(layout), deque[Any]()
         layout.logs.mkdir()
         brief = self._receive_job()
-        setup = self._settle_in(brief)
+        setup, uplink.heartbeat = self._settle_in(brief), brief.heartbeat
         self._gate = None
         if brief.address is not None:
             from budwood.backends.cluster.gate import Gate

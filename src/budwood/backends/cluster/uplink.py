@@ -12,7 +12,6 @@ import msgspec
 from budwood.backends.cluster.messages import Alive, Outbox
 from budwood.backends.local.channel import Message
 
-_HEARTBEAT = 1.0
 _LINGER = 0.005
 """What nobody waits for is kept back this long, so that it may share the next message's trip."""
 
@@ -21,6 +20,8 @@ class Uplink:
     def __init__(self, sock: socket.socket) -> None:
         self._socket, self._outbox, self._changed = sock, Outbox(), threading.Condition()
         self._is_urgent = self._is_closing = False
+        self.heartbeat = 0.5
+        """The most seconds between two messages."""
         self._thread = threading.Thread(target=self._work, name="budwood-uplink", daemon=True)
         self._thread.start()
 
@@ -52,7 +53,7 @@ class Uplink:
 
     def _next(self) -> bytes:
         with self._changed:
-            if not self._changed.wait_for(lambda: self._outbox or self._is_closing, _HEARTBEAT):
+            if not self._changed.wait_for(lambda: self._outbox or self._is_closing, self.heartbeat):
                 self._outbox.put(Alive())
             self._changed.wait_for(lambda: self._is_urgent, _LINGER)
             data = self._outbox.take()
