@@ -9,7 +9,9 @@ import pytest
 
 import budwood as bw
 from budwood.store.schema import FORMAT
-from tests.helpers import column, statuses
+from tests.helpers import column, essence, note, notes, statuses
+from tests.parallel.training import classifier, flat
+from tests.servers.test_faults import RECORDS, counting, counts
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -38,3 +40,33 @@ def test_a_folder_of_this_format_opens_and_continues(tune, version):
     run = tune(fn, space, scheduler=bw.ASHA(), parallel=1, path="run")
     assert [trial.config["x"] for trial in run.trials] == [1, 2, 4, 3, 5]
     assert column(run.trials[1], "loss") == [2, 4, 6]
+
+
+def copied(kind, version):
+    """Its driver was interrupted: a job in mid-step, and a population in its second round."""
+    return shutil.copytree(FIXTURES / f"format-{version}-{kind}", kind)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_so_does_a_group(train, version):
+    job = train(classifier, {"steps": 2}, workers=2, path=copied("group", version))
+    ours, theirs = (j.checkpoint.load()["model"] for j in (job, train(classifier, {"steps": 2})))
+    assert (flat(ours) - flat(theirs)).abs().max() < 1e-9 and notes("batches")[0][:2] != "0 "
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_so_does_a_parameter_server(train, version):
+    options = {"args": {"each": lambda batch: note("batches", 1)}, "strategy": bw.ParameterServer()}
+    job = train(counting, {"steps": 2}, path=copied("servers", version), **options)
+    assert counts(job) == [2] * RECORDS and len(notes("batches")) < 26
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_so_does_a_population(tune, version):
+    pbt = bw.PBT(population=2, interval=1, synchronous=True, share=0.5)
+    options = {"scheduler": pbt, "parallel": 1, "ordered": True, "score": "last"}
+    runs = [
+        tune(fn, {"x": bw.uniform(1, 2)}, **options, path=path)
+        for path in (copied("population", version), "unbroken")
+    ]
+    assert essence(runs[0]) == essence(runs[1])
