@@ -27,7 +27,10 @@ def all_hosts_are_at_work():
 
 
 def search():
+    os.environ["SET_BY_THE_SCRIPT"] = str(mark := os.getpid())
+
     def fn(config, big):
+        assert os.environ["SET_BY_THE_SCRIPT"] == str(mark)
         if config["x"] < 5:
             all_hosts_are_at_work()
         state, own = {"sum": np.zeros(3)}, bw.context().dir

@@ -20,7 +20,9 @@ def hosts():
     for name, secret in (("a", b"ours"), ("b", b"ours"), ("stranger", b"theirs")):
         os.mkdir(name)
         sockets = Sockets(name, name, f"{name}/gate")
-        made[name] = SimpleNamespace(sockets=sockets, gate=gate.Gate(sockets, "127.0.0.1", secret))
+        made[name] = SimpleNamespace(
+            sockets=sockets, gate=gate.Gate(sockets, "127.0.0.1", secret, 0.2)
+        )
     for host in made.values():
         for name, other in made.items():
             host.gate.meet(Neighbour(name, "127.0.0.1", other.gate.port))
@@ -81,6 +83,16 @@ def test_a_host_that_was_given_up_is_cut_off(hosts):
         assert sock.recv(1) == b""
     with pytest.raises(ConnectionError):
         hosts.a.sockets.dial("b", "0-1-0")
+
+
+def test_a_host_that_cannot_be_reached_is_named(hosts):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hosts.a.gate.meet(Neighbour("far", *closed.getsockname()))
+        for fault in ("", "cannot reach the host far at 127.0.0.1"):
+            with pytest.raises(ConnectionError):
+                hosts.a.sockets.dial("far", "0-1-0")
+            assert fault in (hosts.a.gate.fault or "") and bool(fault) == bool(hosts.a.gate.fault)
 
 
 def test_a_message_has_a_bound():

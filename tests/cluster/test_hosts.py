@@ -15,7 +15,7 @@ import pytest
 import budwood as bw
 from budwood import limits
 from budwood.backends.cluster import modules, relay
-from tests.helpers import PauseEveryStep, column, first_time, note, notes, statuses, wait_for
+from tests.helpers import PauseEveryStep, column, first_time, note, notes, wait_for
 
 
 def own_agent():
@@ -101,11 +101,13 @@ def test_a_trials_folder_keeps_its_form(tune, two_hosts):
             (own / "changes").unlink()
             (own / "changes/deep").mkdir(parents=True)
             (own / "changes/deep/none").touch()
+            (own / "link").symlink_to(own / "changes")
 
     job = tune(counter, args={"each": each}, scheduler=PauseEveryStep(), **two_hosts).best
     assert sorted(str(path.relative_to(job.dir)) for path in job.dir.rglob("*")) == sorted(
-        ["empty", odd, "changes", "changes/deep", "changes/deep/none"]
+        ["empty", odd, "changes", "changes/deep", "changes/deep/none", "link"]
     )
+    assert (job.dir / "link/deep/none").exists()
     assert (job.dir / odd).stat().st_size == 3_000_000 and os.access(job.dir / odd, os.X_OK)
 
 
@@ -113,6 +115,30 @@ def test_a_damaged_checkpoint_is_passed_over(train, two_hosts):
     first = train(counter, path="job", max_steps=2, checkpoint_every=0)
     shutil.rmtree(first.latest_checkpoint.path)
     assert column(train(counter, path="job", **two_hosts), "loss") == [-1, -2, -3, -4]
+
+
+def test_a_damaged_copy_is_fetched_again(train, two_hosts):
+    def each(step):
+        note("steps", step)
+        if step == 2 and first_time("harmed"):
+            for file in bw.context().dir.parent.parent.glob("checkpoints/*/state.json"):
+                file.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    train(counter, args={"each": each}, checkpoint_every=0, **two_hosts)
+    assert notes("steps") == list("01223")
+
+
+def test_a_slow_line_is_not_the_trials_fault(train, two_hosts, monkeypatch):
+    def slowly(self, read=relay.Relay.read):
+        time.sleep(len(data := read(self)) / 4e6)
+        return data
+
+    monkeypatch.setattr(relay, "CHUNK", 1 << 18)
+    monkeypatch.setattr(relay.Relay, "read", slowly)
+    options = {"step_timeout": 2.5, "max_steps": 1, "path": "job"}
+    job = train(counter, {"size": 2_000_000}, **options, **two_hosts)
+    assert job.status == "completed" and job.checkpoint.load()["state"]["sum"].all()
 
 
 def test_the_users_modules_reach_a_host_that_lacks_them(train, two_hosts, monkeypatch):
@@ -136,8 +162,8 @@ def test_the_users_modules_reach_a_host_that_lacks_them(train, two_hosts, monkey
 
 
 def test_only_the_users_own_code_is_sent(monkeypatch, tmp_path):
-    sent = ["train.py", "package/__init__.py", "package/sub/a.py", "plain/b.py"]
-    left = ["data/deep/c.py", "package/data.csv", ".venv/d.py", "built/e.py", "built/f.so"]
+    sent = ["train.py", "package/__init__.py", "package/sub/a.py", "src/plain/b.py"]
+    left = ["data/a/b/c/d/e.py", "package/data.csv", ".venv/d.py", "built/e.py", "built/f.so"]
     for name in (*(f"project/{name}" for name in sent + left), "site/g.py", "site/g.dist-info"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).touch()
@@ -170,13 +196,11 @@ def test_a_host_that_differs_is_named_before_any_trial(tune, two_hosts, theirs, 
     assert not notes("ran")
 
 
-def test_scratch_folders_of_killed_agents_are_removed(tune, two_hosts, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp())
-    (left := Path(tempfile.tempdir, f"{relay.SCRATCH}old/logs")).mkdir(parents=True)
-    os.utime(left, (0, 0))
-    assert statuses(tune(lambda config: 0, **two_hosts)) == ["completed"]
-    assert os.listdir(tempfile.tempdir) == []
-    os.rmdir(tempfile.tempdir)
+def test_a_long_path_for_scratch_folders_works_and_is_left_empty(train, two_hosts, monkeypatch):
+    os.mkdir(folder := os.path.abspath("long" * 20))
+    monkeypatch.setattr(tempfile, "tempdir", folder)
+    assert len(train(lambda config: bw.barrier() or 1, workers=3, **two_hosts).returned) == 3
+    assert os.listdir(folder) == []
 
 
 def test_a_request_is_checked_against_the_hosts(tune, two_hosts):

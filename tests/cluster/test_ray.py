@@ -148,13 +148,27 @@ def test_a_run_waits_for_gpus_and_each_trial_sees_its_own(start, scripts, ray_cl
         bw.tune(fn, {"x": bw.grid(range(4))}, minimize="loss", backend="ray", cpus=0.5, gpus=0.5)
     """)
     waiting = next(line for line in driver.stderr if line.startswith("budwood:"))
-    assert "waiting for room, with cpus=0.5 and gpus=0.5" in waiting and " 0 GPUs" in waiting
+    assert "cpus=0.5 and gpus=0.5, and holds 0 cores" in waiting and " 0 GPUs" in waiting
     node = ray_cluster.add(num_gpus=2)
     try:
         scripts.finish(driver)
     finally:
         ray_cluster.remove(node)
     assert sorted(notes("seen")) == ["0", "0", "1", "1"]
+
+
+def test_a_trial_that_fits_no_node_holds_no_other_up(start, scripts):
+    scripts.finish(
+        start("""
+        class AllOthers(bw.Scheduler):
+            def end_reason(self, run):
+                return "the others are done" if len(run.ranking()) == 4 else None
+
+        options = {"backend": "ray", "path": "run", "scheduler": AllOthers(), "minimize": "loss"}
+        bw.tune(lambda c: 0, {"x": bw.grid([8, 1, 2, 0.5, 0.25])}, cpus=lambda c: c["x"], **options)
+    """)
+    )
+    assert statuses(bw.load("run")) == ["pending", *["completed"] * 4]
 
 
 def test_a_run_moves_from_back_end_to_back_end_through_kills(on, scripts):
@@ -164,11 +178,11 @@ def test_a_run_moves_from_back_end_to_back_end_through_kills(on, scripts):
             state = {{"by": ""}}
             for step in bw.steps(6, state=state):
                 if state["by"].count(backend[0]) == 2 and step < 5:
-                    Path(backend).write_text(str(driver))
+                    note(backend, bw.context().dir)
                     time.sleep(1000)
                 state["by"] += backend[0]
 
-        backend, driver = sys.argv[1], os.getpid()
+        backend = sys.argv[1]
         bw.train(fn, backend=backend, path="job", checkpoint_every=0)
     """)
     for backend in ("local", "ray"):
@@ -176,6 +190,7 @@ def test_a_run_moves_from_back_end_to_back_end_through_kills(on, scripts):
         wait_for(Path(backend).exists)
         driver.kill()
         wait_for(lambda: not scripts.alive())
+    wait_for(lambda: not os.path.exists(notes("ray")[0]))
     scripts.finish(on("mpi")(program, "mpi"))
     assert bw.load("job").best.checkpoint.load()["state"]["by"] == "llrrmm"
 

@@ -41,6 +41,14 @@ def test_a_run_takes_up_a_url_and_then_needs_it(train, url):
         with pytest.raises(ValueError, match=f"it needs checkpoint_url='{url}'"):
             train(counter, path="job", checkpoint_url=other)
     shutil.rmtree("job/checkpoints")
+    os.rename("store", "unmounted")
+    for call in (
+        lambda: train(counter, path="job", checkpoint_url=url),
+        lambda: bw.load("job").best.checkpoint,
+    ):
+        with pytest.raises(bw.StorageError, match="that storage is not mounted"):
+            call()
+    os.rename("unmounted", "store")
     job = train(counter, path="job", checkpoint_url=f"{url}/")
     assert column(job, "loss") == [-1, -2, -3, -4] and job._record.attempts[-1].from_step == 2
     again = train(counter, start_from=job.checkpoint, checkpoint_url=url)
@@ -66,9 +74,10 @@ def test_a_store_that_fails_ends_the_run_and_loses_nothing(train, url):
     ("options", "message"),
     [
         ({"checkpoint_url": "folder"}, "must be a URL like"),
+        ({"checkpoint_url": "file:///a::b"}, "must be a URL like"),
         ({"checkpoint_url": "file://folder"}, "an absolute path"),
         ({"checkpoint_url": "nosuch://folder"}, "Protocol not known"),
-        ({"checkpoint_url": "memory://folder"}, "not the place that the driver sees"),
+        ({"checkpoint_url": "memory://folder"}, "not the same for every host"),
         ({"checkpoint_url": "file:///dev/null/folder"}, "cannot write the checkpoints"),
         ({"checkpoint_url": "file:///folder", "backend": "inline"}, "needs worker processes"),
     ],

@@ -44,7 +44,7 @@ def _bytes(memory: Any) -> float:
 
 def _url(url: Any) -> str | None:
     if url is not None:
-        if not isinstance(url, str) or not re.fullmatch(r"[\w+]+://.*[^/].*", url):
+        if not isinstance(url, str) or "::" in url or not re.fullmatch(r"[\w+]+://.*[^/].*", url):
             raise ValueError(f'checkpoint_url must be a URL like "s3://bucket/folder", not {url!r}')
         if url.startswith("file://") and not url.startswith("file:///"):
             raise ValueError(f"checkpoint_url must name an absolute path, not {url!r}")

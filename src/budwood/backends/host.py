@@ -95,3 +95,13 @@ def own_address() -> str:
         if len(outward) > 1 and (named := socket.gethostbyname(socket.gethostname())) in outward:
             return named
     return next(iter(outward), LOOPBACK)
+
+
+def variables_set_here() -> dict[bytes, bytes]:
+    """Those that this program has set or changed. The others belong to its machine."""
+    import psutil
+
+    if "PATH" not in (at_start := psutil.Process().environ()):  # A library has written over them.
+        return {}
+    changed = (item for item in os.environ.items() if at_start.get(item[0]) != item[1])
+    return {os.fsencode(k): os.fsencode(v) for k, v in changed if not k.startswith("RAY_")}

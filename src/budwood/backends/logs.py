@@ -11,7 +11,7 @@ from budwood.layout import Layout
 
 _TAIL_BYTES = 4000
 _TAIL_LINES = 20
-_KEPT_BYTES = 1_000_000
+KEPT_BYTES = 1_000_000
 
 
 def add_tail(ended: Ended, layout: Layout) -> None:
@@ -35,8 +35,8 @@ def bound(path: str) -> None:
     with suppress(OSError):
         if (size := os.stat(path).st_size) > limits.LOG_BYTES:
             with open(path, "a+b") as log:
-                log.seek(size - _KEPT_BYTES)
-                tail = log.read()[-_KEPT_BYTES:]
-                log.truncate(_KEPT_BYTES)
+                log.seek(size - KEPT_BYTES)
+                tail = log.read()[-KEPT_BYTES:]
+                log.truncate(KEPT_BYTES)
                 note = f"\n[Budwood cut this log here: it grew past {limits.LOG_BYTES:,} bytes]\n"
                 log.write(note.encode() + tail)

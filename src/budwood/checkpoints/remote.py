@@ -43,11 +43,15 @@ class Remote:
                 self._files.makedirs(self._root, exist_ok=True)
             self._files.pipe_file(f"{self._root}/{_MARK}", b"The checkpoints of a Budwood run.\n")
 
-    def require_shared(self) -> None:
+    def require_mark(self) -> None:
+        """Or a disk that is not mounted would pass for one that has lost the checkpoints."""
         with self._errors("read"), suppress(FileNotFoundError):
             self._files.cat_file(f"{self._root}/{_MARK}")
             return
-        raise StorageError(f"{self._url} is not the place that the driver sees under that URL")
+        raise StorageError(
+            f"the run's folder is not at {self._url}: that storage is not mounted, or is not the "
+            "same for every host"
+        )
 
     def put(self, folder: Path) -> None:
         import tarfile
@@ -74,11 +78,13 @@ class Remote:
                     tar.extractall(aside, filter="data")
                 if not folder.exists():
                     aside.rename(folder)
+                return True
             except (FileNotFoundError, tarfile.TarError):
-                return False
+                pass
             finally:
                 shutil.rmtree(aside, ignore_errors=True)
-        return True
+        self.require_mark()
+        return False
 
     def ids(self) -> list[str]:
         with self._errors("list"):

@@ -52,6 +52,11 @@ class LiveAttempt:
         self.sequence = max(event.sequence, self.sequence)
         return True
 
+    def excuse(self, seconds: float, now: float) -> None:
+        """These count against no limit."""
+        if self.began < math.inf:
+            self.began, self.heard = min(self.began + seconds, now), min(self.heard + seconds, now)
+
     @property
     def _paced(self) -> float:
         is_after_the_loop = self.trial.step in (self.trial.max_steps, self.trial.cap)

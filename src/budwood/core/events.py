@@ -115,6 +115,12 @@ class Warned(AttemptEvent):
     text: str
 
 
+class HeldUp(AttemptEvent):
+    """A process has been waiting for files to come or go. It is not to blame for that time."""
+
+    seconds: float
+
+
 class Evaluated(AttemptEvent):
     """The result of a monitor. The report's step is the version that was scored."""
 

@@ -21,6 +21,7 @@ from budwood.core.events import (
     Ended,
     Evaluated,
     Event,
+    HeldUp,
     HostLost,
     Inherited,
     Interrupted,
@@ -132,7 +133,7 @@ class Core:
             self._all_busy = False
         elif isinstance(event, Stalled):
             for live in self.live.values():
-                live.began, live.heard = live.began + event.seconds, live.heard + event.seconds
+                live.excuse(event.seconds, now)
         if now >= self._out_of_time:
             self._life.end_run(Ending("seconds", "the run's time is up"))
         if self._all_busy and not self._life.ending and not isinstance(event, Ended):
@@ -196,6 +197,9 @@ class Core:
             return
         if isinstance(event, Saved):
             self._life.saved(live.trial, event.checkpoint)
+            return
+        if isinstance(event, HeldUp):
+            live.excuse(event.seconds if live.held is None else 0, now)
             return
         if isinstance(event, Pulse):
             self._life.pulsed(live, event.in_step)
@@ -320,9 +324,7 @@ class Core:
 
     def _room(self) -> int:
         """How many more trials could start now."""
-        state, life = self.state, self._life
-        # With no host at all, one is still asked for: the answer may be that the run is over.
-        seats = 0 if state.queue else self.seating.free_seats() or int(not state.seated)
+        seats, life = self.seating.room(), self._life
         if not seats or not life.step_is_free() or (self.live and life.failures.in_doubt):
             return 0
         return seats

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from budwood import jsontext
 from budwood.core import blame
 from budwood.core.commands import Answer, Beat, Membership, Place, ToAttempt, Verdict
-from budwood.core.events import AttemptEvent, Ended, Pulse, Regroup
+from budwood.core.events import AttemptEvent, Ended, HeldUp, Pulse, Regroup
 from budwood.core.group import TO_FOLLOW, Group, Process
 from budwood.core.membership import form
 from budwood.core.pool import Holding, Share
@@ -27,7 +27,7 @@ class Ranks(Group):
         self.ranks, fixed = list(range(len(shares))), self._least == most
         self.elastic = self._lost_one = self._lost_leader = False
         self._prologue, self._joins_midway, self._may_welcome = b"", True, True
-        self._formed = 0
+        self._formed, self._excused_until = 0, 0.0
         # Code written for torchrun picks its device by LOCAL_RANK, so it must see them all.
         seen: dict[str, dict[int, None]] = {share.host: {} for share in shares}
         for host, gpus in shares:
@@ -62,6 +62,8 @@ class Ranks(Group):
         if isinstance(event, Pulse):
             self.elastic |= event.elastic
             self._may_welcome = self._joins_midway or not event.in_step
+        elif isinstance(event, HeldUp):
+            self._excused_until = now + self._state.plan.patience
         elif isinstance(event, Regroup) and not process.aborted:
             process.waiting, self._prologue = event, event.prologue or self._prologue
             self.elastic |= event.elastic
@@ -166,7 +168,7 @@ class Ranks(Group):
         if self.closing or self._speaker.is_busy:
             return math.inf
         ends = min((p.gives_up_at for p in self.processes.values() if p.waiting), default=math.inf)
-        return ends if ends < math.inf and self._absent() else math.inf
+        return max(ends, self._excused_until) if ends < math.inf and self._absent() else math.inf
 
     @property
     def deadline(self) -> float:

@@ -19,6 +19,8 @@ from budwood.core.state import RunState
 _ANY_ROOM = Resources(cpus=0.01)
 _AHEAD = 16
 """The seats that a run with no `parallel` asks for, beyond those that it has."""
+_QUEUED = 4
+"""Trials that are made ahead, where only a configuration tells what to ask an engine for."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Seating:
         self._state, self._plan, self._life, self._groups = state, state.plan, life, groups
         self._pool, self._least = life.pool, state.plan.workers[0] if state.plan.workers else 1
         self._displaced: dict[int, TrialRecord] = {}
-        self._last_need = None if callable(state.plan.resources) else state.plan.resources
+        self._asks_ahead = callable(state.plan.resources) and not state.plan.hosts
+        self._usual = _ANY_ROOM if callable(state.plan.resources) else state.plan.resources
         self.is_sated = False
         """It had room to spare, and no attempt has ended since."""
         self.holds_order_up = state.plan.ordered and not state.plan.hosts
@@ -52,14 +55,12 @@ class Seating:
         if plan.ordered and plan.hosts:
             self.holds_order_up = len(pool.hosts) < len(plan.hosts)
         elif plan.ordered:
-            assert self._last_need is not None
             whole = Pool(pool.hosts.values(), plan.servers)
-            self.holds_order_up = whole.seats_for(self._last_need, self._least) < plan.parallel
+            self.holds_order_up = whole.seats_for(self._usual, self._least) < plan.parallel
 
     def _need(self, trial: TrialRecord) -> Resources:
         need = self._plan.resources
-        self._last_need = need(self._state.config(trial)) if callable(need) else need
-        return self._last_need
+        return need(self._state.config(trial)) if callable(need) else need
 
     def _take(self, trial: TrialRecord, need: Resources) -> bool:
         start = trial.restart_point or trial.origin
@@ -89,8 +90,9 @@ class Seating:
         state, plan = self._state, self._plan
         if self._displaced and not self._rehouse():
             return
-        while state.queue and len(state.seated) < plan.parallel:
-            trial = next(iter(state.queue.values()))
+        passed_over = 0
+        while len(state.queue) > passed_over and len(state.seated) < plan.parallel:
+            trial = next(islice(state.queue.values(), passed_over, None))
             need = self._need(trial)
             reason = callable(plan.resources) and refusal(
                 need, plan.hosts, self._least, plan.servers
@@ -103,8 +105,18 @@ class Seating:
             elif self._take(trial, need):
                 trial.seat = state.free_seat(trial.seat)
                 state.seat(trial)
+            elif self._asks_ahead and passed_over < _AHEAD:
+                passed_over += 1  # The engine holds its place in line.
             else:
                 break
+
+    def room(self) -> int:
+        """How many more trials to ask the algorithms for."""
+        state = self._state
+        if self._asks_ahead:
+            return int(len(state.queue) < min(self._plan.parallel - len(state.seated), _QUEUED))
+        # With no host at all, one is still asked for: the answer may be that the run is over.
+        return 0 if state.queue else self.free_seats() or int(not state.seated)
 
     def free_seats(self) -> int:
         plan = self._plan
@@ -112,9 +124,8 @@ class Seating:
             return 0
         if self._displaced and self._homeless():
             return 0
-        need = _ANY_ROOM if callable(plan.resources) else plan.resources
         on_loan = self._groups.on_loan if self._groups else 0
-        return int(min(self._pool.seats_for(need, self._least, on_loan), free))
+        return int(min(self._pool.seats_for(self._usual, self._least, on_loan), free))
 
     @property
     def is_waiting(self) -> bool:
@@ -139,12 +150,12 @@ class Seating:
         free = _AHEAD if plan.parallel == math.inf else int(plan.parallel) - len(state.seated)
         if plan.ordered:
             lacking = sum(not self._pool.has_all(trial, self._least) for trial in state.seated)
-            return [self._last_need or _ANY_ROOM] * (free + lacking)
+            return [self._usual] * (free + lacking)
         trials = [*self._homeless(), *islice(state.queue.values(), free)]
-        needs = [self._need(trial) for trial in reversed(trials)]
-        if self.is_sated or self._last_need is None:
+        needs = [self._need(trial) for trial in trials]
+        if self.is_sated or self._asks_ahead:
             return needs
         # The algorithms are asked only once there is room, so this is what they might start.
         left = plan.trials - len(state.trials) + len(state.paused)
         members = (plan.population or math.inf) - len(state.seated) - len(state.queue)
-        return needs + [self._last_need] * int(min(free - len(state.queue), left, members))
+        return needs + [self._usual] * int(min(free - len(state.queue), left, members))

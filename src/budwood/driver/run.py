@@ -108,7 +108,7 @@ class _Conductor:
             origin_seed=origin.seed if origin else plan.origin_seed,
         )
         if self._record.remote:
-            self._store.use_remote(self._record.remote)
+            self._store.use_remote(self._record.remote, not (self._old and self._old.remote))
         self._store.tidy(self._trials)
         if origin is not None:
             origin.copy_into(self._layout)

@@ -104,10 +104,11 @@ class Store:
             self._db.executescript(f"BEGIN; {TABLES} COMMIT;")
         self.layout.logs.mkdir(exist_ok=True)
 
-    def use_remote(self, url: str) -> None:
+    def use_remote(self, url: str, is_new: bool) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        (remote := Remote(url)).create()
+        remote = Remote(url)
+        remote.create() if is_new else remote.require_mark()
         self._remote = remote, self._held.enter_context(ThreadPoolExecutor(4, "budwood-remote"))
         self.layout.remote = url
 

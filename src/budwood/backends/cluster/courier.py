@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import shutil
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from budwood.backends.base import Backend, end_of
-from budwood.backends.cluster.folders import whole_folder
+from budwood.backends.cluster.folders import is_whole, whole_folder
 from budwood.backends.cluster.messages import Fetch
 from budwood.backends.cluster.outputs import Outputs
 from budwood.backends.cluster.uplink import Uplink
 from budwood.backends.local.channel import Message
+from budwood.checkpoints.checkpoint import read_manifest
 from budwood.checkpoints.remote import Remote
 from budwood.core.commands import Abort, Launch
-from budwood.core.events import UNORDERED, AttemptEvent, Began, Ended, Saved, Stepped
+from budwood.core.events import UNORDERED, AttemptEvent, Began, Ended, HeldUp, Saved, Stepped
 from budwood.core.model import CheckpointRecord
 from budwood.errors import StorageError
 from budwood.layout import Layout
@@ -27,6 +30,10 @@ from budwood.layout import Layout
 
 def checkpoint_of(event: object) -> CheckpointRecord | None:
     return event.checkpoint if isinstance(event, Stepped | Saved | Ended) else None
+
+
+def _is_in_the_background(line: deque[AttemptEvent]) -> bool:
+    return len(line) == 1 and line[0].sequence == UNORDERED
 
 
 class Courier:
@@ -42,6 +49,9 @@ class Courier:
         self._lines: dict[tuple[int, int], deque[AttemptEvent]] = {}
         """For a process: the event whose files are on their way, and those behind it."""
         self._leaving: set[str] = set()
+        self._copies: dict[tuple[int, int], Path] = {}
+        """For a process that starts from a checkpoint which was here already."""
+        self._excused = time.monotonic()
         self._threads = ThreadPoolExecutor(4, "budwood-remote")
         self._due: SimpleQueue[Callable[[], object]] = SimpleQueue()
 
@@ -65,7 +75,10 @@ class Courier:
             if not self._outputs.has(trial) and own not in self._awaited:
                 self._awaited[own] = trial
                 self._uplink.send(Fetch(own))
-        if launch.checkpoint and not (path := layout.checkpoint(launch.checkpoint.id)).exists():
+        path = layout.checkpoint(launch.checkpoint.id) if launch.checkpoint else None
+        if path and path.exists():
+            self._copies[trial, launch.member] = path
+        elif path:
             needs.append(folder := layout.relative(path))
             if folder not in self._awaited:
                 self._awaited[folder] = None
@@ -109,12 +122,31 @@ class Courier:
         for text in self._outputs.logs():
             self._uplink.send(text, urgent=False)
 
+    def excuse_delays(self) -> None:
+        seconds, self._excused = time.monotonic() - self._excused, time.monotonic()
+        waiting: list[Launch | AttemptEvent] = [launch for launch, _ in self._launches]
+        waiting += [line[0] for line in self._lines.values() if not _is_in_the_background(line)]
+        for one in {one.trial: one for one in waiting}.values():
+            self._uplink.send(HeldUp(one.trial, one.attempt, one.member, UNORDERED, seconds))
+
+    def _check_copy(self, ended: Ended) -> None:
+        """Or the core would throw away a checkpoint that is intact at home."""
+        path = self._copies.pop((ended.trial, ended.member), None)
+        if path is not None and ended.outcome == "bad checkpoint":
+            try:
+                read_manifest(path)
+            except StorageError:
+                shutil.rmtree(path, ignore_errors=True)
+                ended.outcome, ended.reason = "lost", "its host's copy of a checkpoint was damaged"
+
     def pass_on(self, event: AttemptEvent) -> None:
         line = self._lines.get((event.trial, event.member))
+        if isinstance(event, Ended):
+            self._check_copy(event)
         # A trial trains on beside a checkpoint that it writes in the background, but no further
         # than to its next one.
-        is_alone = line is not None and len(line) == 1 and line[0].sequence == UNORDERED
-        if line is None or (is_alone and not (checkpoint_of(event) or isinstance(event, Ended))):
+        may_pass = not (checkpoint_of(event) or isinstance(event, Ended))
+        if line is None or (may_pass and _is_in_the_background(line)):
             self._send_files(event)
         else:
             line.append(event)
@@ -122,7 +154,7 @@ class Courier:
     def _send_files(self, event: AttemptEvent) -> None:
         record = checkpoint_of(event)
         path = self._layout.checkpoint(record.id) if record and record.committed else None
-        if path and not path.exists():
+        if path and record and not is_whole(path, record):
             if isinstance(event, Saved) and event.sequence == UNORDERED:
                 return  # The core let go of it while it was pending.
             raise StorageError(f"the checkpoint {path} was removed before it could be sent home")

@@ -34,8 +34,6 @@ from budwood.trial.job import Job
 _SECONDS_TO_START = 600
 """An engine may first have to install an environment."""
 _STARTS = 3
-_BEATS = 6
-"""Heartbeats that a host may miss."""
 _SECONDS_TO_CLOSE = 10
 _SUPPLY_AT_MOST_EVERY, _SUPPLY_FOR_EACH = 0.02, 0.0002
 """Seconds. Each process makes it more work, which must stay a small share of the driver's."""
@@ -172,8 +170,16 @@ class Fleet(Backend):
 
     def _connect(self, site: Site) -> None:
         name, address = site.host.name, site.address if self._has_gates else None
-        facts = os.getcwd(), self._roots, site.cores, address, self._secret, self._layout.remote
-        brief = Brief(replace(self._setup, host=name), *facts, limits.HOST_SILENCE / _BEATS)
+        facts = (
+            os.getcwd(),
+            host.variables_set_here(),
+            self._roots,
+            site.cores,
+            address,
+            self._secret,
+            self._layout.remote,
+        )
+        brief = Brief(replace(self._setup, host=name), *facts, limits.HOST_SILENCE)
         self._hosts[name] = HostHandle(site, brief, self._layout, self._worker_ids)
         self._engine.connect(name)
 
@@ -194,8 +200,13 @@ class Fleet(Backend):
             self._speak_up_at = time.monotonic() + _SPEAK_UP_AFTER
         elif time.monotonic() >= self._speak_up_at:
             self._speak_up_at, need = math.inf, demand.wanted[0]
-            what = f"cpus={need.cpus:g} and gpus={need.gpus:g} for each process"
-            self._news.append(Notice(f"waiting for room, with {what}: {self._engine.describe()}"))
+            cores = sum(handle.told.host.cpus for handle in self._hosts.values() if handle.told)
+            text = (
+                f"waiting for room: it wants {len(demand.wanted)} processes with "
+                f"cpus={need.cpus:g} and gpus={need.gpus:g}, and holds {cores:g} cores; "
+                f"{self._engine.describe()}"
+            )
+            self._news.append(Notice(text))
 
     def _inspect(self) -> None:
         now, stalled = time.monotonic(), self._rounds.stalled

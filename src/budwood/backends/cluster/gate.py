@@ -24,12 +24,16 @@ from budwood.parallel.sockets import CONNECTED, Sockets
 _NONCE = _PROOF = 32
 _REQUEST = 512
 _SECONDS_TO_CONNECT = 10
+_PAUSE_AFTER_FAILING = 0.5
 _NAME = re.compile(r"\d+-\d+-\d+")
 
 
 class Gate:
-    def __init__(self, sockets: Sockets, address: str, secret: bytes) -> None:
-        self._sockets, self._secret = sockets, secret
+    def __init__(self, sockets: Sockets, address: str, secret: bytes, patience: float) -> None:
+        """`patience` is longer than the driver's, so a host that outlasts it is not merely dead."""
+        self._sockets, self._secret, self._patience = sockets, secret, patience
+        self.fault: str | None = None
+        self._failing_since: dict[tuple[str, int], float] = {}
         self._family = socket.AF_INET6 if ":" in address else socket.AF_INET
         outer = socket.create_server((address, 0), family=self._family, backlog=1024)
         inner = socket.create_server(sockets.gate, family=socket.AF_UNIX, backlog=1024)
@@ -135,12 +139,28 @@ class Gate:
             return
         with self._to(host), socket.socket(self._family) as far:
             far.setblocking(False)
-            async with asyncio.timeout(_SECONDS_TO_CONNECT):
-                await self._loop.sock_connect(far, (neighbour.address, neighbour.port))
-                await self._shake_hands(far, is_caller=True)
+            await self._call(far, neighbour)
             request = f"{name} {self.port} {self._sockets.host}".encode().ljust(_REQUEST)
             await self._loop.sock_sendall(far, request)
             await self._join(near, far)
+
+    async def _call(self, far: socket.socket, neighbour: Neighbour) -> None:
+        place = neighbour.address, neighbour.port
+        try:
+            async with asyncio.timeout(_SECONDS_TO_CONNECT):
+                await self._loop.sock_connect(far, place)
+                await self._shake_hands(far, is_caller=True)
+        except OSError as error:
+            now = self._loop.time()
+            if now > self._failing_since.setdefault(place, now) + self._patience:
+                self.fault = (
+                    f"the workers cannot reach the host {neighbour.host} at {place[0]}, port "
+                    f"{place[1]} ({error!r}). Let the hosts reach each other on any TCP port, or "
+                    "under MPI name the right interface in GLOO_SOCKET_IFNAME"
+                )
+            await asyncio.sleep(_PAUSE_AFTER_FAILING)  # The worker will try again at once.
+            raise
+        self._failing_since.pop(place, None)
 
     async def _join(self, near: socket.socket, far: socket.socket) -> None:
         async def pump(source: socket.socket, sink: socket.socket) -> None:

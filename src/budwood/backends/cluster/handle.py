@@ -13,7 +13,7 @@ from budwood.backends.base import News, Worker, WorkerNews, end_of
 from budwood.backends.cluster import relay
 from budwood.backends.cluster.courier import checkpoint_of
 from budwood.backends.cluster.engine import Site
-from budwood.backends.cluster.folders import Inbox, whole_folder
+from budwood.backends.cluster.folders import Inbox, is_whole, whole_folder
 from budwood.backends.cluster.messages import (
     FROM_HOST,
     JOB,
@@ -29,7 +29,7 @@ from budwood.backends.cluster.messages import (
 )
 from budwood.backends.local.channel import Frames
 from budwood.core.commands import Launch
-from budwood.core.events import AttemptEvent, Ended
+from budwood.core.events import UNORDERED, AttemptEvent, Ended
 from budwood.core.pool import SLACK
 from budwood.errors import StorageError
 from budwood.layout import Layout
@@ -77,7 +77,7 @@ class HostHandle:
             if is_whole:
                 self._greet(json.loads(line))
         messages = self._frames.feed(data) if data and not self.trouble else ()
-        return [news for message in messages if (news := self._take(message))]
+        return [news for own in messages if not self.trouble and (news := self._take(own))]
 
     def _greet(self, theirs: dict[str, str]) -> None:
         for name, ours in relay.versions().items():
@@ -94,11 +94,7 @@ class HostHandle:
     def _take(self, message: Any) -> News | None:
         match message:
             case AttemptEvent():
-                if isinstance(message, Ended):
-                    del self.launches[message.trial, message.member]
-                if record := checkpoint_of(message):
-                    self.checkpoints.add(record.id)
-                return message
+                return self._admit(message)
             case WorkerNews(worker=worker, started=True):
                 self._workers[worker.id] = replace(worker, id=next(self._ids))
                 return WorkerNews(self._workers[worker.id], True)
@@ -113,6 +109,18 @@ class HostHandle:
             case Piece() | Whole() | Logged():
                 self._store(message)
         return None
+
+    def _admit(self, event: AttemptEvent) -> AttemptEvent | None:
+        if record := checkpoint_of(event):
+            self.checkpoints.add(record.id)
+            is_due_here = record.committed and not self._layout.remote
+            if is_due_here and not is_whole(self._layout.checkpoint(record.id), record):
+                if event.sequence != UNORDERED:  # Or the core let go of it while it was pending.
+                    self.trouble = Trouble(f"files of the checkpoint {record.id} vanished", True)
+                return None
+        if isinstance(event, Ended):
+            del self.launches[event.trial, event.member]
+        return event
 
     def _store(self, message: Piece | Whole | Logged) -> None:
         try:

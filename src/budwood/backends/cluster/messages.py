@@ -12,7 +12,7 @@ from budwood.backends.cluster.relay import CHUNK
 from budwood.backends.local.channel import Message, WorkerCommand, WorkerEvent, framed
 from budwood.backends.local.setup import Setup
 from budwood.core.commands import Abort, Discard
-from budwood.core.events import Began
+from budwood.core.events import Began, HeldUp
 
 JOB = "scratch/job"
 """The folder with the packed job, and the user's modules."""
@@ -24,6 +24,7 @@ class Brief(Message):
 
     setup: Setup
     directory: str
+    variables: dict[bytes, bytes]
     roots: list[str]
     """The folders that the user's modules are from."""
     cores: tuple[int, ...]
@@ -31,7 +32,8 @@ class Brief(Message):
     """For its gate, if it needs one."""
     secret: bytes
     remote: str | None
-    heartbeat: float
+    silence: float
+    """The seconds after which the driver gives up a host that says nothing."""
 
 
 class Devices(Message):
@@ -84,6 +86,8 @@ class Piece(Message):
     name: bytes
     mode: int
     data: bytes | None
+    is_link: bool = False
+    """Then `data` is where it leads."""
 
 
 class Whole(Message):
@@ -97,7 +101,17 @@ TO_HOST = msgspec.msgpack.Decoder(
     WorkerCommand | Abort | Discard | Brief | Devices | Neighbour | Close | Piece | Whole
 )
 FROM_HOST = msgspec.msgpack.Decoder(
-    WorkerEvent | Began | WorkerNews | Opened | Trouble | Alive | Fetch | Logged | Piece | Whole
+    WorkerEvent
+    | Began
+    | HeldUp
+    | WorkerNews
+    | Opened
+    | Trouble
+    | Alive
+    | Fetch
+    | Logged
+    | Piece
+    | Whole
 )
 
 
@@ -110,6 +124,10 @@ class Outbox:
 
     def __bool__(self) -> bool:
         return bool(self._frames or self._folders)
+
+    @property
+    def backlog(self) -> int:
+        return sum(map(len, self._frames))
 
     def put(self, message: msgspec.Struct) -> None:
         self._frames.append(framed(message))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 _LOOKED_AT = 2000
 """Entries of a folder that is no package. It may be a data set of a million files."""
+_SHALLOW, _SMALL = 3, 50
 
 
 def _entries(folder: Path, most: int | None = None) -> list[os.DirEntry[str]]:
@@ -29,7 +30,9 @@ def _holds_installed_packages(folder: Path) -> bool:
     if any(folder.is_relative_to(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib")):
         return True
     is_a_site = not {"site-packages", "dist-packages"}.isdisjoint(folder.parts)
-    return is_a_site or any(entry.name.endswith(".dist-info") for entry in _entries(folder))
+    if is_a_site or folder in (Path.cwd(), Path(sys.path[0]).absolute()):
+        return is_a_site
+    return any(entry.name.endswith(".dist-info") for entry in _entries(folder))
 
 
 def _imported() -> Iterator[tuple[Path, str]]:
@@ -42,16 +45,19 @@ def _imported() -> Iterator[tuple[Path, str]]:
 
 
 def _code(path: Path, is_wanted: bool, depth: int = 0) -> Iterator[Path]:
-    """Its Python files. A folder with none directly in it counts only if something imported it."""
+    """Its Python files. A large or deep folder with none directly in it is taken for data."""
     if path.name.endswith((".py", *EXTENSION_SUFFIXES)) and path.is_file():
         yield path
     elif path.name.isidentifier() and path.name != "__pycache__" and depth < 20:
         is_package = (path / "__init__.py").exists()
         entries = _entries(path, None if is_package else _LOOKED_AT)
+        is_wanted |= depth < _SHALLOW and len(entries) <= _SMALL
+        if (path / "pyvenv.cfg").exists():
+            return
         if is_wanted or any(entry.name.endswith(".py") for entry in entries):
             for entry in entries:
                 if entry.name.endswith((".py", *EXTENSION_SUFFIXES)) or entry.is_dir():
-                    yield from _code(Path(entry), is_wanted and not depth, depth + 1)
+                    yield from _code(Path(entry), False, depth + 1)
 
 
 def collect(into: Path) -> list[str]:

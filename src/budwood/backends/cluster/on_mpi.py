@@ -1,13 +1,15 @@
 """MPI as the engine. Rank 0 drives, and the first rank of each host is that host's relay.
 
-Every rank runs the script up to its first run. From there on only rank 0 does: the others serve
-all its runs, and exit when it does.
+Every rank runs the script up to its first run on MPI. From there on only rank 0 does: the others
+serve all its runs, and exit when it does.
 """
 
 from __future__ import annotations
 
 import atexit
+import math
 import signal
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +35,7 @@ _START, _DATA, _STOP, _QUIT = range(_KINDS := 4)
 """The rest of a tag numbers the agents of a host, so that an old one's bytes are told apart."""
 _NUMBERS = 8000
 _LONGEST_PAUSE, _PAUSE_WITH_NO_AGENT = 0.01, 0.05
-_SECONDS_TO_QUIT = 5
+_SECONDS_TO_QUIT, _SPEAK_UP_AFTER = 5, 10
 
 
 @dataclass
@@ -55,7 +57,7 @@ class World:
             self.machines[unique_name(machine.name, self.machines)] = machine
 
     def sites(self) -> list[Site]:
-        is_one = len({machine.name for machine in self.machines.values()}) == 1
+        is_one = len({(own.name, own.address) for own in self.machines.values()}) == 1
         return [
             Site(
                 Host(name, own.cpus, (1,) * len(own.gpus)),
@@ -72,7 +74,11 @@ def join() -> World:
     """Returns only on rank 0."""
     everyone, backoff = MPI.COMM_WORLD, Backoff(_PAUSE_WITH_NO_AGENT)
     arrived = everyone.Ibarrier()
+    speak_up_at = time.monotonic() + _SPEAK_UP_AFTER
     while not arrived.Test():
+        if everyone.rank == 0 and time.monotonic() > speak_up_at:
+            speak_up_at = math.inf
+            print('budwood: waiting for all ranks to give backend="mpi"', file=sys.stderr)
         time.sleep(backoff.pause)
     ranks = everyone.Dup()
     machines = [own for own in ranks.gather(_describe(ranks)) or () if own is not None]
@@ -126,7 +132,10 @@ def _serve(post: Post) -> NoReturn:
             relays.disconnect("")
             agent = number if kind == _START else None
             if kind == _START:
-                relays.connect("")
+                try:
+                    relays.connect("")
+                except OSError as error:
+                    post.send(0, number * _KINDS + _STOP, str(error).encode())
             elif kind == _QUIT:
                 raise SystemExit(0)
         if post.push():
@@ -188,7 +197,7 @@ class OnMpi(Nearby):
         for rank, tag, data in self._post.receive():
             number, kind = divmod(tag, _KINDS)
             if (host := self._connected.get(rank)) and number == self._far[host].agents:
-                arrivals.append((host, data if kind == _DATA else AGENT_DIED))
+                arrivals.append((host, data if kind == _DATA else data.decode() or AGENT_DIED))
         if has_moved := self._post.push() or bool(arrivals):
             self._backoff.reset()
         return arrivals + super().wait(0 if has_moved else min(seconds, self._backoff.pause))

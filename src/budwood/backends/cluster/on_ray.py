@@ -58,10 +58,6 @@ class _Node:
     line: _Line | None = None
 
 
-def _gpu_ids() -> list[str]:
-    return [str(gpu) for gpu in ray.get_gpu_ids()]
-
-
 class OnRay(Engine):
     def __init__(self, takes_turns: bool) -> None:
         self._turn = reservations.TURN if takes_turns else math.inf
@@ -131,7 +127,8 @@ class OnRay(Engine):
         else:  # Only a task in the group is told which GPUs it has.
             inside = PlacementGroupSchedulingStrategy(reservation.ticket)
             task = ray.remote(num_cpus=0, num_gpus=reservation.shape[1], scheduling_strategy=inside)
-            self._when_done(task(_gpu_ids).remote(), partial(self._placed, reservation))
+            ask = task(lambda: list(map(str, ray.get_gpu_ids())))  # A lambda needs no Budwood.
+            self._when_done(ask.remote(), partial(self._placed, reservation))
 
     def _take(self, reservation: Reservation, gpus: list[str], now: float) -> None:
         if reservation not in self._pending:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import resource
 import shutil
 import signal
 import socket
 import sys
-import time
 import traceback
 from collections import deque
 from collections.abc import Sequence
@@ -36,11 +34,10 @@ from budwood.backends.cluster.messages import (
     Trouble,
     Whole,
 )
-from budwood.backends.cluster.relay import SCRATCH
 from budwood.backends.cluster.uplink import Uplink
 from budwood.backends.local.agent import Agent
 from budwood.backends.local.channel import Channel
-from budwood.backends.local.setup import Setup
+from budwood.backends.local.setup import Setup, place_for_sockets
 from budwood.checkpoints.remote import Remote
 from budwood.core.commands import Abort, Discard, Launch
 from budwood.core.events import AttemptEvent
@@ -48,8 +45,9 @@ from budwood.errors import BudwoodError, StorageError
 from budwood.layout import Layout
 from budwood.parallel.sockets import Sockets
 
-_LEFT_BEHIND_AFTER = 600
 _SECONDS_TO_FLUSH = 5
+_BEATS = 6
+"""Heartbeats that may be missed."""
 
 
 def serve(sock: socket.socket, scratch: str) -> NoReturn:
@@ -60,7 +58,6 @@ def serve(sock: socket.socket, scratch: str) -> NoReturn:
     try:
         with ExitStack() as exits:
             exits.callback(shutil.rmtree, scratch, ignore_errors=True)
-            _claim(Path(scratch))
             Outpost(sock, uplink, Layout(Path(scratch)), exits).serve()
     except EOFError:
         pass
@@ -72,17 +69,6 @@ def serve(sock: socket.socket, scratch: str) -> NoReturn:
     os._exit(0)  # An upload may still be under way, which nobody waits for.
 
 
-def _claim(scratch: Path) -> None:
-    """Lock it for as long as this process lives, and remove those of agents that were killed."""
-    fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_EX)
-    for other in scratch.parent.glob(f"{SCRATCH}*"):
-        with suppress(OSError), ExitStack() as exits:
-            if (other / "logs").stat().st_mtime < time.time() - _LEFT_BEHIND_AFTER:
-                exits.callback(os.close, descriptor := os.open(other, os.O_RDONLY))
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(other)
-
-
 class Outpost:
     def __init__(
         self, sock: socket.socket, uplink: Uplink, layout: Layout, exits: ExitStack
@@ -91,20 +77,20 @@ class Outpost:
         self._inbox, self._heard = Inbox(layout), deque[Any]()
         layout.logs.mkdir()
         brief = self._receive_job()
-        setup, uplink.heartbeat = self._settle_in(brief), brief.heartbeat
+        setup, uplink.heartbeat = self._settle_in(brief, exits), brief.silence / _BEATS
         self._gate = None
         if brief.address is not None:
             from budwood.backends.cluster.gate import Gate
 
             try:
                 sockets = Sockets(setup.host, setup.sockets, setup.gate)
-                self._gate = Gate(sockets, brief.address, brief.secret)
+                self._gate = Gate(sockets, brief.address, brief.secret, 1.5 * brief.silence)
             except OSError as error:
                 raise BudwoodError(f"cannot listen on {brief.address}: {error}") from None
             exits.callback(self._gate.close)
         remote = Remote(brief.remote) if brief.remote else None
         if remote is not None:
-            remote.require_shared()
+            remote.require_mark()
         self._agent = Agent(layout.root / JOB / PACKED, setup)
         self._courier = Courier(layout, self._agent, uplink, remote)
         exits.callback(self._close)
@@ -122,9 +108,10 @@ class Outpost:
         brief: Brief = self._heard.popleft()
         return brief
 
-    def _settle_in(self, brief: Brief) -> Setup:
+    def _settle_in(self, brief: Brief, exits: ExitStack) -> Setup:
         root = self._layout.root
         os.chdir(brief.directory if os.path.isdir(brief.directory) else root)
+        os.environb.update(brief.variables)
         if brief.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, brief.cores)
         if brief.address is not None:
@@ -134,8 +121,11 @@ class Outpost:
             if interface := host.interfaces().get(brief.address):
                 os.environ.setdefault(host.INTERFACE, interface)
         path = [*modules.search_path(root / JOB, brief.roots), *sys.path]
-        places = {"root": str(root), "sockets": f"{root}/s", "gate": f"{root}/gate"}
-        return replace(brief.setup, sys_path=path, **places)  # type: ignore[arg-type]
+        os.mkdir(own := place_for_sockets(str(root)), 0o700)
+        exits.callback(shutil.rmtree, own, ignore_errors=True)
+        return replace(
+            brief.setup, sys_path=path, root=str(root), sockets=f"{own}/s", gate=f"{own}/gate"
+        )
 
     def serve(self) -> None:
         self._agent.listen(
@@ -150,7 +140,11 @@ class Outpost:
             if not is_open and (is_open := self._agent.is_ready):
                 self._uplink.send(Opened(self._gate.port if self._gate else 0))
             if rounds.is_due():
-                self._courier.send_logs()
+                self._courier.excuse_delays()
+                if not self._uplink.is_behind:
+                    self._courier.send_logs()
+                if self._gate and self._gate.fault:
+                    raise BudwoodError(self._gate.fault)
 
     def _obey(self, message: Any) -> None:
         match message:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from budwood.backends.cluster.folders import Listing, listing, pieces
 from budwood.backends.cluster.messages import Logged, Piece, Whole
 from budwood.backends.cluster.relay import CHUNK
+from budwood.backends.logs import KEPT_BYTES
 from budwood.layout import Layout
 
 
@@ -28,14 +29,15 @@ class Outputs:
 
     def came_from_home(self, trial: int) -> None:
         self._home[trial] = listing(self._layout.trial_dir(trial))
+        self._tidy(trial)  # Its launch may have been called off.
 
     def log(self, trial: int, member: int) -> Iterator[Logged]:
         """What is new in it."""
         sent = self._sent[trial]
         with suppress(OSError), open(self._layout.log(trial, member), "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            file.seek(sent[member] if sent[member] <= size else 0)  # It may have been cut.
-            while text := file.read(min(CHUNK, size - file.tell())):
+            file.seek(sent[member] if sent[member] <= size else KEPT_BYTES)  # It was cut.
+            while text := file.read(max(min(CHUNK, size - file.tell()), 0)):
                 sent[member] = file.tell()
                 yield Logged(trial, member, text)
 
@@ -65,5 +67,9 @@ class Outputs:
         del self._sent[trial][member]
         if not self._sent[trial]:
             del self._sent[trial]
-            if self._home.pop(trial, None) is not None:
-                shutil.rmtree(self._layout.trial_dir(trial), ignore_errors=True)
+            self._tidy(trial)
+
+    def _tidy(self, trial: int) -> None:
+        if not self.has(trial):
+            self._home.pop(trial, None)
+            shutil.rmtree(self._layout.trial_dir(trial), ignore_errors=True)

@@ -15,12 +15,14 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
+from typing import Any
 
-SCRATCH = "budwood-host-"
 CHUNK = 1 << 22
 """About the most bytes that go as one."""
 _OF_AN_MPI_JOB = ("PMI_", "PMIX_", "OMPI_", "HYDI_")
 """With these, a trial that starts MPI would pass for a rank of the job, and take it down."""
+_SWEEPER = 'exec 3<&0; (read _ <&3; rm -rf -- "$1") &'
+"""Removes the scratch folder when the relay dies. It is no child: Ray kills those of an actor."""
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from budwood.backends.cluster.relay import boot; boot(int(sys.argv[2]), sys.argv[3])"
@@ -48,7 +50,13 @@ def boot(descriptor: int, scratch: str) -> None:
 
 class Relay:
     def __init__(self) -> None:
-        self._scratch = tempfile.mkdtemp(prefix=SCRATCH)
+        self._scratch = tempfile.mkdtemp(prefix="budwood-host-")
+        quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        sweeper = ["sh", "-c", _SWEEPER, "sh", self._scratch]
+        self._sweeper = subprocess.Popen(
+            sweeper, stdin=subprocess.PIPE, start_new_session=True, **quiet
+        )
+        self._sweeper.wait()
         self.socket, theirs = socket.socketpair()
         self.socket.setblocking(True)
         with theirs:
@@ -78,6 +86,7 @@ class Relay:
         self._agent.wait()
         self.socket.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
+        self._sweeper.communicate()
 
 
 class CalledRelay(Relay):

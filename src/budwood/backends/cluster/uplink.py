@@ -10,6 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from budwood.backends.cluster.messages import Alive, Outbox
+from budwood.backends.cluster.relay import CHUNK
 from budwood.backends.local.channel import Message
 
 _LINGER = 0.005
@@ -30,6 +31,11 @@ class Uplink:
             self._outbox.put(message)
             self._is_urgent |= urgent
             self._changed.notify()
+
+    @property
+    def is_behind(self) -> bool:
+        with self._changed:
+            return self._outbox.backlog > CHUNK
 
     def send_folder(self, pieces: Iterator[Message]) -> None:
         with self._changed:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from budwood.backends.local.shipping import rehearse
 from budwood.trial.job import Job
 
+_LONGEST_PARENT = 50
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -32,6 +34,12 @@ class Setup:
     """The socket that leads to other hosts."""
 
 
+def place_for_sockets(parent: str) -> str:
+    """A new name. The path of a Unix socket may have only about a hundred bytes."""
+    is_short = len(os.fsencode(parent)) <= _LONGEST_PARENT
+    return os.path.join(parent if is_short else "/tmp", f"budwood-{os.urandom(6).hex()}")
+
+
 def setup_for(job: Job, *, reuse: bool, memory: float) -> Setup:
     """For the driver's own machine. Raises if the job cannot be sent to a worker."""
     return Setup(
@@ -43,5 +51,5 @@ def setup_for(job: Job, *, reuse: bool, memory: float) -> Setup:
         memory,
         socket.gethostname(),
         str(job.layout.root),
-        os.path.join(tempfile.gettempdir(), f"budwood-{os.urandom(6).hex()}"),
+        place_for_sockets(tempfile.gettempdir()),
     )
