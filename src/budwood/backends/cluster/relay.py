@@ -21,7 +21,7 @@ CHUNK = 1 << 22
 """About the most bytes that go as one."""
 _OF_AN_MPI_JOB = ("PMI_", "PMIX_", "OMPI_", "HYDI_")
 """With these, a trial that starts MPI would pass for a rank of the job, and take it down."""
-_SWEEPER = 'exec 3<&0; (read _ <&3; rm -rf -- "$1") &'
+_SWEEPER = 'trap "" TERM INT; exec 3<&0; (read _ <&3; rm -rf -- "$1") &'
 """Removes the scratch folder when the relay dies. It is no child: Ray kills those of an actor."""
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -51,7 +51,8 @@ def boot(descriptor: int, scratch: str) -> None:
 class Relay:
     def __init__(self) -> None:
         self._scratch = tempfile.mkdtemp(prefix="budwood-host-")
-        quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        env = {k: v for k, v in os.environ.items() if not k.startswith(_OF_AN_MPI_JOB)}
+        quiet: Any = {"env": env, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         sweeper = ["sh", "-c", _SWEEPER, "sh", self._scratch]
         self._sweeper = subprocess.Popen(
             sweeper, stdin=subprocess.PIPE, start_new_session=True, **quiet
@@ -65,7 +66,7 @@ class Relay:
             path = json.dumps([os.path.abspath(entry) for entry in sys.path])
             self._agent = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, path, str(theirs.fileno()), self._scratch],
-                env={k: v for k, v in os.environ.items() if not k.startswith(_OF_AN_MPI_JOB)},
+                env=env,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
