@@ -169,6 +169,7 @@ def train(
     {'state': {'total': 6}}
     """
     given = dict(locals())
-    one_job = {"space": config, "trials": 1, "searcher": "random", "retry_failed": True}
+    one_job: dict[str, Any] = {"space": config, "trials": 1, "parallel": 1}
+    one_job |= {"searcher": "random", "retry_failed": True}
     one_job |= {} if schedule is None else replaying(given)
     return conduct(make_request("train", (tune.__kwdefaults__ or {}) | given | one_job))

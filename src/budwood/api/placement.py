@@ -54,12 +54,12 @@ def _strategy(given: Mapping[str, Any]) -> Strategy:
 
 
 class Placement:
-    def __init__(self, given: Mapping[str, Any], kind: str) -> None:
+    def __init__(self, given: Mapping[str, Any]) -> None:
         self.machines = Machines(given)
         self.hosts = tuple(site.host for site in self.machines.sites)
         self.inline = self.machines.kind == "inline"
         self.notes: list[str] = []
-        self.parallel: float = 1 if self.inline or kind == "train" else math.inf
+        self.parallel: float = 1 if self.inline else math.inf
         if given["parallel"] is not None:
             self.parallel = whole("parallel", given["parallel"], least=1)
         if self.inline and self.parallel > 1:

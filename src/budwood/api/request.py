@@ -33,7 +33,7 @@ def make_request(kind: str, given: Given) -> Request:
     _refuse_reimported_script()
     fn, args = given["fn"], check_function(given["fn"], given["args"])
     check_wrap(given["wrap"])
-    placement = Placement(given, kind)
+    placement = Placement(given)
     plan = _plan(kind, given, placement)
     job = Job(
         Adapter(fn, plan.max_steps) if isinstance(fn, type) else fn,

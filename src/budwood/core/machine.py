@@ -93,11 +93,15 @@ class Core:
         soonest = self._out_of_time if self._end_of_grace is None else self._end_of_grace
         if self.groups:
             soonest = min(soonest, self.groups.deadline)
-        if not self._has_limits and self._end_of_grace is None:
+        if not self._watches_clocks:
             return soonest
         if len(self.live) > _FEW:
             return min(soonest, self._next_check)
         return min([soonest, *(live.deadline(self.plan) for live in self.live.values())])
+
+    @property
+    def _watches_clocks(self) -> bool:
+        return self._has_limits or self._end_of_grace is not None
 
     @property
     def processes(self) -> int:
@@ -352,9 +356,7 @@ class Core:
         grace_is_over = self._end_of_grace is not None and now >= self._end_of_grace
         if grace_is_over:
             self._end_of_grace = math.inf
-        elif not (self._has_limits or self._end_of_grace is not None) or (
-            len(self.live) > _FEW and now < self._next_check
-        ):
+        elif not self._watches_clocks or (len(self.live) > _FEW and now < self._next_check):
             return
         self._next_check = now + len(self.live) / _CHECKS_A_SECOND
         for live in self.live.values():

@@ -106,15 +106,15 @@ class Retention:
             self.offers.thin_out()
         if (cutoff := self._cutoff()) != self._swept_at:
             self._swept_at, self._swept_offers = cutoff, {}
-        # A running trial is trimmed at each save. In between, only that and its offer bear on it.
-        offers = self._swept_offers
-        for trial in [
-            t
-            for t in self._holders.values()
-            if t.status != "running" or offers.get(t.id, 0) != t.offer
-        ]:
-            self._trim(trial)
-            offers[trial.id] = trial.offer
+        # A running trial is trimmed at each save. In between, only the cutoff and its offer matter.
+        seen = self._swept_offers
+        for trial in list(self._holders.values()):
+            if trial.status != "running":
+                self._trim(trial)
+                seen.pop(trial.id, None)
+            elif trial.id not in seen or seen[trial.id] != trial.offer:
+                self._trim(trial)
+                seen[trial.id] = trial.offer
 
     def keep_only(self, trial: TrialRecord, wanted: list[CheckpointRecord]) -> None:
         if len(wanted) == len(trial.checkpoints):

@@ -78,9 +78,8 @@ class Seating:
             if trial.id in self._life.live:
                 continue  # A group may outlive the loss.
             if trial.seated and not self._pool.has_all(trial.id, self._least):
-                self._pool.release(
-                    trial.id
-                )  # Or two groups might each hold half of what one needs.
+                # Or two groups might each hold half of what one needs.
+                self._pool.release(trial.id)
                 if not self._take(trial, self._need(trial)):
                     continue
             del self._displaced[trial.id]

@@ -25,7 +25,7 @@ from budwood.backends.cluster.messages import JOB, PACKED, Brief, Close, Neighbo
 from budwood.backends.local.setup import Setup
 from budwood.backends.local.shipping import pack
 from budwood.core.commands import Discard, Launch, Place, ToAttempt
-from budwood.core.events import Capacity, HostLost, Interrupted, Stalled
+from budwood.core.events import Capacity, Ended, HostLost, Interrupted, Stalled
 from budwood.core.seating import Demand
 from budwood.errors import BudwoodError, StorageError
 from budwood.store.schema import storage_errors
@@ -136,11 +136,11 @@ class Fleet(Backend):
             self._inspect()
 
     def _hear(self, handle: HostHandle, data: bytes) -> None:
-        was_open, had = handle.port is not None, list(handle.launches)
-        self._news += handle.hear(data)
-        for address in had if len(had) != len(handle.launches) else ():
-            if address not in handle.launches:
-                del self._running[address]
+        was_open = handle.port is not None
+        for news in handle.hear(data):
+            self._news.append(news)
+            if isinstance(news, Ended):
+                del self._running[news.trial, news.member]
         if handle.outbox:
             self._unflushed.add(handle)
         if handle.trouble is not None:
@@ -169,17 +169,17 @@ class Fleet(Backend):
         self._speak_up(demand)
 
     def _connect(self, site: Site) -> None:
-        name, address = site.host.name, site.address if self._has_gates else None
-        facts = (
-            os.getcwd(),
-            host.variables_set_here(),
-            self._roots,
-            site.cores,
-            address,
-            self._secret,
-            self._layout.remote,
+        brief = Brief(
+            setup=replace(self._setup, host=(name := site.host.name)),
+            directory=os.getcwd(),
+            variables=host.variables_set_here(),
+            roots=self._roots,
+            cores=site.cores,
+            address=site.address if self._has_gates else None,
+            secret=self._secret,
+            remote=self._layout.remote,
+            silence=limits.HOST_SILENCE,
         )
-        brief = Brief(replace(self._setup, host=name), *facts, limits.HOST_SILENCE)
         self._hosts[name] = HostHandle(site, brief, self._layout, self._worker_ids)
         self._engine.connect(name)
 

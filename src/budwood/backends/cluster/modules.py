@@ -49,11 +49,11 @@ def _code(path: Path, is_wanted: bool, depth: int = 0) -> Iterator[Path]:
     if path.name.endswith((".py", *EXTENSION_SUFFIXES)) and path.is_file():
         yield path
     elif path.name.isidentifier() and path.name != "__pycache__" and depth < 20:
+        if (path / "pyvenv.cfg").exists():
+            return
         is_package = (path / "__init__.py").exists()
         entries = _entries(path, None if is_package else _LOOKED_AT)
         is_wanted |= depth < _SHALLOW and len(entries) <= _SMALL
-        if (path / "pyvenv.cfg").exists():
-            return
         if is_wanted or any(entry.name.endswith(".py") for entry in entries):
             for entry in entries:
                 if entry.name.endswith((".py", *EXTENSION_SUFFIXES)) or entry.is_dir():
