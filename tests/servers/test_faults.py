@@ -142,9 +142,11 @@ def test_the_batch_of_a_stalled_worker_goes_to_another(train, mode):
         time.sleep(0.003)
         if batch.index >= 20 and bw.context().world_rank == 0 and first_time("stalled"):
             wait_for(Path("moved on").exists)
-        elif batch.epoch == 2:
-            Path("moved on").touch()
-            time.sleep(0.01)
+        elif batch.epoch != 1 and first_time(f"{batch.epoch}-{os.getpid()}"):
+            # One that came late to an update would double for the other, and be refused too.
+            if batch.epoch == 2:
+                Path("moved on").touch()
+            wait_for(lambda: len(list(Path().glob(f"{batch.epoch}-*"))) == 2)
 
     job = train(
         counting, {"steps": 3}, workers=2, strategy=PS(mode=mode), args={"each": each}, **SMALL
