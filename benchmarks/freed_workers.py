@@ -3,7 +3,7 @@
 from statistics import mean
 
 import budwood as bw
-from budwood.core.model import Goal, Objective
+from budwood.core.goal import Goal, Objective
 from budwood.core.pool import Host
 from simulator.scenario import Faults, Function, Scenario
 from simulator.world import World

@@ -16,8 +16,9 @@ from types import SimpleNamespace
 import budwood as bw
 from budwood.core.commands import Abort, Launch
 from budwood.core.events import Began, Ended, Stepped
+from budwood.core.goal import Goal, Objective
 from budwood.core.machine import Core
-from budwood.core.model import Goal, Member, Objective
+from budwood.core.model import Member
 from budwood.core.pool import Host
 from budwood.driver.callbacks import Audience
 from budwood.driver.loop import Driver

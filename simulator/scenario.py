@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from random import Random
 
 import budwood as bw
-from budwood.core.model import Goal, Objective, Resources
+from budwood.core.goal import Goal, Objective
+from budwood.core.model import Resources
 from budwood.core.plan import Plan
 from budwood.core.pool import Host
 from budwood.schedule.auto import AutoScheduler

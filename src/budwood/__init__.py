@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from budwood.api.entry import train, tune
     from budwood.api.resize import resize
+    from budwood.api.tuner import Tuner
     from budwood.checkpoints.checkpoint import Checkpoint
     from budwood.core.algorithms import Decision, Scheduler, Searcher, Suggestion
     from budwood.core.view import RunView, TrialView
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         suggest,
     )
     from budwood.trial.model import Model
+    from budwood.trial.once import once
     from budwood.trial.ranks import barrier, broadcast, shard
 
 __version__ = "0.1.0"
@@ -45,6 +47,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "api.entry": ("train", "tune"),
     "api.resize": ("resize",),
+    "api.tuner": ("Tuner",),
     "checkpoints.checkpoint": ("Checkpoint",),
     "core.algorithms": ("Decision", "Scheduler", "Searcher", "Suggestion"),
     "core.view": ("RunView", "TrialView"),
@@ -74,6 +77,7 @@ _HOMES = {
         "suggest",
     ),
     "trial.model": ("Model",),
+    "trial.once": ("once",),
     "trial.ranks": ("barrier", "broadcast", "shard"),
 }
 
@@ -101,6 +105,7 @@ __all__ = [
     "Target",
     "Trial",
     "TrialView",
+    "Tuner",
     "WarmStart",
     "barrier",
     "batches",
@@ -114,6 +119,7 @@ __all__ = [
     "load",
     "loguniform",
     "normal",
+    "once",
     "private",
     "records",
     "report",

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 from budwood.core.algorithms import Scheduler, Searcher
+from budwood.core.goal import Goal
 from budwood.driver.callbacks import HOOKS, defines
 from budwood.errors import did_you_mean
 from budwood.schedule.asha import ASHA
@@ -15,12 +17,15 @@ from budwood.schedule.auto import AutoScheduler
 from budwood.schedule.median import Median
 from budwood.schedule.pbt import PBT
 from budwood.schedule.plateau import Plateau
+from budwood.schedule.target import Target
+from budwood.search.auto import AutoSearcher
 from budwood.search.grid import GridSearch
 from budwood.search.random import RandomSearch
 from budwood.search.tpe import TPE
+from budwood.search.warm import WarmStart
 from budwood.space.tree import Space
 
-_SEARCHERS = {"random": RandomSearch, "grid": GridSearch, "tpe": TPE}
+_SEARCHERS = {"auto": AutoSearcher, "random": RandomSearch, "grid": GridSearch, "tpe": TPE}
 _SCHEDULERS = {
     "auto": AutoScheduler,
     "asha": ASHA,
@@ -33,7 +38,7 @@ _SCHEDULERS = {
 def _resolve(what: str, given: Any, base: type, by_name: dict[str, Any]) -> Any:
     if isinstance(given, base):
         return given
-    names = list({"auto": None, **by_name})
+    names = list(by_name)
     if isinstance(given, str):
         if given not in by_name:
             hint = did_you_mean(given.lower(), names)
@@ -44,13 +49,16 @@ def _resolve(what: str, given: Any, base: type, by_name: dict[str, Any]) -> Any:
 
 
 def searcher_for(given: Any, space: Space, has_budget: bool) -> Searcher:
+    if (optuna := sys.modules.get("optuna.samplers")) and isinstance(given, optuna.BaseSampler):
+        from budwood.search.samplers import OptunaSearcher
+
+        return OptunaSearcher(given)
     if given == "auto":
         only_grids = space.parameters and all(
             getattr(parameter.distribution, "grid", False) for parameter in space.parameters
         )
-        given = "grid" if only_grids or (not has_budget and space.size < math.inf) else "tpe"
-        if given == "grid" and has_budget:
-            return GridSearch(strict=False)
+        if only_grids or (not has_budget and space.size < math.inf):
+            return GridSearch(strict=not has_budget)
     searcher: Searcher = _resolve("searcher", given, Searcher, _SEARCHERS)
     return searcher
 
@@ -58,6 +66,16 @@ def searcher_for(given: Any, space: Space, has_budget: bool) -> Searcher:
 def schedulers_for(given: Any) -> tuple[Scheduler, ...]:
     listed = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
     return tuple(_resolve("scheduler", one, Scheduler, _SCHEDULERS) for one in listed)
+
+
+def require_fit(goal: Goal, algorithms: Iterable[object]) -> None:
+    for algorithm in algorithms if goal.has_front else ():
+        if isinstance(algorithm, Median | PBT | Plateau | Target | WarmStart):
+            raise ValueError(
+                f"bw.{type(algorithm).__name__} judges trials by one number, but there are several "
+                f"objectives ({', '.join(map(str, goal.objectives))}): leave it out, or turn all "
+                'but one of them into constraints. "auto" and bw.ASHA stop trials by several'
+            )
 
 
 def callbacks_for(given: Any) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from budwood.api.request import make_request
 from budwood.api.schedule import replaying
@@ -15,6 +15,9 @@ from budwood.parallel.strategy import Strategy
 from budwood.results.run import Run
 from budwood.search.warm import WarmStart
 from budwood.trial.job import Wrap
+
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
 
 Amount = float | Callable[[dict[str, Any]], float]
 Schedulers = Scheduler | str | Sequence[Scheduler | str] | None
@@ -27,12 +30,13 @@ def tune(
     *,
     minimize: str | Sequence[str] | None = None,
     maximize: str | Sequence[str] | None = None,
+    constraints: str | Sequence[str] = (),
     score: Literal["best", "last"] = "best",
     trials: int | None = None,
     total_steps: int | None = None,
     seconds: float | None = None,
     max_steps: int | None = None,
-    searcher: Searcher | str = "auto",
+    searcher: Searcher | str | BaseSampler = "auto",
     scheduler: Schedulers = "auto",
     first: Iterable[Mapping[str, Any]] = (),
     repeats: int = 1,
@@ -79,11 +83,12 @@ def tune(
     ({'x': 2}, 0.0)
 
     Args:
-        minimize: The metric to make small. Give this or `maximize`.
+        minimize, maximize: The objectives: a metric's name, or a list of them.
+        constraints: What a score must meet to count, as in ["latency <= 20"].
         score: Whether a trial counts by its best step or its last. A returned score overrides both.
         trials, total_steps, seconds: Totals for the run; the first that is reached ends it.
         max_steps: The most steps for one trial.
-        searcher: "auto", "random", "grid", "tpe" or a `Searcher`.
+        searcher: "auto", "random", "grid", "tpe", a `Searcher`, or a sampler of Optuna's.
         scheduler: "auto", None for no early stopping, a `Scheduler`, or a list of them.
         first: Configurations to try before any other. Values that they leave out are drawn.
         repeats: How many trials each configuration gets, each with its own seed.
@@ -125,6 +130,7 @@ def train(
     schedule: Sequence[tuple[int, Mapping[str, Any]]] | None = None,
     minimize: str | Sequence[str] | None = None,
     maximize: str | Sequence[str] | None = None,
+    constraints: str | Sequence[str] = (),
     score: Literal["best", "last"] = "best",
     total_steps: int | None = None,
     seconds: float | None = None,

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from budwood.api.algorithms import callbacks_for, schedulers_for, searcher_for
+from budwood.api.algorithms import callbacks_for, require_fit, schedulers_for, searcher_for
 from budwood.api.function import check_function, check_wrap
+from budwood.api.goal import goal_for
 from budwood.api.inheritance import with_inheritance
 from budwood.api.placement import Placement
-from budwood.core.model import Goal, Objective
 from budwood.core.plan import Plan
 from budwood.driver.origin import Origin
 from budwood.driver.run import Request
@@ -23,7 +23,6 @@ from budwood.layout import Layout
 from budwood.search.grid import GridSearch
 from budwood.space.tree import Space
 from budwood.trial.job import Job
-from budwood.trial.metrics import RESERVED
 from budwood.trial.model import Adapter
 
 Given = Mapping[str, Any]
@@ -104,7 +103,7 @@ def _plan(kind: str, given: Given, placement: Placement) -> Plan:
     def seconds(name: str) -> float:
         return math.inf if given[name] is None else finite(name, given[name], above=0)
 
-    space, goal = Space(given["space"]), _goal(kind, given)
+    space, goal = Space(given["space"]), goal_for(kind, given)
     if kind == "train" and space.parameters:
         raise TypeError(
             f"bw.train takes one configuration, but {space.parameters[0].name} is a distribution; "
@@ -119,6 +118,7 @@ def _plan(kind: str, given: Given, placement: Placement) -> Plan:
     needs_score = any(scheduler.needs_score for scheduler in schedulers)
     if not goal.objectives and needs_score and given["scheduler"] != "auto":
         raise ValueError("a scheduler needs an objective: give minimize= or maximize=")
+    require_fit(goal, (*schedulers, given["warm_start"]))
     failures = (10, 50) if given["max_failures"] == "auto" else (count("max_failures"),) * 2
     plan = Plan(
         space,
@@ -163,34 +163,6 @@ def _plan(kind: str, given: Given, placement: Placement) -> Plan:
             "a budget: give trials=, total_steps= or seconds="
         )
     return with_inheritance(plan, given, placement.inline)
-
-
-def _goal(kind: str, given: Given) -> Goal:
-    objectives = []
-    for direction in ("minimize", "maximize"):
-        names = given[direction]
-        for name in names if isinstance(names, list | tuple) else [] if names is None else [names]:
-            if not isinstance(name, str) or not name:
-                raise TypeError(
-                    f'{direction} must be the name of a metric, such as "loss", not {name!r}'
-                )
-            if name in RESERVED or name == "step":
-                raise ValueError(
-                    f"{name!r} is Budwood's own field; report the objective under another name"
-                )
-            objectives.append(Objective(name, direction))
-    if len(objectives) > 1:
-        raise ValueError(
-            f"this version of Budwood tunes one objective, but was given "
-            f"{', '.join(map(str, objectives))}; report a combination of them"
-        )
-    if not objectives and kind == "tune":
-        raise ValueError(
-            'bw.tune needs an objective, such as minimize="loss" or maximize="accuracy"'
-        )
-    if given["score"] not in ("best", "last"):
-        raise ValueError(f'score must be "best" or "last", not {given["score"]!r}')
-    return Goal(tuple(objectives), given["score"])
 
 
 def _hand_picked(first: Any, space: Space) -> tuple[dict[str, Any], ...]:

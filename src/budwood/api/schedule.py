@@ -60,6 +60,8 @@ def replaying(given: Mapping[str, Any]) -> dict[str, Any]:
     if given["max_steps"] is None:
         options["max_steps"] = schedule.max_steps
     if given["minimize"] is None and given["maximize"] is None:
-        options |= {objective.direction: objective.metric for objective in schedule.goal.objectives}
+        for way in ("minimize", "maximize"):
+            options[way] = [o.metric for o in schedule.goal.objectives if o.direction == way]
+        options["constraints"] = given["constraints"] or list(map(str, schedule.goal.constraints))
         options["score"] = schedule.goal.score if given["score"] == "best" else given["score"]
     return options

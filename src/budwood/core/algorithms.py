@@ -22,6 +22,7 @@ class Suggestion:
         scored: With False, a trial that never reports the objective is completed, not failed.
         offer: Whether it joins `run.donors`; by default it does if the run has `warm_start`.
         keep: Offer its checkpoint, and never remove it.
+        memo: Text to record with the trial, for a searcher that has state to recover.
     """
 
     config: dict[str, Any]
@@ -32,10 +33,13 @@ class Suggestion:
     scored: bool = True
     offer: bool | None = None
     keep: bool = False
+    memo: str | None = None
 
     def __post_init__(self) -> None:
         if self.inherit not in ("weights", "state"):
             raise ValueError(f'inherit must be "weights" or "state", not {self.inherit!r}')
+        if not isinstance(self.memo, str | None):
+            raise TypeError(f"memo must be text, not {self.memo!r}")
         if self.keep and self.offer is False:
             raise ValueError("keep=True offers the trial's weights, so leave out offer=False")
 

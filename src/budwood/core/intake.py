@@ -110,6 +110,7 @@ class Intake:
             needs_score=suggestion.scored,
             offers=plan.choose_donor is not None if suggestion.offer is None else suggestion.offer,
             keeps=suggestion.keep,
+            memo=suggestion.memo,
         )
         trial.offers |= trial.keeps
         donor, what = suggestion.start_from, suggestion.inherit

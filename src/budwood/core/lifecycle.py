@@ -27,6 +27,7 @@ from budwood.core.model import (
     CheckpointRecord,
     Report,
     Ruling,
+    Scalar,
     Status,
     TrialRecord,
 )
@@ -103,6 +104,7 @@ class Lifecycle:
         state.move(trial, "running")
         self.live[trial.id] = LiveAttempt(trial, attempt, own.seconds if own else 0, self._pace)
         self.failures.started(trial)
+        state.pause_cost.launched(trial.id, state.seconds)
         holding = self.pool.held(trial.id)
         state.emit(
             Launch(
@@ -133,6 +135,8 @@ class Lifecycle:
         trial.resumable, trial.granted = event.resumable, trial.granted and not advanced
         if event.max_steps != trial.max_steps:
             state.note_max_steps(trial, event.max_steps)
+        if (steps := event.report.step - trial.step) > 0:
+            state.pause_cost.stepped(trial.id, state.seconds, steps, event.report.step_seconds)
         due = self._plan.interval and event.report.step >= self._offers.due_from(trial)
         scored = self._record(live, event, event.report)
         if due and scored and not self._is_at_its_end(trial):
@@ -277,6 +281,8 @@ class Lifecycle:
     def close(self, live: LiveAttempt, outcome: str, now: float) -> None:
         del self.live[live.trial.id]
         live.attempt.ended, live.attempt.outcome = now, outcome
+        was_paused = live.trial.ruling is not None and live.trial.ruling.status == "paused"
+        self._state.pause_cost.ended(live.trial.id, self._state.seconds, was_paused)
 
     def _prepare_next_attempt(self, live: LiveAttempt, event: Ended) -> None:
         trial, cause = live.trial, live.breach or event.reason or ""
@@ -328,7 +334,7 @@ class Lifecycle:
         is_copy = trial.replaces is not None and trial.parent is not None
         if status == "completed" and is_copy and not state.curves[trial.id].steps:
             reason = NO_STEP_LEFT if trial.step == trial.first_step else reason
-        elif status == "completed" and (missing := self._missing_objective(trial)):
+        elif status == "completed" and (missing := self.missing_objective(trial, {})):
             status, reason = "failed", missing
         has_failed = status == "failed"
         if has_failed and trial.step == trial.reopened_at:
@@ -354,15 +360,19 @@ class Lifecycle:
         if verdict := self.failures.settled(trial, has_failed):
             self.end_run(Ending("broken", verdict, trial))
 
-    def _missing_objective(self, trial: TrialRecord) -> str | None:
-        objectives = self._plan.goal.objectives
-        if not (objectives and trial.needs_score) or self._state.curves[trial.id].steps:
+    def missing_objective(self, trial: TrialRecord, last: dict[str, Scalar]) -> str | None:
+        """Why the trial would have no score, if it ended with this report."""
+        goal = self._plan.goal
+        if not (goal.objectives and trial.needs_score) or self._state.curves[trial.id].steps:
             return None
-        seen = sorted(self._state.metrics[trial.id])
-        missing = next((o for o in objectives if o.metric not in seen), objectives[0])
-        text = f"trial {trial.id} never reported {missing.metric!r} "
+        newest = self._state.metrics[trial.id] | last
+        if goal.scores(last, newest):
+            return None
+        missing = next((name for name in goal.metrics if newest.get(name) is None), goal.metrics[0])
+        seen = sorted(newest)
+        text = f"trial {trial.id} never reported {missing!r} "
         text += f"(it reported: {', '.join(seen[:30]) or 'nothing'})."
         if trial.first_step and trial.step == trial.first_step:
             return f"{text} It started from step {trial.step}: is any step left to run?"
-        others = [key for key in seen if key != missing.metric]
-        return text + did_you_mean(missing.metric, others, missing.direction + '="{}"')
+        form = next((o.direction + '="{}"' for o in goal.objectives if o.metric == missing), "{!r}")
+        return text + did_you_mean(missing, (key for key in seen if key not in goal.metrics), form)

@@ -336,8 +336,12 @@ class Core:
     def _use(self, room: int) -> bool:
         """Queue a trial: on a scheduler's word, or else the searcher's."""
         state, decision = self.state, self._panel.on_room()
+        if decision is None and self._intake.create(room):
+            return True
+        if decision is None and state.paused and not self.plan.population:
+            decision = self._panel.on_room(is_dry=True)
         if decision is None:
-            return self._intake.create(room)
+            return False
         paused = None if decision.trial is None else state.paused.get(decision.trial)
         if decision.suggestion is not None:
             new = self._intake.start(decision.suggestion, decision.trial)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Literal
 
 from msgspec import Struct
@@ -10,7 +9,7 @@ from msgspec import Struct
 Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
 Scalar = bool | int | float | str | None
 Scores = tuple[float, ...]
-"""One value for each objective."""
+"""One value for each objective, and then one for each constraint."""
 
 REACHED_MAX_STEPS = "reached max_steps"
 NO_STEP_LEFT = "no step was left to run"
@@ -31,36 +30,6 @@ MOVES: dict[Status, frozenset[str]] = {
 
 class Row(Struct, omit_defaults=True, gc=False):
     pass
-
-
-class Objective(Row):
-    metric: str
-    direction: Literal["minimize", "maximize"]
-
-    def __str__(self) -> str:
-        return f"{self.direction}={self.metric!r}"
-
-
-class Goal(Row):
-    """What makes one trial better than another."""
-
-    objectives: tuple[Objective, ...]
-    score: Literal["best", "last"]
-
-    def scores(self, metrics: dict[str, Scalar]) -> Scores | None:
-        """The objectives' values, if `metrics` has them all."""
-        scores: Scores = ()
-        for objective in self.objectives:
-            if (value := metrics.get(objective.metric)) is None:
-                return None
-            scores += (float(value),)
-        return scores or None
-
-    def loss(self, scores: Scores | None) -> float:
-        """The number that trials are ranked by: lower is better, and NaN and infinity are last."""
-        if scores is None or not math.isfinite(scores[0]):
-            return math.inf
-        return scores[0] if self.objectives[0].direction == "minimize" else -scores[0]
 
 
 class Resources(Row):
@@ -194,6 +163,8 @@ class TrialRecord(Row):
     offers: bool = False
     keeps: bool = False
     """Its offer stands for as long as the run does."""
+    memo: str | None = None
+    """What its searcher wanted kept."""
 
     scores: Scores | None = None
     score_step: int = 0

@@ -49,12 +49,12 @@ class Panel:
         looks = [scheduler.next_look(run, view) for scheduler in self._all]
         return min([*looks, self._state.plan.max_steps or math.inf])
 
-    def on_room(self) -> Decision | None:
+    def on_room(self, is_dry: bool = False) -> Decision | None:
         """The first scheduler that has an answer decides."""
         state = self._state
         for scheduler in self._all:
             decision = scheduler.on_room(
-                self._view._for("room", len(state.trials), state.steps_done)
+                self._view._for("room", len(state.trials), state.steps_done, is_dry=is_dry)
             )
             if decision is None:
                 continue

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
-from budwood.core.model import CheckpointRecord, Goal, Heritage, Resources
+from budwood.core.goal import Goal
+from budwood.core.model import CheckpointRecord, Heritage, Resources
 from budwood.core.pool import Host
 from budwood.space.tree import Space
 

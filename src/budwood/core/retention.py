@@ -2,8 +2,8 @@
 
 With k = `keep_checkpoints`, a run holds at most: three for each running trial, two for each paused
 one, and two for each of the k best finished trials and of the k last failed ones. To these come
-the offers, the versions that a parameter server is to keep, and a parent's checkpoint for as long
-as its child has none of its own.
+the Pareto front's, the offers, the versions that a parameter server is to keep, and a parent's
+checkpoint for as long as its child has none of its own.
 """
 
 from __future__ import annotations
@@ -63,12 +63,17 @@ class Retention:
     def bar(self, trial: TrialRecord) -> float:
         """The trial's next step must be saved if its loss is below this."""
         # Ties go to the lower id, so an equal loss may still take the place.
-        cutoff = math.inf if trial.offers else math.nextafter(self._cutoff(), math.inf)
+        any_may_count = trial.offers or self._state.plan.goal.has_front
+        cutoff = math.inf if any_may_count else math.nextafter(self._cutoff(), math.inf)
         own = self._state.ranking.losses.get(trial.id, math.inf)
         return own if own < cutoff and self._state.plan.goal.score == "best" else cutoff
 
     def in_contention(self, trial: TrialRecord) -> bool:
-        return trial.offers or self._state.loss(trial) <= self._cutoff()
+        return trial.offers or self._state.loss(trial) <= self._cutoff() or self._on_front(trial)
+
+    def _on_front(self, trial: TrialRecord) -> bool:
+        finished, scores = self._state.finished_pareto, trial.scores
+        return finished is not None and scores is not None and not finished.is_dominated(scores)
 
     def add(self, trial: TrialRecord, checkpoint: CheckpointRecord) -> None:
         others = [c for c in trial.checkpoints if c.committed and c.position != checkpoint.position]
@@ -141,6 +146,7 @@ class Retention:
         elif trial.status in FINISHED:
             wanted = [trial.latest, best] if trial.id in leaders else []
             wanted.append(trial.latest if is_member else None)  # max_steps may be raised.
+            wanted.append(best if self._on_front(trial) else None)
         else:
             # In case the latest is damaged, a trial that is due to run also keeps an earlier one.
             spare = trial.turn is not None and not (is_member and trial.offer)
@@ -170,6 +176,6 @@ class Retention:
         def hopelessness(trial: TrialRecord) -> tuple[float, int, int]:
             steps = state.curves[trial.id].steps
             ranking = state.by_step.at(steps[-1] if steps else trial.step)
-            return ranking.place(trial.id) / max(len(ranking.entries), 1), -trial.step, trial.id
+            return ranking.place(trial.id) / max(len(ranking), 1), -trial.step, trial.id
 
         return max(state.paused.values(), key=hopelessness)

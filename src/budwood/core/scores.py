@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from budwood.core.goal import Goal
 from budwood.core.model import Scores
+
+if TYPE_CHECKING:
+    from budwood.core.pareto import ParetoRanking
 
 
 class Curve:
@@ -36,22 +42,26 @@ class Curve:
         if self.best >= keep:
             self.best = self.losses.index(min(self.losses)) if keep else 0
 
-    def loss_at(self, step: int) -> float | None:
-        """The first loss at or after `step`: not every step need report the objective."""
+    def scores_at(self, step: int) -> Scores | None:
+        """The first at or after `step`: not every step need report the objective."""
         index = bisect_left(self.steps, step)
-        return self.losses[index] if index < len(self.steps) else None
+        return self.scores[index] if index < len(self.steps) else None
 
 
 class Ranking:
-    """Pairs of a loss and a trial's id, best first."""
+    """Trials by their loss. `entries` are pairs of that and a trial's id, best first."""
 
-    def __init__(self, losses: dict[int, float] | None = None) -> None:
-        self.losses = losses or {}
+    def __init__(self, goal: Goal, scores: Iterable[tuple[int, Scores]] = ()) -> None:
+        self._goal = goal
+        self.losses = {trial: goal.loss(own) for trial, own in scores}
         self.entries = sorted((loss, trial) for trial, loss in self.losses.items())
 
-    def set(self, trial: int, loss: float | None) -> None:
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def set(self, trial: int, scores: Scores | None) -> None:
         """Move a trial, or with None take it out."""
-        old = self.losses.get(trial)
+        old, loss = self.losses.get(trial), None if scores is None else self._goal.loss(scores)
         if old == loss:
             return
         if old is not None:
@@ -65,18 +75,26 @@ class Ranking:
         return bisect_left(self.entries, (self.losses.get(trial, math.inf), -1))
 
 
+def pareto_ranking(goal: Goal, scores: Iterable[tuple[int, Scores]] = ()) -> ParetoRanking:
+    from budwood.core.pareto import ParetoRanking  # numpy is slow to import.
+
+    return ParetoRanking(goal, scores)
+
+
 class StepRankings:
-    """Rankings by the loss at one step, each built when first asked for and then kept current."""
+    """Rankings by the scores at one step, each built when first asked for and then kept current."""
 
-    def __init__(self, curves: list[Curve]) -> None:
-        self._curves = curves
+    def __init__(self, goal: Goal, curves: list[Curve]) -> None:
+        self._goal, self._curves = goal, curves
         self._steps: list[int] = []
-        self._rankings: dict[int, Ranking] = {}
+        self._rankings: dict[int, Ranking | ParetoRanking] = {}
 
-    def at(self, step: int) -> Ranking:
+    def at(self, step: int) -> Ranking | ParetoRanking:
         if step not in self._rankings:
-            losses = ((trial, curve.loss_at(step)) for trial, curve in enumerate(self._curves))
-            self._rankings[step] = Ranking({t: loss for t, loss in losses if loss is not None})
+            found = enumerate(curve.scores_at(step) for curve in self._curves)
+            scores = ((trial, own) for trial, own in found if own)
+            kind = pareto_ranking if self._goal.has_front else Ranking
+            self._rankings[step] = kind(self._goal, scores)
             insort(self._steps, step)
         return self._rankings[step]
 
@@ -85,5 +103,5 @@ class StepRankings:
         steps = self._steps
         index = bisect_right(steps, after)
         while index < len(steps) and steps[index] <= upto:
-            self._rankings[steps[index]].set(trial, self._curves[trial].loss_at(steps[index]))
+            self._rankings[steps[index]].set(trial, self._curves[trial].scores_at(steps[index]))
             index += 1

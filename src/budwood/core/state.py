@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from budwood.core.commands import Command, Supersede, WriteDecision, WriteTrial
-from budwood.core.model import FINISHED, MOVES, Scalar, Status, TrialRecord
+from budwood.core.model import FINISHED, MOVES, Scalar, Scores, Status, TrialRecord
+from budwood.core.pause_cost import PauseCost
 from budwood.core.plan import Plan
-from budwood.core.scores import Curve, Ranking, StepRankings
+from budwood.core.scores import Curve, Ranking, StepRankings, pareto_ranking
 from budwood.core.tried import Tried
 
 PastReport = tuple[int, int, dict[str, Scalar]]
@@ -33,11 +34,14 @@ class RunState:
         self.max_steps: int | None = None
         """The longest `bw.steps` loop so far."""
 
-        self.ranking = Ranking()
+        self.ranking = Ranking(plan.goal)
         """Trials that have a score and have not failed."""
-        self.finished = Ranking()
+        self.finished = Ranking(plan.goal)
         """Completed and stopped trials, whose scores can no longer change."""
-        self.by_step = StepRankings(self.curves)
+        self.pareto = pareto_ranking(plan.goal) if plan.goal.has_front else None
+        self.finished_pareto = pareto_ranking(plan.goal) if plan.goal.has_front else None
+        """The same two by all the objectives, if there are several."""
+        self.by_step = StepRankings(plan.goal, self.curves)
         self.scoreless: list[int] = []
         self.failed: list[int] = []
         self.paused: dict[int, TrialRecord] = {}
@@ -51,6 +55,7 @@ class RunState:
         self.donors: dict[int, TrialRecord] = {}
         """Trials that have an offer."""
         self.seconds = plan.seconds_spent
+        self.pause_cost = PauseCost()
 
         self._commands: list[Command] = []
         self._changed: dict[int, TrialRecord] = {}
@@ -126,7 +131,7 @@ class RunState:
         if trial.status in FINISHED:
             _remove(self.scoreless, trial.id)
             _remove(self.failed, trial.id)
-            self.finished.set(trial.id, None)
+            self._rank_finished(trial, None)
         self.counts[trial.status] -= 1
         self.counts[status] += 1
         trial.status, trial.reason = status, reason
@@ -146,12 +151,19 @@ class RunState:
             if trial.status == "failed":
                 insort(self.failed, trial.id)
             else:
-                self.finished.set(trial.id, self.loss(trial))
+                self._rank_finished(trial, trial.scores or (math.inf,))
 
     def _rank(self, trial: TrialRecord) -> None:
-        ranked = trial.scores is not None and trial.status != "failed"
-        self.ranking.set(trial.id, self.loss(trial) if ranked else None)
+        scores = None if trial.status == "failed" else trial.scores
+        self.ranking.set(trial.id, scores)
+        if self.pareto is not None:
+            self.pareto.set(trial.id, scores)
         self.touch(trial)
+
+    def _rank_finished(self, trial: TrialRecord, scores: Scores | None) -> None:
+        self.finished.set(trial.id, scores)
+        if self.finished_pareto is not None:
+            self.finished_pareto.set(trial.id, scores)
 
     def enqueue(self, trial: TrialRecord) -> None:
         """Make the trial due to run."""
@@ -224,7 +236,7 @@ class RunState:
 
     def _extend_curve(self, trial_id: int, step: int, metrics: dict[str, Scalar]) -> bool:
         self.metrics[trial_id].update(metrics)
-        if (scores := self.plan.goal.scores(metrics)) is not None:
+        if (scores := self.plan.goal.scores(metrics, self.metrics[trial_id])) is not None:
             self.curves[trial_id].put(step, scores, self.plan.goal.loss(scores))
         return scores is not None
 

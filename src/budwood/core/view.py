@@ -5,17 +5,21 @@ A *loss* is a score turned so that lower is better; NaN and infinity become `mat
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from types import MappingProxyType
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from budwood.core.model import REPLACED, Scalar, Status, TrialRecord
 from budwood.core.scores import Ranking
 from budwood.core.state import RunState
 from budwood.space.suggested import position_of, rebuild
 from budwood.space.tree import Parameter, Space
+
+if TYPE_CHECKING:
+    from budwood.core.pareto import ParetoRanking
 
 T = TypeVar("T")
 
@@ -40,12 +44,20 @@ class _Items(Sequence[T]):
         return list(map(self._make, found)) if isinstance(index, slice) else self._make(found)
 
 
-class Standings(_Items[tuple[float, int]]):
-    """Pairs of a loss and a trial's id, best first."""
+class Standings(Sequence[tuple[float, int]]):
+    """Pairs of a loss and a trial's id, best first.
 
-    def __init__(self, ranking: Ranking) -> None:
-        super().__init__(ranking.entries)
+    With several objectives, the number of trials that dominate one stands in for its loss.
+    """
+
+    def __init__(self, ranking: Ranking | ParetoRanking) -> None:
         self._ranking = ranking
+
+    def __len__(self) -> int:
+        return len(self._ranking)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._ranking.entries[index]
 
     def place(self, trial: TrialView) -> int:
         """How many trials are strictly better than this one."""
@@ -145,6 +157,37 @@ class TrialView:
         return _Items(self._state.curves[self.id].losses)
 
     @property
+    def all_losses(self) -> Sequence[tuple[float, ...]]:
+        """The same, with a loss for each objective."""
+        return _Items(self._state.curves[self.id].scores, self._state.plan.goal.losses)
+
+    @property
+    def scores(self) -> tuple[float, ...] | None:
+        """The value of each objective, at the step of its score."""
+        return self._record.scores and self._record.scores[: len(self._state.plan.goal.objectives)]
+
+    @property
+    def excess(self) -> float | None:
+        """If it has a score, and the run constraints: how far beyond them it is, or 0."""
+        goal, scores = self._state.plan.goal, self._record.scores
+        return goal.excess(scores) if scores and goal.constraints else None
+
+    @property
+    def pause_steps(self) -> float:
+        """While it runs: how many of its steps take as long as pausing and continuing it would.
+
+        This is infinite if it has no state to continue from. An ordered run measures no time.
+        """
+        if not self._record.resumable:
+            return math.inf
+        return 0 if self._state.plan.ordered else self._state.pause_cost.in_steps(self.id)
+
+    @property
+    def memo(self) -> str | None:
+        """That of the suggestion that it came from."""
+        return self._record.memo
+
+    @property
     def best_index(self) -> int:
         """Where in `losses` the lowest one first stands."""
         return self._state.curves[self.id].best
@@ -177,10 +220,11 @@ class RunView:
         self._state = state
         self._purpose: tuple[object, ...] = ()
         self._rng: Random | None = None
+        self._is_dry = False
 
-    def _for(self, *purpose: object) -> RunView:
+    def _for(self, *purpose: object, is_dry: bool = False) -> RunView:
         """Begin one decision, with a random stream of its own."""
-        self._purpose, self._rng = purpose, None
+        self._purpose, self._rng, self._is_dry = purpose, None, is_dry
         return self
 
     @property
@@ -205,8 +249,23 @@ class RunView:
 
     @property
     def trials_left(self) -> float:
-        """How many more the budget allows."""
-        return max(self._state.plan.trials - len(self._state.trials), 0)
+        """How many more the budget allows; none if the searcher has just had nothing new."""
+        return 0 if self._is_dry else max(self._state.plan.trials - len(self._state.trials), 0)
+
+    @property
+    def steps_left(self) -> float:
+        """What `total_steps` allows, or at the pace so far `seconds`, unless the run is ordered."""
+        state, plan = self._state, self._state.plan
+        left = plan.total_steps - state.steps_done
+        if plan.seconds < math.inf and not plan.ordered:
+            pace = max(state.steps_done, 1) / max(state.seconds, 1e-9)
+            left = min(left, pace * (plan.seconds - state.seconds))
+        return max(left, 0)
+
+    @property
+    def directions(self) -> list[Literal["minimize", "maximize"]]:
+        """That of each objective."""
+        return [objective.direction for objective in self._state.plan.goal.objectives]
 
     @property
     def share_spent(self) -> float:
@@ -251,7 +310,10 @@ class RunView:
 
     def ranking(self, step: int | None = None) -> Standings:
         """Trials by their score; or with `step`, by their first loss at or after that step."""
-        return Standings(self._state.ranking if step is None else self._state.by_step.at(step))
+        state = self._state
+        if step is not None:
+            return Standings(state.by_step.at(step))
+        return Standings(state.ranking if state.pareto is None else state.pareto)
 
     def loss(self, score: float) -> float:
         return self._state.plan.goal.loss((score,))

@@ -6,15 +6,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from budwood.core.model import Goal
 from budwood.driver.fingerprint import has_changed
 from budwood.layout import Layout
 from budwood.store.schema import RunRecord
-
-
-def _goal(goal: Goal) -> str:
-    objectives = ", ".join(map(str, goal.objectives))
-    return f"{objectives}, score={goal.score!r}" if objectives else "no objective"
 
 
 def _edits(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
@@ -33,7 +27,7 @@ def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
         raise ValueError(f"{where} was made by bw.{old.kind}, not bw.{new.kind}: choose a new path")
     if old.goal != new.goal:
         raise ValueError(
-            f"{where} has {_goal(old.goal)}, but this call has {_goal(new.goal)}. "
+            f"{where} has {old.goal}, but this call has {new.goal}. "
             "A run's objective cannot change: choose a new path"
         )
     if old.kind == "train" and (edits := list(_edits(old.space, new.space))):

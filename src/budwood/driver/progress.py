@@ -23,6 +23,9 @@ def write_line(text: str, stream: TextIO) -> None:
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
+_FRONT_LINES = 10
+
+
 class Progress:
     """What `quiet=True` shows: only warnings."""
 
@@ -76,9 +79,8 @@ class Lines(Progress):
         elif news.what != "report":
             text = f"{trial.status}: {status.score(trial)}"
             text += f" ({trial.reason})" if trial.reason else ""
-            text += (
-                ", the best so far" if status.leaders(1) == [trial] and not status.single else ""
-            )
+            has_rivals = not (status.single or status.state.plan.goal.has_front)
+            text += ", the best so far" if has_rivals and status.leaders(1) == [trial] else ""
         elif status.single:
             text = f"step {trial.step}: {status.metrics(trial)}"
         else:
@@ -118,8 +120,18 @@ class Lines(Progress):
         if total := sum(time_spent.values()):
             shares = (f"{seconds / total:.0%} {name}" for name, seconds in time_spent.items())
             self.say(f"The workers' time: {', '.join(shares)}.")
-        for best in status.leaders(1):
+        if front := status.front():
+            self.say(f"The Pareto front, run.front, has {len(front)} of the trials:")
+            for trial in front[:: -(-len(front) // _FRONT_LINES)]:
+                self.say(f"  trial {trial.id}, {status.score(trial)}  {status.config(trial)}")
+        elif leaders := status.leaders(1):
+            best = leaders[0]
             self.say(f"Best: trial {best.id}, {status.score(best)}  {status.config(best)}")
+        elif state.ranking:
+            nearest = state.trials[state.ranking.entries[0][1]]
+            self.warn(
+                f"no trial met the constraints. Nearest: {nearest.id}, {status.score(nearest)}"
+            )
 
 
 def choose(status: Status, *, quiet: bool, may_redraw: bool) -> Progress:

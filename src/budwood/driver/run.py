@@ -52,6 +52,21 @@ class Request:
     checkpoint_url: str | None
 
 
+def new_record(request: Request, old: RunRecord | None) -> RunRecord:
+    seed = request.seed
+    if seed is None:
+        seed = old.seed if old else random.SystemRandom().getrandbits(32)
+    code = fingerprint(request.job.fn, request.job.args)
+    record = RunRecord(request.kind, request.plan.goal, seed, request.space, code, time.time())
+    record.workers = (request.plan.workers or (1, 1))[0], request.most_workers
+    if old is not None:
+        continuing.require_same_run(old, record, request.job.layout)
+        record.created, record.seconds = old.created, old.seconds
+        record.time_spent = old.time_spent
+    record.remote = continuing.remote_folder(old, request.checkpoint_url, request.job.layout)
+    return record
+
+
 def conduct(request: Request) -> Run:
     layout = request.job.layout
     require_run_or_empty(layout)
@@ -73,22 +88,7 @@ class _Conductor:
         with storage_errors(self._layout, "read"):
             self._trials = store.reader.trials()
             self._old = store.reader.run() if self._trials else None
-        self._record = self._new_record()
-
-    def _new_record(self) -> RunRecord:
-        request, old = self._request, self._old
-        seed = request.seed
-        if seed is None:
-            seed = old.seed if old else random.SystemRandom().getrandbits(32)
-        code = fingerprint(request.job.fn, request.job.args)
-        record = RunRecord(request.kind, request.plan.goal, seed, request.space, code, time.time())
-        record.workers = (request.plan.workers or (1, 1))[0], request.most_workers
-        if old is not None:
-            continuing.require_same_run(old, record, self._layout)
-            record.created, record.seconds = old.created, old.seconds
-            record.time_spent = old.time_spent
-        record.remote = continuing.remote_folder(old, request.checkpoint_url, self._layout)
-        return record
+        self._record = new_record(request, self._old)
 
     def _make_core(self) -> Core:
         plan, origin = self._request.plan, self._request.origin

@@ -39,14 +39,23 @@ class Status:
         return f"{self.tally()}; {duration(now - self.began)} so far{estimate}"
 
     def leaders(self, count: int) -> list[TrialRecord]:
-        return [self.state.trials[trial] for _, trial in self.state.ranking.entries[:count]]
+        trials = (self.state.trials[trial] for _, trial in self.state.ranking.entries[:count])
+        return [trial for trial in trials if self.state.plan.goal.is_met(trial.scores)]
+
+    def front(self) -> list[TrialRecord]:
+        """Empty unless there are several objectives."""
+        entries = self.state.pareto.entries if self.state.pareto else ()
+        trials = (self.state.trials[trial] for beaten_by, trial in entries if not beaten_by)
+        return [trial for trial in trials if self.state.plan.goal.is_met(trial.scores)]
 
     def score(self, trial: TrialRecord) -> str:
         if trial.scores is None:
             return f"{trial.step} steps" if not self.state.plan.goal.objectives else "no score"
-        metric = self.state.plan.goal.objectives[0].metric
+        goal = self.state.plan.goal
+        scores = dict(zip(goal.metrics, trial.scores, strict=True))
         step = f" at step {trial.score_step}" if trial.step > 1 else ""
-        return f"{metric}={trial.scores[0]:.6g}{step}"
+        step += "" if goal.is_met(trial.scores) else " (infeasible)"
+        return ", ".join(f"{name}={value:.6g}" for name, value in scores.items()) + step
 
     def config(self, trial: TrialRecord) -> str:
         return brief(self.state.config(trial))

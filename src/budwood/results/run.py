@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,8 @@ class Run:
     Attributes:
         path: The run folder.
         trials: Every trial, in order of creation.
-        best: The trial with the best score that did not fail, or None; for `bw.train`, the job.
+        best: The feasible trial with the best score that did not fail, or None; for `bw.train`,
+            the job.
         reason: Why the run ended; None while it runs, or if its driver was killed.
         time_spent: The workers' seconds of training, saving, restoring, deciding and waiting.
     """
@@ -49,13 +51,42 @@ class Run:
         self.trials: list[Trial] = [
             Trial(r, records, goal, layout, names, rows_of) for r in records
         ]
-        scored = (r for r in records if r.scores and r.status != "failed")
-        ranked = sorted(scored, key=lambda record: goal.loss(record.scores))
-        self._ranked = [self.trials[record.id] for record in ranked]
+        scored = (r for r in records if goal.is_met(r.scores) and r.status != "failed")
+        self._losses = {record.id: goal.losses(record.scores) for record in scored}
+        self._ranked = [self.trials[n] for n in sorted(self._losses, key=self._losses.__getitem__)]
         self._goal = goal
         self.best: Trial | None = next(
             iter(self.trials[-1:] if run.kind == "train" else self._ranked), None
         )
+
+    @cached_property
+    def front(self) -> list[Trial]:
+        """The Pareto front: the feasible trials that no other beats without losing somewhere.
+
+        It is in order of the first objective, so `best` comes first.
+        """
+        from budwood.core.pareto import front
+
+        return [self.trials[number] for number in front(self._losses)]
+
+    def importance(self, metric: str | None = None) -> dict[str, float]:
+        """Each parameter's share in how an objective varies, largest first. They add up to 1.
+
+        `metric` is an objective or a constrained metric; by default the first objective.
+        """
+        from budwood.results.importance import importance
+
+        names = self._goal.metrics
+        if not names or metric not in (None, *names):
+            raise ValueError(
+                f"importance is for what the run is judged by ({names}), not {metric!r}"
+            )
+        metric = metric or names[0]
+        objective = next((o for o in self._goal.objectives if o.metric == metric), None)
+        scored = [t for t in self.trials if t.scores and t.status != "failed"]
+        values = [trial.scores[metric] for trial in scored]
+        losses = list(map(objective.loss, values)) if objective else values
+        return importance([trial.config for trial in scored], losses)
 
     def to_pandas(self, *, history: bool = False) -> pandas.DataFrame:
         """A row for each trial, with its metrics at its score; with `history`, for each step."""
@@ -77,12 +108,11 @@ class Run:
         def row(tag: str, *cells: object) -> str:
             return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
 
-        metric = self._goal.objectives[0].metric if self._goal.objectives else "score"
-        rows = [row("th", "trial", "status", metric, "step", "config")]
-        for trial in (self._ranked or self.trials)[:10]:
-            rows.append(
-                row("td", trial.id, trial.status, trial.score, trial.step, brief(trial.config))
-            )
+        names = list(dict.fromkeys(self._goal.metrics))
+        rows = [row("th", "trial", "status", *names, "step", "config")]
+        for trial in ((self.front if self._goal.has_front else self._ranked) or self.trials)[:10]:
+            scores = map(trial.scores.get, names)
+            rows.append(row("td", trial.id, trial.status, *scores, trial.step, brief(trial.config)))
         title = f"<code>{escape(str(self.path))}</code>: {self._summary()}"
         return f"<p>{title}</p><table>{''.join(rows)}</table>"
 
@@ -105,7 +135,7 @@ def load(path: str | os.PathLike[str]) -> Run:
         if (run := reader.run()) is None:
             raise StorageError(f"the run at {layout.root} has recorded nothing yet")
         records, layout.remote = reader.trials(), run.remote
-        if not was_held and not lock.is_held(layout):
+        if not was_held and not lock.is_held(layout) and run.kind != "Tuner":
             for record in records:
                 if record.status == "running":
                     record.status, record.reason = record.idle_status, DRIVER_KILLED

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from budwood.core.model import Goal, TrialRecord
+from budwood.core.goal import Goal
+from budwood.core.model import TrialRecord
 from budwood.space.values import Names
 
 

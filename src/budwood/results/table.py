@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     import pandas
 
 
-def _flatten(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _flatten(item, f"{name}.{key}")
+            yield from flatten(item, f"{name}.{key}" if name else str(key))
     else:
         yield name, value
 
@@ -26,7 +26,8 @@ def _rows(trial: Trial, history: bool) -> Iterator[dict[str, Any]]:
         own |= {"status": trial.status, "score": trial.score, "step": trial.step}
         own |= {"reason": trial.reason, "parent": trial.parent}
         entries = [entry for entry in entries if entry["step"] == trial.step] or [{}]
-    own.update(_flatten(trial.config, "config"))
+        entries = [trial.scores | entry for entry in entries]
+    own.update(flatten(trial.config, "config"))
     for entry in entries:
         # A metric may share a column's name, as "score" often does.
         clashes = (entry.keys() & own.keys()) - {"step"}

@@ -12,7 +12,8 @@ from typing import Any
 from budwood import jsontext
 from budwood.checkpoints.checkpoint import Checkpoint
 from budwood.checkpoints.remote import Remote
-from budwood.core.model import EVALUATIONS, CheckpointRecord, Goal, Report, Status, TrialRecord
+from budwood.core.goal import Goal
+from budwood.core.model import EVALUATIONS, CheckpointRecord, Report, Status, TrialRecord
 from budwood.errors import whole
 from budwood.layout import Layout
 from budwood.results.schedule import Schedule
@@ -155,8 +156,18 @@ class Trial:
 
     @property
     def score(self) -> float | None:
-        """Finite, or None."""
+        """Finite, or None. With several objectives, that of the first."""
         return self._record.scores[0] if self._record.scores else None
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Each objective and constrained metric, at the step of its score."""
+        return dict(zip(self._goal.metrics, self._record.scores or (), strict=False))
+
+    @property
+    def feasible(self) -> bool:
+        """It has a score that meets the constraints."""
+        return self._goal.is_met(self._record.scores)
 
     @property
     def step(self) -> int:
@@ -199,8 +210,7 @@ class Trial:
 
     def __repr__(self) -> str:
         parts = [str(self.id), self.status]
-        if self.score is not None:
-            parts.append(f"{self._goal.objectives[0].metric}={self.score:.6g}")
+        parts += [f"{name}={value:.6g}" for name, value in self.scores.items()]
         parts += [f"step={self.step}", f"config={brief(self.config)}"]
         if self.reason:
             parts.append(f"reason={self.reason!r}")

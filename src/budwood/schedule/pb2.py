@@ -18,9 +18,9 @@ from budwood.schedule.genome import Genome
 from budwood.schedule.rounds import loss_at, round_of
 from budwood.space.distributions import Numeric
 from budwood.space.tree import Positions
-from budwood.surrogates.gaussian import GaussianProcess
+from budwood.surrogates.gaussian import GaussianProcess, one_thread
 
-_MOST_ROUNDS = 160
+_MOST_ROUNDS = 128
 _LEAST_ROUNDS = 4
 _CANDIDATES = 256
 _OPTIMISM = 1.0
@@ -71,20 +71,20 @@ def choose(
     rounds = [round_ for _, round_, _, _ in past]
     gains = _ranks([before - after for _, _, before, after in past], rounds)
     standing = _ranks([before for _, _, before, _ in past], rounds)
-    points = np.column_stack([[units(trial) for trial, *_ in past], standing])
-    model = GaussianProcess(points, np.array(rounds, float), gains)
-
     now = donor.offer.step // interval + 1
+    first, span = rounds[0], max(rounds[-1], now) - rounds[0] or 1
+    times = (np.array(rounds) - first) / span
+    points = np.column_stack([[units(trial) for trial, *_ in past], standing, times])
+
     losses = [other.offer.loss for other in others if other.offer]
     stands = _ranks([donor.offer.loss, *losses], [0] * (len(losses) + 1))[0]
     rng = np.random.default_rng(run.rng.getrandbits(64))
     near = rng.normal(units(donor), 0.15, (_CANDIDATES, len(numeric))).clip(0.001, 0.999)
     candidates = np.vstack([near, rng.random((_CANDIDATES, len(numeric)))])
-    under_way = np.array([[*units(other), stands] for other in others]).reshape(
-        -1, len(numeric) + 1
-    )
-    mean, deviation = model.predict(
-        np.column_stack([candidates, np.full(len(candidates), stands)]), now, under_way
-    )
+    situation = [stands, (now - first) / span]
+    with one_thread():
+        model = GaussianProcess(points, gains)
+        model.expect(np.array([[*units(other), *situation] for other in others]))
+        mean, deviation = model.predict(np.array([[*row, *situation] for row in candidates]))
     best = candidates[np.argmax(mean + _OPTIMISM * deviation)]
     return {name: d.from_unit(float(u)) for (name, d), u in zip(numeric.items(), best, strict=True)}

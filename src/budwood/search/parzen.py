@@ -1,23 +1,16 @@
-"""Kernel densities over configurations, for TPE.
-
-A row is one trial. A number is held as its place in [0, 1], a choice as its index, and a
-parameter that the trial did not have as NaN.
-"""
+"""Kernel densities over configurations, for TPE."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from random import Random
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from budwood.space.distributions import Numeric
-from budwood.space.tree import Parameter
+from budwood.search.table import Array, Table
+from budwood.space.tree import Positions
 
-Array = NDArray[np.float64]
 _LOG_SQRT_TAU = 0.5 * math.log(2 * math.pi)
 
 
@@ -93,60 +86,13 @@ class _Density:
         return np.asarray(top + np.log(np.exp(logs - top[:, None]).sum(1)))
 
 
-class Table:
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
-        self.parameters = list(parameters)
-        self._columns = {parameter.name: index for index, parameter in enumerate(parameters)}
-        self._scales = [
-            p.distribution if isinstance(p.distribution, Numeric) else None for p in parameters
-        ]
-        self.numbers = [index for index, scale in enumerate(self._scales) if scale]
-        self.choices = [index for index, scale in enumerate(self._scales) if not scale]
-        sizes = np.array([float(parameter.distribution.size) for parameter in parameters])
-        self.sizes, self.half_cells = sizes[self.choices], 0.5 / sizes[self.numbers]
-        self._untried = {index: set(range(int(sizes[index]))) for index in self.choices}
-        self._rows = np.empty((256, len(parameters)))
-        self._count = 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def _cell(self, column: int, position: Any) -> float:
-        if position is None:
-            return math.nan
-        scale = self._scales[column]
-        return scale.to_unit(position) if scale else float(position)
-
-    def append(self, positions: dict[str, Any]) -> None:
-        if self._count == len(self._rows):
-            self._rows = np.vstack([self._rows, np.empty_like(self._rows)])
-        row = [self._cell(column, positions.get(name)) for name, column in self._columns.items()]
-        self._rows[self._count] = row
-        self._count += 1
-        for column, untried in self._untried.items():
-            untried.discard(row[column])
-
-    def untried_options(self, parameter: Parameter) -> list[int]:
-        return sorted(self._untried[self._columns[parameter.name]])
-
-    def propose(
-        self, good: list[int], bad: list[int], fixed: dict[str, Any], count: int, seeds: Random
-    ) -> Iterator[dict[str, Any]]:
-        """Candidates with the `fixed` positions, the most promising first."""
-        by_rank = np.arange(len(good), 0, -1.0)
-        better = _Density(self, self._rows[good], by_rank)
-        worse = _Density(self, self._rows[bad], np.ones(len(bad)))
-        points = better.sample(count, np.random.default_rng(seeds.getrandbits(64)))
-        for column, parameter in enumerate(self.parameters):
-            if parameter.name in fixed:
-                points[:, column] = self._cell(column, fixed[parameter.name])
-            if parameter.branch is not None:
-                choice, option = parameter.branch
-                points[points[:, self._columns[choice]] != option, column] = np.nan
-        for index in np.argsort(worse.log_at(points) - better.log_at(points), kind="stable"):
-            cells = zip(self.parameters, self._scales, points[index].tolist(), strict=True)
-            yield {
-                parameter.name: scale.from_unit(cell) if scale else int(cell)
-                for parameter, scale, cell in cells
-                if not math.isnan(cell)
-            }
+def propose(
+    table: Table, good: list[int], bad: list[int], fixed: Positions, count: int, seeds: Random
+) -> Iterator[Positions]:
+    """Candidates with the `fixed` positions, the most promising first."""
+    better = _Density(table, table.rows[good], np.arange(len(good), 0, -1.0))
+    worse = _Density(table, table.rows[bad], np.ones(len(bad)))
+    points = better.sample(count, np.random.default_rng(seeds.getrandbits(64)))
+    table.settle(points, fixed)
+    order = np.argsort(worse.log_at(points) - better.log_at(points), kind="stable")
+    return map(table.positions, points[order])

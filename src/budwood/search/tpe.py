@@ -9,6 +9,7 @@ so a suggestion costs the same however long the run is.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from budwood.core.algorithms import Searcher, Suggestion
@@ -16,10 +17,10 @@ from budwood.core.view import RunView, TrialView
 from budwood.errors import whole
 from budwood.search.random import draw, grid_cell
 from budwood.space.distributions import Choice
-from budwood.space.tree import Parameter
+from budwood.space.tree import Parameter, Positions
 
 if TYPE_CHECKING:
-    from budwood.search.parzen import Table
+    from budwood.search.table import Table
 
 _GOOD_SHARE = 0.15
 _MOST_GOOD = 25
@@ -52,27 +53,38 @@ class TPE(Searcher):
         cell = grid_cell(run)
         if not run.space.parameters or not self._has_enough(run):
             return draw(run, "random, until there is enough to learn from", cell)
-        from budwood.search import parzen  # numpy is slow to import, and a short run needs none.
+        from budwood.search.table import (
+            Table,
+        )  # numpy is slow to import, and a short run needs none.
 
         if self._table is None:
-            self._table = parzen.Table(run.space.parameters)
+            self._table = Table(run.space.parameters)
         table = self._table
         for trial in run.trials[len(table) :]:
             table.append(run.space.locate(trial.config))
-        good, bad = self._split(run)
         untried = self._untried_option(run, table)
-        reason = f"tries {next(iter(untried))}'s untried option" if untried else "TPE"
         fixed = cell | untried
-        for positions in table.propose(good, bad, fixed, self.candidates, run.rng):
+        model, candidates = self._propose(run, table, fixed)
+        reason = f"tries {next(iter(untried))}'s untried option" if untried else model
+        for positions in candidates:
             config = run.space.sample(run.rng, positions)
             if run.is_new(config):
                 return [Suggestion(config, reason)]
-        return draw(run, "random, as TPE's candidates were all tried", fixed)
+        return draw(run, "random, as the model's candidates were all tried", fixed)
+
+    def _propose(
+        self, run: RunView, table: Table, fixed: Positions
+    ) -> tuple[str, Iterator[Positions]]:
+        """The name of the model, and its candidates with the most promising first."""
+        from budwood.search import parzen
+
+        return "TPE", parzen.propose(table, *self._split(run), fixed, self.candidates, run.rng)
 
     def choose(self, run: RunView, trial: TrialView, parameter: Parameter) -> Any:
         if not self._has_enough(run):
             return super().choose(run, trial, parameter)
         from budwood.search import parzen
+        from budwood.search.table import Table
 
         good, bad = self._split(run)
         bad = [other for other in bad if other != trial.id]
@@ -83,7 +95,7 @@ class TPE(Searcher):
         later = (run.trials[other].suggested for other in good)
         guide = next((all_asked for all_asked in later if parameter in all_asked), [])
         asked += [coming for coming in guide if coming.name not in names]
-        table = parzen.Table([*run.space.parameters, *asked])
+        table = Table([*run.space.parameters, *asked])
 
         def positions(other: TrialView) -> dict[str, Any]:
             found = run.space.locate(other.config) if run.space.parameters else {}
@@ -92,8 +104,8 @@ class TPE(Searcher):
         for other in (*good, *bad):
             table.append(positions(run.trials[other]))
         rows = list(range(len(table)))
-        proposals = table.propose(
-            rows[: len(good)], rows[len(good) :], positions(trial), self.candidates, run.rng
+        proposals = parzen.propose(
+            table, rows[: len(good)], rows[len(good) :], positions(trial), self.candidates, run.rng
         )
         return next(proposals)[parameter.name]
 

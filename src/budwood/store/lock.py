@@ -16,7 +16,9 @@ _OUTLAST_A_READER = 0.5
 
 def acquire(layout: Layout) -> sqlite3.Connection:
     """Held until the connection is closed."""
-    connection = sqlite3.connect(layout.lock, timeout=_OUTLAST_A_READER, isolation_level=None)
+    connection = sqlite3.connect(
+        layout.lock, timeout=_OUTLAST_A_READER, isolation_level=None, check_same_thread=False
+    )
     try:
         connection.execute("PRAGMA journal_mode = OFF")
         connection.execute("BEGIN EXCLUSIVE")

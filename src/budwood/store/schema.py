@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from budwood.core.model import Goal
+from budwood.core.goal import Goal
 from budwood.errors import StorageError
 from budwood.layout import Layout
 
@@ -38,7 +38,7 @@ class RunRecord(msgspec.Struct):
     """The one row of the table `run`."""
 
     kind: str
-    """The function that made it: "tune" or "train"."""
+    """What made it: "tune", "train" or "Tuner"."""
     goal: Goal
     seed: int
     space: dict[str, str]

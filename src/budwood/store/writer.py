@@ -83,7 +83,9 @@ class Store:
         with storage_errors(layout, "write to"), ExitStack() as stack:
             layout.root.mkdir(parents=True, exist_ok=True)
             stack.callback(lock.acquire(layout).close)
-            self._db = sqlite3.connect(layout.record, timeout=60, isolation_level=None)
+            self._db = sqlite3.connect(
+                layout.record, timeout=60, isolation_level=None, check_same_thread=False
+            )
             stack.callback(self._db.close)
             self._prepare()
             self._held = stack.pop_all()

@@ -35,6 +35,10 @@ def with_module(name: str, action: Callable[[Any], object]) -> None:
         sys.meta_path.insert(0, _AfterImport)
 
 
+def waiting() -> dict[str, Callable[[Any], object]]:
+    return dict(_waiting)
+
+
 def stop_waiting() -> None:
     _waiting.clear()
     if _AfterImport in sys.meta_path:

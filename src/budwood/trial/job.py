@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from budwood.core.commands import Command
 from budwood.core.events import Event
-from budwood.core.model import Goal
+from budwood.core.goal import Goal
 from budwood.layout import Layout
 from budwood.parallel.strategy import AllReduce, Strategy
 

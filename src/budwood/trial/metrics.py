@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from budwood import limits
-from budwood.core.model import Goal, Scalar
+from budwood.core.goal import Goal
+from budwood.core.model import Scalar
 
 RESERVED = frozenset({"step_seconds", "total_seconds", "timestamp", "host", "pid"})
 _LARGEST_INT = 2**63 - 1
@@ -51,9 +52,9 @@ def to_metrics(values: Mapping[Any, Any], goal: Goal | None) -> dict[str, Scalar
     if not RESERVED.isdisjoint(metrics):
         name = min(RESERVED.intersection(metrics))
         raise ValueError(f"Budwood adds {name!r} to every report; give your metric another name")
-    for objective in goal.objectives if goal else ():
-        if isinstance(value := metrics.get(objective.metric), str):
-            raise TypeError(f"the objective {objective.metric!r} must be a number, not {value!r}")
+    for name in goal.metrics if goal else ():
+        if isinstance(value := metrics.get(name), str):
+            raise TypeError(f"trials are judged by {name!r}, so it must be a number, not {value!r}")
     return metrics
 
 

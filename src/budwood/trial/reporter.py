@@ -58,6 +58,7 @@ class Reporter:
         self.deferred: BaseException | None = None
 
         self._sequence = 0
+        self._newest: dict[str, Scalar] = {}
         self._bar, self._offer_from = launch.bar, launch.offer_from
         self._holds_until = self._ask_by = 0.0
         self._wants_save = False
@@ -144,10 +145,20 @@ class Reporter:
     def _end_step(self, metrics: dict[str, Scalar]) -> None:
         self._obey(self._submit(metrics))
 
+    def _loss(self, metrics: dict[str, Scalar]) -> float:
+        """What the driver will make of this report, or less."""
+        goal = self.job.goal
+        if goal.is_plain or metrics.keys().isdisjoint(goal.metrics):
+            return goal.loss(goal.scores(metrics))
+        self._newest.update(metrics)
+        scores = goal.scores(metrics, self._newest)
+        # The driver may have the missing values from an earlier attempt.
+        return -math.inf if scores is None and self._start else goal.loss(scores)
+
     def _submit(self, metrics: dict[str, Scalar]) -> Verdict | None:
         """Report the step, and save it if that is wanted. With no verdict, the last one holds."""
         job, saver = self.job, self.saver
-        report, loss = self._make_report(metrics), job.goal.loss(job.goal.scores(metrics))
+        report, loss = self._make_report(metrics), self._loss(metrics)
         needed_now = (
             (self.step >= self._offer_from and loss < math.inf)
             or self.step in (self._loop_end, job.max_steps)

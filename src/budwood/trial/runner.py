@@ -11,6 +11,7 @@ from types import GeneratorType
 from typing import Any
 
 from budwood.core.events import Ended, Outcome
+from budwood.core.goal import Goal
 from budwood.core.model import Scalar
 from budwood.errors import Relayed, whole
 from budwood.space.values import Named
@@ -26,15 +27,18 @@ _NO_OBJECTIVE = "result"
 _NEARLY_FULL = 1 << 20
 
 
-def _as_report(session: Session, value: Any, verb: str) -> dict[str, Any]:
+def as_report(goal: Goal, value: Any, verb: str) -> dict[str, Any]:
     if value is None or isinstance(value, Mapping):
         return dict(value or {})
+    objectives = goal.objectives
+    if len(objectives) > 1:
+        example = ", ".join(f"{objective.metric!r}: ..." for objective in objectives)
+        raise TypeError(f"{verb} no dict, but with several objectives must: {{{example}}}")
     if isinstance(value, str) or not (hasattr(value, "__float__") or hasattr(value, "shape")):
         raise TypeError(
-            f"the function {verb} a {type(value).__name__}; it may give a number, a dict of "
+            f"{verb} a {type(value).__name__}; it may give a number, a dict of "
             "metrics, or None. Keep a model by giving it to bw.steps or bw.report(checkpoint=...)"
         )
-    objectives = session.job.goal.objectives
     return {objectives[0].metric if objectives else _NO_OBJECTIVE: value}
 
 
@@ -45,7 +49,7 @@ def _exhaust(session: Session, generator: Generator[Any, None, Any]) -> Any:
                 value = next(generator)
             except StopIteration as stop:
                 return stop.value
-            if report := _as_report(session, value, "yielded"):
+            if report := as_report(session.job.goal, value, "the function yielded"):
                 calls.report(report)
     except BaseException as error:
         # Raised at the `yield`, it runs the function's clean-up and shows the user's line.
@@ -75,7 +79,7 @@ def _call(session: Session) -> dict[str, Scalar]:
         value = job.fn(config, **job.args)
         if isinstance(value, GeneratorType):
             value = _exhaust(session, value)
-        report = _as_report(session, value, "returned")
+        report = as_report(job.goal, value, "the function returned")
         step = report.pop("step", None)
         returned = to_metrics(report, job.goal)
         with session.lock:
@@ -158,6 +162,6 @@ def run_attempt(
     if session.unsent is not None and not well:
         shutil.rmtree(session.job.layout.checkpoint(session.unsent.id), ignore_errors=True)
     checkpoint = session.unsent if well else None
-    scored = session.job.goal.scores(returned) is not None
+    scored = any(returned.get(o.metric) is not None for o in session.job.goal.objectives[:1])
     facts = scored, session.resumable, session.watch.read(), returned if launch.place else None
     return Ended(*session.stamp(), outcome, reason, text, report, checkpoint, *facts), raised

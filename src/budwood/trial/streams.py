@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from budwood.trial.imports import stop_waiting, with_module
+from budwood.trial.imports import stop_waiting, waiting, with_module
 
 _NUMPY, _TORCH = "numpy.random", "torch"
 _NOTHING_BUFFERED = {"has_uint32": 0, "uinteger": 0}
@@ -79,6 +79,19 @@ def preserved() -> Iterator[None]:
     finally:
         stop_waiting()
         restore(saved)
+
+
+@contextmanager
+def as_from(value: int) -> Iterator[None]:
+    """Draw from freshly seeded streams, and then go on with the old ones."""
+    due = waiting()
+    try:
+        with preserved():
+            seed(value, gpus=False)
+            yield
+    finally:
+        for name, action in due.items():
+            with_module(name, action)
 
 
 def own_seed() -> int:

@@ -1,0 +1,1 @@
+"""How good the results of a search are, for the training that it takes."""

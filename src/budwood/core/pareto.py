@@ -1,0 +1,83 @@
+"""Trials in order of merit, when there are several objectives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from budwood.core.goal import Goal
+from budwood.core.model import Scores
+
+Losses = tuple[float, ...]
+
+
+class ParetoRanking:
+    """Ranks a trial by how many others dominate it, so that scales and weights play no part.
+
+    One trial dominates another if it is no worse in any objective, and better in one.
+    """
+
+    def __init__(self, goal: Goal, scores: Iterable[tuple[int, Scores]] = ()) -> None:
+        self._goal, self._points = goal, np.full((len(goal.objectives), 64), np.nan)
+        """A column for each trial, by id. NaN compares as false, so it stands for no entry."""
+        self._counts = np.zeros(64, int)
+        self._entries: list[tuple[float, int]] | None = None
+        for trial, own in scores:
+            self.set(trial, own)
+
+    def _compare(self, losses: Losses | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which trials dominate these losses, and which of them they dominate."""
+        point = np.array(losses)[:, None]
+        no_worse, no_better = (self._points <= point).all(0), (self._points >= point).all(0)
+        return np.asarray(no_worse & ~no_better), np.asarray(no_better & ~no_worse)
+
+    def set(self, trial: int, scores: Scores | None) -> None:
+        """Move a trial, or with None take it out."""
+        while trial >= len(self._counts):
+            self._points = np.hstack([self._points, np.full_like(self._points, np.nan)])
+            self._counts = np.hstack([self._counts, np.zeros_like(self._counts)])
+        if not np.isnan(self._points[0, trial]):
+            self._counts -= self._compare(self._points[:, trial])[1]
+        self._points[:, trial], self._entries = np.nan, None
+        if scores is not None:
+            better, worse = self._compare(losses := self._goal.losses(scores))
+            self._counts += worse
+            self._points[:, trial], self._counts[trial] = losses, better.sum()
+
+    def __len__(self) -> int:
+        return int(self._present.sum())
+
+    @property
+    def _present(self) -> np.ndarray:
+        return np.asarray(~np.isnan(self._points[0]))
+
+    @property
+    def entries(self) -> list[tuple[float, int]]:
+        """Pairs of that count and a trial's id, best first."""
+        if self._entries is None:
+            ids = np.flatnonzero(self._present)
+            ids = ids[np.lexsort((self._points[0, ids], self._counts[ids]))]
+            self._entries = list(zip(self._counts[ids].tolist(), ids.tolist(), strict=True))
+        return self._entries
+
+    def place(self, trial: int) -> int:
+        """How many trials are strictly better."""
+        if trial >= len(self._counts) or np.isnan(self._points[0, trial]):
+            return len(self)
+        return int((self._present & (self._counts < self._counts[trial])).sum())
+
+    def is_dominated(self, scores: Scores) -> bool:
+        return bool(self._compare(self._goal.losses(scores))[0].any())
+
+
+def front(losses: dict[int, Losses]) -> list[int]:
+    """The trials that no other dominates, in order of their losses."""
+    kept: list[int] = []
+    points = np.empty((len(losses), len(next(iter(losses.values()), ()))))
+    for trial in sorted(losses, key=losses.__getitem__):  # None can dominate an earlier one.
+        earlier, point = points[: len(kept)], losses[trial]
+        if not ((earlier <= point).all(1) & (earlier < point).any(1)).any():
+            points[len(kept)] = point
+            kept.append(trial)
+    return kept
