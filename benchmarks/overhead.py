@@ -28,14 +28,14 @@ ALONE = ["Budwood", "Ray Tune", "Optuna", "Rustuna"]
 TWO_AT_ONCE = ["Budwood", "Ray Tune", "Optuna, threads", "Optuna, processes", "Rustuna, processes"]
 
 
-def _start(launch, tool, case, *more):
+def start(launch, tool, case, *more):
     for module, *arguments in TOOLS[tool]:
         launch.start(f"tools.{module}", case, *arguments, *more)
 
 
 def _whole_process(launch, tool, case):
     began = time.monotonic()
-    _start(launch, tool, case)
+    start(launch, tool, case)
     launch.finish()
     return time.monotonic() - began
 
@@ -60,7 +60,7 @@ def one(launch, tool):
 
 
 def memory(launch, tool):
-    _start(launch, tool, "memory")
+    start(launch, tool, "memory")
     launch.wait_for(lambda: len(launch.lines("stamps")) == 2)
     time.sleep(1)
     total = 0
@@ -74,21 +74,21 @@ def memory(launch, tool):
 
 def suggestion(launch, tool):
     tool, _, history = tool.partition(" at ")
-    _start(launch, tool, "suggestion", *history.split())
+    start(launch, tool, "suggestion", *history.split())
     launch.finish()
     return 1000 * median(launch.numbers("out"))
 
 
 def fashion(launch, tool):
     seconds = _whole_process(launch, tool, "fashion")
-    accuracies = launch.numbers("accuracies")
+    accuracies = [float(line.split()[1]) for line in launch.lines("accuracies")]
     assert len(accuracies) == len(work.FASHION) and max(accuracies) > 0.8
     return seconds
 
 
 def restart(launch, tool):
     """From starting the program again, after a kill -9 of its driver, to the first trial."""
-    _start(launch, tool, "restart")
+    start(launch, tool, "restart")
     launch.wait_for(lambda: len(launch.lines("stamps")) >= 14)
     if tool == "Ray Tune":  # It cannot continue until it has written its first snapshot.
         launch.wait_for(lambda: list(launch.folder.glob("run/experiment_state*")))
@@ -97,14 +97,14 @@ def restart(launch, tool):
     os.remove(launch.folder / "stamps")
     shutil.rmtree(launch.folder / "workers")
     began = time.monotonic()
-    _start(launch, tool, "restart")
+    start(launch, tool, "restart")
     launch.wait_for(lambda: launch.lines("stamps"))
     return min(launch.numbers("stamps")) - began
 
 
 def population(launch, tool):
     began, most = time.monotonic(), 0
-    _start(launch, tool, "population")
+    start(launch, tool, "population")
     pattern = "run/checkpoints/*" if tool == "Budwood" else "run/*/checkpoint_*"
     while any(process.poll() is None for process in launch.started):
         most = max(most, len(glob(pattern, root_dir=launch.folder)))
@@ -117,7 +117,7 @@ def population(launch, tool):
 
 
 def scale(launch, setting):
-    _start(launch, "Budwood", "scale", *setting.split())
+    start(launch, "Budwood", "scale", *setting.split())
     launch.finish()
     seconds, kilobytes = launch.numbers("out")
     print(f"    {setting}: the driver's peak was {kilobytes * 1024 / 1e6:.0f} MB", flush=True)

@@ -86,9 +86,13 @@ def fashion(config, data):
         optimizer.step()
     with torch.no_grad():
         accuracy = (model(valid_x).argmax(1) == valid_y).double().mean().item()
+    return note_accuracy(accuracy)
+
+
+def note_accuracy(value):
     with open(f"{FOLDER}/accuracies", "a") as file:
-        print(accuracy, file=file)
-    return accuracy
+        print(time.monotonic(), value, file=file)
+    return value
 
 
 MEMBERS, ROUNDS, STATE_FLOATS = 8, 10, 2_500_000

@@ -85,6 +85,11 @@ def at_end(core, record, scenario):
 
     has_state = scenario.function.style in ("loop", "by hand")
     if has_state and state.ranking.entries and not scenario.faults.damage:
-        best = state.trials[state.ranking.entries[0][1]]
-        assert best.at_score, f"the best trial, {best.id}, has no checkpoint"
-        assert record.disk[best.at_score.id] == (best.id, best.score_step)
+        front = (
+            [trial for beaten_by, trial in state.pareto.entries if not beaten_by]
+            if state.pareto
+            else []
+        )
+        for best in (state.trials[n] for n in [state.ranking.entries[0][1], *front]):
+            assert best.at_score, f"the best trial, {best.id}, has no checkpoint"
+            assert record.disk[best.at_score.id] == (best.id, best.score_step)

@@ -131,7 +131,7 @@ class Replica:
         plan, function = self.plan, self.function
         assert self.model == self.step * function.batches, "a batch was lost, or applied twice"
         noise = Random(self.launch.seed + self.launch.trial + self.step).random()
-        metrics = {"loss": json.loads(self.launch.config)["x"] + noise / self.step}
+        metrics = {"loss": json.loads(self.launch.config)["x"] + noise / self.step, "cost": noise}
         needed = self.step >= self.bars[1] or self.step in (function.steps, plan.max_steps)
         wanted = needed or plan.goal.loss(plan.goal.scores(metrics)) < self.bars[0]
         yield from self.finish_writing()

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from random import Random
 
 import budwood as bw
-from budwood.core.goal import Goal, Objective
+from budwood.core.goal import Constraint, Goal, Objective
 from budwood.core.model import Resources
 from budwood.core.plan import Plan
 from budwood.core.pool import Host
 from budwood.schedule.auto import AutoScheduler
+from budwood.search.auto import AutoSearcher
 from budwood.search.grid import GridSearch
 from budwood.search.random import RandomSearch
 from budwood.space.tree import Space
@@ -62,7 +63,8 @@ class Scenario:
     def plan(self):
         """A new one for each driver, as nothing but the record survives a kill."""
         searchers = {"random": RandomSearch, "grid": GridSearch, "tpe": lambda: bw.TPE(startup=4)}
-        x = bw.uniform(0, 1) if self.searcher == "tpe" else bw.uniform(0, 1, step=0.2)
+        searchers["auto"] = AutoSearcher
+        x = bw.uniform(0, 1) if self.searcher in ("tpe", "auto") else bw.uniform(0, 1, step=0.2)
         space = Space({"x": x, "size": bw.choice([1, 2])})
         return Plan(space, searcher=searchers[self.searcher](), seed=self.seed, **self.options)
 
@@ -103,6 +105,15 @@ def _cluster(rng, options):
     fixed = {"resources": Resources(), "parallel": min(options["parallel"], seats)}
     fixed["measures_growth"] = options["trials"] > 1
     return fixed | {"hosts": rng.choice([NODES, ()])}
+
+
+def _wider_goal(rng, options):
+    goal, limit = options["goal"], (Constraint("cost", "<=", 0.3),)
+    can_rank = all(isinstance(s, AutoScheduler | bw.ASHA) for s in options["schedulers"])
+    if not can_rank or "choose_donor" in options or rng.random() < 0.3:
+        return Goal(goal.objectives, goal.score, limit)
+    objectives = *goal.objectives, Objective("cost", "minimize")
+    return Goal(objectives, goal.score, rng.choice([limit, ()]))
 
 
 def invent(seed):
@@ -162,4 +173,7 @@ def invent(seed):
     if rng.random() < 0.4:
         options |= _cluster(rng, options)
         faults = replace(faults, host_loss=rng.choice([0, 0.01, 0.03]))
-    return Scenario(seed, function, faults, rng.choice(["random", "grid", "tpe"]), options)
+    searcher = rng.choice(["random", "grid", "tpe"] * 4 + ["auto"])
+    if rng.random() < 0.25:
+        options["goal"] = _wider_goal(rng, options)
+    return Scenario(seed, function, faults, searcher, options)

@@ -59,10 +59,11 @@ def attempt(launch, function, plan, disk):
             yield end("error" if struck == "raises" else "gave up", struck)
         noise = Random(launch.seed + launch.trial + step).random()
         loss = math.nan if struck == "diverges" else config["x"] + noise / step
+        scores = {"loss": loss, "cost": noise - config["x"]}
         if function.style == "returns":
-            yield end("returned", report=Report(1, {"loss": loss}, 0, 0, 0), returned_score=True)
+            yield end("returned", report=Report(1, scores, 0, 0, 0), returned_score=True)
 
-        metrics = {"loss": loss} if step % function.score_every == 0 else {"other": step}
+        metrics = scores if step % function.score_every == 0 else {"other": step}
         can_save = function.style == "loop" or (function.style == "by hand" and "loss" in metrics)
         ranked = plan.goal.loss(plan.goal.scores(metrics))
         wanted = ranked < (math.inf if step >= offer_from else bar)

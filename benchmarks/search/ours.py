@@ -13,7 +13,6 @@ from benchmarks.search.curves import STEPS
 SETTINGS = {
     "Budwood": {},
     "Budwood, no state": {"has_state": False},
-    "Budwood TPE + ASHA": {"searcher": "tpe", "scheduler": "asha"},
 }
 
 

@@ -148,3 +148,9 @@ def search(peer, task, seed, parallel, budget):
         if not report(step, loss) and step < STEPS:
             running.append(trial)
     return done
+
+
+def usual_seconds(task):
+    """Those of a step, for the median configuration."""
+    rng = random.Random(0)
+    return np.median([task.curve(_draw(task.axes, rng), lambda row: True)[1] for _ in range(100)])

@@ -76,7 +76,7 @@ NOISY = {
     "Hartmann 6, noisy": (*FUNCTIONS["Hartmann 6"], 0.2),
     "Branches, noisy": (*FUNCTIONS["Branches"], 0.1),
 }
-"""With the deviation of the noise. A search is judged by the true loss of the trial that it picks."""
+"""With the deviation of the noise. A search is judged by the true loss of its pick."""
 
 
 @functools.cache

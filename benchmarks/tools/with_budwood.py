@@ -76,6 +76,43 @@ def fashion():
     tune(lambda config, data: -work.fashion(config["setting"], data), space, args=args)
 
 
+def race(seed):
+    from benchmarks import small_net
+
+    def fn(config, data):
+        model, optimizer = small_net.make(config)
+        for _ in bw.steps(small_net.STEPS, model=model, optimizer=optimizer):
+            bw.report(loss=-work.note_accuracy(small_net.step(model, optimizer, data)))
+
+    options = {"searcher": "auto", "scheduler": "auto", "seconds": 3600, "seed": int(seed)}
+    tune(fn, small_net.space(bw), args={"data": work.fashion_data()}, **options)
+
+
+def decisions(kind):
+    """The driver's seconds for each event of a default search, with the count of trials so far."""
+    from budwood.core.machine import Core
+
+    handle, count = Core.handle, int(kind.split()[0])
+
+    def timed(self, event, now):
+        began = time.perf_counter()
+        commands = handle(self, event, now)
+        print(len(self.state.trials), time.perf_counter() - began)
+        return commands
+
+    def fn(config):
+        loss, other = work.bowl(config.values()), work.bowl(1 - x for x in config.values())
+        for step in bw.steps(27, state={}) if "steps" in kind else [0]:
+            bw.report(loss=loss * (1 + 1 / (step + 1)), other=other)
+
+    import numpy.random  # noqa: F401  Its import would count as a decision.
+
+    Core.handle = timed
+    space = {name: bw.uniform(0, 1) for name in work.EIGHT}
+    options = {"minimize": ["loss", "other"] if "objectives" in kind else "loss", "parallel": 1}
+    tune(fn, space, trials=count, searcher="auto", scheduler="auto", **options)
+
+
 def population():
     def fn(config):
         weights = work.population_state()

@@ -19,10 +19,8 @@ def study(**options):
         storage = tool.storages.JournalStorage(tool.storages.journal.JournalFileBackend(path))
     else:
         storage = tool.storages.JournalFileStorage(path)
-    sampler = tool.samplers.RandomSampler()
-    return tool.create_study(
-        study_name="study", storage=storage, sampler=sampler, load_if_exists=True, **options
-    )
+    options = {"sampler": tool.samplers.RandomSampler()} | options
+    return tool.create_study(study_name="study", storage=storage, load_if_exists=True, **options)
 
 
 def optimize(fn, trials, **options):
@@ -84,6 +82,26 @@ def fashion():
     data = work.fashion_data()
     settings = iter(work.FASHION[int(MODE[0]) :: 2])
     study().optimize(lambda trial: -work.fashion(next(settings), data), len(work.FASHION) // 2)
+
+
+def race():
+    from benchmarks import small_net
+
+    def fn(trial):
+        ranges = small_net.RANGES.items()
+        config = {n: trial.suggest_float(n, a, b, log=kind == "log") for n, (a, b, kind) in ranges}
+        model, optimizer = small_net.make(config)
+        for step in range(1, small_net.STEPS + 1):
+            loss = -work.note_accuracy(small_net.step(model, optimizer, data))
+            trial.report(loss, step)
+            if trial.should_prune():
+                raise tool.TrialPruned
+        return loss
+
+    data, (process, seed) = work.fashion_data(), map(int, MODE)
+    sampler = tool.samplers.TPESampler(seed=2 * seed + process)
+    pruner = tool.pruners.SuccessiveHalvingPruner(min_resource=1)
+    study(sampler=sampler, pruner=pruner).optimize(fn)
 
 
 globals()[CASE]()

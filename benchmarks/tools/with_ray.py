@@ -100,4 +100,22 @@ def population():
     )
 
 
-globals()[sys.argv[1]]()
+def race(seed):
+    import numpy as np
+    import torch
+
+    from benchmarks import small_net
+
+    def fn(config, arrays):
+        data = [[torch.from_numpy(array) for array in pair] for pair in arrays]
+        model, optimizer = small_net.make(config)
+        for _ in range(small_net.STEPS):
+            tune.report({"loss": -work.note_accuracy(small_net.step(model, optimizer, data))})
+
+    np.random.seed(int(seed))
+    arrays = [[tensor.numpy() for tensor in pair] for pair in work.fashion_data()]  # Never copied.
+    asha = tune.schedulers.ASHAScheduler(max_t=small_net.STEPS)
+    fit(tune.with_parameters(fn, arrays=arrays), -1, small_net.space(tune), asha)
+
+
+globals()[sys.argv[1]](*sys.argv[2:])

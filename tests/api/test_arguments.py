@@ -5,6 +5,8 @@ import pytest
 
 import budwood as bw
 
+BAD_CONSTRAINTS = ["size", "size = 3", "3 >= size", "1 < size < 3", "size <= nan", "size =< 3"]
+
 
 async def coroutine(config):
     pass
@@ -33,7 +35,11 @@ def test_a_wrong_signature_is_explained_at_once(tune, fn, args, message):
     [
         ({"minimize": None}, "needs an objective"),
         ({"minimize": True}, "name of a metric"),
-        ({"minimize": ["a", "b"]}, "tunes one objective"),
+        ({"minimize": ["a", "b"], "maximize": "a"}, "'a' is given as an objective twice"),
+        ({"minimize": ["a", "b"], "scheduler": "median"}, "Median judges trials by one number"),
+        ({"minimize": ["a", "b"], "scheduler": "pbt"}, "PBT judges trials by one number"),
+        ({"constraints": {"size": 3}}, "a constraint is text"),
+        *(({"constraints": text}, "a constraint is a metric") for text in BAD_CONSTRAINTS),
         ({"minimize": "step"}, "Budwood's own field"),
         ({"score": "mean"}, '"best" or "last"'),
         ({"trials": 0}, "trials must be at least 1"),

@@ -70,3 +70,25 @@ def test_so_does_a_population(tune, version):
         for path in (copied("population", version), "unbroken")
     ]
     assert essence(runs[0]) == essence(runs[1])
+
+
+def trade_off(config):
+    return {"a": config["x"], "b": 1 - config["x"] + config["y"], "c": config["y"]}
+
+
+FRONT = {"minimize": ["a", "b"], "constraints": "c <= 0.8", "seed": 0}
+PLANE = {"x": bw.uniform(0, 1), "y": bw.uniform(0, 1)}
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_so_does_a_tuner_with_a_front_and_a_samplers_notes(version):
+    from optuna.samplers import NSGAIISampler
+
+    run = bw.load(copied("tuner", version))
+    assert statuses(run) == ["completed"] * 7 + ["running"]
+    assert run.front and all(t.scores == trade_off(t.config) and t.feasible for t in run.front)
+    with bw.Tuner(
+        PLANE, searcher=NSGAIISampler(population_size=3), path=run.path, **FRONT
+    ) as tuner:
+        tuner.tell(7, trade_off(run.trials[7].config))
+        assert tuner.ask().id == 8

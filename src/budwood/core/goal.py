@@ -33,11 +33,9 @@ class Constraint(Row):
         return f"{self.metric} {self.relation} {self.bound:.15g}"
 
     def excess(self, value: float) -> float:
-        """How far beyond the bound `value` is, as a share of that; 0 if it is within."""
+        """How far beyond the bound `value` is, as a share of that; 0 or less if it is within."""
         over = value - self.bound if "<" in self.relation else self.bound - value
-        if over < 0 or (over == 0 and "=" in self.relation):
-            return 0
-        return over / (abs(self.bound) or 1) + 1e-18
+        return over / (abs(self.bound) or 1) if over or "=" in self.relation else 1e-18
 
 
 class Goal(Row):
@@ -77,14 +75,15 @@ class Goal(Row):
         return tuple(float(value) for value in values if value is not None)
 
     def excess(self, scores: Scores) -> float:
-        values = zip(self.constraints, scores[len(self.objectives) :], strict=False)
-        return sum(constraint.excess(value) for constraint, value in values)
+        """That of the constraint which is broken furthest, or is nearest to it."""
+        values = scores[len(self.objectives) :]
+        return max(map(Constraint.excess, self.constraints, values), default=0)
 
     def loss(self, scores: Scores | None) -> float:
         """The first objective, turned so that lower is better. NaN and infinity are last."""
         if scores is None or not all(map(math.isfinite, scores)):
             return math.inf
-        if self.constraints and (excess := self.excess(scores)):
+        if self.constraints and (excess := self.excess(scores)) > 0:
             return INFEASIBLE * (1 + 1e20 * excess)
         return self.objectives[0].loss(scores[0])
 
@@ -94,6 +93,10 @@ class Goal(Row):
             return (first,) * len(self.objectives)
         return tuple(map(Objective.loss, self.objectives, scores))
 
+    def point(self, scores: Scores) -> tuple[float, ...]:
+        losses = tuple(map(Objective.loss, self.objectives, scores))
+        return (*losses, self.excess(scores)) if self.constraints else losses
+
     def is_met(self, scores: Scores | None) -> bool:
         """Whether there are scores, and they break no constraint."""
-        return scores is not None and not self.excess(scores)
+        return scores is not None and self.excess(scores) <= 0

@@ -6,6 +6,7 @@ A *loss* is a score turned so that lower is better; NaN and infinity become `mat
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -157,20 +158,16 @@ class TrialView:
         return _Items(self._state.curves[self.id].losses)
 
     @property
-    def all_losses(self) -> Sequence[tuple[float, ...]]:
-        """The same, with a loss for each objective."""
-        return _Items(self._state.curves[self.id].scores, self._state.plan.goal.losses)
+    def points(self) -> Sequence[tuple[float, ...]]:
+        """At each of `steps`: every objective, turned so that lower is better and with no regard
+        to constraints; and if there are any, how far beyond them it is (0 or less if within)."""
+        return _Items(self._state.curves[self.id].scores, self._state.plan.goal.point)
 
     @property
-    def scores(self) -> tuple[float, ...] | None:
-        """The value of each objective, at the step of its score."""
-        return self._record.scores and self._record.scores[: len(self._state.plan.goal.objectives)]
-
-    @property
-    def excess(self) -> float | None:
-        """If it has a score, and the run constraints: how far beyond them it is, or 0."""
-        goal, scores = self._state.plan.goal, self._record.scores
-        return goal.excess(scores) if scores and goal.constraints else None
+    def score_index(self) -> int | None:
+        """Where in `steps` its score stands, if it has one."""
+        steps = self._state.curves[self.id].steps
+        return bisect_left(steps, self._record.score_step) if self._record.scores else None
 
     @property
     def pause_steps(self) -> float:

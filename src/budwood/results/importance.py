@@ -1,7 +1,7 @@
 """Which parameters a result depends on.
 
 A Gaussian process is fitted to the trials. A parameter's importance is how much the forecasts
-change when its values are shuffled among them, so it includes what it does together with others.
+change when it is drawn anew from all over its range, so it includes what it does along with others.
 """
 
 from __future__ import annotations
@@ -15,11 +15,10 @@ import numpy as np
 
 from budwood.results.table import flatten
 from budwood.surrogates.gaussian import GaussianProcess, one_thread
-from budwood.surrogates.warp import shares, warp
 
 _LEAST_TRIALS, _MOST_TRIALS = 5, 400
 _MOST_OPTIONS = 32
-_SHUFFLES = 8
+_DRAWS = 8
 _LACKING = object()
 
 
@@ -32,20 +31,31 @@ def _leaves(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _columns(values: list[Any]) -> np.ndarray | None:
-    """Numbers by their rank, which suits any scale; other values one to a column."""
+    """Numbers from 0 to 1, on the scale that spreads them best; other values one to a column."""
     present = np.array([value is not _LACKING for value in values])
     given = [value for value in values if value is not _LACKING]
     counts = Counter(map(repr, given))
     if len(counts) < 2:
         return None
-    if all(isinstance(value, Real) and value == value for value in given):
-        columns = shares(np.array(given, float))[:, None]
+    if all(isinstance(value, Real) and abs(float(value)) < np.inf for value in given):
+        numbers = np.array(given, float)[:, None]
+        scales = [numbers, np.log(numbers)] if numbers.min() > 0 else [numbers]
+        units = [(scale - scale.min()) / (np.ptp(scale) or 1) for scale in scales]
+        columns = max(units, key=lambda unit: len(np.unique(unit.round(1))))
     else:
         options = [option for option, _ in counts.most_common(_MOST_OPTIONS)]
         columns = np.equal.outer([repr(value) for value in given], options) / 2**0.5
     filled = np.tile(columns.mean(0), (len(values), 1))
     filled[present] = columns
     return filled
+
+
+def _tame(losses: np.ndarray) -> np.ndarray:
+    """A few diverged trials must not make all the others look alike."""
+    above = losses - losses.min()
+    return np.asarray(
+        np.arcsinh(np.minimum(above / (np.quantile(above, 0.8) or above.max() or 1), 5))
+    )
 
 
 def importance(configs: list[dict[str, Any]], losses: list[float]) -> dict[str, float]:
@@ -65,15 +75,16 @@ def importance(configs: list[dict[str, Any]], losses: list[float]) -> dict[str, 
     points = np.column_stack([*varied.values(), np.zeros(len(rows))])
     effects = np.zeros(len(varied))
     with one_thread():
-        model = GaussianProcess(points, warp(np.array(losses)[chosen]), groups.tolist())
+        model = GaussianProcess(points, _tame(np.array(losses)[chosen]), groups.tolist())
         forecasts = model.mean(points)
         for group, name in enumerate(varied):
             having = np.flatnonzero([name in row for row in rows])
             own = np.flatnonzero(groups == group)
-            for _ in range(_SHUFFLES):
-                shuffled = points.copy()
-                shuffled[np.ix_(having, own)] = points[np.ix_(rng.permutation(having), own)]
-                effects[group] += ((model.mean(shuffled) - forecasts) ** 2).sum()
+            values = np.unique(varied[name][having].round(1), axis=0)  # However often tried.
+            for _ in range(_DRAWS):
+                changed = points.copy()
+                changed[np.ix_(having, own)] = rng.choice(values, len(having))
+                effects[group] += ((model.mean(changed) - forecasts) ** 2).sum()
     effects += 1e-12  # If nothing makes a difference, all have an equal share.
     result = zip(varied, (effects / effects.sum()).tolist(), strict=True)
     return dict(sorted(result, key=lambda pair: -pair[1]))

@@ -22,6 +22,8 @@ from budwood.surrogates.gaussian import GaussianProcess, one_thread
 
 _MOST_ROUNDS = 128
 _LEAST_ROUNDS = 4
+_ROUNDS_A_TIME = 2
+"""The model's unit of time, which is about as long as it expects the best values to last."""
 _CANDIDATES = 256
 _OPTIMISM = 1.0
 
@@ -72,8 +74,7 @@ def choose(
     gains = _ranks([before - after for _, _, before, after in past], rounds)
     standing = _ranks([before for _, _, before, _ in past], rounds)
     now = donor.offer.step // interval + 1
-    first, span = rounds[0], max(rounds[-1], now) - rounds[0] or 1
-    times = (np.array(rounds) - first) / span
+    times = (np.array(rounds) - now) / _ROUNDS_A_TIME
     points = np.column_stack([[units(trial) for trial, *_ in past], standing, times])
 
     losses = [other.offer.loss for other in others if other.offer]
@@ -81,7 +82,7 @@ def choose(
     rng = np.random.default_rng(run.rng.getrandbits(64))
     near = rng.normal(units(donor), 0.15, (_CANDIDATES, len(numeric))).clip(0.001, 0.999)
     candidates = np.vstack([near, rng.random((_CANDIDATES, len(numeric)))])
-    situation = [stands, (now - first) / span]
+    situation = [stands, 0]
     with one_thread():
         model = GaussianProcess(points, gains)
         model.expect(np.array([[*units(other), *situation] for other in others]))

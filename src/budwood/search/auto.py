@@ -13,9 +13,9 @@ from budwood.space.tree import Positions
 if TYPE_CHECKING:
     from budwood.search.table import Table
 
-_STARTUP, _LEAST_STARTUP = 10, 5
-_STARTUP_WITH_STEPS = 16
-"""Trials that can be stopped early are cheap to try."""
+_STARTUP = 10
+_MORE_WITH_PAUSES = 6
+"""Trials that can be set aside are cheap to try."""
 _MOST_TRIALS = 500
 _MOST_COLUMNS = 200
 
@@ -27,8 +27,8 @@ class AutoSearcher(TPE):
     """
 
     def _has_enough(self, run: RunView) -> bool:
-        usual = _STARTUP_WITH_STEPS if run.paused else _STARTUP
-        startup = min(usual, max((len(run.trials) + run.trials_left) / 4, _LEAST_STARTUP))
+        startup = min(len(run.space.parameters) + 4, _STARTUP) if run.space.parameters else _STARTUP
+        startup += _MORE_WITH_PAUSES * bool(run.paused)
         return len(run.ranking()) + len(run.scoreless) >= startup
 
     def _propose(

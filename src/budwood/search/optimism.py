@@ -22,6 +22,8 @@ _OPTIMISM = 1.7
 """How many deviations below its mean a candidate is hoped to lie."""
 _HORIZON = 0.6
 """The time that is forecast, if most trials never get there: later ones are too uncertain."""
+_PENALTY = 50
+"""For each unit by which a candidate is expected to break a constraint."""
 _MOST_PENDING = 32
 _FEW_VALUES = 32
 
@@ -92,12 +94,20 @@ def propose(run: RunView, table: Table, fixed: Positions) -> Iterator[Positions]
         model = GaussianProcess(points, seen.values, space.groups, seen.trials)
         model.expect(space.points(table.rows[pending], horizon))
 
-        def hopes(rows: Array) -> Array:
-            table.settle(rows, fixed)
-            mean, deviation = model.predict(space.points(rows, horizon))
-            return np.asarray(mean - _OPTIMISM * deviation)
+        limit = None
+        if seen.excesses is not None:
+            limit = GaussianProcess(points, seen.excesses, space.groups, seen.trials)
 
-        leaders = known[np.argsort(model.mean(space.points(known, horizon)))[:5]]
+        def hopes(rows: Array, optimism: float = _OPTIMISM) -> Array:
+            table.settle(rows, fixed)
+            candidates = space.points(rows, horizon)
+            mean, deviation = model.predict(candidates)
+            if limit is not None:
+                excess, doubt = limit.predict(candidates)
+                mean += _PENALTY * np.maximum(excess - optimism / 8 * doubt + 0.01, 0)
+            return np.asarray(mean - optimism * deviation)
+
+        leaders = known[np.argsort(hopes(known, 0))[:5]]
         rows = np.vstack([_draw(table, 100, rng), _vary(table, leaders, 150, 0.15, rng)])
         bounds = hopes(rows)
         for width in (0.1, 0.03):

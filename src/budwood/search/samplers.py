@@ -29,6 +29,8 @@ from budwood.search.random import draw, grid_cell
 from budwood.space.distributions import Choice, Distribution, Numeric, Range
 from budwood.space.tree import Parameter, Positions, Space
 
+_EXHAUSTIVE = optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler
+
 
 class Translation:
     """One distribution in Optuna's terms. What it has no form for becomes an index, or [0, 1]."""
@@ -72,13 +74,13 @@ class Translation:
         return position
 
 
-def _streams(holder: Any) -> Iterator[Any]:
-    """The random streams of a sampler, and of the samplers inside it."""
-    for value in vars(holder).values():
-        if type(value).__name__ == "LazyRandomState":
+def _parts(sampler: Any, kind: str) -> Iterator[Any]:
+    """What a sampler, and the samplers inside it, hold of the type with this name."""
+    for value in vars(sampler).values():
+        if type(value).__name__ == kind:
             yield value
         elif isinstance(value, optuna.samplers.BaseSampler):
-            yield from _streams(value)
+            yield from _parts(value, kind)
 
 
 @contextmanager
@@ -102,11 +104,12 @@ class OptunaSearcher(Searcher):
             )
 
     def start(self, run: RunView) -> None:
-        sampler = copy.deepcopy(self._given)
+        sampler = copy.deepcopy(
+            self._given, {id(lock): lock for lock in _parts(self._given, "lock")}
+        )
+        streams = _parts(sampler, "LazyRandomState")
         # A stream that has a state by now was given a seed, which is to make a difference.
-        self._salts = [
-            (s, 0 if s._rng is None else s.rng.randint(2**31)) for s in _streams(sampler)
-        ]
+        self._salts = [(s, 0 if s._rng is None else s.rng.randint(2**31)) for s in streams]
         self._storage = optuna.storages.InMemoryStorage()
         with _quietly():
             self._study = optuna.create_study(
@@ -127,7 +130,7 @@ class OptunaSearcher(Searcher):
         if number not in self._asked:  # Otherwise, the last suggestion never became a trial.
             self._asked[number] = self._study.ask()
         trial, cell = self._asked[number], grid_cell(run)
-        if isinstance(self._given, optuna.samplers.GridSampler):
+        if isinstance(self._given, _EXHAUSTIVE):
             cell = {}
         _ = trial.relative_params  # Samplers make their notes here, also for a space as code.
         config = run.space.build(
@@ -142,6 +145,8 @@ class OptunaSearcher(Searcher):
         )
         if run.is_new(config):
             return [Suggestion(config, type(self._given).__name__, memo=memo)]
+        if isinstance(self._given, _EXHAUSTIVE) and run.running:
+            return []  # It learns that it is done only from the result of its last trial.
         others = draw(run, "random, as the sampler repeated a trial", cell)
         return [Suggestion(other.config, other.reason, memo=memo) for other in others]
 
@@ -193,11 +198,13 @@ class OptunaSearcher(Searcher):
 
     def _copy_result(self, run: RunView, trial: TrialView) -> None:
         """A paused trial counts as complete, with the score that it has so far."""
-        scores = None if trial.status == "failed" else trial.scores
-        state = TrialState.FAIL if scores is None else TrialState.COMPLETE
-        mirror = self._storage.get_trial(trial.id)
-        if trial.excess is not None:
-            mirror.system_attrs["constraints"] = [trial.excess]
+        mirror, scores, state = self._storage.get_trial(trial.id), None, TrialState.FAIL
+        if trial.score_index is not None and trial.status != "failed":
+            point, state = trial.points[trial.score_index], TrialState.COMPLETE
+            ways = zip(point, run.directions, strict=False)
+            scores = [loss if way == "minimize" else -loss for loss, way in ways]
+            if excess := list(point[len(scores) :]):
+                mirror.system_attrs["constraints"] = excess
         if mirror.state.is_finished():
             mirror.state, mirror.values = state, scores
         else:

@@ -47,7 +47,7 @@ class GaussianProcess:
     """The settings are fitted anew, in a fixed number of rounds: the same data give the same model.
 
     Args:
-        points: A row for each value. The last column is its time, from 0 to 1.
+        points: A row for each value. The last column is its time.
         groups: For each other column, its parameter. Those of one parameter share a length.
         owners: Rows with the same owner lie on one curve, which has quirks of its own.
     """

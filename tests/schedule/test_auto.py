@@ -1,0 +1,120 @@
+"""The default scheduler."""
+
+import time
+from collections import Counter
+
+import pytest
+
+import budwood as bw
+from budwood.core.pause_cost import PauseCost
+from tests.helpers import note, notes, query, statuses
+
+SPACE = {"x": bw.uniform(0, 1)}
+
+
+def curve(config, has_state=True, length=32):
+    for step in bw.steps(length, **{"state": {}} if has_state else {}):
+        bw.report(loss=config["x"] + 1 / (step + 1))
+
+
+@pytest.fixture
+def search(tune):
+    def call(fn=curve, space=SPACE, **options):
+        return tune(
+            fn, space, **{"scheduler": "auto", "backend": "inline", "ordered": True} | options
+        )
+
+    return call
+
+
+def count(run, action):
+    return query(run.path, f"SELECT COUNT(*) FROM decisions WHERE action = '{action}'")[0][0]
+
+
+@pytest.mark.parametrize("has_state", [True, False])
+def test_few_pass_a_rung_although_the_searcher_keeps_improving(search, has_state):
+    class Better(bw.Searcher):
+        """Most of its trials rank well among the earlier ones, but few lead."""
+
+        def suggest(self, run, count):
+            return [bw.Suggestion({"x": (0.1 + run.rng.random()) / (1 + len(run.trials) / 20)})]
+
+    options = {"total_steps": 500, "searcher": Better(), "args": {"has_state": has_state}}
+    run, asha = search(**options), search(**options, scheduler="asha")
+    assert len(run.trials) > 1.5 * len(asha.trials)
+    assert Counter(len(trial.history) for trial in run.trials)[1] > len(run.trials) / 2
+
+
+@pytest.mark.parametrize("trials", [1, 2, 5, 30])
+@pytest.mark.parametrize("length", [2, 9, 100])
+def test_the_best_trial_is_trained_to_its_end(search, trials, length):
+    run = search(trials=trials, args={"length": length})
+    assert (run.best.status, run.best.step) == ("completed", length)
+    assert run.best.config["x"] == min(trial.config["x"] for trial in run.trials)
+
+
+def test_the_leaders_are_finished_when_the_space_is_used_up(search):
+    run = search(space={"x": bw.integer(0, 5)}, trials=100)
+    assert (run.best.config, run.best.step) == ({"x": 0}, 32)
+
+
+@pytest.mark.parametrize("steps", [32, 50, 100])
+def test_the_leader_is_finished_as_the_steps_run_out(search, steps):
+    assert search(total_steps=steps).best.step == 32
+
+
+def test_a_plateau_before_a_late_drop_stops_no_leader(search):
+    def fn(config):
+        for step in bw.steps(32, state={}):
+            bw.report(loss=config["x"] - (step >= 24))
+
+    assert search(fn, trials=20).best.score < 0
+
+
+def test_a_curve_that_cannot_catch_up_is_not_continued(search):
+    def fn(config):
+        for step in bw.steps(32, state={}):
+            bw.report(loss=0.2 if config["x"] else 1 / (step + 1) ** 2 - 0.9)
+
+    run = search(fn, first=[{"x": 0}], trials=60, searcher="random")
+    assert max(len(trial.history) for trial in run.trials[1:]) <= 8
+    assert run.trials[0].status == "completed"
+
+
+def test_a_score_in_every_fifth_step_is_enough(search):
+    def fn(config):
+        for step in bw.steps(40, state={}):
+            bw.report(**{"loss": config["x"] + 1 / step} if step % 5 == 4 else {})
+
+    run = search(fn, total_steps=600, searcher="random")
+    assert len(run.trials) > 40
+    assert run.best.step == 40
+
+
+def test_it_does_not_pause_where_that_costs_more_than_the_steps(search):
+    def fn(config, load):
+        load()
+        curve(config, length=8)
+
+    def load():
+        note("loads", "")
+        time.sleep(0.06)
+
+    options = {"trials": 24, "ordered": False, "searcher": "random"}
+    costly = search(fn, args={"load": load}, **options)
+    assert count(costly, "pause") == 0
+    assert len(notes("loads")) == 24
+    assert "stopped" in statuses(costly)
+    assert count(search(fn, args={"load": bw.once(load)}, **options), "resume") > 0
+    assert len(notes("loads")) == 25
+
+
+def test_the_cost_of_a_pause_has_set_up_warm_up_and_saving_but_no_cold_start():
+    cost = PauseCost()
+    for trial, set_up in enumerate([60, 2, 2]):
+        cost.launched(trial, 0)
+        cost.stepped(trial, set_up + 3.5, 1, 3.5)
+        cost.stepped(trial, set_up + 4, 1, 0.5)
+        if trial < 2:
+            cost.ended(trial, set_up + 5, was_paused=True)
+    assert cost.in_steps(2) == (2 + 3 + 1) / 0.5
