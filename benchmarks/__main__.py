@@ -14,7 +14,7 @@ cases = {
     for c, about in (overhead.CASES | training.CASES | servers.CASES).items()
 }
 names = [*cases, "chaos", "inheritance", "freed", "cluster"]
-names += ["curves", "plain", "race", "decisions"]
+names += ["plain", "curves", "race", "decisions"]
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=benchmarks.__doc__)
 parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)}; by default all")
 parser.add_argument("--rounds", type=int, default=3, help="the median of this many is given")

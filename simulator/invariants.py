@@ -35,6 +35,8 @@ def after_event(core):
         )
     else:
         bound += 4 * plan.keep_checkpoints + (6 * plan.parallel if plan.choose_donor else 0)
+    if state.finished_pareto:
+        bound += sum(not beaten_by for beaten_by, _ in state.finished_pareto.entries)
     if core.groups:
         bound += 2 * len(state.seated) + len(state.queue)  # Pending, and what the ranks start from.
         assert core.groups.live.keys() <= core.live.keys()

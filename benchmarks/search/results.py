@@ -8,7 +8,7 @@ import numpy as np
 
 import budwood
 
-_DECIDING = ("search", "schedule", "surrogates")
+_DECIDING = ("core", "search", "schedule", "surrogates")
 """Budwood's results are kept only for as long as these packages stay the same."""
 
 

@@ -61,7 +61,7 @@ def test_a_wrong_call_changes_nothing(tuner):
     trial = tuner.ask()
     for call, message in [
         (lambda: tuner.tell(trial), "never reported 'loss'"),
-        (lambda: tuner.tell(trial, los=1), 'Did you mean minimize="los"'),
+        (lambda: tuner.tell(trial, los=1), "it reported: los"),
         (lambda: tuner.tell(trial, "low"), "was given a str"),
         (lambda: tuner.report(trial, loss=1, step=7), "leave step out"),
         (lambda: tuner.tell(5, 1), "no trial 5"),
@@ -90,3 +90,11 @@ def test_a_new_tuner_in_this_process_takes_the_folder_over(tuner):
         tuner.ask()
     with pytest.raises(ValueError, match=r"made by bw\.Tuner"):
         bw.tune(lambda c: 0, SPACE, minimize="loss", trials=1, path="run")
+
+
+def test_a_told_score_leaves_the_reported_steps_alone(tuner):
+    trial = tuner.ask()
+    tuner.report(trial, loss=3)
+    tuner.tell(trial, 5)
+    assert [entry["loss"] for entry in tuner.run.best.history] == [3, 5]
+    assert tuner.run.best.score == 5

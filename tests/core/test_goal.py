@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import budwood as bw
 from budwood.core.goal import Goal, Objective
 from budwood.core.pareto import ParetoRanking, front
-from tests.helpers import checkpoints_on_disk, essence, statuses
+from tests.helpers import checkpoints_on_disk, essence, first_time, statuses
 
 SPACE = {"size": bw.uniform(0, 1), "waste": bw.uniform(0, 1)}
 BOTH = {"maximize": "accuracy", "minimize": "size"}
@@ -132,3 +132,29 @@ def test_the_constraints_of_a_run_cannot_change(tune):
     tune(model, SPACE, trials=1, path="run", constraints="size <= 1", **BOTH)
     with pytest.raises(ValueError, match=r"\['size <= 1'\], but this call"):
         tune(model, SPACE, trials=1, path="run", constraints="size <= 2", **BOTH)
+
+
+def test_a_step_with_only_a_constraint_has_no_score(train):
+    def fn(config):
+        for step in bw.steps(20, state={}):
+            bw.report(memory=1, **{"loss": 1 / step} if step % 5 == 4 else {})
+
+    job = train(fn, minimize="loss", constraints="memory <= 2", scheduler=bw.Plateau(3))
+    assert (job.status, job.step) == ("completed", 20)
+
+
+def test_a_metric_may_be_returned_after_the_reports(tune):
+    def fn(config):
+        bw.report(accuracy=0.5)
+        return {"size": 3}
+
+    assert tune(fn, trials=1, **BOTH).best.scores == {"accuracy": 0.5, "size": 3}
+
+
+def test_steps_that_are_redone_do_not_see_values_from_later_ones(train):
+    def fn(config):
+        for step in range(1, 6):
+            bw.report(loss=step, **{"size": 1} if step >= 4 else {})
+        assert not first_time("ended")
+
+    assert train(fn, minimize="loss", constraints="size <= 2", retries=1).step == 4

@@ -58,9 +58,20 @@ def test_the_leaders_are_finished_when_the_space_is_used_up(search):
     assert (run.best.config, run.best.step) == ({"x": 0}, 32)
 
 
-@pytest.mark.parametrize("steps", [32, 50, 100])
-def test_the_leader_is_finished_as_the_steps_run_out(search, steps):
-    assert search(total_steps=steps).best.step == 32
+@pytest.mark.parametrize(("steps", "parallel"), [(32, 1), (50, 1), (100, 1), (50, 4), (100, 4)])
+def test_the_leader_is_finished_as_the_steps_run_out(search, steps, parallel):
+    backend = "inline" if parallel == 1 else "local"
+    assert search(total_steps=steps, parallel=parallel, backend=backend).best.step == 32
+
+
+@pytest.mark.parametrize(("steps", "has_state"), [(10_000, False), (10_000, True), (120, True)])
+def test_a_small_space_gets_the_whole_budget(search, steps, has_state):
+    def fn(config):
+        for step in bw.steps(32, **{"state": {}} if has_state else {}):
+            bw.report(loss=config["x"] + 1 / (step + 1) - 9 * (config["x"] == 2 and step > 20))
+
+    run = search(fn, {"x": bw.choice([0, 1, 2, 3])}, total_steps=steps)
+    assert run.best.config == {"x": 2}
 
 
 def test_a_plateau_before_a_late_drop_stops_no_leader(search):

@@ -50,7 +50,7 @@ def test_noise_does_not_lead_it_astray(tune):
     assert median(bowl(trial.config) for trial in run.trials[50:]) < 0.15  # Chance gives 0.45.
 
 
-@pytest.mark.parametrize("value", [0, 1e-300, 1e300, math.nan])
+@pytest.mark.parametrize("value", [0, 1e-300, 1.7e308, math.nan])
 def test_scores_with_no_shape_are_no_trouble(tune, value):
     with np.errstate(over="raise", invalid="raise", divide="raise"):
         run = tune(lambda c: value if c["a"] > 0.2 else -value, CUBE, trials=20, backend="inline")

@@ -85,3 +85,33 @@ def test_a_finite_space_is_used_up_with_no_repeat(tune):
     space = {"x": bw.integer(0, 4), "y": bw.integer(0, 3)}
     run = tune(bowl, space, trials=99, searcher=samplers.TPESampler())
     assert len({repr(trial.config) for trial in run.trials}) == len(run.trials) == 20
+
+
+def test_the_options_of_a_suggestion_may_differ_between_trials(tune):
+    def fn(config):
+        first = bw.suggest("a", bw.integer(1, 3))
+        return bw.suggest("b", bw.choice([first, 10 * first]))
+
+    assert len(tune(fn, trials=9, searcher=samplers.TPESampler()).trials) == 6
+
+
+def test_an_ordered_run_with_pauses_is_the_same_after_a_crash(tune):
+    class Crash(bw.Callback):
+        reports = 0
+
+        def on_report(self, trial, metrics):
+            self.reports += 1
+            if self.reports == 25:
+                raise SystemExit
+
+    def fn(config):
+        for step in bw.steps(8, state={}):
+            bw.report(loss=bowl(config) + 1 / (step + 1))
+
+    def search(**more):
+        options = {"scheduler": "auto", "ordered": True, "parallel": 2, "trials": 24}
+        return tune(fn, SPACE, searcher=MAKERS["tpe"](), **options, **more)
+
+    with pytest.raises(SystemExit):
+        search(path="run", callbacks=[Crash()])
+    assert essence(search(path="run")) == essence(search())

@@ -1,5 +1,6 @@
 import os
 import random
+from functools import partial
 
 import pytest
 
@@ -60,3 +61,20 @@ def test_a_failure_is_not_kept_and_leaves_the_streams_alone():
         with pytest.raises(ZeroDivisionError):
             bw.once(lambda: random.random() / 0)()
     assert random.getstate() == state
+
+
+def test_a_function_that_is_defined_again_runs_again():
+    cell = "import budwood as bw\nNAME = {!r}\n@bw.once\ndef load(): return NAME\n"
+    names = {}
+    for name in "ab":
+        exec(cell.format(name), names)
+        assert names["load"]() == name
+
+
+def test_partial_and_recursive_functions_are_known_again():
+    @bw.once
+    def count(n):
+        return [*count(n - 1), n] if n else []
+
+    assert count(3) is count(3)
+    assert bw.once(partial(os.urandom, 8))() == bw.once(partial(os.urandom, 8))()

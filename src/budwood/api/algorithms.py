@@ -53,6 +53,8 @@ def searcher_for(given: Any, space: Space, has_budget: bool) -> Searcher:
         from budwood.search.samplers import OptunaSearcher
 
         return OptunaSearcher(given)
+    if given == "optuna" or type(given).__module__.startswith("optuna."):
+        raise TypeError(f"searcher takes Optuna's samplers, such as TPESampler(); not {given!r}")
     if given == "auto":
         only_grids = space.parameters and all(
             getattr(parameter.distribution, "grid", False) for parameter in space.parameters

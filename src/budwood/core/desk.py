@@ -52,11 +52,14 @@ class Desk:
 
     def tell(self, trial: TrialRecord, metrics: dict[str, Scalar], now: float) -> None:
         if missing := self._life.missing_objective(trial, metrics):
-            raise ValueError(f"{missing} If it has no result, use fail")
+            told = missing.partition(" Did you mean")[0]
+            raise ValueError(f"{told} If it has no result, use fail")
         trial.returned = metrics.get(self.state.plan.goal.objectives[0].metric) is not None
         if metrics:
-            self._record(trial, max(trial.step, 1), metrics, now, is_last=True)
+            self._record(trial, max(trial.step + trial.returned, 1), metrics, now, is_last=True)
         ruling = trial.ruling
+        if ruling is None and trial.scores is None:
+            ruling = Ruling("completed", "its score was not finite")
         trial.attempts[0].ended, trial.attempts[0].outcome = now, "returned"
         self._life.settle(trial, *(ruling.status, ruling.reason) if ruling else ("completed", None))
 

@@ -369,10 +369,16 @@ class Lifecycle:
         if goal.scores(last, newest):
             return None
         missing = next((name for name in goal.metrics if newest.get(name) is None), goal.metrics[0])
+        if not goal.is_plain and newest.get(missing) is not None:
+            return (
+                f"trial {trial.id} never reported {missing!r} with or after all of {goal.metrics}"
+            )
         seen = sorted(newest)
         text = f"trial {trial.id} never reported {missing!r} "
         text += f"(it reported: {', '.join(seen[:30]) or 'nothing'})."
         if trial.first_step and trial.step == trial.first_step:
             return f"{text} It started from step {trial.step}: is any step left to run?"
+        if all(objective.metric != missing for objective in goal.objectives):
+            text += " A constraint names a reported metric, not a parameter or a formula."
         form = next((o.direction + '="{}"' for o in goal.objectives if o.metric == missing), "{!r}")
         return text + did_you_mean(missing, (key for key in seen if key not in goal.metrics), form)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -37,13 +38,16 @@ class ParetoRanking:
         while trial >= len(self._counts):
             self._points = np.hstack([self._points, np.full_like(self._points, np.nan)])
             self._counts = np.hstack([self._counts, np.zeros_like(self._counts)])
-        if not np.isnan(self._points[0, trial]):
+        if self._has(trial):
             self._counts -= self._compare(self._points[:, trial])[1]
         self._points[:, trial], self._entries = np.nan, None
         if scores is not None:
             better, worse = self._compare(losses := self._goal.losses(scores))
             self._counts += worse
             self._points[:, trial], self._counts[trial] = losses, better.sum()
+
+    def _has(self, trial: int) -> bool:
+        return trial < len(self._counts) and not math.isnan(self._points[0, trial])
 
     def __len__(self) -> int:
         return int(self._present.sum())
@@ -63,11 +67,14 @@ class ParetoRanking:
 
     def place(self, trial: int) -> int:
         """How many trials are strictly better."""
-        if trial >= len(self._counts) or np.isnan(self._points[0, trial]):
+        if not self._has(trial):
             return len(self)
         return int((self._present & (self._counts < self._counts[trial])).sum())
 
-    def is_dominated(self, scores: Scores) -> bool:
+    def is_dominated(self, trial: int, scores: Scores) -> bool:
+        """The trial need not be in the ranking."""
+        if self._has(trial):
+            return bool(self._counts[trial])
         return bool(self._compare(self._goal.losses(scores))[0].any())
 
 

@@ -73,7 +73,9 @@ class Retention:
 
     def _on_front(self, trial: TrialRecord) -> bool:
         finished, scores = self._state.finished_pareto, trial.scores
-        return finished is not None and scores is not None and not finished.is_dominated(scores)
+        if finished is None or scores is None:
+            return False
+        return not finished.is_dominated(trial.id, scores)
 
     def add(self, trial: TrialRecord, checkpoint: CheckpointRecord) -> None:
         others = [c for c in trial.checkpoints if c.committed and c.position != checkpoint.position]

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from budwood.core.goal import Goal
-from budwood.core.model import Scores
+from budwood.core.model import Scalar, Scores
 
 if TYPE_CHECKING:
     from budwood.core.pareto import ParetoRanking
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Curve:
     """The steps at which one trial reported the objective."""
 
-    __slots__ = ("best", "losses", "scores", "steps")
+    __slots__ = ("best", "losses", "parts", "scores", "steps")
 
     def __init__(self) -> None:
         self.steps: list[int] = []
@@ -25,6 +25,26 @@ class Curve:
         self.losses: list[float] = []
         self.best = 0
         """The index of the first lowest loss."""
+        self.parts: dict[str, list[tuple[int, Scalar]]] | None = None
+        """If a score takes several metrics: the steps that reported each, with the values."""
+
+    def assemble(self, goal: Goal, step: int, metrics: dict[str, Scalar]) -> Scores | None:
+        """A step is scored if it has the first objective. Earlier steps may give the rest."""
+        parts = self.parts = self.parts or {name: [] for name in goal.metrics}
+        for name, values in parts.items():
+            if metrics.get(name) is not None:
+                values.append((step, metrics[name]))
+        if not all(parts.values()):
+            return None
+        # What a function returns after its last report may count as one more step.
+        age = step - parts[goal.objectives[0].metric][-1][0]
+        newest = {name: values[-1][1] for name, values in parts.items()}
+        return goal.scores(metrics, newest) if age <= (not self.steps) else None
+
+    def roll_back(self, from_step: int) -> None:
+        self.cut(from_step)
+        for values in (self.parts or {}).values():
+            values[:] = [(step, value) for step, value in values if step < from_step]
 
     def put(self, step: int, scores: Scores, loss: float) -> None:
         """Add a step, or replace the last one."""

@@ -236,8 +236,11 @@ class RunState:
 
     def _extend_curve(self, trial_id: int, step: int, metrics: dict[str, Scalar]) -> bool:
         self.metrics[trial_id].update(metrics)
-        if (scores := self.plan.goal.scores(metrics, self.metrics[trial_id])) is not None:
-            self.curves[trial_id].put(step, scores, self.plan.goal.loss(scores))
+        goal, curve = self.plan.goal, self.curves[trial_id]
+        is_simple = goal.is_plain or not goal.objectives
+        scores = goal.scores(metrics) if is_simple else curve.assemble(goal, step, metrics)
+        if scores is not None:
+            curve.put(step, scores, goal.loss(scores))
         return scores is not None
 
     def roll_back(self, trial: TrialRecord, step: int | None) -> None:
@@ -246,7 +249,7 @@ class RunState:
         trial.step, trial.returned = trial.first_step if step is None else step, False
         self.touch(trial)
         self.emit(Supersede(trial.id, from_step))
-        self.curves[trial.id].cut(from_step)
+        self.curves[trial.id].roll_back(from_step)
         self.by_step.refresh(trial.id)
         self._rescore(trial)
 

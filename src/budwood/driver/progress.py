@@ -113,6 +113,8 @@ class Lines(Progress):
         self.say(f"Ended after {took}, as {ending.reason}: {status.tally() or 'no trials'}.")
         if ending.reason == "the space is used up" and state.plan.has_budget:
             self.say("To run each configuration more than once, pass repeats=.")
+        if state.counts["paused"] and not (state.counts["completed"] or state.plan.population):
+            self.say("No trial got to its end. The same call with a larger budget goes on.")
         if state.failed and ending.kind != "broken":
             self.say(f"For the first failure's traceback, see run.trials[{state.failed[0]}].error.")
             if not state.plan.population:

@@ -13,6 +13,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from budwood.core.algorithms import Decision, Scheduler
+from budwood.core.goal import INFEASIBLE
 from budwood.core.view import RunView, TrialView
 
 _FIRST_RUNG = 1 / 64
@@ -25,6 +26,7 @@ _ENOUGH = 12
 the best of a rung passes out of turn."""
 _LIKELY, _AT_BEST = 0.5, 2
 """What each doubling of the steps will gain, as a multiple of what the last one did."""
+_LAST_CALL = "it is in the lead as the budget runs out"
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,14 @@ class _Ladder:
 
 
 def _forecast(trial: TrialView, factor: float, length: int) -> float:
+    """Its loss at its end. The most to hope of an infeasible trial is that it becomes feasible."""
     step = trial.steps[-1]
-    half = min(trial.losses[: bisect_right(trial.steps, step // 2)], default=math.inf)
+    half = min(trial.losses[: (count := bisect_right(trial.steps, step // 2))], default=math.inf)
+    if trial.loss < INFEASIBLE <= half < math.inf:
+        half = trial.points[count - 1][0]
     gain = max(half - trial.loss, 0) if half < math.inf else 0
-    return trial.loss - factor * gain * math.log2(max((trial.max_steps or length) / step, 1))
+    forecast = trial.loss - factor * gain * math.log2(max((trial.max_steps or length) / step, 1))
+    return forecast if trial.loss < INFEASIBLE else max(forecast, INFEASIBLE)
 
 
 class _Rung:
@@ -91,7 +97,8 @@ class _Rung:
         if self._has_front or self.step < 4 * self._ladder.first or not overall:
             return True
         best, leader = overall[0][0], self._run.trials[overall[0][1]]
-        if _forecast(trial, _AT_BEST, self._ladder.length) <= best:
+        hope = _forecast(trial, _AT_BEST, self._ladder.length)
+        if hope <= best or hope == INFEASIBLE:
             return True
         index = bisect_right(leader.steps, trial.steps[-1])
         return 0 < index < len(leader.steps) and trial.losses[-1] <= leader.losses[index - 1]
@@ -142,22 +149,41 @@ def _is_last_call(run: RunView, trial: TrialView, length: int) -> bool:
     )
 
 
+def _owner_of_the_rest(run: RunView, length: int) -> TrialView | None:
+    """The leader, if other trials would take the steps that it needs to get to its end."""
+    if (left := run.steps_left) > 3 * length or len(run.directions) > 1 or not run.ranking():
+        return None
+    leader = run.trials[run.ranking()[0][1]]
+    needed = (leader.max_steps or length) - leader.step
+    is_open = needed > 0 and leader.status in ("running", "pending", "paused")
+    return leader if is_open and left < 1.2 * needed + len(run.running) else None
+
+
+def _affords_all(run: RunView, trial: TrialView, length: int) -> bool:
+    """The budget has the steps to train every configuration of a finite space to its end."""
+    steps = run.steps_done + run.steps_left
+    return bool(run.space) and run.space.size * length <= steps < math.inf and not trial.suggested
+
+
 class AutoScheduler(Scheduler):
     def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
-        ladder = _Ladder.of(run)
-        if not ladder or not (step := ladder.rung(trial.step)) or trial.previous_step >= step:
+        if not (ladder := _Ladder.of(run)):
+            return None
+        if (owner := _owner_of_the_rest(run, ladder.length)) and owner.id != trial.id:
+            return Decision.pause(f"the rest of the budget is for the leader, trial {owner.id}")
+        if not (step := ladder.rung(trial.step)) or trial.previous_step >= step:
             return None
         if trial.losses[-1] == math.inf:
             return Decision.stop(f"its score at step {trial.step} was not finite")
-        if _is_last_call(run, trial, ladder.length):
+        if owner or _is_last_call(run, trial, ladder.length):
+            return None
+        if _affords_all(run, trial, ladder.length):
             return None
         rung = _Rung(run, ladder, step)
-        if trial.pause_steps == math.inf:
+        if trial.pause_steps > ladder.after(step) - step:  # Dearer than getting to the next rung.
             return None if rung.admits(trial) else Decision.stop(rung.standing(trial))
         if len(rung.ranking) >= _ENOUGH and not rung.is_among(_HOPEFUL, trial):
             return Decision.stop(rung.standing(trial))
-        if trial.pause_steps > ladder.after(step) - step:
-            return None  # Training on to the next rung costs less than the pause would.
         chosen = rung.next_up([trial, *_waiting(run, ladder).get(step, ())], asking=trial)
         return None if chosen is trial else Decision.pause(rung.standing(trial))
 
@@ -170,12 +196,20 @@ class AutoScheduler(Scheduler):
     def on_room(self, run: RunView) -> Decision | None:
         if not (ladder := _Ladder.of(run)):
             return None
+        if owner := _owner_of_the_rest(run, ladder.length):
+            if owner.status == "paused":
+                return Decision.resume(owner, _LAST_CALL)
+            return Decision.wait(f"the rest of the budget is for trial {owner.id}")
         waiting = sorted(_waiting(run, ladder).items(), reverse=True)
         for trial in (trial for _, trials in waiting for trial in trials):
             if _is_last_call(run, trial, ladder.length):
-                return Decision.resume(trial, "it is in the lead as the budget runs out")
+                return Decision.resume(trial, _LAST_CALL)
         for step, trials in waiting:
             rung = _Rung(run, ladder, step)
             if chosen := rung.next_up(trials):
                 return Decision.resume(chosen, rung.standing(chosen))
+        if waiting and not run.trials_left and run.steps_left < math.inf and not run.untried():
+            paused = (trial for _, trials in waiting for trial in trials)
+            chosen = min(paused, key=lambda trial: _forecast(trial, _LIKELY, ladder.length))
+            return Decision.resume(chosen, "the space is used up, but the budget is not")
         return None

@@ -20,6 +20,7 @@ from optuna.distributions import (
     CategoricalDistribution,
     FloatDistribution,
     IntDistribution,
+    check_distribution_compatibility,
 )
 from optuna.trial import TrialState
 
@@ -120,6 +121,7 @@ class OptunaSearcher(Searcher):
         self._open: set[int] = set()
         """The trials whose results may still change."""
         self._asked: dict[int, optuna.Trial] = {}
+        self._kinds: dict[str, BaseDistribution] = {}
         self._is_exhausted = False
 
     def suggest(self, run: RunView, count: int) -> list[Suggestion]:
@@ -152,12 +154,18 @@ class OptunaSearcher(Searcher):
 
     def choose(self, run: RunView, trial: TrialView, parameter: Parameter) -> Any:
         self._catch_up(run)
-        mirror = self._storage.get_trial(trial.id)
-        if mirror.state.is_finished() or parameter.name in mirror.params:
-            return super().choose(run, trial, parameter)
         if trial.id not in self._asked:
             self._asked[trial.id] = optuna.Trial(self._study, trial.id)
-        return Translation(parameter.distribution).ask(self._asked[trial.id], parameter.name)
+        kind = Translation(parameter.distribution)
+        return kind.ask(self._asked[trial.id], self._name(parameter.name, kind))
+
+    def _name(self, name: str, kind: Translation) -> str:
+        """To Optuna, a choice among other options is another parameter."""
+        try:
+            check_distribution_compatibility(self._kinds.setdefault(name, kind.theirs), kind.theirs)
+        except ValueError:
+            return f"{name} {kind.theirs}"
+        return name
 
     def _catch_up(self, run: RunView) -> None:
         for trial in run.trials[self._mirrored :]:
@@ -167,9 +175,11 @@ class OptunaSearcher(Searcher):
         self._mirrored = len(run.trials)
         for trial in (run.trials[number] for number in sorted(self._open)):
             self._copy_configuration(run, trial)
-            was_paused = self._storage.get_trial(trial.id).state.is_finished()
-            if was_paused or trial.status not in ("running", "pending"):
+            if trial.status not in ("running", "pending"):
                 self._copy_result(run, trial)
+            elif (mirror := self._storage.get_trial(trial.id)).state.is_finished():
+                mirror.state, mirror.values = TrialState.RUNNING, None
+                mirror.system_attrs.pop("constraints", None)
         for stream, salt in self._salts:
             stream.rng.seed([run.rng.getrandbits(32), salt])
 
@@ -193,8 +203,8 @@ class OptunaSearcher(Searcher):
         parameters = [p for p in (*run.space.parameters, *asked) if p.name in positions]
         kinds = {p.name: Translation(p.distribution) for p in parameters}
         mirror = self._storage.get_trial(trial.id)
-        mirror.params = {name: kind.value(positions[name]) for name, kind in kinds.items()}
-        mirror.distributions = {name: kind.theirs for name, kind in kinds.items()}
+        mirror.params = {self._name(n, kind): kind.value(positions[n]) for n, kind in kinds.items()}
+        mirror.distributions = {self._name(n, kind): kind.theirs for n, kind in kinds.items()}
 
     def _copy_result(self, run: RunView, trial: TrialView) -> None:
         """A paused trial counts as complete, with the score that it has so far."""

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+_LARGEST = 1e300
+"""Sums of larger ones would overflow."""
+
 
 def shares(values: np.ndarray) -> np.ndarray:
     """Each value's rank, between 0 and 1. Equal values share theirs."""
@@ -19,9 +22,9 @@ def warp(losses: np.ndarray) -> np.ndarray:
     """
     share = shares(losses)
     normal = 4.91 * (share**0.14 - (1 - share) ** 0.14)  # Tukey's stand-in for the quantiles.
-    finite = losses[np.isfinite(losses)]
+    finite = losses[np.isfinite(losses)].clip(-_LARGEST, _LARGEST)
     if not len(finite):
         return np.asarray(normal)
     middle = np.median(finite)
-    ahead = np.minimum(losses - middle, 0) / (middle - finite.min() or 1)
+    ahead = np.minimum(losses.clip(-_LARGEST, _LARGEST) - middle, 0) / (middle - finite.min() or 1)
     return np.asarray(normal + np.where(losses <= middle, 2 * ahead, normal / 2))

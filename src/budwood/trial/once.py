@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
@@ -14,21 +15,24 @@ T = TypeVar("T")
 _results: dict[Hashable, Any] = {}
 
 
-def _identity(value: Any) -> tuple[Any, ...]:
-    """A function that is defined anew in each trial is still the same, if all that it holds is."""
+def _identity(value: Any, within: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+    """A function that is defined anew in each trial is still the same, if all that it uses is."""
+    if isinstance(value, functools.partial):
+        held = [value.func, *value.args, *value.keywords, *value.keywords.values()]
+        return tuple(_identity(item, within) for item in held)
     if not isinstance(value, FunctionType):
         return type(value), value
+    if value in within:
+        return ()
     held = [cell.cell_contents for cell in value.__closure__ or ()]
     held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    return (
-        value.__code__,
-        value.__module__,
-        *(_identity(item) for item in held if item is not value),
-    )
+    used = map(value.__globals__.get, value.__code__.co_names)
+    held += [item for item in used if isinstance(item, str | int | float | os.PathLike)]
+    return value.__code__, *(_identity(item, (*within, value)) for item in held)
 
 
-def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    key = tuple(map(_identity, (fn, *args, *kwargs.values()))), tuple(kwargs)
+def _call(fn: Any, mark: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    key = tuple(map(_identity, (mark or fn, *args, *kwargs.values()))), tuple(kwargs)
     try:
         is_known = key in _results
     except TypeError as error:
@@ -60,9 +64,13 @@ def once(fn: Callable[P, T]) -> Callable[P, T]:
     if not callable(fn):
         raise TypeError(f"bw.once takes a function, as in @bw.once above its def; not {fn!r}")
 
+    # One that is defined once goes by a mark, which travels with it to the workers.
+    is_top_level = isinstance(fn, FunctionType) and "<" not in fn.__qualname__
+    mark = os.urandom(8) if is_top_level else None
+
     @functools.wraps(fn)
     def cached(*args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = _call(fn, args, kwargs)
+        result: T = _call(fn, mark, args, kwargs)
         return result
 
     return cached

@@ -30,15 +30,14 @@ _NEARLY_FULL = 1 << 20
 def as_report(goal: Goal, value: Any, verb: str) -> dict[str, Any]:
     if value is None or isinstance(value, Mapping):
         return dict(value or {})
-    objectives = goal.objectives
+    objectives, given = goal.objectives, f"{verb} a {type(value).__name__}"
     if len(objectives) > 1:
         example = ", ".join(f"{objective.metric!r}: ..." for objective in objectives)
-        raise TypeError(f"{verb} no dict, but with several objectives must: {{{example}}}")
+        raise TypeError(f"{given}, but several objectives need a dict: {{{example}}}")
     if isinstance(value, str) or not (hasattr(value, "__float__") or hasattr(value, "shape")):
-        raise TypeError(
-            f"{verb} a {type(value).__name__}; it may give a number, a dict of "
-            "metrics, or None. Keep a model by giving it to bw.steps or bw.report(checkpoint=...)"
-        )
+        advice = ". Keep a model by giving it to bw.steps or bw.report(checkpoint=...)"
+        advice = "" if isinstance(value, str) else advice
+        raise TypeError(f"{given}; a result is a number, a dict of metrics, or None{advice}")
     return {objectives[0].metric if objectives else _NO_OBJECTIVE: value}
 
 
