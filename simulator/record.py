@@ -60,6 +60,9 @@ class Record:
         self.seconds = self._run.seconds if self._run else self.seconds
         self._maybe_die()
 
+    def is_asked_to_stop(self):
+        return False
+
     def take_resize(self):
         return None
 

@@ -6,8 +6,8 @@ The names in this module are the public interface. The packages below it are not
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from budwood.api.control import resize
     from budwood.api.entry import train, tune
-    from budwood.api.resize import resize
     from budwood.api.tuner import Tuner
     from budwood.checkpoints.checkpoint import Checkpoint
     from budwood.core.algorithms import Decision, Scheduler, Searcher, Suggestion
@@ -45,8 +45,8 @@ __version__ = "0.1.0"
 
 # Each name is imported on first use, so that `import budwood` does no work.
 _HOMES = {
+    "api.control": ("resize",),
     "api.entry": ("train", "tune"),
-    "api.resize": ("resize",),
     "api.tuner": ("Tuner",),
     "checkpoints.checkpoint": ("Checkpoint",),
     "core.algorithms": ("Decision", "Scheduler", "Searcher", "Suggestion"),

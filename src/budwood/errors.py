@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -37,6 +38,22 @@ class Relayed(BudwoodError):
     def __init__(self, message: str, details: str | None) -> None:
         super().__init__(message)
         self.details = details
+
+
+class MissingExtra(BudwoodError, ImportError):
+    """An optional library is not installed."""
+
+
+@contextmanager
+def needs(extra: str, what: str) -> Iterator[None]:
+    """Around the import of an optional library."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").startswith("budwood"):
+            raise
+        advice = f"pip install 'budwood[{extra}]'"
+        raise MissingExtra(f"{what} needs {error.name}: {advice}", name=error.name) from None
 
 
 def did_you_mean(word: str, known: Iterable[str], form: str = "{!r}") -> str:

@@ -16,6 +16,8 @@ class Layout:
         self.logs = root / "logs"
         self.resize = root / "resize"
         """A number of workers that `bw.resize` has asked for. The driver takes it away."""
+        self.stop = root / "stop"
+        """Made by `budwood stop`, and removed between drivers."""
         self.scratch = root / "scratch"
         """Copies of files that running trials were given back. Emptied between drivers."""
 

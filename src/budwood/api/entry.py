@@ -10,7 +10,7 @@ from budwood.api.request import make_request
 from budwood.api.schedule import replaying
 from budwood.core.algorithms import Scheduler, Searcher
 from budwood.driver.callbacks import Callback
-from budwood.driver.run import conduct
+from budwood.driver.run import Request, conduct
 from budwood.parallel.strategy import Strategy
 from budwood.results.run import Run
 from budwood.search.warm import WarmStart
@@ -120,7 +120,7 @@ def tune(
         RunFailed: The function fails whatever it is given.
         StorageError: The run folder cannot be used.
     """
-    return conduct(make_request("tune", locals()))
+    return conduct(search_request(locals()))
 
 
 def train(
@@ -174,8 +174,18 @@ def train(
     ...     bw.train(count, {"by": 2}, path=path, quiet=True).best.checkpoint.load()
     {'state': {'total': 6}}
     """
-    given = dict(locals())
-    one_job: dict[str, Any] = {"space": config, "trials": 1, "parallel": 1}
+    return conduct(job_request(dict(locals())))
+
+
+def search_request(given: dict[str, Any], kind: str = "tune") -> Request:
+    """From arguments of `tune`. Those that are left out have their defaults."""
+    return make_request(kind, (tune.__kwdefaults__ or {}) | given)
+
+
+def job_request(given: dict[str, Any]) -> Request:
+    """The same for `train`."""
+    given = (train.__kwdefaults__ or {}) | given
+    one_job = {"space": given["config"], "trials": 1, "parallel": 1}
     one_job |= {"searcher": "random", "retry_failed": True}
-    one_job |= {} if schedule is None else replaying(given)
-    return conduct(make_request("train", (tune.__kwdefaults__ or {}) | given | one_job))
+    one_job |= {} if given["schedule"] is None else replaying(given)
+    return search_request(given | one_job, "train")

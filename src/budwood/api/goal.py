@@ -48,7 +48,7 @@ def goal_for(kind: str, given: Mapping[str, Any]) -> Goal:
     names = [objective.metric for objective in objectives]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{twice[0]!r} is given as an objective twice")
-    if not objectives and kind != "train":
+    if not objectives and kind != "train" and given.get("needs_objective", True):
         raise ValueError(
             'a search needs an objective, such as minimize="loss" or maximize="accuracy"'
         )

@@ -7,8 +7,7 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from budwood.backends import host
@@ -16,7 +15,7 @@ from budwood.backends.base import Backend
 from budwood.backends.cluster.engine import Engine, Site
 from budwood.checkpoints.remote import Remote
 from budwood.core.pool import Host
-from budwood.errors import BudwoodError, did_you_mean, finite, flag
+from budwood.errors import BudwoodError, did_you_mean, finite, flag, needs
 from budwood.trial.job import Job
 
 _BACKENDS = ("local", "inline", "ray", "mpi")
@@ -52,18 +51,6 @@ def _url(url: Any) -> str | None:
     return url  # type: ignore[no-any-return]
 
 
-@contextmanager
-def _needing(module: str, extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if error.name != module:
-            raise
-        raise BudwoodError(
-            f"backend=\"{extra}\" needs {module}: pip install 'budwood[{extra}]'"
-        ) from None
-
-
 class Machines:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.kind = kind = given["backend"]
@@ -86,7 +73,7 @@ class Machines:
         if self.kind == "ray":
             return []
         if self.kind == "mpi":
-            with _needing("mpi4py", "mpi"):
+            with needs("mpi", 'backend="mpi"'):
                 from budwood.backends.cluster.on_mpi import join
             return join().sites()
         gpus = tuple(host.visible_gpus())
@@ -111,7 +98,7 @@ class Machines:
 
     def _engine(self, has_groups: bool) -> Engine:
         if self.kind == "ray":
-            with _needing("ray", "ray"):
+            with needs("ray", 'backend="ray"'):
                 from budwood.backends.cluster.on_ray import OnRay
             return OnRay(takes_turns=not (has_groups or self._is_ordered))
         if self.kind == "mpi":

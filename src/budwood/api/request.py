@@ -20,6 +20,7 @@ from budwood.driver.origin import Origin
 from budwood.driver.run import Request
 from budwood.errors import BudwoodError, finite, flag, whole
 from budwood.layout import Layout
+from budwood.schedule.auto import AutoScheduler
 from budwood.search.grid import GridSearch
 from budwood.space.tree import Space
 from budwood.trial.job import Job
@@ -113,8 +114,8 @@ def _plan(kind: str, given: Given, placement: Placement) -> Plan:
     schedulers = schedulers_for(given["scheduler"])
     has_budget = has_budget or any(scheduler.population for scheduler in schedulers)
     searcher = searcher_for(given["searcher"], space, has_budget)
-    if given["scheduler"] == "auto" and isinstance(searcher, GridSearch):
-        schedulers = ()  # Whoever lists every point wants to compare them all.
+    if isinstance(searcher, GridSearch):  # Whoever lists every point wants to compare them all.
+        schedulers = tuple(s for s in schedulers if not isinstance(s, AutoScheduler))
     needs_score = any(scheduler.needs_score for scheduler in schedulers)
     if not goal.objectives and needs_score and given["scheduler"] != "auto":
         raise ValueError("a scheduler needs an objective: give minimize= or maximize=")

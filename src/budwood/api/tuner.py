@@ -13,8 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from budwood.api.entry import AnyPath, Schedulers, tune
-from budwood.api.request import make_request
+from budwood.api.entry import AnyPath, Schedulers, search_request
 from budwood.core.algorithms import Searcher
 from budwood.core.commands import Write
 from budwood.core.desk import Desk
@@ -70,10 +69,9 @@ class Tuner:
         path: AnyPath | None = None,
         seed: int | None = None,
     ) -> None:
-        given = (tune.__kwdefaults__ or {}) | locals() | {"fn": tuner, "backend": "inline"}
-        request = make_request(
-            "Tuner", given | {"trials": sys.maxsize if trials is None else trials}
-        )
+        given = locals() | {"fn": tuner, "backend": "inline"}
+        given["trials"] = sys.maxsize if trials is None else trials
+        request = search_request(given, "Tuner")
         if not request.plan.space.parameters:
             raise ValueError("bw.Tuner needs a space with at least one distribution")
         if request.plan.population:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from budwood.errors import BudwoodError, StorageError
+from budwood.errors import StorageError, needs
 
 _MARK = "run"
 
@@ -16,12 +16,8 @@ _MARK = "run"
 class Remote:
     def __init__(self, url: str) -> None:
         self._url = url
-        try:
+        with needs("remote", "checkpoint_url"):
             import fsspec
-        except ImportError:
-            raise BudwoodError(
-                "checkpoints at a URL need fsspec: pip install 'budwood[remote]'"
-            ) from None
         with self._errors("use"):
             self._files, self._root = fsspec.url_to_fs(url)
 

@@ -163,6 +163,7 @@ class Group(ABC):
                 process.record = replace(
                     event.members[0], number=event.member, is_server=process.is_server
                 )
+                process.record.joined = now if process.is_newcomer else None
                 self._attempt.members += (process.record,)
                 self._state.touch(self.trial)
                 if len(self._attempt.members) == 1:
@@ -194,6 +195,8 @@ class Group(ABC):
         process = self.processes.pop(event.member)
         if process.record:
             process.record.left = now
+            process.record.outcome = "obeyed" if process.aborted else event.outcome
+            process.record.outcome = "lost" if process.hung else process.record.outcome
             self._state.touch(self.trial)
         if not process.hung:
             return event

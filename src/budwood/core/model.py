@@ -15,6 +15,7 @@ REACHED_MAX_STEPS = "reached max_steps"
 NO_STEP_LEFT = "no step was left to run"
 REPLACED = "replaced by trial"
 DRIVER_KILLED = "its driver was killed"
+ASKED_TO_STOP = "it was asked to stop"
 EVALUATIONS = -1
 """The rank under which the results of monitors are recorded."""
 FINISHED = frozenset({"completed", "stopped", "failed"})
@@ -80,6 +81,9 @@ class Member(Row):
     number: int = 0
     left: float | None = None
     is_server: bool = False
+    joined: float | None = None
+    """When it came, if the group was there before it."""
+    outcome: str | None = None
 
 
 class Attempt(Row):

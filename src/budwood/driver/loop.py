@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from budwood.backends.base import Backend, News, Notice, WorkerNews
 from budwood.core.commands import (
@@ -18,6 +18,7 @@ from budwood.core.commands import (
 from budwood.core.ending import Ending
 from budwood.core.events import Ended, Event, Interrupted, Resized, Saved, Stepped, Tick
 from budwood.core.machine import Core
+from budwood.core.model import ASKED_TO_STOP
 from budwood.driver.callbacks import Audience
 from budwood.driver.progress import Progress
 from budwood.driver.signals import Signals
@@ -28,8 +29,8 @@ from budwood.store.writer import Store
 _COMMIT_WITHIN = 0.05
 """Plain reports share a commit: nothing is promised of a step until it has a checkpoint."""
 _NOTE_TIME_EVERY = 1.0
-_LOOK_FOR_RESIZE_EVERY = 0.1
-"""The request is a file, as it may come from another machine that shares the folder."""
+_LOOK_FOR_REQUESTS_EVERY = 0.1
+"""A request is a file, as it may come from another machine that shares the folder."""
 _MAY_BRING_A_CHECKPOINT = (Stepped, Saved)
 _TELL_THE_TIME = (Stepped, Ended)
 
@@ -80,15 +81,20 @@ class Driver:
         self._time_noted = now
         self._store.write_run(self._record)
 
+    def _requests(self) -> Iterator[Event]:
+        if self._store.is_asked_to_stop():
+            yield Interrupted(ASKED_TO_STOP)
+        if self._core.groups and (workers := self._store.take_resize()) is not None:
+            yield Resized(workers)
+
     def _deliver(self, news: Sequence[News]) -> None:
         now = self._now = self._clock()
         if self._signals.received and not self._signal_seen:
             self._signal_seen = True
             news = [Interrupted(f"interrupted by {self._signals.received.name}"), *news]
-        if self._core.groups and now >= self._next_look:
-            self._next_look = now + _LOOK_FOR_RESIZE_EVERY
-            if (workers := self._store.take_resize()) is not None:
-                news = [*news, Resized(workers)]
+        if now >= self._next_look:
+            self._next_look = now + _LOOK_FOR_REQUESTS_EVERY
+            news = [*news, *self._requests()]
         messages: list[ToAttempt] = []
         deeds: list[Command | WorkerNews | Notice] = []
         must_commit = now >= self._commit_by

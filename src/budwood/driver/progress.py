@@ -104,7 +104,7 @@ class Lines(Progress):
             self.say(self._status.line(now))
 
     def conclude(self, ending: Ending, now: float, time_spent: dict[str, float]) -> None:
-        status, state = self._status, self._status.state
+        status, state, hints = self._status, self._status.state, self._status.hints
         took = duration(now - status.began)
         if status.single:
             job = state.trials[-1] if state.trials else None
@@ -112,18 +112,18 @@ class Lines(Progress):
             return
         self.say(f"Ended after {took}, as {ending.reason}: {status.tally() or 'no trials'}.")
         if ending.reason == "the space is used up" and state.plan.has_budget:
-            self.say("To run each configuration more than once, pass repeats=.")
+            self.say(f"To run each configuration more than once, pass {hints.repeats}.")
         if state.counts["paused"] and not (state.counts["completed"] or state.plan.population):
-            self.say("No trial got to its end. The same call with a larger budget goes on.")
+            self.say("No trial got to its end. With a larger budget, the run goes on.")
         if state.failed and ending.kind != "broken":
-            self.say(f"For the first failure's traceback, see run.trials[{state.failed[0]}].error.")
+            self.say(f"For the first failure, see {hints.error.format(trial=state.failed[0])}.")
             if not state.plan.population:
-                self.say("After a fix, retry_failed=True runs the failed trials again.")
+                self.say(f"After a fix, {hints.retry} runs the failed trials again.")
         if total := sum(time_spent.values()):
             shares = (f"{seconds / total:.0%} {name}" for name, seconds in time_spent.items())
             self.say(f"The workers' time: {', '.join(shares)}.")
         if front := status.front():
-            self.say(f"The Pareto front, run.front, has {len(front)} of the trials:")
+            self.say(f"The Pareto front, {hints.front}, has {len(front)} of the trials:")
             for trial in front[:: -(-len(front) // _FRONT_LINES)]:
                 self.say(f"  trial {trial.id}, {status.score(trial)}  {status.config(trial)}")
         elif leaders := status.leaders(1):

@@ -6,18 +6,19 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from budwood.backends.base import Backend
 from budwood.core.ending import Ending
 from budwood.core.machine import Core
-from budwood.core.model import TrialRecord
+from budwood.core.model import ASKED_TO_STOP, TrialRecord
 from budwood.core.plan import Plan
 from budwood.driver import continuing, progress
 from budwood.driver.callbacks import Audience
 from budwood.driver.fingerprint import fingerprint, has_changed
+from budwood.driver.hints import Hints
 from budwood.driver.loop import Clock, Driver
 from budwood.driver.origin import Origin
 from budwood.driver.signals import Signals
@@ -50,6 +51,7 @@ class Request:
     """The space in words, to compare with the run that is continued."""
     most_workers: int
     checkpoint_url: str | None
+    hints: Hints = field(default_factory=Hints)
 
 
 def new_record(request: Request, old: RunRecord | None) -> RunRecord:
@@ -125,7 +127,7 @@ class _Conductor:
             self._audience,
         )
         core = self._make_core()
-        status = Status(core.state, self._clock(), single=request.kind == "train")
+        status = Status(core.state, self._clock(), request.kind == "train", request.hints)
         shown = progress.choose(status, quiet=request.quiet, may_redraw=not request.inline)
         self._introduce(shown, status)
         store.write_run(self._record)
@@ -146,7 +148,7 @@ class _Conductor:
             raise signals.exception()
         if ending.kind == "storage":
             raise StorageError(self._how_to_continue(ending.reason))
-        if ending.kind == "interrupted":
+        if ending.kind == "interrupted" and ending.reason != ASKED_TO_STOP:
             raise BudwoodError(self._how_to_continue(ending.reason))
         shown.conclude(ending, self._clock(), self._record.time_spent)
         return self._results(core.state.trials, ending)
@@ -162,7 +164,8 @@ class _Conductor:
             shown.say(note)
 
     def _how_to_continue(self, what: str) -> str:
-        return f"{what}. To continue, make the same call again with path={str(self._layout.root)!r}"
+        how = self._request.hints.go_on.format(path=str(self._layout.root))
+        return f"{what}. To continue, {how}"
 
     def _trial(self, record: TrialRecord) -> Trial:
         layout, goal = self._layout, self._record.goal

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
+import sys
 
 from budwood.core.model import TrialRecord
 from budwood.core.state import RunState
+from budwood.driver.hints import Hints
 from budwood.results.trial import brief
 
 
@@ -17,8 +18,8 @@ def duration(seconds: float) -> str:
 
 
 class Status:
-    def __init__(self, state: RunState, now: float, single: bool) -> None:
-        self.state, self.began, self.single = state, now, single
+    def __init__(self, state: RunState, now: float, single: bool, hints: Hints) -> None:
+        self.state, self.began, self.single, self.hints = state, now, single, hints
         self._at_start = state.budgets()
 
     def seconds_left(self, now: float) -> float | None:
@@ -26,7 +27,7 @@ class Status:
         estimates = [
             max(size - spent, 0) * (now - self.began) / (spent - before)
             for (spent, size), (before, _) in zip(self.state.budgets(), self._at_start, strict=True)
-            if spent > before and size < math.inf
+            if spent > before and size < sys.maxsize
         ]
         return min(estimates, default=None)
 

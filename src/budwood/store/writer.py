@@ -119,9 +119,13 @@ class Store:
         self._known = {c.id for t in trials for c in (*t.checkpoints, t.origin) if c is not None}
         shutil.rmtree(self.layout.scratch, ignore_errors=True)
         self.take_resize()
+        self.layout.stop.unlink(missing_ok=True)
         names = os.listdir(self.layout.checkpoints) if self.layout.checkpoints.is_dir() else []
         for name in {*names, *(self._remote[0].ids() if self._remote else ())} - self._known:
             self.discard(name)
+
+    def is_asked_to_stop(self) -> bool:
+        return os.path.exists(self.layout.stop)
 
     def take_resize(self) -> int | None:
         """The number of workers that has been asked for since the last call."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from budwood.errors import needs
 from budwood.parallel.files.blocks import BLOCK_BYTES, Columns, chosen
 
 WHOLE = ""
@@ -69,10 +70,8 @@ class Parquet:
                 break
 
     def _open(self) -> Any:
-        try:
+        with needs("parquet", "reading Parquet"):
             from pyarrow import ArrowInvalid, parquet
-        except ImportError:
-            raise ImportError("reading Parquet needs pyarrow: pip install pyarrow") from None
         try:
             return parquet.ParquetFile(self._path, pre_buffer=False)  # That would start a thread.
         except ArrowInvalid as error:

@@ -1,15 +1,25 @@
-"""Resizing a job from outside."""
+"""Asking things of a run that another process drives."""
 
 from __future__ import annotations
 
 import os
+import time
 from pathlib import Path
 
 from budwood.errors import BudwoodError, whole
 from budwood.layout import Layout
 from budwood.store import lock
 from budwood.store.reader import snapshot
-from budwood.store.schema import storage_errors
+from budwood.store.schema import RunRecord, storage_errors
+
+
+def _driven(path: str | os.PathLike[str]) -> tuple[Layout, RunRecord]:
+    layout = Layout(Path(path).expanduser().absolute())
+    with snapshot(layout) as reader:
+        run = reader.run()
+    if run is None or run.kind == "Tuner" or not lock.is_held(layout):
+        raise BudwoodError(f"no driver is running the run at {layout.root}")
+    return layout, run
 
 
 def resize(path: str | os.PathLike[str], workers: int) -> None:
@@ -18,11 +28,7 @@ def resize(path: str | os.PathLike[str], workers: int) -> None:
     It returns at once, and the workers come or go between two batches. The number must lie in the
     range that the job was given, and holds until its driver ends.
     """
-    layout, workers = Layout(Path(path).expanduser().absolute()), whole("workers", workers)
-    with snapshot(layout) as reader:
-        run = reader.run()
-    if run is None or not lock.is_held(layout):
-        raise BudwoodError(f"no driver is running the run at {layout.root}")
+    workers, (layout, run) = whole("workers", workers), _driven(path)
     if run.kind != "train":
         raise ValueError(f"the run at {layout.root} is a search, which sizes its trials itself")
     if not run.workers[0] <= workers <= run.workers[1]:
@@ -34,3 +40,15 @@ def resize(path: str | os.PathLike[str], workers: int) -> None:
     with storage_errors(layout, "write to"):
         aside.write_text(str(workers))
         aside.replace(layout.resize)
+
+
+def stop_run(path: str | os.PathLike[str], wait: bool) -> None:
+    """Have the driver save its trials and end."""
+    layout, _ = _driven(path)
+    with storage_errors(layout, "write to"):
+        layout.stop.touch()
+        while wait and lock.is_held(layout):
+            layout.stop.touch()  # A driver that is just starting clears it away.
+            time.sleep(0.05)
+        if wait:
+            layout.stop.unlink(missing_ok=True)
