@@ -4,7 +4,16 @@ from importlib.metadata import version
 from pathlib import Path
 
 import benchmarks
-from benchmarks import chaos, cluster, freed_workers, offline, overhead, servers, training
+from benchmarks import (
+    chaos,
+    cluster,
+    dashboard,
+    freed_workers,
+    offline,
+    overhead,
+    servers,
+    training,
+)
 from benchmarks.compare import compare
 from benchmarks.search import plain, timed, with_steps
 from benchmarks.search.results import Results
@@ -14,7 +23,7 @@ cases = {
     for c, about in (overhead.CASES | training.CASES | servers.CASES).items()
 }
 names = [*cases, "chaos", "inheritance", "freed", "cluster"]
-names += ["plain", "curves", "race", "decisions"]
+names += ["plain", "curves", "race", "decisions", "dashboard"]
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=benchmarks.__doc__)
 parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)}; by default all")
 parser.add_argument("--rounds", type=int, default=3, help="the median of this many is given")
@@ -50,6 +59,8 @@ for name in options.cases or names:
         timed.race(seeds[: max(len(seeds) // 2, 1)])
     elif name == "decisions":
         timed.decisions()
+    elif name == "dashboard":
+        dashboard.main(options.rounds)
     elif name == "freed":
         freed_workers.main()
     elif name == "cluster":

@@ -6,6 +6,9 @@ import pytest
 import budwood as bw
 from tests.helpers import Scripts
 
+# The libraries that the integrations are tested with would otherwise call home.
+os.environ |= {"HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
+
 
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch, request):

@@ -1,5 +1,8 @@
 import inspect
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,15 +13,30 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+def blocks(page, kind):
+    return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
+def python(page):
+    after = (re.sub(r"(?m)^(-.*\n|[ +])", "", diff) for diff in blocks(page, "diff"))
+    return "\n".join([*after, *blocks(page, "python")])
+
+
+def commands(page):
+    return "".join(block for block in blocks(page, "sh") if block.startswith("budwood"))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if python(page) or commands(page)], ids=lambda page: page.name
+)
 def test_the_snippets_run(scripts, page):
-    Path("page.py").write_text("\n".join(snippets(page)))
-    starts_a_run = bool(re.search(r"bw\.(tune|train)\(", "".join(snippets(page))))
+    for name, text in blocks(page, r'\w+ title="([\w.]+)"'):
+        Path(name).write_text(text)
+    Path("page.py").write_text(python(page))
+    starts_a_run = bool(re.search(r"bw\.(tune|train)\(", python(page)))
     assert ("Run folder: " in scripts.finish(scripts.start("page.py"))) == starts_a_run
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    subprocess.run(["sh", "-ec", commands(page)], env=os.environ | {"PATH": path}, check=True)
 
 
 def test_links_lead_somewhere():

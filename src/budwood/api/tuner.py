@@ -106,7 +106,7 @@ class Tuner:
             return None
         job, reports = self._job, partial(read_reports, self._job.layout)
         names = ResultNames(job.objects)
-        return Trial(record, self._desk.state.trials, job.goal, job.layout, names, reports)
+        return Trial(record, self._desk.state.trials, self._record, job.layout, names, reports)
 
     def report(
         self, trial: Trial | int, metrics: Mapping[str, Any] | float | None = None, /, **more: Any

@@ -21,7 +21,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 _ARRAY_TYPES = frozenset({"b1", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"})
 _TENSOR_TYPES = frozenset(
     f"torch.{name}"
-    for name in "bool bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8".split()  # noqa: SIM905
+    for name in "bool bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8".split()
 )
 ARRAYS = "arrays.safetensors"
 TENSORS = "tensors.safetensors"

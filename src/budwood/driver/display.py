@@ -11,11 +11,10 @@ from rich.text import Text
 from budwood.core.commands import Announce
 from budwood.core.model import TrialRecord
 from budwood.driver.progress import SAVING, Lines
-from budwood.driver.status import Status
+from budwood.driver.status import STATUS_COLOURS, Status
 
 _REDRAW_EVERY = 0.2
 _LEADERS, _RUNNING = 5, 8
-_COLOURS = {"running": "cyan", "completed": "green", "paused": "yellow", "failed": "red"}
 
 
 class Display(Lines):
@@ -69,7 +68,7 @@ class Display(Lines):
         table.add_column("configuration", no_wrap=True, overflow="ellipsis", ratio=1)
         for style, group in zip(("", "dim"), groups, strict=False):
             for trial in group:
-                state = Text(trial.status, _COLOURS.get(trial.status, ""))
+                state = Text(trial.status, STATUS_COLOURS.get(trial.status, ""))
                 score, config = Text(status.score(trial)), Text(status.config(trial)[1:-1])
                 table.add_row(str(trial.id), state, str(trial.step), score, config, style=style)
         return table

@@ -168,9 +168,8 @@ class _Conductor:
         return f"{what}. To continue, {how}"
 
     def _trial(self, record: TrialRecord) -> Trial:
-        layout, goal = self._layout, self._record.goal
-        names, reports = ResultNames(self._objects), partial(read_reports, layout)
-        return Trial(record, self._trials, goal, layout, names, reports)
+        names, reports = ResultNames(self._objects), partial(read_reports, self._layout)
+        return Trial(record, self._trials, self._record, self._layout, names, reports)
 
     def _results(self, trials: list[TrialRecord], ending: Ending) -> Run:
         run = Run(self._layout, self._record, trials, self._store.reader, self._objects)

@@ -9,6 +9,8 @@ from budwood.core.state import RunState
 from budwood.driver.hints import Hints
 from budwood.results.trial import brief
 
+STATUS_COLOURS = {"running": "cyan", "completed": "green", "paused": "yellow", "failed": "red"}
+
 
 def duration(seconds: float) -> str:
     if seconds < 60:

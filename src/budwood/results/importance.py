@@ -7,13 +7,15 @@ change when it is drawn anew from all over its range, so it includes what it doe
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from budwood.core.goal import Goal
 from budwood.results.table import flatten
+from budwood.results.trial import Trial
 from budwood.surrogates.gaussian import GaussianProcess, one_thread
 
 _LEAST_TRIALS, _MOST_TRIALS = 5, 400
@@ -88,3 +90,15 @@ def importance(configs: list[dict[str, Any]], losses: list[float]) -> dict[str, 
     effects += 1e-12  # If nothing makes a difference, all have an equal share.
     result = zip(varied, (effects / effects.sum()).tolist(), strict=True)
     return dict(sorted(result, key=lambda pair: -pair[1]))
+
+
+def importance_in(trials: Iterable[Trial], goal: Goal, metric: str | None) -> dict[str, float]:
+    names = goal.metrics
+    if not names or metric not in (None, *names):
+        raise ValueError(f"importance is for what the run is judged by ({names}), not {metric!r}")
+    metric = metric or names[0]
+    objective = next((o for o in goal.objectives if o.metric == metric), None)
+    scored = [t for t in trials if t.score is not None and t.status != "failed"]
+    values = [trial.scores[metric] for trial in scored]
+    losses = list(map(objective.loss, values)) if objective else values
+    return importance([trial.config for trial in scored], losses)

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from budwood.core.model import DRIVER_KILLED, TrialRecord
-from budwood.errors import StorageError
+from budwood.errors import StorageError, needs
 from budwood.layout import Layout
+from budwood.results.selection import Selection
+from budwood.results.table import Row, rows_of
 from budwood.results.trial import Trial, brief
 from budwood.space.values import ResultNames
 from budwood.store import lock
@@ -19,6 +21,7 @@ from budwood.store.schema import RunRecord
 
 if TYPE_CHECKING:
     import pandas
+    from plotly.graph_objects import Figure
 
 
 class Run:
@@ -48,13 +51,11 @@ class Run:
         self.path: Path = layout.root
         self.reason: str | None = run.reason
         self.time_spent: dict[str, float] = dict(run.time_spent)
-        self.trials: list[Trial] = [
-            Trial(r, records, goal, layout, names, rows_of) for r in records
-        ]
+        self.trials: list[Trial] = [Trial(r, records, run, layout, names, rows_of) for r in records]
         scored = (r for r in records if goal.is_met(r.scores) and r.status != "failed")
         self._losses = {record.id: goal.losses(record.scores) for record in scored}
         self._ranked = [self.trials[n] for n in sorted(self._losses, key=self._losses.__getitem__)]
-        self._goal = goal
+        self._goal, self._record, self._is_live = goal, run, False
         self.best: Trial | None = next(
             iter(self.trials[-1:] if run.kind == "train" else self._ranked), None
         )
@@ -74,25 +75,36 @@ class Run:
 
         `metric` is an objective or a constrained metric; by default the first objective.
         """
-        from budwood.results.importance import importance
+        from budwood.results.importance import importance_in
 
-        names = self._goal.metrics
-        if not names or metric not in (None, *names):
-            raise ValueError(
-                f"importance is for what the run is judged by ({names}), not {metric!r}"
-            )
-        metric = metric or names[0]
-        objective = next((o for o in self._goal.objectives if o.metric == metric), None)
-        scored = [t for t in self.trials if t.scores and t.status != "failed"]
-        values = [trial.scores[metric] for trial in scored]
-        losses = list(map(objective.loss, values)) if objective else values
-        return importance([trial.config for trial in scored], losses)
+        return importance_in(self.trials, self._goal, metric)
+
+    def plot(self, view: str, *, metric: str | None = None, where: str | None = None) -> Figure:
+        """One of the dashboard's figures, as plotly's `Figure`. It needs the extra `ui`.
+
+        Args:
+            view: "curves", "best", "parallel", "importance", "parameters", "front", "family",
+                "schedule", "timeline" or "endings".
+            metric: An objective other than the first; for "curves", any metric.
+            where: A filter, as in "lr < 0.01, status = completed".
+        """
+        with needs("ui", "run.plot"):
+            from plotly.graph_objects import Figure
+
+        from budwood.results import plots
+
+        return Figure(plots.draw(view, Selection(self, where), metric, titled=True))
 
     def to_pandas(self, *, history: bool = False) -> pandas.DataFrame:
         """A row for each trial, with its metrics at its score; with `history`, for each step."""
-        from budwood.results.table import to_pandas
+        with needs("pandas", "run.to_pandas"):
+            import pandas
 
-        return to_pandas(self.trials, history)
+        return pandas.DataFrame(rows_of(self.trials, history))
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        return rows_of(self.trials)
 
     def _summary(self) -> str:
         counts = Counter(trial.status for trial in self.trials)
@@ -135,8 +147,10 @@ def load(path: str | os.PathLike[str]) -> Run:
         if (run := reader.run()) is None:
             raise StorageError(f"the run at {layout.root} has recorded nothing yet")
         records, layout.remote = reader.trials(), run.remote
-        if not was_held and not lock.is_held(layout) and run.kind != "Tuner":
-            for record in records:
-                if record.status == "running":
-                    record.status, record.reason = record.idle_status, DRIVER_KILLED
-        return Run(layout, run, records, reader)
+        is_held = was_held or lock.is_held(layout)
+        for record in () if is_held or run.kind == "Tuner" else records:
+            if record.status == "running":
+                record.status, record.reason = record.idle_status, DRIVER_KILLED
+        loaded = Run(layout, run, records, reader)
+    loaded._is_live = is_held and run.reason is None
+    return loaded

@@ -1,14 +1,15 @@
-"""Trials as a pandas table."""
+"""Trials as rows, for tables, files and filters."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from budwood.results.trial import Trial
 
-if TYPE_CHECKING:
-    import pandas
+Row = dict[str, Any]
+CONFIG = "config."
+_OWN = ("trial", "status", "score", "step", "reason", "parent")
 
 
 def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -19,24 +20,31 @@ def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _rows(trial: Trial, history: bool) -> Iterator[dict[str, Any]]:
-    own: dict[str, Any] = {"trial": trial.id}
-    entries = trial.history
-    if not history:
-        own |= {"status": trial.status, "score": trial.score, "step": trial.step}
-        own |= {"reason": trial.reason, "parent": trial.parent}
-        entries = [entry for entry in entries if entry["step"] == trial.step] or [{}]
-        entries = [trial.scores | entry for entry in entries]
-    own.update(flatten(trial.config, "config"))
-    for entry in entries:
-        # A metric may share a column's name, as "score" often does.
-        clashes = (entry.keys() & own.keys()) - {"step"}
-        yield own | {f"metric.{key}" if key in clashes else key: entry[key] for key in entry}
+def column_of(metric: str) -> str:
+    """A metric may share the name of a trial's own column, as "score" often does."""
+    is_taken = (metric in _OWN and metric != "step") or metric.startswith(CONFIG)
+    return f"metric.{metric}" if is_taken else metric
 
 
-def to_pandas(trials: list[Trial], history: bool) -> pandas.DataFrame:
-    try:
-        import pandas
-    except ImportError:
-        raise ImportError("run.to_pandas() needs pandas: pip install pandas") from None
-    return pandas.DataFrame([row for trial in trials for row in _rows(trial, history)])
+def _joined(own: Row, trial: Trial, entries: Iterable[Row]) -> Iterator[Row]:
+    own.update(flatten(trial.config, CONFIG[:-1]))
+    return (own | {column_of(key): value for key, value in entry.items()} for entry in entries)
+
+
+def row_of(trial: Trial) -> Row:
+    """With its metrics at the step of its score."""
+    own = trial.id, trial.status, trial.score, trial.step, trial.reason, trial.parent
+    entry = trial.scores | trial._entry_at(trial.step)
+    return next(_joined(dict(zip(_OWN, own, strict=True)), trial, [entry]))
+
+
+def rows_of(trials: Iterable[Trial], history: bool = False) -> list[Row]:
+    """One for each trial; with `history`, for each step."""
+    if history:
+        return [row for t in trials for row in _joined({"trial": t.id}, t, t.history)]
+    return list(map(row_of, trials))
+
+
+def columns_of(rows: Iterable[Row]) -> list[str]:
+    shapes = dict.fromkeys(map(tuple, rows))
+    return list(dict.fromkeys(name for shape in shapes for name in shape))

@@ -12,13 +12,13 @@ from typing import Any
 from budwood import jsontext
 from budwood.checkpoints.checkpoint import Checkpoint
 from budwood.checkpoints.remote import Remote
-from budwood.core.goal import Goal
 from budwood.core.model import EVALUATIONS, CheckpointRecord, Report, Status, TrialRecord
 from budwood.errors import whole
 from budwood.layout import Layout
 from budwood.results.schedule import Schedule
 from budwood.space.values import Names
 from budwood.store.reader import ReportRow
+from budwood.store.schema import RunRecord
 
 
 def history_entry(
@@ -56,12 +56,14 @@ class Trial:
         self,
         record: TrialRecord,
         records: Sequence[TrialRecord],
-        goal: Goal,
+        run: RunRecord,
         layout: Layout,
         names: Names,
         reports: Callable[[int], Iterable[ReportRow]],
     ) -> None:
-        self._record, self._goal, self._layout = copy(record), goal, layout
+        self._record, self._goal, self._layout = copy(record), run.goal, layout
+        self._created = run.created
+        """When its run was made, which tells that from any other."""
         self._records, self._names, self._reports = records, names, reports
 
     @property
@@ -128,8 +130,16 @@ class Trial:
 
     def history_of(self, rank: int) -> list[dict[str, Any]]:
         """What one rank of a group has reported."""
+        return self._entries(self._reports(self.id), rank)
+
+    def _entry_at(self, step: int) -> dict[str, Any]:
+        """One step of its history, without reading the others."""
+        rows = (row for row in self._reports(self.id) if row[2] == step)
+        return next(iter(self._entries(rows, 0)), {})
+
+    def _entries(self, rows: Iterable[ReportRow], rank: int) -> list[dict[str, Any]]:
         record, steps = self._record, dict[int, dict[str, Any]]()
-        for _, attempt, step, metrics, *times, of_rank in self._reports(self.id):
+        for _, attempt, step, metrics, *times, of_rank in rows:
             if (
                 of_rank == rank
                 and attempt <= len(record.attempts)

@@ -185,7 +185,8 @@ class AutoScheduler(Scheduler):
         if len(rung.ranking) >= _ENOUGH and not rung.is_among(_HOPEFUL, trial):
             return Decision.stop(rung.standing(trial))
         chosen = rung.next_up([trial, *_waiting(run, ladder).get(step, ())], asking=trial)
-        return None if chosen is trial else Decision.pause(rung.standing(trial))
+        reason = f"{rung.standing(trial)}, with no place for it"
+        return None if chosen is trial else Decision.pause(reason)
 
     def next_look(self, run: RunView, trial: TrialView) -> float:
         if not (ladder := _Ladder.of(run)):

@@ -59,13 +59,13 @@ class Numeric(Distribution):
         return self.from_unit(rng.random())
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     if type(value) is float:
         return math.isfinite(value)
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _steps_from(start: float, step: float, count: int) -> float:
+def steps_from(start: float, step: float, count: int) -> float:
     """In decimal, so that three steps of 0.1 give 0.3 and not 0.30000000000000004."""
     return float(Decimal(repr(start)) + count * Decimal(repr(step)))
 
@@ -104,7 +104,7 @@ class Range(Numeric):
             return self.low
         if self.integer:
             return self.low + index * self.step
-        return min(_steps_from(self.low, self.step, index), self.high)
+        return min(steps_from(self.low, self.step, index), self.high)
 
     def from_unit(self, unit: float) -> float:
         low, high = self._ends
@@ -122,7 +122,7 @@ class Range(Numeric):
         return ((math.log(value) if self.log else value) - low) / (high - low)
 
     def locate(self, value: Any) -> float | None:
-        if not _is_number(value) or not self.low <= value <= self.high:
+        if not is_number(value) or not self.low <= value <= self.high:
             return None
         if self.step is None:
             return float(value)
@@ -156,7 +156,7 @@ class Normal(Numeric):
         return NormalDist(self.mean, self.std)
 
     def _quantised(self, value: float) -> float:
-        return _steps_from(0.0, self.step, round(value / self.step)) if self.step else value
+        return steps_from(0.0, self.step, round(value / self.step)) if self.step else value
 
     def from_unit(self, unit: float) -> float:
         return self._quantised(self._curve.inv_cdf(min(max(unit, 1e-9), 1 - 1e-9)))
@@ -165,7 +165,7 @@ class Normal(Numeric):
         return self._curve.cdf(value)
 
     def locate(self, value: Any) -> float | None:
-        if not _is_number(value):
+        if not is_number(value):
             return None
         nearest = self._quantised(float(value))
         return nearest if abs(nearest - value) <= (self.step or 0) * 1e-6 else None

@@ -44,6 +44,11 @@ class Reader:
             return self._connection.execute(_REPORTS.format(""))
         return self._connection.execute(_REPORTS.format("AND trial = ?"), (trial,))
 
+    def decisions(self, trial: int) -> list[tuple[int, str, str]]:
+        """The step, the action and the reason of each."""
+        query = "SELECT step, action, reason FROM decisions WHERE trial = ? ORDER BY id"
+        return self._connection.execute(query, (trial,)).fetchall()
+
     def past_reports(self) -> Iterator[PastReport]:
         return ((row[0], row[2], jsontext.loads(row[3])) for row in self.reports() if not row[-1])
 

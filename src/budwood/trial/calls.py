@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from budwood.parallel.team import Team
 from budwood.space.distributions import Choice, Distribution
 from budwood.space.suggested import describe, position_of, rebuild
 from budwood.space.values import Names
+from budwood.trial import outlet
 from budwood.trial.course import Course
 from budwood.trial.job import TrialEnded
 from budwood.trial.metrics import clean, to_metrics
@@ -93,6 +95,8 @@ def report(
     if session is not None:
         with session.lock:
             session.report(scalars, step, checkpoint)
+    elif outlet.is_open():
+        outlet.ask("report", scalars, step, checkpoint is not None)
 
 
 class Steps(Iterator[int]):
@@ -126,16 +130,20 @@ def steps(n: int, /, **objects: Any) -> Steps:
     """
     n, tracked = whole("bw.steps: n", n, least=0), Objects(objects)
     if (session := _session("bw.steps")) is None:
-        return Steps(_plain_steps(n), n)
+        return Steps(_plain_steps(n, bool(objects)), n)
     with session.lock:
         return Steps(*session.steps(n, tracked))
 
 
-def _plain_steps(n: int) -> Iterator[int]:
+def _plain_steps(n: int, has_state: bool) -> Iterator[int]:
     global _plain_step, _plain_course
     _plain_course = Course(0)
+    turns: Iterable[int] = range(n)
+    if outlet.is_open():
+        outlet.ask("steps", n, has_state)
+        turns = takewhile(lambda _: outlet.ask("next_step"), count())
     try:
-        for step in range(n):
+        for step in turns:
             _plain_course.begin_step(has_state=False)
             _plain_step = step
             yield step
@@ -199,6 +207,8 @@ def suggest(name: str, distribution: Distribution) -> Any:
     description = describe(distribution)
     rebuilt = rebuild(description)
     if (session := _session("bw.suggest")) is None:
+        if outlet.is_open():
+            raise RuntimeError(f"budwood run has no bw.suggest: put {name!r} in the space")
         position = rebuilt.sample(random.Random(random.getrandbits(64)))
         return distribution.options[position] if isinstance(distribution, Choice) else position
     with session.lock:
@@ -237,6 +247,8 @@ def stop(reason: str) -> NoReturn:
     ...         stop("more heads than channels")
     """
     if (session := _session("bw.stop")) is None:
+        if outlet.is_open():
+            outlet.ask("stop", str(reason))
         raise SystemExit(f"stopped: {reason}")
     session.gave_up = clean(str(reason))
     raise TrialEnded
@@ -285,7 +297,7 @@ def context() -> Context:
     1
     """
     if (session := current()) is None:
-        return Context(step=_plain_step)
+        return Context(step=_plain_step, **outlet.facts())
     launch = session.launch
     return Context(
         trial_id=launch.trial,

@@ -125,6 +125,11 @@ class Session(Reporter):
             self.course.rule_out_midway()
             self.saver.offer(offer, may_change=True)
 
+    def expect_steps(self, count: int) -> None:
+        """For a loop that is someone else's: tell the schedulers how long it will be."""
+        if count <= (self.job.max_steps or count):
+            self._loop_end = count
+
     def steps(self, count: int, objects: Objects) -> tuple[Iterator[int], int]:
         """The loop, and how many of its steps are left."""
         self._enter_loop()

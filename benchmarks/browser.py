@@ -1,0 +1,36 @@
+"""A real browser on a real `budwood dashboard`, for the tests and the benchmark."""
+
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+_NAMES = ("chromium", "chromium-browser", "google-chrome")
+_NO_NETWORK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
+
+
+@contextmanager
+def chromium():
+    path = next(filter(None, map(shutil.which, _NAMES)), None)
+    assert path, f"none of {_NAMES} is on the PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=[_NO_NETWORK])
+
+
+@contextmanager
+def dashboard(folder, python=sys.executable):
+    """Gives its URL."""
+    line = [python, "-m", "budwood", "dashboard", folder, "--port", "0"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield re.search(r"http://\S+", server.stdout.readline())[0]
+        finally:
+            server.kill()
+
+
+def settled(page):
+    """Wait until all that was asked for is drawn."""
+    page.wait_for_selector('main[aria-busy="false"]')

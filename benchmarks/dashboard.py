@@ -1,0 +1,54 @@
+"""How soon the dashboard of a large run can be used."""
+
+import math
+import tempfile
+import time
+from statistics import median
+
+import budwood as bw
+
+TRIALS, STEPS = 10_000, 10
+_TABS = ("Trials", "Parameters", "Timeline")
+
+
+def _train(config):
+    for step in bw.steps(STEPS):
+        loss = (math.log10(config["lr"]) + 2) ** 2 + config["a"] * config["depth"] + 1 / (step + 1)
+        bw.report(loss=loss, accuracy=1 / (1 + loss))
+
+
+def _round(browser, folder):
+    from benchmarks.browser import dashboard, settled
+
+    def lap(name):
+        nonlocal began
+        settled(page)
+        seconds[name], began = time.monotonic() - began, time.monotonic()
+
+    seconds, page, began = {}, browser.new_page(), time.monotonic()
+    with page, dashboard(folder) as url:
+        page.goto(url)
+        lap("from the command to the whole overview")
+        for tab in _TABS:
+            page.get_by_role("link", name=tab, exact=True).click()
+            page.wait_for_selector(f'nav [aria-current]:text("{tab}")')
+            lap(f"the tab {tab}")
+        page.get_by_label("Filter").fill("lr < 0.01")
+        page.keyboard.press("Enter")
+        lap("a filter")
+    return seconds
+
+
+def main(rounds):
+    from benchmarks.browser import chromium
+
+    space = {name: bw.uniform(0, 1) for name in "abcde"}
+    space |= {"lr": bw.loguniform(1e-4, 1), "depth": bw.integer(1, 8), "kind": bw.choice([*"xyz"])}
+    options = {"searcher": "random", "scheduler": None, "seed": 0, "quiet": True}
+    with tempfile.TemporaryDirectory() as folder:
+        bw.tune(_train, space, minimize="loss", trials=TRIALS, path=folder, **options)
+        with chromium() as browser:
+            results = [_round(browser, folder) for _ in range(rounds)]
+    print(f"\nThe dashboard of {TRIALS:,} trials of {STEPS} steps, in Chromium (s)")
+    for name in results[0]:
+        print(f"  {name:42}{median(result[name] for result in results):6.2f}", flush=True)

@@ -1,0 +1,1 @@
+"""The `budwood` command."""

@@ -1,0 +1,38 @@
+"""The commands that ask something of a running driver."""
+
+from __future__ import annotations
+
+import click
+
+import budwood as bw
+from budwood.cli import options
+
+
+@click.command()
+@options.folder
+@click.option("--wait/--no-wait", default=True, help="Return once it has ended? [yes]")
+def stop(folder: str, wait: bool) -> None:
+    """End a run cleanly. Its trials are saved, and it can be continued.
+
+    \b
+    Example:
+      budwood stop runs/first
+    """
+    from budwood.api.control import stop_run
+
+    stop_run(folder, wait)
+    click.echo("The run has stopped." if wait else "The run will stop.")
+
+
+@click.command()
+@options.folder
+@click.argument("workers", type=options.WHOLE)
+def resize(folder: str, workers: int) -> None:
+    """Change the number of workers of a running job.
+
+    \b
+    Example:
+      budwood resize runs/job 2
+    """
+    bw.resize(folder, workers)
+    click.echo(f"Asked the job to go on with {workers} worker{'s' * (workers != 1)}.")

@@ -1,0 +1,1 @@
+"""A run in the browser: served live, or written to one file."""

@@ -1,0 +1,39 @@
+"""LightGBM: a few rounds of boosting are a step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from budwood.errors import whole
+from budwood.integrations._bridge import expect_steps
+from budwood.trial import calls
+
+__all__ = ["Report"]
+
+
+class Report:
+    """A callback that reports every `every` rounds, and after the last.
+
+    Metrics are named like "valid_0/l2". The best trial's model is
+    `lightgbm.Booster(model_str=run.best.checkpoint.load()["lightgbm"])`.
+    """
+
+    order = 25
+    """Before LightGBM's own early stopping."""
+
+    def __init__(self, every: int = 10) -> None:
+        self._every = whole("every", every, least=1)
+
+    def __call__(self, state: Any) -> None:
+        done = state.iteration - state.begin_iteration + 1
+        rounds = state.end_iteration - state.begin_iteration
+        if done == 1:
+            if not state.evaluation_result_list:
+                raise ValueError("there is nothing to report: give LightGBM valid_sets or eval_set")
+            expect_steps(-(-rounds // self._every))
+        if done % self._every == 0 or done == rounds:
+            metrics = {f"{row[0]}/{row[1]}": row[2] for row in state.evaluation_result_list}
+            calls.report(
+                metrics | {"rounds": done},
+                checkpoint=lambda: {"lightgbm": state.model.model_to_string()},
+            )

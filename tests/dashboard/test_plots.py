@@ -1,0 +1,113 @@
+import json
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import budwood as bw
+from budwood.results.plots import VIEWS
+from budwood.torch import backward
+from tests.dashboard import runs
+from tests.helpers import first_time
+
+
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    return runs.search(tmp_path_factory.mktemp("search"))
+
+
+@pytest.fixture(scope="module")
+def population(tmp_path_factory):
+    return runs.population(tmp_path_factory.mktemp("population"))
+
+
+def points(figure, name=None, mode="markers"):
+    traces = (t for t in figure.data if t.mode == mode and name in (None, t.name))
+    return [p for t in traces for p in zip(t.x, t.y, t.customdata, strict=True) if p[0] is not None]
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_plotly_accepts_every_view_and_no_text_is_markup(search, population, view):
+    run = population if view in ("family", "schedule") else search
+    figure = run.plot(view)
+    assert figure.data
+    labels = json.dumps([figure.layout.to_plotly_json(), [t.hovertext for t in figure.data]])
+    assert "<img" not in labels
+    assert "$x" not in labels
+    if view != "importance":
+        assert not run.plot(view, where="trial < 0").data
+
+
+def test_best_so_far_follows_the_feasible_records(search):
+    line = points(search.plot("best", metric="size"), "best so far", "lines")
+    for number, size, _ in line:
+        assert size == min(t.scores["size"] for t in search.trials[: number + 1] if t.feasible)
+
+
+def test_the_front_is_that_of_the_run_or_of_the_filter(search):
+    assert [p[2] for p in points(search.plot("front"), "front")] == [t.id for t in search.front]
+    ids = [p[2] for p in points(search.plot("front", where="depth = 3"), "front")]
+    assert {search.trials[number].config["depth"] for number in ids} == {3}
+
+
+def test_a_log_scale_follows_the_distribution(search):
+    layout = search.plot("parameters").layout
+    assert (layout.xaxis.type, layout.xaxis2.type) == ("log", "linear")
+
+
+def test_the_winners_line_is_its_schedule(population):
+    line = points(population.plot("schedule"), "the winner's line")
+    assert [p[:2] for p in line] == [(step, c["rate"]) for step, c in population.best.schedule]
+    tree = points(population.plot("family"), "the winner's line", "lines")
+    assert {p[2] for p in tree} == {p[2] for p in line}
+    assert (tree[0][0], tree[-1][0]) == (0, 12)
+
+
+def test_the_endings_count_every_trial(search):
+    counts = {trace.name: sum(trace.x) for trace in search.plot("endings").data}
+    assert counts["failed"] == sum(trial.status == "failed" for trial in search.trials)
+    assert sum(counts.values()) == 40
+
+
+def test_the_timeline_shows_kills_joins_and_resizes(two_cores):
+    def train(config):
+        model, state = torch.nn.Linear(1, 1), {"alone": 0}
+        for step in bw.steps(10**6, model=model, state=state):
+            for batch in bw.batches(torch.ones(4, 1), batch_size=2):
+                backward(model, lambda x: time.sleep(0.01) or model(x).mean(), batch)
+            context = bw.context()
+            if context.world_rank == 1 and step > 1 and first_time("killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            elif context.world_rank == 1 and step > 1 and first_time("resized"):
+                bw.resize("r", 1)
+            state["alone"] += Path("resized").exists() and context.world_size == 1
+            if state["alone"] > 80:
+                break
+
+    figure = bw.train(train, workers=(1, 2), path="r", quiet=True).plot("timeline")
+    assert {trace.name for trace in figure.data} == {"completed", "killed", "joined", "left"}
+    assert figure.layout.yaxis.ticktext == ("worker 0", "worker 1")
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parents[1].glob("store/fixtures/*/")))
+def test_the_folders_of_every_format_are_drawn(folder):
+    assert bw.load(shutil.copytree(folder, "copy")).plot("timeline").data
+
+
+@pytest.mark.parametrize(
+    ("view", "options", "message"),
+    [
+        ("curvs", {}, "Did you mean 'curves'"),
+        ("family", {}, "needs trials that start from others"),
+        ("best", {"metric": "odd"}, "takes one of"),
+        ("timeline", {"metric": "loss"}, "takes no metric"),
+        ("curves", {"where": "lrr < 1"}, "Did you mean 'lr'"),
+    ],
+)
+def test_what_cannot_be_drawn_is_refused(search, view, options, message):
+    with pytest.raises(ValueError, match=message):
+        search.plot(view, **options)

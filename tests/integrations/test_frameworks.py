@@ -1,0 +1,164 @@
+"""Against the real libraries, each in a process of its own, as they start threads."""
+
+import pytest
+
+PAUSING = """
+    import torch
+    from tests.helpers import PauseEveryStep, column
+
+    options = {"backend": "inline", "seed": 0, "quiet": True, "minimize": METRIC}
+    whole = bw.train(fn, {"lr": 0.1}, **options).best
+    paused = bw.train(fn, {"lr": 0.1}, scheduler=PauseEveryStep(), **options).best
+    assert len(paused._record.attempts) == len(whole.history) == 4
+    assert column(paused, METRIC) == column(whole, METRIC)
+
+    early = bw.train(fn, {"lr": 0.1}, max_steps=2, **options).best
+    assert early.status == "completed" and len(early.history) == 2
+    copy = bw.train(fn, {"lr": 0.2}, start_from=early.latest_checkpoint, **options).best
+    assert column(copy, "step") == [3, 4]
+    assert abs(column(copy, "learning_rate")[0] / column(whole, "learning_rate")[2] - 2) < 1e-6
+
+    options["backend"] = "local"
+    run = bw.tune(fn, {"lr": bw.loguniform(1e-3, 0.3)}, trials=6, **options)
+    assert min(len(trial.history) for trial in run.trials) < 4
+    assert not any(trial.error for trial in run.trials)
+    saved = run.best.checkpoint.load()
+    fn({"lr": 0.1})
+"""
+
+
+@pytest.fixture
+def check(scripts, request):
+    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(request.config.rootpath)}
+    return lambda source: scripts.run(source, env=environment)
+
+
+def test_lightning(check):
+    source = """
+    import lightning, torch
+    from budwood.integrations.lightning import fit
+
+    METRIC = "val_loss"
+
+    class Net(lightning.LightningModule):
+        def __init__(self, lr):
+            super().__init__()
+            self.lr, self.layer = lr, torch.nn.Linear(2, 1)
+
+        def training_step(self, x):
+            self.log("learning_rate", self.optimizers().param_groups[0]["lr"])
+            return (self.layer(x) - 1).square().mean()
+
+        def validation_step(self, x):
+            self.log("val_loss", (self.layer(x) - 1).square().mean())
+
+        def on_train_epoch_end(self):
+            self.log("late", float(self.current_epoch))
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), self.lr, momentum=0.5)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
+
+    def fn(config):
+        data = torch.utils.data.DataLoader(torch.rand(16, 2), 4, shuffle=True)
+        off = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        every = config.get("every", 1)
+        trainer = lightning.Trainer(max_epochs=4, check_val_every_n_epoch=every, **off)
+        fit(trainer, Net(config["lr"]), data, torch.utils.data.DataLoader(data.dataset, 16))
+    """
+    then = """
+    assert "layer.weight" in torch.load(saved["lightning"])["state_dict"]
+    sparse = bw.train(fn, {"lr": 0.1, "every": 2}, **options).best
+    assert [value is None for value in column(sparse, METRIC)] == [True, False] * 2
+    assert column(sparse, "late") == [0, 1, 2, 3]
+    print("all is well")
+    """
+    assert "all is well" in check(source + PAUSING + then)
+
+
+def test_transformers(check):
+    source = """
+    import torch, transformers
+    from budwood.integrations.transformers import train
+
+    METRIC = "eval_loss"
+
+    def fn(config):
+        sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+        shape = transformers.BertConfig(vocab_size=8, intermediate_size=4, **sizes)
+        data = [{"input_ids": [n, 1], "labels": n % 2} for n in range(8)]
+        arguments = transformers.TrainingArguments(
+            "out", learning_rate=config["lr"], num_train_epochs=4, per_device_train_batch_size=4,
+            eval_strategy="epoch", logging_strategy="epoch", save_strategy="no", disable_tqdm=True,
+        )
+        model = transformers.BertForSequenceClassification(shape)
+        train(transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data))
+    """
+    then = """
+    transformers.BertForSequenceClassification.from_pretrained(saved["transformers"])
+    assert not list(Path("out").glob("*/checkpoint-*"))
+    print("all is well")
+    """
+    assert "all is well" in check(source + PAUSING + then)
+
+
+def test_lightgbm(check):
+    source = """
+    import lightgbm, numpy
+    from budwood.integrations.lightgbm import Report
+
+    x = numpy.random.default_rng(0).random((400, 3))
+    y = x.sum(1)
+
+    def fn(config):
+        valid = [lightgbm.Dataset(x[300:], y[300:])]
+        data = lightgbm.Dataset(x[:300], y[:300])
+        lightgbm.train(config, data, 45, valid, ["valid"], callbacks=[Report(every=10)])
+
+    space = {"learning_rate": bw.loguniform(1e-3, 1), "metric": "l2", "verbose": -1}
+    run = bw.tune(fn, space, minimize="valid/l2", trials=12, seed=0, ordered=True)
+    assert [entry["rounds"] for entry in run.best.history] == [10, 20, 30, 40, 45]
+    assert "stopped" in {trial.status for trial in run.trials}
+    model = lightgbm.Booster(model_str=run.best.checkpoint.load()["lightgbm"])
+    assert abs(((model.predict(x[300:]) - y[300:]) ** 2).mean() - run.best.score) < 1e-6
+    print("all is well")
+    """
+    assert "all is well" in check(source)
+
+
+def test_tensorboard_and_mlflow_follow_a_run_that_is_continued(check):
+    source = """
+    import mlflow
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from budwood.integrations.mlflow import MLflow
+    from budwood.integrations.tensorboard import TensorBoard
+
+    def fn(config):
+        for step in bw.steps(3, state={}):
+            bw.report({"odd (name)": 1}, loss=step / config["net"]["x"], note="text")
+
+    space, store = {"net": {"x": bw.grid([1, 0])}, "kind": int}, "sqlite:///mlflow.db"
+    for steps in (2, 99):
+        callbacks = [TensorBoard(), MLflow("trials", tracking_uri=store)]
+        options = {"total_steps": steps, "parallel": 1, "callbacks": callbacks}
+        bw.tune(fn, space, minimize="loss", path="r", **options)
+
+    events = EventAccumulator("r/tensorboard/trial-0").Reload()
+    assert [(e.step, e.value) for e in events.Scalars("loss")] == [(1, 0), (2, 1), (3, 2)]
+    assert b"net.x" in b"".join(events.PluginTagToContent("hparams").values())
+
+    client = mlflow.MlflowClient(store)
+    failed, done = client.search_runs([client.get_experiment_by_name("trials").experiment_id])
+    assert (failed.info.status, done.info.status) == ("FAILED", "FINISHED")
+    assert "ZeroDivisionError" in failed.data.tags["budwood.reason"]
+    assert (done.data.params["net.x"], done.data.metrics["odd _name_"]) == ("1", 1)
+    assert [m.value for m in client.get_metric_history(done.info.run_id, "loss")] == [0, 1, 2]
+
+    board = TensorBoard("board")
+    Path("board/trial-0").touch()
+    assert bw.train(fn, {"net": {"x": 1}}, callbacks=[board]).best.status == "completed"
+    print("all is well")
+    """
+    out = check(source)
+    assert "all is well" in out
+    assert out.count("will lack some of this run") == 1
