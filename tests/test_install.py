@@ -48,7 +48,7 @@ def test_a_search_the_commands_and_the_dashboard_work(source, tmp_path, monkeypa
     else:
         for words in ("init", "add .", "-c user.name=test -c user.email=test commit -m test"):
             call("git", "-C", "clone", *words.split())
-        url = f"git+{(tmp_path / 'clone').as_uri()}"
+        url = f"git+file://localhost{tmp_path}/clone"
     call(sys.executable, "-m", "venv", "--without-pip", "env")
     python, budwood = "env/bin/python", "env/bin/budwood"
 
