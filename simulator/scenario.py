@@ -62,7 +62,11 @@ class Scenario:
 
     def plan(self):
         """A new one for each driver, as nothing but the record survives a kill."""
-        searchers = {"random": RandomSearch, "grid": GridSearch, "tpe": lambda: bw.TPE(startup=4)}
+        searchers = {
+            "random": RandomSearch,
+            "grid": GridSearch,
+            "tpe": lambda: bw.TPE(min_trials=4),
+        }
         searchers["auto"] = AutoSearcher
         x = bw.uniform(0, 1) if self.searcher in ("tpe", "auto") else bw.uniform(0, 1, step=0.2)
         space = Space({"x": x, "size": bw.choice([1, 2])})

@@ -52,3 +52,4 @@ def test_the_reference_has_every_argument():
     text = (ROOT / "docs/reference.md").read_text()
     tune, train = (list(inspect.signature(fn).parameters)[2:] for fn in (bw.tune, bw.train))
     assert [name for name in tune if f"`{name}`{'' if name in train else '*'}" not in text] == []
+    assert [name for name in bw.__all__ if not re.search(rf"`(bw\.)?{name}[`(]", text)] == []

@@ -1,10 +1,12 @@
-"""Files that cannot be left behind."""
+"""Paths, and files that cannot be left behind."""
 
 from __future__ import annotations
 
 import os
 import tempfile
 from typing import IO
+
+AnyPath = str | os.PathLike[str]
 
 
 def anonymous_file() -> IO[bytes]:

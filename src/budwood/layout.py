@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from os import PathLike
 from pathlib import Path
 
 
@@ -20,6 +21,10 @@ class Layout:
         """Made by `budwood stop`, and removed between drivers."""
         self.scratch = root / "scratch"
         """Copies of files that running trials were given back. Emptied between drivers."""
+
+    @classmethod
+    def at(cls, path: str | PathLike[str]) -> Layout:
+        return cls(Path(path).expanduser().absolute())
 
     def checkpoint(self, checkpoint_id: str) -> Path:
         return self.checkpoints / checkpoint_id

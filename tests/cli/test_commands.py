@@ -13,6 +13,7 @@ import pytest
 
 import budwood as bw
 from budwood.cli.main import main
+from budwood.cli.notation import to_config
 from tests.helpers import statuses, trials_at, wait_for
 
 TEXTS = ["=cmd()", "two\nlines, \x1b[2J", "plain", None]
@@ -73,10 +74,26 @@ def test_trials_are_filtered_and_sorted(cli, folder):
     assert ids("--where 'text = plain|\"=cmd()\"'") == [2, 0]
     assert ids("--where 'OOPS, status != completed'") == [3]
     assert "Did you mean 'loss'" in cli("trials r --where 'los < 1'", code=2)
+    assert ids("--where 'id = 1'") == [1]
+    assert ids("--where 'text = null'") == [3]
+    assert "Did you mean 'completed'" in cli("trials r --where 'status = complete'", code=2)
+    assert "cannot be read from '&&" in cli("trials r --where 'loss < 1 && step = 2'", code=2)
     assert "cannot be read from '<" in cli("trials r --where 'loss << 1'", code=2)
     table = cli("trials r")
     assert len(table.splitlines()) == 5
     assert r"two\nlines, \x1b[2J" in table
+
+
+def test_a_parameter_is_not_hidden_by_a_metric_of_its_name(cli, tune):
+    tune(lambda c: {"loss": 1, "lr": 5}, {"lr": bw.grid([1, 9])}, path="r", backend="inline")
+    for where, count in ("lr < 2", 1), ("metric.lr < 2", 0), ("metric.lr = 5", 2):
+        assert len(json.loads(cli("trials r --json --where", where))) == count
+
+
+def test_the_values_of_a_job():
+    config = to_config(["net.sizes=(1, 2)", "net.bias=None", "lr=1e-3", "kind=uniform", "a=[b]"])
+    assert config.pop("net") == {"sizes": (1, 2), "bias": None}
+    assert config == {"lr": 0.001, "kind": "uniform", "a": ["b"]}
 
 
 def test_best(cli, folder):

@@ -98,6 +98,7 @@ def test_files_as_people_type_them_mean_the_same(echo, encoding, name, text):
         (YAML, "name: adam", "{name: uniform(0, 1)}", "line 11: 'uniform(0' does not end"),
         (YAML, "seed: 1", "seed: !!python/name:os.system", "line 5: the tag"),
         (YAML, "seed: 1", "seed: &a [*a]", "nested too deeply"),
+        (TOML, "echo.py ", "echo.py > out ", "line 1: no shell reads the command"),
         (TOML, "trials", "trails", "line 4: there is no key 'trails'"),
         (TOML, '"logu', '"lgu', "line 8: there is no distribution 'lguniform'"),
         (TOML, "seed = 1", "seed =", "line 5"),
@@ -211,7 +212,7 @@ def test_a_whole_sweep_with_wandb_calls_and_no_cap(cli, write):
         import wandb
         wandb.init()
         for epoch in range(1, 10):
-            wandb.log({"val/acc": wandb.config.net["x"] - 1 / epoch})
+            wandb.log({"val": {"acc": wandb.config.net["x"] - 1 / epoch}})
         """,
     )
     write(
@@ -219,7 +220,7 @@ def test_a_whole_sweep_with_wandb_calls_and_no_cap(cli, write):
         """
         program: train.py
         method: bayes
-        metric: {name: val/acc, goal: maximize, target: 0.87}
+        metric: {name: val.acc, goal: maximize, target: 0.87}
         early_terminate: {type: hyperband, min_iter: 2}
         parameters:
           net:

@@ -73,6 +73,39 @@ def test_json_lines_are_steps_and_other_metrics_join_the_right_one(python):
     assert column(trial, "program/step") == [100, 200, 300]
 
 
+def test_lines_as_other_languages_print_them(python):
+    (trial,) = python(
+        """
+        print('{"loss": "mse"}', '{"loss": 3, "ok": true, "g": -nan}', {"loss": 2}, sep="\\n")
+        print('{"loss": inf}', '{"loss": null}', '{"loss": 9}\\r{"loss": 1}\\r', sep="\\n")
+        """
+    )
+    assert str(column(trial, "loss")) == "[3, 2, inf, nan, 1]"
+
+
+def test_a_pattern_may_have_alternatives(python):
+    (trial,) = python("print('loss=1 acc=2')", "-p x=1 --pattern 'loss=(?P<loss>.)|c=(?P<acc>.)'")
+    assert (trial.score, column(trial, "acc")) == (1, [2])
+
+
+def test_the_steps_and_the_summary_of_wandb(python):
+    (trial,) = python(
+        """
+        import importlib.metadata, wandb
+        assert importlib.metadata.version("wandb") and wandb.util.generate_id().isalnum()
+        wandb.log({"loss": 3}, step=1)
+        for step, ms in (2, 100), (3, 5):
+            wandb.log({"ms": ms}, step=step)
+            wandb.log({"loss": step}, step=step)
+        wandb.summary.update(loss=2)
+        print("the model is saved")
+        """,
+        "-p x=1 --max-steps 3",
+    )
+    assert (column(trial, "ms"), column(trial, "loss")) == ([None, 100, 5], [3, 2, 3])
+    assert (trial.history[-1]["summary/loss"], trial.reason) == (2, None)
+
+
 def test_the_calls_of_a_function_work_in_a_program(python):
     first, second = python(
         """
@@ -163,7 +196,8 @@ def test_a_program_may_finish_after_max_steps_but_not_go_on(python, steps, reaso
         ("import os; os.abort()", "", "killed by SIGABRT"),
         ("print('loss: 1')", "", "--pattern may find"),
         ("print('{\"los\": 1}')", "", "(it reported: los)"),
-        ('print(\'{"loss": "low"}\')', "", "must be a number"),
+        ("print('loss=1 val_loss=2')", "--pattern 'loss=(.)'", "finds loss twice"),
+        ("import logging; logging.error('loss=1')", "--pattern 'loss=(.)'", "stderr is not read"),
         ("import time; time.sleep(600)", "--timeout 0.5", "timeout"),
         ("import wandb; wandb.Api()", "", "--real-wandb"),
     ],
@@ -204,6 +238,10 @@ def test_the_same_command_continues_a_killed_run(scripts, write, number):
         ("-p rate=1 echo.py {rat}", "Did you mean {rate}"),
         ("-p x=1 echo.py {envvar:NOT_SET_ANYWHERE}", "is not set"),
         ("-p x=1 echo.py --epochs 3", "put -- before the command"),
+        ("-p x=1 echo.py --seed 3", "put -- before the command"),
+        ("-p 'x=choice((1, 2), (3, 4))' echo.py", "'(1' is cut off"),
+        ("-p seed=1,2 echo.py", "--param seed=1,2: write choice(1,2)"),
+        ("-p x=1 --pattern 'a(.)' --pattern 'b(.)' echo.py", "needs a named group"),
         ("-p x=1 --pattern loss echo.py", "needs one group"),
         ("-p x=1 --pattern '(' echo.py", "no regular expression"),
         ("-p x=1 --trials 0 echo.py", "--trials must be at least 1"),

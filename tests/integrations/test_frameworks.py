@@ -71,6 +71,12 @@ def test_lightning(check):
     sparse = bw.train(fn, {"lr": 0.1, "every": 2}, **options).best
     assert [value is None for value in column(sparse, METRIC)] == [True, False] * 2
     assert column(sparse, "late") == [0, 1, 2, 3]
+    try:
+        bw.train(lambda config: (fn(config), fn(config)), {"lr": 0.1}, **options)
+    except bw.RunFailed as error:
+        assert "a second call" in str(error)
+    else:
+        raise AssertionError("a second fit would train nothing")
     print("all is well")
     """
     assert "all is well" in check(source + PAUSING + then)
@@ -121,6 +127,14 @@ def test_lightgbm(check):
     assert "stopped" in {trial.status for trial in run.trials}
     model = lightgbm.Booster(model_str=run.best.checkpoint.load()["lightgbm"])
     assert abs(((model.predict(x[300:]) - y[300:]) ** 2).mean() - run.best.score) < 1e-6
+
+    def stops_by_itself(config):
+        model = lightgbm.LGBMRegressor(verbose=-1)
+        callbacks = [lightgbm.early_stopping(2), Report()]
+        model.fit(x, y, eval_set=[(x, -y)], callbacks=callbacks)
+
+    job = bw.train(stops_by_itself, minimize="valid_0/l2").best
+    assert job.history[0]["rounds"] < 10 and job.checkpoint
     print("all is well")
     """
     assert "all is well" in check(source)
@@ -142,6 +156,8 @@ def test_tensorboard_and_mlflow_follow_a_run_that_is_continued(check):
         callbacks = [TensorBoard(), MLflow("trials", tracking_uri=store)]
         options = {"total_steps": steps, "parallel": 1, "callbacks": callbacks}
         bw.tune(fn, space, minimize="loss", path="r", **options)
+        runs = mlflow.MlflowClient(store).search_runs(["1"])
+        assert "RUNNING" not in [run.info.status for run in runs]
 
     events = EventAccumulator("r/tensorboard/trial-0").Reload()
     assert [(e.step, e.value) for e in events.Scalars("loss")] == [(1, 0), (2, 1), (3, 2)]
@@ -155,6 +171,7 @@ def test_tensorboard_and_mlflow_follow_a_run_that_is_continued(check):
     assert [m.value for m in client.get_metric_history(done.info.run_id, "loss")] == [0, 1, 2]
 
     board = TensorBoard("board")
+    Path("board").mkdir()
     Path("board/trial-0").touch()
     assert bw.train(fn, {"net": {"x": 1}}, callbacks=[board]).best.status == "completed"
     print("all is well")

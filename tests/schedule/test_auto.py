@@ -129,3 +129,18 @@ def test_the_cost_of_a_pause_has_set_up_warm_up_and_saving_but_no_cold_start():
         if trial < 2:
             cost.ended(trial, set_up + 5, was_paused=True)
     assert cost.in_steps(2) == (2 + 3 + 1) / 0.5
+
+
+def test_a_budget_below_one_trial_is_still_a_search(search):
+    run = search(total_steps=600, args={"length": 1000})
+    assert len(run.trials) > 5
+    assert run.best.step >= 300
+
+
+def test_a_slow_start_is_not_taken_for_the_end_of_the_time(search):
+    def fn(config):
+        time.sleep(0.5)
+        curve(config, has_state=False, length=200)
+
+    run = search(fn, seconds=60, trials=2, parallel=2, backend="local", ordered=False)
+    assert not any("the rest of the budget" in (trial.reason or "") for trial in run.trials)

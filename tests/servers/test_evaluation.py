@@ -44,7 +44,7 @@ def test_each_version_is_scored_as_it_was_while_training_goes_on(train, mode, ev
         note("order", "t")
         time.sleep(0.01)
 
-    strategy = PS(mode=mode, servers=2, evaluators=evaluators, save_every=5, keep=9)
+    strategy = PS(mode=mode, servers=2, evaluators=evaluators, save_every=5, keep_versions=9)
     options = {"workers": 3, "strategy": strategy, "args": {"scoring": scoring, "each": each}}
     job = train(watched, {"every": {"versions": 5}}, **options, **SMALL)
     assert [row["version"] for row in job.evaluations] == [5, 10, 15, 20, 25, 30]
@@ -64,7 +64,10 @@ def test_a_held_version_outlives_its_checkpoint_and_the_servers(train):
             members = bw.load("job").trials[0]._record.attempts[0].members
             os.kill(next(member.pid for member in members if member.number == 0), signal.SIGKILL)
 
-    config, strategy = {"every": {"versions": 8}}, PS(servers=2, evaluators=1, save_every=2, keep=1)
+    config, strategy = (
+        {"every": {"versions": 8}},
+        PS(servers=2, evaluators=1, save_every=2, keep_versions=1),
+    )
     job = train(
         watched,
         config,

@@ -59,7 +59,7 @@ def test_random_kills_stops_and_resizes_of_workers_and_servers(train, mode):
         note("pids", os.getpid())
         time.sleep(0.015)
 
-    strategy = PS(mode=mode, servers=2, save_every=3, task_size=9, tries=100)
+    strategy = PS(mode=mode, servers=2, save_every=3, task_size=9, batch_retries=99)
     options = {"workers": (1, 3), "restarts": 1000, "args": {"each": each}, **SMALL}
     with chaos("job", seed=len(mode)) as harm:
         job = train(
@@ -189,7 +189,7 @@ def test_records_that_keep_failing_fail_the_job_by_name(train, each, cause):
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_or_are_skipped_if_that_is_asked_for(train, capsys, mode):
-    options = {"workers": 2, "strategy": PS(mode=mode, skip_failed=True, tries=2), **SMALL}
+    options = {"workers": 2, "strategy": PS(mode=mode, skip_failed=True, batch_retries=1), **SMALL}
     job = train(counting, {"steps": 1}, args={"each": poison}, **options)
     found = counts(job)
     assert found[77] == 0 and found.count(0) == job.history[0]["skipped"] <= 4
@@ -249,4 +249,4 @@ def test_a_dismissed_worker_counts_against_no_batch(train):
         time.sleep(0.01)
 
     options = {"workers": (1, 2), "args": {"each": each}, "path": "job", **SMALL}
-    assert_each_once(train(counting, {"steps": 2}, strategy=PS(tries=1), **options), 2)
+    assert_each_once(train(counting, {"steps": 2}, strategy=PS(batch_retries=0), **options), 2)

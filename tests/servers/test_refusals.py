@@ -81,7 +81,7 @@ def test_so_is_a_function_with_no_model(train):
         ({"servers": 0}, {}, "servers must be at least 1"),
         ({"staleness_lr": True}, {}, 'for mode="async"'),
         ({"mode": "async", "gradients_per_update": 2}, {}, 'for mode="sync"'),
-        ({"keep": 2}, {}, "needs save_every"),
+        ({"keep_versions": 2}, {}, "needs save_every"),
         ({"evaluators": 1}, {"workers": (1, 2)}, "no worker to train"),
         ({}, {"workers": 2, "ordered": True}, "ordered=True cannot hold"),
         ({}, {"backend": "inline"}, "needs worker processes"),

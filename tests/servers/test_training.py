@@ -28,7 +28,7 @@ def test_exactly_the_last_five_versions_remain_and_each_loads_as_itself(train):
                 backward(model, lambda x: -model(x).mean(), batch)
                 optimizer.step()
 
-    strategy = PS(task_size=64, gradients_per_update=2, save_every=2, keep=5)
+    strategy = PS(task_size=64, gradients_per_update=2, save_every=2, keep_versions=5)
     train(fn, workers=2, strategy=strategy, path="job", **SMALL)
     job = bw.load("job").best
     assert job.versions == [24, 26, 28, 30, 32] and len(checkpoints_on_disk("job")) == 5

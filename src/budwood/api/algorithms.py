@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from budwood.api.goal import listed
 from budwood.core.algorithms import Scheduler, Searcher
 from budwood.core.goal import Goal
 from budwood.driver.callbacks import HOOKS, defines
@@ -66,8 +67,7 @@ def searcher_for(given: Any, space: Space, has_budget: bool) -> Searcher:
 
 
 def schedulers_for(given: Any) -> tuple[Scheduler, ...]:
-    listed = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
-    return tuple(_resolve("scheduler", one, Scheduler, _SCHEDULERS) for one in listed)
+    return tuple(_resolve("scheduler", one, Scheduler, _SCHEDULERS) for one in listed(given))
 
 
 def require_fit(goal: Goal, algorithms: Iterable[object]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-from pathlib import Path
 
 from budwood.errors import BudwoodError, whole
 from budwood.layout import Layout
@@ -14,7 +13,7 @@ from budwood.store.schema import RunRecord, storage_errors
 
 
 def _driven(path: str | os.PathLike[str]) -> tuple[Layout, RunRecord]:
-    layout = Layout(Path(path).expanduser().absolute())
+    layout = Layout.at(path)
     with snapshot(layout) as reader:
         run = reader.run()
     if run is None or run.kind == "Tuner" or not lock.is_held(layout):

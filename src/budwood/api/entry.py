@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,6 +10,7 @@ from budwood.api.schedule import replaying
 from budwood.core.algorithms import Scheduler, Searcher
 from budwood.driver.callbacks import Callback
 from budwood.driver.run import Request, conduct
+from budwood.files import AnyPath
 from budwood.parallel.strategy import Strategy
 from budwood.results.run import Run
 from budwood.search.warm import WarmStart
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 Amount = float | Callable[[dict[str, Any]], float]
 Schedulers = Scheduler | str | Sequence[Scheduler | str] | None
-AnyPath = str | os.PathLike[str]
 
 
 def tune(

@@ -8,19 +8,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from budwood.core.goal import Constraint, Goal, Objective
-from budwood.trial.metrics import RESERVED
+from budwood.trial.metrics import OWN_FIELDS
 
 _CONSTRAINT = re.compile(r"\s*([^<>=]*?[^<>=\s])\s*([<>]=?)\s*([^<>=\s]+)\s*")
 
 
-def _listed(given: Any) -> list[Any]:
+def listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
 def _metric(argument: str, name: Any) -> str:
     if not isinstance(name, str) or not name:
         raise TypeError(f'{argument} must be the name of a metric, such as "loss", not {name!r}')
-    if name in RESERVED or name == "step":
+    if name in OWN_FIELDS:
         raise ValueError(f"{name!r} is Budwood's own field; report the value under another name")
     return name
 
@@ -43,7 +43,7 @@ def goal_for(kind: str, given: Mapping[str, Any]) -> Goal:
     objectives = [
         Objective(_metric(direction, name), direction)
         for direction in ("maximize", "minimize")
-        for name in _listed(given[direction])
+        for name in listed(given[direction])
     ]
     names = [objective.metric for objective in objectives]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -54,7 +54,7 @@ def goal_for(kind: str, given: Mapping[str, Any]) -> Goal:
         )
     if given["score"] not in ("best", "last"):
         raise ValueError(f'score must be "best" or "last", not {given["score"]!r}')
-    constraints = tuple(map(_constraint, _listed(given["constraints"])))
+    constraints = tuple(map(_constraint, listed(given["constraints"])))
     if constraints and not objectives:
         raise ValueError("constraints need an objective: give minimize= or maximize=")
     return Goal(tuple(objectives), given["score"], constraints)

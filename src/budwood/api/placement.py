@@ -142,5 +142,5 @@ class Placement:
     @property
     def keep_versions(self) -> tuple[int, int] | None:
         if isinstance(self.strategy, ParameterServer) and self.strategy.save_every:
-            return self.strategy.save_every, self.strategy.keep or 3
+            return self.strategy.save_every, self.strategy.keep_versions or 3
         return None

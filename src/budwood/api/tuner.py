@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from budwood.api.entry import AnyPath, Schedulers, search_request
+from budwood.api.entry import Schedulers, search_request
 from budwood.core.algorithms import Searcher
 from budwood.core.commands import Write
 from budwood.core.desk import Desk
@@ -22,6 +22,7 @@ from budwood.driver import continuing
 from budwood.driver.progress import Progress
 from budwood.driver.run import new_record
 from budwood.errors import BudwoodError, whole
+from budwood.files import AnyPath
 from budwood.results.run import Run, load
 from budwood.results.trial import Trial
 from budwood.space.values import ResultNames

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import tomllib
 from collections.abc import Collection, Iterator
@@ -14,16 +15,13 @@ from typing import Any, NoReturn
 import yaml
 
 from budwood import limits
+from budwood.cli.options import Mistake
 from budwood.errors import did_you_mean
 
-SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d*(_\d+)*)", re.ASCII)
 _FRACTION = re.compile(r"[-+]?((\d+\.\d*|\.\d+)(e[-+]?\d+)?|\d+e[-+]?\d+)", re.ASCII | re.I)
-_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
-
-
-class Mistake(ValueError):
-    """Its message says where."""
+_WORDS: dict[str, Any] = {"true": True, "false": False, "null": None, "~": None, "": None}
+_WORDS |= {".inf": math.inf, "-.inf": -math.inf}
 
 
 def scalar(text: str) -> Any:

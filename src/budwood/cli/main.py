@@ -8,7 +8,7 @@ import click
 
 import budwood
 from budwood.cli import reading, starting, steering, viewing
-from budwood.cli.options import in_flag_words
+from budwood.cli.options import Mistake, in_flag_words
 from budwood.errors import BudwoodError, MissingExtra, RunFailed
 
 _EXIT_CODES = """\b
@@ -38,6 +38,8 @@ class _Commands(click.Group):
             raise  # Click deals with `| head`.
         except (RunFailed, OSError) as error:
             raise click.ClickException(str(error)) from None
+        except Mistake as error:
+            raise _BadInput(str(error)) from None
         except (ValueError, TypeError, MissingExtra) as error:
             raise _BadInput(in_flag_words(str(error))) from None
         except BudwoodError as error:

@@ -10,6 +10,10 @@ from typing import Any
 import click
 
 
+class Mistake(ValueError):
+    """In a file or a value. Its message says where."""
+
+
 class _Whole(click.ParamType):  # type: ignore[type-arg]
     name = "n"
 
@@ -30,6 +34,7 @@ class _Workers(click.ParamType):  # type: ignore[type-arg]
 
 
 WHOLE = _Whole()
+RUN_FILES = (".yaml", ".yml", ".toml", ".json")
 
 
 def words(*names: str) -> click.Choice[str]:
@@ -75,7 +80,7 @@ PROGRAM = [
     _option(
         "--pattern",
         "REGEX",
-        r"Finds results in the standard output, as in 'loss: (\S+)'. [JSON lines]",
+        r"Finds results in the standard output, as in '\bloss: (\S+)'. [JSON lines]",
         many=True,
     ),
     _option("--real-wandb", bool, "Leave the program's wandb calls to W&B."),
@@ -99,6 +104,7 @@ PLACE = [
     _option("--timeout", float, "Seconds that a trial may run."),
     _option("--step-timeout", float, "Seconds that a step may take."),
     _option("--retries", WHOLE, "Further tries after a failure. [0]"),
+    _option("--restarts", WHOLE, "Kills of its worker that a trial survives. [3]"),
     _option("--grace", float, "Seconds to reach a step when the run is cut short. [10]"),
     _option("--backend", words("local", "ray", "mpi"), "Where the workers are. [local]"),
     _option("--path", "FOLDER", "The run folder. The same one continues the run."),

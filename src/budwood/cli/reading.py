@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -115,12 +116,18 @@ def show_best(run: bw.Run, as_json: bool) -> None:
     }
     if as_json:
         front = {"front": list(map(describe, run.front))} if has_front else {}
-        _print_json(describe(trial) | places | {"run": str(run.path)} | front)
+        _print_json(describe(trial) | places | {"path": str(run.path)} | front)
     elif has_front:
         click.echo(trials_table(_select(run), run.front))
     else:
+        selection = _select(run)
+        metrics = {name: selection.row(trial).get(name) for name in selection.metrics}
         facts: list[tuple[str, Any]] = [("trial", trial.id), ("status", trial.status)]
-        facts += [*trial.scores.items(), ("step", trial.step), *flatten(trial.config, "config")]
+        facts += [
+            *(trial.scores or metrics).items(),
+            ("step", trial.step),
+            *flatten(trial.config, "config"),
+        ]
         facts += [pair for pair in places.items() if pair[1]]
         click.echo("\n".join(printable(f"{name}: {value}") for name, value in facts))
 
@@ -152,19 +159,24 @@ def log(folder: str, trial: str, follow: bool) -> None:
     from budwood.core.model import FINISHED
     from budwood.layout import Layout
 
-    shown = ""
+    shown = 0
     for run in _states(folder, follow):
         if trial == "best":
-            trial = str(_best_of(run).id)
+            trial = str(run.best.id if run.best else 0)
         if not (trial.isdecimal() and int(trial) < len(run.trials)):
-            raise ValueError(f"there is no trial {trial}: they are 0 to {len(run.trials) - 1}")
+            known = f"they are 0 to {len(run.trials) - 1}" if run.trials else "the run has none"
+            raise ValueError(f"there is no trial {trial}: {known}")
         found = run.trials[int(trial)]
-        text = Layout(run.path).read_log(found.id) if follow else found.log
-        click.echo(text.removeprefix(shown), nl=False)
-        shown = text
+        if not follow:
+            click.echo(found.log, nl=False)
+            break
+        with suppress(FileNotFoundError), open(Layout(run.path).log(found.id), "rb") as file:
+            file.seek(min(shown, file.seek(0, 2)))  # It may have been cut.
+            click.echo(file.read(), nl=False)
+            shown = file.tell()
         if found.status in FINISHED:
             break
-    if found.status == "failed" and found.reason and found.reason not in shown:
+    if found.status == "failed":
         click.echo(f"Trial {found.id} failed: {found.reason}", err=True)
 
 
@@ -182,12 +194,14 @@ def export(folder: str, file: str, kind: str | None, history: bool, where: str |
       budwood export runs/first steps.parquet --history
     """
     from budwood.results.export import FORMATS
-    from budwood.results.table import rows_of
+    from budwood.results.table import columns_of, rows_of
 
     kind = kind or ("csv" if file == "-" else Path(file).suffix[1:].lower())
     if kind not in FORMATS:
         raise ValueError(f"{file} does not end in .csv, .json or .parquet: give --format")
-    data = FORMATS[kind](rows_of(_select(bw.load(folder), where).trials, history))
+    selection = _select(bw.load(folder), where)
+    rows = rows_of(selection.trials, history)
+    data = FORMATS[kind](rows, columns_of(rows or rows_of(selection.run.trials[:1], history)))
     if file == "-":
         click.echo(data, nl=False)
     else:

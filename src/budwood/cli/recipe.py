@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from budwood.cli.notation import to_space
 from budwood.cli.options import OF_RUN
 
 _OPTIONS = {str(option.name): option for option in OF_RUN}
+_SHELL_SIGN = re.compile(r"&&?|\|\|?|;|<|\d?>\S*")
 KEYS = ("command", "space", *_OPTIONS)
 
 
@@ -24,6 +26,7 @@ class Recipe:
     sources: dict[str, Entry] = field(default_factory=dict)
     """Where in the file each option stands."""
     is_sweep: bool = False
+    has_sweep_command: bool = False
     program: str | None = None
     name: str | None = None
 
@@ -33,7 +36,10 @@ def tokens_of(command: Entry) -> list[Entry]:
     if isinstance(command.value, list):
         return list(map(_token, command.value))
     with command.blamed():
-        return [replace(command, value=w, written=w) for w in shlex.split(command.text)]
+        words = shlex.split(command.text)
+    if sign := next(filter(_SHELL_SIGN.fullmatch, words), None):
+        command.refuse(f"no shell reads the command, so {sign} has no meaning: use a script")
+    return [replace(command, value=word, written=word) for word in words]
 
 
 def _token(entry: Entry) -> Entry:

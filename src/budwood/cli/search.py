@@ -16,10 +16,11 @@ from budwood.api.entry import search_request
 from budwood.cli import document, notation, sweep
 from budwood.cli import recipe as own_file
 from budwood.cli.document import Entry, folded
+from budwood.cli.options import RUN_FILES
 from budwood.cli.recipe import Recipe
 from budwood.driver.run import Request
 from budwood.programs.command import Command
-from budwood.programs.listener import compile_pattern
+from budwood.programs.listener import compile_patterns
 from budwood.programs.program import Program
 from budwood.results.table import flatten
 from budwood.schedule.auto import AutoScheduler
@@ -42,14 +43,15 @@ def _read(name: str) -> Recipe:
 def _recipe(arguments: Sequence[str], parameters: Sequence[str], flags: dict[str, Any]) -> Recipe:
     """The flags win over the file."""
     recipe = Recipe()
-    if arguments and arguments[0].lower().endswith(document.SUFFIXES):
+    if arguments and arguments[0].lower().endswith(RUN_FILES):
         recipe, arguments = _read(arguments[0]), arguments[1:]
     if arguments:
         recipe.command = [Entry(token, "the command", token) for token in arguments]
+        recipe.has_sweep_command = False
     if not recipe.command:
         raise ValueError("there is no command to run: give it after --, or in a YAML or TOML file")
-    notation.assign(recipe.space, "--param", parameters, as_space=True)
-    for name in flags.keys() | (_OBJECTIVES if _OBJECTIVES & flags.keys() else set()):
+    notation.add_to_space(recipe.space, parameters)
+    for name in flags.keys() | ({*_OBJECTIVES, "target"} if _OBJECTIVES & flags.keys() else set()):
         recipe.options.pop(name, None)
         recipe.sources.pop(name, None)
     recipe.options |= flags
@@ -60,14 +62,14 @@ def _program(recipe: Recipe, space: Space) -> Program:
     rng, first = Random(0), recipe.command[0]
     names = [dict(flatten(space.sample(rng))) for _ in range(100)]
     always = [name for name in names[0] if all(name in others for others in names)]
-    command = Command(always, is_sweep=recipe.is_sweep, program=recipe.program)
+    command = Command(always, is_sweep=recipe.has_sweep_command, program=recipe.program)
     if first.text.endswith(".py") and Path(first.text).is_file() and not shutil.which(first.text):
         command.add("${interpreter}")
     for token in recipe.command:
         with token.blamed():
             command.add(token.text)
     with recipe.sources.get("pattern", Entry(None, "--pattern")).blamed():
-        patterns = list(map(compile_pattern, recipe.options.pop("pattern", ())))
+        patterns = compile_patterns(recipe.options.pop("pattern", ()))
     scripts = (token for token in command.fixed[::-1] if token and token.endswith((".py", ".sh")))
     name = re.sub(r"\W+", "_", recipe.name or Path(next(scripts, first.text)).stem)[:40]
     with first.blamed():

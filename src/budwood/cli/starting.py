@@ -23,12 +23,18 @@ if TYPE_CHECKING:
 
 class _WithCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        has_divider = "--" in args
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            hint = "" if has_divider else " If it is the program's, put -- before the command."
-            raise click.UsageError(error.format_message() + hint, ctx) from None
+        """An option after the program's name might be meant for either."""
+        parser = self.make_parser(ctx)
+        parser.allow_interspersed_args = False
+        rest = args[: args.index("--")] if "--" in args else args
+        words = parser.parse_args(list(rest))[0].get("arguments")
+        if isinstance(words, tuple) and words and words[0].lower().endswith(options.RUN_FILES):
+            words = parser.parse_args(list(words[1:]))[0].get("arguments")
+        for word in words if isinstance(words, tuple) else ():
+            if word.startswith("-"):
+                advice = "give Budwood's options first, and put -- before the command"
+                raise click.UsageError(f"{word} might be the program's: {advice}", ctx)
+        return super().parse_args(ctx, args)
 
 
 def _conduct(request: Request, as_json: bool) -> None:
@@ -117,12 +123,11 @@ def train(function: str, param: Sequence[str], as_json: bool, **flags: Any) -> N
       budwood train model:train -p lr=0.05 --workers 1:4 --path runs/job
     """
     from budwood.api.entry import job_request
-    from budwood.cli.notation import assign
+    from budwood.cli.notation import to_config
     from budwood.cli.search import with_schedulers
     from budwood.parallel.strategy import ParameterServer
 
-    config: dict[str, Any] = {}
-    assign(config, "--param", param, as_space=False)
+    config = to_config(param)
     given = with_schedulers(options.set_ones(flags), "none")
     mode, servers = given.pop("strategy", "all-reduce"), given.pop("servers", None)
     if mode != "all-reduce":

@@ -66,7 +66,8 @@ def _read_metric(entry: Entry, recipe: Recipe) -> None:
 
 
 def read(document: Entry) -> Recipe:
-    fields, recipe = document.fields((*KEYS, *KEYS_OF_LABELS)), Recipe(is_sweep=True)
+    fields = document.fields((*KEYS, *KEYS_OF_LABELS))
+    recipe = Recipe(is_sweep=True, has_sweep_command=True)
     for name in ("method", "parameters"):
         if name not in fields:
             document.refuse(f"a sweep file needs the key {name}")

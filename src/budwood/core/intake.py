@@ -67,7 +67,8 @@ class Intake:
 
     def _budget_is_spent(self) -> bool:
         if spent := len(self._state.trials) >= self._plan.trials:
-            self.dry_reason = f"the budget of {self._plan.trials} trials is spent"
+            spent_ones = f"the budget of {self._plan.trials} trials is spent"
+            self.dry_reason = "its one trial is over" if self._plan.trials == 1 else spent_ones
         return spent
 
     def _admit(self, suggestion: Suggestion, picked: str | None = None) -> bool:

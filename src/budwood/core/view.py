@@ -245,6 +245,15 @@ class RunView:
         return self._state.steps_done
 
     @property
+    def total_steps(self) -> float:
+        """The run's budget of steps; infinite if it has none."""
+        return self._state.plan.total_steps
+
+    @property
+    def repeats(self) -> int:
+        return self._state.plan.repeats
+
+    @property
     def trials_left(self) -> float:
         """How many more the budget allows; none if the searcher has just had nothing new."""
         return 0 if self._is_dry else max(self._state.plan.trials - len(self._state.trials), 0)

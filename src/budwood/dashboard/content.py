@@ -62,7 +62,7 @@ def trial(selection: Selection, number: int, log_characters: int) -> dict[str, A
         decisions = reader.decisions(number)
     alone = Selection(selection.run)
     alone.trials = [own]
-    log, last = own.log, own.history[-1] if own.history else {}
+    log, last = own._log(-log_characters - 4), own.history[-1] if own.history else {}
     numbers = [name for name, value in last.items() if type(value) in (int, float)]
     offered = plots.metrics_for("curves", selection)
     metrics = [name for name in offered if name in (*numbers, *own.scores)][:6]

@@ -7,14 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from budwood.dashboard import content
 from budwood.errors import BudwoodError, StorageError, needs
 from budwood.layout import Layout
 from budwood.results.export import to_json
-from budwood.results.run import load
+from budwood.results.run import Run, load
 from budwood.results.selection import Selection
 from budwood.store import lock
 
@@ -44,10 +44,10 @@ class _Source:
     """The run, read again when it has changed, but for a fifth of the time at most."""
 
     def __init__(self, folder: str) -> None:
-        self._layout, self._lock = Layout(Path(folder).expanduser().absolute()), threading.Lock()
+        self._layout, self._lock = Layout.at(folder), threading.Lock()
         self._seen, self._run = self._marks(), load(folder)
         self._next_look = 0.0
-        self.version = time.time_ns() // 1000
+        self.versions: WeakKeyDictionary[Run, str] = WeakKeyDictionary()
 
     def _marks(self) -> object:
         marks: list[object] = [lock.is_held(self._layout)]
@@ -63,7 +63,7 @@ class _Source:
             if may_reload and began >= self._next_look and (marks := self._marks()) != self._seen:
                 self._run, self._seen = load(self._layout.root), marks
                 self._next_look = began + 5 * (time.monotonic() - began)
-                self.version += 1
+            self.versions.setdefault(self._run, str(began))
             selection = Selection(self._run, where)
             _ = selection.columns  # Once, and not in each thread.
         return selection
@@ -90,7 +90,7 @@ def _application(source: _Source) -> Starlette:
         file("", content.STATIC / "index.html"),
         file("plotly.js", content.plotly_script()),
         *(file(name, content.STATIC / name) for name in (*content.SCRIPTS, "style.css")),
-        data("run", lambda s, _: content.overview(s) | {"version": source.version}),
+        data("run", lambda s, _: content.overview(s) | {"version": source.versions[s.run]}),
         data("leaders", lambda s, _: content.table(s, only_leaders=True)),
         data("trials", lambda s, _: content.table(s)),
         data("trial/{number:int}", lambda s, q: content.trial(s, q["number"], _LOG_CHARACTERS)),

@@ -8,6 +8,7 @@ from typing import Any
 from budwood.backends.base import Worker, WorkerNews
 from budwood.core.commands import Announce
 from budwood.core.model import TrialRecord
+from budwood.results.run import Run
 from budwood.results.trial import Trial, history_entry
 
 
@@ -42,6 +43,9 @@ class Callback:
     def on_trial_fail(self, trial: Trial) -> None:
         pass
 
+    def on_run_end(self, run: Run) -> None:
+        """The driver is done, also after a first Ctrl-C. No trial is running any more."""
+
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
 
@@ -56,6 +60,10 @@ class Audience:
             for name in HOOKS
         }
         self.hears_reports = bool(self._hooks["on_report"])
+
+    def tell_end(self, make_run: Callable[[], Run]) -> None:
+        for hook in self._hooks["on_run_end"]:
+            hook(make_run())
 
     def tell(self, news: Announce | WorkerNews) -> None:
         if isinstance(news, WorkerNews):

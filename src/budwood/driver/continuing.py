@@ -33,7 +33,7 @@ def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
     if old.kind == "train" and (edits := list(_edits(old.space, new.space))):
         raise ValueError(
             f"{where} has another configuration ({'; '.join(edits)}). To go on with this one, "
-            "choose a new path and pass start_from=bw.load(old_path).best.latest_checkpoint"
+            "choose a new path and give the job's latest checkpoint as start_from="
         )
 
 

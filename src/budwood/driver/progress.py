@@ -81,8 +81,8 @@ class Lines(Progress):
             text += f" ({trial.reason})" if trial.reason else ""
             has_rivals = not (status.single or status.state.plan.goal.has_front)
             text += ", the best so far" if has_rivals and status.leaders(1) == [trial] else ""
-        elif status.single:
-            text = f"step {trial.step}: {status.metrics(trial)}"
+        elif status.single and news.report:
+            text = f"step {news.report.step}: {status.metrics(news.report.metrics)}"
         else:
             return
         self._allowance -= 1

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from budwood.backends.base import Backend
@@ -143,6 +143,10 @@ class _Conductor:
             raise signals.exception() from None
         with suppress(StorageError):  # The next driver tidies too.
             store.tidy(core.state.trials)
+        make_run = cache(
+            lambda: Run(self._layout, self._record, self._trials, store.reader, self._objects)
+        )
+        audience.tell_end(make_run)
         if signals.received:
             shown.warn(self._how_to_continue("interrupted"))
             raise signals.exception()
@@ -151,7 +155,7 @@ class _Conductor:
         if ending.kind == "interrupted" and ending.reason != ASKED_TO_STOP:
             raise BudwoodError(self._how_to_continue(ending.reason))
         shown.conclude(ending, self._clock(), self._record.time_spent)
-        return self._results(core.state.trials, ending)
+        return self._results(make_run(), ending)
 
     def _introduce(self, shown: progress.Progress, status: Status) -> None:
         if self._old is None:
@@ -171,8 +175,7 @@ class _Conductor:
         names, reports = ResultNames(self._objects), partial(read_reports, self._layout)
         return Trial(record, self._trials, self._record, self._layout, names, reports)
 
-    def _results(self, trials: list[TrialRecord], ending: Ending) -> Run:
-        run = Run(self._layout, self._record, trials, self._store.reader, self._objects)
+    def _results(self, run: Run, ending: Ending) -> Run:
         if self._record.remote and run.best:
             _ = run.best.checkpoint  # This brings it into the run folder.
         if ending.culprit is None:

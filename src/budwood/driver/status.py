@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from budwood.core.model import TrialRecord
+from budwood.core.model import Scalar, TrialRecord
 from budwood.core.state import RunState
 from budwood.driver.hints import Hints
 from budwood.results.trial import brief
@@ -63,6 +63,5 @@ class Status:
     def config(self, trial: TrialRecord) -> str:
         return brief(self.state.config(trial))
 
-    def metrics(self, trial: TrialRecord) -> str:
-        newest = list(self.state.metrics[trial.id].items())[:6]
-        return ", ".join(f"{name}={brief(value)}" for name, value in newest)
+    def metrics(self, metrics: dict[str, Scalar]) -> str:
+        return ", ".join(f"{name}={brief(value)}" for name, value in list(metrics.items())[:6])

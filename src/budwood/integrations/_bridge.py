@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from budwood.trial import calls
+from budwood.trial.metrics import of_another_tool
 from budwood.trial.settings import Settings
 
 _SETTINGS = "settings"
+_bridged: WeakSet[Any] = WeakSet()
 
 
 def expect_steps(count: float | None) -> None:
@@ -30,6 +33,12 @@ class Bridge:
     """The framework's checkpoint is a file or folder, stored under `name`."""
 
     def __init__(self, name: str) -> None:
+        if (session := calls.current()) in _bridged:
+            raise RuntimeError(
+                "this trial has been trained through Budwood's integration already, and a second "
+                "call would resume that. Use the framework's own call for the others"
+            )
+        _bridged.add(session)
         self._name, self._saved = name, calls.last_checkpoint() or {}
         if self._saved and name not in self._saved:
             raise ValueError(f"the trial starts from a checkpoint that has no {name!r}")
@@ -53,5 +62,4 @@ class Bridge:
             assert save is not None and self._settings is not None
             return {self._name: save(), _SETTINGS: self._settings.notes()}
 
-        own = {name: value for name, value in metrics.items() if name != "step"}
-        calls.report(own, checkpoint=checkpoint if save else None)
+        calls.report(of_another_tool(metrics), checkpoint=checkpoint if save else None)

@@ -23,6 +23,7 @@ class Report:
 
     def __init__(self, every: int = 10) -> None:
         self._every = whole("every", every, least=1)
+        self._unfinished: Any = None
 
     def __call__(self, state: Any) -> None:
         done = state.iteration - state.begin_iteration + 1
@@ -31,9 +32,20 @@ class Report:
             if not state.evaluation_result_list:
                 raise ValueError("there is nothing to report: give LightGBM valid_sets or eval_set")
             expect_steps(-(-rounds // self._every))
+            if session := calls.current():
+                session.at_return.append(self._after_early_stopping)
+        self._unfinished = state.model if done < rounds else None
         if done % self._every == 0 or done == rounds:
-            metrics = {f"{row[0]}/{row[1]}": row[2] for row in state.evaluation_result_list}
-            calls.report(
-                metrics | {"rounds": done},
-                checkpoint=lambda: {"lightgbm": state.model.model_to_string()},
-            )
+            _report(state.model, state.evaluation_result_list, done)
+
+    def _after_early_stopping(self) -> None:
+        """No callback hears of that, but the booster is then cut back to its best round."""
+        model, self._unfinished = self._unfinished, None
+        if scores := getattr(model, "best_score", None):
+            rows = [(data, *pair) for data, own in scores.items() for pair in own.items()]
+            _report(model, rows, model.best_iteration)
+
+
+def _report(model: Any, rows: list[Any], rounds: int) -> None:
+    metrics = {f"{row[0]}/{row[1]}": row[2] for row in rows} | {"rounds": rounds}
+    calls.report(metrics, checkpoint=lambda: {"lightgbm": model.model_to_string()})

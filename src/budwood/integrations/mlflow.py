@@ -32,6 +32,7 @@ class MLflow(Tracker):
     """
 
     def __init__(self, experiment: str, *, tracking_uri: str | None = None) -> None:
+        super().__init__()
         client = self._client = MlflowClient(tracking_uri)
         found = client.get_experiment_by_name(experiment)
         if found and found.lifecycle_stage != "active":

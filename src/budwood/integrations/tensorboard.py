@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from budwood.errors import needs
+from budwood.files import AnyPath
 from budwood.integrations._tracker import Tracker
 from budwood.results.trial import Trial
 
@@ -21,15 +22,16 @@ __all__ = ["TensorBoard"]
 
 
 class TensorBoard(Tracker):
-    """A callback that writes each trial's metrics and configuration to `folder`/trial-ID.
+    """A callback that writes each trial's metrics and configuration to `path`/trial-ID.
 
-    By default the folder is `tensorboard` in the run folder.
+    By default the path is `tensorboard` in the run folder.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        self._folder = None if folder is None else Path(folder).expanduser().absolute()
-        if self._folder:
-            self._folder.mkdir(parents=True, exist_ok=True)
+    def __init__(self, path: AnyPath | None = None) -> None:
+        super().__init__()
+        self._folder = None if path is None else Path(path).expanduser().absolute()
+        if self._folder and self._folder.is_file():
+            raise ValueError(f"TensorBoard needs a folder, but {self._folder} is a file")
         self._name = f"events.out.tfevents.{int(time.time())}.budwood.{os.getpid()}"
 
     def _append(self, trial: Trial, event: Any) -> None:

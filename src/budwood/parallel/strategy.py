@@ -43,9 +43,9 @@ class ParameterServer:
         staleness_lr: In async mode, divide the rate by the versions that a gradient is behind.
         max_staleness: In async mode, refuse and recompute a gradient that is further behind.
         task_size: The records in a task. By default 16 batches, or one block of a file.
-        tries: How often a batch may fail before the job does.
+        batch_retries: How often a batch that fails is tried again, before the job fails.
         skip_failed: Leave such a batch out, and go on.
-        save_every, keep: Save every so many versions, and keep so many of those; by default 3.
+        save_every, keep_versions: Save every so many versions, and keep so many; by default 3.
         evaluators: How many of the workers only score for `budwood.torch.monitor`.
         patience: The seconds that a worker may hold the others up before it is replaced as hung.
             By default it is 300, or half of `step_timeout` if that is less.
@@ -60,18 +60,24 @@ class ParameterServer:
     staleness_lr: bool = False
     max_staleness: int | None = None
     task_size: int | None = None
-    tries: int = 3
+    batch_retries: int = 2
     skip_failed: bool = False
     save_every: int | None = None
-    keep: int | None = None
+    keep_versions: int | None = None
     evaluators: int = 0
     patience: float | None = None
 
     def __post_init__(self) -> None:
         one_of("mode", self.mode, ("sync", "async"))
-        for name, least in (("servers", 1), ("tries", 1), ("evaluators", 0)):
+        for name, least in (("servers", 1), ("batch_retries", 0), ("evaluators", 0)):
             whole(name, getattr(self, name), least)
-        for name in ("gradients_per_update", "max_staleness", "task_size", "save_every", "keep"):
+        for name in (
+            "gradients_per_update",
+            "max_staleness",
+            "task_size",
+            "save_every",
+            "keep_versions",
+        ):
             if (value := getattr(self, name)) is not None:
                 whole(name, value, least=0 if name == "max_staleness" else 1)
         if self.patience is not None:
@@ -87,8 +93,8 @@ class ParameterServer:
                 f'gradients_per_update={self.gradients} is for mode="sync": in "async" each '
                 "gradient is an update"
             )
-        if self.keep is not None and self.save_every is None:
-            raise ValueError(f"keep={self.keep} needs save_every: the versions between two saves")
+        if self.keep_versions is not None and self.save_every is None:
+            raise ValueError("keep_versions needs save_every: the versions between two saves")
 
     @property
     def gradients(self) -> int:

@@ -110,7 +110,7 @@ def _listen(process: subprocess.Popen[bytes], server: socket.socket, listener: L
             chunk = os.read(output, _CHUNK)
             sys.stdout.buffer.write(chunk)
             sys.stdout.flush()
-            *lines, rest = re.split(rb"[\r\n]", rest[-_LONGEST_LINE:] + (chunk or b"\n"))
+            *lines, rest = (rest[-_LONGEST_LINE:] + (chunk or b"\n")).split(b"\n")
             for line in filter(None, lines):
                 listener.printed(line.decode("utf-8-sig", "replace"))
             if not chunk:

@@ -6,10 +6,11 @@ import csv
 import io
 import json
 import math
+from contextlib import suppress
 from typing import Any
 
 from budwood.errors import needs
-from budwood.results.table import Row, columns_of
+from budwood.results.table import Row
 
 
 def _strict(value: Any) -> Any:
@@ -39,28 +40,29 @@ def _cell(value: Any) -> Any:
     return None if value is None else _text(value)
 
 
-def _csv(rows: list[Row]) -> bytes:
-    columns, text = columns_of(rows), io.StringIO()
+def _csv(rows: list[Row], columns: list[str]) -> bytes:
+    text = io.StringIO()
     lines = [columns, *(map(row.get, columns) for row in rows)]
     csv.writer(text).writerows(map(_cell, line) for line in lines)
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _parquet(rows: list[Row]) -> bytes:
+def _parquet(rows: list[Row], columns: list[str]) -> bytes:
     with needs("parquet", "writing Parquet"):
         import pyarrow
         from pyarrow import parquet
 
     def array(values: list[Any]) -> Any:
-        try:
-            return pyarrow.array(values)
-        except (pyarrow.ArrowException, OverflowError):  # Its values have no type in common.
-            return pyarrow.array([None if value is None else _text(value) for value in values])
+        kinds = set(map(type, values)) - {type(None)}
+        if len(kinds) < 2 or kinds == {int, float}:
+            with suppress(pyarrow.ArrowException, OverflowError):
+                return pyarrow.array(values)
+        return pyarrow.array([None if value is None else _text(value) for value in values])
 
     file = io.BytesIO()
-    columns = {name: array([row.get(name) for row in rows]) for name in columns_of(rows)}
-    parquet.write_table(pyarrow.table(columns), file)
+    arrays = {name: array([row.get(name) for row in rows]) for name in columns}
+    parquet.write_table(pyarrow.table(arrays), file)
     return file.getvalue()
 
 
-FORMATS = {"csv": _csv, "json": lambda rows: f"{to_json(rows)}\n".encode(), "parquet": _parquet}
+FORMATS = {"csv": _csv, "json": lambda rows, _: f"{to_json(rows)}\n".encode(), "parquet": _parquet}

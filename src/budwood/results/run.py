@@ -141,7 +141,7 @@ def load(path: str | os.PathLike[str]) -> Run:
     ...     bw.load(path).best.config
     {'x': 1}
     """
-    layout = Layout(Path(path).expanduser().absolute())
+    layout = Layout.at(path)
     was_held = lock.is_held(layout)
     with snapshot(layout) as reader:
         if (run := reader.run()) is None:

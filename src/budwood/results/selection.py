@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from budwood.core.goal import Goal
 from budwood.core.model import DRIVER_KILLED
+from budwood.errors import did_you_mean
 from budwood.results import where as filters
-from budwood.results.table import CONFIG, Row, column_of, columns_of
+from budwood.results.table import CONFIG, OWN, Row, column_of, columns_of
 from budwood.results.trial import Trial
+from budwood.trial.metrics import OWN_FIELDS
 
 if TYPE_CHECKING:
     from budwood.results.run import Run
@@ -24,7 +26,7 @@ class Selection:
         self.run, self.trials = run, run.trials
         self.goal: Goal = run._goal
         if where and where.strip() and run.trials:
-            test = filters.parse(where, self.columns)
+            test = filters.parse(where, self.column)
             self.trials = [trial for trial in run.trials if test(self.row(trial))]
 
     def row(self, trial: Trial) -> Row:
@@ -34,6 +36,27 @@ class Selection:
     def columns(self) -> list[str]:
         """Those of the whole run, so that no filter changes them."""
         return columns_of(self.run._rows)
+
+    def column(self, name: str) -> str:
+        """A bare name is a trial's own column or an objective; else a parameter; else a metric."""
+        first = *OWN, *map(column_of, self.goal.metrics)
+        meanings = CONFIG + name, name, name.removeprefix("metric.")
+        found = (column for column in meanings if column in self.columns)
+        if column := name if name in first else next(found, "trial" if name == "id" else None):
+            return column
+        short = [column.removeprefix(CONFIG) for column in self.columns]
+        raise ValueError(f"the trials have no {name!r}.{did_you_mean(name, short)}")
+
+    def name_of(self, column: str) -> str:
+        """The shortest that leads back to it."""
+        names = column.removeprefix(CONFIG), column, f"metric.{column}"
+        return next(name for name in names if self.column(name) == column)
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """The columns of those that the run is judged by; with no objective, of the first few."""
+        others = (c for c in self.columns if c not in (*OWN, *OWN_FIELDS) and CONFIG not in c)
+        return list(dict.fromkeys(map(column_of, self.goal.metrics))) or list(others)[:4]
 
     @cached_property
     def ranked(self) -> list[Trial]:
@@ -51,8 +74,9 @@ class Selection:
     @property
     def main_columns(self) -> list[str]:
         """What a table for people shows."""
-        metrics = dict.fromkeys(map(column_of, self.goal.metrics))
-        return ["trial", "status", *metrics, "step", *self.parameters, "reason"]
+        results = [*self.metrics, *["feasible"] * bool(self.goal.constraints)]
+        steps = ["step", "steps_done"] if self.goal.objectives else ["steps_done"]
+        return ["trial", "status", *results, *steps, *self.parameters, "reason"]
 
     def sorted(self, name: str | None, descending: bool = False) -> list[Trial]:
         """By a column, with gaps last; or with None, best first."""
@@ -60,7 +84,7 @@ class Selection:
             scored = {trial.id for trial in self.ranked}
             trials = self.ranked[::-1] if descending else self.ranked
             return trials + [trial for trial in self.trials if trial.id not in scored]
-        column = filters.find_column(name, {*self.columns, *self.main_columns})
+        column = self.column(name)
         keys = {trial.id: _sort_key(self.row(trial).get(column)) for trial in self.trials}
         present = [trial for trial in self.trials if keys[trial.id]]
         present.sort(key=lambda trial: keys[trial.id], reverse=descending)

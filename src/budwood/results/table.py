@@ -9,7 +9,7 @@ from budwood.results.trial import Trial
 
 Row = dict[str, Any]
 CONFIG = "config."
-_OWN = ("trial", "status", "score", "step", "reason", "parent")
+OWN = ("trial", "status", "score", "step", "steps_done", "feasible", "reason", "parent")
 
 
 def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -22,7 +22,7 @@ def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 def column_of(metric: str) -> str:
     """A metric may share the name of a trial's own column, as "score" often does."""
-    is_taken = (metric in _OWN and metric != "step") or metric.startswith(CONFIG)
+    is_taken = (metric in OWN and metric != "step") or metric.startswith(CONFIG)
     return f"metric.{metric}" if is_taken else metric
 
 
@@ -33,9 +33,10 @@ def _joined(own: Row, trial: Trial, entries: Iterable[Row]) -> Iterator[Row]:
 
 def row_of(trial: Trial) -> Row:
     """With its metrics at the step of its score."""
-    own = trial.id, trial.status, trial.score, trial.step, trial.reason, trial.parent
+    own = trial.id, trial.status, trial.score, trial.step, trial._record.step, trial.feasible
     entry = trial.scores | trial._entry_at(trial.step)
-    return next(_joined(dict(zip(_OWN, own, strict=True)), trial, [entry]))
+    row = dict(zip(OWN, (*own, trial.reason, trial.parent), strict=True))
+    return next(_joined(row, trial, [entry]))
 
 
 def rows_of(trials: Iterable[Trial], history: bool = False) -> list[Row]:

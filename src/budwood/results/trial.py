@@ -113,10 +113,13 @@ class Trial:
     @property
     def log(self) -> str:
         """Everything that it has printed and logged; for a group, one process after another."""
+        return self._log(0)
+
+    def _log(self, start: int) -> str:
         others = {m.number for attempt in self._record.attempts for m in attempt.members} - {0}
-        texts = {number: self._layout.read_log(self.id, 0, number) for number in sorted(others)}
+        texts = {n: self._layout.read_log(self.id, start, n) for n in sorted(others)}
         titled = (f"\n[Process {number}]\n{text}" for number, text in texts.items() if text)
-        return self._layout.read_log(self.id) + "".join(titled)
+        return self._layout.read_log(self.id, start) + "".join(titled)
 
     @property
     def dir(self) -> Path:

@@ -140,29 +140,33 @@ def _waiting(run: RunView, ladder: _Ladder) -> dict[int, list[TrialView]]:
 
 
 def _is_last_call(run: RunView, trial: TrialView, length: int) -> bool:
-    """It is in the lead, and the budget leaves it just enough steps to get to its end."""
-    needed = ((trial.max_steps or length) - trial.step) * max(len(run.running), 1)
-    return (
-        run.steps_left <= 1.2 * needed
-        and trial.score is not None
-        and not run.ranking().place(trial)
-    )
+    """It is in the lead, and the budget leaves it just enough steps to get to its end.
+
+    If they are too few for that in any case, half of the budget still goes to searching.
+    """
+    needed, left = (trial.max_steps or length) - trial.step, run.steps_left
+    is_tight = left <= 1.2 * needed * max(len(run.running), 1)
+    if not is_tight or trial.score is None or run.ranking().place(trial):
+        return False
+    return left >= needed or run.share_spent >= 0.5
 
 
 def _owner_of_the_rest(run: RunView, length: int) -> TrialView | None:
-    """The leader, if other trials would take the steps that it needs to get to its end."""
-    if (left := run.steps_left) > 3 * length or len(run.directions) > 1 or not run.ranking():
+    """The leader, if other trials would take the steps that it needs. Seconds they cannot take."""
+    left = run.total_steps - run.steps_done
+    if left > 3 * length or len(run.directions) > 1 or not run.ranking():
         return None
     leader = run.trials[run.ranking()[0][1]]
     needed = (leader.max_steps or length) - leader.step
     is_open = needed > 0 and leader.status in ("running", "pending", "paused")
-    return leader if is_open and left < 1.2 * needed + len(run.running) else None
+    is_due = left < 1.2 * needed + len(run.running) and (left >= needed or run.share_spent >= 0.5)
+    return leader if is_open and is_due else None
 
 
 def _affords_all(run: RunView, trial: TrialView, length: int) -> bool:
     """The budget has the steps to train every configuration of a finite space to its end."""
-    steps = run.steps_done + run.steps_left
-    return bool(run.space) and run.space.size * length <= steps < math.inf and not trial.suggested
+    needed = run.space.size * run.repeats * length if run.space else math.inf
+    return needed <= run.steps_done + run.steps_left < math.inf and not trial.suggested
 
 
 class AutoScheduler(Scheduler):

@@ -32,19 +32,19 @@ _FEW_OPTIONS = 16
 class TPE(Searcher):
     """Learns where the good configurations lie. `searcher="tpe"`.
 
-    The first `startup` trials are random; `candidates` are compared for each later one.
+    The first `min_trials` trials are random; `candidates` are compared for each later one.
 
-    >>> TPE(startup=20)
-    TPE(startup=20, candidates=24)
+    >>> TPE(min_trials=20)
+    TPE(min_trials=20, candidates=24)
     """
 
-    def __init__(self, *, startup: int = 10, candidates: int = 24) -> None:
-        self.startup = whole("startup", startup, least=1)
+    def __init__(self, *, min_trials: int = 10, candidates: int = 24) -> None:
+        self.min_trials = whole("min_trials", min_trials, least=1)
         self.candidates = whole("candidates", candidates, least=1)
         self._table: Table | None = None
 
     def __repr__(self) -> str:
-        return f"TPE(startup={self.startup}, candidates={self.candidates})"
+        return f"TPE(min_trials={self.min_trials}, candidates={self.candidates})"
 
     def start(self, run: RunView) -> None:
         self._table = None
@@ -110,7 +110,7 @@ class TPE(Searcher):
         return next(proposals)[parameter.name]
 
     def _has_enough(self, run: RunView) -> bool:
-        return len(run.ranking()) + len(run.scoreless) >= self.startup
+        return len(run.ranking()) + len(run.scoreless) >= self.min_trials
 
     def _split(self, run: RunView) -> tuple[list[int], list[int]]:
         """The ids of the good trials, best first, and of a fair sample of the others."""

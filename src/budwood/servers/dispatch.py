@@ -190,7 +190,7 @@ class Dispatch:
             each.tasks.release(hand.member)
         if work is None or lease is None:
             return False
-        if (failures := work.tasks.failed(lease)) < self._strategy.tries:
+        if (failures := work.tasks.failed(lease)) <= self._strategy.batch_retries:
             work.tasks.give_back(lease)
             return True
         text = f"{self._records(work, lease)} failed {failures} times, last by: {cause}"

@@ -15,12 +15,11 @@ import torch
 
 from budwood.checkpoints.checkpoint import read_state
 from budwood.errors import did_you_mean
+from budwood.files import AnyPath
 from budwood.parallel.sources import Collate, Source
 from budwood.torch import evaluation
 from budwood.torch.embedding import for_plain_torch
 from budwood.torch.packing import to_array
-
-AnyPath = str | os.PathLike[str]
 
 
 def _target(path: AnyPath) -> tuple[Path, Path]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from budwood import limits
@@ -11,6 +12,9 @@ from budwood.core.goal import Goal
 from budwood.core.model import Scalar
 
 RESERVED = frozenset({"step_seconds", "total_seconds", "timestamp", "host", "pid"})
+OWN_FIELDS = RESERVED | {"step"}
+NO_OBJECTIVE = "result"
+"""The name of a bare number when there is no objective to call it by."""
 _LARGEST_INT = 2**63 - 1
 
 
@@ -56,6 +60,23 @@ def to_metrics(values: Mapping[Any, Any], goal: Goal | None) -> dict[str, Scalar
         if isinstance(value := metrics.get(name), str):
             raise TypeError(f"trials are judged by {name!r}, so it must be a number, not {value!r}")
     return metrics
+
+
+def of_another_tool(values: Mapping[str, Any]) -> dict[str, Scalar]:
+    """Their logs also hold lists, pictures and names that are taken, which is no reason to fail."""
+    renamed = {f"program/{k}" if k in OWN_FIELDS else k: v for k, v in values.items()}
+    return to_metrics(_scalars(renamed, 1), None)
+
+
+def _scalars(values: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+    kept: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping) and depth < limits.NESTING:
+            kept[str(name)] = _scalars(value, depth + 1)
+        elif value is not None:
+            with suppress(TypeError, ValueError):
+                kept[str(name)] = to_scalar(name, value)
+    return kept
 
 
 def _flatten(values: Mapping[Any, Any], prefix: str, out: dict[str, Scalar], depth: int) -> None:

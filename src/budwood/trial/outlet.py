@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 ADDRESS, TRIAL_ID, TRIAL_DIR, SEED = (
-    f"BUDWOOD_{name}" for name in ("SOCKET", "TRIAL_ID", "TRIAL_DIR", "SEED")
+    f"BUDWOOD_{name}" for name in ("SOCKET", "TRIAL_ID", "TRIAL_DIR", "TRIAL_SEED")
 )
 CONFIG_FILE = "config.json"
 YES, NO = b"1", b"0"

@@ -17,13 +17,11 @@ from budwood.errors import Relayed, whole
 from budwood.space.values import Named
 from budwood.trial import calls, streams
 from budwood.trial.job import TrialEnded
-from budwood.trial.metrics import clean, to_metrics
+from budwood.trial.metrics import NO_OBJECTIVE, clean, to_metrics
 from budwood.trial.saver import DISK_FAULTS
 from budwood.trial.session import Session
 
 PACKAGE = str(Path(__file__).parent.parent)
-_NO_OBJECTIVE = "result"
-"""The name of a returned number when there is no objective to call it by."""
 _NEARLY_FULL = 1 << 20
 
 
@@ -38,7 +36,7 @@ def as_report(goal: Goal, value: Any, verb: str) -> dict[str, Any]:
         advice = ". Keep a model by giving it to bw.steps or bw.report(checkpoint=...)"
         advice = "" if isinstance(value, str) else advice
         raise TypeError(f"{given}; a result is a number, a dict of metrics, or None{advice}")
-    return {objectives[0].metric if objectives else _NO_OBJECTIVE: value}
+    return {objectives[0].metric if objectives else NO_OBJECTIVE: value}
 
 
 def _exhaust(session: Session, generator: Generator[Any, None, Any]) -> Any:
@@ -78,6 +76,8 @@ def _call(session: Session) -> dict[str, Scalar]:
         value = job.fn(config, **job.args)
         if isinstance(value, GeneratorType):
             value = _exhaust(session, value)
+        while session.at_return:
+            session.at_return.pop(0)()
         report = as_report(job.goal, value, "the function returned")
         step = report.pop("step", None)
         returned = to_metrics(report, job.goal)

@@ -52,6 +52,8 @@ class Session(Reporter):
         """Where the function is with its `bw.steps` loop: "not yet", "inside" or "left"."""
         self.unsent: CheckpointRecord | None = None
         self.reason: str | None = None
+        self.at_return: list[Callable[[], object]] = []
+        """What is left to report once the function has come to its end."""
         self.monitors: list[Monitor] = []
         self.has_unmonitored_batch = False
         self._dropped = self._unresumable = 0

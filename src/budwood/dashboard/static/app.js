@@ -23,6 +23,8 @@ const app = {
     if (id != null) location.hash = app.link(`trial/${id}`);
   },
 
+  redraw: () => ((drawnFor = null), (page.ariaBusy = true), refresh()),
+
   narrow(terms) {
     if (app.isLive && terms.length) setFilter([app.where, ...terms].filter(Boolean).join(", "));
   },

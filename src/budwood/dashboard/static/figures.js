@@ -25,6 +25,11 @@ async function plot(frame, figure, revision, logAxes = "") {
       delete axis.range;
     }
   }
+  if (layout.grid && frame.clientWidth < 640) {
+    const rows = Object.keys(layout).filter((name) => name.startsWith("xaxis")).length;
+    Object.assign(layout.grid, { rows, columns: 1 });
+    layout.height = 260 * rows + 80;
+  }
   frame.style.height = `${layout.height}px`;
   await Plotly.react(frame, figure.data, layout, PLOT_OPTIONS);
 }
@@ -37,8 +42,7 @@ function quoted(value) {
 function termsFor(points) {
   const byColumn = Map.groupBy(points.filter((point) => point.data.meta), (point) => point.data.meta);
   return [...byColumn].flatMap(([column, own]) => {
-    const isTaken = /^config\.(trial|status|score|step|reason|parent)$/.test(column);
-    const name = quoted(isTaken ? column : withoutPrefix(column));
+    const name = quoted(column);
     const values = [...new Set(own.map((point) => point.customdata[1]))];
     if (values.length === 1 || values.some((value) => typeof value !== "number")) {
       return [`${name} = ${values.map((value) => quoted(String(value))).join("|")}`];
@@ -85,7 +89,7 @@ function figurePanel(app, view, facts, half) {
   });
   if (facts.metrics.length > 1) {
     const options = facts.metrics.map((name) => new Option(name, name, false, name === chosen.metric));
-    const onchange = ({ target }) => ((chosen.metric = target.value), update());
+    const onchange = ({ target }) => ((chosen.metric = target.value), app.redraw());
     controls.unshift(element("select", { ariaLabel: "Metric", onchange }, ...options));
   }
   if (app.isLive && ["parallel", "parameters"].includes(view)) {

@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from budwood.files import AnyPath
 from budwood.parallel.files.binary import WHOLE, Npy, Parquet
 from budwood.parallel.files.blocks import Columns, Reader
 from budwood.parallel.files.delimited import Csv
 from budwood.parallel.sources import OnDisk
 
-AnyPath = str | os.PathLike[str]
 _READERS: dict[str, Callable[[Path, Columns], Reader]] = {
     ".csv": Csv,
     ".tsv": Csv,

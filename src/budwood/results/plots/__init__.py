@@ -11,7 +11,7 @@ from budwood.results.plots.scene import Scene
 from budwood.results.plots.style import Figure
 from budwood.results.selection import Selection
 from budwood.results.table import CONFIG, column_of
-from budwood.trial.metrics import RESERVED
+from budwood.trial.metrics import OWN_FIELDS
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ VIEWS = {
     "front": View("Pareto front", front.front, _FRONT, False, "xy"),
     "family": View("Family tree", lineage.family, _PARENTS),
     "schedule": View("The winner's schedule", lineage.schedule, _COPIES),
-    "timeline": View("Workers", timeline.timeline, _TRIALS),
+    "timeline": View("Timeline of the workers", timeline.timeline, _TRIALS),
     "endings": View("Why trials stopped", timeline.endings, _TRIALS),
 }
 
@@ -70,7 +70,7 @@ def metrics_for(view: str, selection: Selection) -> list[str]:
     trials = selection.run._ranked[:10] or selection.run.trials[-10:]
     entries = (entry for trial in trials for entry in trial.history[:50] + trial.history[-50:])
     numbers = (k for entry in entries for k, v in entry.items() if type(v) in (int, float))
-    own = (name for name in numbers if name not in RESERVED and name != "step")
+    own = (name for name in numbers if name not in OWN_FIELDS)
     return list(dict.fromkeys([*selection.goal.metrics, *own, "step_seconds"]))
 
 

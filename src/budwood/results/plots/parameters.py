@@ -18,6 +18,7 @@ from budwood.results.table import column_of
 from budwood.results.trial import Trial
 
 _MOST_LINES, _MOST_DOTS, _MOST_PARAMETERS = 400, 4000, 24
+_LACKING = -0.08
 
 
 def _scales(scene: Scene) -> tuple[list[Scale], str]:
@@ -35,7 +36,7 @@ def _dots(
     for trial, value in ((trial, row[column]) for trial, row in rows if column in row):
         x, y = place(trial, value)
         points[trial] = x, y, [trial.id, value if style.is_finite(value) else str(value)]
-    return (trace | {"meta": column} for trace in scene.dots(points, size))
+    return (trace | {"meta": scene.selection.name_of(column)} for trace in scene.dots(points, size))
 
 
 def _label(x: int, y: float, words: str) -> dict[str, Any]:
@@ -64,9 +65,9 @@ def parallel(scene: Scene) -> Figure:
     def path(trial: Trial) -> Iterator[style.Point]:
         row = scene.selection.row(trial)
         for x, (column, unit) in enumerate(units.items()):
-            yield x, unit(row[column]) if column in row else -0.08, trial.id
+            yield x, unit(row[column]) if column in row else _LACKING, trial.id
 
-    traces = []
+    traces, rows = [], list(map(scene.selection.row, trials))
     for name, colour, own in scene.classes(trials):
         faint = 0.3 if colour == style.GREY else 0.6
         width, opacity = (3, 1) if name == BEST else (1.2, faint)
@@ -74,9 +75,14 @@ def parallel(scene: Scene) -> Figure:
     for x, (column, unit) in enumerate(units.items()):
         traces += _dots(scene, trials, column, lambda _, v, x=x, unit=unit: (x, unit(v)), 4)  # type: ignore[misc]
     labels = [_label(x, s.unit(v), words) for x, s in enumerate(scales) for v, words in s.ticks()]
+    lacking = (x for x, s in enumerate(scales) if any(s.column not in row for row in rows))
+    labels += [_label(x, _LACKING, "unused") for x in lacking]
     scores = dict.fromkeys(map(loss, style.evenly(losses, 5)))
     labels += [_label(len(scales), height(value), f"{value:.4g}") for value in scores]
-    names = [*(text(scale.name, 24) for scale in scales), f"{text(scene.metric, 24)}<br>by rank"]
+    names = [
+        *(text(scale.name, max(170 // len(units), 10), keep_end=True) for scale in scales),
+        f"{text(scene.metric, 24)}<br>by rank",
+    ]
     ticks = {"tickvals": list(range(len(names))), "ticktext": names, "gridcolor": style.GREY}
     return style.figure(
         traces,
@@ -101,7 +107,7 @@ def importance(scene: Scene) -> Figure:
     }
     bars |= {"marker": {"color": style.GREEN}, "texttemplate": "%{x:.0%}", "hoverinfo": "skip"}
     bars |= {"textposition": "outside", "cliponaxis": False, "showlegend": False}
-    names = {"tickvals": places, "ticktext": [text(name, 32) for name, _ in shares]}
+    names = {"tickvals": places, "ticktext": [text(name, 40, keep_end=True) for name, _ in shares]}
     x = axis(f"share in how {scene.metric} varies", tickformat=".0%")
     y = axis(autorange="reversed", showgrid=False, ticklabelstandoff=6, **names)
     figure = style.figure([bars], 110 + 30 * len(shares), xaxis=x, yaxis=y)

@@ -21,10 +21,11 @@ _GRID, _CLEAR = "rgba(135,145,160,0.2)", "rgba(0,0,0,0)"
 _FONT = "system-ui, sans-serif"
 
 
-def text(value: Any, most: int = 48) -> str:
+def text(value: Any, most: int = 48, keep_end: bool = False) -> str:
     """Plotly reads tags and TeX in its labels, and users' values must stay text."""
     plain = f"{value:.5g}" if isinstance(value, float) else " ".join(str(value).split())
-    plain = plain if len(plain) <= most else f"{plain[: most - 1]}…"
+    if len(plain) > most:
+        plain = f"…{plain[1 - most :]}" if keep_end else f"{plain[: most - 1]}…"
     return html.escape(plain, quote=False).replace("$", "&#36;")
 
 
@@ -42,7 +43,7 @@ def evenly(items: Sequence[T], most: int) -> Sequence[T]:
 def axis(title: str = "", /, **more: Any) -> dict[str, Any]:
     looks: dict[str, Any] = {"gridcolor": _GRID, "zeroline": False, "automargin": True}
     looks |= {"exponentformat": "e", "minexponent": 5, "minorloglabels": "complete"}
-    return {"title": {"text": text(title), "standoff": 8}, **looks, **more}
+    return {"title": {"text": text(title, keep_end=True), "standoff": 8}, **looks, **more}
 
 
 def counting_axis(title: str, most: float) -> dict[str, Any]:

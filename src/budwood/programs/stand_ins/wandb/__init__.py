@@ -10,7 +10,9 @@ import json
 import os
 import runpy
 import sys
+import time
 import types
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ _outlet = runpy.run_path(str(Path(__file__).parents[3] / "trial" / "outlet.py"))
 _FOLDER = os.environ[_outlet["TRIAL_DIR"]]
 _SWEPT = json.loads(Path(_FOLDER, _outlet["CONFIG_FILE"]).read_text())
 _NEED_THE_SERVICE = ("Api", "restore", "use_artifact", "use_model")
+_SOME = {"generate_id": lambda *_: os.urandom(4).hex()}
 
 
 def _anything(name: str) -> Any:
@@ -27,7 +30,7 @@ def _anything(name: str) -> Any:
         raise AttributeError(name)
     if name in _NEED_THE_SERVICE:
         raise RuntimeError(f"wandb.{name} needs W&B's service: give budwood run --real-wandb")
-    return _Idle
+    return type(name, (Exception,), {}) if name.endswith("Error") else _SOME.get(name, _Idle)
 
 
 class _IdleClass(type):
@@ -103,8 +106,8 @@ def _as_dict(values: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if hasattr(value, "keys") and not isinstance(value, _Idle):
-        return {str(name): _plain(value[name]) for name in value}
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
     try:
         return value if isinstance(value, (str, int, float)) else float(value)
     except (TypeError, ValueError, RuntimeError):
@@ -122,8 +125,10 @@ class _Summary(dict):  # type: ignore[type-arg]
 
     __setattr__ = __setitem__
 
-    def update(self, values: Any) -> None:  # type: ignore[override]
-        log({name: value for name, value in values.items() if self.get(name) is not value})
+    def update(self, *values: Any, **more: Any) -> None:
+        dict.update(self, *values, **more)
+        _commit()
+        _send("summary", _plain(dict(*values, **more)))
 
 
 class Run(_Idle):
@@ -132,7 +137,7 @@ class Run(_Idle):
         self.config, self.summary, self.dir, self.step = config, summary, _FOLDER, 0
         self.project = self.entity = self.group = self.url = self.notes = self.sweep_id = ""
         self.resumed, self.disabled, self.offline, self.tags = False, False, True, ()
-        self.log = log
+        self.log, self.path, self.start_time, self.starting_step = log, self.id, time.time(), 0
 
 
 config, summary = Config(), _Summary()
@@ -151,18 +156,23 @@ def init(*arguments: Any, **options: Any) -> Run:
 
 def log(data: Any, step: Any = None, commit: Any = None, sync: Any = None) -> None:
     dict.update(summary, data)
-    _uncommitted.update(_plain(data))
-    if commit is not False:
-        _commit()
+    _uncommitted.update(_plain(dict(data)))
+    if commit is not False or step is not None:
+        _commit(_plain(step))
 
 
-def _commit() -> None:
-    if _uncommitted and _outlet["is_open"]():
+def _commit(step: Any = None) -> None:
+    if _uncommitted:
         values = dict(_uncommitted)
         _uncommitted.clear()
-        _outlet["ask"]("log", values)
+        _send("log", values, step)
         if run is not None:
             run.step += 1
+
+
+def _send(*message: Any) -> None:
+    if _outlet["is_open"]():
+        _outlet["ask"](*message)
 
 
 def sweep(*arguments: Any, **options: Any) -> str:
