@@ -25,7 +25,9 @@ def _round(browser, folder):
         settled(page)
         seconds[name], began = time.monotonic() - began, time.monotonic()
 
-    seconds, page, began = {}, browser.new_page(), time.monotonic()
+    page = browser.new_page()
+    time.sleep(2)  # A user's browser is open already, and at rest.
+    seconds, began = {}, time.monotonic()
     with page, dashboard(folder) as url:
         page.goto(url)
         lap("from the command to the whole overview")

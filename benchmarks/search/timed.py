@@ -52,7 +52,7 @@ def decisions():
             launch.finish()
             trials, seconds = np.array([line.split() for line in launch.lines("out")], float).T
         makes_one = np.diff(trials, prepend=0) > 0
-        for low, high in ((100, 500), (4000, 5000)):
+        for low, high in ((0, 500), (500, 5000)):
             times = 1000 * seconds[makes_one & (low < trials) & (trials <= high)]
             figures = "".join(f"{value:7.1f}" for value in np.quantile(times, [0.5, 0.99, 1]))
             print(f"  {kind[5:]:32}trials {low:4} to {high:4}{figures}", flush=True)

@@ -81,7 +81,9 @@ def _plot(panels, path):
             frame.plot(x, own.mean((0, 1)), color=colours[tool], label=tool, linewidth=width)
         frame.set(title=title, xlabel=label, ylabel="mean regret", xscale="log")
         frame.set(xlim=(max(x[0], x[-1] / 50), x[-1]), ylim=(None, 1.1))
-        frame.xaxis.set_major_formatter("{x:g}")
+        ticks = (d * 10**n for n in range(4) for d in (1, 2, 5))
+        frame.set_xticks(shown := [t for t in ticks if x[-1] / 50 <= t <= x[-1]], map(str, shown))
+        frame.minorticks_off()
         frame.grid(alpha=0.3, which="both")
     corner.legend(*frames[0].get_legend_handles_labels(), loc="center", frameon=False)
     corner.axis("off")
@@ -100,6 +102,6 @@ def main(results, data, seeds, picture):
                 everything, _ = _collect(results, data, name, range(kind.tasks), seeds, parallel)
                 _table(f"{name}, all {kind.tasks} tasks", everything)
             if (name, parallel) == ("LCBench", 1):
-                label = "seconds, in whole trainings of a median configuration"
+                label = "seconds / those of a median whole trial"
                 panels.append((f"{name}, 1 at once, by time", label, _TIMES, by_time))
     _plot([panels[n] for n in (0, 2, 1, 3, 4)], picture)

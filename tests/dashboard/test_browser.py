@@ -138,7 +138,7 @@ def test_sorting_log_axes_metrics_themes_and_clicks(page, url, search):
     go(page, "Overview")
     page.locator("#curves").get_by_role("button", name="log y").click()
     page.locator("#curves").get_by_label("Metric").select_option(runs.HTML)
-    expect(page.locator("#curves .ytitle")).to_contain_text("<img src=x")
+    expect(page.locator("#curves .ytitle")).to_contain_text("$x$</a></script>")
     assert page.locator("#curves .figure").evaluate("f => f.layout.yaxis.type") == "log"
     dot = page.locator("#best .point").last.bounding_box()
     page.mouse.move(dot["x"] + dot["width"] / 2, dot["y"] + dot["height"] / 2)

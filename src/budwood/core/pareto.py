@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,20 @@ from budwood.core.goal import Goal
 from budwood.core.model import Scores
 
 Losses = tuple[float, ...]
+
+
+class _Entries(Sequence[tuple[float, int]]):
+    """Pairs are made on demand: thousands for each decision would set off garbage collections."""
+
+    def __init__(self, counts: list[int], ids: list[int]) -> None:
+        self._counts, self._ids = counts, ids
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, index: Any) -> Any:
+        pair = self._counts[index], self._ids[index]
+        return list(zip(*pair, strict=True)) if isinstance(index, slice) else pair
 
 
 class ParetoRanking:
@@ -23,7 +38,7 @@ class ParetoRanking:
         self._goal, self._points = goal, np.full((len(goal.objectives), 64), np.nan)
         """A column for each trial, by id. NaN compares as false, so it stands for no entry."""
         self._counts = np.zeros(64, int)
-        self._entries: list[tuple[float, int]] | None = None
+        self._entries: _Entries | None = None
         for trial, own in scores:
             self.set(trial, own)
 
@@ -57,12 +72,12 @@ class ParetoRanking:
         return np.asarray(~np.isnan(self._points[0]))
 
     @property
-    def entries(self) -> list[tuple[float, int]]:
+    def entries(self) -> Sequence[tuple[float, int]]:
         """Pairs of that count and a trial's id, best first."""
         if self._entries is None:
             ids = np.flatnonzero(self._present)
             ids = ids[np.lexsort((self._points[0, ids], self._counts[ids]))]
-            self._entries = list(zip(self._counts[ids].tolist(), ids.tolist(), strict=True))
+            self._entries = _Entries(self._counts[ids].tolist(), ids.tolist())
         return self._entries
 
     def place(self, trial: int) -> int:

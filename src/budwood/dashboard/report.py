@@ -11,6 +11,7 @@ from budwood.results.run import Run
 from budwood.results.selection import Selection
 
 _PAGES, _LOG_CHARACTERS, _MOST_METRICS = 200, 10_000, 6
+_ASSET = re.compile(r'<(?:link|script) [^>]*"(\w+\.(?:js|css))">(?:</script>)?')
 _POLICY = (
     '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
     "script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:\">"
@@ -35,14 +36,11 @@ def to_html(run: Run, where: str | None) -> str:
     data = to_json({"where": where or "", "answers": _answers(Selection(run, where))})
 
     def inline(match: re.Match[str]) -> str:
-        name = match[1] or match[2]
+        name = match[1]
         text = (plotly if name == "plotly.js" else content.STATIC / name).read_text("utf-8")
-        if match[1]:
+        if name.endswith(".css"):
             return f"{_POLICY}<style>{text}</style>"
         recorded = "const RECORDED = {};".format(data.replace("<", "\\u003c"))
         return f"<script>{recorded * (name == 'app.js')}{text}</script>"
 
-    page = (content.STATIC / "index.html").read_text("utf-8")
-    return re.sub(
-        r'<link rel="stylesheet" href="(.*?)">|<script src="(.*?)"></script>', inline, page
-    )
+    return _ASSET.sub(inline, (content.STATIC / "index.html").read_text("utf-8"))

@@ -17,6 +17,7 @@ from budwood.results.export import to_json
 from budwood.results.run import Run, load
 from budwood.results.selection import Selection
 from budwood.store import lock
+from budwood.store.reader import snapshot
 
 with needs("ui", "the dashboard"):
     import uvicorn
@@ -45,7 +46,9 @@ class _Source:
 
     def __init__(self, folder: str) -> None:
         self._layout, self._lock = Layout.at(folder), threading.Lock()
-        self._seen, self._run = self._marks(), load(folder)
+        with snapshot(self._layout):  # It raises if there is no run.
+            self._seen: object = None
+        self._run: Run | None = None
         self._next_look = 0.0
         self.versions: WeakKeyDictionary[Run, str] = WeakKeyDictionary()
 
@@ -60,7 +63,9 @@ class _Source:
     def select(self, where: str | None, may_reload: bool) -> Selection:
         with self._lock:
             began = time.monotonic()
-            if may_reload and began >= self._next_look and (marks := self._marks()) != self._seen:
+            is_due = may_reload and began >= self._next_look
+            if self._run is None or (is_due and self._marks() != self._seen):
+                marks = self._marks()
                 self._run, self._seen = load(self._layout.root), marks
                 self._next_look = began + 5 * (time.monotonic() - began)
             self.versions.setdefault(self._run, str(began))
@@ -109,7 +114,14 @@ def _listening(port: int | None) -> socket.socket:
 
 
 def serve(folder: str, port: int | None, announce: Callable[[str], None]) -> None:
-    application = _application(_Source(folder))
+    application = _application(source := _Source(folder))
+
+    def read_ahead() -> None:
+        """While the browser loads its scripts. A fault shows on the page."""
+        with suppress(StorageError):
+            source.select(None, may_reload=True)
+
+    threading.Thread(target=read_ahead, daemon=True).start()
     with _listening(port) as listener:
         announce(f"http://{_HOSTS[0]}:{listener.getsockname()[1]}")
         settings = uvicorn.Config(application, log_level="warning", lifespan="off", ws="none")

@@ -109,7 +109,7 @@ async function draw() {
   if (state === drawnFor) return;
   drawHeader(run, place);
   if (shape !== built) {
-    page.querySelectorAll(".figure").forEach(Plotly.purge);
+    page.querySelectorAll(".figure").forEach((frame) => window.Plotly?.purge(frame));
     [panels, built] = [panelsFor(place, run), shape];
     page.replaceChildren(...panels.flatMap((panel) => panel.nodes ?? panel.node));
   }

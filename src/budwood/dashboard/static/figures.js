@@ -9,7 +9,15 @@ const PLOT_OPTIONS = {
 };
 const choices = {}; // For each view: its metric, and the axes that are on a log scale.
 
+// Plotly takes a second to start, so it waits until the rest is shown and the server is at work.
+let plotlyIsReady;
+function loadPlotly() {
+  return (plotlyIsReady ??= window.Plotly ?? new Promise((onload, onerror) =>
+    document.head.append(element("script", { src: "plotly.js", onload, onerror }))));
+}
+
 async function plot(frame, figure, revision, logAxes = "") {
+  await loadPlotly();
   const layout = structuredClone(figure.layout);
   const colour = (name) => getComputedStyle(frame).getPropertyValue(name);
   layout.font.color = colour("--soft");
@@ -71,7 +79,7 @@ function figurePanel(app, view, facts, half) {
   }
 
   async function update() {
-    figure = await app.ask(`view/${view}`, chosen.metric ?? "");
+    [figure] = await Promise.all([app.ask(`view/${view}`, chosen.metric ?? ""), loadPlotly()]);
     const problem = figure.unavailable ?? (figure.data.length ? "" : "nothing to show");
     [frame.hidden, remark.hidden] = [Boolean(problem), !problem];
     if (problem) remark.textContent = sentence(problem);

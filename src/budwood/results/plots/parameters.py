@@ -17,7 +17,7 @@ from budwood.results.plots.style import Figure, Trace, axis, text
 from budwood.results.table import column_of
 from budwood.results.trial import Trial
 
-_MOST_LINES, _MOST_DOTS, _MOST_PARAMETERS = 400, 4000, 24
+_MOST_LINES, _MOST_DOTS, _MOST_PARAMETERS = 300, 3000, 24
 _LACKING = -0.08
 
 

@@ -7,7 +7,7 @@ from budwood.results.plots.scene import BEST, Scene
 from budwood.results.plots.style import Figure, Point, axis, counting_axis, range_without_outliers
 from budwood.results.trial import Trial
 
-_MOST_CURVES, _MOST_DOTS, _MOST_POINTS = 300, 1500, 30_000
+_MOST_CURVES, _MOST_DOTS, _MOST_POINTS = 300, 1000, 30_000
 _ON_A_CURVE = "trial %{customdata}<br>step %{x}<br>%{y:.5g}<extra></extra>"
 
 
