@@ -10,6 +10,11 @@ from tests.helpers import Scripts
 os.environ |= {"HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
+def pytest_collection_modifyitems(items):
+    """Parquet and the browser leave threads, after which each run would start a new interpreter."""
+    items.sort(key=lambda item: item.nodeid.startswith(("tests/cli", "tests/dashboard")))
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
