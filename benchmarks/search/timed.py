@@ -8,40 +8,43 @@ import numpy as np
 from benchmarks.launch import Launch
 from benchmarks.overhead import start
 
-ACCURACY, PATIENCE = 0.88, 150
+ACCURACIES, PATIENCE = (0.865, 0.87, 0.875), 60
+"""The network's limit is near 88%."""
 TOOLS = ("Budwood", "Ray Tune", "Optuna, processes")
 
 
 def _race(tool, seed):
-    """The seconds from the start of the process, and from the end of its first step."""
+    """The seconds from the start of the process to its first step, and to each accuracy."""
     with Launch() as launch:
         began = time.monotonic()
         start(launch, tool, "race", seed)
+        launch.wait_for(lambda: launch.lines("accuracies"))
         while True:
             time.sleep(0.5)
-            launch.wait_for(lambda: launch.lines("accuracies"))
             steps = [list(map(float, line.split())) for line in launch.lines("accuracies")]
-            reached = [at for at, accuracy in steps if accuracy >= ACCURACY]
-            if reached or time.monotonic() > began + PATIENCE:
-                end = min([*reached, began + PATIENCE])
-                return end - began, end - steps[0][0]
+            seconds = [
+                min([PATIENCE, *(at - began for at, own in steps if own >= accuracy)])
+                for accuracy in (0, *ACCURACIES)
+            ]
+            if seconds[-1] < PATIENCE or time.monotonic() > began + PATIENCE:
+                return seconds
 
 
 def race(seeds):
-    print(f"\nSeconds to {ACCURACY:.0%} on Fashion-MNIST; {PATIENCE} if it took longer", flush=True)
+    print(f"\nSeconds to a first step, and to {ACCURACIES} on Fashion-MNIST; {PATIENCE} at most")
     rounds = []
     for seed in seeds:
         rounds.append([_race(tool, seed) for tool in TOOLS])
-        print(
-            "    " + ", ".join(f"{t} {s:.1f}" for t, (s, _) in zip(TOOLS, rounds[-1], strict=True)),
-            flush=True,
-        )
-    for title, seconds in zip(
-        ("whole process", "from the first step"), np.transpose(rounds), strict=True
-    ):
-        for tool, own in zip(TOOLS, seconds, strict=True):
-            ratio = f"{geometric_mean(own / seconds[0]):.2f} x {TOOLS[0]}"
-            print(f"  {tool + ', ' + title:42}median {median(own):6.1f}  {ratio}")
+        pairs = zip(TOOLS, np.round(rounds[-1], 1), strict=True)
+        print("    " + ", ".join(f"{tool} {own}" for tool, own in pairs), flush=True)
+    firsts, *others = np.transpose(rounds)
+    for accuracy, whole in zip(ACCURACIES, others, strict=True):
+        for tool, own, since in zip(TOOLS, whole, whole - firsts, strict=True):
+            ratios = own / whole[0], since / (whole - firsts)[0]
+            text = "{:.2f} x Budwood; from the first step {:.2f} x".format(
+                *map(geometric_mean, ratios)
+            )
+            print(f"  {accuracy:.1%} {tool:20}median {median(own):5.1f}  {text}", flush=True)
 
 
 def decisions():
