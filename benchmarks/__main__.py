@@ -66,4 +66,4 @@ for name in options.cases or names:
     elif name == "cluster":
         cluster.main(options.rounds)
     elif name in cases:
-        compare(*cases[name], options.rounds)
+        compare(*cases[name], 1 if name == "scale" else options.rounds)

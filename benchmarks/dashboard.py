@@ -29,7 +29,9 @@ def _round(browser, folder):
     time.sleep(2)  # A user's browser is open already, and at rest.
     seconds, began = {}, time.monotonic()
     with page, dashboard(folder) as url:
-        page.goto(url)
+        page.goto(url, wait_until="commit")
+        page.wait_for_selector("#leaders tbody tr")
+        seconds["from the command to the leaders"] = time.monotonic() - began
         lap("from the command to the whole overview")
         for tab in _TABS:
             page.get_by_role("link", name=tab, exact=True).click()

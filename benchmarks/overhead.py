@@ -140,7 +140,7 @@ CASES = {
         [*ALONE[:2], "Disk alone", "Disk alone, fsync"],
     ),
     scale: (
-        "Time per trial (us)",
+        "Time per trial, in one round (us)",
         [f"{s} {n}" for s in ("random", "auto") for n in (10_000, 100_000)],
     ),
 }

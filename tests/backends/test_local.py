@@ -112,7 +112,7 @@ def test_a_function_from_standard_input(scripts):
 
 
 def test_a_function_from_a_notebook(scripts):
-    cells = [nbformat.v4.new_code_cell(PROGRAM)]
+    cells = list(map(nbformat.v4.new_code_cell, [PROGRAM, 'bw.load("run").plot("best")']))
     nbformat.write(nbformat.v4.new_notebook(cells=cells), "book.ipynb")
     scripts.run("""
         import nbformat
@@ -121,6 +121,8 @@ def test_a_function_from_a_notebook(scripts):
         config = Config(KernelManager={"transport": "ipc"})
         book = NotebookClient(nbformat.read("book.ipynb", 4), config=config).execute()
         assert "<table>" in book.cells[0].outputs[-1]["data"]["text/html"]
+        figure = book.cells[1].outputs[-1]["data"]["application/vnd.plotly.v1+json"]
+        assert figure["layout"]["title"]["text"] == "Best so far"
     """)
     assert bw.load("run").best.score == 3
 

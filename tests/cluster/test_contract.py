@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+import budwood as bw
 from tests.helpers import notes, wait_for
 
 BACKENDS = ["local", "ray", "mpi"]
@@ -32,3 +33,11 @@ def test_an_ordered_population_is_the_same_on_every_back_end(passes):
         for name in ("run", "roots", "families"):
             Path(name).rename(f"{name}-{backend}")
     assert len(lineages) == 1
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_the_command_line_tunes_a_program_there(on, scripts, backend):
+    Path("logged.py").write_text("import wandb\nwandb.log({'loss': wandb.init().config.x})")
+    line = f"-m budwood run -p x=grid(3,1,2) --minimize loss --path run --backend {backend}"
+    scripts.finish(on(backend)(*line.split(), "--", "logged.py"))
+    assert [trial.score for trial in bw.load("run").trials] == [3, 1, 2]
