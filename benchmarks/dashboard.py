@@ -31,7 +31,6 @@ def _round(browser, folder):
     with page, dashboard(folder) as url:
         page.goto(url, wait_until="commit")
         page.wait_for_selector("#leaders tbody tr")
-        seconds["from the command to the leaders"] = time.monotonic() - began
         lap("from the command to the whole overview")
         for tab in _TABS:
             page.get_by_role("link", name=tab, exact=True).click()

@@ -32,15 +32,18 @@ def _answers(selection: Selection) -> dict[str, Any]:
 
 
 def to_html(run: Run, where: str | None) -> str:
-    plotly = content.plotly_script()
+    plotly = content.plotly_script().read_text("utf-8")
     data = to_json({"where": where or "", "answers": _answers(Selection(run, where))})
+    needs = {
+        "figures.js": plotly,
+        "app.js": "const RECORDED = {};".format(data.replace("<", "\\u003c")),
+    }
 
     def inline(match: re.Match[str]) -> str:
         name = match[1]
-        text = (plotly if name == "plotly.js" else content.STATIC / name).read_text("utf-8")
+        text = (content.STATIC / name).read_text("utf-8")
         if name.endswith(".css"):
             return f"{_POLICY}<style>{text}</style>"
-        recorded = "const RECORDED = {};".format(data.replace("<", "\\u003c"))
-        return f"<script>{recorded * (name == 'app.js')}{text}</script>"
+        return "".join(f"<script>{part}</script>" for part in (needs.get(name), text) if part)
 
     return _ASSET.sub(inline, (content.STATIC / "index.html").read_text("utf-8"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import socket
 import threading
 import time
@@ -115,6 +116,7 @@ def _listening(port: int | None) -> socket.socket:
 
 def serve(folder: str, port: int | None, announce: Callable[[str], None]) -> None:
     application = _application(source := _Source(folder))
+    gc.set_threshold(200_000)  # Collections would take a quarter of the time to read a large run.
 
     def read_ahead() -> None:
         """While the browser loads its scripts. A fault shows on the page."""

@@ -164,3 +164,4 @@ byId("filter").style.visibility = app.isLive || RECORDED.where ? "" : "hidden";
 onhashchange = () => ((page.ariaBusy = true), scrollTo(0, 0), refresh());
 page.ariaBusy = true;
 keepUp();
+loadPlotly();

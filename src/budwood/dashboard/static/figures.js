@@ -9,7 +9,7 @@ const PLOT_OPTIONS = {
 };
 const choices = {}; // For each view: its metric, and the axes that are on a log scale.
 
-// Plotly takes a second to start, so it waits until the rest is shown and the server is at work.
+// Plotly takes a second to start, so it is loaded once the server has been set to work.
 let plotlyIsReady;
 function loadPlotly() {
   return (plotlyIsReady ??= window.Plotly ?? new Promise((onload, onerror) =>
