@@ -62,7 +62,7 @@ def did_you_mean(word: str, known: Iterable[str], form: str = "{!r}") -> str:
 
     known = list(known)
     close = difflib.get_close_matches(word, known, n=1, cutoff=0.5)
-    close = close or [other for other in known if other in word or word in other]
+    close = close or [other for other in known if word and (other in word or word in other)]
     return f" Did you mean {form.format(close[0])}?" if close else ""
 
 

@@ -74,6 +74,11 @@ def test_a_file_gives_the_run_and_flags_win(cli, echo):
     assert echo()[0] == [f"--tag={config['lr']}", f"--pad={config['pad']}", *own]
 
 
+def test_a_pasted_space_does_not_turn_a_number_into_text(cli, echo):
+    cli("run --minimize loss --path r -p 'lr=grid(0.1,\xa00.01)' -- python echo.py")
+    assert {trial.config["lr"] for trial in bw.load("r").trials} == {0.1, 0.01}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("name", "text"), [("a.YML", YAML), ("a.toml", TOML), ("s.yaml", SWEEP)])
 def test_files_as_people_type_them_mean_the_same(echo, encoding, name, text):

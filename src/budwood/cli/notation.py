@@ -39,6 +39,7 @@ def _call(entry: Entry, given: str, inside: str) -> Any:
     if (name := folded(given).replace("_", "")) not in (*_OF_NUMBERS, *_OF_OPTIONS):
         hint = did_you_mean(name, (*_OF_NUMBERS, *_OF_OPTIONS))
         entry.refuse(f'there is no distribution {given!r}.{hint} For text, write choice("...").')
+    inside = inside.strip().replace(",\N{NO-BREAK SPACE}", ", ")  # As pasted from a web page.
     arguments = from_yaml(f"[{inside}]", entry.place, has_lines=False).listed
     with entry.blamed():
         if name in _OF_NUMBERS:
