@@ -97,7 +97,10 @@ def test_survivors_go_on_in_their_processes_and_a_newcomer_joins(
     ("how", "reason"), [(0, "kept the others waiting for 1 s"), (signal.SIGSTOP, "was stopped by")]
 )
 def test_a_hung_rank_is_named_shown_and_replaced(train, slowly, capsys, how, reason):
-    fn, strategy = partial(classifier, api=strike([14], 1, how)), bw.AllReduce(patience=how or 1)
+    fn, strategy = (
+        partial(classifier, api=strike([14], 1, how)),
+        bw.AllReduce(hang_timeout=how or 1),
+    )
     assert_like_a_plain_loop(
         classifier, {"steps": 5}, train(fn, {"steps": 5}, strategy=strategy, **ELASTIC)
     )

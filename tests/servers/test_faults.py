@@ -160,7 +160,7 @@ def test_a_hung_worker_is_shown_and_replaced(train, capsys):
         if batch.index == 3 and first_time("hung"):
             time.sleep(1000)
 
-    job = train(counting, {"steps": 1}, strategy=PS(patience=1), args={"each": each}, **SMALL)
+    job = train(counting, {"steps": 1}, strategy=PS(hang_timeout=1), args={"each": each}, **SMALL)
     assert_each_once(job, 1)
     warning = capsys.readouterr().err
     assert "kept the others waiting for 1 s" in warning and "time.sleep(1000)" in warning

@@ -241,7 +241,7 @@ def test_one_worker_ends_the_loops_however_long_it_then_takes(train, way):
             time.sleep(1.3 if way == "break" else config["typo"])
         return {"final": 1} if done else None
 
-    options = {"workers": 2, "strategy": PS(mode="async", patience=1), **SMALL}
+    options = {"workers": 2, "strategy": PS(mode="async", hang_timeout=1), **SMALL}
     if way == "typo":
         with pytest.raises(bw.RunFailed, match=r"failed: process \d: KeyError"):
             train(fn, **options)

@@ -50,7 +50,7 @@ def _strategy(given: Mapping[str, Any]) -> Strategy:
         if given["step_timeout"] is not None
         else math.inf
     )
-    return replace(strategy, patience=strategy.patience or min(Plan.patience, half))
+    return replace(strategy, hang_timeout=strategy.hang_timeout or min(Plan.patience, half))
 
 
 class Placement:

@@ -136,7 +136,7 @@ def _plan(kind: str, given: Given, placement: Placement) -> Plan:
         parallel=placement.parallel,
         workers=placement.workers,
         measures_growth=kind == "tune",
-        patience=placement.strategy.patience or Plan.patience,
+        patience=placement.strategy.hang_timeout or Plan.patience,
         servers=placement.servers,
         keep_versions=placement.keep_versions,
         hosts=placement.hosts,

@@ -200,7 +200,7 @@ class Group(ABC):
             self._state.touch(self.trial)
         if not process.hung:
             return event
-        reason = f"it kept the others waiting for {self._state.plan.patience:g} s (patience)"
+        reason = f"it kept the others waiting for {self._state.plan.patience:g} s (hang_timeout)"
         return replace(event, outcome="lost", reason=reason)
 
     def _close(self, now: float, delay: float) -> None:

@@ -15,20 +15,20 @@ class AllReduce:
     Args:
         transport: How gradients travel. "auto" is "nccl" between whole GPUs, "shared" memory on
             one host, and "gloo" between hosts.
-        patience: The seconds that ranks wait for another before it is replaced as hung. By default
-            it is 300, or half of `step_timeout` if that is less.
+        hang_timeout: The seconds that ranks wait for another before it is replaced as hung.
+            By default it is 300, or half of `step_timeout` if that is less.
 
-    >>> AllReduce(patience=20)
-    AllReduce(transport='auto', patience=20)
+    >>> AllReduce(hang_timeout=20)
+    AllReduce(transport='auto', hang_timeout=20)
     """
 
     transport: Literal["auto", "shared", "gloo", "nccl"] = "auto"
-    patience: float | None = None
+    hang_timeout: float | None = None
 
     def __post_init__(self) -> None:
         one_of("transport", self.transport, ("auto", "shared", "gloo", "nccl"))
-        if self.patience is not None:
-            finite("patience", self.patience, above=0)
+        if self.hang_timeout is not None:
+            finite("hang_timeout", self.hang_timeout, above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +47,8 @@ class ParameterServer:
         skip_failed: Leave such a batch out, and go on.
         save_every, keep_versions: Save every so many versions, and keep so many; by default 3.
         evaluators: How many of the workers only score for `budwood.torch.monitor`.
-        patience: The seconds that a worker may hold the others up before it is replaced as hung.
-            By default it is 300, or half of `step_timeout` if that is less.
+        hang_timeout: The seconds that a worker may hold the others up before it is replaced as
+            hung. By default it is 300, or half of `step_timeout` if that is less.
 
     >>> ParameterServer(mode="async", servers=2).servers
     2
@@ -65,7 +65,7 @@ class ParameterServer:
     save_every: int | None = None
     keep_versions: int | None = None
     evaluators: int = 0
-    patience: float | None = None
+    hang_timeout: float | None = None
 
     def __post_init__(self) -> None:
         one_of("mode", self.mode, ("sync", "async"))
@@ -80,8 +80,8 @@ class ParameterServer:
         ):
             if (value := getattr(self, name)) is not None:
                 whole(name, value, least=0 if name == "max_staleness" else 1)
-        if self.patience is not None:
-            finite("patience", self.patience, above=0)
+        if self.hang_timeout is not None:
+            finite("hang_timeout", self.hang_timeout, above=0)
         flag("skip_failed", self.skip_failed)
         minds_staleness = flag("staleness_lr", self.staleness_lr) or self.max_staleness is not None
         if self.mode == "sync" and minds_staleness:

@@ -253,7 +253,7 @@ class SequencerSession(ProcessSession):
 
     def _mind_the_time(self) -> None:
         self.leave_soon |= self._versions.is_asked_to_leave
-        now, patience, leader = self._now, self.strategy.patience or 0, self._crew.leader
+        now, patience, leader = self._now, self.strategy.hang_timeout or 0, self._crew.leader
         is_done = self._has_come(leader, Finish)
         if not (is_done or any(self._has_come(hand, End) for hand in self._crew)):
             self._waiting_since = None
@@ -265,7 +265,7 @@ class SequencerSession(ProcessSession):
             is_awaited = self._waiting_since is not None and (is_done or hand is leader)
             since = hand.since if hand.work else max(hand.since, self._waiting_since or 0)
             if hand.request is None and (hand.work or is_awaited) and now > since + patience:
-                self._lose(hand, f"taking over {patience:g} s (patience)", is_hung=True)
+                self._lose(hand, f"taking over {patience:g} s (hang_timeout)", is_hung=True)
 
     def _lose(self, hand: Hand, cause: str, is_hung: bool = False) -> None:
         self._crew.remove(hand)

@@ -33,7 +33,7 @@ class MemberSession(Session):
         super().__init__(job, launch, link, sockets.host)
         place = launch.place
         assert place is not None
-        self._peers = Peers(launch, sockets, self._regroup, job.strategy.patience or 300)
+        self._peers = Peers(launch, sockets, self._regroup, job.strategy.hang_timeout or 300)
         self._joining = place.joining
         self._prologue: list[bytes] = pickle.loads(place.prologue) if place.prologue else []
         self._steps_since_asked_to_leave, self._next_offer_to_join = 0, 0.0
