@@ -21,6 +21,7 @@ from budwood.core.machine import Core
 from budwood.core.model import Member
 from budwood.core.pool import Host
 from budwood.driver.callbacks import Audience
+from budwood.driver.heap import Heap
 from budwood.driver.loop import Driver
 from budwood.driver.progress import Progress
 from budwood.layout import Layout
@@ -111,7 +112,8 @@ def simulate(count, step, round_trip, processor):
         record, signals = RunRecord("tune", GOAL, 0, {}, "", 0), SimpleNamespace(received=None)
         parts = store, record, workers, Audience((), None), Progress(), signals
         try:
-            Driver(Core(plan, 0), workers.clock, *parts).run()
+            with closing(Heap(inline=False)) as heap:
+                Driver(Core(plan, 0), workers.clock, *parts, heap).run()
         except TimeIsUp:
             seconds = STEPS_OF_A_WORKER * step
     return workers.training / count / seconds, 1 - workers.idle / seconds, workers.steps / seconds

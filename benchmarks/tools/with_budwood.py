@@ -1,3 +1,4 @@
+import gc
 import sys
 import time
 
@@ -89,14 +90,19 @@ def race(seed):
 
 
 def decisions(kind):
-    """The driver's seconds for each event of a default search, with the count of trials so far."""
+    """The driver's seconds for each event of a default search, with the count of trials so far.
+
+    Each garbage collection is timed too, as it may fall between events.
+    """
     from budwood.core.machine import Core
 
     handle, count = Core.handle, int(kind.split()[0])
 
     def timed(self, event, now):
+        nonlocal during
         began = time.perf_counter()
         commands = handle(self, event, now)
+        during = len(marks)
         print(len(self.state.trials), time.perf_counter() - began)
         return commands
 
@@ -105,12 +111,15 @@ def decisions(kind):
         for step in bw.steps(27, state={}) if "steps" in kind else [0]:
             bw.report(loss=loss * (1 + 1 / (step + 1)), other=other)
 
-    import numpy.random  # noqa: F401  Its import would count as a decision.
+    import numpy.random  # Its import would count as a decision.
 
-    Core.handle = timed
+    Core.handle, marks, during = timed, [], 0
+    gc.callbacks.append(lambda *_: marks.append(time.perf_counter()))
     space = {name: bw.uniform(0, 1) for name in work.EIGHT}
     options = {"minimize": ["loss", "other"] if "objectives" in kind else "loss", "parallel": 1}
     tune(fn, space, trials=count, searcher="auto", scheduler="auto", **options)
+    with open(f"{work.FOLDER}/collection", "w") as file:
+        print(max(numpy.diff(marks[:during])[::2]), file=file)
 
 
 def population():

@@ -20,6 +20,7 @@ from budwood.core.events import Ended, Event, Interrupted, Resized, Saved, Stepp
 from budwood.core.machine import Core
 from budwood.core.model import ASKED_TO_STOP
 from budwood.driver.callbacks import Audience
+from budwood.driver.heap import Heap
 from budwood.driver.progress import Progress
 from budwood.driver.signals import Signals
 from budwood.driver.timesheet import Timesheet
@@ -56,10 +57,11 @@ class Driver:
         audience: Audience,
         progress: Progress,
         signals: Signals,
+        heap: Heap,
     ) -> None:
         self._core, self._clock, self._store, self._record = core, clock, store, record
         self._backend, self._audience, self._progress = backend, audience, progress
-        self._signals, self._signal_seen = signals, False
+        self._signals, self._signal_seen, self._heap = signals, False, heap
         self._commit_by = math.inf
         self._sheet = Timesheet(record.time_spent)
         self._time_noted = self._now = self._next_look = clock()
@@ -120,6 +122,7 @@ class Driver:
         self._sheet.deciding += self._clock() - now
         if now >= self._time_noted + _NOTE_TIME_EVERY:
             self._note_time(now)
+            self._heap.settle(len(self._core.state.trials))
         if must_commit:
             self._store.commit()
             self._commit_by = math.inf

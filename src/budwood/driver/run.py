@@ -18,6 +18,7 @@ from budwood.core.plan import Plan
 from budwood.driver import continuing, progress
 from budwood.driver.callbacks import Audience
 from budwood.driver.fingerprint import fingerprint, has_changed
+from budwood.driver.heap import Heap
 from budwood.driver.hints import Hints
 from budwood.driver.loop import Clock, Driver
 from budwood.driver.origin import Origin
@@ -131,10 +132,12 @@ class _Conductor:
         shown = progress.choose(status, quiet=request.quiet, may_redraw=not request.inline)
         self._introduce(shown, status)
         store.write_run(self._record)
-        signals = Signals(backend.wake, shown.interrupted)
-        driver = Driver(core, self._clock, store, self._record, backend, audience, shown, signals)
+        signals, heap = Signals(backend.wake, shown.interrupted), Heap(inline=request.inline)
+        driver = Driver(
+            core, self._clock, store, self._record, backend, audience, shown, signals, heap
+        )
         try:
-            with signals, closing(shown):
+            with signals, closing(shown), closing(heap):
                 ending = driver.run()
                 for news in backend.close():
                     audience.tell(news)
