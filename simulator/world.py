@@ -22,6 +22,7 @@ from budwood.core.events import (
 )
 from budwood.core.machine import Core
 from budwood.core.model import Member
+from budwood.driver.heap import Heap
 from budwood.driver.loop import Driver
 from budwood.driver.progress import Progress
 from budwood.store.schema import RunRecord
@@ -95,7 +96,8 @@ class World:
 
         core.handle = handle_and_check
         run = RunRecord("tune", plan.goal, plan.seed, {}, "", 0, self.record.seconds)
-        Driver(core, lambda: self.now, self.record, run, self, self, _Silent(), self._signals).run()
+        parts = self.record, run, self, self, _Silent(), self._signals, Heap(inline=True)
+        Driver(core, lambda: self.now, *parts).run()
         return core
 
     def _say(self, what, commands=()):
