@@ -5,6 +5,7 @@ import random
 import signal
 import time
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -144,7 +145,9 @@ def test_suggested_values_are_inherited_and_mutated(evolve):
     run = evolve(fn, None, pbt={"exploit": False})
     assert_whole(run, steps=8)
     for trial in members(run):
-        assert len({config["rate"] for _, config in trial.schedule}) == 4
+        rates = [config["rate"] for _, config in trial.schedule]
+        # A value may come back to a bound, so only neighbours are sure to differ.
+        assert [before != after for before, after in pairwise(rates)] == [True] * 3
         assert len({config["kind"] for _, config in trial.schedule}) == 1
 
 
