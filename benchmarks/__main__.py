@@ -9,6 +9,7 @@ from benchmarks import (
     cluster,
     dashboard,
     freed_workers,
+    large_state,
     offline,
     overhead,
     servers,
@@ -22,16 +23,16 @@ cases = {
     c.__name__: (c, *about)
     for c, about in (overhead.CASES | training.CASES | servers.CASES).items()
 }
-names = [*cases, "chaos", "inheritance", "freed", "cluster"]
+names = [*cases, "chaos", "large", "inheritance", "freed", "cluster"]
 names += ["plain", "curves", "race", "decisions", "dashboard"]
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=benchmarks.__doc__)
 parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)}; by default all")
 parser.add_argument("--rounds", type=int, default=3, help="the median of this many is given")
-parser.add_argument("--kills", type=int, default=500, help="for the case chaos")
+parser.add_argument("--faults", "--kills", type=int, default=3000, help="for the case chaos")
 parser.add_argument("--fashion", default="/usr/share/datasets/fashion-mnist", help="its folder")
 parser.add_argument("--curves", help="the folder of the learning curves, for the case curves")
 parser.add_argument("--seeds", type=int, default=10, help="for curves and plain; race has half")
-parser.add_argument("--results", default="benchmark-results", help="where those two keep theirs")
+parser.add_argument("--results", default="benchmark-results", help="where long cases keep theirs")
 options = parser.parse_args()
 if "curves" in options.cases and not options.curves:
     parser.error("the case curves needs --curves FOLDER; docs/benchmarks.md says what it holds")
@@ -46,7 +47,9 @@ print(", ".join(f"{name} {version(name)}" for name in ("budwood", "ray", "optuna
 results, seeds = Results(options.results), range(options.seeds)
 for name in options.cases or names:
     if name == "chaos":
-        chaos.main(options.kills)
+        chaos.main(options.results, options.faults)
+    elif name == "large":
+        large_state.main(options.rounds)
     elif name == "inheritance":
         from benchmarks import inheritance
 

@@ -11,8 +11,9 @@ def after_event(core):
     state, plan = core.state, core.plan
     trials = state.trials
     assert Counter(t.status for t in trials) == +Counter(state.counts), "the counts are off"
-    assert {t.id for t in trials if t.status == "running"} == core.live.keys(), "running is live"
-    assert core.live.keys() <= state.seated.keys(), "a process has no resources"
+    live = {n for n, attempt in core.live.items() if not attempt.attempt.is_retraining}
+    assert {t.id for t in trials if t.status == "running"} == live, "running is live"
+    assert live <= state.seated.keys(), "a process has no resources"
     assert len(state.seated) <= plan.parallel and len(trials) <= plan.trials
     assert state.steps_done == sum(t.reached - t.first_step for t in trials) <= plan.total_steps
 
@@ -35,6 +36,7 @@ def after_event(core):
         )
     else:
         bound += 4 * plan.keep_checkpoints + (6 * plan.parallel if plan.choose_donor else 0)
+    bound += 3 * len(state.failed)
     if state.finished_pareto:
         bound += sum(not beaten_by for beaten_by, _ in state.finished_pareto.entries)
     if core.groups:
@@ -52,9 +54,9 @@ def of_record(record, announced):
             f"trial {trial.id}: {steps}"
         )
         assert not trial.origin or trial.origin.id in record.disk, "a parent's checkpoint is gone"
-        for checkpoint in trial.checkpoints:
+        for checkpoint in trial.own_checkpoints:
             assert checkpoint.id in record.disk, f"the committed checkpoint {checkpoint.id} is gone"
-            assert checkpoint.step <= trial.step
+        assert all(checkpoint.step <= trial.step for checkpoint in trial.checkpoints)
     for trial_id, result in announced.items():
         trial = record.trials[trial_id]
         assert (trial.status, trial.scores, trial.step) == result, f"trial {trial_id} has changed"

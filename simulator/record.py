@@ -22,9 +22,7 @@ class Record:
     def reopen(self):
         """What a new driver reads."""
         self._pending, self._run = [], None
-        known = {
-            c.id for trial in self.trials.values() for c in (*trial.checkpoints, trial.origin) if c
-        }
+        known = {c.id for trial in self.trials.values() for c in trial.named_checkpoints}
         for name in self.disk.keys() - known:
             del self.disk[name]
         reports = [

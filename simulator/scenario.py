@@ -50,6 +50,8 @@ class Faults:
     damage: float = 0
     resize: float = 0
     host_loss: float = 0
+    refusal: float = 0
+    """An I/O error, or an exception of the function, keeps a trial from a whole checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -180,4 +182,6 @@ def invent(seed):
     searcher = rng.choice(["random", "grid", "tpe"] * 4 + ["auto"])
     if rng.random() < 0.25:
         options["goal"] = _wider_goal(rng, options)
+    if "workers" not in options and rng.random() < 0.2:
+        faults = replace(faults, refusal=0.3)
     return Scenario(seed, function, faults, searcher, options)

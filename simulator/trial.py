@@ -15,6 +15,12 @@ HANG = object()
 DEPTH = describe(bw.integer(1, 2))
 
 
+def refusal(launch, rng):
+    """An attempt that cannot take up a checkpoint, although that is whole."""
+    outcome = rng.choice(["unreadable checkpoint", "unusable checkpoint"])
+    yield Ended(launch.trial, launch.attempt, launch.member, 1, outcome, outcome, resumable=True)
+
+
 def attempt(launch, function, plan, disk):
     """Yields events to send, and is sent the replies."""
     sequence, saves = itertools.count(1), itertools.count(1)
@@ -50,6 +56,7 @@ def attempt(launch, function, plan, disk):
         if answer.value is None:
             yield end("obeyed")
 
+    has_saved = False
     while step < last:
         step = last if function.style == "returns" else step + 1
         struck = mishap if step >= mishap_step else None
@@ -66,12 +73,16 @@ def attempt(launch, function, plan, disk):
         metrics = scores if step % function.score_every == 0 else {"other": step}
         can_save = function.style == "loop" or (function.style == "by hand" and "loss" in metrics)
         ranked = plan.goal.loss(plan.goal.scores(metrics))
-        wanted = ranked < (math.inf if step >= offer_from else bar)
-        wanted = wanted or step in (loop_end, plan.max_steps)
-        on_timer = noise < 0.3
-        checkpoint = save() if can_save and (wanted or on_timer) else None
+        is_offer = step >= offer_from and ranked < math.inf
+        needed = is_offer or step in (loop_end, plan.max_steps) or noise < 0.3
+        wanted = can_save and (needed or ranked < bar)
+        can_be_retrained = not launch.offers and (has_saved or not launch.inherited)
+        is_too_costly = can_be_retrained and not needed and noise > 0.7
+        checkpoint = save() if wanted and not is_too_costly else None
+        has_saved = has_saved or checkpoint is not None
         report = Report(step, metrics, 0, 0, 0)
         stepped = Stepped(*stamp(), report, checkpoint, can_save, resumable, loop_end)
+        stepped.skipped_save = wanted and is_too_costly
         if step < holds_until and checkpoint is None and noise < 0.8:
             stepped.waits = False
             yield stepped

@@ -72,7 +72,7 @@ class World:
             except DriverKilled:
                 self._say("the driver is killed")
                 continue
-            if core.ending.kind != "interrupted":
+            if core.ending.kind not in ("interrupted", "storage") and not self._signals.received:
                 invariants.at_end(core, self.record, self.scenario)
                 return self.record
 
@@ -181,7 +181,8 @@ class World:
                 self._kill(running)
 
     def _launch(self, launch):
-        assert launch.trial not in self._announced, "a finished trial is run again"
+        if not self.record.trials[launch.trial].attempts[-1].is_retraining:
+            assert launch.trial not in self._announced, "a finished trial is run again"
         others = (p.launch for p in self._processes.values() if p.launch.trial == launch.trial)
         assert all(launch.place and o.attempt == launch.attempt for o in others), "it runs twice"
         assert len(self.record.trials[launch.trial].attempts) == launch.attempt
@@ -189,6 +190,8 @@ class World:
             self.record.disk[launch.checkpoint.id] = None
         facts = launch, self.scenario.function, self._plan, self.record.disk
         program = Replica(*facts, self.rng).program() if launch.place else trial.attempt(*facts)
+        if launch.own_checkpoint and self._chance(self.faults.refusal):
+            program = trial.refusal(launch, self.rng)
         running = SimpleNamespace(launch=launch, program=program, mesh=Mesh(()))
         self._processes[launch.trial, launch.member] = running
         if not self._hosts.has(launch.host):
@@ -273,7 +276,8 @@ def check(scenario, tell=None):
     record = world.run()
     # A trial that started from another's checkpoint cannot redo its steps once that is gone.
     inherits = {"population", "choose_donor"} & scenario.options.keys()
-    if scenario.options["ordered"] and not (inherits and scenario.faults.damage):
+    loses_checkpoints = scenario.faults.damage or scenario.faults.refusal
+    if scenario.options["ordered"] and not (inherits and loses_checkpoints):
         if tell:
             tell("Now with no faults:")
         unbroken = World(replace(scenario, faults=Faults()), tell).run()

@@ -8,15 +8,15 @@ import numpy as np
 
 import budwood
 
-_DECIDING = ("core", "search", "schedule", "surrogates")
-"""Budwood's results are kept only for as long as these packages stay the same."""
+_DECIDING = ("core/*.py", "search/*.py", "schedule/*.py", "surrogates/*.py")
 
 
 class Results:
-    def __init__(self, folder):
+    def __init__(self, folder, sources=_DECIDING):
+        """Budwood's results are kept only for as long as the files in `sources` stay the same."""
         self._folder = Path(folder)
         package = Path(budwood.__file__).parent
-        files = sorted(f for part in _DECIDING for f in package.glob(f"{part}/*.py"))
+        files = sorted(file for pattern in sources for file in package.glob(pattern))
         self._version = f"{zlib.crc32(b''.join(map(Path.read_bytes, files))):08x}"
 
     def get(self, tool, key, compute):

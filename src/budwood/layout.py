@@ -14,6 +14,8 @@ class Layout:
         self.record = root / "record.sqlite"
         self.lock = root / "driver.lock"
         self.checkpoints = root / "checkpoints"
+        self.set_aside = root / "set-aside"
+        """Whole checkpoints that the record does not know. Only the user removes them."""
         self.logs = root / "logs"
         self.resize = root / "resize"
         """A number of workers that `bw.resize` has asked for. The driver takes it away."""

@@ -2,6 +2,7 @@ import logging
 import os
 import random
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -56,3 +57,27 @@ def test_the_process_is_left_as_it_was(tune):
 def test_what_needs_a_process_is_refused(tune, option):
     with pytest.raises(ValueError, match="inline"):
         tune(lambda config: 0, backend="inline", **option)
+
+
+def test_runs_that_overlap_in_threads_keep_their_logs_apart_and_put_the_streams_back(tune):
+    streams = sys.stdout, sys.stderr
+    has_begun = {name: threading.Event() for name in ("first", "second")}
+
+    def fn(config):
+        has_begun[config["name"]].set()
+        has_begun["second"].wait()
+        if config["name"] == "second":
+            threads["first"].join()
+        print(config["name"])
+        return 0
+
+    def run(name):
+        tune(fn, {"name": name}, backend="inline", path=name)
+
+    threads = {name: threading.Thread(target=run, args=[name]) for name in has_begun}
+    for name, thread in threads.items():
+        thread.start()
+        has_begun[name].wait()
+    threads["second"].join()
+    assert (sys.stdout, sys.stderr) == streams
+    assert [bw.load(name).best.log for name in threads] == ["first\n", "second\n"]

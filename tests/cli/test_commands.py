@@ -208,3 +208,12 @@ def test_train_names_what_is_wrong(scripts, write, line, code, message):
     write("job.py", "def train(config): return config['lr']")
     write("broken.py", "1 / 0")
     assert message in scripts.finish(scripts.start("-m", "budwood", "train", *line.split()), code)
+
+
+def test_a_log_is_shown_without_its_escape_codes(cli, tune):
+    def fn(config):
+        print("\x1b[31mred\x1b[0m 10%\r20% \x1b]0;title\x07")
+        return 0
+
+    tune(fn, path="r", backend="inline")
+    assert cli("log r 0") == "red 10%\r20% \\x1b]0;title\\x07\n"

@@ -179,3 +179,32 @@ def test_tensorboard_and_mlflow_follow_a_run_that_is_continued(check):
     out = check(source)
     assert "all is well" in out
     assert out.count("will lack some of this run") == 1
+
+
+def test_an_mlflow_server_that_is_down_holds_up_neither_a_run_nor_its_start(check):
+    source = """
+    import http.server, json, threading
+    from budwood.integrations import _tracker, mlflow
+
+    class Server(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            found = {"experiment_id": "1", "name": "trials", "lifecycle_stage": "active"}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"experiment": found}).encode())
+
+    server = http.server.HTTPServer(("127.0.0.1", 0), Server)
+    threading.Thread(target=server.handle_request).start()
+    uri = f"http://127.0.0.1:{server.server_port}"
+    tracker = mlflow.MLflow("trials", tracking_uri=uri)
+    server.server_close()
+    _tracker._PATIENCE = mlflow._SECONDS_TO_ANSWER = 0.2
+    print(bw.train(lambda config: 1, callbacks=[tracker], backend="inline").best.status)
+    try:
+        mlflow.MLflow("trials", tracking_uri=uri)
+    except bw.BudwoodError as error:
+        print(error)
+    """
+    out = check(source)
+    assert "completed\nthe MLflow server has not answered" in out
+    assert "MLflow will lack some of this run" in out

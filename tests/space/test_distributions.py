@@ -72,6 +72,7 @@ def test_every_draw_lies_in_its_distribution_and_maps_back(low, width, cells, ma
         (lambda: bw.integer(0, 9, log=True), "above 0"),
         (lambda: bw.normal(0, 0), "std must be above 0"),
         (lambda: bw.choice([]), "at least one"),
+        (lambda: bw.choice(range(10**10)), "more than 100,000 options"),
         (lambda: bw.choice("abc"), "list of options"),
         (lambda: bw.grid({1, 2}), "no fixed order"),
     ],

@@ -139,6 +139,13 @@ class Placement:
             return strategy
         return replace(strategy, gradients_per_update=self.most_workers - strategy.evaluators)
 
+    def most_processes(self, trials: float) -> int:
+        """How many worker processes a run of so many trials can have on this machine at once."""
+        at_once = min(self.parallel, trials) * (self.most_workers + self.servers)
+        if callable(self.resources):  # It is not known how small the trials will be.
+            return int(at_once) if self.parallel < math.inf else 1
+        return int(min(at_once, Pool(self.hosts).room_for(Resources(self.resources.cpus))))
+
     @property
     def keep_versions(self) -> tuple[int, int] | None:
         if isinstance(self.strategy, ParameterServer) and self.strategy.save_every:

@@ -46,9 +46,14 @@ def make_request(kind: str, given: Given) -> Request:
         finite("checkpoint_every", given["checkpoint_every"], least=0),
         strategy=placement.strategy,
         defers_saves=not placement.inline,
+        saves_step_before_last=kind == "train",
         needs_state=plan.population is not None,
         close_worker=getattr(fn, "close_worker", None) if isinstance(fn, type) else None,
     )
+    if placement.machines.kind == "local":
+        from budwood.backends.open_files import require_room_for
+
+        require_room_for(placement.most_processes(min(plan.trials, plan.population or math.inf)))
     origin = None if given["start_from"] is None else Origin(given["start_from"])
     if origin and origin.record.step >= (plan.max_steps or math.inf):
         raise ValueError(

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import bdb
-import logging
 import os
 import socket
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from typing import Any, TextIO
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 from budwood.backends import logs
 from budwood.backends.base import Backend, Deliver, Worker, WorkerNews
 from budwood.backends.host import VISIBLE_GPUS
+from budwood.backends.inline_output import TrialLog, copying_to
 from budwood.backends.threads import ThreadPools, environment_preserved
 from budwood.core.commands import Abort, Command, Launch, ToAttempt, Verdict
 from budwood.core.events import Began, Event
@@ -26,45 +24,6 @@ from budwood.trial.session import Session
 
 class _DriverError(BaseException):
     """Carries an error of the driver's through the trial, whose stack it happens to be on."""
-
-
-class _Log:
-    def __init__(self, path: str) -> None:
-        self.path, self.muted = path, False
-
-    def write(self, text: str) -> None:
-        if text and not self.muted:
-            with open(self.path, "a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(text)
-
-
-class _Tee:
-    def __init__(self, stream: TextIO, log: _Log) -> None:
-        self._stream, self._log = stream, log
-
-    def write(self, text: str) -> int:
-        self._log.write(text)
-        return self._stream.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
-@contextmanager
-def _copied_to(log: _Log) -> Iterator[None]:
-    """Python's output and logging go to the log, and still go where they went."""
-    root = logging.getLogger()
-    handler = logging.StreamHandler(log)
-    with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(_Tee(sys.stdout, log)))
-        stack.enter_context(redirect_stderr(_Tee(sys.stderr, log)))
-        if root.handlers:  # With none, Python writes to sys.stderr, which is copied already.
-            root.addHandler(handler)
-            stack.callback(root.removeHandler, handler)
-        try:
-            yield
-        finally:
-            log.muted = True  # A handler made meanwhile holds on to the tee.
 
 
 class InlineBackend(Backend):
@@ -106,11 +65,11 @@ class InlineBackend(Backend):
         member = Member(self._worker.host, self._worker.pid)
         deliver([Began(launch.trial, launch.attempt, 0, 0, (member,))])
 
-        log = _Log(self._job.layout.log(launch.trial))
+        log = TrialLog(self._job.layout.log(launch.trial))
         link = _Link(deliver, self._inbox, log)
         self._session = Session(self._job, launch, link, self._worker.host)
         try:
-            with _copied_to(log):
+            with copying_to(log):
                 ended, _ = run_attempt(
                     self._session, (KeyboardInterrupt, bdb.BdbQuit, _DriverError)
                 )
@@ -130,7 +89,7 @@ class InlineBackend(Backend):
 
 
 class _Link:
-    def __init__(self, deliver: Deliver, inbox: list[ToAttempt], log: _Log) -> None:
+    def __init__(self, deliver: Deliver, inbox: list[ToAttempt], log: TrialLog) -> None:
         self._deliver, self._inbox, self._log = deliver, inbox, log
 
     def send(self, event: Event) -> None:

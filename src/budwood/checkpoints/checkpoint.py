@@ -3,59 +3,39 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from budwood.checkpoints.decoder import Decoder
+from budwood.checkpoints.manifest import STATE, read_manifest
+from budwood.checkpoints.writer import BULKY
 
-from budwood.checkpoints.codec import decode
-from budwood.checkpoints.writer import BULKY, FORMAT, MANIFEST, STATE, Manifest, measure
-from budwood.errors import StorageError
-
-
-class DamagedCheckpoint(StorageError):
-    pass
-
-
-class _Version(msgspec.Struct):
-    format: int
-
-
-def read_manifest(folder: Path) -> Manifest:
-    """The manifest, once every part has been checked against it."""
-    if not folder.exists():
-        raise DamagedCheckpoint(
-            f"there is no checkpoint at {folder}: it was moved, or its run no longer keeps it"
-        )
-    try:
-        text = (folder / MANIFEST).read_bytes()
-        if (version := msgspec.json.decode(text, type=_Version).format) > FORMAT:
-            raise StorageError(
-                f"the checkpoint {folder} has format {version}, and this Budwood reads up to "
-                f"{FORMAT}: upgrade Budwood"
-            )
-        manifest = msgspec.json.decode(text, type=Manifest)
-        for part in manifest.record.parts:
-            if measure(folder, part.name) != part:
-                raise DamagedCheckpoint(
-                    f"the checkpoint {folder} is damaged: {part.name} does not match its checksum"
-                )
-    except (OSError, msgspec.DecodeError) as error:
-        raise DamagedCheckpoint(f"the checkpoint {folder} is damaged: {error}") from None
-    return manifest
+Targets = Callable[[dict[str, Any]], dict[str, Any]]
+"""Takes a checkpoint's notes, and gives the live tensors to read into: see `Decoder.decode`."""
 
 
 def read_state(
-    folder: Path, *, files: Path | None = None, devices: bool = False, private: bool = True
+    folder: Path,
+    *,
+    files: Path | None = None,
+    devices: bool = False,
+    private: bool = True,
+    targets: Targets | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The saved values, and the runtime's own notes."""
+    """The saved values, and the runtime's own notes. No target is touched if there is damage."""
     read_manifest(folder)
     state = json.loads((folder / STATE).read_text())
     notes = state["runtime"]
     left_out = () if private else notes.get("private", ())
-    pairs = [pair for pair in state["values"] if pair[0] not in left_out]
-    values = dict(decode(pairs, folder, files=files, devices=devices))
+    decoder = Decoder(folder, state, files=files, devices=devices)
+    live = targets(notes) if targets else {}
+    values = {
+        name: decoder.decode(data, live.get(name))
+        for name, data in state["values"]
+        if name not in left_out
+    }
     notes |= {name: values.pop(name) for name in list(values) if name.startswith(BULKY)}
     return values, notes
 

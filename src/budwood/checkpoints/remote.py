@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from budwood.errors import StorageError, needs
+from budwood.files import sync_file, sync_folder
 
 _MARK = "run"
 
@@ -58,6 +59,10 @@ class Remote:
             tarfile.open(mode="w|", fileobj=file, dereference=True) as tar,
         ):
             tar.add(folder, ".")
+        if "file" in self._files.protocol:  # An object store has done this by the time it answers.
+            with self._errors("write"):
+                sync_file(Path(self._file(folder.name)))
+                sync_folder(Path(self._root))
 
     def get(self, folder: Path) -> bool:
         """Returns whether there is a checkpoint of that name."""
@@ -88,7 +93,15 @@ class Remote:
             names = (path.rpartition("/")[2] for path in self._files.ls(self._root, detail=False))
             return [name.removesuffix(".tar") for name in names if name.endswith(".tar")]
 
+    def set_aside(self, checkpoint_id: str, name: str) -> str:
+        """Move a checkpoint out of the way, and give it a new name. Returns its new URL."""
+        target = f"set-aside/{name}.tar"
+        with self._errors("move"):
+            with suppress(OSError):  # An object store has no folders.
+                self._files.makedirs(f"{self._root}/set-aside", exist_ok=True)
+            self._files.mv(self._file(checkpoint_id), f"{self._root}/{target}")
+        return f"{self._url}/{target}"
+
     def remove(self, checkpoint_id: str) -> None:
-        """If this fails, the next driver tries again."""
-        with suppress(Exception):
+        with self._errors("remove one of"), suppress(FileNotFoundError):
             self._files.rm_file(self._file(checkpoint_id))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import sys
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import budwood as bw
+from budwood import terminal
 from budwood.cli import options
 from budwood.errors import BudwoodError
 
@@ -105,7 +107,7 @@ def _best_of(run: bw.Run) -> bw.Trial:
 
 
 def show_best(run: bw.Run, as_json: bool) -> None:
-    from budwood.cli.text import printable, trials_table
+    from budwood.cli.text import trials_table
     from budwood.results.selection import describe
     from budwood.results.table import flatten
 
@@ -129,7 +131,7 @@ def show_best(run: bw.Run, as_json: bool) -> None:
             *flatten(trial.config, "config"),
         ]
         facts += [pair for pair in places.items() if pair[1]]
-        click.echo("\n".join(printable(f"{name}: {value}") for name, value in facts))
+        click.echo("\n".join(terminal.one_line(f"{name}: {value}") for name, value in facts))
 
 
 @click.command()
@@ -160,6 +162,7 @@ def log(folder: str, trial: str, follow: bool) -> None:
     from budwood.layout import Layout
 
     shown = 0
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     for run in _states(folder, follow):
         if trial == "best":
             trial = str(run.best.id if run.best else 0)
@@ -168,16 +171,22 @@ def log(folder: str, trial: str, follow: bool) -> None:
             raise ValueError(f"there is no trial {trial}: {known}")
         found = run.trials[int(trial)]
         if not follow:
-            click.echo(found.log, nl=False)
+            _echo_log(found.log)
             break
         with suppress(FileNotFoundError), open(Layout(run.path).log(found.id), "rb") as file:
             file.seek(min(shown, file.seek(0, 2)))  # It may have been cut.
-            click.echo(file.read(), nl=False)
+            _echo_log(decoder.decode(file.read()))
             shown = file.tell()
         if found.status in FINISHED:
             break
     if found.status == "failed":
-        click.echo(f"Trial {found.id} failed: {found.reason}", err=True)
+        click.echo(terminal.lines(f"Trial {found.id} failed: {found.reason}"), err=True)
+
+
+def _echo_log(text: str) -> None:
+    """A progress bar still redraws its line. Colours are left out, and other codes spelled out."""
+    pieces = click.unstyle(text).split("\r")
+    click.echo("\r".join(map(terminal.lines, pieces)), nl=False)
 
 
 @click.command()

@@ -11,16 +11,13 @@ from budwood.driver.status import STATUS_COLOURS, duration
 from budwood.results.selection import Selection
 from budwood.results.table import CONFIG, Row
 from budwood.results.trial import Trial
+from budwood.terminal import one_line
 
 _WIDEST_CELL, _SHOWN = 60, 5
 
 
-def printable(value: Any) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
-
-
 def _cell(value: Any) -> str:
-    text = f"{value:.5g}" if isinstance(value, float) else printable(value)
+    text = f"{value:.5g}" if isinstance(value, float) else one_line(value)
     return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 3]}..."
 
 
@@ -48,7 +45,7 @@ def overview(selection: Selection) -> str:
     state = "running" if facts["running"] else "not running"
     state += f", as {facts['reason']}" if facts["reason"] else ""
     tally = ", ".join(f"{count} {status}" for status, count in facts["trials"].items())
-    lines = [printable(f"{facts['path']}: {state}")]
+    lines = [one_line(f"{facts['path']}: {state}")]
     lines += [f"{tally or 'no trials'}; {facts['steps']:,} steps in {duration(facts['seconds'])}"]
     leaders = selection.sorted(None)[:_SHOWN]
     running = [t for t in selection.trials if t.status == "running" and t not in leaders]

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from budwood.core.events import UNORDERED, AttemptEvent
-from budwood.core.model import Attempt, TrialRecord
+from budwood.core.model import Attempt, CheckpointRecord, TrialRecord
 from budwood.core.pace import Pace
 from budwood.core.plan import Plan
 
@@ -18,9 +18,11 @@ KILL_AFTER = 2.0
 class LiveAttempt:
     trial: TrialRecord
     attempt: Attempt
-    spent: float
-    """Seconds that earlier attempts took to get this far."""
+    start: CheckpointRecord | None
+    """The trial's own checkpoint from which it began, if it began from one."""
     pace: Pace
+    must_rewind: bool = False
+    """It began before the trial's latest checkpoint, and has made no progress yet."""
     sequence: int = -1
     began: float = math.inf
     heard: float = math.inf
@@ -37,9 +39,19 @@ class LiveAttempt:
     aborted: bool = False
 
     @property
+    def first_step(self) -> int:
+        return self.start.step if self.start else self.trial.first_step
+
+    @property
+    def spent(self) -> float:
+        """Seconds that earlier attempts took to get this far."""
+        return self.start.seconds if self.start else 0
+
+    @property
     def behind(self) -> bool:
         """It is redoing steps on which the decisions are already made."""
-        return self.trial.step < self.trial.reached
+        step = self.first_step if self.must_rewind else self.trial.step
+        return step < self.trial.reached
 
     @property
     def suspended(self) -> bool:

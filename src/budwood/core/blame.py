@@ -13,6 +13,15 @@ _ECHO = re.compile(
     r"gloo|NCCL|Dist(Network|Backend|Store)Error|Connection (closed|reset)", re.IGNORECASE
 )
 """What the others raise when one rank has gone."""
+_DECISIVE = (
+    "storage",
+    "bad checkpoint",
+    "unreadable checkpoint",
+    "unusable checkpoint",
+    "misfit",
+    "stateless",
+)
+"""The outcomes that explain whatever else happened to the other processes."""
 
 
 def is_death(ended: Ended) -> bool:
@@ -21,7 +30,7 @@ def is_death(ended: Ended) -> bool:
 
 
 def _weight(rank: int, ended: Ended) -> int:
-    if ended.outcome in ("storage", "bad checkpoint", "misfit", "stateless"):
+    if ended.outcome in _DECISIVE:
         return 6
     if ended.outcome in ("error", "lost"):
         return 1 if _ECHO.search(ended.reason or "") else 5

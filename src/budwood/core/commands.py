@@ -142,6 +142,8 @@ class Supersede(Write):
     from_step: int
     evaluations: bool = False
     """It is about the results of monitors, whose steps are versions."""
+    before_attempt: int | None = None
+    """If this is given, the reports of this attempt and of later ones stay."""
 
 
 class Discard(Command):

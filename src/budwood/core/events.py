@@ -15,7 +15,9 @@ Outcome = Literal[
     "gave up",  # It called bw.stop.
     "error",  # It raised, exited or crashed by its own fault.
     "lost",  # Its process was killed from outside.
-    "bad checkpoint",  # The checkpoint that it was to continue from is of no use.
+    "bad checkpoint",  # Its checkpoint has a part that is missing or fails its checksum.
+    "unreadable checkpoint",  # The system gave an error while its checkpoint was read.
+    "unusable checkpoint",  # It raised where it may have needed a step run from the step's start.
     "misfit",  # It failed at once with a warm start's weights, or in joining midway.
     "storage",  # The run folder cannot be written.
     "stateless",  # The run passes state from trial to trial, and the function has none.
@@ -95,6 +97,8 @@ class Stepped(AttemptEvent):
     spent: Spent = (0, 0, 0)
     waits: bool = True
     """For a `Verdict`. It need not, if the last one covers this step too."""
+    skipped_save: bool = False
+    """The step may be the best, but saving it would have held training up for too long."""
 
 
 class Saved(AttemptEvent):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 from budwood.core.algorithms import Decision
 from budwood.core.attempts import KILL_AFTER, LiveAttempt
@@ -25,6 +26,7 @@ from budwood.core.model import (
     REACHED_MAX_STEPS,
     Attempt,
     CheckpointRecord,
+    Position,
     Report,
     Ruling,
     Scalar,
@@ -38,8 +40,16 @@ from budwood.core.retention import Retention
 from budwood.core.state import RunState
 from budwood.errors import did_you_mean
 
+_READS_OF_ONE_CHECKPOINT = 3
+_IF_IT_STAYS_UNREADABLE = (
+    "The checkpoint is kept. If it stays unreadable, move its folder out of the run, and the "
+    "trial will do without it"
+)
+
 
 class Lifecycle:
+    """Takes each trial from one attempt to the next, and to its end."""
+
     def __init__(self, state: RunState, panel: Panel) -> None:
         self._state, self._panel, self._plan = state, panel, state.plan
         self.pool = Pool(state.plan.hosts, state.plan.servers)
@@ -49,11 +59,17 @@ class Lifecycle:
         self.live: dict[int, LiveAttempt] = {}
         self.ending: Ending | None = None
         """Once set, no attempt is launched and the running ones are wound down."""
+        self._start_before: dict[int, Position] = {}
+        """For each trial that could not go on from a checkpoint, that checkpoint's position."""
+        self._failed_reads: Counter[int] = Counter()
 
     def end_run(self, ending: Ending) -> None:
         if self.ending is None or ending.outranks(self.ending):
             self.ending = ending
             self._state.decided(None, "end", ending.reason)
+
+    def end_with_storage_error(self, cause: str | None) -> None:
+        self.end_run(Ending("storage", cause or "the run folder cannot be used"))
 
     def ask_whether_to_end(self) -> None:
         if reason := self._panel.end_reason():
@@ -91,19 +107,32 @@ class Lifecycle:
             trial.parent = trial.heritage = None
         return trial.heritage is None
 
+    def _next_start(self, trial: TrialRecord) -> CheckpointRecord | None:
+        if trial.id in self._start_before:
+            return trial.checkpoint_before(self._start_before[trial.id])
+        return trial.restart_point
+
     def launch(self, trial: TrialRecord) -> None:
-        state, own = self._state, trial.restart_point
-        if own is None:
-            self.retention.keep_only(trial, [])
-        if trial.attempts and (own is None or own.step < trial.step):
-            state.roll_back(trial, own.step if own else None)
-        if trial.attempts:
-            state.emit(Supersede(trial.id, own.version + 1 if own else 0, evaluations=True))
-        attempt = Attempt(len(trial.attempts) + 1, from_step=trial.step)
-        trial.attempts, trial.cap = (*trial.attempts, attempt), self._plan.max_steps
-        state.move(trial, "running")
-        self.live[trial.id] = LiveAttempt(trial, attempt, own.seconds if own else 0, self._pace)
+        start = self._next_start(trial)
+        must_rewind = start != trial.latest
+        if trial.attempts and not must_rewind:
+            self._roll_back(trial, start, len(trial.attempts) + 1)
+        trial.cap = self._plan.max_steps
+        self._state.move(trial, "running")
         self.failures.started(trial)
+        self.start_attempt(trial, start).must_rewind = must_rewind
+        self._state.emit(Announce("start", trial))
+
+    def start_attempt(
+        self, trial: TrialRecord, start: CheckpointRecord | None, *, is_retraining: bool = False
+    ) -> LiveAttempt:
+        """`start` is a checkpoint of the trial's own. With None, it starts as it did at first."""
+        state = self._state
+        number = len(trial.attempts) + 1
+        attempt = Attempt(number, from_step=trial.step, is_retraining=is_retraining)
+        trial.attempts += (attempt,)
+        state.touch(trial)
+        live = self.live[trial.id] = LiveAttempt(trial, attempt, start, self._pace)
         state.pause_cost.launched(trial.id, state.seconds)
         holding = self.pool.held(trial.id)
         state.emit(
@@ -116,17 +145,38 @@ class Lifecycle:
                 holding.need,
                 holding.workers[0].gpus,
                 trial.seat,
-                checkpoint=own or trial.origin,
+                checkpoint=start or trial.origin,
                 inherited=trial.origin is not None or trial.parent is not None,
-                own_checkpoint=own is not None,
-                heritage=None if own else trial.heritage,
+                own_checkpoint=start is not None,
+                heritage=None if start else trial.heritage,
                 offers=trial.offers,
-                bar=self.retention.bar(trial),
-                offer_from=self._offers.due_from(trial),
+                bar=-math.inf if is_retraining else self.retention.bar(trial),
+                offer_from=math.inf if is_retraining else self._offers.due_from(trial),
                 host=holding.workers[0].host,
             )
         )
-        state.emit(Announce("start", trial))
+        return live
+
+    def _roll_back(self, trial: TrialRecord, start: CheckpointRecord | None, attempt: int) -> None:
+        """Take all that came after `start` out of the history. `attempt` begins there."""
+        state = self._state
+        self.retention.skip_later_than(trial, start)
+        if start is None or start.step < trial.step:
+            state.roll_back(trial, start.step if start else None, attempt)
+        first_version = start.version + 1 if start else 0
+        state.emit(Supersede(trial.id, first_version, evaluations=True, before_attempt=attempt))
+
+    def rewind(self, live: LiveAttempt) -> None:
+        """An attempt that began before the latest checkpoint has made progress.
+
+        Only now does the trial give up its later steps. Had the attempt failed first, as one with
+        a typo does, the trial would still stand at its latest checkpoint.
+        """
+        live.must_rewind = False
+        live.attempt.from_step = live.first_step
+        self._start_before.pop(live.trial.id, None)
+        self._roll_back(live.trial, live.start, live.attempt.number)
+        self.find_start(live.trial)
 
     def stepped(self, live: LiveAttempt, event: Stepped) -> None:
         state, trial = self._state, live.trial
@@ -138,7 +188,10 @@ class Lifecycle:
         if (steps := event.report.step - trial.step) > 0:
             state.pause_cost.stepped(trial.id, state.seconds, steps, event.report.step_seconds)
         due = self._plan.interval and event.report.step >= self._offers.due_from(trial)
+        self._failed_reads.pop(trial.id, None)
         scored = self._record(live, event, event.report)
+        if event.skipped_save and trial.score_step == trial.step:
+            trial.lacks_checkpoint = True
         if due and scored and not self._is_at_its_end(trial):
             self._offers.offer_state(trial)
             self.retention.sweep()
@@ -241,16 +294,26 @@ class Lifecycle:
         trial, outcome = live.trial, event.outcome
         if outcome in ("returned", "gave up", "stateless"):
             return False
-        if outcome in ("storage", "bad checkpoint", "misfit"):
+        if outcome in ("storage", "bad checkpoint", "unreadable checkpoint", "misfit"):
+            return True
+        if outcome == "unusable checkpoint" and self._can_start_earlier(live):
             return True
         if live.breach is None:
-            if live.ruled and outcome != "error":
+            if live.ruled and outcome not in ("error", "unusable checkpoint"):
                 return not self.can_carry_out(trial)
             if live.suspended or (self.ending and self.ending.kind == "interrupted"):
                 return True
             if outcome == "lost":
                 return trial.restarts < self._plan.restarts
         return trial.retries < self._plan.retries
+
+    def _can_start_earlier(self, live: LiveAttempt) -> bool:
+        trial = live.trial
+        if live.start is None:
+            return False
+        needs_parent = trial.heritage is not None and trial.heritage.what == "state"
+        has_earlier = trial.checkpoint_before(live.start.position) is not None
+        return has_earlier or trial.origin is not None or not needs_parent
 
     def ended(self, live: LiveAttempt, event: Ended, now: float) -> None:
         trial = live.trial
@@ -261,8 +324,11 @@ class Lifecycle:
             self._prepare_next_attempt(live, event)
             return
         trial.resumable = trial.resumable or event.resumable
-        trial.returned = event.returned_score
-        self._record(live, event, event.report)
+        if live.must_rewind and event.outcome in ("returned", "gave up"):
+            self.rewind(live)
+        if not live.must_rewind:
+            trial.returned = event.returned_score
+            self._record(live, event, event.report)
         if event.outcome == "returned":
             self.settle(trial, "completed", event.reason)
         elif event.outcome == "gave up":
@@ -288,14 +354,24 @@ class Lifecycle:
         trial, cause = live.trial, live.breach or event.reason or ""
         halted = live.breach is None and (live.suspended or self.ending is not None)
         if event.outcome == "storage":
-            self.end_run(Ending("storage", cause))
-        elif event.outcome == "bad checkpoint":
-            self.retention.drop_damaged(trial)
+            self.end_with_storage_error(cause)
+            self.park(trial, cause)
+            return
+        if event.outcome == "bad checkpoint":
+            self.retention.drop_damaged(trial, live.start)
             if not self.find_start(trial):
                 self.settle(trial, "failed", f"{cause}, and it has no other to go on from")
                 return
+        elif event.outcome == "unreadable checkpoint":
+            if not self._prepare_to_read_again(live):
+                self.end_with_storage_error(f"trial {trial.id}: {cause}. {_IF_IT_STAYS_UNREADABLE}")
+                self.park(trial, cause)
+                return
+        elif event.outcome == "unusable checkpoint" and self._can_start_earlier(live):
+            assert live.start is not None
+            self._start_before[trial.id] = live.start.position
         elif event.outcome == "misfit":
-            self.retention.keep_only(trial, [])
+            self.retention.skip_later_than(trial, None)
             self.retention.drop_origin(trial)
             self.find_start(trial)
         elif halted:
@@ -306,11 +382,22 @@ class Lifecycle:
         else:
             trial.retries += 1
         self.park(trial, cause)
-        if event.outcome != "storage":
-            point = trial.restart_point
-            text = f"{cause}; it goes on from step {point.step if point else trial.first_step}"
-            self._state.decided(trial, "retry", cause)
-            self._state.emit(Announce("warning", trial, text=text))
+        start = self._next_start(trial)
+        text = f"{cause}; it goes on from step {start.step if start else trial.first_step}"
+        self._state.decided(trial, "retry", cause)
+        self._state.emit(Announce("warning", trial, text=text))
+
+    def _prepare_to_read_again(self, live: LiveAttempt) -> bool:
+        """After a few tries, an earlier checkpoint is tried. Returns False if there is none."""
+        trial = live.trial
+        self._failed_reads[trial.id] += 1
+        if self._failed_reads[trial.id] < _READS_OF_ONE_CHECKPOINT:
+            return True
+        del self._failed_reads[trial.id]
+        if live.start is None or trial.checkpoint_before(live.start.position) is None:
+            return False
+        self._start_before[trial.id] = live.start.position
+        return True
 
     def park(self, trial: TrialRecord, reason: str) -> None:
         """The trial has no process for now, but is still due to run."""
@@ -351,8 +438,8 @@ class Lifecycle:
         self.retention.drop_pending(trial)
         state.dismiss(trial)
         state.move(trial, status, reason)
-        self._offers.settled(trial)
-        self.retention.sweep()
+        self._start_before.pop(trial.id, None)
+        self.retention.settled(trial)
         if status == "failed":
             state.emit(Announce("fail", trial))
         else:

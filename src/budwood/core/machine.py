@@ -45,7 +45,9 @@ from budwood.core.model import (
 )
 from budwood.core.panel import Panel
 from budwood.core.plan import Plan
-from budwood.core.seating import Seating
+from budwood.core.repair import Findings, repair
+from budwood.core.retraining import Retraining
+from budwood.core.seating import Demand, Seating
 from budwood.core.state import PastReport, RunState
 from budwood.core.view import RunView
 
@@ -60,10 +62,15 @@ class Core:
         now: float,
         trials: Iterable[TrialRecord] = (),
         reports: Iterable[PastReport] = (),
+        findings: Findings | None = None,
     ) -> None:
         """`trials` and `reports` are what the record holds, if the run is being continued."""
         self.plan = plan
+        trials = list(trials)
+        repairs = repair(trials, findings) if findings else []
         self.state = RunState(plan, trials, reports)
+        for command in repairs:
+            self.state.emit(command)
         self.view = RunView(self.state)
         self._panel = Panel(self.state, self.view)
         self._life = Lifecycle(self.state, self._panel)
@@ -71,6 +78,7 @@ class Core:
         self.live = self._life.live
         self.groups = Groups(self.state, self._life) if plan.workers else None
         self.seating = Seating(self.state, self._life, self.groups)
+        self._retraining = Retraining(self.state, self._life)
         self._time_zero = now - plan.seconds_spent
         self._out_of_time = self._time_zero + plan.seconds
         self._end_of_grace: float | None = None
@@ -85,7 +93,13 @@ class Core:
     @property
     def ending(self) -> Ending | None:
         """Why the run is over, once it is."""
-        return None if self.live else self._life.ending
+        return None if self.live or self._retraining.is_waiting else self._life.ending
+
+    def demand(self) -> Demand:
+        """What the run would use of a cluster."""
+        if self._retraining.is_waiting:
+            return Demand(self._retraining.wanted(), self._life.pool.free)
+        return self.seating.demand()
 
     @property
     def deadline(self) -> float:
@@ -112,6 +126,7 @@ class Core:
         if self.groups is None:
             self._handle(event, now)
             return self.state.drain()
+        was_retraining = self._retraining.has_begun
         heard: Event | None = event
         if isinstance(event, AttemptEvent):
             heard = self.groups.receive(event, now) or Tick()
@@ -120,7 +135,8 @@ class Core:
         while heard is not None:
             self._handle(heard, now)
             heard = self.groups.route(now)
-        return self.groups.finish(now)
+        commands = self.groups.finish(now)
+        return self._retraining.keep_results(commands) if was_retraining else commands
 
     def _handle(self, event: Event, now: float) -> None:
         self.state.seconds = now - self._time_zero
@@ -138,6 +154,9 @@ class Core:
         elif isinstance(event, Stalled):
             for live in self.live.values():
                 live.excuse(event.seconds, now)
+        if self._retraining.has_begun:
+            self._retrain(event, now)
+            return
         if now >= self._out_of_time:
             self._life.end_run(Ending("seconds", "the run's time is up"))
         if self._all_busy and not self._life.ending and not isinstance(event, Ended):
@@ -153,6 +172,12 @@ class Core:
         if not self.live and (self._life.ending or not self.seating.is_waiting):
             self._conclude()
         self._all_busy = self.groups is None and self._is_all_busy()
+
+    def _retrain(self, event: Event, now: float) -> None:
+        if isinstance(event, Interrupted):
+            self._retraining.cancel(now)
+        self._retraining.launch_next()
+        self._enforce_limits(now)
 
     def _is_all_busy(self) -> bool:
         """Nothing can start until an attempt ends, which spares each step the search for work."""
@@ -171,7 +196,8 @@ class Core:
                 self._reopen(trial, "it is run again after a failure")
             elif trial.reason == REACHED_MAX_STEPS and trial.status == "completed":
                 point = trial.restart_point
-                if point and trial.reached == point.step < (self.plan.max_steps or math.inf):
+                can_go_on = point and (point.step == trial.reached or trial.lacks_checkpoint)
+                if can_go_on and trial.reached < (self.plan.max_steps or math.inf):
                     self._reopen(trial, "max_steps was raised")
                     trial.reopened_at = trial.step
         steps_left = self.plan.total_steps - state.steps_done  # The budget may have been lowered.
@@ -199,11 +225,19 @@ class Core:
             live.attempt.members = event.members
             self.state.touch(live.trial)
             return
-        if isinstance(event, Saved):
-            self._life.saved(live.trial, event.checkpoint)
-            return
         if isinstance(event, HeldUp):
             live.excuse(event.seconds if live.held is None else 0, now)
+            return
+        if live.attempt.is_retraining:
+            self._retraining.receive(live, event, now)
+            return
+        shows_progress = isinstance(event, Saved) or (
+            isinstance(event, Stepped) and not live.ending
+        )
+        if live.must_rewind and shows_progress:
+            self._life.rewind(live)
+        if isinstance(event, Saved):
+            self._life.saved(live.trial, event.checkpoint)
             return
         if isinstance(event, Pulse):
             self._life.pulsed(live, event.in_step)
@@ -381,3 +415,9 @@ class Core:
             life.end_run(Ending("broken", "every trial of the changed function failed", culprit))
         spent = state.steps_done >= self.plan.total_steps
         life.end_run(Ending("finished", life.halt_reason if spent else self._intake.dry_reason))
+        assert life.ending is not None
+        if life.ending.is_final:
+            self._retraining.begin()
+        if self._retraining.has_begun:
+            self._end_of_grace = math.inf  # The grace was for the attempts of the run proper.
+            self._retraining.launch_next()

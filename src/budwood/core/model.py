@@ -18,6 +18,8 @@ DRIVER_KILLED = "its driver was killed"
 ASKED_TO_STOP = "it was asked to stop"
 EVALUATIONS = -1
 """The rank under which the results of monitors are recorded."""
+COPIED_IN = "start-"
+"""Begins the id of a checkpoint that `start_from` has brought into the run."""
 FINISHED = frozenset({"completed", "stopped", "failed"})
 MOVES: dict[Status, frozenset[str]] = {
     "pending": frozenset({"running", "paused"}) | FINISHED,
@@ -67,10 +69,22 @@ class CheckpointRecord(Row):
     committed: bool
     parts: tuple[Part, ...] = ()
     version: int = 0
+    caveat: str | None = None
+    """Why this is not quite the state that gave its step's score, if it is not."""
 
     @property
     def step(self) -> int:
         return self.position.step
+
+    @property
+    def size(self) -> int:
+        """The bytes of its files."""
+        return sum(part.size for part in self.parts)
+
+
+def author_of(checkpoint_id: str) -> int:
+    """The trial that wrote a checkpoint. An id is the trial, the attempt and a count."""
+    return int(checkpoint_id.partition("-")[0])
 
 
 class Member(Row):
@@ -93,9 +107,12 @@ class Attempt(Row):
     membership: int = 1
     members: tuple[Member, ...] = ()
     from_step: int = 0
+    """The steps of the history that earlier attempts made."""
     began: float | None = None
     ended: float | None = None
     outcome: str | None = None
+    is_retraining: bool = False
+    """It only trained for a checkpoint that the trial lacked, and added nothing to the history."""
 
 
 class Report(Row):
@@ -187,6 +204,10 @@ class TrialRecord(Row):
     """It had been completed at this step, and is again if it fails to get any further."""
     resumable: bool = False
     checkpoints: tuple[CheckpointRecord, ...] = ()
+    skipped: tuple[CheckpointRecord, ...] = ()
+    """It went back to a step before these. Each is kept until the trial has got as far again."""
+    lacks_checkpoint: bool = False
+    """A step that should have a checkpoint may have none: it was not saved, or was damaged."""
     offer: Offer | None = None
 
     attempts: tuple[Attempt, ...] = ()
@@ -201,6 +222,22 @@ class TrialRecord(Row):
     """One step of `total_steps` is set aside for it."""
     restarts: int = 0
     retries: int = 0
+
+    @property
+    def own_checkpoints(self) -> tuple[CheckpointRecord, ...]:
+        return self.checkpoints + self.skipped
+
+    @property
+    def named_checkpoints(self) -> tuple[CheckpointRecord, ...]:
+        """Its own checkpoints, and the one that it starts from."""
+        return (*self.own_checkpoints, self.origin) if self.origin else self.own_checkpoints
+
+    def checkpoint_before(self, position: Position) -> CheckpointRecord | None:
+        """The last checkpoint from the end of an earlier step, if the trial can go on from one."""
+        if not self.resumable:
+            return None
+        earlier = (c for c in reversed(self.checkpoints) if c.position < position)
+        return next((c for c in earlier if c.committed and not c.position.call), None)
 
     @property
     def latest(self) -> CheckpointRecord | None:

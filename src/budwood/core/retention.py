@@ -1,9 +1,9 @@
 """Which checkpoints are worth writing and keeping.
 
-With k = `keep_checkpoints`, a run holds at most: three for each running trial, two for each paused
-one, and two for each of the k best finished trials and of the k last failed ones. To these come
-the Pareto front's, the offers, the versions that a parameter server is to keep, and a parent's
-checkpoint for as long as its child has none of its own.
+With k = `keep_checkpoints`, a run holds at most: three for each running or failed trial, two for
+each paused one, and two for each of the k best finished trials. To these come the Pareto front's,
+the offers, the versions that a parameter server is to keep, a parent's checkpoint for as long as
+its child has none of its own, and a skipped checkpoint until its trial has got as far again.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from budwood.core.commands import Discard
-from budwood.core.model import FINISHED, CheckpointRecord, Offer, TrialRecord
+from budwood.core.model import FINISHED, CheckpointRecord, Offer, Position, TrialRecord
 from budwood.core.offers import Offers
 from budwood.core.state import RunState
 
@@ -28,7 +28,7 @@ class Retention:
         self._swept_at, self._swept_offers = math.inf, dict[int, Offer | None]()
         for trial in state.trials:
             self.hold_origin(trial)
-            self._hold(trial, *trial.checkpoints)
+            self._hold(trial, *trial.own_checkpoints)
 
     def hold_origin(self, trial: TrialRecord) -> None:
         if trial.parent is not None and trial.origin is not None:
@@ -78,9 +78,11 @@ class Retention:
         return not finished.is_dominated(trial.id, scores)
 
     def add(self, trial: TrialRecord, checkpoint: CheckpointRecord) -> None:
-        others = [c for c in trial.checkpoints if c.committed and c.position != checkpoint.position]
+        others = [c for c in trial.checkpoints if c.committed]
+        if checkpoint.committed:
+            others = [c for c in others if c.position != checkpoint.position]
+            trial.restarts = 0
         trial.checkpoints += (checkpoint,)
-        trial.restarts *= not checkpoint.committed
         self._hold(trial, checkpoint)
         self._state.touch(trial)
         self.keep_only(trial, [*others, checkpoint])
@@ -96,13 +98,25 @@ class Retention:
         self._references[checkpoint.id] += 1
         return lambda: self._let_go(trial, checkpoint)
 
-    def drop_damaged(self, trial: TrialRecord) -> None:
-        """The checkpoint that its last attempt started from: its own latest, or its parent's."""
-        owner, damaged = trial, trial.restart_point
+    def skip_later_than(self, trial: TrialRecord, start: CheckpointRecord | None) -> None:
+        """The trial goes back to `start`. Its later checkpoints stay until they are replaced."""
+        self.drop_pending(trial)
+        earlier = tuple(c for c in trial.checkpoints if start and c.position <= start.position)
+        trial.skipped += trial.checkpoints[len(earlier) :]
+        trial.checkpoints = earlier
+        self._state.touch(trial)
+        if trial.offered is None:
+            self.offers.withdraw(trial)
+
+    def drop_damaged(self, trial: TrialRecord, start: CheckpointRecord | None) -> None:
+        """`start` is the trial's own checkpoint that was damaged. With None it was the parent's."""
+        owner, damaged = trial, start
         if damaged is None and trial.parent is not None:
             owner, damaged = self._state.trials[trial.parent], trial.origin
             self.drop_origin(trial)
         if owner is trial or owner.status in FINISHED:
+            owner.lacks_checkpoint = True
+            self._state.touch(owner)
             self.keep_only(owner, [c for c in owner.checkpoints if c != damaged])
         elif owner.offered == damaged:  # If it is to go on from there, it finds out for itself.
             self.offers.withdraw(owner)
@@ -133,41 +147,65 @@ class Retention:
         if trial.offered is None:
             self.offers.withdraw(trial)
 
+    def settled(self, trial: TrialRecord) -> None:
+        """The trial has finished or paused."""
+        if trial.named_checkpoints:
+            self._holders[trial.id] = trial
+        self.offers.settled(trial)
+        self.sweep()
+
     def _trim(self, trial: TrialRecord) -> None:
-        state = self._state
         if trial.pending:
             return  # If that one is never finished, the others are needed as they are.
-        best = trial.at_score if trial.scores is not None else None
-        leaders = [trial_id for _, trial_id in state.finished.entries[: self._keep]]
-        is_member, may_run = trial.id in state.members, trial.status not in FINISHED
-        if state.plan.population and not is_member:
-            wanted = [best] if trial.id in leaders[:1] else []
-        elif trial.status == "failed":
-            may_run = trial.id in state.failed[-self._keep :]
-            wanted = [trial.latest, best] if may_run else []
-        elif trial.status in FINISHED:
-            wanted = [trial.latest, best] if trial.id in leaders else []
-            wanted.append(trial.latest if is_member else None)  # max_steps may be raised.
-            wanted.append(best if self._on_front(trial) else None)
-        else:
-            # In case the latest is damaged, a trial that is due to run also keeps an earlier one.
-            spare = trial.turn is not None and not (is_member and trial.offer)
-            earlier = trial.checkpoints[:-1] if spare else ()
-            # One from a step's end is preferred, as it needs no step to be entered midway.
-            wanted = [
-                trial.latest,
-                max(earlier, key=lambda c: (not c.position.call, c.position), default=None),
-            ]
-            wanted.append(best if self.in_contention(trial) else None)
-        if state.plan.keep_versions and trial.latest in wanted:
-            every, count = state.plan.keep_versions
+        wanted = self._wanted(trial)
+        if self._state.plan.keep_versions and trial.latest in wanted:
+            every, count = self._state.plan.keep_versions
             wanted += [c for v, c in trial.by_version.items() if v and v % every == 0][-count:]
         wanted.append(trial.offered)
         self.keep_only(trial, [c for c in trial.checkpoints if c in wanted])
-        if trial.restart_point or not may_run:
+        if trial.skipped:
+            self._drop_replaced(trial)
+        has_whole_step = trial.resumable and any(not c.position.call for c in trial.checkpoints)
+        if has_whole_step or not self._may_run_again(trial):
             self.drop_origin(trial)
-        if not trial.checkpoints and not (trial.origin and trial.parent is not None):
+        holds_any = trial.own_checkpoints or (trial.origin and trial.parent is not None)
+        if not holds_any or trial.status == "failed":  # What a failed trial keeps never changes.
             self._holders.pop(trial.id, None)
+
+    def _may_run_again(self, trial: TrialRecord) -> bool:
+        if trial.status == "failed":
+            return not self._state.plan.population or trial.id in self._state.members
+        return trial.status not in FINISHED
+
+    def _wanted(self, trial: TrialRecord) -> list[CheckpointRecord | None]:
+        state = self._state
+        best = _for_the_best_step(trial)
+        if trial.status == "failed":  # An error of the function must not cost its work.
+            return [trial.latest, _spare(trial), best]
+        leaders = [trial_id for _, trial_id in state.finished.entries[: self._keep]]
+        is_member = trial.id in state.members
+        if state.plan.population and not is_member:
+            return [best] if trial.id in leaders[:1] else []
+        if trial.status in FINISHED:
+            wanted = [trial.latest, best] if trial.id in leaders else []
+            wanted.append(trial.latest if is_member else None)  # max_steps may be raised.
+            wanted.append(best if self._on_front(trial) else None)
+            return wanted
+        # In case the latest is of no use, a trial that is due to run also keeps an earlier one.
+        needs_spare = trial.turn is not None and not (is_member and trial.offer)
+        return [
+            trial.latest,
+            _spare(trial) if needs_spare else None,
+            best if self.in_contention(trial) else None,
+        ]
+
+    def _drop_replaced(self, trial: TrialRecord) -> None:
+        latest = trial.latest
+        is_over = trial.status in ("completed", "stopped")
+        for checkpoint in trial.skipped:
+            if is_over or (latest is not None and latest.position >= checkpoint.position):
+                trial.skipped = tuple(c for c in trial.skipped if c is not checkpoint)
+                self._let_go(trial, checkpoint)
 
     def least_promising(self) -> TrialRecord | None:
         """The paused trial to give up, if there are too many: the one most others beat."""
@@ -181,3 +219,18 @@ class Retention:
             return ranking.place(trial.id) / max(len(ranking), 1), -trial.step, trial.id
 
         return max(state.paused.values(), key=hopelessness)
+
+
+def _spare(trial: TrialRecord) -> CheckpointRecord | None:
+    """A checkpoint before the latest. One from a step's end needs no step to be entered midway."""
+    earlier = trial.checkpoints[:-1]
+    return max(earlier, key=lambda c: (not c.position.call, c.position), default=None)
+
+
+def _for_the_best_step(trial: TrialRecord) -> CheckpointRecord | None:
+    """The checkpoint of the step that gave the score, or else the one to retrain that step from."""
+    if trial.scores is None:
+        return None
+    if trial.at_score is None and trial.lacks_checkpoint:
+        return trial.checkpoint_before(Position(trial.score_step))
+    return trial.at_score

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from budwood.core.commands import Command, Supersede, WriteDecision, WriteTrial
-from budwood.core.model import FINISHED, MOVES, Scalar, Scores, Status, TrialRecord
+from budwood.core.model import FINISHED, MOVES, Resources, Scalar, Scores, Status, TrialRecord
 from budwood.core.pause_cost import PauseCost
 from budwood.core.plan import Plan
 from budwood.core.scores import Curve, Ranking, StepRankings, pareto_ranking
@@ -87,6 +87,11 @@ class RunState:
         for suggested in trial.suggested:
             del config[suggested.name]
         return self.plan.space.names.key(config)
+
+    def need(self, trial: TrialRecord) -> Resources:
+        """What each of the trial's workers needs."""
+        need = self.plan.resources
+        return need(self.config(trial)) if callable(need) else need
 
     def loss(self, trial: TrialRecord) -> float:
         return self.plan.goal.loss(trial.scores)
@@ -243,12 +248,14 @@ class RunState:
             curve.put(step, scores, goal.loss(scores))
         return scores is not None
 
-    def roll_back(self, trial: TrialRecord, step: int | None) -> None:
+    def roll_back(
+        self, trial: TrialRecord, step: int | None, before_attempt: int | None = None
+    ) -> None:
         """Forget what the trial reported after `step`, or with None all of it."""
         from_step = 0 if step is None else step + 1
         trial.step, trial.returned = trial.first_step if step is None else step, False
         self.touch(trial)
-        self.emit(Supersede(trial.id, from_step))
+        self.emit(Supersede(trial.id, from_step, before_attempt=before_attempt))
         self.curves[trial.id].roll_back(from_step)
         self.by_step.refresh(trial.id)
         self._rescore(trial)

@@ -8,6 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from budwood import terminal
 from budwood.core.commands import Announce
 from budwood.core.model import TrialRecord
 from budwood.driver.progress import SAVING, Lines
@@ -29,7 +30,7 @@ class Display(Lines):
             self.say(line)
 
     def say(self, text: str) -> None:
-        self._live.console.print(Text(text), soft_wrap=True)
+        self._live.console.print(Text(terminal.lines(text)), soft_wrap=True)
 
     def warn(self, text: str) -> None:
         self.say(f"budwood: {text}")
@@ -69,6 +70,7 @@ class Display(Lines):
         for style, group in zip(("", "dim"), groups, strict=False):
             for trial in group:
                 state = Text(trial.status, STATUS_COLOURS.get(trial.status, ""))
-                score, config = Text(status.score(trial)), Text(status.config(trial)[1:-1])
+                score = Text(terminal.one_line(status.score(trial)))
+                config = Text(terminal.one_line(status.config(trial)[1:-1]))
                 table.add_row(str(trial.id), state, str(trial.step), score, config, style=style)
         return table

@@ -67,7 +67,7 @@ class Driver:
         self._time_noted = self._now = self._next_look = clock()
 
     def run(self) -> Ending:
-        self._backend.demand = self._core.seating.demand
+        self._backend.demand = self._core.demand
         self._deliver([Tick()])
         core, wait, deliver = self._core, self._backend.wait, self._deliver
         while (ending := core.ending) is None:

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from budwood.checkpoints.checkpoint import read_manifest
-from budwood.checkpoints.writer import MANIFEST
-from budwood.core.model import CheckpointRecord
+from budwood.checkpoints.manifest import MANIFEST, PARTIAL, read_manifest
+from budwood.core.model import COPIED_IN, CheckpointRecord
 from budwood.layout import Layout
 from budwood.store.schema import storage_errors
 
@@ -39,14 +38,14 @@ class Origin:
         manifest = read_manifest(source)
         digest = blake2b(msgspec.json.encode(manifest), digest_size=6).hexdigest()
         self.record: CheckpointRecord = msgspec.structs.replace(
-            manifest.record, id=f"start-{digest}", parts=()
+            manifest.record, id=COPIED_IN + digest, parts=()
         )
         self.seed = manifest.seed
 
     def copy_into(self, layout: Layout) -> None:
         target = layout.checkpoint(self.record.id)
         if not target.exists():
-            aside = target.with_name(f"{target.name}.partial")
+            aside = target.with_name(target.name + PARTIAL)
             with storage_errors(layout, "write to"):
                 shutil.copytree(self._source, aside, copy_function=_link_or_copy)
                 aside.rename(target)

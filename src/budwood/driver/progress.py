@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
+from budwood import terminal
 from budwood.core.commands import Announce
 from budwood.core.ending import Ending
 from budwood.driver.status import Status, duration
@@ -18,6 +19,7 @@ SAVING = "Saving the running trials at their next step. Ctrl-C ends it at once."
 
 def write_line(text: str, stream: TextIO) -> None:
     """A closed pipe or a narrow encoding must not end a run."""
+    text = terminal.lines(text)
     with suppress(OSError, ValueError, AttributeError):
         encoding = getattr(stream, "encoding", None) or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

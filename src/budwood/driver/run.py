@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
+from budwood import terminal
 from budwood.backends.base import Backend
 from budwood.core.ending import Ending
 from budwood.core.machine import Core
@@ -111,12 +112,16 @@ class _Conductor:
             origin_seed=origin.seed if origin else plan.origin_seed,
         )
         if self._record.remote:
-            self._store.use_remote(self._record.remote, not (self._old and self._old.remote))
-        self._store.tidy(self._trials)
+            is_new = not (self._old and self._old.remote)
+            self._store.checkpoints.use_remote(self._record.remote, is_new)
+        self._set_aside = self._store.tidy(self._trials)
+        with storage_errors(self._layout, "read"):
+            findings = self._store.checkpoints.inspect(self._trials, plan.goal)
         if origin is not None:
             origin.copy_into(self._layout)
         self._backend.wait_until_ready()
-        core = Core(plan, self._clock(), self._trials, self._store.reader.past_reports())
+        reports = self._store.reader.past_reports()
+        core = Core(plan, self._clock(), self._trials, reports, findings)
         self._trials = core.state.trials
         return core
 
@@ -145,7 +150,8 @@ class _Conductor:
             shown.warn(self._how_to_continue("ended at once"))
             raise signals.exception() from None
         with suppress(StorageError):  # The next driver tidies too.
-            store.tidy(core.state.trials)
+            self._tell_of_set_aside(shown, store.tidy(core.state.trials))
+        store.flush()
         make_run = cache(
             lambda: Run(self._layout, self._record, self._trials, store.reader, self._objects)
         )
@@ -169,10 +175,18 @@ class _Conductor:
                 shown.warn(change)
         for note in self._request.notes:
             shown.say(note)
+        self._tell_of_set_aside(shown, self._set_aside)
+
+    def _tell_of_set_aside(self, shown: progress.Progress, places: list[str]) -> None:
+        if places:
+            shown.warn(
+                f"checkpoints that the record does not know were set aside: {', '.join(places)}. "
+                "Each can be given to a new run as start_from, or be deleted"
+            )
 
     def _how_to_continue(self, what: str) -> str:
         how = self._request.hints.go_on.format(path=str(self._layout.root))
-        return f"{what}. To continue, {how}"
+        return terminal.lines(f"{what}. To continue, {how}")
 
     def _trial(self, record: TrialRecord) -> Trial:
         names, reports = ResultNames(self._objects), partial(read_reports, self._layout)
@@ -183,6 +197,7 @@ class _Conductor:
             _ = run.best.checkpoint  # This brings it into the run folder.
         if ending.culprit is None:
             return run
+        what = f"{ending.reason}. Trial {ending.culprit.id}"
         if self._request.kind == "train":
-            raise RunFailed(f"the job failed: {ending.culprit.error}", run)
-        raise RunFailed(f"{ending.reason}. Trial {ending.culprit.id}: {ending.culprit.error}", run)
+            what = "the job failed"
+        raise RunFailed(terminal.lines(f"{what}: {ending.culprit.error}"), run)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from concurrent.futures import Future
+from threading import Thread
 from typing import Any
 
-from budwood.errors import needs
+from budwood.errors import BudwoodError, needs
 from budwood.integrations._tracker import Tracker
 from budwood.results.trial import Trial
 
@@ -18,6 +20,7 @@ __all__ = ["MLflow"]
 _STATUSES = {"completed": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _STATUSES |= {"running": "RUNNING", "paused": "SCHEDULED", "pending": "SCHEDULED"}
 _LONGEST_VALUE, _MOST_AT_ONCE = 500, 100
+_SECONDS_TO_ANSWER = 15
 
 
 def _key(name: str) -> str:
@@ -33,12 +36,38 @@ class MLflow(Tracker):
 
     def __init__(self, experiment: str, *, tracking_uri: str | None = None) -> None:
         super().__init__()
-        client = self._client = MlflowClient(tracking_uri)
-        found = client.get_experiment_by_name(experiment)
+        self._client = MlflowClient(tracking_uri)
+        self._experiment = self._open_in_time(experiment)
+        self._runs: dict[str, str] = {}
+
+    def _open(self, experiment: str) -> str:
+        found = self._client.get_experiment_by_name(experiment)
         if found and found.lifecycle_stage != "active":
             raise ValueError(f"MLflow's experiment {experiment!r} is deleted: name another")
-        self._experiment = found.experiment_id if found else client.create_experiment(experiment)
-        self._runs: dict[str, str] = {}
+        return str(found.experiment_id if found else self._client.create_experiment(experiment))
+
+    def _open_in_time(self, experiment: str) -> str:
+        """MLflow's client would go on trying a server that is down for minutes."""
+        uri = self._client.tracking_uri
+        if not uri.startswith(("http:", "https:")):
+            return self._open(experiment)
+        opened: Future[str] = Future()
+
+        def work() -> None:
+            try:
+                opened.set_result(self._open(experiment))
+            except Exception as error:
+                opened.set_exception(error)
+
+        thread = Thread(target=work, name="budwood-tracker", daemon=True)
+        thread.start()
+        thread.join(_SECONDS_TO_ANSWER)
+        if not opened.done():
+            raise BudwoodError(
+                f"the MLflow server has not answered for {_SECONDS_TO_ANSWER} s. Start it, "
+                "correct the tracking URI, or leave this callback out"
+            )
+        return opened.result()
 
     def _run_of(self, trial: Trial) -> str:
         """A trial that is continued finds its earlier run, even if its folder has moved."""

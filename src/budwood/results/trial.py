@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from functools import cached_property
@@ -216,6 +217,8 @@ class Trial:
     def _open(self, record: CheckpointRecord | None) -> Checkpoint | None:
         if record is None:
             return None
+        if record.caveat is not None:
+            warnings.warn(f"trial {self.id}: {record.caveat}", stacklevel=3)
         path = self._layout.checkpoint(record.id)
         if self._layout.remote and not path.exists():
             Remote(self._layout.remote).get(path)

@@ -45,6 +45,7 @@ from budwood.servers.wire import Caller
 from budwood.trial import streams
 from budwood.trial.course import Midway
 from budwood.trial.job import TrialEnded
+from budwood.trial.saver import Allowance
 from budwood.trial.stopwatch import TRAINING
 
 T = TypeVar("T")
@@ -278,7 +279,8 @@ class SequencerSession(ProcessSession):
         self._in_vain = progress, 1 + self._in_vain[1] * (self._in_vain[0] == progress)
         if self._in_vain[1] >= _MOST_IN_VAIN + len(self._crew.hands):
             if failure and failure.starved and not progress and self.launch.own_checkpoint:
-                self.saver.fault = "bad checkpoint", f"its step needs a batch to end ({cause})"
+                reason = f"its step needs a batch to end ({cause})"
+                self.saver.fault = "unusable checkpoint", reason
             else:
                 self.saver.fault = "lost", f"one worker after another was lost, by: {cause}"
             raise TrialEnded
@@ -305,6 +307,11 @@ class SequencerSession(ProcessSession):
         pending = {_MONITORS: self._monitors.state()} if self._monitors.pending else {}
         return super()._notes(midway) | pending
 
-    def _save(self, may_defer: bool = False, midway: Midway | None = None) -> CheckpointRecord:
+    def _save(
+        self,
+        may_defer: bool = False,
+        midway: Midway | None = None,
+        allowance: Allowance | None = None,
+    ) -> CheckpointRecord:
         self._versions.gather()
-        return super()._save(may_defer, midway)
+        return super()._save(may_defer, midway, allowance)

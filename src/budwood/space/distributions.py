@@ -11,9 +11,11 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
+from itertools import islice
 from random import Random
 from typing import TYPE_CHECKING, Any
 
+from budwood import limits
 from budwood.errors import finite, flag, whole
 
 if TYPE_CHECKING:
@@ -270,7 +272,12 @@ def _options(name: str, options: Any) -> tuple[Any, ...]:
         raise TypeError(f"{name} needs a list: a set has no fixed order. Use sorted(...)")
     if isinstance(options, str | bytes | Mapping) or not isinstance(options, Iterable):
         raise TypeError(f"{name} needs a list of options, not {options!r}")
-    listed = tuple(options)
+    listed = tuple(islice(options, limits.CONFIG_VALUES + 1))
+    if len(listed) > limits.CONFIG_VALUES:
+        raise ValueError(
+            f"{name} has more than {limits.CONFIG_VALUES:,} options, the most that a space may "
+            "hold. For a range of whole numbers, use bw.integer(low, high)"
+        )
     if not listed:
         raise ValueError(f"{name} needs at least one option")
     return listed

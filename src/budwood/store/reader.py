@@ -14,7 +14,14 @@ from budwood.core.model import TrialRecord
 from budwood.core.state import PastReport
 from budwood.errors import StorageError
 from budwood.layout import Layout
-from budwood.store.schema import RunRecord, is_initialised, storage_errors
+from budwood.store import lock
+from budwood.store.schema import (
+    RunRecord,
+    check_record_file,
+    is_initialised,
+    refuse_empty_record,
+    storage_errors,
+)
 
 ReportRow = tuple[int, int, int, str, float, float, float, int]
 """Trial, attempt, step, metrics as JSON, step seconds, total seconds, timestamp, rank."""
@@ -56,6 +63,8 @@ class Reader:
 @contextmanager
 def snapshot(layout: Layout) -> Iterator[Reader]:
     """The record as it is at one moment, whether or not a driver is writing to it."""
+    with storage_errors(layout, "read"):
+        check_record_file(layout)
     if not layout.record.is_file():
         what = "is not a run folder" if layout.root.exists() else "does not exist"
         raise StorageError(f"there is no run at {layout.root}: it {what}")
@@ -69,6 +78,8 @@ def snapshot(layout: Layout) -> Iterator[Reader]:
             connection.execute("PRAGMA query_only = ON")
             connection.execute("BEGIN")
             if not is_initialised(connection, layout):
+                if not lock.is_held(layout):
+                    refuse_empty_record(layout)
                 raise StorageError(f"the run at {layout.root} has recorded nothing yet")
             yield Reader(connection)
 

@@ -3,52 +3,41 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import sqlite3
-import sys
 from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from budwood import jsontext
-from budwood.checkpoints.remote import Remote
 from budwood.core.commands import Supersede, Write, WriteDecision, WriteReport, WriteTrial
 from budwood.core.model import TrialRecord
 from budwood.errors import StorageError
 from budwood.layout import Layout
-from budwood.store import lock
+from budwood.store import file_systems, lock
+from budwood.store.checkpoints import CheckpointStore
 from budwood.store.reader import Reader
-from budwood.store.schema import TABLES, RunRecord, is_initialised, storage_errors
-from budwood.store.syncer import Syncer
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
-_NETWORK_FILE_SYSTEM = re.compile(
-    r"nfs|cifs|smb|lustre|gpfs|ceph|beegfs|fuse|9p|afs|weka|panfs|pvfs"
+from budwood.store.schema import (
+    FORMAT,
+    MIGRATIONS,
+    TABLES,
+    RunRecord,
+    check_record_file,
+    is_initialised,
+    refuse_empty_record,
+    storage_errors,
+    unusable_record,
 )
+
 _encode = msgspec.json.Encoder().encode
 _RUN = "REPLACE INTO run VALUES (0, ?)"
 _TRIAL = "REPLACE INTO trials VALUES (?, ?)"
 _REPORT = "INSERT INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, ?)"
 _DECISION = "INSERT INTO decisions VALUES (NULL, ?, ?, ?, ?)"
-_SUPERSEDE = "UPDATE reports SET superseded = 1 WHERE trial = ? AND step >= ? AND (rank < 0) = ?"
-
-
-def file_system(path: Path) -> str:
-    """The type of the file system that holds `path`."""
-    if sys.platform == "linux":
-        with open("/proc/self/mounts", errors="replace") as table:
-            mounts = {row[1].replace("\\040", " "): row[2] for row in map(str.split, table)}
-    else:
-        import psutil
-
-        mounts = {disk.mountpoint: disk.fstype for disk in psutil.disk_partitions(all=True)}
-    path = path.resolve()
-    return next((mounts[str(up)] for up in (path, *path.parents) if str(up) in mounts), "")
+_SUPERSEDE = """
+UPDATE reports SET superseded = 1
+WHERE trial = ? AND step >= ? AND (rank < 0) = ? AND attempt < coalesce(?, attempt + 1)
+"""
 
 
 def require_run_or_empty(layout: Layout) -> None:
@@ -62,6 +51,7 @@ def require_run_or_empty(layout: Layout) -> None:
                     f"{path} is read-only. bw.load can read the run; to continue it, copy the "
                     "folder to a place that can be written"
                 )
+        check_record_file(layout)
         if root.is_dir() and not layout.record.exists():
             names = [n for n in os.listdir(root) if n != layout.lock.name and not n.startswith(".")]
             if names:
@@ -72,13 +62,12 @@ def require_run_or_empty(layout: Layout) -> None:
 
 
 class Store:
+    """Holds the lock of a run folder, and commits the core's changes to the record."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._trials: dict[int, TrialRecord] = {}
         self._rows: list[tuple[str, list[tuple[object, ...]]]] = []
-        self._known: set[str] = set()
-        """The checkpoints that the record refers to."""
-        self._remote: tuple[Remote, Executor] | None = None
         require_run_or_empty(layout)
         with storage_errors(layout, "write to"), ExitStack() as stack:
             layout.root.mkdir(parents=True, exist_ok=True)
@@ -88,41 +77,39 @@ class Store:
             )
             stack.callback(self._db.close)
             self._prepare()
+            self.checkpoints = CheckpointStore(layout, self._db, stack.enter_context(ExitStack()))
             self._held = stack.pop_all()
-        self._syncer = Syncer(layout.record.with_name(f"{layout.record.name}-wal"))
         self.reader = Reader(self._db)
 
     def _prepare(self) -> None:
-        self._db.execute("PRAGMA page_size = 2048")  # Each commit logs a few whole pages.
-        initialised = is_initialised(self._db, self.layout)
-        if _NETWORK_FILE_SYSTEM.search(file_system(self.layout.root)):
-            # WAL needs memory that is shared by every reader, which hosts cannot have.
-            self._db.execute("PRAGMA journal_mode = TRUNCATE")
+        db = self._db
+        db.execute("PRAGMA page_size = 2048")  # Each commit logs a few whole pages.
+        initialised = is_initialised(db, self.layout)
+        if initialised and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise unusable_record(self.layout, f"damaged ({' '.join(verdict.split())})")
+        self._has_trials = initialised and bool(db.execute("SELECT 1 FROM trials").fetchone())
+        if not self._has_trials:
+            refuse_empty_record(self.layout)
+        if file_systems.is_local(self.layout.root):
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = NORMAL")
+            db.execute("PRAGMA wal_autocheckpoint = 4000")
         else:
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute("PRAGMA synchronous = NORMAL")
-            self._db.execute("PRAGMA wal_autocheckpoint = 4000")
+            # WAL needs memory that is shared by every reader, which hosts cannot have.
+            db.execute("PRAGMA journal_mode = TRUNCATE")
         if not initialised:
-            self._db.executescript(f"BEGIN; {TABLES} COMMIT;")
+            db.executescript(f"BEGIN; {TABLES} COMMIT;")
+        for old in range(db.execute("PRAGMA user_version").fetchone()[0], FORMAT):
+            db.executescript(f"BEGIN; {MIGRATIONS[old]} PRAGMA user_version = {old + 1}; COMMIT;")
         self.layout.logs.mkdir(exist_ok=True)
 
-    def use_remote(self, url: str, is_new: bool) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
-        remote = Remote(url)
-        remote.create() if is_new else remote.require_mark()
-        self._remote = remote, self._held.enter_context(ThreadPoolExecutor(4, "budwood-remote"))
-        self.layout.remote = url
-
-    def tidy(self, trials: list[TrialRecord]) -> None:
-        """Remove what killed processes left: checkpoints that never made it into the record."""
-        self._known = {c.id for t in trials for c in (*t.checkpoints, t.origin) if c is not None}
-        shutil.rmtree(self.layout.scratch, ignore_errors=True)
-        self.take_resize()
-        self.layout.stop.unlink(missing_ok=True)
-        names = os.listdir(self.layout.checkpoints) if self.layout.checkpoints.is_dir() else []
-        for name in {*names, *(self._remote[0].ids() if self._remote else ())} - self._known:
-            self.discard(name)
+    def tidy(self, trials: list[TrialRecord]) -> list[str]:
+        """Clear up after killed processes. Returns the checkpoints that were set aside."""
+        with storage_errors(self.layout, "write to"):
+            shutil.rmtree(self.layout.scratch, ignore_errors=True)
+            self.take_resize()
+            self.layout.stop.unlink(missing_ok=True)
+            return self.checkpoints.clear_unknown(trials)
 
     def is_asked_to_stop(self) -> bool:
         return os.path.exists(self.layout.stop)
@@ -138,11 +125,8 @@ class Store:
         return None
 
     def discard(self, checkpoint_id: str) -> None:
-        self._known.discard(checkpoint_id)
-        shutil.rmtree(self.layout.checkpoint(checkpoint_id), ignore_errors=True)
-        if self._remote is not None:
-            remote, threads = self._remote
-            threads.submit(remote.remove, checkpoint_id)
+        """Call this after the commit in which the last trial let go of the checkpoint."""
+        self.checkpoints.discard(checkpoint_id)
 
     def write_run(self, run: RunRecord) -> None:
         self._add(_RUN, (_encode(run).decode(),))
@@ -168,7 +152,9 @@ class Store:
         elif isinstance(write, WriteDecision):
             self._add(_DECISION, (write.trial, write.step, write.action, write.reason))
         elif isinstance(write, Supersede):
-            self._add(_SUPERSEDE, (write.trial, write.from_step, write.evaluations))
+            self._add(
+                _SUPERSEDE, (write.trial, write.from_step, write.evaluations, write.before_attempt)
+            )
 
     def _add(self, statement: str, row: tuple[object, ...]) -> None:
         if not self._rows or self._rows[-1][0] is not statement:
@@ -182,30 +168,37 @@ class Store:
     def commit(self) -> None:
         if not self.has_changes:
             return
-        execute, new = self._db.execute, []
-        trials, self._trials, rows, self._rows = self._trials, {}, self._rows, []
+        trials = list(self._trials.values())
+        rows = self._rows
+        self._trials = {}
+        self._rows = []
         try:
-            execute("BEGIN IMMEDIATE")
+            self._db.execute("BEGIN IMMEDIATE")
             for statement, group in rows:
                 self._db.executemany(statement, group)
-            for trial in trials.values():
-                execute(_TRIAL, (trial.id, _encode(trial).decode()))
-                for checkpoint in (*trial.checkpoints, trial.origin):
-                    if checkpoint and checkpoint.committed and checkpoint.id not in self._known:
-                        self._known.add(checkpoint.id)
-                        new.append(self.layout.checkpoint(checkpoint.id))
-            execute("COMMIT")
-            if self._syncer.error:
-                raise self._syncer.error
+            for trial in trials:
+                self._db.execute(_TRIAL, (trial.id, _encode(trial).decode()))
+            self.checkpoints.before_commit(trials)
+            self._db.execute("COMMIT")
+            self.checkpoints.after_commit()
+            if trials and not self._has_trials:
+                # From here on, not even a power cut leaves checkpoints beside an empty record.
+                self._has_trials = True
+                self.checkpoints.syncer.sync_new_record()
         except (sqlite3.Error, OSError):
             with storage_errors(self.layout, "write to"):
                 raise
-        self._syncer.soon(*new)
+
+    def flush(self) -> None:
+        """Return once all that was committed is on the disk, and all that was let go is removed."""
+        with storage_errors(self.layout, "write to"):
+            self.checkpoints.flush()
 
     def close(self) -> None:
         """Whatever was not committed is dropped."""
-        self._syncer.close()
         with self._held, suppress(sqlite3.Error):
+            with suppress(StorageError):  # The next driver syncs and removes what is left.
+                self.flush()
             self._db.rollback()
             # A record out of WAL mode is one file, and opens on a read-only disk too.
             self._db.execute("PRAGMA busy_timeout = 0")

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from budwood import limits
-from budwood.checkpoints.codec import copy_path
+from budwood.files import copy_path
+from budwood.trial.in_place import module_targets
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,17 @@ class Tracked:
             state[key] = child.capture()
         return state
 
+    def targets(self, same: dict[str, Any]) -> Any:
+        """The live tensors and arrays that `restore` would fill, nested as in `capture`."""
+        if self.kind is ARRAY:
+            return self.value
+        if self.kind is STATE_DICT and is_a(self.value, "torch.nn", "Module"):
+            return module_targets(self.value)
+        if self.kind is _MAPPING or self.kind is _LIST:
+            kept = {key: child for key, child in self.children.items() if repr(key) in same}
+            return {key: child.targets(same[repr(key)]) for key, child in kept.items()}
+        return None
+
     def restore(self, saved: Any, same: dict[str, Any], pickled: bool = False) -> None:
         pickled, items = pickled or self.kind is ATTRIBUTES, saved
         if self.kind is ATTRIBUTES and (self.children or self._ancestors):
@@ -255,6 +267,15 @@ class Objects:
             for name, own in self._parameters()
         }
         return values, {"same": same, "training": modes, "switched": switched}
+
+    def targets(self, notes: dict[str, Any], skip: set[str]) -> dict[str, Any]:
+        """What a checkpoint with these notes may be read straight into, ahead of `restore`."""
+        same = notes.get("same", {})
+        return {
+            name: tracked.targets(same.get(name, {}))
+            for name, tracked in self._tracked.items()
+            if name not in skip
+        }
 
     def restore(
         self, values: dict[str, Any], notes: dict[str, Any], own: Path, skip: set[str]

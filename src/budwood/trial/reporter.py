@@ -18,18 +18,23 @@ from budwood.core.events import (
     Warned,
 )
 from budwood.core.model import CheckpointRecord, Position, Report, Scalar
+from budwood.parallel.strategy import ParameterServer
 from budwood.parallel.team import Team
 from budwood.space.values import TrialNames
 from budwood.trial.course import Course, Midway
 from budwood.trial.job import Job, Link, TrialEnded
 from budwood.trial.restorer import Restorer
-from budwood.trial.saver import Saver
+from budwood.trial.saver import Allowance, Saver, SaveTooCostly
 from budwood.trial.stopwatch import SAVING, TRAINING, WAITING, Stopwatch
 
 _RUN_AHEAD = 0.01
 """The most seconds between verdicts, so that a run which is ending is still heard at once."""
 _PULSE_SHARE, _SLOWEST_PULSE = 0.02, 2
 """A driver that is far or busy gets fewer pulses, so that they take this share of the time."""
+_SAVING_SHARE = 0.05
+"""Saves that a trial could do without may hold it up for this share of its training time."""
+_FREE_SECONDS = 0.25
+"""They may take this much on top, so that a short trial is not denied a cheap save."""
 
 
 class Reporter:
@@ -62,6 +67,8 @@ class Reporter:
         self._bar, self._offer_from = launch.bar, launch.offer_from
         self._holds_until = self._ask_by = 0.0
         self._wants_save = False
+        self._needs_save = False
+        """The current step must be saved, whatever that costs."""
         self._saved_step: int | None = None
         self._loop_end: int | None = None
         self._step_began = self._last_save = self._last_whole_save = self._last_pulse = now = (
@@ -114,7 +121,9 @@ class Reporter:
             raise self.deferred
 
     def _begin_step(self, step: int) -> None:
-        self.step, self._step_began, self._wants_save = step, self.watch.mark, False
+        self.step = step
+        self._step_began = self.watch.mark
+        self._wants_save = self._needs_save = False
         self.saver.next_step()
 
     def _make_report(self, metrics: dict[str, Scalar]) -> Report:
@@ -130,17 +139,76 @@ class Reporter:
         notes = {"ledger": self.course.ledger.state()}
         return notes | {"midway": midway.dumps()} if midway else notes
 
-    def _save(self, may_defer: bool = False, midway: Midway | None = None) -> CheckpointRecord:
-        seconds, position = self.watch.lap(TRAINING) - self._origin_of_time, Position(self.step)
+    def _save(
+        self,
+        may_defer: bool = False,
+        midway: Midway | None = None,
+        allowance: Allowance | None = None,
+    ) -> CheckpointRecord:
+        seconds = self.watch.lap(TRAINING) - self._origin_of_time
+        position = Position(self.step)
         if midway is not None:
             position = Position(self.step - 1, len(midway.calls) + 1, midway.batch)
-        else:
-            self._saved_step, self._wants_save = self.step, False
         may_defer = may_defer and self.job.defers_saves
-        record = self.saver.save(position, self.version, seconds, self._notes(midway), may_defer)
+        notes = self._notes(midway)
+        record = self.saver.save(position, self.version, seconds, notes, may_defer, allowance)
         self._last_save = self.watch.lap(SAVING)
-        self._last_whole_save = self._last_whole_save if midway else self._last_save
+        if midway is None:
+            self._saved_step = self.step
+            self._wants_save = self._needs_save = False
+            self._last_whole_save = self._last_save
         return record
+
+    @property
+    def _can_be_retrained(self) -> bool:
+        """Whether the state of this step could be had later, by training up to it again."""
+        strategy = self.job.strategy
+        if isinstance(strategy, ParameterServer) and strategy.mode == "async":
+            return False
+        if self.launch.offers or not self.resumable:
+            return False
+        # A parent's checkpoint is let go, so a child needs one of its own to train from.
+        return not self.launch.inherited or self._saved_step is not None
+
+    def _allowance(self, step_seconds: float) -> Allowance:
+        seconds = _SAVING_SHARE * self.watch.training + _FREE_SECONDS - self.watch.saving
+        last_step = min(self._loop_end or math.inf, self.job.max_steps or math.inf)
+        if last_step == math.inf:
+            return Allowance(seconds)
+        return Allowance(seconds, (last_step - self.step) * step_seconds)
+
+    def _save_if_cheap(self, step_seconds: float) -> CheckpointRecord | None:
+        """Save a step that may turn out the best, unless training would wait too long for that."""
+        if not self._can_be_retrained:
+            return self._save(may_defer=True)
+        allowance = self._allowance(step_seconds)
+        if not self.saver.fits_in(allowance):
+            return None
+        try:
+            return self._save(may_defer=True, allowance=allowance)
+        except SaveTooCostly:
+            self.watch.lap(SAVING)
+            return None
+
+    def _save_step(self, report: Report, loss: float) -> CheckpointRecord | None:
+        """The checkpoint that goes with the step's report, if the step gets one."""
+        job = self.job
+        is_needed_now = (
+            (self.step >= self._offer_from and loss < math.inf)
+            or self.step in (self._loop_end, job.max_steps)
+            or self.leave_soon
+        )
+        is_due = self.resumable and self.watch.mark - self._last_whole_save >= job.checkpoint_every
+        is_before_last = job.saves_step_before_last and self.step + 1 == self._loop_end
+        self._needs_save |= is_needed_now or is_due
+        self._wants_save |= self._needs_save or is_before_last or loss < self._bar
+        if self.saver.must_save:  # A dict that comes with a report is stored with the report.
+            return self._save()
+        if not (self._wants_save and self._has_unsaved_state):
+            return None
+        if self._needs_save:
+            return self._save(may_defer=not is_needed_now)
+        return self._save_if_cheap(report.step_seconds)
 
     def _end_step(self, metrics: dict[str, Scalar]) -> None:
         self._obey(self._submit(metrics))
@@ -157,24 +225,13 @@ class Reporter:
 
     def _submit(self, metrics: dict[str, Scalar]) -> Verdict | None:
         """Report the step, and save it if that is wanted. With no verdict, the last one holds."""
-        job, saver = self.job, self.saver
-        report, loss = self._make_report(metrics), self._loss(metrics)
-        needed_now = (
-            (self.step >= self._offer_from and loss < math.inf)
-            or self.step in (self._loop_end, job.max_steps)
-            or self.leave_soon
-        )
-        self._wants_save |= (
-            needed_now
-            or loss < self._bar
-            or (self.resumable and self.watch.mark - self._last_whole_save >= job.checkpoint_every)
-        )
-        wanted = saver.must_save or (self._wants_save and self._has_unsaved_state)
-        # A dict that comes with a report is stored with it, as one record.
-        checkpoint = self._save(not (needed_now or saver.must_save)) if wanted else None
+        saver = self.saver
+        report = self._make_report(metrics)
+        checkpoint = self._save_step(report, self._loss(metrics))
         can_save = saver.can_save or self._saved_step == self.step
         facts = can_save, self.resumable, self._loop_end, self.watch.read()
         stepped = Stepped(*self.stamp(), report, checkpoint, *facts)
+        stepped.skipped_save = self._wants_save and self._has_unsaved_state
         if self.step < self._holds_until and self.watch.mark < self._ask_by and not checkpoint:
             stepped.waits = False
             self._link.send(stepped)

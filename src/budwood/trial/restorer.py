@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from budwood.checkpoints.checkpoint import read_state
+from budwood.checkpoints.checkpoint import Targets, read_state
 from budwood.core.commands import Launch
 from budwood.core.model import CheckpointRecord
 from budwood.layout import Layout
@@ -41,7 +41,9 @@ class Restorer:
         self.took_weights = False
         self._copies = 0
 
-    def _read(self, record: CheckpointRecord, copy_files: bool) -> tuple[dict[str, Any], Any]:
+    def _read(
+        self, record: CheckpointRecord, copy_files: bool, targets: Targets | None = None
+    ) -> tuple[dict[str, Any], Any]:
         """The trial gets its own copy of files, because retention may remove the checkpoint."""
         self._copies += copy_files
         first = record is self._launch.checkpoint
@@ -50,6 +52,7 @@ class Restorer:
             files=self._scratch / str(self._copies) if copy_files else None,
             devices=True,
             private=self._carries_on or not first,
+            targets=targets,
         )
         self.notes = notes if record is self.start else self.notes
         if record is self.start and not self._launch.own_checkpoint and "config" in notes:
@@ -89,10 +92,12 @@ class Restorer:
             donor = self._read(self._donor, copy_files=False)[0]
             self._took(weights.take(objects.shared, donor))
         elif self.start is not None:
-            values, notes = self._read(self.start, copy_files=False)
-            skip = set() if self._carries_on else {*objects.private, *notes.get("private", ())}
-            if (place := self._launch.place) and place.local_rank:
-                skip |= objects.paths  # The ranks of one host share their files.
+            values, notes = self._read(
+                self.start,
+                copy_files=False,
+                targets=lambda notes: objects.targets(notes, self._left_out(objects, notes)),
+            )
+            skip = self._left_out(objects, notes)
             is_own = self._launch.own_checkpoint
             with nullcontext() if is_own else settings.kept(notes, bool(self._mutations)):
                 objects.restore(values, notes, self._layout.trial_dir(self._launch.trial), skip)
@@ -100,6 +105,13 @@ class Restorer:
             if warning := self._mutations.overwritten(notes.get("built", {}), self.built, after):
                 self._tell((), warning)
         self._set_streams(notes)
+
+    def _left_out(self, objects: Objects, notes: dict[str, Any]) -> set[str]:
+        """The names of the objects that this process does not restore."""
+        names = set() if self._carries_on else {*objects.private, *notes.get("private", ())}
+        if (place := self._launch.place) and place.local_rank:
+            names |= objects.paths  # The ranks of one host share their files.
+        return names
 
     def weights(self) -> dict[str, Any] | None:
         if self._donor is None:

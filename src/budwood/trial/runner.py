@@ -18,8 +18,8 @@ from budwood.space.values import Named
 from budwood.trial import calls, streams
 from budwood.trial.job import TrialEnded
 from budwood.trial.metrics import NO_OBJECTIVE, clean, to_metrics
-from budwood.trial.saver import DISK_FAULTS
 from budwood.trial.session import Session
+from budwood.trial.storage_faults import DISK_FAULTS
 
 PACKAGE = str(Path(__file__).parent.parent)
 _NEARLY_FULL = 1 << 20
@@ -112,9 +112,10 @@ def _blame(session: Session, error: BaseException) -> tuple[Outcome, str, str | 
     if excuse := session.excuses(error, reason, text):
         return "lost", excuse, text
     if isinstance(error, UnboundLocalError) and session.resumed_at_the_end:
-        return "bad checkpoint", "the code after its loop needs the last step run again", None
+        cause = f"the code after its loop needs the last step run again ({reason})"
+        return "unusable checkpoint", cause, text
     if session.course.is_reentering and session.launch.own_checkpoint:
-        return "bad checkpoint", f"its step cannot be entered midway ({reason})", None
+        return "unusable checkpoint", f"its step cannot be entered midway ({reason})", text
     if session.course.is_reentering and session.launch.place and session.launch.place.joining:
         return "misfit", f"it could not enter the step midway ({reason})", text
     if session.restorer.took_weights and session.has_ended_no_step:

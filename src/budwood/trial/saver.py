@@ -2,33 +2,49 @@
 
 from __future__ import annotations
 
-import errno
-import shutil
-import threading
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from budwood.checkpoints.tensor_set import LARGE_CHECKPOINT, Previous
 from budwood.checkpoints.writer import BULKY, CheckpointWriter
 from budwood.core.commands import Launch
 from budwood.core.events import Outcome
 from budwood.core.model import CheckpointRecord, Position
 from budwood.layout import Layout
 from budwood.trial import streams
+from budwood.trial.background import BackgroundWriter, CopyBuffer
 from budwood.trial.job import TrialEnded
 from budwood.trial.mutations import scalars
 from budwood.trial.objects import Objects, unwrap
 from budwood.trial.restorer import Restorer
 from budwood.trial.settings import Settings
+from budwood.trial.storage_faults import is_storage_fault
 
 Offer = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
-DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EFBIG)
-_WORTH_DEFERRING = 8 << 20
-"""Bytes. Less is written in a few milliseconds, and is then safe at once."""
+_BYTES_A_SECOND = 500e6
+"""A cautious guess at the speed of a disk, and of filling memory that was never used."""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How long training may wait for a save that the trial could do without."""
+
+    seconds: float
+    training_left: float = math.inf
+    """Seconds until the last step, whose save would have to wait for a write that is under way."""
+
+
+class SaveTooCostly(Exception):
+    """The save would have taken more than its allowance, so nothing was saved."""
 
 
 class Saver:
+    """Collects the state of the current step, and writes it now or in the background."""
+
     def __init__(
         self,
         layout: Layout,
@@ -50,9 +66,11 @@ class Saver:
         self._function: Callable[[], Mapping[str, Any]] | None = None
         self._given = False
         self._count = 0
-        self._buffers: dict[str, Any] = {}
+        self._size = self.newest.size if self.newest else 0
+        """The bytes of the last checkpoint, from which the cost of the next is guessed."""
+        self._buffer = CopyBuffer()
         self._deferred: Callable[[], CheckpointRecord] | None = None
-        self._thread: threading.Thread | None = None
+        self._background = BackgroundWriter(self._note_failed_write)
 
     @property
     def can_save(self) -> bool:
@@ -106,6 +124,16 @@ class Saver:
         notes |= {"built": self._restorer.built}
         return values, notes | {"config": scalars(self._config), "streams": streams.capture()}
 
+    def fits_in(self, allowance: Allowance) -> bool:
+        """Whether a save may begin now. Any time beyond the allowance delays the next save."""
+        if self._size < LARGE_CHECKPOINT:
+            return True
+        write_seconds = self._background.seconds or self._size / _BYTES_A_SECOND
+        wait = max(write_seconds - allowance.training_left, 0)
+        if self._background.is_busy or self._buffer.is_being_prepared:
+            wait += write_seconds
+        return wait <= allowance.seconds
+
     def save(
         self,
         position: Position,
@@ -113,9 +141,15 @@ class Saver:
         seconds: float,
         more: dict[str, Any],
         may_defer: bool,
+        allowance: Allowance | None,
     ) -> CheckpointRecord:
-        """With `may_defer`, a large checkpoint is only copied to memory, and comes back pending."""
+        """With `may_defer`, a large checkpoint is only copied to memory, and comes back pending.
+
+        With an `allowance`, this may raise `SaveTooCostly`.
+        """
         self.wait()
+        if self.fault is not None and self.fault[0] == "storage":
+            raise TrialEnded
         if self._function is not None:
             self._add(self._function(), copy=False)
         values, notes = self.capture()
@@ -124,36 +158,52 @@ class Saver:
             bulky = {name: more.pop(name) for name in list(more) if name.startswith(BULKY)}
             writer.add(bulky, store_paths=False)
             record = CheckpointRecord(writer.id, position, self._host, seconds, False, (), version)
-            facts = record, self._launch.seed, notes | more
-            if may_defer and writer.encoder.size >= _WORTH_DEFERRING:
-                writer.encoder.detach(self._buffers)
+            facts = record, self._launch.seed, notes | more, self._previous()
+            if may_defer and writer.tensors.nbytes >= LARGE_CHECKPOINT:
+                self._copy_to_memory(writer, allowance)
                 self._deferred = partial(writer.commit, *facts)
             else:
                 record = self.newest = writer.commit(*facts)
-        self._writer, self._given = None, False
+                self._size = record.size
+        self._writer = None
+        self._given = False
         return record
+
+    def _previous(self) -> Previous | None:
+        if self.newest is None:
+            return None
+        parts = {part.name: part for part in self.newest.parts}
+        return Previous(self._layout.checkpoint(self.newest.id), parts)
+
+    def _copy_to_memory(self, writer: CheckpointWriter, allowance: Allowance | None) -> None:
+        self._size = size = writer.tensors.nbytes
+        is_slow = allowance is not None and size / _BYTES_A_SECOND > allowance.seconds
+        if is_slow and not self._buffer.holds(size):
+            self._buffer.prepare(size)
+            writer.abandon()
+            self._writer = None
+            raise SaveTooCostly
+        self._buffer.take_copy(writer.tensors)
 
     def write_deferred(self, tell: Callable[[CheckpointRecord], None]) -> None:
         """Begin to write the pending checkpoint, if there is one."""
-        commit, self._deferred = self._deferred, None
+        commit = self._deferred
         if commit is None:
             return
+        self._deferred = None
 
         def write() -> None:
-            try:
-                self.newest = commit()
-            except OSError as error:
-                self.fault = "storage", f"cannot write a checkpoint: {error}"
-            else:
-                tell(self.newest)
+            self.newest = commit()
+            tell(self.newest)
 
-        self._thread = threading.Thread(target=write, name="budwood-checkpoint", daemon=True)
-        self._thread.start()
+        self._background.start(write)
+
+    def _note_failed_write(self, error: Exception) -> None:
+        cause = f"{type(error).__name__}: {error}"
+        self.fault = "storage", f"cannot write a checkpoint in the background: {cause}"
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-            self._thread = None
+        self._background.wait()
 
     @contextmanager
     def _writing(self) -> Iterator[CheckpointWriter]:
@@ -165,20 +215,17 @@ class Saver:
                 self._writer = CheckpointWriter(self._layout.checkpoint(name))
             yield self._writer
         except OSError as error:
-            if not self._is_storage_fault(error):
+            if not is_storage_fault(error, self._layout):
                 raise
             self.fault = "storage", f"cannot write a checkpoint: {error}"
             raise TrialEnded from None
-
-    def _is_storage_fault(self, error: OSError) -> bool:
-        """The alternative is a fault of the user's own files, which fails only this trial."""
-        if isinstance(error, shutil.Error):  # From copying a folder: one text for each file.
-            return any(f"[Errno {number}]" in str(error) for number in DISK_FAULTS)
-        ours = str(error.filename).startswith(str(self._layout.checkpoints))
-        return ours or error.errno in DISK_FAULTS
 
     def next_step(self) -> None:
         """What was offered belongs to a step that is over."""
         if self._writer is not None:
             self._writer.abandon()
         self._writer, self._function, self._given = None, None, False
+
+    def close(self) -> None:
+        self.next_step()
+        self._buffer.release()

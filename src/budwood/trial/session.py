@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from budwood.checkpoints.checkpoint import DamagedCheckpoint
+from budwood.checkpoints.manifest import DamagedCheckpoint, UnreadableCheckpoint
 from budwood.core.commands import Launch
 from budwood.core.model import REACHED_MAX_STEPS, CheckpointRecord, Report, Scalar
 from budwood.parallel.strategy import ParameterServer
@@ -22,6 +22,7 @@ from budwood.trial.saver import Offer
 from budwood.trial.scoring import Monitor
 from budwood.trial.settings import Settings
 from budwood.trial.stopwatch import RESTORING, TRAINING
+from budwood.trial.storage_faults import is_storage_fault
 
 _NOT_RESUMABLE = (
     "the trial is to start from a checkpoint, but the function never takes it up: "
@@ -219,6 +220,14 @@ class Session(Reporter):
                 raise
             self.saver.fault = "bad checkpoint", str(error)
             raise TrialEnded from None
+        except UnreadableCheckpoint as error:
+            self.saver.fault = "unreadable checkpoint", str(error)
+            raise TrialEnded from None
+        except OSError as error:
+            if not is_storage_fault(error, self.job.layout):
+                raise
+            self.saver.fault = "unreadable checkpoint", f"cannot read its checkpoint: {error}"
+            raise TrialEnded from None
         self.watch.lap(RESTORING if self.has_just_started else TRAINING)
 
     def _iterate(self, start: int, end: int) -> Iterator[int]:
@@ -321,6 +330,6 @@ class Session(Reporter):
 
     def close(self) -> None:
         self.loop = "left"  # A loop that is still open must not save when it is collected.
-        self.saver.next_step()
+        self.saver.close()
         self.restorer.close()
         self.watch.lap(TRAINING)

@@ -15,11 +15,17 @@ class Stopwatch:
         """When the last lap ended."""
         self._spent = [0.0] * 4
         self._trained = 0.0
+        self._saved = 0.0
 
     @property
     def training(self) -> float:
         """In all its laps so far."""
         return self._trained + self._spent[TRAINING]
+
+    @property
+    def saving(self) -> float:
+        """The seconds for which training has waited for saves, in all laps so far."""
+        return self._saved + self._spent[SAVING]
 
     def lap(self, activity: int) -> float:
         """The time since the last lap went to this activity. Returns the time now."""
@@ -32,4 +38,5 @@ class Stopwatch:
         """The laps since the last reading."""
         spent, self._spent = self._spent, [0.0] * 4
         self._trained += spent[TRAINING]
+        self._saved += spent[SAVING]
         return spent[TRAINING], spent[SAVING], spent[RESTORING]

@@ -19,7 +19,7 @@ from budwood.backends.cluster.messages import Fetch
 from budwood.backends.cluster.outputs import Outputs
 from budwood.backends.cluster.uplink import Uplink
 from budwood.backends.local.channel import Message
-from budwood.checkpoints.checkpoint import read_manifest
+from budwood.checkpoints.manifest import read_manifest
 from budwood.checkpoints.remote import Remote
 from budwood.core.commands import Abort, Launch
 from budwood.core.events import UNORDERED, AttemptEvent, Began, Ended, HeldUp, Saved, Stepped

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from budwood.backends.cluster.messages import Piece, Whole
-from budwood.checkpoints.writer import MANIFEST
+from budwood.checkpoints.manifest import MANIFEST
 from budwood.core.model import CheckpointRecord
 from budwood.layout import Layout
 

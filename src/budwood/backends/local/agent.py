@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from budwood.backends import host, logs
+from budwood.backends import host, logs, open_files
 from budwood.backends.base import Backend, Deliver, News, Rounds, Worker, WorkerNews, end_of
 from budwood.backends.local import deaths, processes
 from budwood.backends.local.channel import Exited, Leaving, Ready
@@ -108,6 +108,7 @@ class Agent(Backend):
         finally:
             if self._template is not None:
                 self._template.close()
+                self._template.remove_sockets()
                 self._template = None
             for worker in list(self._workers.values()):
                 self._forget(worker)
@@ -147,6 +148,7 @@ class Agent(Backend):
         if self._template is None:
             self._template = template = TemplateHandle(self._job, self._setup, may_fork=False)
             self.listen(template.channel.socket, partial(self._hear_template, template))
+        open_files.raise_limit_for(len(self._workers) + 1)
         gpus = ",".join(self._gpus[index] for index in launch.gpus)
         worker = WorkerHandle(self._started, launch, gpus, self._template)
         self._started += 1
@@ -245,14 +247,20 @@ class Agent(Backend):
         self.stop_listening(template.channel.socket)
         self._template = None
         outcome, reason = deaths.cause(template.close())
-        if not template.loaded and outcome != "lost":
-            raise BudwoodError(f"a worker could not load the function: {reason}")
-        for worker in list(self._workers.values()):
+        workers = list(self._workers.values())
+        # All are frozen first. A worker that saw its peer die would report that as its own error.
+        for worker in workers:
+            worker.leaving = True
             while self._hear_worker(worker):
                 pass
+            worker.signal(signal.SIGSTOP)
+        for worker in workers:
             if worker.pid is not None:
                 processes.kill_tree(worker.pid)
             self._bury(worker, "lost", "the template of its worker was killed")
+        template.remove_sockets()
+        if not template.loaded and outcome != "lost":
+            raise BudwoodError(f"a worker could not load the function: {reason}")
         self._place_waiting()
 
     def _bury(self, worker: WorkerHandle, outcome: Outcome, reason: str) -> None:

@@ -65,8 +65,10 @@ class TemplateHandle:
             return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         except ChildProcessError:
             return -signal.SIGKILL
-        finally:
-            shutil.rmtree(self._sockets, ignore_errors=True)
+
+    def remove_sockets(self) -> None:
+        """Call this only once its workers are gone, or they would fail for want of the folder."""
+        shutil.rmtree(self._sockets, ignore_errors=True)
 
 
 def _spawn(job: Job | Path, setup: Setup, control: int) -> Popen[bytes]:

@@ -143,7 +143,7 @@ def _in_doubt(ended: Ended, error: BaseException | None, threads: int, has_gpu: 
     """Could something of this trial linger, and harm the next?"""
     if error is not None and (has_gpu or not isinstance(error, Exception)):
         return True
-    if isinstance(error, MemoryError | RecursionError):
+    if isinstance(error, MemoryError | RecursionError) or ended.outcome == "unreadable checkpoint":
         return True
     if ended.outcome == "returned" and not has_gpu:
         return False  # What it left running, such as a pool of helpers, it left on purpose.

@@ -14,6 +14,7 @@ from budwood.results.trial import Trial
 
 _LONG_GAP = 60
 _BY_OUTCOME = {"lost": "killed", "error": "failed", "obeyed": "paused", None: "killed"}
+_BY_OUTCOME |= {"unreadable checkpoint": "killed"}
 
 
 @dataclass
@@ -36,7 +37,7 @@ def _last_sign(trial: Trial, attempt: Attempt) -> float:
 
 
 def _of_attempt(trial: Trial, attempt: Attempt, now: float | None) -> Iterator[Stint]:
-    is_last = attempt is trial._record.attempts[-1]
+    is_last = all(later.is_retraining for later in trial._record.attempts[attempt.number :])
     is_running = is_last and trial.status == "running"
     end = attempt.ended or _last_sign(trial, attempt)
     how = _BY_OUTCOME.get(attempt.outcome, "failed")

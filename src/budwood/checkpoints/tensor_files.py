@@ -1,0 +1,133 @@
+"""Safetensors files, written from the caller's own memory and read straight into it.
+
+The safetensors library can open these files. It is not used here, because it cannot read into an
+existing tensor, and cannot write a tensor in pieces.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from budwood.core.model import Part
+
+ARRAYS = "arrays.safetensors"
+TENSORS = "tensors.safetensors"
+_CHUNK = 1 << 20
+_LENGTH_BYTES = 8
+
+
+class _Dtype(NamedTuple):
+    code: str
+    """The name that safetensors has for the type."""
+    itemsize: int
+
+
+DTYPES = {
+    "bool": _Dtype("BOOL", 1),
+    "bfloat16": _Dtype("BF16", 2),
+    "float8_e4m3fn": _Dtype("F8_E4M3", 1),
+    "float8_e5m2": _Dtype("F8_E5M2", 1),
+    **{f"float{bits}": _Dtype(f"F{bits}", bits // 8) for bits in (16, 32, 64)},
+    **{f"int{bits}": _Dtype(f"I{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": _Dtype(f"U{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+}
+"""The types that safetensors knows, by the names that numpy and torch give them."""
+_NAMES = {dtype.code: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """The type and the shape of a tensor or an array."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, value: Any) -> TensorSpec:
+        return cls(str(value.dtype).removeprefix("torch."), tuple(value.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+def raw_bytes(value: Any) -> Any:
+    """The elements of a tensor or an array, as a flat numpy array of bytes.
+
+    The result shares the value's memory if the value is contiguous and on the CPU.
+    """
+    if not hasattr(value, "detach"):
+        return value.ravel().view("uint8")
+    import torch
+
+    tensor = value.detach().cpu().resolve_neg().contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def header_for(specs: Mapping[str, TensorSpec]) -> bytes:
+    """The start of a file that holds these tensors, in this order."""
+    entries = {}
+    offset = 0
+    for key, spec in specs.items():
+        entries[key] = {
+            "dtype": DTYPES[spec.dtype].code,
+            "shape": spec.shape,
+            "data_offsets": (offset, offset + spec.nbytes),
+        }
+        offset += spec.nbytes
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)  # The format wants the data aligned.
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def _chunks(pieces: Iterable[Any]) -> Iterator[memoryview]:
+    for piece in pieces:
+        view = memoryview(piece)
+        for start in range(0, len(view), _CHUNK):
+            yield view[start : start + _CHUNK]
+
+
+def write_part(folder: Path, name: str, pieces: Iterable[Any]) -> Part:
+    """Write flat buffers of bytes to a new file, and take its checksum on the way."""
+    checksum = 0
+    with open(folder / name, "xb") as file:
+        for chunk in _chunks(pieces):
+            checksum = zlib.crc32(chunk, checksum)
+            file.write(chunk)
+        return Part(name, file.tell(), checksum)
+
+
+def has_content(path: Path, pieces: Iterable[Any]) -> bool:
+    """Whether the file holds exactly these bytes. It is read only up to the first difference."""
+    with open(path, "rb") as file:
+        is_equal = all(file.read(len(chunk)) == chunk.tobytes() for chunk in _chunks(pieces))
+        return is_equal and not file.read(1)
+
+
+class TensorFile:
+    """A safetensors file from which single tensors are read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with open(path, "rb") as file:
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            self._entries = json.loads(file.read(length))
+        self._data_start = _LENGTH_BYTES + length
+
+    def spec(self, key: str) -> TensorSpec:
+        entry = self._entries[key]
+        return TensorSpec(_NAMES[entry["dtype"]], tuple(entry["shape"]))
+
+    def read_into(self, key: str, target: Any) -> None:
+        """Fill `target`, which is contiguous, is on the CPU and has the tensor's spec."""
+        start, end = self._entries[key]["data_offsets"]
+        with open(self._path, "rb") as file:
+            file.seek(self._data_start + start)
+            if file.readinto(raw_bytes(target)) != end - start:
+                raise EOFError(f"{self._path} ends in the middle of {key!r}")

@@ -1,0 +1,120 @@
+"""The tensors and arrays of one checkpoint, and the files that they go to.
+
+In a large checkpoint, each large tensor has a file of its own. A tensor that has not changed since
+the trial's previous checkpoint is not written again: its file is a hard link to the earlier file.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from budwood.checkpoints.tensor_files import (
+    ARRAYS,
+    DTYPES,
+    TENSORS,
+    TensorSpec,
+    has_content,
+    header_for,
+    raw_bytes,
+    write_part,
+)
+from budwood.core.model import Part
+
+LARGE_CHECKPOINT = 8 << 20
+"""Bytes. A smaller checkpoint is written in a few milliseconds, so it gets no special care."""
+LARGE_TENSOR = 1 << 18
+"""Bytes. A smaller tensor is not worth a file of its own."""
+
+
+@dataclass(frozen=True)
+class Previous:
+    """An earlier checkpoint, whose files a new checkpoint may share."""
+
+    folder: Path
+    parts: Mapping[str, Part]
+
+
+@dataclass
+class _Entry:
+    spec: TensorSpec
+    shared_file: str
+    value: Any
+    """The tensor or the array itself, or a copy of its bytes."""
+
+
+class TensorSet:
+    """Collects tensors and arrays under unique keys, and writes them one at a time."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+
+    def add(self, name: str, value: Any, *, copy: bool) -> str:
+        """Returns the value's key. Without `copy`, the value must not change until it is saved."""
+        key = name.encode(errors="replace").decode()
+        while key in self._entries or key == "__metadata__":
+            key = f"{key}#{len(self._entries)}"
+        shared_file = TENSORS if hasattr(value, "detach") else ARRAYS
+        stored = raw_bytes(value).copy() if copy else value
+        self._entries[key] = _Entry(TensorSpec.of(value), shared_file, stored)
+        return key
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.spec.nbytes for entry in self._entries.values())
+
+    def copy_into(self, buffer: Any) -> None:
+        """Move the values into a flat array of bytes, so that training may change the originals."""
+        start = 0
+        for entry in self._entries.values():
+            end = start + entry.spec.nbytes
+            buffer[start:end] = raw_bytes(entry.value)
+            entry.value = buffer[start:end]
+            start = end
+
+    def own_files(self) -> dict[str, str]:
+        """The name of the file of each tensor that has a file to itself, by the tensor's key."""
+        if self.nbytes < LARGE_CHECKPOINT:
+            return {}
+        return {
+            key: f"tensor-{blake2b(key.encode(), digest_size=12).hexdigest()}.safetensors"
+            for key, entry in self._entries.items()
+            if entry.spec.nbytes >= LARGE_TENSOR
+        }
+
+    def write(self, folder: Path, previous: Previous | None) -> Iterator[Part]:
+        own_files = self.own_files()
+        for key, name in own_files.items():
+            shared = self._share(key, name, folder, previous) if previous else None
+            yield shared or write_part(folder, name, self._content([key]))
+        for name in (ARRAYS, TENSORS):
+            keys = [
+                key
+                for key, entry in self._entries.items()
+                if entry.shared_file == name and key not in own_files
+            ]
+            # With the widest types first, every tensor is aligned in the file.
+            keys.sort(key=lambda key: -DTYPES[self._entries[key].spec.dtype].itemsize)
+            if keys:
+                yield write_part(folder, name, self._content(keys))
+
+    def _content(self, keys: list[str]) -> Iterator[Any]:
+        header = header_for({key: self._entries[key].spec for key in keys})
+        return chain([header], (raw_bytes(self._entries[key].value) for key in keys))
+
+    def _share(self, key: str, name: str, folder: Path, previous: Previous) -> Part | None:
+        """Link to the previous checkpoint's file, if that file holds the very same bytes."""
+        if name not in previous.parts:
+            return None
+        try:
+            if not has_content(previous.folder / name, self._content([key])):
+                return None
+            os.link(previous.folder / name, folder / name)
+        except OSError:  # The previous checkpoint is gone, or the file system has no hard links.
+            return None
+        return previous.parts[name]
