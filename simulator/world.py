@@ -73,6 +73,7 @@ class World:
                 self._say("the driver is killed")
                 continue
             if core.ending.kind not in ("interrupted", "storage") and not self._signals.received:
+                self.ending = core.ending
                 invariants.at_end(core, self.record, self.scenario)
                 return self.record
 
@@ -277,7 +278,9 @@ def check(scenario, tell=None):
     # A trial that started from another's checkpoint cannot redo its steps once that is gone.
     inherits = {"population", "choose_donor"} & scenario.options.keys()
     loses_checkpoints = scenario.faults.damage or scenario.faults.refusal
-    if scenario.options["ordered"] and not (inherits and loses_checkpoints):
+    # Right after a restart, a population that fails as a whole is taken for a typo.
+    is_stranded = world.ending.reason == "no member could go on"
+    if scenario.options["ordered"] and not (is_stranded or (inherits and loses_checkpoints)):
         if tell:
             tell("Now with no faults:")
         unbroken = World(replace(scenario, faults=Faults()), tell).run()

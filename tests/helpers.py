@@ -82,6 +82,11 @@ def checkpoints_on_disk(path):
     return sorted(os.listdir(folder)) if folder.exists() else []
 
 
+def checkpoints_kept(path):
+    """Those that the record names. Others stay on the disk until their successors are synced."""
+    return {c.id for trial in trials_at(path) for c in trial._record.named_checkpoints}
+
+
 class PauseEveryStep(bw.Scheduler):
     def after_step(self, run, trial):
         return bw.Decision.pause("a test of pausing")

@@ -55,6 +55,8 @@ class Audit:
         """For each trial: its attempts so far, and the step that later ones must start from."""
         self._blamed = set()
         self._synced_until = 0
+        self._promises = {}
+        """At the last power cut: whether each checkpoint that was promised had been removed."""
 
     def harm(self, kind, details):
         self.harms[kind] += 1
@@ -68,12 +70,12 @@ class Audit:
                 self.harm(BROKEN, error)
             return []
 
-    def driver_has_run(self, since, has_ended):
-        now = time.monotonic()
-        if has_ended:
-            self._synced_until = now
-        elif now - since >= _SECONDS_TO_SYNC:
-            self._synced_until = now - _SECONDS_TO_SYNC
+    def driver_is_running(self, since):
+        if (settled := time.monotonic() - _SECONDS_TO_SYNC) >= since:
+            self._synced_until = settled
+
+    def driver_has_ended_well(self):
+        self._synced_until = time.monotonic()
 
     def look(self, may_skip):
         """`may_skip` tells whether an injected error may have made a trial skip a checkpoint."""
@@ -89,13 +91,21 @@ class Audit:
             self._floors.pop(trial.id, None)
             if trial.status in ("completed", "stopped"):
                 self._finished.setdefault(trial.id, (_result(trial), now))
-            elif latest := trial._record.latest:
+            elif (latest := trial._record.latest) and self._is_whole(latest.id):
                 self._saved.setdefault((trial.id, latest.id), (latest.step, now))
                 self._floors[trial.id] = len(trial._record.attempts), latest.step
             is_ours = trial.status == "failed" and "Typo" not in trial.error
             if is_ours and trial.id not in self._blamed:
                 self._blamed.add(trial.id)
                 self.harm(FAILED, f"trial {trial.id}: {trial.error}")
+
+    def _is_whole(self, name):
+        """After a power cut, the record may name a checkpoint that never reached the disk."""
+        try:
+            read_manifest(self._path / "checkpoints" / name)
+        except bw.StorageError:
+            return False
+        return True
 
     def _check_floor(self, trial):
         attempts, step = self._floors.get(trial.id, (0, 0))
@@ -105,7 +115,7 @@ class Audit:
 
     def before_power_cut(self):
         """Only what has had time to be synced is promised, and whatever replaced a removed one."""
-        on_disk = set(self._folders())
+        on_disk = {folder.name for folder in self._folders()}
         self._finished = {
             trial: (result, seen)
             for trial, (result, seen) in self._finished.items()
@@ -114,8 +124,10 @@ class Audit:
         self._saved = {
             (trial, name): (step, 0)
             for (trial, name), (step, seen) in self._saved.items()
-            if seen <= self._synced_until or self._path / "checkpoints" / name not in on_disk
+            if seen <= self._synced_until or name not in on_disk
         }
+
+        self._promises = {name: name not in on_disk for _, name in list(self._saved)[-4:]}
 
     def after_power_cut(self):
         trials = self.trials()
@@ -149,7 +161,7 @@ class Audit:
         for trial_id, step in self._furthest().items():
             is_over = trial_id < len(trials) and trials[trial_id].status in ("completed", "stopped")
             if not is_over and whole.get(trial_id, -1) < step:
-                self.harm(DELETED, f"trial {trial_id} had saved step {step}")
+                self.harm(DELETED, f"trial {trial_id} had saved step {step}: {self._promises}")
                 self._saved = {key: v for key, v in self._saved.items() if key[0] != trial_id}
 
     def check_results(self):

@@ -77,7 +77,7 @@ class Ordeal:
             self._faults[IO] = self._noted("io")
         finally:
             self._kill_everything()
-            if self._audit.harms:
+            if self._audit.harms and self._path.exists():
                 shutil.copytree(self._path, self._folder / "run")
             if self._disk is not None:
                 self._disk.close()
@@ -120,9 +120,13 @@ class Ordeal:
     def _look(self):
         self._audit.look(may_skip=lambda: self._errors() > self._errors_at_start)
 
+    def _note_if_running(self):
+        if psutil.Process(self._driver).status() != psutil.STATUS_ZOMBIE:
+            self._audit.driver_is_running(since=self._started)
+
     def _reap(self, wait=False):
         """Returns the driver's exit code, if the driver has ended."""
-        self._audit.driver_has_run(self._started, has_ended=False)
+        self._note_if_running()
         pid, status = os.waitpid(self._driver, 0 if wait else os.WNOHANG)
         if pid == 0:
             return None
@@ -130,7 +134,8 @@ class Ordeal:
         code = os.waitstatus_to_exitcode(status)
         if code not in (0, _EXPECTED_ERROR, -signal.SIGKILL):
             self._audit.harm(BROKEN, (self._folder / "output").read_text()[-1500:])
-        self._audit.driver_has_run(self._started, has_ended=code == 0)
+        if code == 0:
+            self._audit.driver_has_ended_well()
         if left := self._wait_for_descendants():
             self._audit.harm(PROCESSES, left)
             self._kill_everything()
@@ -148,9 +153,9 @@ class Ordeal:
         return False
 
     def _has_failed_trials(self):
-        trials = self._audit.trials()
-        replaced = {trial.replaces for trial in trials}
-        return any(trial.status == "failed" and trial.id not in replaced for trial in trials)
+        """A population does not run its failed trials again: it has replaced them."""
+        has_failed = any(trial.status == "failed" for trial in self._audit.trials())
+        return has_failed and self._workload != "population"
 
     def _descendants(self):
         found = []
@@ -225,7 +230,7 @@ class Ordeal:
         return self._noted("typo") > before
 
     def _cut_power(self):
-        self._audit.driver_has_run(self._started, has_ended=False)
+        self._note_if_running()
         self._kill_everything()
         self._wait_for_descendants()
         self._driver = None

@@ -58,12 +58,13 @@ def in_epochs(config, steps, size, pace):
 
 
 SPACE = {"rate": bw.loguniform(0.01, 1)}
-SEARCH = {"minimize": "loss", "parallel": 2, "retry_failed": True}
+SEARCH = {"minimize": "loss", "parallel": 2}
+MENDED = {"retry_failed": True}
 
 
 def search(options, pace=0.2, ordered=False):
     more = {"scheduler": bw.ASHA(reduction=2), "max_paused": 8, "ordered": ordered}
-    bw.tune(searching, SPACE, trials=40, args={"pace": pace}, **SEARCH | more | options)
+    bw.tune(searching, SPACE, trials=40, args={"pace": pace}, **SEARCH | MENDED | more | options)
 
 
 def ordered_search(options, pace=0.15):
@@ -84,7 +85,7 @@ def mid_epoch(options):
 def background(options):
     """With 20 MB of state, saves are made in the background, and some best steps go unsaved."""
     args = {"steps": 100, "size": 2_000_000, "pace": 0.01}
-    options = options | {"checkpoint_every": 0.4}
+    options = options | MENDED | {"checkpoint_every": 0.4}
     bw.tune(in_epochs, SPACE, trials=4, scheduler=None, args=args, **SEARCH | options)
 
 

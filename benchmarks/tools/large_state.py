@@ -108,7 +108,9 @@ def with_async_save():
             under_way.append((step, future))
 
     if PHASE == "restored":
-        checkpoint.load(model.state_dict(), checkpoint_id=f"{FOLDER}/step-{STEPS - 1}", no_dist=True)
+        checkpoint.load(
+            model.state_dict(), checkpoint_id=f"{FOLDER}/step-{STEPS - 1}", no_dist=True
+        )
     train(model, range(STEPS), save)
 
 

@@ -1,9 +1,11 @@
 import random
 
+import numpy as np
 import pytest
 
 import budwood as bw
-from tests.helpers import checkpoints_on_disk, note, notes, statuses
+from budwood.store import syncer
+from tests.helpers import checkpoints_kept, checkpoints_on_disk, note, notes, statuses, wait_for
 
 
 def wander(config):
@@ -20,13 +22,13 @@ def test_the_disk_is_bounded_and_every_checkpoint_is_its_own_steps(tune, score):
         most = 0
 
         def on_trial_start(self, trial):
-            self.most = max(self.most, len(checkpoints_on_disk("run")))
+            self.most = max(self.most, len(checkpoints_kept("run")))
 
     watch = Watch()
     options = {"keep_checkpoints": 2, "max_paused": 3, "parallel": 2, "callbacks": [watch]}
     space = {"x": bw.uniform(0, 1)}
     run = tune(wander, space, trials=80, scheduler=bw.ASHA(), score=score, path="run", **options)
-    assert 0 < watch.most <= 2 * 2 + 3 * 2 + 2 * 3 + 4  # The last are on their way in or out.
+    assert 0 < watch.most <= 2 * 2 + 3 * 2 + 2 * 3
     assert statuses(run).count("paused") <= 3
     assert run.best.checkpoint is not None
     kept = set()
@@ -80,10 +82,22 @@ def test_a_checkpoint_function_is_called_only_when_one_is_wanted(tune):
 
 def test_a_long_trial_is_saved_on_a_timer(train):
     def fn(config):
-        for _ in bw.steps(3, state={}):
-            bw.report(saved=len(checkpoints_on_disk(config["path"])))
+        for _ in bw.steps(4, state={}):
+            bw.report(saved=len(checkpoints_kept(config["path"])))
 
-    for seconds, expected in ((1000, [0, 0, 0]), (0, [0, 1, 2])):
+    # A job always saves the step before its last.
+    for seconds, expected in ((1000, [0, 0, 0, 1]), (0, [0, 1, 2, 2])):
         path = f"job{seconds}"
         job = train(fn, {"path": path}, path=path, checkpoint_every=seconds)
         assert [entry["saved"] for entry in job.history] == expected
+
+
+def test_large_checkpoints_that_were_let_go_do_not_pile_up(train, monkeypatch):
+    def fn(config):
+        for step in range(6):
+            bw.report(checkpoint={"weights": np.full(100_000, step)})
+            wait_for(lambda: len(checkpoints_on_disk("job")) <= 3)
+
+    monkeypatch.setattr(syncer, "_LINGER", 1000)
+    monkeypatch.setattr(syncer, "_MOST_LINGERING", 1_000_000)
+    assert train(fn, path="job").checkpoint.load()["weights"][0] == 5

@@ -216,3 +216,26 @@ def test_a_failed_background_save_is_reported_and_fails_no_trial(train, error):
         train(fn, **options)
     assert statuses(bw.load("job")) == ["paused"]
     assert column(train(fn, **options), "loss") == [-1, -2, -3]
+
+
+def test_a_population_goes_on_from_where_it_stood_after_a_typo_is_mended(tune):
+    def mended(config):
+        state = {"steps": 0}
+        for _ in bw.steps(8, state=state):
+            state["steps"] += 1
+            note("steps", state["steps"])
+            bw.report(loss=config["x"] / state["steps"])
+
+    def with_a_typo(config):
+        for _ in bw.steps(8, state={"steps": 0}):
+            raise NameError("typo")
+
+    pbt = bw.PBT(population=4, interval=2, synchronous=True)
+    options = {"scheduler": pbt, "parallel": 1, "path": "run"}
+    space = {"x": bw.uniform(1, 2)}
+    tune(mended, space, total_steps=16, **options)
+    with pytest.raises(bw.RunFailed, match="typo"):
+        tune(with_a_typo, space, **options)
+    run = tune(mended, space, **options)
+    assert statuses(run).count("completed") == 4
+    assert sorted(notes("steps")[16:]) == sorted("5678" * 4)

@@ -1,13 +1,12 @@
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import budwood as bw
-from budwood.store import syncer, writer
-from tests.helpers import column, essence, note, notes, query, statuses, wait_for
+from budwood import files
+from tests.helpers import column, note, notes, query, statuses, wait_for
 
 GRID = {"x": bw.grid([1, 2])}
 
@@ -151,29 +150,10 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, capsys, damaged
     assert capsys.readouterr().err.count("is damaged") == damaged
 
 
-def test_a_network_file_system_gets_no_write_ahead_log(tune, monkeypatch):
-    def fn(config):
-        return {
-            "loss": len(bw.load(config["path"]).trials),
-            "wal": os.path.exists(f"{config['path']}/record.sqlite-wal"),
-        }
-
-    assert tune(fn, {"path": "local"}, path="local").best.history[0]["wal"]
-    monkeypatch.setattr(writer, "file_system", lambda path: "nfs4")
-    run = tune(fn, {"path": "nfs"}, path="nfs")
-    assert not run.best.history[0]["wal"]
-    assert essence(bw.load("nfs")) == essence(run)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the table of mounts")
-def test_the_file_system_of_a_path_is_found():
-    assert writer.file_system(Path("/proc/self/nothing")) == "proc"
-
-
 def test_checkpoints_and_the_record_are_synced_while_the_run_goes_on(train, monkeypatch):
     def fn(config):
         bw.report(checkpoint={"a": 1})
         wait_for(lambda: {"state.json", "checkpoints", "record.sqlite-wal"} <= set(notes("synced")))
 
-    monkeypatch.setattr(syncer, "_sync", lambda path: note("synced", path.name))
+    monkeypatch.setattr(files, "sync_file", lambda path: note("synced", path.name))
     assert train(fn).status == "completed"

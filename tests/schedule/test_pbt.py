@@ -13,6 +13,7 @@ import pytest
 import budwood as bw
 from budwood.core import pace
 from tests.helpers import (
+    checkpoints_kept,
     checkpoints_on_disk,
     column,
     essence,
@@ -433,7 +434,7 @@ def test_scenario_18_no_restore_fails_and_the_disk_does_not_fill(evolve, synchro
             assert state["steps"] == step
             state["steps"] += 1
             time.sleep(0.001 * config["width"] ** 2)
-            note("disk", len(checkpoints_on_disk("run")))
+            note("disk", len(checkpoints_kept("run")))
             bw.report(loss=random.random() - step * config["rate"])
 
     pbt = {"population": 6, "interval": 1, "synchronous": synchronous}
@@ -442,6 +443,7 @@ def test_scenario_18_no_restore_fails_and_the_disk_does_not_fill(evolve, synchro
     assert len(copies(run)) >= 20 and not [t for t in run.trials if t.status == "failed"]
     assert query("run", "SELECT count(*) FROM reports WHERE superseded") == [(0,)]
     assert max(map(int, notes("disk"))) <= 2 * 6 + 4
+    assert set(checkpoints_on_disk("run")) == checkpoints_kept("run")
     assert run.best.checkpoint.load()["state"]["steps"] == run.best.step
 
 

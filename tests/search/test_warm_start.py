@@ -7,7 +7,7 @@ import torch
 from sklearn.neural_network import MLPRegressor
 
 import budwood as bw
-from tests.helpers import checkpoints_on_disk, column, essence, note, notes
+from tests.helpers import checkpoints_on_disk, column, essence, first_time, note, notes
 
 SPACE = {"x": bw.uniform(0, 1)}
 
@@ -101,6 +101,17 @@ def test_a_damaged_donor_is_passed_over(tune, capsys):
     best = tune(counting, {"x": bw.grid([1, 2])}, **options).best
     (best.checkpoint.path / "arrays.safetensors").write_bytes(b"")
     run = tune(counting, {"x": bw.grid([1, 2, 3, 4])}, **options)
+    assert [(t.parent, t.status) for t in run.trials[2:]] == [(1, "completed"), (1, "completed")]
+    assert "is damaged" in capsys.readouterr().err
+
+
+def test_a_warm_start_goes_cold_if_its_donor_is_damaged_during_the_run(tune, capsys):
+    def fn(config):
+        if config["x"] == 3 and first_time("damaged"):
+            (bw.load("run").best.checkpoint.path / "arrays.safetensors").write_bytes(b"")
+        counting(config)
+
+    run = tune(fn, {"x": bw.grid([1, 2, 3, 4])}, warm_start=always(), parallel=1, path="run")
     assert [(t.parent, t.status) for t in run.trials[2:]] == [(None, "completed"), (1, "completed")]
     assert "is damaged" in capsys.readouterr().err
 

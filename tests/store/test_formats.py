@@ -2,14 +2,15 @@
 
 import fractions
 import shutil
+import types
 from pathlib import Path
 
 import numpy as np
-import pytest
+import torch
 
 import budwood as bw
 from budwood.store.schema import FORMAT
-from tests.helpers import column, essence, note, notes, statuses
+from tests.helpers import column, essence, note, notes, query, statuses
 from tests.parallel.training import classifier, flat
 from tests.servers.test_faults import RECORDS, counting, counts
 
@@ -25,9 +26,8 @@ def fn(config):
         bw.report(loss=weights[0] + bonus)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_folder_of_this_format_opens_and_continues(tune, version):
-    shutil.copytree(FIXTURES / f"format-{version}", "run")
+def test_a_folder_of_format_1_opens_and_continues(tune):
+    shutil.copytree(FIXTURES / "format-1", "run")
     run = bw.load("run")
     assert statuses(run) == ["completed", "paused", "failed", "paused"]
     assert run.best.config == {"x": 1, "kind": "fractions.Fraction", "shape": (1, 2), "bonus": 0}
@@ -40,34 +40,33 @@ def test_a_folder_of_this_format_opens_and_continues(tune, version):
     run = tune(fn, space, scheduler=bw.ASHA(), parallel=1, path="run")
     assert [trial.config["x"] for trial in run.trials] == [1, 2, 4, 3, 5]
     assert column(run.trials[1], "loss") == [2, 4, 6]
+    assert query("run", "PRAGMA user_version") == [(FORMAT,)]
+    assert not Path("run/set-aside").exists()
 
 
-def copied(kind, version):
+def copied(kind):
     """Its driver was interrupted: a job in mid-step, and a population in its second round."""
-    return shutil.copytree(FIXTURES / f"format-{version}-{kind}", kind)
+    return shutil.copytree(FIXTURES / f"format-1-{kind}", kind)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_so_does_a_group(train, version):
-    job = train(classifier, {"steps": 2}, workers=2, path=copied("group", version))
+def test_so_does_a_group(train):
+    job = train(classifier, {"steps": 2}, workers=2, path=copied("group"))
     ours, theirs = (j.checkpoint.load()["model"] for j in (job, train(classifier, {"steps": 2})))
     assert (flat(ours) - flat(theirs)).abs().max() < 1e-9 and notes("batches")[0][:2] != "0 "
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_so_does_a_parameter_server(train, version):
+def test_so_does_a_parameter_server(train):
     options = {"args": {"each": lambda batch: note("batches", 1)}, "strategy": bw.ParameterServer()}
-    job = train(counting, {"steps": 2}, path=copied("servers", version), **options)
+    job = train(counting, {"steps": 2}, path=copied("servers"), **options)
     assert counts(job) == [2] * RECORDS and len(notes("batches")) < 26
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_so_does_a_population(tune, version):
+def test_so_does_a_population(tune):
     pbt = bw.PBT(population=2, interval=1, synchronous=True, share=0.5)
     options = {"scheduler": pbt, "parallel": 1, "ordered": True, "score": "last"}
     runs = [
         tune(fn, {"x": bw.uniform(1, 2)}, **options, path=path)
-        for path in (copied("population", version), "unbroken")
+        for path in (copied("population"), "unbroken")
     ]
     assert essence(runs[0]) == essence(runs[1])
 
@@ -80,11 +79,10 @@ FRONT = {"minimize": ["a", "b"], "constraints": "c <= 0.8", "seed": 0}
 PLANE = {"x": bw.uniform(0, 1), "y": bw.uniform(0, 1)}
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_so_does_a_tuner_with_a_front_and_a_samplers_notes(version):
+def test_so_does_a_tuner_with_a_front_and_a_samplers_notes():
     from optuna.samplers import NSGAIISampler
 
-    run = bw.load(copied("tuner", version))
+    run = bw.load(copied("tuner"))
     assert statuses(run) == ["completed"] * 7 + ["running"]
     assert run.front and all(t.scores == trade_off(t.config) and t.feasible for t in run.front)
     with bw.Tuner(
@@ -92,3 +90,34 @@ def test_so_does_a_tuner_with_a_front_and_a_samplers_notes(version):
     ) as tuner:
         tuner.tell(7, trade_off(run.trials[7].config))
         assert tuner.ask().id == 8
+
+
+def test_format_1_gives_back_the_newer_dtypes_of_torch():
+    saved = bw.load(copied("newer-dtypes")).best.checkpoint.load()
+    assert saved["codes"].dtype == torch.float8_e4m3fn
+    assert saved["codes"].view(torch.uint8).tolist() == [0, 1, 2, 3]
+    assert (saved["held"].ids.dtype, saved["held"].ids.tolist()) == (torch.uint64, [1, 2**40])
+    assert saved["held"].w.tolist() == [1, 1]
+
+
+def with_every_kind_of_file(config):
+    """The fixture was written with 64 bytes counting as large, so that it could stay small."""
+    frozen, small = torch.ones(32), np.zeros(2)
+    held = types.SimpleNamespace(array=np.zeros(16), tensor=torch.zeros(2, dtype=torch.complex64))
+    for step in bw.steps(4, frozen=frozen, small=small, held=held):
+        small += 1
+        held.array += 2
+        held.tensor += 3j
+        note("steps", step)
+        bw.report(loss=frozen[0] + small[0] + held.array[-1] + held.tensor[0].imag)
+
+
+def test_a_folder_of_format_2_opens_and_continues(train):
+    shutil.copytree(FIXTURES / "format-2", "job")
+    assert bw.load("job").best.checkpoint.load()["held"].array.tolist() == [2] * 16
+    job = train(with_every_kind_of_file, minimize="loss", path="job")
+    assert (column(job, "loss"), notes("steps")) == ([7, 13, 19, 25], ["2", "3"])
+
+
+def test_the_newest_format_has_a_fixture():
+    assert (FIXTURES / f"format-{FORMAT}").is_dir()

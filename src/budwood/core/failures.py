@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from budwood.core.model import TrialRecord
+from budwood.core.model import FINISHED, TrialRecord
 from budwood.core.state import RunState
 
 
@@ -21,9 +21,13 @@ class FailureWatch:
             bool(state.finished.entries or state.paused) and not state.plan.code_changed
         )
         self._last_failure: TrialRecord | None = None
+        self._has_seen_a_step = False
 
     def started(self, trial: TrialRecord) -> None:
         self._order.setdefault(trial.id, len(self._order))
+
+    def stepped(self) -> None:
+        self._has_seen_a_step = True
 
     def settled(self, trial: TrialRecord, has_failed: bool) -> str | None:
         """Note how a trial ended or paused. Returns why the run should stop, if it should."""
@@ -48,6 +52,19 @@ class FailureWatch:
         plan = self._state.plan
         watched = plan.code_changed and plan.first_failures < math.inf
         return self._last_failure if watched and not self._any_good else None
+
+    def stranded_population(self) -> TrialRecord | None:
+        """The last failure, if a continued population has failed without taking a single step.
+
+        Its members would now be replaced by fresh draws, and so lose all their training to what is
+        most likely a typo.
+        """
+        members = self._state.members.values()
+        if self._has_seen_a_step or not all(member.status in FINISHED for member in members):
+            return None
+        failed = (member for member in members if member.status == "failed")
+        has_trained = any(member.restart_point or member.parent is not None for member in failed)
+        return self._last_failure if has_trained else None
 
     @property
     def in_doubt(self) -> bool:

@@ -189,6 +189,7 @@ class Lifecycle:
             state.pause_cost.stepped(trial.id, state.seconds, steps, event.report.step_seconds)
         due = self._plan.interval and event.report.step >= self._offers.due_from(trial)
         self._failed_reads.pop(trial.id, None)
+        self.failures.stepped()
         scored = self._record(live, event, event.report)
         if event.skipped_save and trial.score_step == trial.step:
             trial.lacks_checkpoint = True

@@ -369,6 +369,9 @@ class Core:
 
     def _use(self, room: int) -> bool:
         """Queue a trial: on a scheduler's word, or else the searcher's."""
+        if culprit := self._life.failures.stranded_population():
+            self._life.end_run(Ending("broken", "no member could go on", culprit))
+            return False
         state, decision = self.state, self._panel.on_room()
         if decision is None and self._intake.create(room):
             return True

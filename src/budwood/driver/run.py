@@ -94,20 +94,26 @@ class _Conductor:
             self._old = store.reader.run() if self._trials else None
         self._record = new_record(request, self._old)
 
+    @property
+    def _code_has_changed(self) -> bool:
+        return self._old is not None and has_changed(self._old.code, self._record.code)
+
+    def _is_presumably_mended(self) -> bool:
+        """Whether failed trials should run again although the call does not ask for that."""
+        was_broken = self._old is not None and self._old.ending == "broken"
+        if self._request.plan.population:  # It has no other way to get its failed members back.
+            return was_broken or self._code_has_changed
+        return was_broken and not any(t.scores and t.status != "failed" for t in self._trials)
+
     def _make_core(self) -> Core:
         plan, origin = self._request.plan, self._request.origin
-        # Nothing has ever worked, so whoever calls again has presumably mended the function.
-        never_worked = self._old is not None and self._old.ending == "broken"
-        never_worked = never_worked and not any(
-            t.scores and t.status != "failed" for t in self._trials
-        )
         plan = replace(
             plan,
             seed=self._record.seed,
-            code_changed=self._old is not None and has_changed(self._old.code, self._record.code),
+            code_changed=self._code_has_changed,
             announce_reports=self._audience.hears_reports or self._request.kind == "train",
             seconds_spent=self._record.seconds,
-            retry_failed=plan.retry_failed or never_worked,
+            retry_failed=plan.retry_failed or self._is_presumably_mended(),
             origin=origin.record if origin else None,
             origin_seed=origin.seed if origin else plan.origin_seed,
         )
