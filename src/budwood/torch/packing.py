@@ -8,10 +8,16 @@ import torch
 
 Packed = tuple[Any, Any]
 """The indices of a sparse tensor or None, and the values."""
+_WIDER = {
+    dtype: torch.complex64 if dtype.is_complex else torch.float32
+    for name, dtype in vars(torch).items()
+    if name.startswith(("bfloat16", "float8_", "complex32")) and isinstance(dtype, torch.dtype)
+}
+"""For each type that numpy lacks, a type that holds all of its values."""
 
 
 def to_array(tensor: Any, *, copy: bool = False) -> Any:
-    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+    dtype = _WIDER.get(tensor.dtype, tensor.dtype)
     return tensor.detach().to("cpu", dtype, copy=copy).numpy()
 
 

@@ -5,7 +5,13 @@ from __future__ import annotations
 from itertools import chain
 from typing import Any
 
-_LOADING_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
+_LOADING_METHODS = (
+    "state_dict",
+    "load_state_dict",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+    "set_extra_state",
+)
 
 
 def _loads_as_usual(module: Any) -> bool:
@@ -13,7 +19,7 @@ def _loads_as_usual(module: Any) -> bool:
     if module._state_dict_hooks or module._load_state_dict_pre_hooks:
         return False
     homes = (getattr(getattr(module, name), "__module__", None) or "" for name in _LOADING_METHODS)
-    return all(home.startswith(("torch.nn.modules.", "budwood.")) for home in homes)
+    return all(home.startswith("torch.nn.modules.") for home in homes)
 
 
 def module_targets(module: Any) -> dict[str, Any] | None:

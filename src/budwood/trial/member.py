@@ -19,6 +19,7 @@ from budwood.core.model import Scalar
 from budwood.parallel.sockets import Sockets
 from budwood.parallel.team import Peers, Team
 from budwood.trial import streams
+from budwood.trial.handover import Handover, pack
 from budwood.trial.job import Job, Link, TrialEnded
 from budwood.trial.objects import Objects
 from budwood.trial.session import Session
@@ -117,14 +118,12 @@ class MemberSession(Session):
         return beat
 
     def _snapshot(self, batch: int | None) -> bytes:
-        import cloudpickle
-
         values, notes = self.saver.capture()
         notes |= self._notes(None if batch is None else self._midway(batch))
         seconds = time.monotonic() - self._origin_of_time
         facts = self.steps_done, seconds, self._bar, self._offer_from
-        snapshot: bytes = cloudpickle.dumps((facts, cloudpickle.dumps((values, notes))))
-        return snapshot
+        only_read = self.saver.objects.filled_in_place() if self.saver.objects else set()
+        return b"".join(pack((facts, notes), values, only_read))
 
     def _way_to_restore(self, objects: Objects, settings: Settings) -> Callable[[], dict[str, Any]]:
         if not self._joining:
@@ -139,12 +138,13 @@ class MemberSession(Session):
 
             return with_files
         self._peers.elastic = True
-        (self.step, seconds, self._bar, self._offer_from), state = pickle.loads(self._peers.join())
+        state = Handover(bytearray(self._peers.join()))
+        (self.step, seconds, self._bar, self._offer_from), notes = state.facts
         self.team, self._joining = self._peers, False
         self._origin_of_time = time.monotonic() - seconds
 
         def from_a_peer() -> dict[str, Any]:
-            values, notes = pickle.loads(state)
+            values = state.values()
             objects.restore(
                 values, notes, self.job.layout.trial_dir(self.launch.trial), objects.paths
             )

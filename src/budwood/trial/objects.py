@@ -268,6 +268,15 @@ class Objects:
         }
         return values, {"same": same, "training": modes, "switched": switched}
 
+    def filled_in_place(self) -> set[str]:
+        """The names of the objects that keep nothing of the value that they are restored from."""
+        plain = (ARRAY, STATE_DICT)
+        return {
+            name
+            for name, tracked in self._tracked.items()
+            if tracked.kind in plain and tracked.targets({}) is not None
+        }
+
     def targets(self, notes: dict[str, Any], skip: set[str]) -> dict[str, Any]:
         """What a checkpoint with these notes may be read straight into, ahead of `restore`."""
         same = notes.get("same", {})
