@@ -153,7 +153,7 @@ class Replica:
         launch, function = self.launch, self.function
         last = min(function.steps, self.plan.max_steps or math.inf)
         if (start := launch.checkpoint) and self.disk[start.id] is None:
-            yield from self.end("bad checkpoint", "damaged")
+            yield from self.end("damaged checkpoint", "damaged")
         if start and not (launch.heritage and launch.heritage.what == "weights"):
             self.step, self.batch = start.step, start.position.batch
             self.model = self.step * function.batches + self.batch

@@ -48,7 +48,7 @@ def attempt(launch, function, plan, disk):
     step = start.step if start and not is_warm else 0
 
     if start and disk[start.id] is None:
-        yield end("bad checkpoint", "damaged")
+        yield end("damaged checkpoint", "damaged")
     assert not start or disk[start.id][1] == start.step
     assert not start or (disk[start.id][0] == launch.trial) == launch.own_checkpoint
     if function.suggests and "depth" not in config:
@@ -82,7 +82,7 @@ def attempt(launch, function, plan, disk):
         has_saved = has_saved or checkpoint is not None
         report = Report(step, metrics, 0, 0, 0)
         stepped = Stepped(*stamp(), report, checkpoint, can_save, resumable, loop_end)
-        stepped.skipped_save = wanted and is_too_costly
+        stepped.is_left_unsaved = wanted and is_too_costly
         if step < holds_until and checkpoint is None and noise < 0.8:
             stepped.waits = False
             yield stepped

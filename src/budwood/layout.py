@@ -41,6 +41,10 @@ class Layout:
     def trial_dir(self, trial: int) -> Path:
         return self.root / "trials" / str(trial)
 
+    def attempt_dir(self, trial: int, is_retraining: bool) -> Path:
+        """An attempt's `bw.context().dir`. Retraining must not overwrite what the trial wrote."""
+        return self.scratch / f"retraining-{trial}" if is_retraining else self.trial_dir(trial)
+
     def read_log(self, trial: int, start: int = 0, member: int = 0) -> str:
         """The trial's log from byte `start`, or with a negative one its tail."""
         try:

@@ -88,3 +88,20 @@ def test_a_trial_goes_on_from_a_buffer_of_a_newer_dtype(tune, dtype):
             bw.report(loss=model.counter.view(torch.uint8)[0])
 
     assert column(tune(fn, scheduler=PauseEveryStep(), backend="inline").best, "loss") == [1, 2, 3]
+
+
+def test_saved_and_restored_tensors_can_still_be_resized_and_stay_apart(tune):
+    def fn(config):
+        bare = torch.zeros(1)
+        held = types.SimpleNamespace(pair=None)
+        for step in bw.steps(3, held=held, state={"bare": bare}):
+            if step == 0:
+                held.pair = torch.empty(0), torch.empty(0)
+                bw.report(loss=0)
+                continue
+            for value, tensor in enumerate(held.pair):
+                tensor.resize_(100 * step).fill_(value)
+            bare.untyped_storage().resize_(100 * step)
+            bw.report(loss=held.pair[1].sum() - held.pair[0].sum())
+
+    assert column(tune(fn, scheduler=PauseEveryStep()).best, "loss") == [0, 100, 200]

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import time
 import tracemalloc
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 
 import budwood as bw
 from budwood.torch import backward
-from budwood.trial import reporter
+from budwood.trial import reporter, saver
 from tests.helpers import PauseEveryStep, column, essence, first_time, note, notes
 
 LARGE = 1_500_000
@@ -123,6 +124,7 @@ def no_time_to_save():
 
     def wrap(config):
         reporter._FREE_SECONDS = -1e9
+        saver._WORTH_SKIPPING = LARGE
         return nullcontext()
 
     return {"wrap": wrap}
@@ -138,12 +140,13 @@ def peaks_at_step_5(config, noise=0):
         bw.report(loss=config["x"] + abs(weights[0] - 5) + noise * random.SystemRandom().random())
 
 
-def test_a_best_step_that_went_unsaved_is_trained_again_for_the_winner_alone(
+def test_a_best_step_that_went_unsaved_is_trained_again_for_the_best_trials_alone(
     tune, no_time_to_save, capsys
 ):
     space = {"x": bw.grid([2, 1, 3])}
-    run = tune(peaks_at_step_5, space, parallel=1, **no_time_to_save)
-    assert notes("steps")[24:] == [f"1 {step}" for step in range(5)]
+    run = tune(peaks_at_step_5, space, parallel=1, keep_checkpoints=2, **no_time_to_save)
+    assert notes("steps")[24:] == [f"{x} {step}" for x in (2, 1) for step in range(5)]
+    assert [trial.checkpoint and trial.checkpoint.step for trial in run.trials] == [5, 5, None]
     assert (run.best.step, run.best.checkpoint.load()["weights"][0]) == (5, 5)
     assert run.best.latest_checkpoint.step == 8
     assert "trial 1: step 5 has no checkpoint, so it is trained again" in capsys.readouterr().err
@@ -190,3 +193,63 @@ def test_a_group_is_trained_again_too(train, no_time_to_save, strategy):
     assert job.checkpoint.load()["model"]["weight"] == 2
     assert column(job, "loss") == [1, 0, 1, 2]
     assert job.returned[0] == {"done": 1}
+
+
+def test_retraining_leaves_the_files_of_the_trial_alone(train, no_time_to_save):
+    def fn(config):
+        weights = np.zeros(LARGE)
+        for step in bw.steps(6, weights=weights):
+            weights += 1
+            (bw.context().dir / "last.txt").write_text(str(step))
+            bw.report(loss=abs(step - 2))
+
+    job = train(fn, minimize="loss", **no_time_to_save)
+    assert job._record.attempts[-1].is_retraining
+    assert (job.checkpoint.step, (job.dir / "last.txt").read_text()) == (3, "5")
+
+
+def test_a_job_that_fails_after_its_best_step_gets_that_checkpoint(train, no_time_to_save):
+    def fn(config):
+        weights = np.zeros(LARGE)
+        for step in bw.steps(9, weights=weights):
+            weights += 1
+            assert step < 5, "it has diverged"
+            bw.report(loss=abs(step - 2))
+
+    with pytest.raises(bw.RunFailed, match="diverged") as failure:
+        train(fn, minimize="loss", **no_time_to_save)
+    assert failure.value.run.best.checkpoint.load()["weights"][0] == 3
+
+
+def test_a_run_that_is_stopped_says_that_the_next_call_retrains(train, no_time_to_save, capsys):
+    def fn(config):
+        weights = np.zeros(LARGE)
+        for step in bw.steps(10_000, weights=weights):
+            weights[0] += 1
+            if step == 5 and first_time("stopped"):
+                Path("job/stop").touch()
+            time.sleep(0.01)
+            bw.report(loss=abs(step - 2))
+
+    options = {"minimize": "loss", "path": "job", **no_time_to_save}
+    job = train(fn, **options)
+    assert "step 3 has no checkpoint; the next call trains for it" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="no checkpoint of its best step, 3"):
+        assert job.checkpoint is None
+    assert train(fn, total_steps=1, **options).checkpoint.load()["weights"][0] == 3
+
+
+def test_a_retrained_step_is_compared_whichever_report_brings_its_score(train, no_time_to_save):
+    def fn(config):
+        state = bw.last_checkpoint() or {"step": 0, "weights": np.zeros(LARGE)}
+        bw.report(step=0, size=1)
+        while state["step"] < 5:
+            state["step"] += 1
+            bw.report(step=state["step"], checkpoint=lambda: state)
+            noise = random.SystemRandom().random() / 10
+            bw.report(step=state["step"], loss=abs(state["step"] - 1) + noise)
+
+    options = {"minimize": "loss", "constraints": "size <= 1", "path": "job", **no_time_to_save}
+    train(fn, **options)
+    with pytest.warns(UserWarning, match="training that step again, which gave loss="):
+        assert bw.load("job").best.checkpoint.step == 1

@@ -239,3 +239,35 @@ def test_a_population_goes_on_from_where_it_stood_after_a_typo_is_mended(tune):
     run = tune(mended, space, **options)
     assert statuses(run).count("completed") == 4
     assert sorted(notes("steps")[16:]) == sorted("5678" * 4)
+
+
+def test_a_typo_costs_a_loop_with_state_by_hand_nothing(train):
+    def fn(config):
+        state = bw.last_checkpoint() or {"step": 0}
+        if state["step"] == 0:
+            bw.report(step=0, parameters=10)
+        while state["step"] < 6:
+            if os.path.exists("typo"):
+                raise UnboundLocalError("typo")
+            state = {"step": state["step"] + 1}
+            note("steps", state["step"])
+            bw.report(loss=1 / state["step"], checkpoint=state)
+
+    train(fn, total_steps=4, path="job")
+    Path("typo").touch()
+    with pytest.raises(bw.RunFailed, match="typo"):
+        train(fn, path="job")
+    os.remove("typo")
+    assert column(train(fn, path="job"), "step") == list(range(7))
+    assert notes("steps") == list("123456")
+
+
+def test_checkpoints_on_storage_that_is_not_mounted_are_not_taken_for_lost(train):
+    train(counting, max_steps=4, path="job")
+    os.rename("job/checkpoints", "unmounted")
+    os.symlink("../mounted", "job/checkpoints")
+    with pytest.raises(bw.StorageError, match="mount that storage"):
+        train(counting, path="job")
+    os.rename("unmounted", "mounted")
+    train(counting, path="job")
+    assert notes("steps") == list("012345")

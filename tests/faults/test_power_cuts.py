@@ -74,13 +74,14 @@ def test_a_whole_checkpoint_that_the_record_does_not_know_is_set_aside(train, ca
     shutil.copy("job/record.sqlite", "older")
     newer = train(counting, config, total_steps=6, path="job").latest_checkpoint
     shutil.copy("older", "job/record.sqlite")
-    Path("job/checkpoints/my-notes.txt").touch()
+    Path("job/checkpoints/2026-12-24").mkdir()
+    Path("job/checkpoints/2026-12-24/my-notes.txt").touch()
     Path("job/checkpoints/0-9-9.partial").mkdir()
     train(counting, config, path="job")
     aside = Path("job/set-aside", newer.path.name)
     assert str(aside) in capsys.readouterr().err
     assert column(train(counting, config, start_from=aside), "steps") == [7, 8, 9, 10]
-    assert "my-notes.txt" in checkpoints_on_disk("job")
+    assert "2026-12-24" in checkpoints_on_disk("job")
     assert "0-9-9.partial" not in checkpoints_on_disk("job")
 
 

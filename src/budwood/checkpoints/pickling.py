@@ -50,7 +50,7 @@ class _TorchPickler(_Pickler):
         self._store = store
         self._torch = torch = sys.modules["torch"]
         self._storage_types = (torch.TypedStorage, torch.UntypedStorage)
-        self._stored: dict[tuple[int, int], tuple[str, Any]] = {}
+        self._stored: dict[int, tuple[str, Any]] = {}
         """Each key, with the storage: one that was freed could pass its address on to another."""
 
     def persistent_id(self, value: Any) -> _StorageId | None:
@@ -59,7 +59,7 @@ class _TorchPickler(_Pickler):
         torch = self._torch
         is_typed = type(value) is torch.TypedStorage
         storage = value._untyped_storage if is_typed else value
-        address = storage.data_ptr(), storage.nbytes()
+        address = storage._cdata
         if address not in self._stored:
             raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             self._stored[address] = self._store(raw), storage

@@ -57,6 +57,19 @@ class TensorSpec:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
+class _MemoryOf:
+    """Shows a tensor's memory to numpy. After `Tensor.numpy`, a tensor can never be resized."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor  # The array keeps this object alive, and so the tensor.
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (tensor.nbytes,),
+            "data": (tensor.data_ptr(), False),
+        }
+
+
 def raw_bytes(value: Any) -> Any:
     """The elements of a tensor or an array, as a flat numpy array of bytes.
 
@@ -64,10 +77,10 @@ def raw_bytes(value: Any) -> Any:
     """
     if not hasattr(value, "detach"):
         return value.ravel().view("uint8")
-    import torch
+    import numpy
 
     tensor = value.detach().cpu().resolve_neg().contiguous()
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+    return numpy.asarray(_MemoryOf(tensor)) if tensor.numel() else numpy.empty(0, "uint8")
 
 
 def header_for(specs: Mapping[str, TensorSpec]) -> bytes:

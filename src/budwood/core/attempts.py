@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from budwood.core.events import UNORDERED, AttemptEvent
+from budwood.core.events import UNORDERED, AttemptEvent, Stepped
 from budwood.core.model import Attempt, CheckpointRecord, TrialRecord
 from budwood.core.pace import Pace
 from budwood.core.plan import Plan
@@ -23,6 +23,8 @@ class LiveAttempt:
     pace: Pace
     must_rewind: bool = False
     """It began before the trial's latest checkpoint, and has made no progress yet."""
+    set_up_reports: list[Stepped] = field(default_factory=list)
+    """While it must rewind: the reports that show no progress, and so are not yet recorded."""
     sequence: int = -1
     began: float = math.inf
     heard: float = math.inf

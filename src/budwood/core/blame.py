@@ -15,7 +15,7 @@ _ECHO = re.compile(
 """What the others raise when one rank has gone."""
 _DECISIVE = (
     "storage",
-    "bad checkpoint",
+    "damaged checkpoint",
     "unreadable checkpoint",
     "unusable checkpoint",
     "misfit",

@@ -70,6 +70,8 @@ class Launch(ToAttempt):
     """The first score at or after this step is saved too, for others to start from."""
     host: str
     place: Place | None = None
+    is_retraining: bool = False
+    """The attempt only trains for a missing checkpoint, and must leave the trial's files alone."""
 
 
 class Verdict(ToAttempt):

@@ -15,9 +15,9 @@ Outcome = Literal[
     "gave up",  # It called bw.stop.
     "error",  # It raised, exited or crashed by its own fault.
     "lost",  # Its process was killed from outside.
-    "bad checkpoint",  # Its checkpoint has a part that is missing or fails its checksum.
-    "unreadable checkpoint",  # The system gave an error while its checkpoint was read.
-    "unusable checkpoint",  # It raised where it may have needed a step run from the step's start.
+    "damaged checkpoint",  # A part of its checkpoint is missing or fails its checksum.
+    "unreadable checkpoint",  # Reading its checkpoint gave an I/O error.
+    "unusable checkpoint",  # The function raised, and might not have from an earlier checkpoint.
     "misfit",  # It failed at once with a warm start's weights, or in joining midway.
     "storage",  # The run folder cannot be written.
     "stateless",  # The run passes state from trial to trial, and the function has none.
@@ -97,7 +97,7 @@ class Stepped(AttemptEvent):
     spent: Spent = (0, 0, 0)
     waits: bool = True
     """For a `Verdict`. It need not, if the last one covers this step too."""
-    skipped_save: bool = False
+    is_left_unsaved: bool = False
     """The step may be the best, but saving it would have held training up for too long."""
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 
 from budwood.core.algorithms import Decision
 from budwood.core.attempts import KILL_AFTER, LiveAttempt
@@ -14,7 +13,6 @@ from budwood.core.commands import (
     Beat,
     Discard,
     Launch,
-    Supersede,
     Verdict,
     WriteReport,
 )
@@ -26,7 +24,6 @@ from budwood.core.model import (
     REACHED_MAX_STEPS,
     Attempt,
     CheckpointRecord,
-    Position,
     Report,
     Ruling,
     Scalar,
@@ -37,10 +34,10 @@ from budwood.core.pace import Pace
 from budwood.core.panel import Panel
 from budwood.core.pool import Pool
 from budwood.core.retention import Retention
+from budwood.core.starting_points import StartingPoints
 from budwood.core.state import RunState
 from budwood.errors import did_you_mean
 
-_READS_OF_ONE_CHECKPOINT = 3
 _IF_IT_STAYS_UNREADABLE = (
     "The checkpoint is kept. If it stays unreadable, move its folder out of the run, and the "
     "trial will do without it"
@@ -59,9 +56,7 @@ class Lifecycle:
         self.live: dict[int, LiveAttempt] = {}
         self.ending: Ending | None = None
         """Once set, no attempt is launched and the running ones are wound down."""
-        self._start_before: dict[int, Position] = {}
-        """For each trial that could not go on from a checkpoint, that checkpoint's position."""
-        self._failed_reads: Counter[int] = Counter()
+        self._starts = StartingPoints(state, self.retention)
 
     def end_run(self, ending: Ending) -> None:
         if self.ending is None or ending.outranks(self.ending):
@@ -107,24 +102,26 @@ class Lifecycle:
             trial.parent = trial.heritage = None
         return trial.heritage is None
 
-    def _next_start(self, trial: TrialRecord) -> CheckpointRecord | None:
-        if trial.id in self._start_before:
-            return trial.checkpoint_before(self._start_before[trial.id])
-        return trial.restart_point
-
     def launch(self, trial: TrialRecord) -> None:
-        start = self._next_start(trial)
+        start = self._starts.next_for(trial)
         must_rewind = start != trial.latest
         if trial.attempts and not must_rewind:
-            self._roll_back(trial, start, len(trial.attempts) + 1)
+            self._starts.roll_back(trial, start, len(trial.attempts) + 1)
         trial.cap = self._plan.max_steps
         self._state.move(trial, "running")
         self.failures.started(trial)
-        self.start_attempt(trial, start).must_rewind = must_rewind
+        # The bar of a trial that must rewind would rest on scores that it is about to give up.
+        bar = math.inf if must_rewind else self.retention.bar(trial)
+        self.start_attempt(trial, start, bar).must_rewind = must_rewind
         self._state.emit(Announce("start", trial))
 
     def start_attempt(
-        self, trial: TrialRecord, start: CheckpointRecord | None, *, is_retraining: bool = False
+        self,
+        trial: TrialRecord,
+        start: CheckpointRecord | None,
+        bar: float,
+        *,
+        is_retraining: bool = False,
     ) -> LiveAttempt:
         """`start` is a checkpoint of the trial's own. With None, it starts as it did at first."""
         state = self._state
@@ -150,33 +147,32 @@ class Lifecycle:
                 own_checkpoint=start is not None,
                 heritage=None if start else trial.heritage,
                 offers=trial.offers,
-                bar=-math.inf if is_retraining else self.retention.bar(trial),
+                bar=bar,
                 offer_from=math.inf if is_retraining else self._offers.due_from(trial),
                 host=holding.workers[0].host,
+                is_retraining=is_retraining,
             )
         )
         return live
 
-    def _roll_back(self, trial: TrialRecord, start: CheckpointRecord | None, attempt: int) -> None:
-        """Take all that came after `start` out of the history. `attempt` begins there."""
-        state = self._state
-        self.retention.skip_later_than(trial, start)
-        if start is None or start.step < trial.step:
-            state.roll_back(trial, start.step if start else None, attempt)
-        first_version = start.version + 1 if start else 0
-        state.emit(Supersede(trial.id, first_version, evaluations=True, before_attempt=attempt))
-
     def rewind(self, live: LiveAttempt) -> None:
-        """An attempt that began before the latest checkpoint has made progress.
-
-        Only now does the trial give up its later steps. Had the attempt failed first, as one with
-        a typo does, the trial would still stand at its latest checkpoint.
-        """
+        """An attempt that began before the trial's latest checkpoint has made progress."""
         live.must_rewind = False
         live.attempt.from_step = live.first_step
-        self._start_before.pop(live.trial.id, None)
-        self._roll_back(live.trial, live.start, live.attempt.number)
+        self._starts.forget(live.trial)
+        self._starts.roll_back(live.trial, live.start, live.attempt.number)
         self.find_start(live.trial)
+        for event in live.set_up_reports:
+            self._record(live, event, event.report)
+
+    def put_off_rewinding(self, live: LiveAttempt, event: Stepped) -> bool:
+        """Hold a report back if it shows no progress. Returns whether it was held back."""
+        if not self._starts.is_set_up_report(live, event):
+            return False
+        live.set_up_reports.append(event)
+        if event.waits:
+            self._state.emit(Verdict(event.trial, event.attempt, go_on=True))
+        return True
 
     def stepped(self, live: LiveAttempt, event: Stepped) -> None:
         state, trial = self._state, live.trial
@@ -188,11 +184,11 @@ class Lifecycle:
         if (steps := event.report.step - trial.step) > 0:
             state.pause_cost.stepped(trial.id, state.seconds, steps, event.report.step_seconds)
         due = self._plan.interval and event.report.step >= self._offers.due_from(trial)
-        self._failed_reads.pop(trial.id, None)
+        self._starts.forget(trial)
         self.failures.stepped()
         scored = self._record(live, event, event.report)
-        if event.skipped_save and trial.score_step == trial.step:
-            trial.lacks_checkpoint = True
+        if event.is_left_unsaved and trial.score_step == trial.step:
+            trial.may_lack_checkpoint = True
         if due and scored and not self._is_at_its_end(trial):
             self._offers.offer_state(trial)
             self.retention.sweep()
@@ -295,9 +291,9 @@ class Lifecycle:
         trial, outcome = live.trial, event.outcome
         if outcome in ("returned", "gave up", "stateless"):
             return False
-        if outcome in ("storage", "bad checkpoint", "unreadable checkpoint", "misfit"):
+        if outcome in ("storage", "damaged checkpoint", "unreadable checkpoint", "misfit"):
             return True
-        if outcome == "unusable checkpoint" and self._can_start_earlier(live):
+        if outcome == "unusable checkpoint" and self._starts.can_start_earlier(live):
             return True
         if live.breach is None:
             if live.ruled and outcome not in ("error", "unusable checkpoint"):
@@ -307,14 +303,6 @@ class Lifecycle:
             if outcome == "lost":
                 return trial.restarts < self._plan.restarts
         return trial.retries < self._plan.retries
-
-    def _can_start_earlier(self, live: LiveAttempt) -> bool:
-        trial = live.trial
-        if live.start is None:
-            return False
-        needs_parent = trial.heritage is not None and trial.heritage.what == "state"
-        has_earlier = trial.checkpoint_before(live.start.position) is not None
-        return has_earlier or trial.origin is not None or not needs_parent
 
     def ended(self, live: LiveAttempt, event: Ended, now: float) -> None:
         trial = live.trial
@@ -358,19 +346,18 @@ class Lifecycle:
             self.end_with_storage_error(cause)
             self.park(trial, cause)
             return
-        if event.outcome == "bad checkpoint":
+        if event.outcome == "damaged checkpoint":
             self.retention.drop_damaged(trial, live.start)
             if not self.find_start(trial):
                 self.settle(trial, "failed", f"{cause}, and it has no other to go on from")
                 return
         elif event.outcome == "unreadable checkpoint":
-            if not self._prepare_to_read_again(live):
+            if not self._starts.note_failed_read(live):
                 self.end_with_storage_error(f"trial {trial.id}: {cause}. {_IF_IT_STAYS_UNREADABLE}")
                 self.park(trial, cause)
                 return
-        elif event.outcome == "unusable checkpoint" and self._can_start_earlier(live):
-            assert live.start is not None
-            self._start_before[trial.id] = live.start.position
+        elif event.outcome == "unusable checkpoint" and self._starts.can_start_earlier(live):
+            self._starts.start_earlier(live)
         elif event.outcome == "misfit":
             self.retention.skip_later_than(trial, None)
             self.retention.drop_origin(trial)
@@ -383,22 +370,10 @@ class Lifecycle:
         else:
             trial.retries += 1
         self.park(trial, cause)
-        start = self._next_start(trial)
+        start = self._starts.next_for(trial)
         text = f"{cause}; it goes on from step {start.step if start else trial.first_step}"
         self._state.decided(trial, "retry", cause)
         self._state.emit(Announce("warning", trial, text=text))
-
-    def _prepare_to_read_again(self, live: LiveAttempt) -> bool:
-        """After a few tries, an earlier checkpoint is tried. Returns False if there is none."""
-        trial = live.trial
-        self._failed_reads[trial.id] += 1
-        if self._failed_reads[trial.id] < _READS_OF_ONE_CHECKPOINT:
-            return True
-        del self._failed_reads[trial.id]
-        if live.start is None or trial.checkpoint_before(live.start.position) is None:
-            return False
-        self._start_before[trial.id] = live.start.position
-        return True
 
     def park(self, trial: TrialRecord, reason: str) -> None:
         """The trial has no process for now, but is still due to run."""
@@ -439,7 +414,7 @@ class Lifecycle:
         self.retention.drop_pending(trial)
         state.dismiss(trial)
         state.move(trial, status, reason)
-        self._start_before.pop(trial.id, None)
+        self._starts.forget(trial)
         self.retention.settled(trial)
         if status == "failed":
             state.emit(Announce("fail", trial))

@@ -84,6 +84,7 @@ class Core:
         self._end_of_grace: float | None = None
         self._has_limits = min(plan.timeout, plan.step_timeout) < math.inf or plan.watches_pace
         self._warnings: set[str] = set()
+        self._is_interrupted = False
         self._all_busy, self._next_check = False, now
         plan.searcher.start(self.view._for("start"))
         for scheduler in plan.schedulers:
@@ -136,7 +137,7 @@ class Core:
             self._handle(heard, now)
             heard = self.groups.route(now)
         commands = self.groups.finish(now)
-        return self._retraining.keep_results(commands) if was_retraining else commands
+        return self._retraining.without_reports(commands) if was_retraining else commands
 
     def _handle(self, event: Event, now: float) -> None:
         self.state.seconds = now - self._time_zero
@@ -145,6 +146,7 @@ class Core:
             if live is not None and live.accepts(event):
                 self._receive(live, event, now)
         elif isinstance(event, Interrupted):
+            self._is_interrupted = True
             self._life.end_run(
                 Ending("storage" if event.by_storage else "interrupted", event.reason)
             )
@@ -196,7 +198,7 @@ class Core:
                 self._reopen(trial, "it is run again after a failure")
             elif trial.reason == REACHED_MAX_STEPS and trial.status == "completed":
                 point = trial.restart_point
-                can_go_on = point and (point.step == trial.reached or trial.lacks_checkpoint)
+                can_go_on = point and (point.step == trial.reached or trial.may_lack_checkpoint)
                 if can_go_on and trial.reached < (self.plan.max_steps or math.inf):
                     self._reopen(trial, "max_steps was raised")
                     trial.reopened_at = trial.step
@@ -231,12 +233,14 @@ class Core:
         if live.attempt.is_retraining:
             self._retraining.receive(live, event, now)
             return
-        shows_progress = isinstance(event, Saved) or (
-            isinstance(event, Stepped) and not live.ending
-        )
-        if live.must_rewind and shows_progress:
+        if live.must_rewind and isinstance(event, Stepped) and not live.ending:
+            if self._life.put_off_rewinding(live, event):
+                live.heard = now
+                return
             self._life.rewind(live)
         if isinstance(event, Saved):
+            if live.must_rewind:
+                self._life.rewind(live)
             self._life.saved(live.trial, event.checkpoint)
             return
         if isinstance(event, Pulse):
@@ -419,7 +423,9 @@ class Core:
         spent = state.steps_done >= self.plan.total_steps
         life.end_run(Ending("finished", life.halt_reason if spent else self._intake.dry_reason))
         assert life.ending is not None
-        if life.ending.is_final:
+        if self._is_interrupted or life.ending.kind == "storage":
+            self._retraining.leave_for_the_next_call()
+        else:
             self._retraining.begin()
         if self._retraining.has_begun:
             self._end_of_grace = math.inf  # The grace was for the attempts of the run proper.

@@ -206,7 +206,7 @@ class TrialRecord(Row):
     checkpoints: tuple[CheckpointRecord, ...] = ()
     skipped: tuple[CheckpointRecord, ...] = ()
     """It went back to a step before these. Each is kept until the trial has got as far again."""
-    lacks_checkpoint: bool = False
+    may_lack_checkpoint: bool = False
     """A step that should have a checkpoint may have none: it was not saved, or was damaged."""
     offer: Offer | None = None
 

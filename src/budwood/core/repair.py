@@ -58,7 +58,7 @@ def _forget_damaged(trial: TrialRecord, damaged: frozenset[str]) -> Iterator[Com
             yield Announce("warning", trial, text=text)
     trial.checkpoints = tuple(c for c in trial.checkpoints if c.id not in damaged)
     trial.skipped = tuple(c for c in trial.skipped if c.id not in damaged)
-    trial.lacks_checkpoint = True
+    trial.may_lack_checkpoint = True
 
 
 def _adopt(trial: TrialRecord, checkpoint: CheckpointRecord) -> bool:

@@ -115,7 +115,7 @@ class Retention:
             owner, damaged = self._state.trials[trial.parent], trial.origin
             self.drop_origin(trial)
         if owner is trial or owner.status in FINISHED:
-            owner.lacks_checkpoint = True
+            owner.may_lack_checkpoint = True
             self._state.touch(owner)
             self.keep_only(owner, [c for c in owner.checkpoints if c != damaged])
         elif owner.offered == damaged:  # If it is to go on from there, it finds out for itself.
@@ -231,6 +231,6 @@ def _for_the_best_step(trial: TrialRecord) -> CheckpointRecord | None:
     """The checkpoint of the step that gave the score, or else the one to retrain that step from."""
     if trial.scores is None:
         return None
-    if trial.at_score is None and trial.lacks_checkpoint:
+    if trial.at_score is None and trial.may_lack_checkpoint:
         return trial.checkpoint_before(Position(trial.score_step))
     return trial.at_score

@@ -9,19 +9,23 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from budwood.core.attempts import LiveAttempt
 from budwood.core.commands import Announce, Answer, Beat, Command, Discard, Verdict, WriteReport
 from budwood.core.events import Asked, AttemptEvent, Ended, Pulse, Saved, Stepped
 from budwood.core.lifecycle import Lifecycle
-from budwood.core.model import CheckpointRecord, Position, Report, Resources, Scores, TrialRecord
+from budwood.core.model import CheckpointRecord, Position, Resources, Scalar, TrialRecord
 from budwood.core.pool import refusal
 from budwood.core.state import RunState
 
 _ROUNDING = 1e-6
 """Scores that differ by less than this share count as the same."""
-_WORTH_ANOTHER_TRY = ("lost", "obeyed", "bad checkpoint", "unreadable checkpoint")
+_WHY = (
+    "Its checkpoint was lost, or saving it would have held training up (checkpoint_every=0 saves "
+    "every step). What those steps write outside bw.context().dir is written again"
+)
+_WORTH_ANOTHER_TRY = ("lost", "obeyed", "damaged checkpoint", "unreadable checkpoint")
 
 
 @dataclass
@@ -33,8 +37,8 @@ class _Task:
     returned_values: tuple[tuple[int, str], ...]
     """What the ranks of a group returned the first time."""
     tries: int = 0
-    scores: Scores | None = None
-    """What the step has scored this time."""
+    reported: dict[str, Scalar] = field(default_factory=dict)
+    """What the step has reported this time."""
     is_hopeless: bool = False
 
 
@@ -65,19 +69,29 @@ class Retraining:
             for trial_id in self._state.seated:  # None of these will start again in this run.
                 self._life.pool.release(trial_id)
 
+    def leave_for_the_next_call(self) -> None:
+        """Call this in place of `begin` if the run must end now."""
+        for trial in self._winners():
+            for step in self._unsaved_steps(trial):
+                self._tell(trial, f"step {step} has no checkpoint; the next call trains for it")
+
     @property
     def _is_a_job(self) -> bool:
         return self._plan.trials == 1 or self._plan.population == 1
 
     def _winners(self) -> list[TrialRecord]:
+        """The trials whose best step the run would have kept, and that may lack its checkpoint."""
         state = self._state
         ids = {trial_id for _, trial_id in state.ranking.entries[:1]}
+        if not self._plan.population:
+            leaders = state.finished.entries[: self._plan.keep_checkpoints]
+            ids |= {trial_id for _, trial_id in leaders}
         if state.pareto is not None:
             ids |= {trial_id for beaten_by, trial_id in state.pareto.entries if not beaten_by}
-        if self._is_a_job and state.trials:
+        if self._is_a_job and state.trials:  # Even a job that failed is its run's result.
             ids = {state.trials[-1].id}
         trials = (state.trials[trial_id] for trial_id in sorted(ids))
-        return [trial for trial in trials if trial.lacks_checkpoint and trial.status != "failed"]
+        return [trial for trial in trials if trial.may_lack_checkpoint]
 
     def _unsaved_steps(self, trial: TrialRecord) -> list[int]:
         steps = {trial.score_step} if trial.scores is not None else set()
@@ -110,11 +124,13 @@ class Retraining:
             from_step = start.step if start else task.trial.first_step
             self._tell(
                 task.trial,
-                f"step {task.step} has no checkpoint, so it is trained again from step {from_step}",
+                f"step {task.step} has no checkpoint, so it is trained again from step "
+                f"{from_step}. {_WHY}",
             )
         task.tries += 1
+        task.reported = {}
         self._current = task
-        self._life.start_attempt(task.trial, start, is_retraining=True)
+        self._life.start_attempt(task.trial, start, bar=-math.inf, is_retraining=True)
 
     def cancel(self, now: float) -> None:
         """The next call takes the retraining up again."""
@@ -127,10 +143,13 @@ class Retraining:
         task = self._current
         assert task is not None
         live.heard = now
-        if isinstance(event, Stepped | Ended):
-            self._note_scores(task, event.report)
+        if isinstance(event, Stepped | Ended) and event.report and event.report.step == task.step:
+            task.reported |= event.report.metrics
         if isinstance(event, Stepped | Saved | Ended) and event.checkpoint is not None:
             self._take_checkpoint(task, event.checkpoint)
+        if checkpoint := task.trial.at_step(task.step):  # Both go into the record in one commit.
+            checkpoint.caveat = self._caveat(task)
+            self._state.touch(task.trial)
         if isinstance(event, Stepped) and event.waits:
             self._state.emit(self._verdict(task, live, event))
         elif isinstance(event, Pulse):
@@ -141,15 +160,11 @@ class Retraining:
         elif isinstance(event, Ended):
             self._ended(task, live, event, now)
 
-    def keep_results(self, commands: list[Command]) -> list[Command]:
-        """Undo what a group notes by itself of its ranks' reports and returned values."""
+    def without_reports(self, commands: list[Command]) -> list[Command]:
+        """Drop what a group notes by itself of its ranks' reports and returned values."""
         if self._current is not None:
             self._current.trial.values = self._current.returned_values
         return [command for command in commands if not isinstance(command, WriteReport)]
-
-    def _note_scores(self, task: _Task, report: Report | None) -> None:
-        if report is not None and report.step == task.step:
-            task.scores = self._plan.goal.scores(report.metrics) or task.scores
 
     def _take_checkpoint(self, task: _Task, checkpoint: CheckpointRecord) -> None:
         if not checkpoint.committed:
@@ -165,7 +180,8 @@ class Retraining:
         is_saved_here = step == task.step and event.can_save
         # The score of the last step may come from the code after the loop.
         ends_by_itself = task.step == task.trial.step and _ran_to_its_end(task.trial)
-        has_arrived = is_saved_here and not ends_by_itself
+        awaits_score = bool(self._first_scores(task)) and not self._scores_again(task)
+        has_arrived = is_saved_here and not (ends_by_itself or awaits_score)
         go_on = not (live.ending or task.is_hopeless or has_arrived)
         return Verdict(event.trial, event.attempt, go_on, save=is_saved_here, bar=-math.inf)
 
@@ -176,13 +192,14 @@ class Retraining:
         life.pool.release(trial.id)
         life.retention.drop_pending(trial)
         self._state.touch(trial)
-        if event.outcome == "bad checkpoint":
+        if event.outcome == "damaged checkpoint":
             life.retention.drop_damaged(trial, live.start)
         if event.outcome == "storage":
             life.end_with_storage_error(event.reason)
             self._tasks.clear()
-        if trial.at_step(task.step) is not None:
-            self._compare_scores(task)
+        if checkpoint := trial.at_step(task.step):
+            if checkpoint.caveat is not None:
+                self._tell(trial, checkpoint.caveat)
             if self._tasks:
                 self._tasks.popleft()
         elif self._tasks and not self._may_try_again(task, live, event):
@@ -193,22 +210,30 @@ class Retraining:
             return False
         return event.outcome in _WORTH_ANOTHER_TRY and task.tries <= self._plan.restarts
 
-    def _compare_scores(self, task: _Task) -> None:
-        trial = task.trial
-        if task.step != trial.score_step or task.scores is None or trial.scores is None:
-            return
-        pairs = zip(task.scores, trial.scores, strict=True)
-        if all(math.isclose(new, old, rel_tol=_ROUNDING) for new, old in pairs):
-            return
-        checkpoint = trial.at_score
-        assert checkpoint is not None
-        names = self._plan.goal.metrics
-        new, old = (_in_words(names, scores) for scores in (task.scores, trial.scores))
-        checkpoint.caveat = (
-            f"the checkpoint of step {task.step} comes from training that step again, which gave "
-            f"{new} and not {old}. With checkpoint_every=0, every step is saved the first time"
+    def _first_scores(self, task: _Task) -> dict[str, float]:
+        """What the step scored the first time; nothing, if it had no score."""
+        curve = self._state.curves[task.trial.id]
+        if task.step not in curve.steps:
+            return {}
+        scores = curve.scores[curve.steps.index(task.step)]
+        return dict(zip(self._plan.goal.metrics, scores, strict=True))
+
+    def _scores_again(self, task: _Task) -> dict[str, float]:
+        """Those of the goal's metrics that the step has reported this time."""
+        values = {name: task.reported.get(name) for name in self._plan.goal.metrics}
+        return {name: value for name, value in values.items() if isinstance(value, int | float)}
+
+    def _caveat(self, task: _Task) -> str | None:
+        old = self._first_scores(task)
+        new = self._scores_again(task)
+        if not old or (new and all(_is_the_same(new[name], old[name]) for name in new)):
+            return None
+        outcome = f"gave {_in_words(new)}" if new else "was not seen to give a score"
+        return (
+            f"the checkpoint of step {task.step} comes from training that step again, which "
+            f"{outcome}; the first time it gave {_in_words(old)}. With checkpoint_every=0, every "
+            "step is saved the first time"
         )
-        self._tell(trial, checkpoint.caveat)
 
     def _give_up(self, cause: str) -> None:
         task = self._tasks.popleft()
@@ -225,5 +250,9 @@ def _ran_to_its_end(trial: TrialRecord) -> bool:
     return attempts[-1].outcome in ("returned", "gave up")
 
 
-def _in_words(names: list[str], scores: Scores) -> str:
-    return ", ".join(f"{name}={value:.8g}" for name, value in zip(names, scores, strict=True))
+def _is_the_same(new: float, old: float) -> bool:
+    return math.isclose(new, old, rel_tol=_ROUNDING) or (math.isnan(new) and math.isnan(old))
+
+
+def _in_words(scores: dict[str, float]) -> str:
+    return ", ".join(f"{name}={value:.8g}" for name, value in scores.items())

@@ -193,7 +193,16 @@ class Trial:
         """The state at the end of the step that gave its score, if that is kept."""
         if not self._goal.objectives or not (self._record.needs_score or self._record.scores):
             return self.latest_checkpoint
-        return self._open(self._record.at_score if self._record.scores else None)
+        record = self._record
+        if record.scores is None:
+            return None
+        if record.at_score is None and record.may_lack_checkpoint and record.checkpoints:
+            warnings.warn(
+                f"trial {self.id} has no checkpoint of its best step, {record.score_step}. If "
+                "it is among the best trials, continuing the run trains it up to that step again",
+                stacklevel=2,
+            )
+        return self._open(record.at_score)
 
     @property
     def latest_checkpoint(self) -> Checkpoint | None:

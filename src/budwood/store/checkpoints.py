@@ -18,7 +18,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from budwood.checkpoints.manifest import (
+    MANIFEST,
     PARTIAL,
+    STATE,
     DamagedCheckpoint,
     UnreadableCheckpoint,
     read_manifest,
@@ -52,8 +54,8 @@ class CheckpointStore:
         """The bytes of each listed checkpoint, as far as they are known."""
         self._synced = {checkpoint_id for checkpoint_id, is_synced in rows if is_synced}
         self._new: list[str] = []
-        self._unreadable: set[str] = set()
-        """The checkpoints that may be whole and needed, but could not be checked."""
+        self._held_back: set[str] = set()
+        """An I/O error has left it open whether these are needed, so this driver removes none."""
         self._remote: tuple[Remote, Executor] | None = None
         self.syncer = Syncer(layout, self._remove)
 
@@ -85,7 +87,7 @@ class CheckpointStore:
             raise self.syncer.error
 
     def discard(self, checkpoint_id: str) -> None:
-        if checkpoint_id in self._unreadable:
+        if checkpoint_id in self._held_back:
             return
         if checkpoint_id in self._sizes:
             self.syncer.remove_after_sync(checkpoint_id, self._sizes[checkpoint_id])
@@ -161,7 +163,8 @@ class CheckpointStore:
         try:
             read_manifest(folder, checksums=is_copied_in)
         except DamagedCheckpoint:
-            shutil.rmtree(folder, ignore_errors=True)
+            if (folder / STATE).exists() or (folder / MANIFEST).exists():  # Or it is the user's.
+                shutil.rmtree(folder, ignore_errors=True)
             return
         except StorageError:
             pass  # It may be whole.
@@ -191,7 +194,7 @@ class CheckpointStore:
             except DamagedCheckpoint:
                 damaged.add(checkpoint.id)
             except UnreadableCheckpoint:
-                self._unreadable |= released  # If it is damaged, one of these will be needed.
+                self._held_back |= released  # If it is damaged, one of these will be needed.
         candidates = [checkpoint.id for checkpoint in own if not checkpoint.committed]
         if damaged:
             candidates += sorted(released)
@@ -210,7 +213,7 @@ class CheckpointStore:
             except DamagedCheckpoint:
                 continue
             except UnreadableCheckpoint:
-                self._unreadable.add(checkpoint_id)
+                self._held_back.add(checkpoint_id)
                 continue
             if checkpoint_id in self._sizes:
                 self._list_again(record)  # A trial may name it again.

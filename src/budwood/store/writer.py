@@ -51,6 +51,11 @@ def require_run_or_empty(layout: Layout) -> None:
                     f"{path} is read-only. bw.load can read the run; to continue it, copy the "
                     "folder to a place that can be written"
                 )
+        if layout.checkpoints.is_symlink() and not layout.checkpoints.exists():
+            raise StorageError(
+                f"{layout.checkpoints} is a link to {layout.checkpoints.readlink()}, which is not "
+                "there: mount that storage, or remove the link to go on without the checkpoints"
+            )
         check_record_file(layout)
         if root.is_dir() and not layout.record.exists():
             names = [n for n in os.listdir(root) if n != layout.lock.name and not n.startswith(".")]

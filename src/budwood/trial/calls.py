@@ -307,5 +307,5 @@ def context() -> Context:
         resources={"cpus": launch.resources.cpus, "gpus": launch.resources.gpus},
         inherited=launch.inherited,
         _place=lambda: (*session.rank_and_size, session.local_rank),
-        _dir=session.job.layout.trial_dir(launch.trial),
+        _dir=session.job.layout.attempt_dir(launch.trial, launch.is_retraining),
     )

@@ -70,15 +70,17 @@ class Handover:
     def _load(self, pickled: _Pickled, copy: bool) -> Any:
         import numpy
 
-        def array(key: str) -> Any:
+        def borrow(key: str) -> Any:
             start, end = self._spans[key]
-            data = numpy.asarray(self._data[start:end])
-            return data.copy() if copy else data
+            return numpy.asarray(self._data[start:end])
+
+        def array(key: str) -> Any:
+            return borrow(key).copy() if copy else borrow(key)
 
         def tensor(key: str, device: str) -> Any:
             import torch
 
-            return torch.from_numpy(array(key)).to(device)
+            return torch.from_numpy(borrow(key)).to(device, copy=copy)
 
         text, buffer_keys = pickled
         return pickling.load(io.BytesIO(text), map(array, buffer_keys), tensor)

@@ -30,7 +30,7 @@ class Job:
     strategy: Strategy = field(default_factory=AllReduce)
     defers_saves: bool = True
     saves_step_before_last: bool = False
-    """Code after the loop that fails, or is killed, may need the last step run again."""
+    """Whether to save that step too, as the code after the loop may need the last run again."""
     needs_state: bool = False
     """The run passes state from trial to trial."""
     close_worker: Callable[[], object] | None = None

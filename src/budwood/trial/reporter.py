@@ -167,6 +167,8 @@ class Reporter:
             return False
         if self.launch.offers or not self.resumable:
             return False
+        if self.saver.objects and self.saver.objects.paths:
+            return False  # Restoring an earlier step would overwrite the user's final files.
         # A parent's checkpoint is let go, so a child needs one of its own to train from.
         return not self.launch.inherited or self._saved_step is not None
 
@@ -231,7 +233,7 @@ class Reporter:
         can_save = saver.can_save or self._saved_step == self.step
         facts = can_save, self.resumable, self._loop_end, self.watch.read()
         stepped = Stepped(*self.stamp(), report, checkpoint, *facts)
-        stepped.skipped_save = self._wants_save and self._has_unsaved_state
+        stepped.is_left_unsaved = self._wants_save and self._has_unsaved_state
         if self.step < self._holds_until and self.watch.mark < self._ask_by and not checkpoint:
             stepped.waits = False
             self._link.send(stepped)

@@ -100,7 +100,8 @@ class Restorer:
             skip = self._left_out(objects, notes)
             is_own = self._launch.own_checkpoint
             with nullcontext() if is_own else settings.kept(notes, bool(self._mutations)):
-                objects.restore(values, notes, self._layout.trial_dir(self._launch.trial), skip)
+                own = self._layout.attempt_dir(self._launch.trial, self._launch.is_retraining)
+                objects.restore(values, notes, own, skip)
             after = as_built(objects.shared) if self._mutations else self.built
             if warning := self._mutations.overwritten(notes.get("built", {}), self.built, after):
                 self._tell((), warning)

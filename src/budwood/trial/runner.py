@@ -112,7 +112,7 @@ def _blame(session: Session, error: BaseException) -> tuple[Outcome, str, str | 
     if excuse := session.excuses(error, reason, text):
         return "lost", excuse, text
     if isinstance(error, UnboundLocalError) and session.resumed_at_the_end:
-        cause = f"the code after its loop needs the last step run again ({reason})"
+        cause = f"it may need a variable that only its last step sets ({reason})"
         return "unusable checkpoint", cause, text
     if session.course.is_reentering and session.launch.own_checkpoint:
         return "unusable checkpoint", f"its step cannot be entered midway ({reason})", text

@@ -25,6 +25,8 @@ from budwood.trial.settings import Settings
 from budwood.trial.storage_faults import is_storage_fault
 
 Offer = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
+_WORTH_SKIPPING = 64 << 20
+"""Bytes. A smaller checkpoint is saved for every step that may be the best."""
 _BYTES_A_SECOND = 500e6
 """A cautious guess at the speed of a disk, and of filling memory that was never used."""
 
@@ -35,7 +37,7 @@ class Allowance:
 
     seconds: float
     training_left: float = math.inf
-    """Seconds until the last step, whose save would have to wait for a write that is under way."""
+    """Seconds of training until the last step. A write that takes longer holds that step up."""
 
 
 class SaveTooCostly(Exception):
@@ -125,8 +127,8 @@ class Saver:
         return values, notes | {"config": scalars(self._config), "streams": streams.capture()}
 
     def fits_in(self, allowance: Allowance) -> bool:
-        """Whether a save may begin now. Any time beyond the allowance delays the next save."""
-        if self._size < LARGE_CHECKPOINT:
+        """Whether the expected wait for a save that begins now is within the allowance."""
+        if self._size < _WORTH_SKIPPING:
             return True
         write_seconds = self._background.seconds or self._size / _BYTES_A_SECOND
         wait = max(write_seconds - allowance.training_left, 0)
@@ -178,7 +180,7 @@ class Saver:
     def _copy_to_memory(self, writer: CheckpointWriter, allowance: Allowance | None) -> None:
         self._size = size = writer.tensors.nbytes
         is_slow = allowance is not None and size / _BYTES_A_SECOND > allowance.seconds
-        if is_slow and not self._buffer.holds(size):
+        if is_slow and size >= _WORTH_SKIPPING and not self._buffer.holds(size):
             self._buffer.prepare(size)
             writer.abandon()
             self._writer = None

@@ -218,7 +218,7 @@ class Session(Reporter):
             of_this_run = self.launch.own_checkpoint or self.launch.heritage is not None
             if not of_this_run or self.saver.newest is not self._start:
                 raise
-            self.saver.fault = "bad checkpoint", str(error)
+            self.saver.fault = "damaged checkpoint", str(error)
             raise TrialEnded from None
         except UnreadableCheckpoint as error:
             self.saver.fault = "unreadable checkpoint", str(error)

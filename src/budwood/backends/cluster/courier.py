@@ -132,7 +132,7 @@ class Courier:
     def _check_copy(self, ended: Ended) -> None:
         """Or the core would throw away a checkpoint that is intact at home."""
         path = self._copies.pop((ended.trial, ended.member), None)
-        if path is not None and ended.outcome == "bad checkpoint":
+        if path is not None and ended.outcome == "damaged checkpoint":
             try:
                 read_manifest(path)
             except StorageError:
