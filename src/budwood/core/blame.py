@@ -20,11 +20,16 @@ def is_death(ended: Ended) -> bool:
     return ended.sequence == FROM_OUTSIDE or ended.outcome == "lost"
 
 
+def is_echo(ended: Ended) -> bool:
+    """Whether the process ended because its connection to another rank failed."""
+    return _ECHO.search(ended.reason or "") is not None
+
+
 def _weight(rank: int, ended: Ended) -> int:
     if ended.outcome in ("storage", "bad checkpoint", "misfit", "stateless"):
         return 6
     if ended.outcome in ("error", "lost"):
-        return 1 if _ECHO.search(ended.reason or "") else 5
+        return 1 if is_echo(ended) else 5
     if ended.outcome == "gave up":
         return 3 + (rank == 0)
     return -1 if rank else 2 if ended.outcome == "obeyed" else 0

@@ -180,6 +180,8 @@ class Ended(AttemptEvent):
     spent: Spent = (0, 0, 0)
     value: dict[str, Scalar] | None = None
     """What the function returned."""
+    by_network: bool = False
+    """A fault of the network lost the process, which uses up none of the trial's `restarts`."""
 
 
 UNORDERED = -1

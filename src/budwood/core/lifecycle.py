@@ -249,7 +249,7 @@ class Lifecycle:
             if live.suspended or (self.ending and self.ending.kind == "interrupted"):
                 return True
             if outcome == "lost":
-                return trial.restarts < self._plan.restarts
+                return event.by_network or trial.restarts < self._plan.restarts
         return trial.retries < self._plan.retries
 
     def ended(self, live: LiveAttempt, event: Ended, now: float) -> None:
@@ -302,7 +302,8 @@ class Lifecycle:
             self.park(trial, self.halt_reason)
             return
         elif event.outcome == "lost" and live.breach is None:
-            trial.restarts += 1
+            if not event.by_network:
+                trial.restarts += 1
         else:
             trial.retries += 1
         self.park(trial, cause)
