@@ -8,5 +8,8 @@ CONFIG_VALUES = 100_000
 NESTING = 32
 LOG_BYTES = 100_000_000
 MESSAGE_BYTES = 1 << 37
-HOST_SILENCE = 30
-"""Seconds without a word from a host's agent, after which it is given up."""
+HOST_SILENCE = 65
+"""Seconds without a word from a host's agent, after which it is given up.
+
+An outage of the network can cause a silence twice as long as itself, so this outlasts one of 30 s.
+"""

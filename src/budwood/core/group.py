@@ -75,6 +75,8 @@ class Group(ABC):
         self.failed_joins = self._started = self._sequence = 0
         self._ends: list[tuple[int, Ended]] = []
         self._aborted: list[tuple[int, Ended]] = []
+        self._has_network_fault = False
+        """The network has lost a process, and the group has not yet recovered from that."""
         self.trial.values = ()
         self._begin(holding)
 
@@ -173,6 +175,8 @@ class Group(ABC):
             case Reported():
                 self._note(event.rank, event.report)
             case Ended():
+                if event.by_network:
+                    self._has_network_fault = True
                 self._ended(self._take_off(event, now), process, now)
                 return None if self.processes else self._as_one(self._conclusion())
             case _ if self._hear(event, process, now):
@@ -229,6 +233,10 @@ class Group(ABC):
 
     def _conclusion(self) -> Ended:
         ended = blame.verdict(self._ends, self._aborted, self._name)
+        is_echo = ended.outcome == "error" and blame.is_echo(ended)
+        may_be_a_consequence = ended.outcome == "lost" or is_echo
+        if self._has_network_fault and may_be_a_consequence:
+            ended = replace(ended, outcome="lost", by_network=True)
         for _, other in self._ends:
             if other.checkpoint and other.checkpoint is not ended.checkpoint:
                 self._state.emit(Discard(other.checkpoint.id))

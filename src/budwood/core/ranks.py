@@ -79,7 +79,8 @@ class Ranks(Group):
     def _left(self, event: Ended, process: Process, now: float) -> None:
         if event.member not in self.ranks:
             if not (process.aborted or self.closing):
-                self.failed_joins += 1
+                if not event.by_network:
+                    self.failed_joins += 1
                 self._warn(f"a new worker could not join: {event.reason}", event.error)
             return
         rank = self.ranks.index(event.member)
@@ -140,6 +141,7 @@ class Ranks(Group):
         self._attempt.membership += list(group.members) != self.ranks or self._lost_one
         self.ranks, self._lost_one, self._formed = list(group.members), False, self._formed + 1
         self._lost_leader = False
+        self._has_network_fault = False
         self.failed_joins *= not group.newcomers
         self._state.touch(self.trial)
         hosts = tuple(self.processes[member].share.host for member in self.ranks)

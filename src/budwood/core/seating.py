@@ -31,6 +31,8 @@ class Demand:
     """Processes that would start if they had room."""
     spare: dict[str, Host]
     """What is not in use, by host."""
+    is_held_up: bool = False
+    """The run is ordered and lacks a seat, so even the trials that have a process only wait."""
 
 
 class Seating:
@@ -142,7 +144,9 @@ class Seating:
         workers, wanted = self._groups.first_size if self._groups else 1, []
         for need in self._seats_wanted():
             wanted += [need] * workers + [Resources(need.cpus)] * plan.servers
-        return Demand(wanted + (self._groups.wanted(self.is_sated) if self._groups else []), spare)
+        if self._groups:
+            wanted += self._groups.wanted(self.is_sated)
+        return Demand(wanted, spare, self.holds_order_up)
 
     def _seats_wanted(self) -> list[Resources]:
         state, plan = self._state, self._plan

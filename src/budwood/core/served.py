@@ -43,6 +43,7 @@ class Served(Group):
         if not self._have_joined.issuperset(event.members):
             self._have_joined.update(event.members)
             self.failed_joins = 0
+            self._has_network_fault = False
         self.ranks = [member for member in event.members if member in self.processes]
         for member in event.hung:
             if member in self.processes and not self.processes[member].aborted:
@@ -69,7 +70,8 @@ class Served(Group):
         """Failures that the sequencer has heard of are for it to count, and come as deaths."""
         is_one_of_the_first = event.member < self._servers + self._size
         has_joined = event.member in self._have_joined
-        self.failed_joins += not has_joined
+        if not (has_joined or event.by_network):
+            self.failed_joins += 1
         is_hopeless = self.failed_joins > self._state.plan.restarts and not self.workers
         is_an_error = not is_death and (has_joined or is_one_of_the_first)
         if is_an_error or is_hopeless:

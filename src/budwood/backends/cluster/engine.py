@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
+from budwood.backends.host import LOOPBACK
 from budwood.core.pool import Host
 from budwood.core.seating import Demand
 
@@ -29,6 +30,8 @@ class Site:
 class Engine(ABC):
     fixed: Sequence[Site] = ()
     """All that there will ever be, if that is known."""
+    driver_address: str = LOOPBACK
+    """The address by which the hosts reach the driver's machine."""
 
     def supply(self, demand: Demand | None) -> Sequence[Site]:
         """Ask for what is wanted, give back what is spare, and say what the run has now."""
@@ -36,7 +39,7 @@ class Engine(ABC):
 
     def describe(self) -> str:
         """What there is to be had, for a user whose run is waiting."""
-        return "its hosts are starting again"
+        return "it goes on when its hosts are back"
 
     @abstractmethod
     def connect(self, host: str) -> None:
@@ -45,6 +48,12 @@ class Engine(ABC):
     @abstractmethod
     def disconnect(self, host: str) -> None:
         """Stop its relay. Nothing more arrives from that one."""
+
+    def set_aside(self, host: str) -> None:  # noqa: B027
+        """Keep supplying the host, even after `disconnect`, but reserve nothing there."""
+
+    def take_back(self, host: str) -> None:  # noqa: B027
+        """Undo `set_aside`."""
 
     @abstractmethod
     def can_send(self, host: str) -> bool:

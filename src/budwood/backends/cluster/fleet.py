@@ -22,6 +22,8 @@ from budwood.backends.cluster import modules
 from budwood.backends.cluster.engine import Engine, Site
 from budwood.backends.cluster.handle import HostHandle
 from budwood.backends.cluster.messages import JOB, PACKED, Brief, Close, Neighbour, Trouble
+from budwood.backends.cluster.network import NetworkMonitor
+from budwood.backends.cluster.timing import Timing
 from budwood.backends.local.setup import Setup
 from budwood.backends.local.shipping import pack
 from budwood.core.commands import Discard, Launch, Place, ToAttempt
@@ -33,6 +35,8 @@ from budwood.trial.job import Job
 
 _SECONDS_TO_START = 600
 """An engine may first have to install an environment."""
+_SECONDS_TO_GREET = 60
+"""A run on fixed hosts begins without any host that has said nothing for this long."""
 _STARTS = 3
 _SECONDS_TO_CLOSE = 10
 _SUPPLY_AT_MOST_EVERY, _SUPPLY_FOR_EACH = 0.02, 0.0002
@@ -50,6 +54,8 @@ class Fleet(Backend):
         self._ports = itertools.count(random.SystemRandom().randrange(len(_MASTER_PORTS)))
         self._master = host.LOOPBACK, 0
         self._hosts: dict[str, HostHandle] = {}
+        self._timing = Timing(limits.HOST_SILENCE)
+        self._network = NetworkMonitor(self._hosts, self._timing)
         self._running: dict[tuple[int, int], HostHandle] = {}
         self._unflushed: set[HostHandle] = set()
         self._failed_starts: Counter[str] = Counter()
@@ -64,10 +70,15 @@ class Fleet(Backend):
             self._roots = modules.collect(folder)
             with open(folder / PACKED, "wb") as file:
                 pack(self._job, file)
-        while sum(h.told is not None for h in self._hosts.values()) < len(self._engine.fixed):
+        while self._missing_hosts() - self._network.aside:
             self._turn(Rounds.interval)
             if self._fault:
                 raise (StorageError if self._fault.by_storage else BudwoodError)(self._fault.reason)
+
+    def _missing_hosts(self) -> set[str]:
+        """The fixed hosts that the core may not use at present."""
+        usable = {name for name, handle in self._hosts.items() if handle.told is not None}
+        return {site.host.name for site in self._engine.fixed} - usable
 
     def wake(self) -> None:
         self._engine.wake()
@@ -77,7 +88,9 @@ class Fleet(Backend):
         if isinstance(command, Launch):
             if command.host not in self._hosts or self._hosts[command.host].told is None:
                 # The core chose it just before it heard of the loss.
-                self._news.append(end_of(command, "lost", f"its host {command.host} was lost"))
+                ended = end_of(command, "lost", f"its host {command.host} was lost")
+                ended.by_network = command.host in self._network.aside
+                self._news.append(ended)
                 return
             self._running[address] = self._hosts[command.host]
             self._running[address].launch(command)
@@ -129,7 +142,7 @@ class Fleet(Backend):
             self._flush(handle)
         for name, arrival in self._engine.wait(seconds):
             if name in self._hosts and isinstance(arrival, str):
-                self._lose(self._hosts[name], arrival)
+                self._lose_agent(self._hosts[name], arrival)
             elif name in self._hosts and isinstance(arrival, bytes):
                 self._hear(self._hosts[name], arrival)
         if self._rounds.is_due():
@@ -141,6 +154,7 @@ class Fleet(Backend):
             self._news.append(news)
             if isinstance(news, Ended):
                 del self._running[news.trial, news.member]
+                self._network.review(handle, news)
         if handle.outbox:
             self._unflushed.add(handle)
         if handle.trouble is not None:
@@ -157,9 +171,6 @@ class Fleet(Backend):
 
     def _supply(self, demand: Demand | None) -> None:
         sites = {site.host.name: site for site in self._engine.supply(demand)}
-        # Hosts that never change are looked at only when one has been lost or has opened.
-        pause = max(_SUPPLY_AT_MOST_EVERY, len(self._running) * _SUPPLY_FOR_EACH)
-        self._next_supply = math.inf if self._engine.fixed else time.monotonic() + pause
         for name in [] if self._fault else [name for name in sites if name not in self._hosts]:
             self._connect(sites[name])
         for handle in self._hosts.values():
@@ -167,6 +178,13 @@ class Fleet(Backend):
                 self._dismiss(handle)
         self._tell_the_core(sites)
         self._speak_up(demand)
+        if not self._engine.fixed:
+            pause = max(_SUPPLY_AT_MOST_EVERY, len(self._running) * _SUPPLY_FOR_EACH)
+        elif self._missing_hosts():
+            pause = Rounds.interval
+        else:
+            pause = math.inf  # Hosts that never change need no look until one has been lost.
+        self._next_supply = time.monotonic() + pause
 
     def _connect(self, site: Site) -> None:
         brief = Brief(
@@ -178,13 +196,17 @@ class Fleet(Backend):
             address=site.address if self._has_gates else None,
             secret=self._secret,
             remote=self._layout.remote,
-            silence=limits.HOST_SILENCE,
+            timing=self._timing,
+            driver_address=self._engine.driver_address,
         )
         self._hosts[name] = HostHandle(site, brief, self._layout, self._worker_ids)
         self._engine.connect(name)
 
+    def _hosts_not_set_aside(self) -> list[HostHandle]:
+        return [own for own in self._hosts.values() if own.name not in self._network.aside]
+
     def _tell_the_core(self, sites: dict[str, Site]) -> None:
-        staying = [handle for handle in self._hosts.values() if not handle.is_closing]
+        staying = [handle for handle in self._hosts_not_set_aside() if not handle.is_closing]
         are_open = [handle for handle in staying if handle.port is not None]
         if self._has_gates and not self._has_begun and len(are_open) < len(staying):
             return  # Or the first group would start small, and not every kind can grow.
@@ -195,18 +217,31 @@ class Fleet(Backend):
             self._news.append(Capacity(tuple(sites[handle.name].host for handle in changed)))
 
     def _speak_up(self, demand: Demand | None) -> None:
-        is_starting = any(handle.port is None for handle in self._hosts.values())
-        if self._running or is_starting or not (demand and demand.wanted) or not self._speak_up_at:
+        """Says why a run gets nowhere, and ends the run if a partition is the reason."""
+        is_stuck = demand and (demand.is_held_up or (demand.wanted and not self._running))
+        is_starting = any(handle.port is None for handle in self._hosts_not_set_aside())
+        if demand is None or not is_stuck or is_starting or not self._speak_up_at:
             self._speak_up_at = time.monotonic() + _SPEAK_UP_AFTER
+        elif self._fault is None and (link := self._network.lasting_partition()):
+            self._fault = Interrupted(f"too few hosts can reach each other: {link.advice}")
+            self._news.append(self._fault)
         elif time.monotonic() >= self._speak_up_at:
-            self._speak_up_at, need = math.inf, demand.wanted[0]
-            cores = sum(handle.told.host.cpus for handle in self._hosts.values() if handle.told)
+            self._speak_up_at = math.inf
+            self._news.append(Notice(f"waiting for room: {self._describe_lack(demand)}"))
+
+    def _describe_lack(self, demand: Demand) -> str:
+        cores = sum(handle.told.host.cpus for handle in self._hosts.values() if handle.told)
+        if demand.wanted:
+            need = demand.wanted[0]
             text = (
-                f"waiting for room: it wants {len(demand.wanted)} processes with "
-                f"cpus={need.cpus:g} and gpus={need.gpus:g}, and holds {cores:g} cores; "
-                f"{self._engine.describe()}"
+                f"it wants {len(demand.wanted)} processes with cpus={need.cpus:g} and "
+                f"gpus={need.gpus:g}, and holds {cores:g} cores"
             )
-            self._news.append(Notice(text))
+        else:
+            text = "an ordered run needs all its places"
+        if absent := sorted(self._network.aside & self._hosts.keys()):
+            text += f"; the network has cut off {', '.join(absent)}"
+        return f"{text}; {self._engine.describe()}"
 
     def _inspect(self) -> None:
         now, stalled = time.monotonic(), self._rounds.stalled
@@ -214,9 +249,41 @@ class Fleet(Backend):
             self._news.insert(0, Stalled(stalled))
         for handle in list(self._hosts.values()):
             handle.heard = min(handle.heard + stalled, now)
-            patience = limits.HOST_SILENCE if handle.has_greeted else _SECONDS_TO_START
-            if now > handle.heard + patience:
-                self._lose(handle, f"its agent has said nothing for {patience:g} s")
+            self._mind_silence(handle, now - handle.heard)
+        if not self._is_closed:
+            self._mind_the_network(now)
+
+    def _mind_silence(self, handle: HostHandle, seconds: float) -> None:
+        is_aside = handle.name in self._network.aside
+        if handle.has_greeted:
+            if seconds > self._timing.silence:
+                reason = f"its agent has said nothing for {self._timing.silence:g} s"
+                self._lose(handle, reason, by_network=is_aside or handle.told is not None)
+        elif is_aside:
+            pass  # The network may take any time to come back.
+        elif self._engine.fixed and seconds > max(_SECONDS_TO_GREET, self._timing.silence):
+            self._network.aside.add(handle.name)
+            self._news.append(HostLost(handle.name))
+            text = f"the host {handle.name} does not answer; the run goes on without it for now"
+            self._news.append(Notice(text))
+        elif seconds > _SECONDS_TO_START:
+            self._lose(handle, f"its agent has said nothing for {_SECONDS_TO_START} s")
+
+    def _mind_the_network(self, now: float) -> None:
+        network = self._network
+        while verdict := network.host_to_give_up(now):
+            self._lose(*verdict, by_network=True)
+        if (returned := network.host_to_take_back()) is not None:
+            network.aside.remove(returned.name)
+            self._engine.take_back(returned.name)
+            self._next_supply = 0
+            self._news.append(Notice(f"the host {returned.name} can be reached again"))
+        self._news += network.delays(now)
+        for handle, ping in network.pings(now):
+            self._post(handle, ping)
+        if self._has_gates:
+            for handle, watch in network.watches():
+                self._post(handle, watch)
 
     def _dismiss(self, handle: HostHandle) -> None:
         if not handle.is_closing:
@@ -232,8 +299,21 @@ class Fleet(Backend):
         handle.is_closing = True
         self._lose(handle, "it cannot go on")
 
-    def _lose(self, handle: HostHandle, reason: str) -> None:
-        if handle.port is None and not handle.is_closing:
+    def _lose_agent(self, handle: HostHandle, reason: str) -> None:
+        """The engine says that the agent is gone. An agent that is cut off ends by itself."""
+        now = time.monotonic()
+        has_worked = handle.told is not None or handle.name in self._network.aside
+        if has_worked and self._network.is_out_of_contact(handle, now):
+            seconds = now - handle.last_contact
+            self._lose(handle, f"{reason}, {seconds:.0f} s after its last answer", by_network=True)
+        else:
+            self._lose(handle, reason)
+
+    def _lose(self, handle: HostHandle, reason: str, by_network: bool = False) -> None:
+        if by_network and not handle.is_closing:
+            self._network.aside.add(handle.name)
+            self._engine.set_aside(handle.name)
+        elif handle.port is None and not handle.is_closing:
             self._failed_starts[handle.name] += 1
             if self._failed_starts[handle.name] >= _STARTS:
                 self._fail(handle, Trouble(f"no agent can be started: {reason}", of_storage=False))
@@ -250,7 +330,10 @@ class Fleet(Backend):
             self._news.append(HostLost(handle.name))
             if not handle.is_closing:
                 self._news.append(Notice(f"the host {handle.name} was lost: {reason}"))
-        self._news += handle.last_news(reason)
+        for news in handle.last_news(reason):
+            if by_network and isinstance(news, Ended):
+                self._network.excuse(news)
+            self._news.append(news)
 
     def close(self) -> list[WorkerNews]:
         if self._is_closed:

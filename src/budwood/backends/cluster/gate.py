@@ -3,6 +3,9 @@
 Both ends prove that they know the run's secret, in messages of a fixed size, before either reads
 anything else. The gate decodes nothing of what then passes through. When the driver gives a host
 up, its tunnels are cut, so the workers here notice even if that host has closed nothing.
+
+A tunnel that the network has cut only falls silent. So the gate also keeps making new connections
+to the hosts that it is told to watch, and the driver hears how those went.
 """
 
 from __future__ import annotations
@@ -13,12 +16,15 @@ import os
 import re
 import socket
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from budwood.backends.cluster.messages import Neighbour
+from budwood.backends.cluster.links import Link, summarize
+from budwood.backends.cluster.messages import Links, Neighbour
+from budwood.backends.cluster.timing import Timing
 from budwood.parallel.sockets import CONNECTED, Sockets
 
 _NONCE = _PROOF = 32
@@ -29,11 +35,13 @@ _NAME = re.compile(r"\d+-\d+-\d+")
 
 
 class Gate:
-    def __init__(self, sockets: Sockets, address: str, secret: bytes, patience: float) -> None:
-        """`patience` is longer than the driver's, so a host that outlasts it is not merely dead."""
-        self._sockets, self._secret, self._patience = sockets, secret, patience
-        self.fault: str | None = None
-        self._failing_since: dict[tuple[str, int], float] = {}
+    def __init__(self, sockets: Sockets, address: str, secret: bytes, timing: Timing) -> None:
+        self._sockets = sockets
+        self._secret = secret
+        self._timing = timing
+        self._watched: frozenset[str] = frozenset()
+        self._links: dict[str, Link] = {}
+        self._probing: dict[str, asyncio.Task[None]] = {}
         self._family = socket.AF_INET6 if ":" in address else socket.AF_INET
         outer = socket.create_server((address, 0), family=self._family, backlog=1024)
         inner = socket.create_server(sockets.gate, family=socket.AF_UNIX, backlog=1024)
@@ -70,10 +78,46 @@ class Gate:
             self._gone.add((old.host, old.port))
             for tunnel in self._tunnels[old.host]:
                 tunnel.cancel()
+        self._watch(self._watched)
 
-    def _start(self, work: Any) -> None:
+    def watch(self, hosts: Iterable[str]) -> None:
+        """From now on, keep probing just these hosts."""
+        self._loop.call_soon_threadsafe(self._watch, frozenset(hosts))
+
+    def links(self) -> Links:
+        return summarize(self._links.copy(), time.monotonic())
+
+    def _watch(self, hosts: frozenset[str]) -> None:
+        self._watched = hosts
+        known = hosts & self._neighbours.keys()
+        for host in self._probing.keys() - known:
+            self._probing.pop(host).cancel()
+            del self._links[host]
+        for host in known - self._probing.keys():
+            self._links[host] = Link(self._timing)
+            self._probing[host] = self._start(self._keep_probing(host, self._links[host]))
+
+    async def _keep_probing(self, host: str, link: Link) -> None:
+        while True:
+            link.begin_probe(time.monotonic())
+            error = await self._probe(self._neighbours[host])
+            link.end_probe(time.monotonic(), error)
+            await asyncio.sleep(self._timing.heartbeat)
+
+    async def _probe(self, neighbour: Neighbour) -> str | None:
+        """Returns why the neighbour's gate cannot be reached, or None if it can."""
+        try:
+            with socket.socket(self._family) as far:
+                await self._call(far, neighbour, self._timing.probe)
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else "no answer"
+            return f"{neighbour.address}, port {neighbour.port}: {cause}"
+        return None
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tunnels[None].add(task := self._loop.create_task(work))
         task.add_done_callback(self._tunnels[None].discard)
+        return task
 
     async def _accept(
         self, listener: socket.socket, handle: Callable[[socket.socket], Awaitable[None]]
@@ -138,29 +182,20 @@ class Gate:
         if (neighbour := self._neighbours.get(host)) is None:
             return
         with self._to(host), socket.socket(self._family) as far:
-            far.setblocking(False)
-            await self._call(far, neighbour)
+            try:
+                await self._call(far, neighbour, _SECONDS_TO_CONNECT)
+            except OSError:
+                await asyncio.sleep(_PAUSE_AFTER_FAILING)  # The worker will try again at once.
+                raise
             request = f"{name} {self.port} {self._sockets.host}".encode().ljust(_REQUEST)
             await self._loop.sock_sendall(far, request)
             await self._join(near, far)
 
-    async def _call(self, far: socket.socket, neighbour: Neighbour) -> None:
-        place = neighbour.address, neighbour.port
-        try:
-            async with asyncio.timeout(_SECONDS_TO_CONNECT):
-                await self._loop.sock_connect(far, place)
-                await self._shake_hands(far, is_caller=True)
-        except OSError as error:
-            now = self._loop.time()
-            if now > self._failing_since.setdefault(place, now) + self._patience:
-                self.fault = (
-                    f"the workers cannot reach the host {neighbour.host} at {place[0]}, port "
-                    f"{place[1]} ({error!r}). Let the hosts reach each other on any TCP port, or "
-                    "under MPI name the right interface in GLOO_SOCKET_IFNAME"
-                )
-            await asyncio.sleep(_PAUSE_AFTER_FAILING)  # The worker will try again at once.
-            raise
-        self._failing_since.pop(place, None)
+    async def _call(self, far: socket.socket, neighbour: Neighbour, seconds: float) -> None:
+        far.setblocking(False)
+        async with asyncio.timeout(seconds):
+            await self._loop.sock_connect(far, (neighbour.address, neighbour.port))
+            await self._shake_hands(far, is_caller=True)
 
     async def _join(self, near: socket.socket, far: socket.socket) -> None:
         async def pump(source: socket.socket, sink: socket.socket) -> None:

@@ -20,10 +20,12 @@ from budwood.backends.cluster.messages import (
     Brief,
     Devices,
     Fetch,
+    Links,
     Logged,
     Opened,
     Outbox,
     Piece,
+    Ping,
     Trouble,
     Whole,
 )
@@ -43,6 +45,12 @@ class HostHandle:
         self.outbox, self._inbox, self._frames = Outbox(), Inbox(layout), Frames(FROM_HOST)
         self._greeting: bytes | None = b""
         self.heard = time.monotonic()
+        self.last_contact = self.heard
+        """When the driver sent the last ping that the host has answered."""
+        self.unanswered_ping: Ping | None = None
+        self.links = Links()
+        self.watched: set[str] = set()
+        """The hosts that its gate has been told to probe."""
         self.port: int | None = None
         """That of its gate, once it is open for trials."""
         self.trouble: Trouble | None = None
@@ -88,6 +96,7 @@ class HostHandle:
         if "error" in theirs:
             self.trouble = Trouble(f"{theirs['error']}: install Budwood there", of_storage=False)
         elif not self.is_closing:
+            self.last_contact = self.heard
             self.outbox.put(self._brief)
             self.outbox.put_folder(whole_folder(self._layout, JOB))
 
@@ -102,6 +111,11 @@ class HostHandle:
                 return WorkerNews(self._workers.pop(worker.id), False)
             case Opened():
                 self.port = message.port
+            case Ping():
+                self.last_contact = message.sent
+                self.unanswered_ping = None
+            case Links():
+                self.links = message
             case Trouble():
                 self.trouble = message
             case Fetch():

@@ -9,6 +9,7 @@ import msgspec
 
 from budwood.backends.base import WorkerNews
 from budwood.backends.cluster.relay import CHUNK
+from budwood.backends.cluster.timing import Timing
 from budwood.backends.local.channel import Message, WorkerCommand, WorkerEvent, framed
 from budwood.backends.local.setup import Setup
 from budwood.core.commands import Abort, Discard
@@ -32,8 +33,8 @@ class Brief(Message):
     """For its gate, if it needs one."""
     secret: bytes
     remote: str | None
-    silence: float
-    """The seconds after which the driver gives up a host that says nothing."""
+    timing: Timing
+    driver_address: str
 
 
 class Devices(Message):
@@ -47,6 +48,28 @@ class Neighbour(Message):
     host: str
     address: str = ""
     port: int = 0
+
+
+class Watch(Message):
+    """The hosts whose gates this host is to keep calling, to see whether it can reach them."""
+
+    hosts: tuple[str, ...]
+
+
+class Links(Message):
+    """What a host has found out about the hosts that it watches. It is sent when that changes."""
+
+    working: tuple[str, ...] = ()
+    delayed: tuple[str, ...] = ()
+    """Messages to these hosts may be held up by an outage, or by its aftermath."""
+    broken: dict[str, str] = msgspec.field(default_factory=dict)
+    """The error for each host that has been out of reach for longer than an outage may last."""
+
+
+class Ping(Message):
+    """The driver's sign of life. The host sends it back."""
+
+    sent: float
 
 
 class Close(Message):
@@ -98,7 +121,17 @@ class Whole(Message):
 
 
 TO_HOST = msgspec.msgpack.Decoder(
-    WorkerCommand | Abort | Discard | Brief | Devices | Neighbour | Close | Piece | Whole
+    WorkerCommand
+    | Abort
+    | Discard
+    | Brief
+    | Devices
+    | Neighbour
+    | Watch
+    | Ping
+    | Close
+    | Piece
+    | Whole
 )
 FROM_HOST = msgspec.msgpack.Decoder(
     WorkerEvent
@@ -108,6 +141,8 @@ FROM_HOST = msgspec.msgpack.Decoder(
     | Opened
     | Trouble
     | Alive
+    | Ping
+    | Links
     | Fetch
     | Logged
     | Piece

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import math
+import os
 import signal
 import sys
 import time
@@ -18,12 +19,17 @@ from typing import NoReturn
 
 from budwood.backends import host
 from budwood.backends.cluster.engine import AGENT_DIED, Arrival, Site, unique_name
+from budwood.backends.cluster.exit_status import ExitStatus
 from budwood.backends.cluster.nearby import Nearby
 from budwood.core.pool import Host
 from budwood.errors import BudwoodError
 
+# UCX would give an idle connection up after an outage of some 15 s, and crash at its next use.
+os.environ.setdefault("UCX_TCP_KEEPIDLE", "inf")
+
 try:
     from mpi4py import MPI
+    from mpi4py.run import set_abort_status
 
     from budwood.backends.cluster.post import Backoff, Post
 except RuntimeError as error:  # That is how mpi4py says that it found no library.
@@ -36,6 +42,8 @@ _START, _DATA, _STOP, _QUIT = range(_KINDS := 4)
 _NUMBERS = 8000
 _LONGEST_PAUSE, _PAUSE_WITH_NO_AGENT = 0.01, 0.05
 _SECONDS_TO_QUIT, _SPEAK_UP_AFTER = 5, 10
+_SUCCESS = 256
+"""mpi4py does not abort with the status 0, but a status is taken modulo 256."""
 
 
 @dataclass
@@ -52,6 +60,7 @@ class _Machine:
 class World:
     def __init__(self, post: Post, machines: list[_Machine]) -> None:
         self.post = post
+        self.exit_status = ExitStatus()
         self.machines: dict[str, _Machine] = {}
         for machine in machines:
             self.machines[unique_name(machine.name, self.machines)] = machine
@@ -80,15 +89,18 @@ def join() -> World:
             speak_up_at = math.inf
             print('budwood: waiting for all ranks to give backend="mpi"', file=sys.stderr)
         time.sleep(backoff.pause)
+    for communicator in (everyone, MPI.COMM_SELF):  # A lost connection may be reported to either.
+        communicator.Set_errhandler(MPI.ERRORS_RETURN)
     ranks = everyone.Dup()
     machines = [own for own in ranks.gather(_describe(ranks)) or () if own is not None]
     post = Post(ranks)
     if ranks.rank:
         _serve(post)
-    atexit.register(_dismiss, post, ranks.size)
+    world = World(post, [own for own in machines if isinstance(own, _Machine)])
+    atexit.register(_dismiss, world, ranks.size)
     if problem := next((own for own in machines if isinstance(own, str)), None):
         raise BudwoodError(problem)
-    return World(post, machines)
+    return world
 
 
 def _describe(ranks: MPI.Intracomm) -> _Machine | str | None:
@@ -106,15 +118,28 @@ def _describe(ranks: MPI.Intracomm) -> _Machine | str | None:
     return _Machine(ranks.rank, name, address, host.usable_cpus(cores=len(cores)), cores, gpus)
 
 
-def _dismiss(post: Post, size: int) -> None:
-    if not MPI.Is_finalized():
-        for rank in range(1, size):
-            post.send(rank, _QUIT)
-        deadline = time.monotonic() + _SECONDS_TO_QUIT
-        while post.is_busy and time.monotonic() < deadline:
-            post.push()
-            list(post.receive())
-            time.sleep(0.001)
+def _dismiss(world: World, size: int) -> None:
+    """Ends the other ranks. If some rank is out of reach, only an abort can end the job."""
+    if MPI.Is_finalized():
+        return
+    post = world.post
+    for rank in range(1, size):
+        post.knock(rank)
+        post.send(rank, _QUIT)
+    deadline = time.monotonic() + _SECONDS_TO_QUIT
+    while post.is_busy and time.monotonic() < deadline:
+        post.push()
+        list(post.receive())
+        time.sleep(0.001)
+    if post.unanswered:
+        status = world.exit_status.read()
+        ranks = ", ".join(map(str, sorted(post.unanswered)))
+        print(
+            f"budwood: MPI cannot finish without the ranks that do not answer ({ranks}), so the "
+            f"job is aborted, with the program's own exit status of {status}",
+            file=sys.stderr,
+        )
+        set_abort_status(status or _SUCCESS)
 
 
 def _serve(post: Post) -> NoReturn:
@@ -160,6 +185,13 @@ class OnMpi(Nearby):
         self._post, self._backoff = join().post, Backoff(_LONGEST_PAUSE)
         self._far = {name: own for name, own in join().machines.items() if own.rank}
         self._connected: dict[int, str] = {}
+        self.driver_address = sites[0].address
+        join().exit_status.stop_watching()
+
+    def close(self) -> None:
+        super().close()
+        if any(self._post.is_in_doubt(machine.rank) for machine in self._far.values()):
+            join().exit_status.watch()
 
     def _tell(self, host: str, kind: int, data: bytes = b"") -> None:
         machine = self._far[host]

@@ -56,6 +56,7 @@ class _Node:
     held: list[Reservation] = field(default_factory=list)
     last_used: float = math.inf
     line: _Line | None = None
+    is_set_aside: bool = False
 
 
 class OnRay(Engine):
@@ -65,6 +66,7 @@ class OnRay(Engine):
         if self._has_connected:
             _connect()
         self._actor = ray.remote(num_cpus=0, max_concurrency=3)(CalledRelay)
+        self.driver_address = ray.util.get_node_ip_address()
         self._names: dict[str, str] = {}
         """By the node's id."""
         self._nodes: dict[str, _Node] = {}
@@ -104,7 +106,7 @@ class OnRay(Engine):
             self._take(*self._granted.pop(), now)
         sites = []
         for name, node in self._nodes.items():
-            node.last_used = now if node.held else node.last_used
+            node.last_used = now if node.held or node.is_set_aside else node.last_used
             if now < node.last_used + _KEEP_AGENT:
                 usable = [own for own in node.held if not own.is_withdrawn]
                 host = reservations.amount(name, usable, len(node.gpus))
@@ -113,7 +115,11 @@ class OnRay(Engine):
 
     def _reserve(self, shape: Shape) -> None:
         bundle = {name: size for name, size in zip(("CPU", "GPU"), shape, strict=True) if size}
-        reservation = Reservation(shape, ray.util.placement_group([bundle]))
+        selector = None
+        if shunned := [node.id for node in self._nodes.values() if node.is_set_aside]:
+            selector = [{"ray.io/node-id": f"!in({','.join(shunned)})"}]
+        ticket = ray.util.placement_group([bundle], bundle_label_selector=selector)
+        reservation = Reservation(shape, ticket)
         self._pending[reservation] = None
         self._when_done(reservation.ticket.ready(), partial(self._placed, reservation))
 
@@ -184,11 +190,29 @@ class OnRay(Engine):
         node = self._nodes[host]
         for reservation in list(node.held):
             self._give_back(reservation)
-        del self._nodes[host]
+        if not (node.is_set_aside and self._is_alive(node)):
+            del self._nodes[host]
         self._unheard.pop(host, None)
         if node.line is not None:  # Ray ends the actor after this, as nothing refers to it.
             self._stopping.append(node.line.actor.stop.remote())
             node.line.actor = None
+            node.line = None
+
+    def _is_alive(self, node: _Node) -> bool:
+        return any(own["NodeID"] == node.id and own["Alive"] for own in ray.nodes())
+
+    def set_aside(self, host: str) -> None:
+        self._nodes[host].is_set_aside = True
+        self._withdraw_requests()
+
+    def take_back(self, host: str) -> None:
+        self._nodes[host].is_set_aside = False
+        self._withdraw_requests()
+
+    def _withdraw_requests(self) -> None:
+        """Each request names the nodes to avoid. The next `supply` asks again for what it wants."""
+        for reservation in list(self._pending):
+            self._give_back(reservation)
 
     def can_send(self, host: str) -> bool:
         line = self._nodes[host].line
@@ -218,8 +242,7 @@ class OnRay(Engine):
         try:
             for host in list(self._nodes):
                 self.disconnect(host)
-            for reservation in list(self._pending):
-                self._give_back(reservation)
+            self._withdraw_requests()
             with suppress(RayError):
                 ray.wait(self._stopping, num_returns=len(self._stopping), timeout=2)
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
+import select
 import shutil
 import signal
 import socket
@@ -28,13 +29,17 @@ from budwood.backends.cluster.messages import (
     Brief,
     Close,
     Devices,
+    Links,
     Neighbour,
     Opened,
     Piece,
+    Ping,
     Trouble,
+    Watch,
     Whole,
 )
 from budwood.backends.cluster.uplink import Uplink
+from budwood.backends.cluster.watchdog import CutOff, DriverWatchdog
 from budwood.backends.local.agent import Agent
 from budwood.backends.local.channel import Channel
 from budwood.backends.local.setup import Setup, place_for_sockets
@@ -46,8 +51,6 @@ from budwood.layout import Layout
 from budwood.parallel.sockets import Sockets
 
 _SECONDS_TO_FLUSH = 5
-_BEATS = 6
-"""Heartbeats that may be missed."""
 
 
 def serve(sock: socket.socket, scratch: str) -> NoReturn:
@@ -59,7 +62,7 @@ def serve(sock: socket.socket, scratch: str) -> NoReturn:
         with ExitStack() as exits:
             exits.callback(shutil.rmtree, scratch, ignore_errors=True)
             Outpost(sock, uplink, Layout(Path(scratch)), exits).serve()
-    except EOFError:
+    except (EOFError, CutOff):
         pass
     except (BudwoodError, OSError) as error:
         uplink.send(Trouble(str(error), of_storage=isinstance(error, StorageError | OSError)))
@@ -76,15 +79,24 @@ class Outpost:
         self._channel, self._uplink, self._layout = Channel(sock, TO_HOST), uplink, layout
         self._inbox, self._heard = Inbox(layout), deque[Any]()
         layout.logs.mkdir()
-        brief = self._receive_job()
-        setup, uplink.heartbeat = self._settle_in(brief, exits), brief.silence / _BEATS
+        self._rounds = Rounds()
+        while not self._heard:
+            self._heard.extend(self._channel.receive())
+        brief = self._heard.popleft()
+        if isinstance(brief, Close):
+            raise EOFError
+        uplink.heartbeat = 2 * brief.timing.heartbeat  # The answers to pings normally come sooner.
+        self._watchdog = DriverWatchdog(brief.driver_address, brief.timing)
+        self._receive_job()
+        setup = self._settle_in(brief, exits)
         self._gate = None
+        self._links = Links()
         if brief.address is not None:
             from budwood.backends.cluster.gate import Gate
 
             try:
                 sockets = Sockets(setup.host, setup.sockets, setup.gate)
-                self._gate = Gate(sockets, brief.address, brief.secret, 1.5 * brief.silence)
+                self._gate = Gate(sockets, brief.address, brief.secret, brief.timing)
             except OSError as error:
                 raise BudwoodError(f"cannot listen on {brief.address}: {error}") from None
             exits.callback(self._gate.close)
@@ -95,18 +107,24 @@ class Outpost:
         self._courier = Courier(layout, self._agent, uplink, remote)
         exits.callback(self._close)
 
-    def _receive_job(self) -> Brief:
-        while not self._heard or not isinstance(self._heard[-1], Whole):
-            for message in self._channel.receive():
-                if isinstance(message, Close):
-                    raise EOFError
-                if isinstance(message, Piece):
-                    self._inbox.add(message)
-                else:
-                    self._heard.append(message)
-        self._inbox.finish(self._heard.pop())
-        brief: Brief = self._heard.popleft()
-        return brief
+    def _receive(self) -> None:
+        self._heard.extend(self._channel.receive())
+        self._watchdog.hear()
+
+    def _receive_job(self) -> None:
+        poller = select.poll()
+        poller.register(self._channel.socket, select.POLLIN)
+        while True:
+            while self._heard:
+                message = self._heard.popleft()
+                if isinstance(message, Whole):
+                    self._inbox.finish(message)
+                    return
+                self._obey(message)  # Until the host is open, that is a Piece, a Ping or a Close.
+            if poller.poll(Rounds.interval * 1000):
+                self._receive()
+            if self._rounds.is_due():
+                self._watchdog.check(self._rounds.stalled)
 
     def _settle_in(self, brief: Brief, exits: ExitStack) -> Setup:
         root = self._layout.root
@@ -128,10 +146,8 @@ class Outpost:
         )
 
     def serve(self) -> None:
-        self._agent.listen(
-            self._channel.socket, lambda: self._heard.extend(self._channel.receive())
-        )
-        rounds, is_open = Rounds(), False
+        self._agent.listen(self._channel.socket, self._receive)
+        is_open = False
         while True:
             while self._heard:
                 self._obey(self._heard.popleft())
@@ -139,12 +155,14 @@ class Outpost:
             self._agent.wait(Rounds.interval, self._pass_on)
             if not is_open and (is_open := self._agent.is_ready):
                 self._uplink.send(Opened(self._gate.port if self._gate else 0))
-            if rounds.is_due():
+            if self._rounds.is_due():
+                self._watchdog.check(self._rounds.stalled)
                 self._courier.excuse_delays()
                 if not self._uplink.is_behind:
                     self._courier.send_logs()
-                if self._gate and self._gate.fault:
-                    raise BudwoodError(self._gate.fault)
+                if self._gate and (links := self._gate.links()) != self._links:
+                    self._links = links
+                    self._uplink.send(links)
 
     def _obey(self, message: Any) -> None:
         match message:
@@ -164,6 +182,11 @@ class Outpost:
             case Neighbour():
                 assert self._gate is not None
                 self._gate.meet(message)
+            case Watch():
+                assert self._gate is not None
+                self._gate.watch(message.hosts)
+            case Ping():
+                self._uplink.send(message, urgent=False)
             case Close():
                 raise EOFError
             case _:

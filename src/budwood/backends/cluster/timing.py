@@ -1,0 +1,33 @@
+"""How long the driver and the hosts wait for each other."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+_SHORTEST_HEARTBEAT = 0.25
+
+
+class Timing(Struct, frozen=True, array_like=True):
+    """All the time limits for a fault of the network, in seconds, derived from one.
+
+    TCP doubles its pause after each lost packet, so a connection stays silent for up to twice as
+    long as the outage that hit it. A new connection has no such past, and tells the truth at once.
+    """
+
+    silence: float
+    """A host or a driver that has said nothing for this long is given up. It is 65 s by default."""
+
+    @property
+    def outage(self) -> float:
+        """The longest outage that loses no host: 30 s by default."""
+        return self.silence * 30 / 65
+
+    @property
+    def heartbeat(self) -> float:
+        """The time between two signs of life: 1 s by default."""
+        return max(self.silence / 65, _SHORTEST_HEARTBEAT)
+
+    @property
+    def probe(self) -> float:
+        """The time that a new connection may take before it counts as failed: 4 s by default."""
+        return 4 * self.heartbeat
