@@ -29,7 +29,7 @@ def _weight(rank: int, ended: Ended) -> int:
     if ended.outcome in ("storage", "bad checkpoint", "misfit", "stateless"):
         return 6
     if ended.outcome in ("error", "lost"):
-        return 1 if is_echo(ended) else 5
+        return 1 if is_echo(ended) and not ended.by_network else 5
     if ended.outcome == "gave up":
         return 3 + (rank == 0)
     return -1 if rank else 2 if ended.outcome == "obeyed" else 0
