@@ -10,8 +10,10 @@ import pytest
 from budwood import limits
 from budwood.backends.cluster import gate
 from budwood.backends.cluster.messages import Neighbour
+from budwood.backends.cluster.timing import Timing
 from budwood.parallel.mesh import Frame, header
 from budwood.parallel.sockets import Sockets
+from tests.helpers import wait_for
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def hosts():
         os.mkdir(name)
         sockets = Sockets(name, name, f"{name}/gate")
         made[name] = SimpleNamespace(
-            sockets=sockets, gate=gate.Gate(sockets, "127.0.0.1", secret, 0.2)
+            sockets=sockets, gate=gate.Gate(sockets, "127.0.0.1", secret, Timing(1))
         )
     for host in made.values():
         for name, other in made.items():
@@ -89,10 +91,16 @@ def test_a_host_that_cannot_be_reached_is_named(hosts):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         hosts.a.gate.meet(Neighbour("far", *closed.getsockname()))
-        for fault in ("", "cannot reach the host far at 127.0.0.1"):
-            with pytest.raises(ConnectionError):
-                hosts.a.sockets.dial("far", "0-1-0")
-            assert fault in (hosts.a.gate.fault or "") and bool(fault) == bool(hosts.a.gate.fault)
+        with pytest.raises(ConnectionError):
+            hosts.a.sockets.dial("far", "0-1-0")
+        hosts.a.gate.watch(["b", "far"])
+        wait_for(lambda: hosts.a.gate.links().broken and hosts.a.gate.links().working)
+        links = hosts.a.gate.links()
+        assert links.working == ("b",)
+        assert links.broken == {
+            "far": f"127.0.0.1, port {closed.getsockname()[1]}: Connection refused"
+        }
+    assert nobody_came(hosts.listener)
 
 
 def test_a_message_has_a_bound():

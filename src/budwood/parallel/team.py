@@ -49,6 +49,8 @@ class Peers(Team):
         self._mesh: Mesh | None = Mesh(0, 1) if self.size == 1 else None
         self._last: Any = None
         self._waited = 0.0
+        self.failed_connects = 0
+        """For how many memberships in a row the transport for gradients has failed to connect."""
 
     @property
     def mesh(self) -> Mesh:

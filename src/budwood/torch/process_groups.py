@@ -10,6 +10,7 @@ import os
 import pickle
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -24,20 +25,25 @@ from budwood.torch.reducers import Reducer
 
 _TIMEOUT = timedelta(days=1)
 """The mesh finds a hung rank, and its death ends the wait."""
+_MOST_FAILED_CONNECTS = 3
+_LOOK_AT_THE_MESH_EVERY = 0.01
 
 
 class _MeshStore(dist.Store):  # type: ignore[misc]
     def __init__(self, team: Peers) -> None:
         super().__init__()
-        self._team, self._values = team, dict[str, bytes]()
+        self._mesh = team.mesh
+        self._patience = team.patience
+        self._values: dict[str, bytes] = {}
         self._speaking = set(team.mesh.peers)
 
     def _say(self, message: object) -> None:
-        mesh = self._team.mesh
-        mesh.exchange(dict.fromkeys(mesh.peers, pickle.dumps(message)), (), self._team.patience)
+        mesh = self._mesh
+        mesh.exchange(dict.fromkeys(mesh.peers, pickle.dumps(message)), (), self._patience)
 
     def _listen(self) -> None:
-        mesh, patience = self._team.mesh, self._team.patience
+        mesh = self._mesh
+        patience = self._patience
         peer = mesh.first_to_speak(self._speaking, patience)
         if (message := pickle.loads(mesh.exchange({}, [peer], patience)[peer])) is None:
             self._speaking.remove(peer)
@@ -88,9 +94,13 @@ class Gloo(Reducer):
             team.mesh.on_close.append(partial(self._let_go, held))
             try:
                 held.append(self._connect(store))
-            except RuntimeError:
+            except RuntimeError as error:
+                team.failed_connects += 1
+                if not team.on_one_host and team.failed_connects < _MOST_FAILED_CONNECTS:
+                    raise Broken from error  # A new membership forms only once an outage is over.
                 team.gather("connecting", None)  # If a peer is the cause, this says so.
                 raise
+            team.failed_connects = 0
             store.finish()
         self._held = team.mesh.cache[kind]
         self._sent: list[tuple[Any, Any]] = []
@@ -102,7 +112,22 @@ class Gloo(Reducer):
         return torch.device("cpu")
 
     def _connect(self, store: _MeshStore) -> Any:
-        return dist.ProcessGroupGloo(store, self.team.rank, self.team.size, _TIMEOUT)
+        connect = partial(dist.ProcessGroupGloo, store, self.team.rank, self.team.size, _TIMEOUT)
+        if self._sees_deaths:
+            return connect()
+        # gloo would wait for a host that is cut off until its timeout, and cannot be interrupted.
+        group: Future[Any] = Future()
+
+        def work() -> None:
+            try:
+                group.set_result(connect())
+            except Exception as error:
+                group.set_exception(error)
+
+        threading.Thread(target=work, name="budwood-gloo", daemon=True).start()
+        while not wait([group], _LOOK_AT_THE_MESH_EVERY).done:
+            self.team.mesh.require_whole()
+        return group.result()
 
     def _let_go(self, held: list[Any]) -> None:
         """That waits for what is under way, which may be waiting for a hung rank."""

@@ -22,7 +22,7 @@ from budwood.backends.cluster import modules
 from budwood.backends.cluster.engine import Engine, Site
 from budwood.backends.cluster.handle import HostHandle
 from budwood.backends.cluster.messages import JOB, PACKED, Brief, Close, Neighbour, Trouble
-from budwood.backends.cluster.network import NetworkMonitor
+from budwood.backends.cluster.network import CURE, NetworkMonitor
 from budwood.backends.cluster.timing import Timing
 from budwood.backends.local.setup import Setup
 from budwood.backends.local.shipping import pack
@@ -223,7 +223,7 @@ class Fleet(Backend):
         if demand is None or not is_stuck or is_starting or not self._speak_up_at:
             self._speak_up_at = time.monotonic() + _SPEAK_UP_AFTER
         elif self._fault is None and (link := self._network.lasting_partition()):
-            self._fault = Interrupted(f"too few hosts can reach each other: {link.advice}")
+            self._fault = Interrupted(f"too few hosts can reach each other: {link}. {CURE}")
             self._news.append(self._fault)
         elif time.monotonic() >= self._speak_up_at:
             self._speak_up_at = math.inf
@@ -271,8 +271,8 @@ class Fleet(Backend):
 
     def _mind_the_network(self, now: float) -> None:
         network = self._network
-        while verdict := network.host_to_give_up(now):
-            self._lose(*verdict, by_network=True)
+        while loss := network.host_to_give_up(now):
+            self._lose(loss.handle, loss.reason, by_network=True, advice=loss.advice)
         if (returned := network.host_to_take_back()) is not None:
             network.aside.remove(returned.name)
             self._engine.take_back(returned.name)
@@ -309,7 +309,9 @@ class Fleet(Backend):
         else:
             self._lose(handle, reason)
 
-    def _lose(self, handle: HostHandle, reason: str, by_network: bool = False) -> None:
+    def _lose(
+        self, handle: HostHandle, reason: str, by_network: bool = False, advice: str = ""
+    ) -> None:
         if by_network and not handle.is_closing:
             self._network.aside.add(handle.name)
             self._engine.set_aside(handle.name)
@@ -329,7 +331,8 @@ class Fleet(Backend):
         if handle.told is not None:
             self._news.append(HostLost(handle.name))
             if not handle.is_closing:
-                self._news.append(Notice(f"the host {handle.name} was lost: {reason}"))
+                text = f"the host {handle.name} was lost: {reason}"
+                self._news.append(Notice(f"{text}. {advice}" if advice else text))
         for news in handle.last_news(reason):
             if by_network and isinstance(news, Ended):
                 self._network.excuse(news)

@@ -15,7 +15,7 @@ from budwood.core.events import UNORDERED, Ended, HeldUp
 
 _MOST_EXCUSES = 20
 """A trial that freezes its host looks like a fault of the network, and must not do so for ever."""
-_CURE = (
+CURE = (
     "Let the hosts reach each other on any TCP port, or under MPI name the right interface in "
     "GLOO_SOCKET_IFNAME"
 )
@@ -32,9 +32,14 @@ class BrokenLink:
     def __str__(self) -> str:
         return f"the host {self.caller} cannot reach the host {self.called} at {self.error}"
 
-    @property
-    def advice(self) -> str:
-        return f"{self}. {_CURE}"
+
+@dataclass(frozen=True)
+class HostLoss:
+    """A host that the run must do without, with the reason and any advice for the user."""
+
+    handle: HostHandle
+    reason: str
+    advice: str = ""
 
 
 class NetworkMonitor:
@@ -132,8 +137,8 @@ class NetworkMonitor:
             if other in names
         ]
 
-    def host_to_give_up(self, now: float) -> tuple[HostHandle, str] | None:
-        """If some hosts in use cannot reach each other: the host to do without, and the reason."""
+    def host_to_give_up(self, now: float) -> HostLoss | None:
+        """If some hosts in use cannot reach each other, chooses one of them to do without."""
         broken = self._broken_links(self._in_use())
         if not broken:
             self._decide_at = math.inf
@@ -142,7 +147,7 @@ class NetworkMonitor:
             silence = now - self._hosts[link.called].heard
             if silence > self._timing.outage:
                 reason = f"its agent has said nothing for {silence:.0f} s, and {link}"
-                return self._hosts[link.called], reason
+                return HostLoss(self._hosts[link.called], reason)
         # The other hosts' findings show which host is the odd one out, and may be a probe behind.
         self._decide_at = min(self._decide_at, now + self._timing.probe + self._timing.heartbeat)
         if now < self._decide_at:
@@ -150,7 +155,7 @@ class NetworkMonitor:
         counts = Counter(name for link in broken for name in (link.caller, link.called))
         name = max(counts, key=lambda name: (counts[name], self._dispensability(name)))
         link = next(link for link in broken if name in (link.caller, link.called))
-        return self._hosts[name], link.advice
+        return HostLoss(self._hosts[name], str(link), CURE)
 
     def _dispensability(self, name: str) -> tuple[bool, int, int]:
         """An attempt ends with any of its servers, and each process that is lost costs work."""
