@@ -10,7 +10,7 @@ import pytest
 import budwood as bw
 from budwood import limits
 from budwood.api.machines import Machines
-from budwood.backends.cluster import fleet, watchdog
+from budwood.backends.cluster import fleet, relay, watchdog
 from budwood.backends.cluster.engine import Site
 from budwood.backends.cluster.links import Link
 from budwood.backends.cluster.messages import Neighbour
@@ -36,6 +36,7 @@ def block_gates(monkeypatch):
 
         monkeypatch.setattr(fleet, "Neighbour", neighbour)
         monkeypatch.setattr(limits, "HOST_SILENCE", 4)
+        monkeypatch.setattr(fleet, "_SPEAK_UP_AFTER", 1)
         yield blocked.add
 
 
@@ -102,6 +103,21 @@ def test_a_host_waits_for_a_silent_driver_only_if_its_machine_answers(monkeypatc
     assert now == (300 if answers else 66)
 
 
+def test_a_call_of_a_relay_that_is_made_again_has_its_effect_once(monkeypatch):
+    ours, agents = socket.socketpair()
+    monkeypatch.setattr(relay.Relay, "__init__", lambda self: setattr(self, "socket", ours))
+    called = relay.CalledRelay()
+    with ours, agents:
+        agents.sendall(b"first")
+        assert called.swap(0, b"a") == b"first"
+        agents.sendall(b"second")
+        called.put(1, b"b")
+        assert called.swap(0, b"a") == b"first"
+        called.put(1, b"b")
+        assert called.swap(2, b"c") == b"second"
+        assert agents.recv(10) == b"abc"
+
+
 def test_a_fixed_group_starts_again_on_the_hosts_that_reach_each_other(
     train, three_hosts, block_gates, capsys
 ):
@@ -122,6 +138,16 @@ def test_a_run_that_needs_both_sides_of_a_firewall_ends_and_names_them(
     with pytest.raises(bw.BudwoodError, match=message):
         train(meeting, workers=4, restarts=0, path="job", **two_hosts)
     assert bw.load("job").trials[0].status == "pending"
+
+
+def test_time_limits_hold_while_a_host_is_set_aside(train, three_hosts, block_gates):
+    def fn(config):
+        bw.barrier()
+        time.sleep(1000)
+
+    block_gates("south")
+    with pytest.raises(bw.RunFailed, match="step_timeout"):
+        train(fn, workers=2, step_timeout=3, **three_hosts)
 
 
 def test_parameter_servers_go_on_without_a_host_that_they_cannot_reach(

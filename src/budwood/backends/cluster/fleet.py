@@ -1,6 +1,6 @@
 """The back end for any engine: an agent on each of its hosts, for as long as that answers.
 
-A host that has been given up is never heard again, so one that was only frozen can do no harm.
+An agent that has been given up is never heard again, so one that was only frozen can do no harm.
 """
 
 from __future__ import annotations
@@ -61,7 +61,10 @@ class Fleet(Backend):
         self._failed_starts: Counter[str] = Counter()
         self._news: list[News] = []
         self._fault: Interrupted | None = None
-        self._rounds, self._next_supply, self._speak_up_at = Rounds(), 0.0, 0.0
+        self._rounds = Rounds()
+        self._next_supply = 0.0
+        self._stuck_since: float | None = None
+        self._has_spoken_up = False
         self._has_begun = self._is_closed = False
 
     def wait_until_ready(self) -> None:
@@ -220,13 +223,18 @@ class Fleet(Backend):
         """Says why a run gets nowhere, and ends the run if a partition is the reason."""
         is_stuck = demand and (demand.is_held_up or (demand.wanted and not self._running))
         is_starting = any(handle.port is None for handle in self._hosts_not_set_aside())
-        if demand is None or not is_stuck or is_starting or not self._speak_up_at:
-            self._speak_up_at = time.monotonic() + _SPEAK_UP_AFTER
-        elif self._fault is None and (link := self._network.lasting_partition()):
+        if demand is None or not is_stuck or is_starting:
+            self._stuck_since = None
+        elif self._stuck_since is None:
+            self._stuck_since = time.monotonic()
+            self._has_spoken_up = False
+        elif time.monotonic() < self._stuck_since + _SPEAK_UP_AFTER or self._fault:
+            pass
+        elif link := self._network.lasting_partition():
             self._fault = Interrupted(f"too few hosts can reach each other: {link}. {CURE}")
             self._news.append(self._fault)
-        elif time.monotonic() >= self._speak_up_at:
-            self._speak_up_at = math.inf
+        elif not self._has_spoken_up:
+            self._has_spoken_up = True
             self._news.append(Notice(f"waiting for room: {self._describe_lack(demand)}"))
 
     def _describe_lack(self, demand: Demand) -> str:
@@ -302,8 +310,9 @@ class Fleet(Backend):
     def _lose_agent(self, handle: HostHandle, reason: str) -> None:
         """The engine says that the agent is gone. An agent that is cut off ends by itself."""
         now = time.monotonic()
-        has_worked = handle.told is not None or handle.name in self._network.aside
-        if has_worked and self._network.is_out_of_contact(handle, now):
+        if handle.name in self._network.aside and not handle.has_greeted:
+            self._lose(handle, reason, by_network=True)  # It is still out of reach.
+        elif handle.told is not None and self._network.is_out_of_contact(handle, now):
             seconds = now - handle.last_contact
             self._lose(handle, f"{reason}, {seconds:.0f} s after its last answer", by_network=True)
         else:
@@ -324,6 +333,8 @@ class Fleet(Backend):
         self._unflushed.discard(handle)
         self._engine.disconnect(handle.name)
         self._next_supply = 0
+        if handle.told is not None:
+            self._stuck_since = None
         for other in self._neighbours_of(handle):
             self._post(other, Neighbour(handle.name))
         for address in handle.launches:

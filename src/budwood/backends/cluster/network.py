@@ -73,15 +73,16 @@ class NetworkMonitor:
     def delays(self, now: float) -> list[HeldUp]:
         """Tells the core which trials are waiting for the network, so that no limit ends them."""
         heartbeat = self._timing.heartbeat
+        hosts_by_trial = self._hosts_by_trial()
         events: dict[int, HeldUp] = {}
         for handle in self._hosts.values():
             ping = handle.unanswered_ping
-            if not (handle.links.delayed or (ping and now > ping.sent + heartbeat)):
-                continue
+            is_late = ping is not None and now > ping.sent + heartbeat
             for (trial, member), launch in handle.launches.items():
-                # It takes two heartbeats to notice a delay.
-                since = self._excused_until.get(trial, now - 2 * heartbeat)
-                events[trial] = HeldUp(trial, launch.attempt, member, UNORDERED, now - since)
+                if is_late or hosts_by_trial[trial].intersection(handle.links.delayed):
+                    # It takes two heartbeats to notice a delay.
+                    since = self._excused_until.get(trial, now - 2 * heartbeat)
+                    events[trial] = HeldUp(trial, launch.attempt, member, UNORDERED, now - since)
         self._excused_until = dict.fromkeys(events, now)
         return list(events.values())
 
@@ -94,8 +95,18 @@ class NetworkMonitor:
 
     def review(self, handle: HostHandle, ended: Ended) -> None:
         """Code that makes its own connections, as for torchrun, raises when an outage hits them."""
-        if ended.outcome == "error" and handle.links.delayed and blame.is_echo(ended):
+        if ended.outcome == "error" and self._delayed_peers(handle) and blame.is_echo(ended):
             self.excuse(ended)
+
+    def _delayed_peers(self, handle: HostHandle) -> set[str]:
+        return {name for name in handle.links.delayed if name in self._hosts} - self.aside
+
+    def _hosts_by_trial(self) -> dict[int, set[str]]:
+        hosts: defaultdict[int, set[str]] = defaultdict(set)
+        for handle in self._hosts.values():
+            for trial, _ in handle.launches:
+                hosts[trial].add(handle.name)
+        return hosts
 
     def _in_use(self) -> list[HostHandle]:
         return [
@@ -111,11 +122,7 @@ class NetworkMonitor:
 
     def watches(self) -> Iterator[tuple[HostHandle, Watch]]:
         """The changes to whom each gate probes. Only hosts that must talk to each other do so."""
-        hosts_by_trial: defaultdict[int, set[str]] = defaultdict(set)
-        for handle in self._hosts.values():
-            for trial, _ in handle.launches:
-                hosts_by_trial[trial].add(handle.name)
-        circles = list(hosts_by_trial.values())
+        circles = list(self._hosts_by_trial().values())
         for candidate in self._candidates():
             circles += [{candidate.name, other.name} for other in self._in_use()]
         peers: defaultdict[str, set[str]] = defaultdict(set)
@@ -123,7 +130,8 @@ class NetworkMonitor:
             for name in circle:
                 peers[name] |= circle
         for name, handle in self._hosts.items():
-            wanted = peers[name] - {name}
+            # A doubt is pursued to its end, even if the trial that raised it has started again.
+            wanted = (peers[name] | self._delayed_peers(handle)) - {name}
             if wanted != handle.watched:
                 handle.watched = wanted
                 yield handle, Watch(tuple(sorted(wanted)))

@@ -17,7 +17,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
@@ -32,6 +32,10 @@ from budwood.errors import BudwoodError
 
 _KEEP_AGENT = 30
 """Seconds that an agent stays on a node where nothing is reserved. The node cannot be shut down."""
+_MOST_CALLS = 8
+"""Two calls are under way, and a call whose connection broke may still occupy a thread."""
+_OUTAGE_AFTER = 5
+"""A connection that breaks after this many silent seconds is taken to have met an outage."""
 _NO_CLUSTER = (
     'backend="ray" found no cluster. Start one with `ray start --head` and set RAY_ADDRESS=auto, '
     "or set RAY_ADDRESS to the address of one, or call ray.init() before the run"
@@ -46,6 +50,20 @@ class _Line:
     turn: int = 0
     is_swapping: bool = False
     is_putting: bool = False
+    last_return: float = field(default_factory=time.monotonic)
+    has_met_an_outage: bool = False
+    """From then on a broken connection is no sign that the node has died. Only Ray's word is."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A call of a relay, which is kept so that it can be made again."""
+
+    host: str
+    line: _Line
+    is_swap: bool
+    turn: int
+    data: bytes
 
 
 @dataclass
@@ -65,7 +83,7 @@ class OnRay(Engine):
         self._has_connected = not ray.is_initialized()
         if self._has_connected:
             _connect()
-        self._actor = ray.remote(num_cpus=0, max_concurrency=3)(CalledRelay)
+        self._actor = ray.remote(num_cpus=0, max_concurrency=_MOST_CALLS)(CalledRelay)
         self.driver_address = ray.util.get_node_ip_address()
         self._names: dict[str, str] = {}
         """By the node's id."""
@@ -224,15 +242,28 @@ class OnRay(Engine):
         is_swap, line.turn = not line.is_swapping, line.turn + 1
         line.is_swapping, line.is_putting = True, line.is_putting or not is_swap
         self._unheard.pop(host, None)
-        call = (line.actor.swap if is_swap else line.actor.put).remote(line.turn - 1, data)
-        self._when_done(call, partial(self._returned, host, line, is_swap))
+        self._call(_Call(host, line, is_swap, line.turn - 1, data))
 
-    def _returned(self, host: str, line: _Line, is_swap: bool, future: Any) -> Arrival | None:
+    def _call(self, call: _Call) -> None:
+        method = call.line.actor.swap if call.is_swap else call.line.actor.put
+        self._when_done(method.remote(call.turn, call.data), partial(self._returned, call))
+
+    def _returned(self, call: _Call, future: Any) -> Arrival | None:
+        host = call.host
+        line = call.line
         if line.actor is None:
             return None
-        if (error := future.exception()) is not None:
+        error = future.exception()
+        was_silent = time.monotonic() > line.last_return + _OUTAGE_AFTER
+        if isinstance(error, ActorUnavailableError) and (was_silent or line.has_met_an_outage):
+            # Ray drops a connection after an outage of 20 s, though the actor lives on.
+            line.has_met_an_outage = True
+            self._call(call)
+            return None
+        if error is not None:
             return host, _cause(error)
-        if not is_swap:
+        line.last_return = time.monotonic()
+        if not call.is_swap:
             line.is_putting = False
             return None
         line.is_swapping, self._unheard[host] = False, line

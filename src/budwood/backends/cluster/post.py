@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 
 from mpi4py import MPI
 
 _SHORTEST, _SHARE = 0.00005, 0.1
+_NUMBER_BYTES = 8
 _TRUST_FOR = 5
 """The seconds after a message from a rank for which its connection is taken to be sound."""
 _KNOCK = 32_766
@@ -36,6 +37,8 @@ class Post:
 
     MPI crashes if it is given a message for a connection that TCP has given up. So a rank that has
     been silent for a while gets a single *knock*, and all else for it waits for the answer.
+
+    Messages are numbered. If MPI has lost one with a connection, that rank is never heard again.
     """
 
     def __init__(self, ranks: MPI.Comm) -> None:
@@ -44,6 +47,8 @@ class Post:
         self._in: defaultdict[int, deque[tuple[MPI.Request, int, bytearray]]] = defaultdict(deque)
         self._heard = dict.fromkeys(range(ranks.size), time.monotonic())
         self._knocked: set[int] = set()
+        self._written: Counter[int] = Counter()
+        self._read: Counter[int] = Counter()
         self._held_back: dict[int, list[tuple[int, bytes]]] = {}
 
     def send(self, rank: int, tag: int, data: bytes = b"") -> None:
@@ -67,8 +72,10 @@ class Post:
         return frozenset(self._knocked)
 
     def _write(self, rank: int, tag: int, data: bytes = b"") -> None:
+        numbered = data + self._written[rank].to_bytes(_NUMBER_BYTES)
+        self._written[rank] += 1
         with _ignoring_lost_connections():
-            self._out[rank].append(self._ranks.Isend(data, rank, tag))
+            self._out[rank].append(self._ranks.Isend(numbered, rank, tag))
 
     def unsent(self, rank: int) -> int:
         return len(self._out.get(rank, ())) + len(self._held_back.get(rank, ()))
@@ -88,6 +95,9 @@ class Post:
     def receive(self) -> Iterator[tuple[int, int, bytes]]:
         """The rank, tag and bytes of each that has come, in the order in which a rank sent them."""
         for rank, tag, data in self._collect():
+            if int.from_bytes(data[-_NUMBER_BYTES:]) != self._read[rank]:
+                continue
+            self._read[rank] += 1
             self._heard[rank] = time.monotonic()
             self._knocked.discard(rank)
             for message in self._held_back.pop(rank, ()):
@@ -95,7 +105,7 @@ class Post:
             if tag == _KNOCK:
                 self._write(rank, _ANSWER)
             elif tag != _ANSWER:
-                yield rank, tag, bytes(data)
+                yield rank, tag, bytes(memoryview(data)[:-_NUMBER_BYTES])
 
     def _collect(self) -> list[tuple[int, int, bytearray]]:
         status = MPI.Status()

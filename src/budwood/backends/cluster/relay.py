@@ -91,15 +91,23 @@ class Relay:
 
 
 class CalledRelay(Relay):
-    """For an engine that makes remote calls. They run in threads, so `turn` gives their order."""
+    """For an engine that makes remote calls. They run in threads, so `turn` gives their order.
+
+    A call may be made again if its connection broke, and then has its effect only once.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._turn, self._moved_on = 0, threading.Condition()
+        self._reading = threading.Lock()
+        self._last_swap = -1
+        self._last_read = b""
 
     def put(self, turn: int, data: bytes) -> None:
         with self._moved_on:
-            self._moved_on.wait_for(lambda: self._turn == turn)
+            self._moved_on.wait_for(lambda: self._turn >= turn)
+            if self._turn > turn:
+                return
             with suppress(OSError):
                 self.socket.sendall(data)
             self._turn += 1
@@ -107,4 +115,8 @@ class CalledRelay(Relay):
 
     def swap(self, turn: int, data: bytes) -> bytes:
         self.put(turn, data)
-        return self.read()
+        with self._reading:
+            if turn > self._last_swap:
+                self._last_read = self.read()
+                self._last_swap = turn
+            return self._last_read
