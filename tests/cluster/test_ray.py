@@ -58,7 +58,7 @@ def test_a_search_outlives_a_node_and_a_frozen_agent_and_uses_a_new_node(
         os.kill(pid, signal.SIGCONT)
     output = scripts.finish(driver)
     run = bw.load("run")
-    assert output.count("budwood: the host") == 2 and statuses(run) == ["completed"] * 12
+    assert output.count(" was lost: ") == 2 and statuses(run) == ["completed"] * 12
     assert [repr(trial.history) for trial in run.trials[:4]] == finished
     assert all(column(t, "loss") == [t.id, 2 * t.id, 3 * t.id] for t in run.trials)
     assert len([line for line in notes("steps") if not line.endswith("2")]) == 24

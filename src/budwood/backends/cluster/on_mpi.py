@@ -89,8 +89,6 @@ def join() -> World:
             speak_up_at = math.inf
             print('budwood: waiting for all ranks to give backend="mpi"', file=sys.stderr)
         time.sleep(backoff.pause)
-    for communicator in (everyone, MPI.COMM_SELF):  # A lost connection may be reported to either.
-        communicator.Set_errhandler(MPI.ERRORS_RETURN)
     ranks = everyone.Dup()
     machines = [own for own in ranks.gather(_describe(ranks)) or () if own is not None]
     post = Post(ranks)
