@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -92,14 +93,12 @@ def test_a_host_waits_for_a_silent_driver_only_if_its_machine_answers(monkeypatc
     monkeypatch.setattr(watchdog, "time", Clock)
     monkeypatch.setattr(watchdog, "machine_answers", lambda address, seconds: answers)
     dog = watchdog.DriverWatchdog("127.0.0.1", DEFAULT)
-    try:
+    with suppress(watchdog.CutOff):
         while now < 300:
             now += 1
             dog.check(stalled=0)
             if dog._probe is not None:
                 dog._probe.join()
-    except watchdog.CutOff:
-        pass
     assert now == (300 if answers else 66)
 
 

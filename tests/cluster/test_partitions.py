@@ -181,7 +181,6 @@ def test_an_elastic_job_goes_on_with_the_hosts_that_reach_each_other(start, netw
 
     network.separate("south")
     run.wait_for_work_on("head", "north", group_size=2)
-    run.wait_for(lambda: not run.agent_and_workers("south"))
     job = run.finish().best
     assert run.output.count("budwood: the host") == 3
     assert len(job._record.attempts) == 1

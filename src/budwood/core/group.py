@@ -237,6 +237,11 @@ class Group(ABC):
         may_be_a_consequence = ended.outcome == "lost" or is_echo
         if self._has_network_fault and may_be_a_consequence:
             ended = replace(ended, outcome="lost", by_network=True)
+        elif ended.outcome == "obeyed":
+            # The others may have noticed the loss of a process, and ended, before the driver did.
+            for _, cut_off in self._aborted:
+                if cut_off.by_network:
+                    ended = replace(ended, outcome="lost", reason=cut_off.reason, by_network=True)
         for _, other in self._ends:
             if other.checkpoint and other.checkpoint is not ended.checkpoint:
                 self._state.emit(Discard(other.checkpoint.id))

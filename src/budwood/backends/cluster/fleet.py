@@ -228,9 +228,11 @@ class Fleet(Backend):
         elif self._stuck_since is None:
             self._stuck_since = time.monotonic()
             self._has_spoken_up = False
-        elif time.monotonic() < self._stuck_since + _SPEAK_UP_AFTER or self._fault:
-            pass
-        elif link := self._network.lasting_partition():
+        elif time.monotonic() >= self._stuck_since + _SPEAK_UP_AFTER and not self._fault:
+            self._explain_the_wait(demand)
+
+    def _explain_the_wait(self, demand: Demand) -> None:
+        if link := self._network.lasting_partition():
             self._fault = Interrupted(f"too few hosts can reach each other: {link}. {CURE}")
             self._news.append(self._fault)
         elif not self._has_spoken_up:
@@ -310,9 +312,10 @@ class Fleet(Backend):
     def _lose_agent(self, handle: HostHandle, reason: str) -> None:
         """The engine says that the agent is gone. An agent that is cut off ends by itself."""
         now = time.monotonic()
-        if handle.name in self._network.aside and not handle.has_greeted:
+        is_aside = handle.name in self._network.aside
+        if is_aside and not handle.has_greeted:
             self._lose(handle, reason, by_network=True)  # It is still out of reach.
-        elif handle.told is not None and self._network.is_out_of_contact(handle, now):
+        elif (is_aside or handle.told) and self._network.is_out_of_contact(handle, now):
             seconds = now - handle.last_contact
             self._lose(handle, f"{reason}, {seconds:.0f} s after its last answer", by_network=True)
         else:
