@@ -45,7 +45,7 @@ class MpiRanks:
 
 
 class RayNodes:
-    """A Ray cluster with Ray's default time limits. Its processes end with the network."""
+    """A Ray cluster that gives no node up, so that tests can share it. It ends with the network."""
 
     backend = "ray"
 
@@ -53,6 +53,8 @@ class RayNodes:
         self.network = network
         self._env = _environment(network) | {
             "RAY_TMPDIR": str(network.folder),
+            "RAY_health_check_failure_threshold": "1000",
+            "RAY_worker_niceness": "0",  # The tests' limits are short, and the machine may be busy.
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": os.urandom(32).hex(),
         }

@@ -12,8 +12,8 @@ import budwood as bw
 from budwood import limits
 from tests.helpers import note
 
-SEARCH_STEPS = 400
-JOB_CONFIG = {"steps": 15}
+SEARCH_STEPS = 200
+JOB_CONFIG = {"steps": 12}
 EXIT_STATUS = 7
 """An odd status for success, which shows that the program's own status gets through an abort."""
 

@@ -25,34 +25,45 @@ SHORT_OUTAGE = 2
 pytestmark = pytest.mark.timeout(400)
 
 
-@pytest.fixture(scope="module")
-def network():
+def new_network():
     if reason := why_unavailable():
         pytest.skip(reason)
-    with closing(Network(HOSTS)) as network:
-        yield network
+    return closing(Network(HOSTS))
 
 
 @pytest.fixture(scope="module")
-def ray_nodes(network):
-    return RayNodes(network)
+def ray_nodes():
+    with new_network() as network:
+        yield RayNodes(network)
 
 
 @pytest.fixture
-def start(request, network, scripts):
-    """`start(program, engine)` returns once the program is at work on all hosts."""
+def cluster(request):
+    """The parameter is "ray", or one of MPICH's network modules."""
+    if request.param == "ray":
+        nodes = request.getfixturevalue("ray_nodes")
+        yield nodes
+        nodes.network.repair()
+    else:
+        with new_network() as network:
+            yield MpiRanks(network, module=request.param)
 
-    def start_program(program, engine):
-        if engine == "ray":
-            cluster = request.getfixturevalue("ray_nodes")
-        else:
-            cluster = MpiRanks(network, module=engine)
+
+@pytest.fixture
+def network(cluster):
+    return cluster.network
+
+
+@pytest.fixture
+def start(cluster, scripts):
+    """`start(program)` returns once the program is at work on all hosts."""
+
+    def start_program(program):
         run = Run(cluster, scripts, program)
         run.wait_for_work_on(*HOSTS)
         return run
 
-    yield start_program
-    network.repair()
+    return start_program
 
 
 class Run:
@@ -131,9 +142,9 @@ def assert_the_search_is_exact(result):
         assert column(trial, "loss") == [trial.config["x"] * step for step in steps]
 
 
-@pytest.mark.parametrize("engine", ["ucx", "ray"])
-def test_a_search_outlives_a_short_outage_and_a_permanent_one(start, network, engine):
-    run = start("search", engine)
+@pytest.mark.parametrize("cluster", ["ray", "ucx"], indirect=True)
+def test_a_search_outlives_a_short_outage_and_a_permanent_one(start, network):
+    run = start("search")
     run.go_through_a_short_outage()
 
     network.separate("south")
@@ -144,8 +155,9 @@ def test_a_search_outlives_a_short_outage_and_a_permanent_one(start, network, en
     assert sorted(len(set(column(trial, "host"))) for trial in result.trials) == [1, 1, 2]
 
 
+@pytest.mark.parametrize("cluster", ["ofi"], indirect=True)
 def test_only_a_host_that_is_cut_off_leaves_a_stopped_driver_and_it_comes_back(start, network):
-    run = start("search", "ofi")
+    run = start("search")
     kept = run.agent_and_workers("north")
     run.driver.send_signal(signal.SIGSTOP)
     network.unplug("south")
@@ -161,11 +173,11 @@ def test_only_a_host_that_is_cut_off_leaves_a_stopped_driver_and_it_comes_back(s
     assert "aborted" not in run.output
 
 
-@pytest.mark.parametrize("engine", ["ofi", "ray"])
-def test_an_elastic_job_goes_on_with_the_hosts_that_reach_each_other(start, network, engine):
+@pytest.mark.parametrize("cluster", ["ofi", "ray"], indirect=True)
+def test_an_elastic_job_goes_on_with_the_hosts_that_reach_each_other(start, network):
     from tests.parallel.training import assert_like_a_plain_loop, classifier
 
-    run = start("elastic_job", engine)
+    run = start("elastic_job")
     run.wait_for_work_on(*HOSTS, group_size=3)
     run.go_through_a_short_outage()
 
