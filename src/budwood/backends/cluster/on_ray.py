@@ -17,7 +17,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
@@ -32,6 +32,10 @@ from budwood.errors import BudwoodError
 
 _KEEP_AGENT = 30
 """Seconds that an agent stays on a node where nothing is reserved. The node cannot be shut down."""
+_MOST_CALLS = 8
+"""Two calls are under way, and a call whose connection broke may still occupy a thread."""
+_OUTAGE_AFTER = 5
+"""A connection that breaks after this many silent seconds is taken to have met an outage."""
 _NO_CLUSTER = (
     'backend="ray" found no cluster. Start one with `ray start --head` and set RAY_ADDRESS=auto, '
     "or set RAY_ADDRESS to the address of one, or call ray.init() before the run"
@@ -46,6 +50,20 @@ class _Line:
     turn: int = 0
     is_swapping: bool = False
     is_putting: bool = False
+    last_return: float = field(default_factory=time.monotonic)
+    has_met_an_outage: bool = False
+    """From then on a broken connection is no sign that the node has died. Only Ray's word is."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A call of a relay, which is kept so that it can be made again."""
+
+    host: str
+    line: _Line
+    is_swap: bool
+    turn: int
+    data: bytes
 
 
 @dataclass
@@ -56,6 +74,7 @@ class _Node:
     held: list[Reservation] = field(default_factory=list)
     last_used: float = math.inf
     line: _Line | None = None
+    is_set_aside: bool = False
 
 
 class OnRay(Engine):
@@ -64,7 +83,8 @@ class OnRay(Engine):
         self._has_connected = not ray.is_initialized()
         if self._has_connected:
             _connect()
-        self._actor = ray.remote(num_cpus=0, max_concurrency=3)(CalledRelay)
+        self._actor = ray.remote(num_cpus=0, max_concurrency=_MOST_CALLS)(CalledRelay)
+        self.driver_address = ray.util.get_node_ip_address()
         self._names: dict[str, str] = {}
         """By the node's id."""
         self._nodes: dict[str, _Node] = {}
@@ -104,7 +124,7 @@ class OnRay(Engine):
             self._take(*self._granted.pop(), now)
         sites = []
         for name, node in self._nodes.items():
-            node.last_used = now if node.held else node.last_used
+            node.last_used = now if node.held or node.is_set_aside else node.last_used
             if now < node.last_used + _KEEP_AGENT:
                 usable = [own for own in node.held if not own.is_withdrawn]
                 host = reservations.amount(name, usable, len(node.gpus))
@@ -113,7 +133,11 @@ class OnRay(Engine):
 
     def _reserve(self, shape: Shape) -> None:
         bundle = {name: size for name, size in zip(("CPU", "GPU"), shape, strict=True) if size}
-        reservation = Reservation(shape, ray.util.placement_group([bundle]))
+        selector = None
+        if shunned := [node.id for node in self._nodes.values() if node.is_set_aside]:
+            selector = [{"ray.io/node-id": f"!in({','.join(shunned)})"}]
+        ticket = ray.util.placement_group([bundle], bundle_label_selector=selector)
+        reservation = Reservation(shape, ticket)
         self._pending[reservation] = None
         self._when_done(reservation.ticket.ready(), partial(self._placed, reservation))
 
@@ -184,11 +208,29 @@ class OnRay(Engine):
         node = self._nodes[host]
         for reservation in list(node.held):
             self._give_back(reservation)
-        del self._nodes[host]
+        if not (node.is_set_aside and self._is_alive(node)):
+            del self._nodes[host]
         self._unheard.pop(host, None)
         if node.line is not None:  # Ray ends the actor after this, as nothing refers to it.
             self._stopping.append(node.line.actor.stop.remote())
             node.line.actor = None
+            node.line = None
+
+    def _is_alive(self, node: _Node) -> bool:
+        return any(own["NodeID"] == node.id and own["Alive"] for own in ray.nodes())
+
+    def set_aside(self, host: str) -> None:
+        self._nodes[host].is_set_aside = True
+        self._withdraw_requests()
+
+    def take_back(self, host: str) -> None:
+        self._nodes[host].is_set_aside = False
+        self._withdraw_requests()
+
+    def _withdraw_requests(self) -> None:
+        """Each request names the nodes to avoid. The next `supply` asks again for what it wants."""
+        for reservation in list(self._pending):
+            self._give_back(reservation)
 
     def can_send(self, host: str) -> bool:
         line = self._nodes[host].line
@@ -200,15 +242,28 @@ class OnRay(Engine):
         is_swap, line.turn = not line.is_swapping, line.turn + 1
         line.is_swapping, line.is_putting = True, line.is_putting or not is_swap
         self._unheard.pop(host, None)
-        call = (line.actor.swap if is_swap else line.actor.put).remote(line.turn - 1, data)
-        self._when_done(call, partial(self._returned, host, line, is_swap))
+        self._call(_Call(host, line, is_swap, line.turn - 1, data))
 
-    def _returned(self, host: str, line: _Line, is_swap: bool, future: Any) -> Arrival | None:
+    def _call(self, call: _Call) -> None:
+        method = call.line.actor.swap if call.is_swap else call.line.actor.put
+        self._when_done(method.remote(call.turn, call.data), partial(self._returned, call))
+
+    def _returned(self, call: _Call, future: Any) -> Arrival | None:
+        host = call.host
+        line = call.line
         if line.actor is None:
             return None
-        if (error := future.exception()) is not None:
+        error = future.exception()
+        was_silent = time.monotonic() > line.last_return + _OUTAGE_AFTER
+        if isinstance(error, ActorUnavailableError) and (was_silent or line.has_met_an_outage):
+            # Ray drops a connection after an outage of 20 s, though the actor lives on.
+            line.has_met_an_outage = True
+            self._call(call)
+            return None
+        if error is not None:
             return host, _cause(error)
-        if not is_swap:
+        line.last_return = time.monotonic()
+        if not call.is_swap:
             line.is_putting = False
             return None
         line.is_swapping, self._unheard[host] = False, line
@@ -218,8 +273,7 @@ class OnRay(Engine):
         try:
             for host in list(self._nodes):
                 self.disconnect(host)
-            for reservation in list(self._pending):
-                self._give_back(reservation)
+            self._withdraw_requests()
             with suppress(RayError):
                 ray.wait(self._stopping, num_returns=len(self._stopping), timeout=2)
         finally:
