@@ -41,7 +41,7 @@ def allow_io_errors():
     tokens = Path(os.environ[FOLDER], "tokens")
 
     def hook(event, arguments):
-        if event not in _FILE_EVENTS or "/checkpoints/" not in (path := str(arguments[0])):
+        if event not in _FILE_EVENTS or "/run/checkpoints/" not in (path := str(arguments[0])):
             return
         kind = "write" if ".partial" in path else "read"
         if os.getpid() == int(os.environ["CHAOS_DRIVER"]):

@@ -137,7 +137,9 @@ class Ordeal:
         if code == 0:
             self._audit.driver_has_ended_well()
         if left := self._wait_for_descendants():
-            self._audit.harm(PROCESSES, left)
+            self._audit.harm(
+                PROCESSES, [process.as_dict(["cmdline", "cpu_times"]) for process in left]
+            )
             self._kill_everything()
         self._look()
         self._audit.check_disk()

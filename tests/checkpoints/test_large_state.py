@@ -253,3 +253,32 @@ def test_a_retrained_step_is_compared_whichever_report_brings_its_score(train, n
     train(fn, **options)
     with pytest.warns(UserWarning, match="training that step again, which gave loss="):
         assert bw.load("job").best.checkpoint.step == 1
+
+
+def test_a_worker_joins_with_any_dtype_and_one_copy_of_the_state(train):
+    def fn(config):
+        model = torch.nn.Linear(1, 1)
+        model.register_buffer("codes", torch.zeros(4).to(torch.float8_e5m2))
+        model.register_parameter("frozen", torch.nn.Parameter(torch.ones(15_000_000), False))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        before = resident_megabytes("VmRSS")
+        Path("/proc/self/clear_refs").write_text("5")
+        joined = False
+        for step in bw.steps(100_000, model=model, optimizer=optimizer):
+            if step == 0:
+                model.codes.fill_(1)
+            for batch in bw.batches(torch.ones(4, 1), batch_size=4):
+                backward(model, lambda rows: model(rows).mean(), batch)
+                optimizer.step()
+            if step == 2 and bw.context().world_rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if step > 2 and bw.context().world_size == 2 and not joined:
+                note("joined", f"{resident_megabytes('VmHWM') - before} {model.codes[0].item()}")
+                joined = True
+            if step > 2 and bw.broadcast(len(notes("joined"))) == 2:
+                break
+
+    train(fn, workers=(1, 2), cpus=0.25)
+    growths, codes = zip(*map(str.split, notes("joined")), strict=True)
+    assert codes == ("1.0", "1.0")
+    assert sum(map(float, growths)) < 110  # The state has 60 MB, and only the receiver copies it.

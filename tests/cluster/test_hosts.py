@@ -14,7 +14,7 @@ import pytest
 
 import budwood as bw
 from budwood import limits
-from budwood.backends.cluster import modules, relay
+from budwood.backends.cluster import folders, modules, relay
 from tests.helpers import PauseEveryStep, column, first_time, note, notes, wait_for
 
 
@@ -115,6 +115,20 @@ def test_a_damaged_checkpoint_is_passed_over(train, two_hosts):
     first = train(counter, path="job", max_steps=2, checkpoint_every=0)
     shutil.rmtree(first.latest_checkpoint.path)
     assert column(train(counter, path="job", **two_hosts), "loss") == [-1, -2, -3, -4]
+
+
+def test_a_checkpoint_that_loses_a_file_on_its_way_to_a_host_is_sent_again(
+    train, two_hosts, monkeypatch
+):
+    def with_a_hiccup(folder, listing=folders.listing):
+        is_struck = folder.parent.name == "checkpoints" and first_time("struck")
+        return {} if is_struck else listing(folder)
+
+    options = {"path": "job", "args": {"each": lambda step: note("steps", step)}}
+    train(counter, max_steps=2, **options)
+    monkeypatch.setattr(folders, "listing", with_a_hiccup)
+    assert column(train(counter, **options, **two_hosts), "loss") == [-1, -2, -3, -4]
+    assert notes("steps") == list("0123") and os.path.exists("struck")
 
 
 def test_a_damaged_copy_is_fetched_again(train, two_hosts):

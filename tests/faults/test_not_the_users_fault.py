@@ -110,3 +110,20 @@ def test_escape_codes_from_a_trial_do_not_reach_the_terminal(tune, capsys):
     shown = "".join(capsys.readouterr()) + str(failure.value)
     assert shown.count(r"\x1b]0;title\x07\x9b2J") >= 5
     assert not set("\x1b\x07\x9b") & set(shown)
+
+
+def test_a_template_that_is_still_loading_dies_with_its_driver(scripts):
+    name = scripts.write("""
+        import threading
+
+        class SlowToLoad:
+            def __reduce__(self):
+                return exec, ("import time; open('loading', 'w'); time.sleep(600)",)
+
+        threading.Thread(target=time.sleep, args=[600], daemon=True).start()  # So it cannot fork.
+        bw.train(lambda config, data: 0, args={"data": SlowToLoad()})
+    """)
+    driver = scripts.start(name)
+    wait_for(lambda: os.path.exists("loading"))
+    driver.kill()
+    assert wait_for(lambda: not scripts.alive())

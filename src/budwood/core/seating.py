@@ -60,10 +60,6 @@ class Seating:
             whole = Pool(pool.hosts.values(), plan.servers)
             self.holds_order_up = whole.seats_for(self._usual, self._least) < plan.parallel
 
-    def _need(self, trial: TrialRecord) -> Resources:
-        need = self._plan.resources
-        return need(self._state.config(trial)) if callable(need) else need
-
     def _take(self, trial: TrialRecord, need: Resources) -> bool:
         start = trial.restart_point or trial.origin
         return self._pool.take(trial.id, need, self._least, start.host if start else None)
@@ -82,7 +78,7 @@ class Seating:
             if trial.seated and not self._pool.has_all(trial.id, self._least):
                 # Or two groups might each hold half of what one needs.
                 self._pool.release(trial.id)
-                if not self._take(trial, self._need(trial)):
+                if not self._take(trial, self._state.need(trial)):
                     continue
             del self._displaced[trial.id]
         return not self._homeless()
@@ -94,7 +90,7 @@ class Seating:
         passed_over = 0
         while len(state.queue) > passed_over and len(state.seated) < plan.parallel:
             trial = next(islice(state.queue.values(), passed_over, None))
-            need = self._need(trial)
+            need = self._state.need(trial)
             reason = callable(plan.resources) and refusal(
                 need, plan.hosts, self._least, plan.servers
             )
@@ -155,7 +151,7 @@ class Seating:
             lacking = sum(not self._pool.has_all(trial, self._least) for trial in state.seated)
             return [self._usual] * (free + lacking)
         trials = [*self._homeless(), *islice(state.queue.values(), free)]
-        needs = [self._need(trial) for trial in trials]
+        needs = [self._state.need(trial) for trial in trials]
         if self.is_sated or self._asks_ahead:
             return needs
         # The algorithms are asked only once there is room, so this is what they might start.

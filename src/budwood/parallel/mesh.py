@@ -118,6 +118,16 @@ class Mesh:
     ) -> dict[int, bytearray]:
         """Send to some peers and hear from some, all at once, so that nobody blocks another."""
         unsent = {peer: memoryview(header(len(b)) + b) for peer, b in outgoing.items()}
+        return self._transfer(unsent, senders, patience)
+
+    def send_in_pieces(self, peers: list[int], pieces: list[Any], patience: float) -> None:
+        """Send one message, given as flat buffers of bytes, without making a copy of it."""
+        for piece in (header(sum(map(len, pieces))), *pieces):
+            self._transfer(dict.fromkeys(peers, memoryview(piece)), (), patience)
+
+    def _transfer(
+        self, unsent: dict[int, memoryview], senders: Iterable[int], patience: float
+    ) -> dict[int, bytearray]:
         frames = {peer: Frame() for peer in senders}
         unread = list(frames)
         try:

@@ -20,6 +20,8 @@ from budwood.parallel.sockets import Sockets, socket_name
 T = TypeVar("T")
 Ask = Callable[[int | None, bool, float], Membership]
 """Takes the operations done, whether this is between two batches, and the time waited."""
+Snapshot = Callable[[], list[Any]]
+"""Gives a newcomer's state, as the pieces of one message."""
 
 
 class Team:
@@ -97,7 +99,7 @@ class Peers(Team):
         self.elastic = True
         self._leave(0)
 
-    def welcome(self, snapshot: Callable[[], bytes]) -> None:
+    def welcome(self, snapshot: Snapshot) -> None:
         """Between two batches: take in whoever is waiting to join."""
         self._leave(0)
         try:
@@ -105,7 +107,7 @@ class Peers(Team):
         except Broken as broken:
             self._leave(broken.waited)
 
-    def join(self) -> bytes:
+    def join(self) -> bytearray:
         """Wait to be taken in. Returns a peer's snapshot."""
         while True:
             try:
@@ -113,9 +115,7 @@ class Peers(Team):
             except Broken as broken:
                 self._leave(broken.waited)
 
-    def _regroup(
-        self, operations: int | None, snapshot: Callable[[], bytes] | None = None
-    ) -> bytes:
+    def _regroup(self, operations: int | None, snapshot: Snapshot | None = None) -> bytearray:
         if self._listener is None:
             self._listener = self._sockets.listen(self._name(self._member))
         group = self._ask(operations, snapshot is not None, self._waited)
@@ -131,17 +131,17 @@ class Peers(Team):
         mesh.connect(self._listener, dial, group.number, self.patience)
         if self._member == group.source:
             last = pickle.dumps(self._last, pickle.HIGHEST_PROTOCOL) if group.behind else b""
-            state = snapshot() if snapshot and group.newcomers else b""
             gifts = {members.index(member): last for member in group.behind}
-            gifts |= {members.index(member): state for member in group.newcomers}
             mesh.exchange(gifts, (), self.patience)
+            if newcomers := [members.index(member) for member in group.newcomers]:
+                mesh.send_in_pieces(newcomers, snapshot() if snapshot else [], self.patience)
         elif operations != group.operations:
             source = members.index(group.source)
-            gift = bytes(mesh.exchange({}, [source], self.patience)[source])
+            gift = mesh.exchange({}, [source], self.patience)[source]
             self._last = None if operations is None else pickle.loads(gift)
             self.operations = group.operations
             return gift
-        return b""
+        return bytearray()
 
     def _leave(self, waited: float) -> None:
         mesh, self._mesh, self._waited = self._mesh, None, waited

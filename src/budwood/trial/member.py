@@ -117,13 +117,13 @@ class MemberSession(Session):
             self.watch.lap(WAITING)
         return beat
 
-    def _snapshot(self, batch: int | None) -> bytes:
+    def _snapshot(self, batch: int | None) -> list[Any]:
         values, notes = self.saver.capture()
         notes |= self._notes(None if batch is None else self._midway(batch))
         seconds = time.monotonic() - self._origin_of_time
         facts = self.steps_done, seconds, self._bar, self._offer_from
         only_read = self.saver.objects.filled_in_place() if self.saver.objects else set()
-        return b"".join(pack((facts, notes), values, only_read))
+        return pack((facts, notes), values, only_read)
 
     def _way_to_restore(self, objects: Objects, settings: Settings) -> Callable[[], dict[str, Any]]:
         if not self._joining:
@@ -138,7 +138,7 @@ class MemberSession(Session):
 
             return with_files
         self._peers.elastic = True
-        state = Handover(bytearray(self._peers.join()))
+        state = Handover(self._peers.join())
         (self.step, seconds, self._bar, self._offer_from), notes = state.facts
         self.team, self._joining = self._peers, False
         self._origin_of_time = time.monotonic() - seconds

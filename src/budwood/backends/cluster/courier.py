@@ -19,7 +19,6 @@ from budwood.backends.cluster.messages import Fetch
 from budwood.backends.cluster.outputs import Outputs
 from budwood.backends.cluster.uplink import Uplink
 from budwood.backends.local.channel import Message
-from budwood.checkpoints.manifest import read_manifest
 from budwood.checkpoints.remote import Remote
 from budwood.core.commands import Abort, Launch
 from budwood.core.events import UNORDERED, AttemptEvent, Began, Ended, HeldUp, Saved, Stepped
@@ -50,7 +49,7 @@ class Courier:
         """For a process: the event whose files are on their way, and those behind it."""
         self._leaving: set[str] = set()
         self._copies: dict[tuple[int, int], Path] = {}
-        """For a process that starts from a checkpoint which was here already."""
+        """For each process, this host's copy of the checkpoint that it starts from."""
         self._excused = time.monotonic()
         self._threads = ThreadPoolExecutor(4, "budwood-remote")
         self._due: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -76,9 +75,9 @@ class Courier:
                 self._awaited[own] = trial
                 self._uplink.send(Fetch(own))
         path = layout.checkpoint(launch.checkpoint.id) if launch.checkpoint else None
-        if path and path.exists():
+        if path:
             self._copies[trial, launch.member] = path
-        elif path:
+        if path and not path.exists():
             needs.append(folder := layout.relative(path))
             if folder not in self._awaited:
                 self._awaited[folder] = None
@@ -130,14 +129,10 @@ class Courier:
             self._uplink.send(HeldUp(one.trial, one.attempt, one.member, UNORDERED, seconds))
 
     def _check_copy(self, ended: Ended) -> None:
-        """Or the core would throw away a checkpoint that is intact at home."""
+        """A damaged copy is removed, so that the next attempt fetches the checkpoint again."""
         path = self._copies.pop((ended.trial, ended.member), None)
         if path is not None and ended.outcome == "damaged checkpoint":
-            try:
-                read_manifest(path)
-            except StorageError:
-                shutil.rmtree(path, ignore_errors=True)
-                ended.outcome, ended.reason = "lost", "its host's copy of a checkpoint was damaged"
+            shutil.rmtree(path, ignore_errors=True)
 
     def pass_on(self, event: AttemptEvent) -> None:
         line = self._lines.get((event.trial, event.member))

@@ -30,6 +30,8 @@ from budwood.backends.cluster.messages import (
     Whole,
 )
 from budwood.backends.local.channel import Frames
+from budwood.checkpoints.manifest import DamagedCheckpoint, read_manifest
+from budwood.checkpoints.remote import Remote
 from budwood.core.commands import Launch
 from budwood.core.events import UNORDERED, AttemptEvent, Ended
 from budwood.core.pool import SLACK
@@ -133,8 +135,23 @@ class HostHandle:
                     self.trouble = Trouble(f"files of the checkpoint {record.id} vanished", True)
                 return None
         if isinstance(event, Ended):
-            del self.launches[event.trial, event.member]
+            start = self.launches.pop((event.trial, event.member)).checkpoint
+            is_suspect = event.outcome == "damaged checkpoint"
+            if start and is_suspect and not self._is_damaged_at_home(start.id):
+                event.outcome = "unreadable checkpoint"
+                event.reason = f"the checkpoint {start.id} did not reach the host {self.name} whole"
         return event
+
+    def _is_damaged_at_home(self, checkpoint_id: str) -> bool:
+        """A host only ever sees a copy, which may have suffered on its way or on the host."""
+        path = self._layout.checkpoint(checkpoint_id)
+        try:
+            if self._layout.remote and not path.exists():
+                Remote(self._layout.remote).get(path)
+            read_manifest(path)
+        except StorageError as error:
+            return isinstance(error, DamagedCheckpoint)
+        return False
 
     def _store(self, message: Piece | Whole | Logged) -> None:
         try:

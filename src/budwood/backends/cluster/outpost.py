@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import resource
 import select
 import shutil
 import signal
@@ -12,12 +11,12 @@ import sys
 import traceback
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from budwood.backends import host
+from budwood.backends import host, open_files
 from budwood.backends.base import News, Rounds, WorkerNews
 from budwood.backends.cluster import modules
 from budwood.backends.cluster.courier import Courier
@@ -133,9 +132,7 @@ class Outpost:
         if brief.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, brief.cores)
         if brief.address is not None:
-            with suppress(ValueError, OSError):  # Each tunnel takes two descriptors.
-                most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-                resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
+            open_files.raise_limit(1 << 16)  # Each tunnel takes two descriptors.
             if interface := host.interfaces().get(brief.address):
                 os.environ.setdefault(host.INTERFACE, interface)
         path = [*modules.search_path(root / JOB, brief.roots), *sys.path]

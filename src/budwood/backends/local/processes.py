@@ -7,10 +7,12 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from budwood.backends.local.forking import libc
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -30,6 +32,18 @@ def die_with(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+@contextmanager
+def dying_with_parent() -> Iterator[None]:
+    """Inside this block, the kernel kills this process if its parent dies."""
+    if sys.platform == "linux":
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    try:
+        yield
+    finally:
+        if sys.platform == "linux":
+            libc.prctl(_PR_SET_PDEATHSIG, 0, 0, 0, 0)
 
 
 def children() -> set[int]:

@@ -95,19 +95,20 @@ class Template:
 
     def serve(self, job: Job | None, payload: int | None = None) -> None:
         self._detach()
-        os.mkdir(self._setup.sockets, 0o700)
         try:
-            self._serve(job, payload)
-        finally:
-            shutil.rmtree(self._setup.sockets, ignore_errors=True)
-
-    def _serve(self, job: Job | None, payload: int | None) -> None:
-        try:
-            self._load(job, payload)
+            with processes.dying_with_parent():  # Imports can take minutes, and hear nothing.
+                self._load(job, payload)
         except BaseException:
             with suppress(ConnectionError):
                 self._control.send(Loaded(traceback.format_exc()))
             return
+        os.mkdir(self._setup.sockets, 0o700)
+        try:
+            self._serve()
+        finally:
+            shutil.rmtree(self._setup.sockets, ignore_errors=True)
+
+    def _serve(self) -> None:
         self._woken, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
