@@ -20,7 +20,7 @@ def test_the_invariants_hold(first):
     [
         (LiveAttempt, "accepts", lambda self, event: True),
         (LiveAttempt, "behind", False),
-        (RunState, "roll_back", lambda self, trial, step: None),
+        (RunState, "roll_back", lambda *arguments: None),
         (Retention, "in_contention", lambda self, trial: False),
     ],
 )

@@ -104,4 +104,5 @@ def test_saved_and_restored_tensors_can_still_be_resized_and_stay_apart(tune):
             bare.untyped_storage().resize_(100 * step)
             bw.report(loss=held.pair[1].sum() - held.pair[0].sum())
 
-    assert column(tune(fn, scheduler=PauseEveryStep()).best, "loss") == [0, 100, 200]
+    best = tune(fn, scheduler=PauseEveryStep(), backend="inline").best
+    assert column(best, "loss") == [0, 100, 200]

@@ -88,7 +88,7 @@ def test_a_module_that_decides_what_it_loads_still_does(tune):
             model.weight.data += 1
             bw.report(loss=model.weight[0, 0])
 
-    assert column(tune(fn, scheduler=PauseEveryStep()).best, "loss") == [1, 1]
+    assert column(tune(fn, scheduler=PauseEveryStep(), backend="inline").best, "loss") == [1, 1]
 
 
 def with_a_backbone(config):

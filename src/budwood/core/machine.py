@@ -189,6 +189,7 @@ class Core:
     def _take_over(self) -> None:
         """Pick up the trials that an earlier driver left behind, or that new settings reopen."""
         state, life = self.state, self._life
+        lost_their_end = {trial.id for trial in state.trials if self._may_have_lost_its_end(trial)}
         for trial in state.trials:
             if trial.status == "running":
                 life.park(trial, DRIVER_KILLED)
@@ -198,7 +199,7 @@ class Core:
                 self._reopen(trial, "it is run again after a failure")
             elif trial.reason == REACHED_MAX_STEPS and trial.status == "completed":
                 point = trial.restart_point
-                can_go_on = point and (point.step == trial.reached or trial.may_lack_checkpoint)
+                can_go_on = (point and point.step == trial.reached) or trial.id in lost_their_end
                 if can_go_on and trial.reached < (self.plan.max_steps or math.inf):
                     self._reopen(trial, "max_steps was raised")
                     trial.reopened_at = trial.step
@@ -210,6 +211,14 @@ class Core:
                 life.settle(trial, trial.ruling.status, trial.ruling.reason)
         life.ask_whether_to_end()
         life.retention.sweep()
+
+    def _may_have_lost_its_end(self, trial: TrialRecord) -> bool:
+        """Whether the run would keep the trial's last checkpoint, which may have been damaged."""
+        if not (trial.may_lack_checkpoint and trial.resumable):
+            return False
+        if trial.restart_point is not None:
+            return True
+        return trial.heritage is None and self._life.retention.in_contention(trial)
 
     def _reopen(self, trial: TrialRecord, reason: str) -> None:
         point = trial.restart_point
