@@ -4,6 +4,7 @@ import math
 import os
 import re
 import time
+import warnings
 from collections import Counter
 
 import budwood as bw
@@ -108,10 +109,16 @@ class Audit:
         return True
 
     def _check_floor(self, trial):
-        attempts, step = self._floors.get(trial.id, (0, 0))
-        for attempt in trial._record.attempts[attempts:]:
-            if attempt.from_step < step:
-                self.harm(SENT_BACK, f"trial {trial.id} had saved step {step}: {attempt}")
+        """A trial may skip a checkpoint only after its function has raised on that checkpoint."""
+        attempts = trial._record.attempts
+        earlier_attempts, step = self._floors.get(trial.id, (0, 0))
+        for number in range(earlier_attempts, len(attempts)):
+            if number > 0 and attempts[number - 1].outcome == "unusable checkpoint":
+                return
+            if attempts[number].from_step < step:
+                starts = [(attempt.from_step, attempt.outcome) for attempt in attempts]
+                details = f"trial {trial.id} had saved step {step} before attempt {number + 1}"
+                self.harm(SENT_BACK, f"{details}: {starts}, {self._promises}")
 
     def before_power_cut(self):
         """Only what has had time to be synced is promised, and whatever replaced a removed one."""
@@ -172,7 +179,8 @@ class Audit:
             is_whole = [entry["step"] for entry in history] == [*range(first, first + len(history))]
             if not is_whole or not all(math.isclose(e["counted"], e["step"]) for e in history):
                 self.harm(MISCOUNTED, [(entry["step"], entry["counted"]) for entry in history])
-            checkpoint = trial.checkpoint
+            with warnings.catch_warnings(action="ignore"):  # Only the winners are retrained.
+                checkpoint = trial.checkpoint
             if checkpoint and not math.isclose(_counted(checkpoint), checkpoint.step):
                 self.harm(MISCOUNTED, checkpoint)
         if run.best.checkpoint is None:
