@@ -6,13 +6,15 @@ import types
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import budwood as bw
 from budwood.store.schema import FORMAT
-from tests.helpers import column, essence, note, notes, query, statuses
+from tests.helpers import VARYING, column, essence, note, notes, query, statuses
 from tests.parallel.training import classifier, flat
 from tests.servers.test_faults import RECORDS, counting, counts
+from tests.store import mid_step_jobs
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -49,19 +51,19 @@ def copied(kind):
     return shutil.copytree(FIXTURES / f"format-1-{kind}", kind)
 
 
-def test_so_does_a_group(train):
+def test_a_group_of_format_1_goes_on_in_mid_step(train):
     job = train(classifier, {"steps": 2}, workers=2, path=copied("group"))
     ours, theirs = (j.checkpoint.load()["model"] for j in (job, train(classifier, {"steps": 2})))
     assert (flat(ours) - flat(theirs)).abs().max() < 1e-9 and notes("batches")[0][:2] != "0 "
 
 
-def test_so_does_a_parameter_server(train):
+def test_a_parameter_server_of_format_1_goes_on_in_mid_step(train):
     options = {"args": {"each": lambda batch: note("batches", 1)}, "strategy": bw.ParameterServer()}
     job = train(counting, {"steps": 2}, path=copied("servers"), **options)
     assert counts(job) == [2] * RECORDS and len(notes("batches")) < 26
 
 
-def test_so_does_a_population(tune):
+def test_a_population_of_format_1_goes_on_in_mid_round(tune):
     pbt = bw.PBT(population=2, interval=1, synchronous=True, share=0.5)
     options = {"scheduler": pbt, "parallel": 1, "ordered": True, "score": "last"}
     runs = [
@@ -69,6 +71,26 @@ def test_so_does_a_population(tune):
         for path in (copied("population"), "unbroken")
     ]
     assert essence(runs[0]) == essence(runs[1])
+
+
+def repeatable_metrics(job):
+    varying = {*VARYING, "samples_per_second"}
+    return [{k: v for k, v in entry.items() if k not in varying} for entry in job.history]
+
+
+@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("kind", mid_step_jobs.JOBS)
+def test_a_mid_step_checkpoint_goes_on_exactly_from_its_batch(version, kind):
+    shutil.copytree(FIXTURES / f"format-{version}-mid-step" / kind, "continued")
+    continued = mid_step_jobs.run_job(kind, "continued", lambda batch: note("seen", batch.index))
+    unbroken = mid_step_jobs.run_job(kind, "unbroken", lambda batch: None)
+
+    assert min(map(int, notes("seen"))) >= mid_step_jobs.INTERRUPTED_BATCH
+    assert continued.status == "completed"
+    for ours, theirs in zip(*map(repeatable_metrics, (continued, unbroken)), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-12)
+    monitored = [{e["version"]: e["loss"] for e in j.evaluations} for j in (continued, unbroken)]
+    assert monitored[0] == pytest.approx(monitored[1], abs=1e-12)
 
 
 def trade_off(config):
@@ -79,7 +101,7 @@ FRONT = {"minimize": ["a", "b"], "constraints": "c <= 0.8", "seed": 0}
 PLANE = {"x": bw.uniform(0, 1), "y": bw.uniform(0, 1)}
 
 
-def test_so_does_a_tuner_with_a_front_and_a_samplers_notes():
+def test_a_tuner_of_format_1_keeps_its_front_and_its_samplers_notes():
     from optuna.samplers import NSGAIISampler
 
     run = bw.load(copied("tuner"))
