@@ -3,8 +3,8 @@
 from statistics import mean
 
 import budwood as bw
-from budwood.core.goal import Goal, Objective
-from budwood.core.pool import Host
+from budwood.protocol.goal import Goal, Objective
+from budwood.protocol.hosts import Host
 from simulator.scenario import Faults, Function, Scenario
 from simulator.world import World
 

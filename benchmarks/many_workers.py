@@ -14,17 +14,17 @@ from random import Random
 from types import SimpleNamespace
 
 import budwood as bw
-from budwood.core.commands import Abort, Launch
-from budwood.core.events import Began, Ended, Stepped
-from budwood.core.goal import Goal, Objective
 from budwood.core.machine import Core
-from budwood.core.model import Member
-from budwood.core.pool import Host
 from budwood.driver.callbacks import Audience
 from budwood.driver.heap import Heap
 from budwood.driver.loop import Driver
 from budwood.driver.progress import Progress
 from budwood.layout import Layout
+from budwood.protocol.commands import Abort, Launch
+from budwood.protocol.events import AttemptEnded, AttemptStarted, StepReported
+from budwood.protocol.goal import Goal, Objective
+from budwood.protocol.hosts import Host
+from budwood.protocol.records import ProcessRecord
 from budwood.store.schema import RunRecord
 from budwood.store.writer import Store
 from simulator import trial
@@ -69,7 +69,7 @@ class Workers:
             news.append(heapq.heappop(self._agenda)[2])
         beats = len(self._plan.hosts) * (self._now - self._last) / HEARTBEAT
         self._last = self._now
-        self._now += self._charge * (beats + sum(not isinstance(e, Began) for e in news))
+        self._now += self._charge * (beats + sum(not isinstance(e, AttemptStarted) for e in news))
         self._resume()
         deliver(news)
 
@@ -78,7 +78,12 @@ class Workers:
         at = self._now + self._one_way
         if isinstance(command, Launch):
             self._programs[command.trial] = trial.attempt(command, FUNCTION, self._plan, self._disk)
-            self._post(at, Began(command.trial, command.attempt, 0, 0, (Member(command.host, 1),)))
+            self._post(
+                at,
+                AttemptStarted(
+                    command.trial, command.attempt, 0, 0, (ProcessRecord(command.host, 1),)
+                ),
+            )
         assert not isinstance(command, Abort)
         self._run(command.trial, None if isinstance(command, Launch) else command, at)
         self._resume()
@@ -86,13 +91,13 @@ class Workers:
     def _run(self, number, reply, at):
         while True:
             event, reply = self._programs[number].send(reply), None
-            if isinstance(event, Stepped):
+            if isinstance(event, StepReported):
                 seconds = self._step * self._rng.uniform(0.8, 1.2)
                 self.training += max(min(seconds, self._end - at), 0)
                 at += seconds
                 self.steps += at < self._end
             self._post(at, event)
-            if isinstance(event, Ended) or (isinstance(event, Stepped) and event.waits):
+            if isinstance(event, AttemptEnded) or (isinstance(event, StepReported) and event.waits):
                 return
 
     def _post(self, at, event):

@@ -1,8 +1,8 @@
 """Virtual hosts, which may be lost and come back. Some runs must reserve their room, as on Ray."""
 
 from budwood.backends.cluster.reservations import Reservation, amount, review
-from budwood.core.events import Capacity, HostLost
-from budwood.core.pool import Host
+from budwood.protocol.events import CapacityChanged, HostLost
+from budwood.protocol.hosts import Host
 
 NODES = (Host("a", 2), Host("b", 2))
 _TURN = 5
@@ -42,7 +42,7 @@ class Hosts:
             there = [amount(host.name, usable[host.name], 0) for host in there]
         changed = tuple(host for host in there if self._told.get(host.name) != host)
         self._told |= {host.name: host for host in changed}
-        return [Capacity(changed)] if changed else []
+        return [CapacityChanged(changed)] if changed else []
 
     def _reserve(self, now, demand, there):
         takes_turns = not (self._plan.workers or self._plan.ordered)

@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 
-from budwood.core.model import FINISHED
+from budwood.protocol.records import FINISHED
 
 
 def after_event(core):

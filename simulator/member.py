@@ -1,4 +1,4 @@
-"""A virtual process of an elastic group. It speaks the protocol of `budwood.trial.member`.
+"""A virtual process of an elastic group. It speaks the protocol of `budwood.strategies.allreduce`.
 
 Its model is the number of batches that it has applied. Every operation carries that number and the
 position, so a batch that is dropped, or applied twice, shows as a difference between ranks.
@@ -12,8 +12,15 @@ from dataclasses import dataclass
 from functools import partial
 from random import Random
 
-from budwood.core.events import UNORDERED, Ended, Pulse, Regroup, Saved, Stepped
-from budwood.core.model import REACHED_MAX_STEPS, CheckpointRecord, Position, Report
+from budwood.protocol.events import (
+    UNORDERED,
+    AttemptEnded,
+    CheckpointSaved,
+    Heartbeat,
+    MembershipRequest,
+    StepReported,
+)
+from budwood.protocol.records import REACHED_MAX_STEPS, CheckpointRecord, Position, Report
 from simulator.trial import HANG
 
 
@@ -29,7 +36,7 @@ class Exchange:
     value: object
 
 
-class Broken(Exception):
+class PeerLost(Exception):
     pass
 
 
@@ -46,15 +53,20 @@ class Replica:
         self.connected, self.elastic = self.size == 1, launch.place.joining
         self.operations, self.last, self.waited = 0, None, 0
         self.step = self.batch = self.model = self.samples = self.seconds = 0
-        self.bars, self.deferred = (launch.bar, launch.offer_from), None
+        self.bars, self.deferred = (launch.save_threshold, launch.offer_from), None
         self._sequence, self._saves = itertools.count(1), itertools.count(1)
 
     def stamp(self):
-        return self.launch.trial, self.launch.attempt, self.launch.member, next(self._sequence)
+        return (
+            self.launch.trial,
+            self.launch.attempt,
+            self.launch.process_number,
+            next(self._sequence),
+        )
 
     def end(self, outcome, reason=None):
         yield from self.finish_writing()
-        yield Ended(*self.stamp(), outcome, reason, resumable=True)
+        yield AttemptEnded(*self.stamp(), outcome, reason, resumable=True)
 
     def save(self, may_defer=False):
         name = "-".join(map(str, [*self.stamp()[:3], next(self._saves)]))
@@ -69,20 +81,22 @@ class Replica:
     def finish_writing(self):
         record, self.deferred = self.deferred, None
         if record:
-            yield Saved(*self.stamp()[:3], UNORDERED, record)
+            yield CheckpointSaved(*self.stamp()[:3], UNORDERED, record)
 
     def exchange(self, value):
         values = (yield Exchange(value)) if self.size > 1 else [value]
         if not isinstance(values, list):
             self.connected, self.waited = False, values
-            raise Broken
+            raise PeerLost
         return values
 
     def regroup(self, operations, at_gap=False):
-        group = yield Regroup(*self.stamp(), operations, self.elastic, at_gap, self.waited)
+        group = yield MembershipRequest(
+            *self.stamp(), operations, self.elastic, at_gap, self.waited
+        )
         if not group.members:
             yield from self.end("obeyed")
-        self.rank, self.size = group.members.index(self.launch.member), len(group.members)
+        self.rank, self.size = group.members.index(self.launch.process_number), len(group.members)
         self.connected, self.waited = True, 0
         assert operations is None or group.operations - operations in (0, 1)
         own = self.last, (self.step, self.batch, self.model, self.bars)
@@ -100,7 +114,7 @@ class Replica:
                     self.operations += 1
                 else:
                     yield from self.regroup(self.operations)
-            except Broken:
+            except PeerLost:
                 pass
         return self.last
 
@@ -118,13 +132,13 @@ class Replica:
         yield from self.finish_writing()
         if self.rank or not self.elastic:
             return
-        beat = yield Pulse(*self.stamp(), True, self.samples, self.seconds)
+        beat = yield Heartbeat(*self.stamp(), True, self.samples, self.seconds)
         if beat.halt or (self.batch and self.rng.random() < 0.1):
-            yield Saved(*self.stamp(), self.save())
+            yield CheckpointSaved(*self.stamp(), self.save())
         if beat.halt:
             yield from self.end("obeyed")
         if beat.regroup:
-            with suppress(Broken):
+            with suppress(PeerLost):
                 yield from self.regroup(self.operations, at_gap=True)
 
     def submit(self):
@@ -137,9 +151,9 @@ class Replica:
         yield from self.finish_writing()
         checkpoint = self.save(may_defer=not needed) if wanted else None
         report = Report(self.step, metrics, 0, 0, 0)
-        verdict = yield Stepped(*self.stamp(), report, checkpoint, True, True, function.steps)
+        verdict = yield StepReported(*self.stamp(), report, checkpoint, True, True, function.steps)
         if verdict.save and not checkpoint:
-            yield Saved(*self.stamp(), self.save())
+            yield CheckpointSaved(*self.stamp(), self.save())
         if not verdict.go_on:
             yield from self.finish_writing()
         return verdict
@@ -159,7 +173,7 @@ class Replica:
             self.model = self.step * function.batches + self.batch
         joined = not launch.place.joining
         while not joined:
-            with suppress(Broken):
+            with suppress(PeerLost):
                 yield from self.regroup(None)
                 joined = True
         while self.step < last:
@@ -170,7 +184,7 @@ class Replica:
                 self.batch, self.samples = self.batch + 1, self.samples + 1
             self.step, self.batch = self.step + 1, 0
             verdict = yield from self.run(partial(self.end_of_step, []))
-            self.bars = verdict.bar, verdict.offer_from
+            self.bars = verdict.save_threshold, verdict.offer_from
             if not verdict.go_on:
                 yield from self.end("obeyed")
         yield from self.end("returned", REACHED_MAX_STEPS if last < function.steps else None)

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from budwood.core.commands import Supersede, WriteReport, WriteTrial
-from budwood.core.model import TrialRecord
+from budwood.protocol.commands import Supersede, WriteReport, WriteTrial
+from budwood.protocol.records import TrialRecord
 
 _decode = msgspec.json.Decoder(TrialRecord).decode
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from random import Random
 
 import budwood as bw
-from budwood.core.goal import Constraint, Goal, Objective
-from budwood.core.model import Resources
 from budwood.core.plan import Plan
-from budwood.core.pool import Host
+from budwood.protocol.goal import Constraint, Goal, Objective
+from budwood.protocol.hosts import Host
+from budwood.protocol.records import Resources
 from budwood.schedule.auto import AutoScheduler
 from budwood.search.auto import AutoSearcher
 from budwood.search.grid import GridSearch

@@ -6,9 +6,9 @@ import math
 from random import Random
 
 import budwood as bw
-from budwood.core.commands import Verdict
-from budwood.core.events import Asked, Ended, Saved, Stepped
-from budwood.core.model import REACHED_MAX_STEPS, CheckpointRecord, Position, Report
+from budwood.protocol.commands import StepReply
+from budwood.protocol.events import AttemptEnded, CheckpointSaved, StepReported, SuggestRequest
+from budwood.protocol.records import REACHED_MAX_STEPS, CheckpointRecord, Position, Report
 from budwood.space.suggested import describe
 
 HANG = object()
@@ -18,7 +18,9 @@ DEPTH = describe(bw.integer(1, 2))
 def refusal(launch, rng):
     """An attempt that cannot take up a checkpoint, although that is whole."""
     outcome = rng.choice(["unreadable checkpoint", "unusable checkpoint"])
-    yield Ended(launch.trial, launch.attempt, launch.member, 1, outcome, outcome, resumable=True)
+    yield AttemptEnded(
+        launch.trial, launch.attempt, launch.process_number, 1, outcome, outcome, resumable=True
+    )
 
 
 def attempt(launch, function, plan, disk):
@@ -26,7 +28,7 @@ def attempt(launch, function, plan, disk):
     sequence, saves = itertools.count(1), itertools.count(1)
 
     def stamp():
-        return launch.trial, launch.attempt, launch.member, next(sequence)
+        return launch.trial, launch.attempt, launch.process_number, next(sequence)
 
     def save():
         name = f"{launch.trial}-{launch.attempt}-{next(saves)}"
@@ -34,7 +36,7 @@ def attempt(launch, function, plan, disk):
         return CheckpointRecord(name, Position(step), "host", 0, True)
 
     def end(outcome, reason=None, **more):
-        return Ended(*stamp(), outcome, reason, resumable=resumable, **more)
+        return AttemptEnded(*stamp(), outcome, reason, resumable=resumable, **more)
 
     # A family shares its seed, so the fates of its trials hang on their ids.
     config, fate = json.loads(launch.config), Random(launch.seed + launch.trial)
@@ -43,7 +45,12 @@ def attempt(launch, function, plan, disk):
     resumable = function.style in ("loop", "by hand")
     loop_end = function.steps if function.style == "loop" else None
     last = min(loop_end, plan.max_steps or math.inf) if loop_end else function.steps
-    start, bar, offer_from, holds_until = launch.checkpoint, launch.bar, launch.offer_from, 0
+    start, bar, offer_from, holds_until = (
+        launch.checkpoint,
+        launch.save_threshold,
+        launch.offer_from,
+        0,
+    )
     is_warm = launch.heritage and launch.heritage.what == "weights"
     step = start.step if start and not is_warm else 0
 
@@ -52,7 +59,7 @@ def attempt(launch, function, plan, disk):
     assert not start or disk[start.id][1] == start.step
     assert not start or (disk[start.id][0] == launch.trial) == launch.own_checkpoint
     if function.suggests and "depth" not in config:
-        answer = yield Asked(*stamp(), "depth", DEPTH)
+        answer = yield SuggestRequest(*stamp(), "depth", DEPTH)
         if answer.value is None:
             yield end("obeyed")
 
@@ -81,17 +88,21 @@ def attempt(launch, function, plan, disk):
         checkpoint = save() if wanted and not is_too_costly else None
         has_saved = has_saved or checkpoint is not None
         report = Report(step, metrics, 0, 0, 0)
-        stepped = Stepped(*stamp(), report, checkpoint, can_save, resumable, loop_end)
+        stepped = StepReported(*stamp(), report, checkpoint, can_save, resumable, loop_end)
         stepped.is_left_unsaved = wanted and is_too_costly
         if step < holds_until and checkpoint is None and noise < 0.8:
             stepped.waits = False
             yield stepped
             continue
         verdict = yield stepped
-        assert isinstance(verdict, Verdict), "a reply is to another question"
-        bar, offer_from, holds_until = verdict.bar, verdict.offer_from, verdict.holds_until
+        assert isinstance(verdict, StepReply), "a reply is to another question"
+        bar, offer_from, holds_until = (
+            verdict.save_threshold,
+            verdict.offer_from,
+            verdict.holds_until,
+        )
         if verdict.save and can_save and checkpoint is None:
-            yield Saved(*stamp(), save())
+            yield CheckpointSaved(*stamp(), save())
         if not verdict.go_on:
             yield end("obeyed")
     yield end("returned", REACHED_MAX_STEPS if loop_end and last < loop_end else None)

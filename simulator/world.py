@@ -10,21 +10,21 @@ from random import Random
 from types import SimpleNamespace
 
 from budwood.backends.base import end_of
-from budwood.core.commands import Abort, Announce, Launch, Membership
-from budwood.core.events import (
-    UNORDERED,
-    Began,
-    Ended,
-    Event,
-    Regroup,
-    Resized,
-    Saved,
-)
 from budwood.core.machine import Core
-from budwood.core.model import Member
 from budwood.driver.heap import Heap
 from budwood.driver.loop import Driver
 from budwood.driver.progress import Progress
+from budwood.protocol.commands import Abort, Announce, Launch, Membership
+from budwood.protocol.events import (
+    UNORDERED,
+    AttemptEnded,
+    AttemptStarted,
+    CheckpointSaved,
+    Event,
+    MembershipRequest,
+    Resized,
+)
+from budwood.protocol.records import ProcessRecord
 from budwood.store.schema import RunRecord
 from simulator import invariants, trial
 from simulator.hosts import Hosts
@@ -171,7 +171,7 @@ class World:
         self._maybe_die()
         if isinstance(command, Launch):
             self._launch(command)
-        elif (running := self._processes.get((command.trial, command.member))) is not None:
+        elif (running := self._processes.get((command.trial, command.process_number))) is not None:
             assert running.launch.attempt == command.attempt
             if isinstance(command, Membership):
                 key = command.trial, command.attempt, command.number
@@ -194,15 +194,17 @@ class World:
         if launch.own_checkpoint and self._chance(self.faults.refusal):
             program = trial.refusal(launch, self.rng)
         running = SimpleNamespace(launch=launch, program=program, mesh=Mesh(()))
-        self._processes[launch.trial, launch.member] = running
+        self._processes[launch.trial, launch.process_number] = running
         if not self._hosts.has(launch.host):
             self._kill(running)
-        began = Began(launch.trial, launch.attempt, launch.member, 0, (Member("host", 1),))
+        began = AttemptStarted(
+            launch.trial, launch.attempt, launch.process_number, 0, (ProcessRecord("host", 1),)
+        )
         self._after(0, lambda: [began] if self._is_alive(running) else [])
         self._proceed(running, None, self.scenario.function.start_seconds)
 
     def _is_alive(self, running):
-        return self._processes.get((running.launch.trial, running.launch.member)) is running
+        return self._processes.get((running.launch.trial, running.launch.process_number)) is running
 
     def _proceed(self, running, reply, delay=0):
         place, function = running.launch.place, self.scenario.function
@@ -222,11 +224,11 @@ class World:
             if not isinstance(event, Event):
                 self._do(running, event)
                 return []
-            if isinstance(event, Ended | Regroup):
-                running.mesh.leave(running.launch.member)
-            if isinstance(event, Ended):
-                del self._processes[event.trial, event.member]
-            elif isinstance(event, Saved) or not getattr(event, "waits", True):
+            if isinstance(event, AttemptEnded | MembershipRequest):
+                running.mesh.leave(running.launch.process_number)
+            if isinstance(event, AttemptEnded):
+                del self._processes[event.trial, event.process_number]
+            elif isinstance(event, CheckpointSaved) or not getattr(event, "waits", True):
                 self._proceed(running, None)
             if self._chance(self.faults.duplicate) and event.sequence != UNORDERED:
                 self._after(self.rng.choice([0, 1, 20]), lambda: [event])
@@ -238,7 +240,7 @@ class World:
         if isinstance(action, Work):
             self._proceed(running, None, action.seconds)
             return
-        mesh, member, patience = running.mesh, running.launch.member, self._plan.patience
+        mesh, member, patience = running.mesh, running.launch.process_number, self._plan.patience
 
         def answer(values):
             self._proceed(running, values)
@@ -258,8 +260,10 @@ class World:
         if not self._is_alive(running):
             return
         self._dying.append(launch := running.launch)
-        del self._processes[launch.trial, launch.member]
-        running.mesh.leave(launch.member, [m for m in running.mesh.members if self._chance(0.5)])
+        del self._processes[launch.trial, launch.process_number]
+        running.mesh.leave(
+            launch.process_number, [m for m in running.mesh.members if self._chance(0.5)]
+        )
 
         def bury():
             count, self._dying = len(self._dying), [own for own in self._dying if own is not launch]

@@ -11,7 +11,7 @@ import numpy as np
 
 import budwood as bw
 from benchmarks.chaos.injected import allow_io_errors, mistake
-from budwood.trial import saver
+from budwood.trial.checkpointing import storage
 
 BATCHES = 6
 
@@ -42,7 +42,7 @@ def in_epochs(config, steps, size, pace):
     """The score falls and then rises again. `frozen` never changes."""
     allow_io_errors()
     mistake("at-the-top")
-    saver._WORTH_SKIPPING = 8 << 20  # The state that counts as huge is kept small, for speed.
+    storage._WORTH_SKIPPING = 8 << 20  # The state that counts as huge is kept small, for speed.
     frozen = np.ones(size)
     weights = np.zeros(size // 4)
     state = {"steps": 0}

@@ -12,10 +12,9 @@ if TYPE_CHECKING:
     from budwood.checkpoints.checkpoint import Checkpoint
     from budwood.core.algorithms import Decision, Scheduler, Searcher, Suggestion
     from budwood.core.view import RunView, TrialView
+    from budwood.data.files.records import records
     from budwood.driver.callbacks import Callback
     from budwood.errors import BudwoodError, RunFailed, StorageError
-    from budwood.parallel.files.records import records
-    from budwood.parallel.strategy import AllReduce, ParameterServer
     from budwood.results.run import Run, load
     from budwood.results.trial import Trial
     from budwood.schedule.asha import ASHA
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from budwood.search.tpe import TPE
     from budwood.search.warm import WarmStart
     from budwood.space.distributions import choice, grid, integer, loguniform, normal, uniform
+    from budwood.strategies.settings import AllReduce, ParameterServer
     from budwood.trial.batches import Batch, batches
     from budwood.trial.calls import (
         context,
@@ -37,9 +37,9 @@ if TYPE_CHECKING:
         stop,
         suggest,
     )
+    from budwood.trial.collective_calls import barrier, broadcast, shard
     from budwood.trial.model import Model
     from budwood.trial.once import once
-    from budwood.trial.ranks import barrier, broadcast, shard
 
 __version__ = "0.1.0"
 
@@ -53,8 +53,8 @@ _HOMES = {
     "core.view": ("RunView", "TrialView"),
     "driver.callbacks": ("Callback",),
     "errors": ("BudwoodError", "RunFailed", "StorageError"),
-    "parallel.files.records": ("records",),
-    "parallel.strategy": ("AllReduce", "ParameterServer"),
+    "data.files.records": ("records",),
+    "strategies.settings": ("AllReduce", "ParameterServer"),
     "results.run": ("Run", "load"),
     "results.trial": ("Trial",),
     "schedule.asha": ("ASHA",),
@@ -78,7 +78,7 @@ _HOMES = {
     ),
     "trial.model": ("Model",),
     "trial.once": ("once",),
-    "trial.ranks": ("barrier", "broadcast", "shard"),
+    "trial.collective_calls": ("barrier", "broadcast", "shard"),
 }
 
 __all__ = [

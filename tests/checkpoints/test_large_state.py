@@ -14,7 +14,8 @@ import torch
 
 import budwood as bw
 from budwood.torch import backward
-from budwood.trial import reporter, saver
+from budwood.trial import reporter
+from budwood.trial.checkpointing import storage
 from tests.helpers import PauseEveryStep, column, essence, first_time, note, notes
 
 LARGE = 1_500_000
@@ -124,7 +125,7 @@ def no_time_to_save():
 
     def wrap(config):
         reporter._FREE_SECONDS = -1e9
-        saver._WORTH_SKIPPING = LARGE
+        storage._WORTH_SKIPPING = LARGE
         return nullcontext()
 
     return {"wrap": wrap}

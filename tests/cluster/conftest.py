@@ -10,7 +10,7 @@ from benchmarks.ray_cluster import RayCluster
 from budwood.api.machines import Machines
 from budwood.backends.cluster.engine import Site
 from budwood.backends.cluster.nearby import Nearby
-from budwood.core.pool import Host
+from budwood.protocol.hosts import Host
 
 MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "-n", "3"]
 TWO_MPI_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}

@@ -11,8 +11,8 @@ from budwood import limits
 from budwood.backends.cluster import gate
 from budwood.backends.cluster.messages import Neighbour
 from budwood.backends.cluster.timing import Timing
-from budwood.parallel.mesh import Frame, header
-from budwood.parallel.sockets import Sockets
+from budwood.transport.mesh import Frame, header
+from budwood.transport.sockets import Sockets
 from tests.helpers import wait_for
 
 

@@ -17,7 +17,7 @@ from budwood.backends.cluster.links import Link
 from budwood.backends.cluster.messages import Neighbour
 from budwood.backends.cluster.nearby import Nearby
 from budwood.backends.cluster.timing import Timing
-from budwood.core.pool import Host
+from budwood.protocol.hosts import Host
 from tests.helpers import column, first_time, note, notes, wait_for
 
 DEFAULT = Timing(limits.HOST_SILENCE)

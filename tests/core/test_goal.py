@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import budwood as bw
-from budwood.core.goal import Goal, Objective
-from budwood.core.pareto import ParetoRanking, front
+from budwood.core.ranking.pareto import ParetoRanking, front
+from budwood.protocol.goal import Goal, Objective
 from tests.helpers import checkpoints_on_disk, essence, first_time, statuses
 
 SPACE = {"size": bw.uniform(0, 1), "waste": bw.uniform(0, 1)}

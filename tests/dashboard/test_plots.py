@@ -93,9 +93,12 @@ def test_the_timeline_shows_kills_joins_and_resizes(two_cores):
     assert figure.layout.yaxis.ticktext == ("worker 0", "worker 1")
 
 
-@pytest.mark.parametrize("folder", sorted(Path(__file__).parents[1].glob("store/fixtures/*/")))
-def test_the_folders_of_every_format_are_drawn(folder):
-    assert bw.load(shutil.copytree(folder, "copy")).plot("timeline").data
+RECORDS = sorted(Path(__file__).parents[1].glob("store/fixtures/**/record.sqlite"))
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.parent.name)
+def test_the_folders_of_every_format_are_drawn(record):
+    assert bw.load(shutil.copytree(record.parent, "copy")).plot("timeline").data
 
 
 @pytest.mark.parametrize(

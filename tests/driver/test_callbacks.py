@@ -59,14 +59,14 @@ def test_every_worker_that_starts_is_heard_to_stop(tune):
 
 
 def test_an_error_in_a_callback_ends_the_run_and_loses_nothing(tune, backend):
-    class Broken(bw.Callback):
+    class PeerLost(bw.Callback):
         def on_report(self, trial, metrics):
             if trial.id == 1:
                 raise KeyError("oops")
 
     options = {"path": "run", "parallel": 1, "backend": backend}
     with pytest.raises(KeyError, match="oops"):
-        tune(fn, {"x": bw.grid([1, 2])}, callbacks=[Broken()], **options)
+        tune(fn, {"x": bw.grid([1, 2])}, callbacks=[PeerLost()], **options)
     assert statuses(bw.load("run")) == ["completed", "paused"]
     assert statuses(tune(fn, {"x": bw.grid([1, 2])}, **options)) == ["completed"] * 2
 

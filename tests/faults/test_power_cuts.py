@@ -11,7 +11,7 @@ import budwood as bw
 from benchmarks.launch import ROOT
 from budwood import files
 from budwood.store import syncer
-from tests.helpers import checkpoints_on_disk, column, essence, note, notes, wait_for
+from tests.helpers import checkpoints_on_disk, column, essence, note, notes, query, wait_for
 
 JOB = """
     from budwood.store import syncer
@@ -57,6 +57,21 @@ def test_a_job_goes_back_only_to_the_last_checkpoint_that_reached_the_disk(train
     assert "".join(notes("steps")) == "01234567" + "56789"
     assert "its checkpoint 0-1-8, of step 8, is damaged" in capsys.readouterr().err
     assert checkpoints_on_disk("job") == [job.checkpoint.path.name]
+
+
+@pytest.mark.usefixtures("killed_job")
+def test_an_io_error_that_hides_damage_costs_no_earlier_checkpoint(train):
+    query("job", "UPDATE checkpoints SET is_synced = 0")
+    manifest = Path("job/checkpoints/0-1-8/checkpoint.json")
+    manifest.unlink()
+    manifest.symlink_to(manifest.name)  # Reading a link to itself fails with ELOOP.
+    with pytest.raises(bw.StorageError, match="Make the call again once it can be read"):
+        train(counting, {"die_at": 8}, path="job")
+    assert len(checkpoints_on_disk("job")) == 8
+
+    manifest.unlink()
+    train(counting, {"die_at": 8}, path="job")
+    assert "".join(notes("steps")) == "01234567" + "789"
 
 
 @pytest.mark.usefixtures("killed_job")

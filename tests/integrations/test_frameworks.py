@@ -184,7 +184,8 @@ def test_tensorboard_and_mlflow_follow_a_run_that_is_continued(check):
 def test_an_mlflow_server_that_is_down_holds_up_neither_a_run_nor_its_start(check):
     source = """
     import http.server, json, threading
-    from budwood.integrations import _tracker, mlflow
+    from budwood.integrations import _tracker
+    from budwood.integrations import mlflow
 
     class Server(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

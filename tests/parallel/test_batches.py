@@ -9,7 +9,7 @@ import torch
 from rich.progress import track
 
 import budwood as bw
-from budwood.trial.loops import is_a_plain_loop
+from budwood.trial.frames import is_a_plain_loop
 from tests.helpers import PauseEveryStep, column
 
 

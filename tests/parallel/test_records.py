@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import budwood as bw
-from budwood.parallel.files import binary, blocks, delimited
+from budwood.data.files import binary, blocks, delimited
 from budwood.torch import Embedding, backward
 
 PLAIN = 'id,size,name\n1,0.5,"a, ""b"""\n-2,2,"two\n\nlines"\n3,1e3,é\n'

@@ -4,9 +4,9 @@ import random
 from collections import Counter
 
 import budwood as bw
-from budwood.parallel.ledger import Cursor
-from budwood.parallel.order import Order
-from budwood.parallel.training import Progress, Training
+from budwood.data.order import Order
+from budwood.data.position import Cursor
+from budwood.strategies.parameter_server.coordinator.training import Progress, Training
 
 
 def strategy_for(rng):

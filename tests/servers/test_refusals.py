@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import budwood as bw
-from budwood.servers.checks import Rejected, check
-from budwood.servers.messages import Push
+from budwood.strategies.parameter_server.messages import Push
+from budwood.strategies.parameter_server.shard.gradient_checks import Rejected, check
 from budwood.torch import Embedding, backward, evaluate
 from tests.helpers import first_time
 from tests.parallel.training import X, network

@@ -10,9 +10,9 @@ from typing import Any
 
 from budwood.api.goal import listed
 from budwood.core.algorithms import Scheduler, Searcher
-from budwood.core.goal import Goal
 from budwood.driver.callbacks import HOOKS, defines
 from budwood.errors import did_you_mean
+from budwood.protocol.goal import Goal
 from budwood.schedule.asha import ASHA
 from budwood.schedule.auto import AutoScheduler
 from budwood.schedule.median import Median

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import time
 
-from budwood.errors import BudwoodError, whole
+from budwood.errors import BudwoodError
 from budwood.layout import Layout
 from budwood.store import lock
 from budwood.store.reader import snapshot
 from budwood.store.schema import RunRecord, storage_errors
+from budwood.validate import require_int
 
 
 def _driven(path: str | os.PathLike[str]) -> tuple[Layout, RunRecord]:
@@ -27,7 +28,7 @@ def resize(path: str | os.PathLike[str], workers: int) -> None:
     It returns at once, and the workers come or go between two batches. The number must lie in the
     range that the job was given, and holds until its driver ends.
     """
-    workers, (layout, run) = whole("workers", workers), _driven(path)
+    workers, (layout, run) = require_int("workers", workers), _driven(path)
     if run.kind != "train":
         raise ValueError(f"the run at {layout.root} is a search, which sizes its trials itself")
     if not run.workers[0] <= workers <= run.workers[1]:

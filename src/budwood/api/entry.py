@@ -11,9 +11,9 @@ from budwood.core.algorithms import Scheduler, Searcher
 from budwood.driver.callbacks import Callback
 from budwood.driver.run import Request, conduct
 from budwood.files import AnyPath
-from budwood.parallel.strategy import Strategy
 from budwood.results.run import Run
 from budwood.search.warm import WarmStart
+from budwood.strategies.settings import Strategy
 from budwood.trial.job import Wrap
 
 if TYPE_CHECKING:

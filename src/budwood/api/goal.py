@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from budwood.core.goal import Constraint, Goal, Objective
+from budwood.protocol.goal import Constraint, Goal, Objective
 from budwood.trial.metrics import OWN_FIELDS
 
 _CONSTRAINT = re.compile(r"\s*([^<>=]*?[^<>=\s])\s*([<>]=?)\s*([^<>=\s]+)\s*")

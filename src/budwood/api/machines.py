@@ -14,9 +14,10 @@ from budwood.backends import host
 from budwood.backends.base import Backend
 from budwood.backends.cluster.engine import Engine, Site
 from budwood.checkpoints.remote import Remote
-from budwood.core.pool import Host
-from budwood.errors import BudwoodError, did_you_mean, finite, flag, needs
+from budwood.errors import BudwoodError, did_you_mean, needs
+from budwood.protocol.hosts import Host
 from budwood.trial.job import Job
+from budwood.validate import require_bool, require_float
 
 _BACKENDS = ("local", "inline", "ray", "mpi")
 _NEED_A_PROCESS = {
@@ -32,13 +33,13 @@ _NEED_A_PROCESS = {
 
 def _bytes(memory: Any) -> float:
     if not isinstance(memory, str):
-        return math.inf if memory is None else finite("memory (in bytes)", memory, least=1e6)
+        return math.inf if memory is None else require_float("memory (in bytes)", memory, least=1e6)
     if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([MGT])(I?)B?\s*", memory.upper())):
         raise ValueError(
             f'memory must be a number of bytes, or like "500MB" or "4GiB", not {memory!r}'
         )
     unit = (1024 if match[3] else 1000) ** ("MGT".index(match[2]) + 2)
-    return finite("memory (in bytes)", float(match[1]) * unit, least=1e6)
+    return require_float("memory (in bytes)", float(match[1]) * unit, least=1e6)
 
 
 def _url(url: Any) -> str | None:
@@ -65,7 +66,7 @@ class Machines:
             raise BudwoodError(f'on {sys.platform}, only backend="inline" works')
         self.sites = self._find_sites()
         """Empty on Ray, where hosts come and go."""
-        self._reuse = flag("reuse_workers", given["reuse_workers"])
+        self._reuse = require_bool("reuse_workers", given["reuse_workers"])
         self._memory, self._is_ordered = _bytes(given["memory"]), given["ordered"]
         self.checkpoint_url = _url(given["checkpoint_url"])
 

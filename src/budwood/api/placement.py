@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from budwood.api.machines import Machines
-from budwood.core.model import Resources
 from budwood.core.plan import Plan
 from budwood.core.pool import Pool, refusal
-from budwood.errors import finite, whole
-from budwood.parallel.strategy import AllReduce, ParameterServer, Strategy
+from budwood.protocol.records import Resources
+from budwood.strategies.settings import AllReduce, ParameterServer, Strategy
+from budwood.validate import require_float, require_int
 
 
 def _resources(cpus: Any, gpus: Any) -> Resources:
-    cpus, gpus = finite("cpus", cpus, least=0.01), finite("gpus", gpus, least=0)
+    cpus, gpus = require_float("cpus", cpus, least=0.01), require_float("gpus", gpus, least=0)
     if gpus > 1 and gpus % 1:
         raise ValueError(f"gpus must be a whole number or a fraction of one GPU, not {gpus!r}")
     return Resources(*(amount if amount % 1 else int(amount) for amount in (cpus, gpus)))
@@ -28,8 +28,8 @@ def _workers(given: Mapping[str, Any]) -> tuple[int, int] | None:
     pair = workers if isinstance(workers, tuple | list) else (workers, workers)
     if len(pair) != 2:
         raise TypeError(f"workers must be a number or (least, most), not {workers!r}")
-    least = whole("workers", pair[0], least=1)
-    most = whole("the most workers", pair[1], least=least)
+    least = require_int("workers", pair[0], least=1)
+    most = require_int("the most workers", pair[1], least=least)
     code = getattr(getattr(given["fn"], "func", given["fn"]), "__code__", None)
     for_torchrun = code is not None and "init_process_group" in code.co_names
     is_group = workers != 1 or given["strategy"] is not None
@@ -46,7 +46,7 @@ def _strategy(given: Mapping[str, Any]) -> Strategy:
     if is_nccl and not callable(given["gpus"]) and given["gpus"] < 1:
         raise ValueError('transport="nccl" needs a whole GPU for each worker: give gpus=1')
     half = (
-        finite("step_timeout", given["step_timeout"], above=0) / 2
+        require_float("step_timeout", given["step_timeout"], above=0) / 2
         if given["step_timeout"] is not None
         else math.inf
     )
@@ -61,7 +61,7 @@ class Placement:
         self.notes: list[str] = []
         self.parallel: float = 1 if self.inline else math.inf
         if given["parallel"] is not None:
-            self.parallel = whole("parallel", given["parallel"], least=1)
+            self.parallel = require_int("parallel", given["parallel"], least=1)
         if self.inline and self.parallel > 1:
             raise ValueError(f'backend="inline" runs one trial at a time, not {self.parallel}')
 

@@ -18,13 +18,14 @@ from budwood.api.placement import Placement
 from budwood.core.plan import Plan
 from budwood.driver.origin import Origin
 from budwood.driver.run import Request
-from budwood.errors import BudwoodError, finite, flag, whole
+from budwood.errors import BudwoodError
 from budwood.layout import Layout
 from budwood.schedule.auto import AutoScheduler
 from budwood.search.grid import GridSearch
 from budwood.space.tree import Space
 from budwood.trial.job import Job
 from budwood.trial.model import Adapter
+from budwood.validate import require_bool, require_float, require_int
 
 Given = Mapping[str, Any]
 
@@ -43,7 +44,7 @@ def make_request(kind: str, given: Given) -> Request:
         plan.goal,
         Layout(_folder(given["path"], given["fn"])),
         plan.max_steps,
-        finite("checkpoint_every", given["checkpoint_every"], least=0),
+        require_float("checkpoint_every", given["checkpoint_every"], least=0),
         strategy=placement.strategy,
         defers_saves=not placement.inline,
         saves_step_before_last=kind == "train",
@@ -70,10 +71,10 @@ def make_request(kind: str, given: Given) -> Request:
         job,
         lambda: placement.machines.backend(job, has_groups=placement.workers is not None),
         placement.inline,
-        None if given["seed"] is None else whole("seed", given["seed"], least=0) % 2**63,
+        None if given["seed"] is None else require_int("seed", given["seed"], least=0) % 2**63,
         origin,
         callbacks_for(given["callbacks"]),
-        flag("quiet", given["quiet"]),
+        require_bool("quiet", given["quiet"]),
         placement.notes,
         described,
         placement.most_workers,
@@ -104,10 +105,10 @@ def _refuse_reimported_script() -> None:
 
 def _plan(kind: str, given: Given, placement: Placement) -> Plan:
     def count(name: str) -> float:
-        return math.inf if given[name] is None else whole(name, given[name], least=1)
+        return math.inf if given[name] is None else require_int(name, given[name], least=1)
 
     def seconds(name: str) -> float:
-        return math.inf if given[name] is None else finite(name, given[name], above=0)
+        return math.inf if given[name] is None else require_float(name, given[name], above=0)
 
     space, goal = Space(given["space"]), goal_for(kind, given)
     if kind == "train" and space.parameters:
@@ -131,9 +132,9 @@ def _plan(kind: str, given: Given, placement: Placement) -> Plan:
         goal,
         searcher,
         schedulers,
-        ordered=flag("ordered", given["ordered"]),
+        ordered=require_bool("ordered", given["ordered"]),
         first=_hand_picked(given["first"], space),
-        repeats=whole("repeats", given["repeats"], least=1),
+        repeats=require_int("repeats", given["repeats"], least=1),
         trials=count("trials"),
         total_steps=count("total_steps"),
         seconds=seconds("seconds"),
@@ -146,14 +147,14 @@ def _plan(kind: str, given: Given, placement: Placement) -> Plan:
         keep_versions=placement.keep_versions,
         hosts=placement.hosts,
         resources=placement.resources,
-        keep_checkpoints=whole("keep_checkpoints", given["keep_checkpoints"], least=1),
-        max_paused=whole("max_paused", given["max_paused"], least=0),
+        keep_checkpoints=require_int("keep_checkpoints", given["keep_checkpoints"], least=1),
+        max_paused=require_int("max_paused", given["max_paused"], least=0),
         timeout=seconds("timeout"),
         step_timeout=seconds("step_timeout"),
-        grace=finite("grace", given["grace"], least=0),
-        restarts=whole("restarts", given["restarts"], least=0),
-        retries=whole("retries", given["retries"], least=0),
-        retry_failed=flag("retry_failed", given["retry_failed"]),
+        grace=require_float("grace", given["grace"], least=0),
+        restarts=require_int("restarts", given["restarts"], least=0),
+        retries=require_int("retries", given["retries"], least=0),
+        retry_failed=require_bool("retry_failed", given["retry_failed"]),
         first_failures=failures[0],
         failures_in_a_row=failures[1],
     )

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from budwood.errors import whole
 from budwood.results.schedule import Schedule
 from budwood.schedule.replay import Replay
+from budwood.validate import require_int
 
 Entry = tuple[int, dict[str, Any]]
 
@@ -32,7 +32,7 @@ def _entries(schedule: Any, config: Any) -> list[Entry]:
                 "leave it out of config"
             )
     for step, values in schedule:
-        entries.append((whole("a step of the schedule", step, least=0), base | dict(values)))
+        entries.append((require_int("a step of the schedule", step, least=0), base | dict(values)))
         base = base if isinstance(schedule, Schedule) else entries[-1][1]
     for (earlier, _), (later, _) in pairwise(entries):
         if later <= earlier:

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from budwood.api.entry import Schedulers, search_request
 from budwood.core.algorithms import Searcher
-from budwood.core.commands import Write
 from budwood.core.desk import Desk
-from budwood.core.model import TrialRecord
 from budwood.driver import continuing
 from budwood.driver.progress import Progress
 from budwood.driver.run import new_record
-from budwood.errors import BudwoodError, whole
+from budwood.errors import BudwoodError
 from budwood.files import AnyPath
+from budwood.protocol.commands import Write
+from budwood.protocol.records import TrialRecord
 from budwood.results.run import Run, load
 from budwood.results.trial import Trial
 from budwood.space.values import ResultNames
@@ -31,6 +31,7 @@ from budwood.store.schema import storage_errors
 from budwood.store.writer import Store
 from budwood.trial.metrics import clean, to_metrics
 from budwood.trial.runner import as_report
+from budwood.validate import require_int
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -173,7 +174,9 @@ class Tuner:
         trials, folder = self._desk.state.trials, self._job.layout.root
         if isinstance(trial, Trial) and trial._layout.root.resolve() != folder.resolve():
             raise ValueError(f"trial {trial.id} is from another run than the one at {folder}")
-        number = trial.id if isinstance(trial, Trial) else whole("the trial, or its id,", trial)
+        number = (
+            trial.id if isinstance(trial, Trial) else require_int("the trial, or its id,", trial)
+        )
         if not 0 <= number < len(trials) or trials[number].status == "pending":
             raise ValueError(f"no trial {number} has been asked for")
         if trials[number].status != "running":

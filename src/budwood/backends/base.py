@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from budwood.core.commands import Launch, ToAttempt
-from budwood.core.events import FROM_OUTSIDE, Ended, Event, Outcome
 from budwood.core.seating import Demand
+from budwood.protocol.commands import Launch, ToAttempt
+from budwood.protocol.events import FROM_OUTSIDE, AttemptEnded, Event, Outcome
 
 _A_STALL = 0.5
 
@@ -68,9 +68,11 @@ class Backend(ABC):
         """End every process, and say which workers those were."""
 
 
-def end_of(launch: Launch, outcome: Outcome, reason: str | None) -> Ended:
+def end_of(launch: Launch, outcome: Outcome, reason: str | None) -> AttemptEnded:
     """For a process that cannot say so itself."""
-    return Ended(launch.trial, launch.attempt, launch.member, FROM_OUTSIDE, outcome, reason)
+    return AttemptEnded(
+        launch.trial, launch.attempt, launch.process_number, FROM_OUTSIDE, outcome, reason
+    )
 
 
 class Rounds:

@@ -13,13 +13,13 @@ from budwood.backends.base import Backend, Deliver, Worker, WorkerNews
 from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.inline_output import TrialLog, copying_to
 from budwood.backends.threads import ThreadPools, environment_preserved
-from budwood.core.commands import Abort, Command, Launch, ToAttempt, Verdict
-from budwood.core.events import Began, Event
-from budwood.core.model import Member
-from budwood.trial import streams
+from budwood.protocol.commands import Abort, Command, Launch, StepReply, ToAttempt
+from budwood.protocol.events import AttemptStarted, Event
+from budwood.protocol.records import ProcessRecord
 from budwood.trial.job import Job
 from budwood.trial.runner import run_attempt
 from budwood.trial.session import Session
+from budwood.trial.state import rng
 
 
 class _DriverError(BaseException):
@@ -42,7 +42,7 @@ class InlineBackend(Backend):
         pass
 
     def send(self, command: ToAttempt) -> None:
-        if isinstance(command, Verdict):
+        if isinstance(command, StepReply):
             command.holds_until = 0  # Asking costs nothing here.
         if not isinstance(command, Abort):
             self._inbox.append(command)
@@ -54,7 +54,7 @@ class InlineBackend(Backend):
         assert isinstance(launch, Launch)
         if self._borrowed is None:
             self._borrowed = ExitStack()
-            self._borrowed.enter_context(streams.preserved())
+            self._borrowed.enter_context(rng.preserved())
             self._borrowed.enter_context(environment_preserved(VISIBLE_GPUS))
             if self._job.close_worker:
                 self._borrowed.callback(self._job.close_worker)
@@ -62,8 +62,8 @@ class InlineBackend(Backend):
         self._pools.resize(launch.resources.cpus)
         if launch.gpus:
             os.environ[VISIBLE_GPUS] = ",".join(self._gpus[index] for index in launch.gpus)
-        member = Member(self._worker.host, self._worker.pid)
-        deliver([Began(launch.trial, launch.attempt, 0, 0, (member,))])
+        member = ProcessRecord(self._worker.host, self._worker.pid)
+        deliver([AttemptStarted(launch.trial, launch.attempt, 0, 0, (member,))])
 
         log = TrialLog(self._job.layout.log(launch.trial))
         link = _Link(deliver, self._inbox, log)

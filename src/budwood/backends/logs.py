@@ -6,22 +6,24 @@ import os
 from contextlib import suppress
 
 from budwood import limits
-from budwood.core.events import Ended
 from budwood.layout import Layout
+from budwood.protocol.events import AttemptEnded
 
 _TAIL_BYTES = 4000
 _TAIL_LINES = 20
 KEPT_BYTES = 1_000_000
 
 
-def add_tail(ended: Ended, layout: Layout) -> None:
+def add_tail(ended: AttemptEnded, layout: Layout) -> None:
     """Quote the end of the log in the error, and then add the error to the log."""
     tail = (
-        layout.read_log(ended.trial, -_TAIL_BYTES, ended.member).rstrip().split("\n")[-_TAIL_LINES:]
+        layout.read_log(ended.trial, -_TAIL_BYTES, ended.process_number)
+        .rstrip()
+        .split("\n")[-_TAIL_LINES:]
     )
     with (
         suppress(OSError),
-        open(layout.log(ended.trial, ended.member), "a", errors="replace") as log,
+        open(layout.log(ended.trial, ended.process_number), "a", errors="replace") as log,
     ):
         if ended.error or ended.outcome != "lost":  # Or each kill would quote all the earlier ones.
             print(ended.error or ended.reason, file=log)

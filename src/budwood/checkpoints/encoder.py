@@ -14,8 +14,8 @@ from typing import Any
 from budwood.checkpoints.streamed import Streamed
 from budwood.checkpoints.tensor_files import DTYPES, TensorSpec
 from budwood.checkpoints.tensor_set import TensorSet
-from budwood.core.model import Part
 from budwood.files import copy_path
+from budwood.protocol.records import Part
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _ARRAY_TYPES = frozenset({"b1", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"})

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from budwood.core.model import CheckpointRecord, Part
 from budwood.errors import StorageError
+from budwood.protocol.records import CheckpointRecord, Part
 
 FORMAT = 2
 MANIFEST = "checkpoint.json"

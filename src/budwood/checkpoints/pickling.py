@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import cloudpickle
 
+from budwood.checkpoints.old_names import current_name
 from budwood.checkpoints.tensor_set import LARGE_TENSOR
 
 _StorageId = tuple[str, str, str]
@@ -97,7 +98,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return _load_embedded_storage
-        return super().find_class(module, name)
+        return super().find_class(*current_name(module, name))
 
 
 def _load_embedded_storage(data: bytes) -> Any:

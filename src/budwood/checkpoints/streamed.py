@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from budwood.checkpoints.tensor_files import TensorSpec, header_for, raw_bytes, write_part
-from budwood.core.model import Part
+from budwood.protocol.records import Part
 
 KEY = "rows"
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from budwood.core.model import Part
+from budwood.protocol.records import Part
 
 ARRAYS = "arrays.safetensors"
 TENSORS = "tensors.safetensors"

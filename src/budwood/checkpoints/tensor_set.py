@@ -24,7 +24,7 @@ from budwood.checkpoints.tensor_files import (
     raw_bytes,
     write_part,
 )
-from budwood.core.model import Part
+from budwood.protocol.records import Part
 
 LARGE_CHECKPOINT = 8 << 20
 """Bytes. A smaller checkpoint is written in a few milliseconds, so it gets no special care."""

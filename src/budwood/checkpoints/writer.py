@@ -14,8 +14,8 @@ import msgspec
 from budwood.checkpoints.encoder import Encoder
 from budwood.checkpoints.manifest import FORMAT, MANIFEST, PARTIAL, STATE, Manifest, measure
 from budwood.checkpoints.tensor_set import Previous
-from budwood.core.model import CheckpointRecord, Part
 from budwood.files import walk
+from budwood.protocol.records import CheckpointRecord, Part
 
 BULKY = "$budwood."
 """Begins the name of a note of the runtime that holds arrays, and so is stored as a value."""

@@ -158,8 +158,8 @@ def log(folder: str, trial: str, follow: bool) -> None:
     Example:
       budwood log runs/first 3 --follow
     """
-    from budwood.core.model import FINISHED
     from budwood.layout import Layout
+    from budwood.protocol.records import FINISHED
 
     shown = 0
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -125,7 +125,7 @@ def train(function: str, param: Sequence[str], as_json: bool, **flags: Any) -> N
     from budwood.api.entry import job_request
     from budwood.cli.notation import to_config
     from budwood.cli.search import with_schedulers
-    from budwood.parallel.strategy import ParameterServer
+    from budwood.strategies.settings import ParameterServer
 
     config = to_config(param)
     given = with_schedulers(options.set_ones(flags), "none")

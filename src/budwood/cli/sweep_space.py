@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from budwood.cli.document import Entry
-from budwood.errors import finite
 from budwood.space.distributions import Normal, choice, integer, loguniform, normal, uniform
 from budwood.space.shapes import Beta, LogNormal, Rounded, Weighted
+from budwood.validate import require_float
 
 _BOUNDS, _BELL = {"min": None, "max": None}, {"mu": 0, "sigma": 1}
 _NUMERIC: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -20,10 +20,13 @@ _NUMERIC: dict[str, tuple[Any, dict[str, Any]]] = {
     "inv_log_uniform": (lambda low, high: loguniform(math.exp(-high), math.exp(-low)), _BOUNDS),
     "normal": (normal, _BELL),
     "log_normal": (
-        lambda m, s: LogNormal(Normal(m, finite("sigma", s, above=0), None, True)),
+        lambda m, s: LogNormal(Normal(m, require_float("sigma", s, above=0), None, True)),
         _BELL,
     ),
-    "beta": (lambda a, b: Beta(finite("a", a, above=0), finite("b", b, above=0)), {"a": 1, "b": 1}),
+    "beta": (
+        lambda a, b: Beta(require_float("a", a, above=0), require_float("b", b, above=0)),
+        {"a": 1, "b": 1},
+    ),
 }
 """How each is made, and its keys with their defaults."""
 _ROUNDED = [f"q_{name}" for name in _NUMERIC if not name.startswith(("int", "inv"))]
@@ -71,7 +74,7 @@ def _numeric(entry: Entry, fields: dict[str, Entry], kind: str) -> Any:
     if kind not in _ROUNDED:
         return make(*numbers)
     step = fields.pop("q").number if "q" in fields else 1.0
-    finite("q", step, above=0)
+    require_float("q", step, above=0)
     return Rounded(make(*numbers), step)
 
 

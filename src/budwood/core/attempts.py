@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from budwood.core.events import UNORDERED, AttemptEvent, Stepped
-from budwood.core.model import Attempt, CheckpointRecord, TrialRecord
 from budwood.core.pace import Pace
 from budwood.core.plan import Plan
+from budwood.protocol.events import UNORDERED, AttemptEvent, StepReported
+from budwood.protocol.records import Attempt, CheckpointRecord, TrialRecord
 
 KILL_AFTER = 2.0
 """Seconds from asking an attempt to end in mid-step until it is killed."""
@@ -23,7 +23,7 @@ class LiveAttempt:
     pace: Pace
     must_rewind: bool = False
     """It began before the trial's latest checkpoint, and has made no progress yet."""
-    set_up_reports: list[Stepped] = field(default_factory=list)
+    set_up_reports: list[StepReported] = field(default_factory=list)
     """While it must rewind: the reports that show no progress, and so are not yet recorded."""
     sequence: int = -1
     began: float = math.inf

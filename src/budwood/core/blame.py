@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from budwood.core.events import FROM_OUTSIDE, Ended
+from budwood.protocol.events import FROM_OUTSIDE, AttemptEnded
 
 _ECHO = re.compile(
     r"gloo|NCCL|Dist(Network|Backend|Store)Error|Connection (closed|reset)", re.IGNORECASE
@@ -24,17 +24,17 @@ _DECISIVE = (
 """The outcomes that explain whatever else happened to the other processes."""
 
 
-def is_death(ended: Ended) -> bool:
+def is_death(ended: AttemptEnded) -> bool:
     """Its process went, as opposed to its function having something to say."""
     return ended.sequence == FROM_OUTSIDE or ended.outcome == "lost"
 
 
-def is_echo(ended: Ended) -> bool:
+def is_echo(ended: AttemptEnded) -> bool:
     """Whether the process ended because its connection to another rank failed."""
     return _ECHO.search(ended.reason or "") is not None
 
 
-def _weight(rank: int, ended: Ended) -> int:
+def _weight(rank: int, ended: AttemptEnded) -> int:
     if ended.outcome in _DECISIVE:
         return 6
     if ended.outcome in ("error", "lost"):
@@ -45,8 +45,10 @@ def _weight(rank: int, ended: Ended) -> int:
 
 
 def verdict(
-    ends: list[tuple[int, Ended]], aborted: list[tuple[int, Ended]], name: Callable[[int], str]
-) -> Ended:
+    ends: list[tuple[int, AttemptEnded]],
+    aborted: list[tuple[int, AttemptEnded]],
+    name: Callable[[int], str],
+) -> AttemptEnded:
     """`ends` came by themselves, in this order, and `aborted` were brought about."""
     if not ends or max(_weight(*end) for end in ends) < 0:
         stacks = (

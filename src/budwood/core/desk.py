@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from budwood.core.commands import WriteReport
 from budwood.core.intake import Intake
 from budwood.core.lifecycle import Lifecycle
-from budwood.core.model import REACHED_MAX_STEPS, Attempt, Report, Ruling, Scalar, TrialRecord
 from budwood.core.panel import Panel
 from budwood.core.plan import Plan
 from budwood.core.state import PastReport, RunState
 from budwood.core.view import RunView
+from budwood.protocol.commands import WriteReport
+from budwood.protocol.records import REACHED_MAX_STEPS, Attempt, Report, Ruling, Scalar, TrialRecord
 
 
 class Desk:

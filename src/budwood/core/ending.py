@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from budwood.core.model import TrialRecord
+from budwood.protocol.records import TrialRecord
 
 _WEIGHTS = {"scheduler": 1, "broken": 2, "storage": 3}
 

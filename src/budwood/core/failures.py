@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 
-from budwood.core.model import FINISHED, TrialRecord
 from budwood.core.state import RunState
+from budwood.protocol.records import FINISHED, TrialRecord
 
 
 class FailureWatch:

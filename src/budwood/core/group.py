@@ -11,33 +11,33 @@ from msgspec.structs import replace
 
 from budwood.core import blame
 from budwood.core.attempts import KILL_AFTER
-from budwood.core.commands import (
-    Abort,
-    Announce,
-    Answer,
-    Discard,
-    Launch,
-    Place,
-    ToAttempt,
-    Verdict,
-    WriteReport,
-)
-from budwood.core.events import (
-    FROM_OUTSIDE,
-    UNORDERED,
-    Asked,
-    AttemptEvent,
-    Began,
-    Ended,
-    Outcome,
-    Regroup,
-    Reported,
-    Stepped,
-)
-from budwood.core.model import CheckpointRecord, Member, Report
 from budwood.core.pool import Holding, Share
 from budwood.core.spokesman import Spokesman
 from budwood.core.state import RunState
+from budwood.protocol.commands import (
+    Abort,
+    Announce,
+    Discard,
+    Launch,
+    Place,
+    StepReply,
+    SuggestReply,
+    ToAttempt,
+    WriteReport,
+)
+from budwood.protocol.events import (
+    FROM_OUTSIDE,
+    UNORDERED,
+    AttemptEnded,
+    AttemptEvent,
+    AttemptStarted,
+    MembershipRequest,
+    Outcome,
+    RankReported,
+    StepReported,
+    SuggestRequest,
+)
+from budwood.protocol.records import CheckpointRecord, ProcessRecord, Report
 
 TO_FOLLOW = 1.0
 """Seconds for the others to do by themselves what one has done: to end, or to stop waiting."""
@@ -49,8 +49,8 @@ class Process:
     is_newcomer: bool
     is_server: bool
     sequence: int = -1
-    record: Member | None = None
-    waiting: Regroup | None = None
+    record: ProcessRecord | None = None
+    waiting: MembershipRequest | None = None
     gives_up_at: float = math.inf
     """When its patience with those who are not yet waiting ends."""
     abort_at: float = math.inf
@@ -73,8 +73,8 @@ class Group(ABC):
         """The workers that have a part in the training."""
         self.closing = False
         self.failed_joins = self._started = self._sequence = 0
-        self._ends: list[tuple[int, Ended]] = []
-        self._aborted: list[tuple[int, Ended]] = []
+        self._ends: list[tuple[int, AttemptEnded]] = []
+        self._aborted: list[tuple[int, AttemptEnded]] = []
         self._has_network_fault = False
         """The network has lost a process, and the group has not yet recovered from that."""
         self.trial.values = ()
@@ -98,7 +98,7 @@ class Group(ABC):
         """Returns whether the event is for the rest of the core too."""
 
     @abstractmethod
-    def _ended(self, event: Ended, process: Process, now: float) -> None: ...
+    def _ended(self, event: AttemptEnded, process: Process, now: float) -> None: ...
 
     def _name(self, rank: int) -> str:
         return f"rank {rank}"
@@ -106,7 +106,7 @@ class Group(ABC):
     def _start(self, share: Share, place: Place, seen: tuple[int, ...]) -> None:
         place.local_rank = sum(other.share.host == share.host for other in self.workers.values())
         launch = replace(
-            self._launch, member=self._started, gpus=seen, host=share.host, place=place
+            self._launch, process_number=self._started, gpus=seen, host=share.host, place=place
         )
         if place.joining:
             launch.checkpoint, launch.heritage, launch.own_checkpoint = None, None, False
@@ -127,7 +127,9 @@ class Group(ABC):
     def dismiss(self, member: int, now: float) -> None:
         """Ask the process to end now; on the second call, kill it."""
         process = self.processes[member]
-        self._state.emit(Abort(self.trial.id, self._attempt.number, process.aborted, member=member))
+        self._state.emit(
+            Abort(self.trial.id, self._attempt.number, process.aborted, process_number=member)
+        )
         process.abort_at = math.inf if process.aborted else now + KILL_AFTER
         process.aborted, process.waiting = True, None
 
@@ -139,7 +141,7 @@ class Group(ABC):
         """Take a command that the core has addressed to the attempt."""
         if isinstance(command, Abort):
             self._close(now, 0)
-        elif isinstance(command, Verdict | Answer):
+        elif isinstance(command, StepReply | SuggestReply):
             self._state.emit(self._speaker.answered(command))
         else:
             self._state.emit(command)
@@ -150,31 +152,31 @@ class Group(ABC):
 
     def _as_one(self, event: AttemptEvent) -> AttemptEvent:
         self._sequence += 1
-        return replace(event, member=0, sequence=self._sequence)
+        return replace(event, process_number=0, sequence=self._sequence)
 
     def receive(self, event: AttemptEvent, now: float) -> AttemptEvent | None:
         """Returns what the rest of the core is to hear of it."""
-        process = self.processes.get(event.member)
+        process = self.processes.get(event.process_number)
         if process is None or event.attempt != self._attempt.number:
             return None
         if UNORDERED < event.sequence <= process.sequence:
             return None
         process.sequence = max(process.sequence, event.sequence)
         match event:
-            case Began():
+            case AttemptStarted():
                 process.record = replace(
-                    event.members[0], number=event.member, is_server=process.is_server
+                    event.members[0], number=event.process_number, is_server=process.is_server
                 )
                 process.record.joined = now if process.is_newcomer else None
                 self._attempt.members += (process.record,)
                 self._state.touch(self.trial)
                 if len(self._attempt.members) == 1:
                     return self._as_one(replace(event, members=self._attempt.members))
-            case Stepped() | Asked():
+            case StepReported() | SuggestRequest():
                 self._speaker.hear(event)
-            case Reported():
+            case RankReported():
                 self._note(event.rank, event.report)
-            case Ended():
+            case AttemptEnded():
                 if event.by_network:
                     self._has_network_fault = True
                 self._ended(self._take_off(event, now), process, now)
@@ -195,8 +197,8 @@ class Group(ABC):
             Announce("warning", self.trial, text="\n".join(filter(None, [text, details])))
         )
 
-    def _take_off(self, event: Ended, now: float) -> Ended:
-        process = self.processes.pop(event.member)
+    def _take_off(self, event: AttemptEnded, now: float) -> AttemptEnded:
+        process = self.processes.pop(event.process_number)
         if process.record:
             process.record.left = now
             process.record.outcome = "obeyed" if process.aborted else event.outcome
@@ -219,7 +221,9 @@ class Group(ABC):
 
     def _fail(self, outcome: Outcome, reason: str, now: float) -> None:
         attempt = self._attempt.number
-        self._ends.append((0, Ended(self.trial.id, attempt, 0, FROM_OUTSIDE, outcome, reason)))
+        self._ends.append(
+            (0, AttemptEnded(self.trial.id, attempt, 0, FROM_OUTSIDE, outcome, reason))
+        )
         self._close(now, TO_FOLLOW)
 
     @property
@@ -231,7 +235,7 @@ class Group(ABC):
             if now >= process.abort_at:
                 self.dismiss(member, now)
 
-    def _conclusion(self) -> Ended:
+    def _conclusion(self) -> AttemptEnded:
         ended = blame.verdict(self._ends, self._aborted, self._name)
         is_echo = ended.outcome == "error" and blame.is_echo(ended)
         may_be_a_consequence = ended.outcome == "lost" or is_echo

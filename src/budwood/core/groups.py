@@ -11,16 +11,16 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from budwood.core.commands import Command, Launch, ToAttempt
-from budwood.core.events import AttemptEvent, Ended, Pulse
 from budwood.core.group import Group
 from budwood.core.growth import Growth
 from budwood.core.lifecycle import Lifecycle
-from budwood.core.model import Resources
 from budwood.core.pool import Share
 from budwood.core.ranks import Ranks
 from budwood.core.served import Served
 from budwood.core.state import RunState
+from budwood.protocol.commands import Command, Launch, ToAttempt
+from budwood.protocol.events import AttemptEnded, AttemptEvent, Heartbeat
+from budwood.protocol.records import Resources
 
 
 class Groups:
@@ -67,13 +67,13 @@ class Groups:
         if (group := self.live.get(event.trial)) is None:
             return None
         heard = self._apart(partial(group.receive, event, now))
-        if isinstance(heard, Pulse):
+        if isinstance(heard, Heartbeat):
             self._growth[event.trial].note(group.ranks, heard)
-        if isinstance(event, Ended):
+        if isinstance(event, AttemptEnded):
             on_loan = len(self._pool.held(event.trial).workers) - self._least
             for share in self._vacant(group)[: max(on_loan, 0)]:
                 self._pool.give_back(event.trial, share)
-        if isinstance(heard, Ended):
+        if isinstance(heard, AttemptEnded):
             del self.live[event.trial], self._growth[event.trial]
             self._unpin.pop(event.trial, lambda: None)()
         return heard

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from budwood.core.events import Pulse
+from budwood.protocol.events import Heartbeat
 
 _WINDOW = 0.5
 """The seconds of training over which a speed is measured."""
@@ -15,9 +15,9 @@ class Growth:
         self.size, self._most = least, most
         """How many workers the trial should have."""
         self._speeds: dict[int, float] = {}
-        self._since: tuple[tuple[int, ...], Pulse] | None = None
+        self._since: tuple[tuple[int, ...], Heartbeat] | None = None
 
-    def note(self, ranks: list[int], pulse: Pulse) -> None:
+    def note(self, ranks: list[int], pulse: Heartbeat) -> None:
         size = len(ranks)
         if self._since is None or self._since[0] != tuple(ranks):
             self._since = tuple(ranks), pulse

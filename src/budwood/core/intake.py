@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from budwood.core.algorithms import Suggestion
-from budwood.core.model import FINISHED, Heritage, Suggested, TrialRecord
 from budwood.core.retention import Retention
 from budwood.core.state import RunState
 from budwood.core.view import RunView, TrialView
+from budwood.protocol.records import FINISHED, Heritage, Suggested, TrialRecord
 from budwood.space.distributions import Choice, Numeric
 from budwood.space.suggested import position_of, rebuild, text_at
 from budwood.space.tree import Parameter

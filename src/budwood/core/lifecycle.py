@@ -6,20 +6,27 @@ import math
 
 from budwood.core.algorithms import Decision
 from budwood.core.attempts import KILL_AFTER, LiveAttempt
-from budwood.core.commands import (
+from budwood.core.ending import Ending
+from budwood.core.failures import FailureWatch
+from budwood.core.pace import Pace
+from budwood.core.panel import Panel
+from budwood.core.pool import Pool
+from budwood.core.retention import Retention
+from budwood.core.starting_points import StartingPoints
+from budwood.core.state import RunState
+from budwood.errors import did_you_mean
+from budwood.protocol.commands import (
     Abort,
     Announce,
-    Answer,
-    Beat,
     Discard,
+    HeartbeatReply,
     Launch,
-    Verdict,
+    StepReply,
+    SuggestReply,
     WriteReport,
 )
-from budwood.core.ending import Ending
-from budwood.core.events import Asked, AttemptEvent, Ended, Stepped
-from budwood.core.failures import FailureWatch
-from budwood.core.model import (
+from budwood.protocol.events import AttemptEnded, AttemptEvent, StepReported, SuggestRequest
+from budwood.protocol.records import (
     NO_STEP_LEFT,
     REACHED_MAX_STEPS,
     Attempt,
@@ -30,13 +37,6 @@ from budwood.core.model import (
     Status,
     TrialRecord,
 )
-from budwood.core.pace import Pace
-from budwood.core.panel import Panel
-from budwood.core.pool import Pool
-from budwood.core.retention import Retention
-from budwood.core.starting_points import StartingPoints
-from budwood.core.state import RunState
-from budwood.errors import did_you_mean
 
 _IF_IT_STAYS_UNREADABLE = (
     "The checkpoint is kept. If it stays unreadable, move its folder out of the run, and the "
@@ -110,16 +110,16 @@ class Lifecycle:
         trial.cap = self._plan.max_steps
         self._state.move(trial, "running")
         self.failures.started(trial)
-        # The bar of a trial that must rewind would rest on scores that it is about to give up.
-        bar = math.inf if must_rewind else self.retention.bar(trial)
-        self.start_attempt(trial, start, bar).must_rewind = must_rewind
+        # The threshold of a trial that must rewind would rest on scores that it will give up.
+        save_threshold = math.inf if must_rewind else self.retention.save_threshold(trial)
+        self.start_attempt(trial, start, save_threshold).must_rewind = must_rewind
         self._state.emit(Announce("start", trial))
 
     def start_attempt(
         self,
         trial: TrialRecord,
         start: CheckpointRecord | None,
-        bar: float,
+        save_threshold: float,
         *,
         is_retraining: bool = False,
     ) -> LiveAttempt:
@@ -147,7 +147,7 @@ class Lifecycle:
                 own_checkpoint=start is not None,
                 heritage=None if start else trial.heritage,
                 offers=trial.offers,
-                bar=bar,
+                save_threshold=save_threshold,
                 offer_from=math.inf if is_retraining else self._offers.due_from(trial),
                 host=holding.workers[0].host,
                 is_retraining=is_retraining,
@@ -165,16 +165,16 @@ class Lifecycle:
         for event in live.set_up_reports:
             self._record(live, event, event.report)
 
-    def put_off_rewinding(self, live: LiveAttempt, event: Stepped) -> bool:
+    def put_off_rewinding(self, live: LiveAttempt, event: StepReported) -> bool:
         """Hold a report back if it shows no progress. Returns whether it was held back."""
         if not self._starts.is_set_up_report(live, event):
             return False
         live.set_up_reports.append(event)
         if event.waits:
-            self._state.emit(Verdict(event.trial, event.attempt, go_on=True))
+            self._state.emit(StepReply(event.trial, event.attempt, go_on=True))
         return True
 
-    def stepped(self, live: LiveAttempt, event: Stepped) -> None:
+    def stepped(self, live: LiveAttempt, event: StepReported) -> None:
         state, trial = self._state, live.trial
         redone = live.behind and event.report.step <= trial.reached
         advanced = event.report.step > trial.reached
@@ -217,12 +217,14 @@ class Lifecycle:
     def pulsed(self, live: LiveAttempt, can_halt: bool) -> None:
         """A run that is ending need not wait for the end of a long step."""
         live.ending = live.ending or (can_halt and self.ending is not None and not live.behind)
-        self._state.emit(Beat(live.trial.id, live.attempt.number, halt=live.ending))
+        self._state.emit(HeartbeatReply(live.trial.id, live.attempt.number, halt=live.ending))
 
     def _is_at_its_end(self, trial: TrialRecord) -> bool:
         return trial.step >= (self._state.capped(trial.max_steps) or math.inf)
 
-    def _record(self, live: LiveAttempt, event: Stepped | Ended, report: Report | None) -> bool:
+    def _record(
+        self, live: LiveAttempt, event: StepReported | AttemptEnded, report: Report | None
+    ) -> bool:
         state, trial, scored = self._state, live.trial, False
         if report is not None and (report.metrics or report.step > trial.step):
             scored = state.add_step(trial, report.step, report.metrics)
@@ -240,7 +242,7 @@ class Lifecycle:
         trial.ruling = Ruling("paused" if pause else "stopped", decision.reason)
         self._state.decided(trial, "pause" if pause else "stop", decision.reason)
 
-    def _verdict(self, live: LiveAttempt, event: Stepped) -> Verdict:
+    def _verdict(self, live: LiveAttempt, event: StepReported) -> StepReply:
         trial, ending = live.trial, self.ending
         # A trial that saves only now and then goes on until it has something to continue from.
         can_wait = trial.resumable and not event.can_save
@@ -248,15 +250,20 @@ class Lifecycle:
         if ruling is None or live.behind or (ruling.status == "paused" and can_wait):
             granted = self.grant_step(trial)
             if (granted and (ending is None or can_wait)) or self.loop_is_over(trial):
-                bar, offer_from = self.retention.bar(trial), self._offers.due_from(trial)
+                save_threshold, offer_from = (
+                    self.retention.save_threshold(trial),
+                    self._offers.due_from(trial),
+                )
                 holds_until = 0 if ruling or ending else self._panel.next_look(trial)
-                return Verdict(trial.id, event.attempt, True, False, bar, offer_from, holds_until)
+                return StepReply(
+                    trial.id, event.attempt, True, False, save_threshold, offer_from, holds_until
+                )
             if trial.resumable or (granted and ending and not ending.is_final):
-                return Verdict(trial.id, event.attempt, go_on=False, save=trial.resumable)
+                return StepReply(trial.id, event.attempt, go_on=False, save=trial.resumable)
             ruling = trial.ruling = Ruling("stopped", self.halt_reason)
         live.ruled = True
         save = ruling.status == "paused" or self.retention.in_contention(trial)
-        return Verdict(trial.id, event.attempt, go_on=False, save=save)
+        return StepReply(trial.id, event.attempt, go_on=False, save=save)
 
     @property
     def halt_reason(self) -> str:
@@ -265,17 +272,17 @@ class Lifecycle:
         return f"the budget of {self._plan.total_steps} steps is spent"
 
     def drop(self, event: AttemptEvent) -> None:
-        if isinstance(event, Stepped | Ended) and event.checkpoint:
+        if isinstance(event, StepReported | AttemptEnded) and event.checkpoint:
             self._state.emit(Discard(event.checkpoint.id))
 
     def turn_away(self, live: LiveAttempt, event: AttemptEvent) -> None:
         """End the attempt without taking in what it has to say."""
         live.ending = True
         self.drop(event)
-        if isinstance(event, Stepped) and event.waits:
-            self._state.emit(Verdict(event.trial, event.attempt, go_on=False))
-        elif isinstance(event, Asked):
-            self._state.emit(Answer(event.trial, event.attempt, None))
+        if isinstance(event, StepReported) and event.waits:
+            self._state.emit(StepReply(event.trial, event.attempt, go_on=False))
+        elif isinstance(event, SuggestRequest):
+            self._state.emit(SuggestReply(event.trial, event.attempt, None))
 
     def abort(self, live: LiveAttempt, now: float, breach: str | None = None) -> None:
         """Ask the attempt to end now; on the second call, kill it."""
@@ -286,7 +293,7 @@ class Lifecycle:
         live.kill_at = math.inf if kill else now + KILL_AFTER
         self._state.emit(Abort(live.trial.id, live.attempt.number, kill))
 
-    def will_run_again(self, live: LiveAttempt, event: Ended) -> bool:
+    def will_run_again(self, live: LiveAttempt, event: AttemptEnded) -> bool:
         """Whether this end of the attempt leaves the trial in its seat."""
         trial, outcome = live.trial, event.outcome
         if outcome in ("returned", "gave up", "stateless"):
@@ -304,7 +311,7 @@ class Lifecycle:
                 return event.by_network or trial.restarts < self._plan.restarts
         return trial.retries < self._plan.retries
 
-    def ended(self, live: LiveAttempt, event: Ended, now: float) -> None:
+    def ended(self, live: LiveAttempt, event: AttemptEnded, now: float) -> None:
         trial = live.trial
         again = self.will_run_again(live, event)
         self.close(live, "error" if live.breach else event.outcome, now)
@@ -339,7 +346,7 @@ class Lifecycle:
         was_paused = live.trial.ruling is not None and live.trial.ruling.status == "paused"
         self._state.pause_cost.ended(live.trial.id, self._state.seconds, was_paused)
 
-    def _prepare_next_attempt(self, live: LiveAttempt, event: Ended) -> None:
+    def _prepare_next_attempt(self, live: LiveAttempt, event: AttemptEnded) -> None:
         trial, cause = live.trial, live.breach or event.reason or ""
         halted = live.breach is None and (live.suspended or self.ending is not None)
         if event.outcome == "storage":

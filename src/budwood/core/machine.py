@@ -11,38 +11,10 @@ import math
 from collections.abc import Iterable
 
 from budwood.core.attempts import LiveAttempt
-from budwood.core.commands import Announce, Answer, Command, WriteReport
 from budwood.core.ending import Ending
-from budwood.core.events import (
-    Asked,
-    AttemptEvent,
-    Began,
-    Capacity,
-    Ended,
-    Evaluated,
-    Event,
-    HeldUp,
-    HostLost,
-    Inherited,
-    Interrupted,
-    Pulse,
-    Resized,
-    Saved,
-    Stalled,
-    Stepped,
-    Tick,
-    Warned,
-)
 from budwood.core.groups import Groups
 from budwood.core.intake import Intake
 from budwood.core.lifecycle import Lifecycle
-from budwood.core.model import (
-    DRIVER_KILLED,
-    EVALUATIONS,
-    REACHED_MAX_STEPS,
-    REPLACED,
-    TrialRecord,
-)
 from budwood.core.panel import Panel
 from budwood.core.plan import Plan
 from budwood.core.repair import Findings, repair
@@ -50,6 +22,34 @@ from budwood.core.retraining import Retraining
 from budwood.core.seating import Demand, Seating
 from budwood.core.state import PastReport, RunState
 from budwood.core.view import RunView
+from budwood.protocol.commands import Announce, Command, SuggestReply, WriteReport
+from budwood.protocol.events import (
+    AttemptEnded,
+    AttemptEvent,
+    AttemptStarted,
+    CapacityChanged,
+    CheckpointSaved,
+    DriverStalled,
+    Event,
+    Heartbeat,
+    HostLost,
+    Interrupted,
+    MonitorReported,
+    Resized,
+    StepReported,
+    SuggestRequest,
+    Tick,
+    TransferDelayed,
+    WarningIssued,
+    WeightsInherited,
+)
+from budwood.protocol.records import (
+    DRIVER_KILLED,
+    EVALUATIONS,
+    REACHED_MAX_STEPS,
+    REPLACED,
+    TrialRecord,
+)
 
 _FEW, _CHECKS_A_SECOND = 64, 2000
 """With more attempts than the first, their limits are checked at this rate, not at each event."""
@@ -150,10 +150,10 @@ class Core:
             self._life.end_run(
                 Ending("storage" if event.by_storage else "interrupted", event.reason)
             )
-        elif isinstance(event, Capacity | HostLost):
+        elif isinstance(event, CapacityChanged | HostLost):
             self.seating.change(event)
             self._all_busy = False
-        elif isinstance(event, Stalled):
+        elif isinstance(event, DriverStalled):
             for live in self.live.values():
                 live.excuse(event.seconds, now)
         if self._retraining.has_begun:
@@ -161,7 +161,7 @@ class Core:
             return
         if now >= self._out_of_time:
             self._life.end_run(Ending("seconds", "the run's time is up"))
-        if self._all_busy and not self._life.ending and not isinstance(event, Ended):
+        if self._all_busy and not self._life.ending and not isinstance(event, AttemptEnded):
             if self._has_limits:
                 self._enforce_limits(now)
             return
@@ -231,73 +231,75 @@ class Core:
         self.state.decided(trial, "reopen", reason)
 
     def _receive(self, live: LiveAttempt, event: AttemptEvent, now: float) -> None:
-        if isinstance(event, Began):
+        if isinstance(event, AttemptStarted):
             live.began = live.heard = live.attempt.began = now
             live.attempt.members = event.members
             self.state.touch(live.trial)
             return
-        if isinstance(event, HeldUp):
+        if isinstance(event, TransferDelayed):
             live.excuse(event.seconds if live.held is None else 0, now)
             return
         if live.attempt.is_retraining:
             self._retraining.receive(live, event, now)
             return
-        if live.must_rewind and isinstance(event, Stepped) and not live.ending:
+        if live.must_rewind and isinstance(event, StepReported) and not live.ending:
             if self._life.put_off_rewinding(live, event):
                 live.heard = now
                 return
             self._life.rewind(live)
-        if isinstance(event, Saved):
+        if isinstance(event, CheckpointSaved):
             if live.must_rewind:
                 self._life.rewind(live)
             self._life.saved(live.trial, event.checkpoint)
             return
-        if isinstance(event, Pulse):
+        if isinstance(event, Heartbeat):
             self._life.pulsed(live, event.in_step)
             return
-        if isinstance(event, Inherited | Warned | Evaluated):
+        if isinstance(event, WeightsInherited | WarningIssued | MonitorReported):
             self._take_note(live.trial, event)
             return
         if live.held is not None:  # The worker died while it waited for its turn.
             self._life.drop(live.held)
             live.held = None
-        if live.ending and not isinstance(event, Ended):
+        if live.ending and not isinstance(event, AttemptEnded):
             self._life.turn_away(live, event)
         elif self.plan.ordered and self._needs_turn(live, event):
             live.held, live.held_since = event, now
         else:
             self._apply(live, event, now)
 
-    def _take_note(self, trial: TrialRecord, event: Inherited | Warned | Evaluated) -> None:
-        if isinstance(event, Evaluated):
+    def _take_note(
+        self, trial: TrialRecord, event: WeightsInherited | WarningIssued | MonitorReported
+    ) -> None:
+        if isinstance(event, MonitorReported):
             self.state.emit(
                 WriteReport(trial.id, event.attempt, event.sequence, event.report, EVALUATIONS)
             )
-        elif isinstance(event, Warned) and event.text not in self._warnings:
+        elif isinstance(event, WarningIssued) and event.text not in self._warnings:
             self._warnings.add(event.text)
             self.state.emit(Announce("warning", trial, text=event.text))
-        elif isinstance(event, Inherited) and trial.heritage:
+        elif isinstance(event, WeightsInherited) and trial.heritage:
             trial.heritage.taken = event.taken
             self.state.touch(trial)
 
     def _needs_turn(self, live: LiveAttempt, event: AttemptEvent) -> bool:
-        if isinstance(event, Ended) and self._life.will_run_again(live, event):
+        if isinstance(event, AttemptEnded) and self._life.will_run_again(live, event):
             return False
         return not live.behind
 
     def _apply(self, live: LiveAttempt, event: AttemptEvent, now: float) -> None:
-        if self.plan.watches_pace and isinstance(event, Stepped):
+        if self.plan.watches_pace and isinstance(event, StepReported):
             live.pace.note(live.trial.step, now - live.heard)
         live.heard = now
-        if isinstance(event, Stepped):
+        if isinstance(event, StepReported):
             self._life.stepped(live, event)
-        elif isinstance(event, Ended):
+        elif isinstance(event, AttemptEnded):
             self._life.ended(live, event, now)
             self.seating.is_sated = False
-        elif isinstance(event, Asked):
+        elif isinstance(event, SuggestRequest):
             known = len(live.trial.suggested)
             value = self._intake.answer(live.trial, event.name, event.distribution)
-            self.state.emit(Answer(event.trial, event.attempt, value))
+            self.state.emit(SuggestReply(event.trial, event.attempt, value))
             # Only a new choice uses up a turn: a later attempt does not ask for known ones.
             if self.plan.ordered and len(live.trial.suggested) > known:
                 self.state.seat(live.trial)
@@ -341,7 +343,7 @@ class Core:
             event, live.held = live.held, None
             if event is not None:
                 self._life.turn_away(live, event)
-            if isinstance(event, Ended):
+            if isinstance(event, AttemptEnded):
                 self._life.close(live, "obeyed", now)
                 self._life.park(live.trial, self._life.halt_reason)
 
@@ -417,7 +419,7 @@ class Core:
             if now >= live.deadline(self.plan):
                 breach = None if live.aborted else live.broken_limit(self.plan, now)
                 self._life.abort(live, now, breach)
-            elif grace_is_over and not live.aborted and not isinstance(live.held, Ended):
+            elif grace_is_over and not live.aborted and not isinstance(live.held, AttemptEnded):
                 self._life.abort(live, now)
 
     def _conclude(self) -> None:

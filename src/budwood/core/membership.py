@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from budwood.core.events import Regroup
+from budwood.protocol.events import MembershipRequest
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Formation:
     newcomers: tuple[int, ...]
 
 
-def form(waiting: list[Regroup], least: int, lost_one: bool) -> Formation | str:
+def form(waiting: list[MembershipRequest], least: int, lost_one: bool) -> Formation | str:
     """The next group, or why there can be none. `waiting` is in order of rank, newcomers last."""
     veterans = [w for w in waiting if w.operations is not None]
     if len(veterans) < least:
@@ -29,11 +29,11 @@ def form(waiting: list[Regroup], least: int, lost_one: bool) -> Formation | str:
     if lost_one and not all(w.elastic for w in veterans):
         return "a worker was lost outside the loop"
     source = max(veterans, key=lambda w: (w.operations, w.at_gap))
-    newcomers = tuple(w.member for w in waiting if w.operations is None and source.at_gap)
+    newcomers = tuple(w.process_number for w in waiting if w.operations is None and source.at_gap)
     return Formation(
-        (*(w.member for w in veterans), *newcomers),
+        (*(w.process_number for w in veterans), *newcomers),
         source.operations or 0,
-        source.member,
-        tuple(w.member for w in veterans if w.operations != source.operations),
+        source.process_number,
+        tuple(w.process_number for w in veterans if w.operations != source.operations),
         newcomers,
     )

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import math
 
-from budwood.core.model import FINISHED, Offer, Scores, TrialRecord
 from budwood.core.state import RunState
+from budwood.protocol.records import FINISHED, Offer, Scores, TrialRecord
 
 
 class Offers:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from budwood.core.algorithms import Decision, Scheduler
-from budwood.core.model import TrialRecord
 from budwood.core.state import RunState
 from budwood.core.view import RunView, TrialView
+from budwood.protocol.records import TrialRecord
 
 
 def _says_when_it_looks(scheduler: Scheduler) -> bool:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
-from budwood.core.goal import Goal
-from budwood.core.model import CheckpointRecord, Heritage, Resources
-from budwood.core.pool import Host
+from budwood.protocol.goal import Goal
+from budwood.protocol.hosts import Host
+from budwood.protocol.records import CheckpointRecord, Heritage, Resources
 from budwood.space.tree import Space
 
 if TYPE_CHECKING:

@@ -7,28 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec import Struct
-
-from budwood.core.model import Resources
-
-SLACK = 1e-6  # Ten shares of 0.1 must fit into one.
-
-
-class Host(Struct, array_like=True):
-    """An amount of one machine."""
-
-    name: str
-    cpus: float
-    gpus: tuple[float, ...] = ()
-    """A share of each, from 0 to 1."""
-
-    def room_for(self, need: Resources) -> int:
-        count = int((self.cpus + SLACK) / need.cpus)
-        if need.gpus >= 1:
-            count = min(count, sum(free > 1 - SLACK for free in self.gpus) // int(need.gpus))
-        elif need.gpus:
-            count = min(count, sum(max(int((free + SLACK) / need.gpus), 0) for free in self.gpus))
-        return max(count, 0)
+from budwood.protocol.hosts import SLACK, Host
+from budwood.protocol.records import Resources
 
 
 class Share(NamedTuple):

@@ -12,11 +12,24 @@ from msgspec.structs import replace
 
 from budwood import jsontext
 from budwood.core import blame
-from budwood.core.commands import Answer, Beat, Membership, Place, ToAttempt, Verdict
-from budwood.core.events import AttemptEvent, Ended, HeldUp, Pulse, Regroup
 from budwood.core.group import TO_FOLLOW, Group, Process
 from budwood.core.membership import form
 from budwood.core.pool import Holding, Share
+from budwood.protocol.commands import (
+    HeartbeatReply,
+    Membership,
+    Place,
+    StepReply,
+    SuggestReply,
+    ToAttempt,
+)
+from budwood.protocol.events import (
+    AttemptEnded,
+    AttemptEvent,
+    Heartbeat,
+    MembershipRequest,
+    TransferDelayed,
+)
 
 
 class Ranks(Group):
@@ -49,41 +62,41 @@ class Ranks(Group):
         return self.elastic and not (self.closing or self._ends)
 
     def pass_down(self, command: ToAttempt, now: float) -> None:
-        if isinstance(command, Beat):
+        if isinstance(command, HeartbeatReply):
             any_waits = any(process.waiting for process in self.processes.values())
             command.regroup = self.is_open and self._may_welcome and any_waits
-            command.member = self.ranks[0]
-        elif isinstance(command, Verdict | Answer):
+            command.process_number = self.ranks[0]
+        elif isinstance(command, StepReply | SuggestReply):
             for process in self.processes.values():  # Rank 0 was held up by us, and is not hung.
                 process.gives_up_at = max(process.gives_up_at, now + self._state.plan.patience)
         super().pass_down(command, now)
 
     def _hear(self, event: AttemptEvent, process: Process, now: float) -> bool:
-        if isinstance(event, Pulse):
+        if isinstance(event, Heartbeat):
             self.elastic |= event.elastic
             self._may_welcome = self._joins_midway or not event.in_step
-        elif isinstance(event, HeldUp):
+        elif isinstance(event, TransferDelayed):
             self._excused_until = now + self._state.plan.patience
-        elif isinstance(event, Regroup) and not process.aborted:
+        elif isinstance(event, MembershipRequest) and not process.aborted:
             process.waiting, self._prologue = event, event.prologue or self._prologue
             self.elastic |= event.elastic
             left = max(self._state.plan.patience - event.waited, TO_FOLLOW)
             process.gives_up_at = now + left if event.elastic else math.inf
             self._regroup(now)
-        return not isinstance(event, Regroup)
+        return not isinstance(event, MembershipRequest)
 
-    def _ended(self, event: Ended, process: Process, now: float) -> None:
+    def _ended(self, event: AttemptEnded, process: Process, now: float) -> None:
         self._left(event, process, now)
         self._regroup(now)
 
-    def _left(self, event: Ended, process: Process, now: float) -> None:
-        if event.member not in self.ranks:
+    def _left(self, event: AttemptEnded, process: Process, now: float) -> None:
+        if event.process_number not in self.ranks:
             if not (process.aborted or self.closing):
                 if not event.by_network:
                     self.failed_joins += 1
                 self._warn(f"a new worker could not join: {event.reason}", event.error)
             return
-        rank = self.ranks.index(event.member)
+        rank = self.ranks.index(event.process_number)
         if event.outcome == "misfit" and process.is_newcomer:  # From now on, only between steps.
             event, self._joins_midway = replace(event, outcome="lost"), False
         if blame.is_death(event) or (event.outcome == "obeyed" and process.aborted):
@@ -103,7 +116,7 @@ class Ranks(Group):
             will_follow = event.outcome == "gave up" or (event.outcome == "obeyed" and self.elastic)
             self._close(now, TO_FOLLOW if will_follow else 0)
 
-    def _died(self, rank: int, event: Ended, process: Process, now: float) -> None:
+    def _died(self, rank: int, event: AttemptEnded, process: Process, now: float) -> None:
         trial, meant = self.trial, process.aborted and not process.hung
         # Only its writer had the state of that step, and the best trial must have a checkpoint.
         pending = None if rank else trial.pending
@@ -127,7 +140,9 @@ class Ranks(Group):
         for member, process in self.processes.items() if self.closing else ():
             if process.waiting:
                 process.waiting, process.abort_at = None, now + TO_FOLLOW
-                self._state.emit(Membership(self.trial.id, self._attempt.number, member=member))
+                self._state.emit(
+                    Membership(self.trial.id, self._attempt.number, process_number=member)
+                )
 
     def _form(self, now: float) -> None:
         waiting = [asks for member in self.staying if (asks := self.processes[member].waiting)]
@@ -149,7 +164,9 @@ class Ranks(Group):
         for member in self.ranks:
             self.processes[member].waiting = None
             self._state.emit(
-                Membership(self.trial.id, self._attempt.number, self._formed, *facts, member=member)
+                Membership(
+                    self.trial.id, self._attempt.number, self._formed, *facts, process_number=member
+                )
             )
 
     def _end_of_the_loop(self, elastic: bool, now: float) -> None:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from budwood.core.commands import Announce, Command, Discard, WriteDecision, WriteTrial
-from budwood.core.model import CheckpointRecord, Position, TrialRecord, author_of
+from budwood.protocol.commands import Announce, Command, Discard, WriteDecision, WriteTrial
+from budwood.protocol.records import CheckpointRecord, Position, TrialRecord, author_of
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from budwood.core.commands import Discard
-from budwood.core.model import FINISHED, CheckpointRecord, Offer, Position, TrialRecord
 from budwood.core.offers import Offers
 from budwood.core.state import RunState
+from budwood.protocol.commands import Discard
+from budwood.protocol.records import FINISHED, CheckpointRecord, Offer, Position, TrialRecord
 
 
 class Retention:
@@ -60,7 +60,7 @@ class Retention:
         entries = self._state.finished.entries
         return entries[self._keep - 1][0] if len(entries) >= self._keep else math.inf
 
-    def bar(self, trial: TrialRecord) -> float:
+    def save_threshold(self, trial: TrialRecord) -> float:
         """The trial's next step must be saved if its loss is below this."""
         # Ties go to the lower id, so an equal loss may still take the place.
         any_may_count = trial.offers or self._state.plan.goal.has_front

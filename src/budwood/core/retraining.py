@@ -12,12 +12,27 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from budwood.core.attempts import LiveAttempt
-from budwood.core.commands import Announce, Answer, Beat, Command, Discard, Verdict, WriteReport
-from budwood.core.events import Asked, AttemptEvent, Ended, Pulse, Saved, Stepped
 from budwood.core.lifecycle import Lifecycle
-from budwood.core.model import CheckpointRecord, Position, Resources, Scalar, TrialRecord
 from budwood.core.pool import refusal
 from budwood.core.state import RunState
+from budwood.protocol.commands import (
+    Announce,
+    Command,
+    Discard,
+    HeartbeatReply,
+    StepReply,
+    SuggestReply,
+    WriteReport,
+)
+from budwood.protocol.events import (
+    AttemptEnded,
+    AttemptEvent,
+    CheckpointSaved,
+    Heartbeat,
+    StepReported,
+    SuggestRequest,
+)
+from budwood.protocol.records import CheckpointRecord, Position, Resources, Scalar, TrialRecord
 
 _ROUNDING = 1e-6
 """Scores that differ by less than this share count as the same."""
@@ -130,7 +145,7 @@ class Retraining:
         task.tries += 1
         task.reported = {}
         self._current = task
-        self._life.start_attempt(task.trial, start, bar=-math.inf, is_retraining=True)
+        self._life.start_attempt(task.trial, start, save_threshold=-math.inf, is_retraining=True)
 
     def cancel(self, now: float) -> None:
         """The next call takes the retraining up again."""
@@ -143,21 +158,28 @@ class Retraining:
         task = self._current
         assert task is not None
         live.heard = now
-        if isinstance(event, Stepped | Ended) and event.report and event.report.step == task.step:
+        if (
+            isinstance(event, StepReported | AttemptEnded)
+            and event.report
+            and event.report.step == task.step
+        ):
             task.reported |= event.report.metrics
-        if isinstance(event, Stepped | Saved | Ended) and event.checkpoint is not None:
+        if (
+            isinstance(event, StepReported | CheckpointSaved | AttemptEnded)
+            and event.checkpoint is not None
+        ):
             self._take_checkpoint(task, event.checkpoint)
         if checkpoint := task.trial.at_step(task.step):  # Both go into the record in one commit.
             checkpoint.caveat = self._caveat(task)
             self._state.touch(task.trial)
-        if isinstance(event, Stepped) and event.waits:
+        if isinstance(event, StepReported) and event.waits:
             self._state.emit(self._verdict(task, live, event))
-        elif isinstance(event, Pulse):
-            self._state.emit(Beat(event.trial, event.attempt, halt=False))
-        elif isinstance(event, Asked):  # The first time, it did not ask for this value.
+        elif isinstance(event, Heartbeat):
+            self._state.emit(HeartbeatReply(event.trial, event.attempt, halt=False))
+        elif isinstance(event, SuggestRequest):  # The first time, it did not ask for this value.
             task.is_hopeless = True
-            self._state.emit(Answer(event.trial, event.attempt, None))
-        elif isinstance(event, Ended):
+            self._state.emit(SuggestReply(event.trial, event.attempt, None))
+        elif isinstance(event, AttemptEnded):
             self._ended(task, live, event, now)
 
     def without_reports(self, commands: list[Command]) -> list[Command]:
@@ -174,7 +196,7 @@ class Retraining:
         else:
             self._state.emit(Discard(checkpoint.id))
 
-    def _verdict(self, task: _Task, live: LiveAttempt, event: Stepped) -> Verdict:
+    def _verdict(self, task: _Task, live: LiveAttempt, event: StepReported) -> StepReply:
         step = event.report.step
         task.is_hopeless |= step > task.step
         is_saved_here = step == task.step and event.can_save
@@ -183,9 +205,11 @@ class Retraining:
         awaits_score = bool(self._first_scores(task)) and not self._scores_again(task)
         has_arrived = is_saved_here and not (ends_by_itself or awaits_score)
         go_on = not (live.ending or task.is_hopeless or has_arrived)
-        return Verdict(event.trial, event.attempt, go_on, save=is_saved_here, bar=-math.inf)
+        return StepReply(
+            event.trial, event.attempt, go_on, save=is_saved_here, save_threshold=-math.inf
+        )
 
-    def _ended(self, task: _Task, live: LiveAttempt, event: Ended, now: float) -> None:
+    def _ended(self, task: _Task, live: LiveAttempt, event: AttemptEnded, now: float) -> None:
         life = self._life
         trial = task.trial
         life.close(live, event.outcome, now)
@@ -205,7 +229,7 @@ class Retraining:
         elif self._tasks and not self._may_try_again(task, live, event):
             self._give_up(live.breach or event.reason or "it did not save that step")
 
-    def _may_try_again(self, task: _Task, live: LiveAttempt, event: Ended) -> bool:
+    def _may_try_again(self, task: _Task, live: LiveAttempt, event: AttemptEnded) -> bool:
         if task.is_hopeless or live.breach is not None:
             return False
         return event.outcome in _WORTH_ANOTHER_TRY and task.tries <= self._plan.restarts

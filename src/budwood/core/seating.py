@@ -9,12 +9,13 @@ import math
 from dataclasses import dataclass
 from itertools import islice
 
-from budwood.core.events import Capacity, HostLost
 from budwood.core.groups import Groups
 from budwood.core.lifecycle import Lifecycle
-from budwood.core.model import Resources, TrialRecord
-from budwood.core.pool import Host, Pool, refusal
+from budwood.core.pool import Pool, refusal
 from budwood.core.state import RunState
+from budwood.protocol.events import CapacityChanged, HostLost
+from budwood.protocol.hosts import Host
+from budwood.protocol.records import Resources, TrialRecord
 
 _ANY_ROOM = Resources(cpus=0.01)
 _AHEAD = 16
@@ -47,7 +48,7 @@ class Seating:
         self.holds_order_up = state.plan.ordered and not state.plan.hosts
         """An ordered run depends on its number of seats, so it takes no turn while it lacks one."""
 
-    def change(self, event: Capacity | HostLost) -> None:
+    def change(self, event: CapacityChanged | HostLost) -> None:
         plan, pool = self._plan, self._pool
         if isinstance(event, HostLost):
             self._displaced |= {n: self._state.trials[n] for n in pool.lose(event.host)}

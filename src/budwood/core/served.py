@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from budwood import jsontext
 from budwood.core import blame
-from budwood.core.commands import Place
-from budwood.core.events import AttemptEvent, Ended, Roster
 from budwood.core.group import TO_FOLLOW, Group, Process
 from budwood.core.pool import Holding, Share
+from budwood.protocol.commands import Place
+from budwood.protocol.events import AttemptEnded, AttemptEvent, WorkersChanged
 
 
 class Served(Group):
@@ -38,7 +38,7 @@ class Served(Group):
         return f"{'server' if rank < self._servers else 'process'} {rank}"
 
     def _hear(self, event: AttemptEvent, process: Process, now: float) -> bool:
-        if not isinstance(event, Roster):
+        if not isinstance(event, WorkersChanged):
             return True
         if not self._have_joined.issuperset(event.members):
             self._have_joined.update(event.members)
@@ -50,8 +50,8 @@ class Served(Group):
                 self._give_up_on(member, now)
         return False
 
-    def _ended(self, event: Ended, process: Process, now: float) -> None:
-        member, is_death = event.member, blame.is_death(event)
+    def _ended(self, event: AttemptEnded, process: Process, now: float) -> None:
+        member, is_death = event.process_number, blame.is_death(event)
         well = ("returned", "obeyed", "gave up" if member in self._have_joined else None)
         self.ranks = [other for other in self.ranks if other != member]
         if process.aborted and not process.hung and (is_death or event.outcome == "obeyed"):
@@ -66,17 +66,17 @@ class Served(Group):
         elif not self.closing:
             self._lost_worker(event, is_death, now)
 
-    def _lost_worker(self, event: Ended, is_death: bool, now: float) -> None:
+    def _lost_worker(self, event: AttemptEnded, is_death: bool, now: float) -> None:
         """Failures that the sequencer has heard of are for it to count, and come as deaths."""
-        is_one_of_the_first = event.member < self._servers + self._size
-        has_joined = event.member in self._have_joined
+        is_one_of_the_first = event.process_number < self._servers + self._size
+        has_joined = event.process_number in self._have_joined
         if not (has_joined or event.by_network):
             self.failed_joins += 1
         is_hopeless = self.failed_joins > self._state.plan.restarts and not self.workers
         is_an_error = not is_death and (has_joined or is_one_of_the_first)
         if is_an_error or is_hopeless:
-            self._ends.append((event.member, event))
+            self._ends.append((event.process_number, event))
             self._close(now, 0)
         else:
             what = "its work goes to others" if has_joined else "it had not yet joined"
-            self._warn(f"{self._name(event.member)}: {event.reason}; {what}", event.error)
+            self._warn(f"{self._name(event.process_number)}: {event.reason}; {what}", event.error)

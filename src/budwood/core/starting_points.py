@@ -11,11 +11,11 @@ from __future__ import annotations
 from collections import Counter
 
 from budwood.core.attempts import LiveAttempt
-from budwood.core.commands import Supersede
-from budwood.core.events import Stepped
-from budwood.core.model import CheckpointRecord, Position, TrialRecord
 from budwood.core.retention import Retention
 from budwood.core.state import RunState
+from budwood.protocol.commands import Supersede
+from budwood.protocol.events import StepReported
+from budwood.protocol.records import CheckpointRecord, Position, TrialRecord
 
 _READS_OF_ONE_CHECKPOINT = 3
 _MOST_SET_UP_REPORTS = 3
@@ -65,7 +65,7 @@ class StartingPoints:
         self._start_before.pop(trial.id, None)
         self._failed_reads.pop(trial.id, None)
 
-    def is_set_up_report(self, live: LiveAttempt, event: Stepped) -> bool:
+    def is_set_up_report(self, live: LiveAttempt, event: StepReported) -> bool:
         """Whether the report may come from above the function's own loop, and so is no progress."""
         report = event.report
         has_score = not report.metrics.keys().isdisjoint(self._state.plan.goal.metrics)

@@ -7,12 +7,12 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable
 from typing import Any
 
-from budwood.core.commands import Command, Supersede, WriteDecision, WriteTrial
-from budwood.core.model import FINISHED, MOVES, Resources, Scalar, Scores, Status, TrialRecord
 from budwood.core.pause_cost import PauseCost
 from budwood.core.plan import Plan
-from budwood.core.scores import Curve, Ranking, StepRankings, pareto_ranking
-from budwood.core.tried import Tried
+from budwood.core.ranking.curves import Curve, Ranking, StepRankings, pareto_ranking
+from budwood.core.ranking.seen_configs import SeenConfigs
+from budwood.protocol.commands import Command, Supersede, WriteDecision, WriteTrial
+from budwood.protocol.records import FINISHED, MOVES, Resources, Scalar, Scores, Status, TrialRecord
 
 PastReport = tuple[int, int, dict[str, Scalar]]
 """A trial's id, a step, and metrics."""
@@ -27,7 +27,7 @@ class RunState:
         self.curves: list[Curve] = []
         self.metrics: list[dict[str, Scalar]] = []
         """Each trial's newest value of every metric."""
-        self.tried = Tried(plan.space, open_ended=not plan.space and plan.has_budget)
+        self.tried = SeenConfigs(plan.space, open_ended=not plan.space and plan.has_budget)
         self.counts = dict.fromkeys(MOVES, 0)
         self.steps_done = 0
         self.configurations = 0

@@ -13,14 +13,14 @@ from random import Random
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from budwood.core.model import REPLACED, Scalar, Status, TrialRecord
-from budwood.core.scores import Ranking
+from budwood.core.ranking.curves import Ranking
 from budwood.core.state import RunState
+from budwood.protocol.records import REPLACED, Scalar, Status, TrialRecord
 from budwood.space.suggested import position_of, rebuild
 from budwood.space.tree import Parameter, Space
 
 if TYPE_CHECKING:
-    from budwood.core.pareto import ParetoRanking
+    from budwood.core.ranking.pareto import ParetoRanking
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from budwood.backends.base import Worker, WorkerNews
-from budwood.core.commands import Announce
-from budwood.core.model import TrialRecord
+from budwood.protocol.commands import Announce
+from budwood.protocol.records import TrialRecord
 from budwood.results.run import Run
 from budwood.results.trial import Trial, history_entry
 

@@ -9,10 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from budwood import terminal
-from budwood.core.commands import Announce
-from budwood.core.model import TrialRecord
 from budwood.driver.progress import SAVING, Lines
 from budwood.driver.status import STATUS_COLOURS, Status
+from budwood.protocol.commands import Announce
+from budwood.protocol.records import TrialRecord
 
 _REDRAW_EVERY = 0.2
 _LEADERS, _RUNNING = 5, 8

@@ -7,23 +7,24 @@ import time
 from collections.abc import Iterator, Sequence
 
 from budwood.backends.base import Backend, News, Notice, WorkerNews
-from budwood.core.commands import (
-    Announce,
-    Command,
-    Discard,
-    Launch,
-    ToAttempt,
-    Write,
-)
 from budwood.core.ending import Ending
-from budwood.core.events import Ended, Event, Interrupted, Resized, Saved, Stepped, Tick
 from budwood.core.machine import Core
-from budwood.core.model import ASKED_TO_STOP
 from budwood.driver.callbacks import Audience
 from budwood.driver.heap import Heap
 from budwood.driver.progress import Progress
 from budwood.driver.signals import Signals
 from budwood.driver.timesheet import Timesheet
+from budwood.protocol.commands import Announce, Command, Discard, Launch, ToAttempt, Write
+from budwood.protocol.events import (
+    AttemptEnded,
+    CheckpointSaved,
+    Event,
+    Interrupted,
+    Resized,
+    StepReported,
+    Tick,
+)
+from budwood.protocol.records import ASKED_TO_STOP
 from budwood.store.schema import RunRecord
 from budwood.store.writer import Store
 
@@ -32,8 +33,8 @@ _COMMIT_WITHIN = 0.05
 _NOTE_TIME_EVERY = 1.0
 _LOOK_FOR_REQUESTS_EVERY = 0.1
 """A request is a file, as it may come from another machine that shares the folder."""
-_MAY_BRING_A_CHECKPOINT = (Stepped, Saved)
-_TELL_THE_TIME = (Stepped, Ended)
+_MAY_BRING_A_CHECKPOINT = (StepReported, CheckpointSaved)
+_TELL_THE_TIME = (StepReported, AttemptEnded)
 
 
 class Clock:

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from budwood.checkpoints.manifest import MANIFEST, PARTIAL, read_manifest
-from budwood.core.model import COPIED_IN, CheckpointRecord
 from budwood.layout import Layout
+from budwood.protocol.records import COPIED_IN, CheckpointRecord
 from budwood.store.schema import storage_errors
 
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import TextIO
 
 from budwood import terminal
-from budwood.core.commands import Announce
 from budwood.core.ending import Ending
 from budwood.driver.status import Status, duration
+from budwood.protocol.commands import Announce
 
 _BURST, _LINES_A_SECOND = 60, 4
 _STATUS_EVERY = 30

@@ -14,7 +14,6 @@ from budwood import terminal
 from budwood.backends.base import Backend
 from budwood.core.ending import Ending
 from budwood.core.machine import Core
-from budwood.core.model import ASKED_TO_STOP, TrialRecord
 from budwood.core.plan import Plan
 from budwood.driver import continuing, progress
 from budwood.driver.callbacks import Audience
@@ -26,6 +25,7 @@ from budwood.driver.origin import Origin
 from budwood.driver.signals import Signals
 from budwood.driver.status import Status
 from budwood.errors import BudwoodError, RunFailed, StorageError
+from budwood.protocol.records import ASKED_TO_STOP, TrialRecord
 from budwood.results.run import Run
 from budwood.results.trial import Trial
 from budwood.space.values import ResultNames

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from budwood.core.model import Scalar, TrialRecord
 from budwood.core.state import RunState
 from budwood.driver.hints import Hints
+from budwood.protocol.records import Scalar, TrialRecord
 from budwood.results.trial import brief
 
 STATUS_COLOURS = {"running": "cyan", "completed": "green", "paused": "yellow", "failed": "red"}

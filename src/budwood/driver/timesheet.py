@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from budwood.core.events import Spent
+from budwood.protocol.events import TimeSpent
 
 ACTIVITIES = ("training", "saving", "restoring", "deciding", "waiting")
 
@@ -16,7 +16,7 @@ class Timesheet:
         self.workers = 0
         """The most that have been busy at once."""
 
-    def add(self, spent: Spent) -> None:
+    def add(self, spent: TimeSpent) -> None:
         busy = self._busy
         busy[0] += spent[0]
         busy[1] += spent[1]

@@ -9,8 +9,8 @@ from typing import Any
 from weakref import WeakSet
 
 from budwood.trial import calls
+from budwood.trial.inherit.optimizer_settings import OptimizerSettings
 from budwood.trial.metrics import of_another_tool
-from budwood.trial.settings import Settings
 
 _SETTINGS = "settings"
 _bridged: WeakSet[Any] = WeakSet()
@@ -43,13 +43,13 @@ class Bridge:
         if self._saved and name not in self._saved:
             raise ValueError(f"the trial starts from a checkpoint that has no {name!r}")
         self.start: str | None = str(self._saved[name]) if self._saved else None
-        self._settings: Settings | None = None
+        self._settings: OptimizerSettings | None = None
 
     def restoring(
         self, optimizers: list[Any], schedulers: list[Any]
     ) -> AbstractContextManager[Any]:
         """Around the framework's restore, so that a donor's state leaves the new settings be."""
-        self._settings = Settings({"optimizers": optimizers, "schedulers": schedulers})
+        self._settings = OptimizerSettings({"optimizers": optimizers, "schedulers": schedulers})
         session = calls.current()
         if not self._saved or session is None or session.launch.own_checkpoint:
             return nullcontext()

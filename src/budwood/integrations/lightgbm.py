@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from budwood.errors import whole
 from budwood.integrations._bridge import expect_steps
 from budwood.trial import calls
+from budwood.validate import require_int
 
 __all__ = ["Report"]
 
@@ -22,7 +22,7 @@ class Report:
     """Before LightGBM's own early stopping."""
 
     def __init__(self, every: int = 10) -> None:
-        self._every = whole("every", every, least=1)
+        self._every = require_int("every", every, least=1)
         self._unfinished: Any = None
 
     def __call__(self, state: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from budwood.errors import did_you_mean
 from budwood.results.table import flatten
-from budwood.trial import outlet
+from budwood.trial import program_client
 from budwood.trial.calls import Context
 
 ENV = "/usr/bin/env"
@@ -29,7 +29,7 @@ _STYLES: dict[str, Callable[[str, Any], list[str]]] = {
 """The macros that stand for several arguments."""
 _OF_THE_TRIAL: dict[str, Callable[[dict[str, Any], Context], object]] = {
     "args_json": lambda config, _: json.dumps(config),
-    "args_json_file": lambda _, context: context.dir / outlet.CONFIG_FILE,
+    "args_json_file": lambda _, context: context.dir / program_client.CONFIG_FILE,
     "trial_dir": lambda _, context: context.dir,
     "trial_id": lambda _, context: context.trial_id,
     "trial_seed": lambda _, context: context.seed,

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from budwood.core.model import REACHED_MAX_STEPS
-from budwood.errors import Relayed
+from budwood.errors import RemoteError
+from budwood.protocol.records import REACHED_MAX_STEPS
 from budwood.trial import calls
 from budwood.trial.metrics import NO_OBJECTIVE, of_another_tool
 from budwood.trial.session import Session
@@ -96,7 +96,7 @@ class Listener:
             for name, text in found.items():
                 if text is not None and values.setdefault(name, text) != text:
                     problem = f"the pattern finds {name} twice in {line[:200]!r}"
-                    raise Relayed(rf"{problem}; a \b at its start may help", None)
+                    raise RemoteError(rf"{problem}; a \b at its start may help", None)
         return {name: _number(text) for name, text in values.items()}
 
     def hear(self, call: str, *arguments: Any) -> bool:
@@ -125,7 +125,7 @@ class Listener:
             calls.report(self._held, step=None if self._loop else max(self._session.step, 1))
         if self._objective and not self._sources:
             advice = _NO_RESULT.format(line=json.dumps({self._objective: 0.25}))
-            raise Relayed(_NO_MATCH if self._patterns else advice, None)
+            raise RemoteError(_NO_MATCH if self._patterns else advice, None)
 
     def _mind_state(self, has_state: bool) -> None:
         if has_state and not self._sources:

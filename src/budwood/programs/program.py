@@ -20,10 +20,10 @@ from typing import Any
 
 import psutil
 
-from budwood.errors import Relayed
+from budwood.errors import RemoteError
 from budwood.programs.command import ENV, Command
 from budwood.programs.listener import Enough, Listener
-from budwood.trial import calls, outlet
+from budwood.trial import calls, program_client
 
 _STAND_INS = Path(__file__).with_name("stand_ins")
 _SECONDS_TO_EXIT = 5
@@ -57,7 +57,7 @@ class Program:
     def __call__(self, config: dict[str, Any], version: str) -> None:
         session, context = calls.current(), calls.context()
         assert session is not None
-        (context.dir / outlet.CONFIG_FILE).write_text(json.dumps(config))
+        (context.dir / program_client.CONFIG_FILE).write_text(json.dumps(config))
         arguments = self._command.build(config, context)
         # In a worker that is a private folder, which is removed even after a kill.
         address = os.path.join(get_temp_dir(), f"program-{os.getpid()}")
@@ -75,14 +75,18 @@ class Program:
             finally:
                 os.unlink(address)
         if (code := process.returncode) < 0:
-            raise Relayed(f"the program was killed by {signal.Signals(-code).name}", None)
+            raise RemoteError(f"the program was killed by {signal.Signals(-code).name}", None)
         if code:
-            raise Relayed(f"the program exited with code {code}", None)
+            raise RemoteError(f"the program exited with code {code}", None)
         listener.finish()
 
     def _environment(self, address: str, context: calls.Context) -> dict[str, str]:
-        own = {outlet.ADDRESS: address, outlet.TRIAL_ID: context.trial_id, "PYTHONUNBUFFERED": 1}
-        own |= {outlet.TRIAL_DIR: context.dir, outlet.SEED: context.seed}
+        own = {
+            program_client.ADDRESS: address,
+            program_client.TRIAL_ID: context.trial_id,
+            "PYTHONUNBUFFERED": 1,
+        }
+        own |= {program_client.TRIAL_DIR: context.dir, program_client.SEED: context.seed}
         if not self._real_wandb:
             folders = str(_STAND_INS), os.environ.get("PYTHONPATH")
             own["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
@@ -93,7 +97,7 @@ def _start(arguments: list[str], environment: dict[str, str]) -> subprocess.Pope
     try:
         return subprocess.Popen(arguments, env=environment, stdout=subprocess.PIPE, bufsize=0)
     except (OSError, ValueError) as error:
-        raise Relayed(f"the program could not be started: {error}", None) from None
+        raise RemoteError(f"the program could not be started: {error}", None) from None
 
 
 def _listen(process: subprocess.Popen[bytes], server: socket.socket, listener: Listener) -> None:
@@ -134,7 +138,7 @@ def _answer(server: socket.socket, listener: Listener) -> None:
             return  # Its sender was killed midway.
         answer = listener.hear(*message)
         with suppress(OSError):
-            line.sendall(outlet.YES if answer else outlet.NO)
+            line.sendall(program_client.YES if answer else program_client.NO)
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from budwood.core.goal import Goal
+from budwood.protocol.goal import Goal
 from budwood.results.table import flatten
 from budwood.results.trial import Trial
 from budwood.surrogates.gaussian import GaussianProcess, one_thread

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from budwood.core.model import DRIVER_KILLED, TrialRecord
 from budwood.errors import StorageError, needs
 from budwood.layout import Layout
+from budwood.protocol.records import DRIVER_KILLED, TrialRecord
 from budwood.results.selection import Selection
 from budwood.results.table import Row, rows_of
 from budwood.results.trial import Trial, brief
@@ -66,7 +66,7 @@ class Run:
 
         It is in order of the first objective, so `best` comes first.
         """
-        from budwood.core.pareto import front
+        from budwood.core.ranking.pareto import front
 
         return [self.trials[number] for number in front(self._losses)]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from budwood.core.goal import Goal
-from budwood.core.model import TrialRecord
+from budwood.protocol.goal import Goal
+from budwood.protocol.records import TrialRecord
 from budwood.space.values import Names
 
 

@@ -7,9 +7,9 @@ from collections import Counter
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from budwood.core.goal import Goal
-from budwood.core.model import DRIVER_KILLED
 from budwood.errors import did_you_mean
+from budwood.protocol.goal import Goal
+from budwood.protocol.records import DRIVER_KILLED
 from budwood.results import where as filters
 from budwood.results.table import CONFIG, OWN, Row, column_of, columns_of
 from budwood.results.trial import Trial

@@ -13,13 +13,13 @@ from typing import Any
 from budwood import jsontext
 from budwood.checkpoints.checkpoint import Checkpoint
 from budwood.checkpoints.remote import Remote
-from budwood.core.model import EVALUATIONS, CheckpointRecord, Report, Status, TrialRecord
-from budwood.errors import whole
 from budwood.layout import Layout
+from budwood.protocol.records import EVALUATIONS, CheckpointRecord, Report, Status, TrialRecord
 from budwood.results.schedule import Schedule
 from budwood.space.values import Names
 from budwood.store.reader import ReportRow
 from budwood.store.schema import RunRecord
+from budwood.validate import require_int
 
 
 def history_entry(
@@ -215,7 +215,7 @@ class Trial:
 
     def checkpoint_at(self, version: int) -> Checkpoint:
         """The checkpoint of the model after so many updates."""
-        found = self._open(self._record.by_version.get(whole("version", version)))
+        found = self._open(self._record.by_version.get(require_int("version", version)))
         if found is None:
             kept = ", ".join(map(str, self.versions)) or "none"
             raise ValueError(

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from budwood.core.model import MOVES
 from budwood.errors import did_you_mean
+from budwood.protocol.records import MOVES
 from budwood.results.table import Row
 
 _WORD = r""""(?:[^"]|"")*"|'[^']*'|[^\s"'<>=!,|&\[\]()]+"""

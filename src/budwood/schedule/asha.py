@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from budwood.core.algorithms import Decision, Scheduler
 from budwood.core.view import RunView, TrialView
-from budwood.errors import finite, flag, whole
+from budwood.validate import require_bool, require_float, require_int
 
 
 @lru_cache(maxsize=4096)
@@ -37,10 +37,10 @@ class ASHA(Scheduler):
     pause: bool = True
 
     def __post_init__(self) -> None:
-        whole("min_steps", self.min_steps, least=1)
-        finite("reduction", self.reduction, above=1)
-        whole("min_trials", self.min_trials, least=1)
-        flag("pause", self.pause)
+        require_int("min_steps", self.min_steps, least=1)
+        require_float("reduction", self.reduction, above=1)
+        require_int("min_trials", self.min_trials, least=1)
+        require_bool("pause", self.pause)
 
     def rung(self, step: int) -> int | None:
         """The highest rung at or below `step`."""

@@ -13,8 +13,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from budwood.core.algorithms import Decision, Scheduler
-from budwood.core.goal import INFEASIBLE
 from budwood.core.view import RunView, TrialView
+from budwood.protocol.goal import INFEASIBLE
 
 _FIRST_RUNG = 1 / 64
 """Of a trial's length, at least. The rungs are powers of two."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from budwood.core.algorithms import Decision, Scheduler
 from budwood.core.view import RunView, TrialView
-from budwood.errors import whole
+from budwood.validate import require_int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +23,8 @@ class Median(Scheduler):
     min_trials: int = 5
 
     def __post_init__(self) -> None:
-        whole("min_steps", self.min_steps, least=1)
-        whole("min_trials", self.min_trials, least=1)
+        require_int("min_steps", self.min_steps, least=1)
+        require_int("min_trials", self.min_trials, least=1)
 
     def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
         if trial.step < self.min_steps:

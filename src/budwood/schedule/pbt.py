@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, Literal
 
-from budwood import errors
+from budwood import validate
 from budwood.core.algorithms import Decision, Scheduler, Suggestion
 from budwood.core.view import RunView, TrialView
 from budwood.schedule.genome import Genome, nudged
@@ -58,13 +58,17 @@ class PBT(Scheduler):
     resample: float = 0.1
 
     def __post_init__(self) -> None:
-        errors.whole("population", self.population, least=2)
-        errors.whole("interval", self.interval, least=1)
+        validate.require_int("population", self.population, least=2)
+        validate.require_int("interval", self.interval, least=1)
         for name in ("synchronous", "exploit", "copy_values"):
-            errors.flag(name, getattr(self, name))
-        errors.share("share", errors.finite("share", self.share, above=0), most=0.5)
-        errors.share("perturb", errors.finite("perturb", self.perturb, above=0), most=0.5)
-        errors.share("resample", self.resample)
+            validate.require_bool(name, getattr(self, name))
+        validate.require_fraction(
+            "share", validate.require_float("share", self.share, above=0), most=0.5
+        )
+        validate.require_fraction(
+            "perturb", validate.require_float("perturb", self.perturb, above=0), most=0.5
+        )
+        validate.require_fraction("resample", self.resample)
         if not (isinstance(self.explore, bool) or self.explore == "pb2" or callable(self.explore)):
             raise ValueError(
                 f'explore must be True, False, "pb2" or a function, not {self.explore!r}'

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from budwood.core.algorithms import Decision, Scheduler
 from budwood.core.view import RunView, TrialView
-from budwood.errors import finite, whole
+from budwood.validate import require_float, require_int
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Plateau(Scheduler):
     min_delta: float = 0.0
 
     def __post_init__(self) -> None:
-        whole("patience", self.patience, least=1)
-        finite("min_delta", self.min_delta, least=0)
+        require_int("patience", self.patience, least=1)
+        require_float("min_delta", self.min_delta, least=0)
 
     def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
         losses = trial.losses

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from budwood.core.algorithms import Decision, Scheduler
 from budwood.core.view import RunView, TrialView
-from budwood.errors import finite, flag
+from budwood.validate import require_bool, require_float
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Target(Scheduler):
     end_run: bool = True
 
     def __post_init__(self) -> None:
-        finite("value", self.value)
-        flag("end_run", self.end_run)
+        require_float("value", self.value)
+        require_bool("end_run", self.end_run)
 
     def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
         if trial.loss <= run.loss(self.value):

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from budwood.core.algorithms import Searcher, Suggestion
 from budwood.core.view import RunView, TrialView
-from budwood.errors import whole
 from budwood.search.random import draw, grid_cell
 from budwood.space.distributions import Choice
 from budwood.space.tree import Parameter, Positions
+from budwood.validate import require_int
 
 if TYPE_CHECKING:
     from budwood.search.table import Table
@@ -39,8 +39,8 @@ class TPE(Searcher):
     """
 
     def __init__(self, *, min_trials: int = 10, candidates: int = 24) -> None:
-        self.min_trials = whole("min_trials", min_trials, least=1)
-        self.candidates = whole("candidates", candidates, least=1)
+        self.min_trials = require_int("min_trials", min_trials, least=1)
+        self.candidates = require_int("candidates", candidates, least=1)
         self._table: Table | None = None
 
     def __repr__(self) -> str:
@@ -54,8 +54,8 @@ class TPE(Searcher):
         if not run.space.parameters or not self._has_enough(run):
             return draw(run, "random, until there is enough to learn from", cell)
         from budwood.search.table import (
-            Table,
-        )  # numpy is slow to import, and a short run needs none.
+            Table,  # numpy is slow to import, and a short run needs none.
+        )
 
         if self._table is None:
             self._table = Table(run.space.parameters)

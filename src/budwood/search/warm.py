@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from budwood.core.view import RunView, TrialView
-from budwood.errors import one_of, share
+from budwood.validate import require_fraction, require_one_of
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class WarmStart:
     cold: float | Callable[[float], float] | None = None
 
     def __post_init__(self) -> None:
-        one_of("donor", self.donor, ("best", "recent"))
-        one_of("among", self.among, ("all", "own"))
+        require_one_of("donor", self.donor, ("best", "recent"))
+        require_one_of("among", self.among, ("all", "own"))
         self._chance_of_cold(0)
 
     def _chance_of_cold(self, spent: float) -> float:
         if self.cold is None:
             return math.exp(-4 * spent)
-        return share("cold", self.cold(spent) if callable(self.cold) else self.cold)
+        return require_fraction("cold", self.cold(spent) if callable(self.cold) else self.cold)
 
     def choose(self, run: RunView, worker: int) -> TrialView | None:
         """The donor for a new trial on this worker, or None for a cold start."""

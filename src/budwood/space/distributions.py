@@ -16,7 +16,7 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from budwood import limits
-from budwood.errors import finite, flag, whole
+from budwood.validate import require_bool, require_float, require_int
 
 if TYPE_CHECKING:
     from statistics import NormalDist
@@ -204,18 +204,18 @@ def _fixed(distribution: Distribution) -> str:
 def _range(
     name: str, low: Any, high: Any, step: Any, *, log: bool, integer: bool, mutable: bool
 ) -> Range:
-    number = whole if integer else finite
+    number = require_int if integer else require_float
     low, high = number(f"{name}: low", low), number(f"{name}: high", high)
     if low > high:
         raise ValueError(f"{name}({low!r}, {high!r}): low is above high; swap them")
-    if flag("log", log) and low <= 0:
+    if require_bool("log", log) and low <= 0:
         raise ValueError(f"{name}({low!r}, {high!r}): a log scale needs low above 0")
     if step is not None or integer:
         step = number(f"{name}: step", step)
-        finite(f"{name}: step", step, above=0)
+        require_float(f"{name}: step", step, above=0)
         if low < high and step > (high - low) * (1 + 1e-9):
             raise ValueError(f"{name}({low!r}, {high!r}): step={step!r} is wider than the range")
-    return Range(low, high, step, log, integer, flag("mutable", mutable))
+    return Range(low, high, step, log, integer, require_bool("mutable", mutable))
 
 
 def uniform(
@@ -260,10 +260,10 @@ def normal(
     normal(0.0, 1.0, step=0.5)
     """
     return Normal(
-        finite("normal: mean", mean),
-        finite("normal: std", std, above=0),
-        None if step is None else finite("normal: step", step, above=0),
-        flag("mutable", mutable),
+        require_float("normal: mean", mean),
+        require_float("normal: std", std, above=0),
+        None if step is None else require_float("normal: step", step, above=0),
+        require_bool("mutable", mutable),
     )
 
 
@@ -289,7 +289,7 @@ def choice(options: Iterable[Any], *, mutable: bool = True) -> Distribution:
     >>> choice([{"name": "adam"}, {"name": "sgd", "momentum": uniform(0, 1)}]).size
     2
     """
-    return Choice(_options("choice", options), False, flag("mutable", mutable))
+    return Choice(_options("choice", options), False, require_bool("mutable", mutable))
 
 
 def grid(options: Iterable[Any], *, mutable: bool = True) -> Distribution:
@@ -298,4 +298,4 @@ def grid(options: Iterable[Any], *, mutable: bool = True) -> Distribution:
     >>> grid([0.1, 0.01])
     grid([0.1, 0.01])
     """
-    return Choice(_options("grid", options), True, flag("mutable", mutable))
+    return Choice(_options("grid", options), True, require_bool("mutable", mutable))

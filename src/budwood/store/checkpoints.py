@@ -26,17 +26,22 @@ from budwood.checkpoints.manifest import (
     read_manifest,
 )
 from budwood.checkpoints.remote import Remote
-from budwood.core.goal import Goal
-from budwood.core.model import COPIED_IN, CheckpointRecord, TrialRecord
 from budwood.core.repair import Findings
 from budwood.errors import StorageError
 from budwood.layout import Layout
+from budwood.protocol.goal import Goal
+from budwood.protocol.records import COPIED_IN, CheckpointRecord, TrialRecord
 from budwood.store.syncer import Syncer
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 _WRITTEN_BY_A_TRIAL = re.compile(r"\d+(-\d+){2,3}")
+_MUST_BE_CHECKED = (
+    "The last driver ended before this checkpoint was known to be on the disk, so it must be "
+    "checked before earlier ones are removed. Make the call again once it can be read, or move "
+    "it away to go on from the checkpoint before it"
+)
 _LIST = "INSERT OR IGNORE INTO checkpoints VALUES (?, 0)"
 _MARK_SYNCED = "UPDATE checkpoints SET is_synced = 1 WHERE id = ?"
 _UNLIST = "DELETE FROM checkpoints WHERE id = ?"
@@ -193,8 +198,9 @@ class CheckpointStore:
                 read_manifest(self._layout.checkpoint(checkpoint.id), checksums=checksums)
             except DamagedCheckpoint:
                 damaged.add(checkpoint.id)
-            except UnreadableCheckpoint:
-                self._held_back |= released  # If it is damaged, one of these will be needed.
+            except UnreadableCheckpoint as error:
+                if released and checkpoint.id not in self._synced:
+                    raise StorageError(f"{error}. {_MUST_BE_CHECKED}") from error
         candidates = [checkpoint.id for checkpoint in own if not checkpoint.committed]
         if damaged:
             candidates += sorted(released)

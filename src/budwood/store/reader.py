@@ -10,10 +10,10 @@ from contextlib import closing, contextmanager
 import msgspec
 
 from budwood import jsontext
-from budwood.core.model import TrialRecord
 from budwood.core.state import PastReport
 from budwood.errors import StorageError
 from budwood.layout import Layout
+from budwood.protocol.records import TrialRecord
 from budwood.store import lock
 from budwood.store.schema import (
     RunRecord,

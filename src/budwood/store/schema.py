@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from budwood.core.goal import Goal
-from budwood.core.model import COPIED_IN
 from budwood.errors import StorageError
 from budwood.layout import Layout
+from budwood.protocol.goal import Goal
+from budwood.protocol.records import COPIED_IN
 
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"BUDW")

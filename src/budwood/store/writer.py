@@ -10,10 +10,10 @@ from contextlib import ExitStack, suppress
 import msgspec
 
 from budwood import jsontext
-from budwood.core.commands import Supersede, Write, WriteDecision, WriteReport, WriteTrial
-from budwood.core.model import TrialRecord
 from budwood.errors import StorageError
 from budwood.layout import Layout
+from budwood.protocol.commands import Supersede, Write, WriteDecision, WriteReport, WriteTrial
+from budwood.protocol.records import TrialRecord
 from budwood.store import file_systems, lock
 from budwood.store.checkpoints import CheckpointStore
 from budwood.store.reader import Reader

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from budwood.errors import did_you_mean, finite, one_of
+from budwood.errors import did_you_mean
+from budwood.validate import require_float, require_one_of
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def rule_for(optimizer: str | Mapping[str, Any]) -> Rule:
     """From a name, or from a dict with "name" and settings."""
     settings = dict[str, Any](optimizer if isinstance(optimizer, Mapping) else {"name": optimizer})
     name: Any = settings.pop("name", None)
-    one_of("an Embedding's optimizer", name, tuple(_RULES))
+    require_one_of("an Embedding's optimizer", name, tuple(_RULES))
     known = [field.name for field in fields(_RULES[name])]
     for key, value in settings.items():
         if key not in known:
@@ -113,7 +114,7 @@ def rule_for(optimizer: str | Mapping[str, Any]) -> Rule:
                 f"the optimizer {name!r} has no setting {key!r}; it has: "
                 f"{', '.join(known) or 'none'}.{did_you_mean(str(key), known)}"
             )
-        settings[key] = finite(key, value, least=0, above=0 if key == "eps" else -1)
+        settings[key] = require_float(key, value, least=0, above=0 if key == "eps" else -1)
         if key in _BELOW_ONE and value >= 1:
             raise ValueError(f"{key} must be below 1, not {value!r}")
     return _RULES[name](**settings)

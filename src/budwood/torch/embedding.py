@@ -20,10 +20,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from budwood.checkpoints.streamed import Streamed
-from budwood.errors import finite, one_of, whole
 from budwood.tables.rules import rule_for
 from budwood.tables.table import FIELDS, Form, Gradient, Rows, Table, summed, weighted
 from budwood.torch.packing import to_array
+from budwood.validate import require_float, require_int, require_one_of
 
 _layers = WeakIdKeyDictionary()
 """For each anchor, a weak reference to its layer."""
@@ -85,12 +85,14 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         if bag is not None:
-            one_of("bag", bag, ("sum", "mean", "sqrt"))
-        self.dim, self.bag = whole("dim", dim, least=1), bag
-        self.lr = None if lr is None else finite("lr", lr, least=0)
+            require_one_of("bag", bag, ("sum", "mean", "sqrt"))
+        self.dim, self.bag = require_int("dim", dim, least=1), bag
+        self.lr = None if lr is None else require_float("lr", lr, least=0)
         self.anchor = torch.nn.Parameter(torch.zeros(()))
         seed = int(torch.randint(2**62, (), device="cpu"))
-        form = Form(self.dim, rule_for(optimizer), finite("std", std, least=0), seed, self._dtype)
+        form = Form(
+            self.dim, rule_for(optimizer), require_float("std", std, least=0), seed, self._dtype
+        )
         self.table: Rows = Table(form)
         self._fresh: list[Gradient] = []
         self._arriving: list[Gradient] = []

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from budwood.errors import finite, whole
-from budwood.parallel.sources import Collate, Source
+from budwood.data.sources import Collate, Source
 from budwood.torch import replicas
 from budwood.torch.weighing import mean_and_weight
-from budwood.trial import calls, streams
+from budwood.trial import calls
 from budwood.trial.metrics import to_metrics
-from budwood.trial.scoring import Cadence, Monitor, Scorer
+from budwood.trial.scorer import Cadence, Monitor, Scorer
+from budwood.trial.state import rng
+from budwood.validate import require_float, require_int
 
 
 def evaluate(
@@ -67,8 +68,8 @@ def monitor(
     if (versions is None) == (seconds is None):
         raise TypeError("monitor needs either versions= or seconds=, to say how often")
     cadence = Cadence(
-        None if versions is None else whole("versions", versions, least=1),
-        None if seconds is None else finite("seconds", seconds, above=0),
+        None if versions is None else require_int("versions", versions, least=1),
+        None if seconds is None else require_float("seconds", seconds, above=0),
     )
     scorer = _for_metrics(model, score, Source(data, collate), batch_size, combine)
 
@@ -98,11 +99,11 @@ def scorer_for(
     merge: Callable[[list[Any]], Any],
 ) -> Scorer:
     """`score` gets a batch and its ids, in eval mode and with no gradients."""
-    modules, size = replicas.parts_of(model)[0], whole("batch_size", batch_size, least=1)
+    modules, size = replicas.parts_of(model)[0], require_int("batch_size", batch_size, least=1)
 
     def score_batches(numbers: Iterable[int]) -> list[Any]:
         parts = []
-        with _eval_mode(modules), streams.apart(streams.own_seed()) as seed_for, torch.no_grad():
+        with _eval_mode(modules), rng.apart(rng.own_seed()) as seed_for, torch.no_grad():
             for number in numbers:
                 ids = range(source.length)[number * size : (number + 1) * size]
                 seed_for(ids.start)

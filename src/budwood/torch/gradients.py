@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from budwood.errors import whole
-from budwood.parallel.team import Peers
 from budwood.tables.table import Gradient, weighted
 from budwood.torch import replicas
 from budwood.torch.embedding import Embedding, embeddings_in
 from budwood.torch.reducers import Reducer, reducer_for
 from budwood.torch.weighing import mean_and_weight
-from budwood.trial import calls, streams
+from budwood.transport.communicator import GroupCommunicator
+from budwood.trial import calls
 from budwood.trial.batches import Batch
 from budwood.trial.loading import pieces
+from budwood.trial.state import rng
+from budwood.validate import require_int
 
 
 @dataclass(slots=True)
@@ -72,7 +73,7 @@ def backward(
             f"bw.batches; not {type(loss).__name__} and {type(batch).__name__}"
         )
     if micro_batch_size is not None:
-        whole("micro_batch_size", micro_batch_size, least=1)
+        require_int("micro_batch_size", micro_batch_size, least=1)
     session, _, team = calls.stage("backward")
     modules, parameters = replicas.parts_of(model)
     batch._loader.micro_batch_size, batch._uses = micro_batch_size, batch._uses + 1
@@ -90,7 +91,7 @@ def backward(
                     gradient.mul_(share.divisor / share.weight)
             batch._weight = share.weight
             return _Result(share.loss / (share.weight or 1))
-        assert session is not None and isinstance(team, Peers)
+        assert session is not None and isinstance(team, GroupCommunicator)
         reducer = reducer_for(team, session, modules, parameters)
         share = _accumulate(loss, batch, micro_batch_size, scaler, reducer)
         known = [*modules, *(session.saver.objects.modules() if session.saver.objects else ())]
@@ -117,7 +118,7 @@ def _accumulate(
     micro_batches = pieces(own, size)
     if scaler is not None and not micro_batches:
         scaler.scale(torch.zeros((), device=getattr(scaler, "_device", "cpu")))  # It starts lazily.
-    with streams.apart(streams.own_seed()) as seed_for:
+    with rng.apart(rng.own_seed()) as seed_for:
         try:
             for piece in micro_batches:
                 batch._part, count = piece, piece.stop - piece.start
@@ -144,7 +145,7 @@ def _accumulate(
 
 
 def _combine(
-    team: Peers,
+    team: GroupCommunicator,
     reducer: Reducer,
     share: _Share,
     batch: Batch,

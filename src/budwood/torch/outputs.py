@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from budwood.checkpoints.checkpoint import read_state
+from budwood.data.sources import Collate, Source
 from budwood.errors import did_you_mean
 from budwood.files import AnyPath
-from budwood.parallel.sources import Collate, Source
 from budwood.torch import evaluation
 from budwood.torch.embedding import for_plain_torch
 from budwood.torch.packing import to_array

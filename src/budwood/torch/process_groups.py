@@ -19,9 +19,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from budwood.parallel.mesh import Broken
-from budwood.parallel.team import Peers
 from budwood.torch.reducers import Reducer
+from budwood.transport.communicator import GroupCommunicator
+from budwood.transport.mesh import PeerLost
 
 _TIMEOUT = timedelta(days=1)
 """The mesh finds a hung rank, and its death ends the wait."""
@@ -30,7 +30,7 @@ _LOOK_AT_THE_MESH_EVERY = 0.01
 
 
 class _MeshStore(dist.Store):  # type: ignore[misc]
-    def __init__(self, team: Peers) -> None:
+    def __init__(self, team: GroupCommunicator) -> None:
         super().__init__()
         self._mesh = team.mesh
         self._patience = team.patience
@@ -77,14 +77,16 @@ def _may_break() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise Broken from error
+        raise PeerLost from error
 
 
 class Gloo(Reducer):
     bucket_bytes = 1 << 22
     """Only a model of several buckets has anything to overlap."""
 
-    def __init__(self, team: Peers, parameters: list[Any], sparse: frozenset[int]) -> None:
+    def __init__(
+        self, team: GroupCommunicator, parameters: list[Any], sparse: frozenset[int]
+    ) -> None:
         super().__init__(team, parameters, sparse)
         self._device = self._where()
         kind = type(self)
@@ -97,7 +99,7 @@ class Gloo(Reducer):
             except RuntimeError as error:
                 team.failed_connects += 1
                 if not team.on_one_host and team.failed_connects < _MOST_FAILED_CONNECTS:
-                    raise Broken from error  # A new membership forms only once an outage is over.
+                    raise PeerLost from error  # A new membership forms only once an outage is over.
                 team.gather("connecting", None)  # If a peer is the cause, this says so.
                 raise
             team.failed_connects = 0

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from budwood.parallel.strategy import AllReduce
-from budwood.parallel.team import Peers
+from budwood.strategies.settings import AllReduce
 from budwood.torch import packing
 from budwood.torch.replicas import layers_of
+from budwood.transport.communicator import GroupCommunicator
 from budwood.trial.session import Session
 
 Note = tuple[list[int], dict[int, Any], bool]
@@ -35,7 +35,9 @@ class Bucket:
 class Reducer:
     bucket_bytes = 1 << 62
 
-    def __init__(self, team: Peers, parameters: list[Any], sparse: frozenset[int]) -> None:
+    def __init__(
+        self, team: GroupCommunicator, parameters: list[Any], sparse: frozenset[int]
+    ) -> None:
         self.team, self.parameters, self._sparse = team, parameters, sparse
         self.buckets: list[Bucket] = []
         filling: dict[Any, Bucket] = {}
@@ -91,7 +93,7 @@ class Reducer:
 
 
 def reducer_for(
-    team: Peers, session: Session, modules: list[Any], parameters: list[Any]
+    team: GroupCommunicator, session: Session, modules: list[Any], parameters: list[Any]
 ) -> Reducer:
     """One lasts as long as the membership and the set of trained parameters do."""
     layout = tuple((parameter.shape, parameter.dtype) for parameter in parameters)
@@ -111,7 +113,7 @@ def reducer_for(
     return reducer
 
 
-def _kind(team: Peers, session: Session, parameters: list[Any]) -> type[Reducer]:
+def _kind(team: GroupCommunicator, session: Session, parameters: list[Any]) -> type[Reducer]:
     from budwood.torch.process_groups import Gloo, Nccl
     from budwood.torch.shared_memory import SharedMemory
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from budwood.parallel.team import Team
+from budwood.transport.communicator import Communicator
 
 _SAMPLE = 256
 _ALWAYS_SENT = 1 << 16
@@ -74,7 +74,7 @@ def checksum(parameter: Any) -> str:
 
 
 class Replica:
-    def __init__(self, team: Team, modules: list[Any], parameters: list[Any]) -> None:
+    def __init__(self, team: Communicator, modules: list[Any], parameters: list[Any]) -> None:
         self._team, self._modules, self._parameters = team, modules, parameters
 
     def _watched(self) -> tuple[str, Any]:

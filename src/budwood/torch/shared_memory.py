@@ -13,14 +13,16 @@ from typing import Any
 
 import torch
 
+from budwood.data.position import part
 from budwood.files import anonymous_file
-from budwood.parallel.ledger import part
-from budwood.parallel.team import Peers
 from budwood.torch.reducers import Bucket, Reducer
+from budwood.transport.communicator import GroupCommunicator
 
 
 class SharedMemory(Reducer):
-    def __init__(self, team: Peers, parameters: list[Any], sparse: frozenset[int]) -> None:
+    def __init__(
+        self, team: GroupCommunicator, parameters: list[Any], sparse: frozenset[int]
+    ) -> None:
         super().__init__(team, parameters, sparse)
         self._own: dict[int, Any] = {}
         self._result: dict[int, Any] = {}

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from budwood.errors import flag, whole
-from budwood.parallel.ledger import Cursor, part
-from budwood.parallel.sources import Collate, Source
+from budwood.data.position import Cursor, part
+from budwood.data.sources import Collate, Source
 from budwood.trial import calls
+from budwood.trial.frames import is_a_plain_loop
 from budwood.trial.loading import Loader
-from budwood.trial.loops import is_a_plain_loop
+from budwood.validate import require_bool, require_int
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from budwood.parallel.team import Team
+    from budwood.transport.communicator import Communicator
 
 
 class Batch:
@@ -30,7 +30,9 @@ class Batch:
         ids: The indexes of its samples.
     """
 
-    def __init__(self, index: int, epoch: int, ids: np.ndarray, loader: Loader, team: Team) -> None:
+    def __init__(
+        self, index: int, epoch: int, ids: np.ndarray, loader: Loader, team: Communicator
+    ) -> None:
         self.index, self.epoch, self.ids = index, epoch, ids
         self._loader, self._team = loader, team
         self._part: slice | None = None
@@ -152,8 +154,8 @@ def batches(
     """
     return Batches(
         Source(data, collate),
-        whole("batch_size", batch_size, least=1),
-        None if count is None else whole("count", count, least=0),
-        flag("shuffle", shuffle),
-        whole("prefetch", prefetch, least=0),
+        require_int("batch_size", batch_size, least=1),
+        None if count is None else require_int("count", count, least=0),
+        require_bool("shuffle", shuffle),
+        require_int("prefetch", prefetch, least=0),
     )

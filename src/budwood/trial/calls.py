@@ -12,25 +12,25 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from budwood.core.model import Suggested
-from budwood.errors import whole
-from budwood.parallel.team import Team
+from budwood.errors import TrialEnded
+from budwood.protocol.records import Suggested
 from budwood.space.distributions import Choice, Distribution
 from budwood.space.suggested import describe, position_of, rebuild
 from budwood.space.values import Names
-from budwood.trial import outlet
-from budwood.trial.course import Course
-from budwood.trial.job import TrialEnded
+from budwood.transport.communicator import Communicator
+from budwood.trial import program_client
+from budwood.trial.checkpointing.storage import Offer
 from budwood.trial.metrics import clean, to_metrics
-from budwood.trial.objects import Objects, Private
-from budwood.trial.saver import Offer
 from budwood.trial.session import Session
+from budwood.trial.state.objects import Objects, Private
+from budwood.trial.step_replay import StepReplay
+from budwood.validate import require_int
 
 _own: ContextVar[Session | None] = ContextVar("budwood_session", default=None)
 _open: list[Session] = []
 """For threads that a trial starts, which inherit no context."""
 _plain_step = 0
-_plain_course = Course(0)
+_plain_course = StepReplay(0)
 
 
 @contextmanager
@@ -55,10 +55,10 @@ def _session(call: str) -> Session | None:
     return session
 
 
-def stage(call: str) -> tuple[Session | None, Course, Team]:
+def stage(call: str) -> tuple[Session | None, StepReplay, Communicator]:
     """What the calls for data and groups work with, in a run or outside one."""
     if (session := _session(call)) is None:
-        return None, _plain_course, Team()
+        return None, _plain_course, Communicator()
     session.require_running()
     return session, session.course, session.team
 
@@ -89,14 +89,14 @@ def report(
         if (inner := more.pop("step", None)) is not None and step is None:
             step = inner
     if step is not None:
-        step = whole("step", step, least=0)
+        step = require_int("step", step, least=0)
     session = _session("bw.report")
     scalars = to_metrics(more, session.job.goal if session else None)
     if session is not None:
         with session.lock:
             session.report(scalars, step, checkpoint)
-    elif outlet.is_open():
-        outlet.ask("report", scalars, step, checkpoint is not None)
+    elif program_client.is_open():
+        program_client.ask("report", scalars, step, checkpoint is not None)
 
 
 class Steps(Iterator[int]):
@@ -128,7 +128,7 @@ def steps(n: int, /, **objects: Any) -> Steps:
     >>> state
     {'total': 3}
     """
-    n, tracked = whole("bw.steps: n", n, least=0), Objects(objects)
+    n, tracked = require_int("bw.steps: n", n, least=0), Objects(objects)
     if (session := _session("bw.steps")) is None:
         return Steps(_plain_steps(n, bool(objects)), n)
     with session.lock:
@@ -137,11 +137,11 @@ def steps(n: int, /, **objects: Any) -> Steps:
 
 def _plain_steps(n: int, has_state: bool) -> Iterator[int]:
     global _plain_step, _plain_course
-    _plain_course = Course(0)
+    _plain_course = StepReplay(0)
     turns: Iterable[int] = range(n)
-    if outlet.is_open():
-        outlet.ask("steps", n, has_state)
-        turns = takewhile(lambda _: outlet.ask("next_step"), count())
+    if program_client.is_open():
+        program_client.ask("steps", n, has_state)
+        turns = takewhile(lambda _: program_client.ask("next_step"), count())
     try:
         for step in turns:
             _plain_course.begin_step(has_state=False)
@@ -207,7 +207,7 @@ def suggest(name: str, distribution: Distribution) -> Any:
     description = describe(distribution)
     rebuilt = rebuild(description)
     if (session := _session("bw.suggest")) is None:
-        if outlet.is_open():
+        if program_client.is_open():
             raise RuntimeError(f"budwood run has no bw.suggest: put {name!r} in the space")
         position = rebuilt.sample(random.Random(random.getrandbits(64)))
         return distribution.options[position] if isinstance(distribution, Choice) else position
@@ -247,8 +247,8 @@ def stop(reason: str) -> NoReturn:
     ...         stop("more heads than channels")
     """
     if (session := _session("bw.stop")) is None:
-        if outlet.is_open():
-            outlet.ask("stop", str(reason))
+        if program_client.is_open():
+            program_client.ask("stop", str(reason))
         raise SystemExit(f"stopped: {reason}")
     session.gave_up = clean(str(reason))
     raise TrialEnded
@@ -297,7 +297,7 @@ def context() -> Context:
     1
     """
     if (session := current()) is None:
-        return Context(step=_plain_step, **outlet.facts())
+        return Context(step=_plain_step, **program_client.facts())
     launch = session.launch
     return Context(
         trial_id=launch.trial,

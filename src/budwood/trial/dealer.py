@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from budwood.trial.batches import Batch, Batches
-    from budwood.trial.scoring import Scorer
+    from budwood.trial.scorer import Scorer
 
 
 class Dealer(Protocol):

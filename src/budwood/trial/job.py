@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from budwood.core.commands import Command
-from budwood.core.events import Event
-from budwood.core.goal import Goal
 from budwood.layout import Layout
-from budwood.parallel.strategy import AllReduce, Strategy
+from budwood.protocol.commands import Command
+from budwood.protocol.events import Event
+from budwood.protocol.goal import Goal
+from budwood.strategies.settings import AllReduce, Strategy
 
 Wrap = Callable[[dict[str, Any]], AbstractContextManager[Any]]
 
@@ -43,7 +43,3 @@ class Link(Protocol):
     def send(self, event: Event) -> None: ...
 
     def ask(self, event: Event) -> Command: ...
-
-
-class TrialEnded(BaseException):
-    """Unwinds a trial that is to end. `except Exception` lets it pass, and `finally` blocks run."""

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from budwood.parallel.ledger import part
-from budwood.parallel.sources import Source
-from budwood.parallel.team import Team
-from budwood.trial import streams
+from budwood.data.position import part
+from budwood.data.sources import Source
+from budwood.transport.communicator import Communicator
+from budwood.trial.state import rng
 
 if TYPE_CHECKING:
     import numpy as np
@@ -26,7 +26,7 @@ class _Slices:
         self._source, self._seed = source, seed
 
     def load(self, index: int, ids: np.ndarray, own: slice) -> Any:
-        with streams.apart(self._seed) as seed_for:
+        with rng.apart(self._seed) as seed_for:
             seed_for(index, own.start)
             return self._source.load(ids[own])
 
@@ -42,7 +42,7 @@ def pieces(own: slice, size: int | None) -> list[slice]:
 
 
 class Loader:
-    def __init__(self, source: Source, team: Team, helpers: int, seed: int) -> None:
+    def __init__(self, source: Source, team: Communicator, helpers: int, seed: int) -> None:
         self._source, self._team = source, team
         self._slices = _Slices(source, seed) if source.is_slow else None
         self._helpers = helpers if source.is_slow and "torch" in sys.modules else 0

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from budwood import limits
-from budwood.core.goal import Goal
-from budwood.core.model import Scalar
+from budwood.protocol.goal import Goal
+from budwood.protocol.records import Scalar
 
 RESERVED = frozenset({"step_seconds", "total_seconds", "timestamp", "host", "pid"})
 OWN_FIELDS = RESERVED | {"step"}

@@ -7,8 +7,8 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
-from budwood.errors import whole
 from budwood.trial import calls
+from budwood.validate import require_int
 
 
 class Model:
@@ -118,7 +118,7 @@ class Adapter:
         if _defines(cls, "get_state") != _defines(cls, "set_state"):
             raise TypeError(f"{name} must define both get_state and set_state, or neither")
         if cls.steps is not None:
-            whole(f"{name}.steps", cls.steps, least=1)
+            require_int(f"{name}.steps", cls.steps, least=1)
         elif max_steps is None:
             raise ValueError(f"how many steps does {name} train? Set {name}.steps, or max_steps=")
         self._steps = min(filter(None, [cls.steps, max_steps]))
@@ -145,7 +145,7 @@ class Adapter:
                 objects["model"] = _State(model)
             # A loop that max_steps cuts short goes on if that is raised.
             length = (cls.steps or sys.maxsize) if model.steps == self._steps else None
-            for step in calls.steps(length or whole("steps", model.steps), **objects):
+            for step in calls.steps(length or require_int("steps", model.steps), **objects):
                 model.step = step
                 yield model.train()
                 yield model.evaluate()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
-from budwood.trial import streams
+from budwood.trial.state import rng
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def _call(fn: Any, mark: bytes | None, args: tuple[Any, ...], kwargs: dict[str, 
             "pass it only numbers, text, paths or tuples, and let it capture nothing else"
         ) from None
     if not is_known:
-        with streams.as_from(0):
+        with rng.as_from(0):
             _results[key] = fn(*args, **kwargs)
     return _results[key]
 

@@ -6,25 +6,26 @@ import math
 import time
 from typing import Any, NoReturn
 
-from budwood.core.commands import Answer, Beat, Launch, Verdict
-from budwood.core.events import (
+from budwood.errors import TrialEnded
+from budwood.protocol.commands import HeartbeatReply, Launch, StepReply, SuggestReply
+from budwood.protocol.events import (
     UNORDERED,
-    Asked,
-    Evaluated,
-    Inherited,
-    Pulse,
-    Saved,
-    Stepped,
-    Warned,
+    CheckpointSaved,
+    Heartbeat,
+    MonitorReported,
+    StepReported,
+    SuggestRequest,
+    WarningIssued,
+    WeightsInherited,
 )
-from budwood.core.model import CheckpointRecord, Position, Report, Scalar
-from budwood.parallel.strategy import ParameterServer
-from budwood.parallel.team import Team
+from budwood.protocol.records import CheckpointRecord, Position, Report, Scalar
 from budwood.space.values import TrialNames
-from budwood.trial.course import Course, Midway
-from budwood.trial.job import Job, Link, TrialEnded
-from budwood.trial.restorer import Restorer
-from budwood.trial.saver import Allowance, Saver, SaveTooCostly
+from budwood.strategies.settings import ParameterServer
+from budwood.transport.communicator import Communicator
+from budwood.trial.checkpointing.restorer import Restorer
+from budwood.trial.checkpointing.storage import Allowance, Saver, SaveTooCostly
+from budwood.trial.job import Job, Link
+from budwood.trial.step_replay import MidStepState, StepReplay
 from budwood.trial.stopwatch import SAVING, TRAINING, WAITING, Stopwatch
 
 _RUN_AHEAD = 0.01
@@ -38,7 +39,7 @@ _FREE_SECONDS = 0.25
 
 
 class Reporter:
-    team = Team()
+    team = Communicator()
     pulse_every = 0.25
 
     def __init__(self, job: Job, launch: Launch, link: Link, host: str) -> None:
@@ -47,7 +48,7 @@ class Reporter:
         self.restorer = Restorer(job.layout, launch, self.config, self._inherited)
         self.saver = Saver(job.layout, launch, host, self.config, self.restorer)
         self.watch = Stopwatch()
-        self.course = Course(launch.seed)
+        self.course = StepReplay(launch.seed)
         self.samples = 0
 
         start = self._start = self.restorer.start
@@ -64,7 +65,7 @@ class Reporter:
 
         self._sequence = 0
         self._newest: dict[str, Scalar] = {}
-        self._bar, self._offer_from = launch.bar, launch.offer_from
+        self._bar, self._offer_from = launch.save_threshold, launch.offer_from
         self._holds_until = self._ask_by = 0.0
         self._wants_save = False
         self._needs_save = False
@@ -91,16 +92,16 @@ class Reporter:
 
     def stamp(self) -> tuple[int, int, int, int]:
         self._sequence += 1
-        return self.launch.trial, self.launch.attempt, self.launch.member, self._sequence
+        return self.launch.trial, self.launch.attempt, self.launch.process_number, self._sequence
 
     def _inherited(self, taken: tuple[str, ...], warning: str | None) -> None:
         if taken:
-            self._link.send(Inherited(*self.stamp(), taken))
+            self._link.send(WeightsInherited(*self.stamp(), taken))
         if warning:
             self.warn(warning)
 
     def warn(self, text: str) -> None:
-        self._link.send(Warned(*self.stamp(), text))
+        self._link.send(WarningIssued(*self.stamp(), text))
 
     @property
     def version(self) -> int:
@@ -112,7 +113,7 @@ class Reporter:
             report = Report(
                 version, metrics, 0, time.monotonic() - self._origin_of_time, time.time()
             )
-            self._link.send(Evaluated(*self.stamp(), report))
+            self._link.send(MonitorReported(*self.stamp(), report))
 
     def require_running(self) -> None:
         if self.told_to_end or self.gave_up is not None or self.saver.fault:
@@ -135,14 +136,14 @@ class Reporter:
     def _has_unsaved_state(self) -> bool:
         return self.saver.can_save and self._saved_step != self.step and self.leads
 
-    def _notes(self, midway: Midway | None) -> dict[str, Any]:
+    def _notes(self, midway: MidStepState | None) -> dict[str, Any]:
         notes = {"ledger": self.course.ledger.state()}
         return notes | {"midway": midway.dumps()} if midway else notes
 
     def _save(
         self,
         may_defer: bool = False,
-        midway: Midway | None = None,
+        midway: MidStepState | None = None,
         allowance: Allowance | None = None,
     ) -> CheckpointRecord:
         seconds = self.watch.lap(TRAINING) - self._origin_of_time
@@ -225,33 +226,33 @@ class Reporter:
         # The driver may have the missing values from an earlier attempt.
         return -math.inf if scores is None and self._start else goal.loss(scores)
 
-    def _submit(self, metrics: dict[str, Scalar]) -> Verdict | None:
+    def _submit(self, metrics: dict[str, Scalar]) -> StepReply | None:
         """Report the step, and save it if that is wanted. With no verdict, the last one holds."""
         saver = self.saver
         report = self._make_report(metrics)
         checkpoint = self._save_step(report, self._loss(metrics))
         can_save = saver.can_save or self._saved_step == self.step
         facts = can_save, self.resumable, self._loop_end, self.watch.read()
-        stepped = Stepped(*self.stamp(), report, checkpoint, *facts)
+        stepped = StepReported(*self.stamp(), report, checkpoint, *facts)
         stepped.is_left_unsaved = self._wants_save and self._has_unsaved_state
         if self.step < self._holds_until and self.watch.mark < self._ask_by and not checkpoint:
             stepped.waits = False
             self._link.send(stepped)
             return None
         verdict = self._link.ask(stepped)
-        assert isinstance(verdict, Verdict)
+        assert isinstance(verdict, StepReply)
         self._ask_by = self.watch.lap(WAITING) + _RUN_AHEAD
         saver.write_deferred(self._tell_saved)
         if verdict.save and self._has_unsaved_state:
-            self._link.send(Saved(*self.stamp(), self._save()))
+            self._link.send(CheckpointSaved(*self.stamp(), self._save()))
         if not verdict.go_on:
             saver.wait()
         return verdict
 
-    def _obey(self, verdict: Verdict | None) -> None:
+    def _obey(self, verdict: StepReply | None) -> None:
         if verdict is None:
             return
-        self._bar, self._offer_from = verdict.bar, verdict.offer_from
+        self._bar, self._offer_from = verdict.save_threshold, verdict.offer_from
         self._holds_until = verdict.holds_until
         if not verdict.go_on:
             self.told_to_end = True
@@ -274,27 +275,29 @@ class Reporter:
         if now >= self._last_save + self.job.checkpoint_every:
             self._save_midway(batch, may_defer=True)
 
-    def _pulse(self, batch: int | None) -> Beat:
+    def _pulse(self, batch: int | None) -> HeartbeatReply:
         self._last_pulse = self.watch.lap(TRAINING)
         facts = self.team.elastic, self.samples, self.watch.training, batch is not None
-        beat = self._link.ask(Pulse(*self.stamp(), *facts))
-        assert isinstance(beat, Beat)
+        beat = self._link.ask(Heartbeat(*self.stamp(), *facts))
+        assert isinstance(beat, HeartbeatReply)
         waited = self.watch.lap(WAITING) - self._last_pulse
         self.pulse_every = max(type(self).pulse_every, min(waited / _PULSE_SHARE, _SLOWEST_PULSE))
         return beat
 
-    def _midway(self, batch: int) -> Midway:
+    def _midway(self, batch: int) -> MidStepState:
         return self.course.midway(batch, self.metrics)
 
     def _save_midway(self, batch: int, may_defer: bool) -> None:
         record = self._save(may_defer, self._midway(batch))
         if record.committed:
-            self._link.send(Saved(*self.stamp(), record))
+            self._link.send(CheckpointSaved(*self.stamp(), record))
         self.saver.write_deferred(self._tell_saved)
 
     def _tell_saved(self, record: CheckpointRecord) -> None:
         launch = self.launch
-        self._link.send(Saved(launch.trial, launch.attempt, launch.member, UNORDERED, record))
+        self._link.send(
+            CheckpointSaved(launch.trial, launch.attempt, launch.process_number, UNORDERED, record)
+        )
 
     def _leave(self) -> NoReturn:
         self.saver.fault = "lost", "its worker was told to exit (SIGTERM)"
@@ -302,8 +305,8 @@ class Reporter:
 
     def ask_value(self, name: str, distribution: str) -> str:
         self.require_running()
-        answer = self._link.ask(Asked(*self.stamp(), name, distribution))
-        assert isinstance(answer, Answer)
+        answer = self._link.ask(SuggestRequest(*self.stamp(), name, distribution))
+        assert isinstance(answer, SuggestReply)
         if answer.value is None:
             self.told_to_end = True
             raise TrialEnded

@@ -10,16 +10,17 @@ from pathlib import Path
 from types import GeneratorType
 from typing import Any
 
-from budwood.core.events import Ended, Outcome
-from budwood.core.goal import Goal
-from budwood.core.model import Scalar
-from budwood.errors import Relayed, whole
+from budwood.errors import RemoteError, TrialEnded
+from budwood.protocol.events import AttemptEnded, Outcome
+from budwood.protocol.goal import Goal
+from budwood.protocol.records import Scalar
 from budwood.space.values import Named
-from budwood.trial import calls, streams
-from budwood.trial.job import TrialEnded
+from budwood.trial import calls
+from budwood.trial.checkpointing.storage_faults import DISK_FAULTS
 from budwood.trial.metrics import NO_OBJECTIVE, clean, to_metrics
 from budwood.trial.session import Session
-from budwood.trial.storage_faults import DISK_FAULTS
+from budwood.trial.state import rng
+from budwood.validate import require_int
 
 PACKAGE = str(Path(__file__).parent.parent)
 _NEARLY_FULL = 1 << 20
@@ -82,7 +83,7 @@ def _call(session: Session) -> dict[str, Scalar]:
         step = report.pop("step", None)
         returned = to_metrics(report, job.goal)
         with session.lock:
-            session.finish(returned, None if step is None else whole("step", step, least=0))
+            session.finish(returned, None if step is None else require_int("step", step, least=0))
     return returned
 
 
@@ -106,7 +107,7 @@ def describe(error: BaseException) -> tuple[str, str]:
 
 
 def _blame(session: Session, error: BaseException) -> tuple[Outcome, str, str | None]:
-    if isinstance(error, Relayed):
+    if isinstance(error, RemoteError):
         return "error", str(error), error.details
     reason, text = describe(error)
     if excuse := session.excuses(error, reason, text):
@@ -131,13 +132,13 @@ def _blame(session: Session, error: BaseException) -> tuple[Outcome, str, str | 
 
 def run_attempt(
     session: Session, passes: tuple[type[BaseException], ...] = ()
-) -> tuple[Ended, BaseException | None]:
+) -> tuple[AttemptEnded, BaseException | None]:
     """Run the function. Whatever it raises fails the trial, except what `passes`."""
     launch, saver = session.launch, session.saver
     outcome: Outcome = "returned"
     reason = text = raised = None
     returned: dict[str, Scalar] = {}
-    streams.seed(launch.seed, gpus=bool(launch.gpus))
+    rng.seed(launch.seed, gpus=bool(launch.gpus))
     with calls.entered(session):
         try:
             returned = _call(session)
@@ -164,4 +165,4 @@ def run_attempt(
     checkpoint = session.unsent if well else None
     scored = any(returned.get(o.metric) is not None for o in session.job.goal.objectives[:1])
     facts = scored, session.resumable, session.watch.read(), returned if launch.place else None
-    return Ended(*session.stamp(), outcome, reason, text, report, checkpoint, *facts), raised
+    return AttemptEnded(*session.stamp(), outcome, reason, text, report, checkpoint, *facts), raised

@@ -10,19 +10,20 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from budwood.checkpoints.manifest import DamagedCheckpoint, UnreadableCheckpoint
-from budwood.core.commands import Launch
-from budwood.core.model import REACHED_MAX_STEPS, CheckpointRecord, Report, Scalar
-from budwood.parallel.strategy import ParameterServer
-from budwood.trial.course import Midway
+from budwood.errors import TrialEnded
+from budwood.protocol.commands import Launch
+from budwood.protocol.records import REACHED_MAX_STEPS, CheckpointRecord, Report, Scalar
+from budwood.strategies.settings import ParameterServer
+from budwood.trial.checkpointing.storage import Offer
+from budwood.trial.checkpointing.storage_faults import is_storage_fault
 from budwood.trial.dealer import Dealer
-from budwood.trial.job import Job, Link, TrialEnded
-from budwood.trial.objects import Objects
+from budwood.trial.inherit.optimizer_settings import OptimizerSettings
+from budwood.trial.job import Job, Link
 from budwood.trial.reporter import Reporter
-from budwood.trial.saver import Offer
-from budwood.trial.scoring import Monitor
-from budwood.trial.settings import Settings
+from budwood.trial.scorer import Monitor
+from budwood.trial.state.objects import Objects
+from budwood.trial.step_replay import MidStepState
 from budwood.trial.stopwatch import RESTORING, TRAINING
-from budwood.trial.storage_faults import is_storage_fault
 
 _NOT_RESUMABLE = (
     "the trial is to start from a checkpoint, but the function never takes it up: "
@@ -141,7 +142,7 @@ class Session(Reporter):
             raise ValueError(_NOT_RESUMABLE)
         if self.job.needs_state and not self.resumable:
             self._refuse_as_stateless()
-        settings = Settings(objects.shared)
+        settings = OptimizerSettings(objects.shared)
         restore = self._way_to_restore(objects, settings)
         notes = restore()
         start: int = notes.get("loop_start", self.step)
@@ -149,7 +150,7 @@ class Session(Reporter):
         self._loop_end = start + count
         left = min(self._loop_end, self.job.max_steps or self._loop_end) - self.step
         if "midway" in notes and left > 0:
-            midway = Midway.loads(notes["midway"])
+            midway = MidStepState.loads(notes["midway"])
             if (midway.progress is not None) == isinstance(self.job.strategy, ParameterServer):
                 self._start_midway(midway, restore)
             elif self.launch.own_checkpoint:  # From another's, it just begins that step anew.
@@ -165,14 +166,16 @@ class Session(Reporter):
             )
         self.loop, self._holds_until = "inside", 0
 
-    def _start_midway(self, midway: Midway, restore: Callable[[], object]) -> None:
+    def _start_midway(self, midway: MidStepState, restore: Callable[[], object]) -> None:
         def arrive() -> None:
             restore()
             self.metrics = midway.metrics if self.leads or self.team.elastic else {}
 
         self.course.aim_at(midway, arrive)
 
-    def _way_to_restore(self, objects: Objects, settings: Settings) -> Callable[[], dict[str, Any]]:
+    def _way_to_restore(
+        self, objects: Objects, settings: OptimizerSettings
+    ) -> Callable[[], dict[str, Any]]:
         """A function that restores the objects, and gives the notes that came with them."""
 
         def restore() -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from time import monotonic
 
-from budwood.core.events import Spent
+from budwood.protocol.events import TimeSpent
 
 TRAINING, SAVING, RESTORING, WAITING = range(4)
 
@@ -34,7 +34,7 @@ class Stopwatch:
         self.mark = now
         return now
 
-    def read(self) -> Spent:
+    def read(self) -> TimeSpent:
         """The laps since the last reading."""
         spent, self._spent = self._spent, [0.0] * 4
         self._trained += spent[TRAINING]

@@ -20,15 +20,27 @@ from budwood.backends.cluster.outputs import Outputs
 from budwood.backends.cluster.uplink import Uplink
 from budwood.backends.local.channel import Message
 from budwood.checkpoints.remote import Remote
-from budwood.core.commands import Abort, Launch
-from budwood.core.events import UNORDERED, AttemptEvent, Began, Ended, HeldUp, Saved, Stepped
-from budwood.core.model import CheckpointRecord
 from budwood.errors import StorageError
 from budwood.layout import Layout
+from budwood.protocol.commands import Abort, Launch
+from budwood.protocol.events import (
+    UNORDERED,
+    AttemptEnded,
+    AttemptEvent,
+    AttemptStarted,
+    CheckpointSaved,
+    StepReported,
+    TransferDelayed,
+)
+from budwood.protocol.records import CheckpointRecord
 
 
 def checkpoint_of(event: object) -> CheckpointRecord | None:
-    return event.checkpoint if isinstance(event, Stepped | Saved | Ended) else None
+    return (
+        event.checkpoint
+        if isinstance(event, StepReported | CheckpointSaved | AttemptEnded)
+        else None
+    )
 
 
 def _is_in_the_background(line: deque[AttemptEvent]) -> bool:
@@ -76,14 +88,14 @@ class Courier:
                 self._uplink.send(Fetch(own))
         path = layout.checkpoint(launch.checkpoint.id) if launch.checkpoint else None
         if path:
-            self._copies[trial, launch.member] = path
+            self._copies[trial, launch.process_number] = path
         if path and not path.exists():
             needs.append(folder := layout.relative(path))
             if folder not in self._awaited:
                 self._awaited[folder] = None
                 then = partial(self._looked, folder)
                 self._in_a_thread(partial(self._remote.get, path), then) if self._remote else then()
-        self._outputs.begin(trial, launch.member)
+        self._outputs.begin(trial, launch.process_number)
         self._launches.append((launch, needs))
         self._start()
 
@@ -107,7 +119,7 @@ class Courier:
 
     def abort(self, abort: Abort) -> None:
         for index, (launch, _) in enumerate(self._launches):
-            if (launch.trial, launch.member) == (abort.trial, abort.member):
+            if (launch.trial, launch.process_number) == (abort.trial, abort.process_number):
                 del self._launches[index]
                 self.pass_on(end_of(launch, "obeyed", None))
                 return
@@ -126,21 +138,23 @@ class Courier:
         waiting: list[Launch | AttemptEvent] = [launch for launch, _ in self._launches]
         waiting += [line[0] for line in self._lines.values() if not _is_in_the_background(line)]
         for one in {one.trial: one for one in waiting}.values():
-            self._uplink.send(HeldUp(one.trial, one.attempt, one.member, UNORDERED, seconds))
+            self._uplink.send(
+                TransferDelayed(one.trial, one.attempt, one.process_number, UNORDERED, seconds)
+            )
 
-    def _check_copy(self, ended: Ended) -> None:
+    def _check_copy(self, ended: AttemptEnded) -> None:
         """A damaged copy is removed, so that the next attempt fetches the checkpoint again."""
-        path = self._copies.pop((ended.trial, ended.member), None)
+        path = self._copies.pop((ended.trial, ended.process_number), None)
         if path is not None and ended.outcome == "damaged checkpoint":
             shutil.rmtree(path, ignore_errors=True)
 
     def pass_on(self, event: AttemptEvent) -> None:
-        line = self._lines.get((event.trial, event.member))
-        if isinstance(event, Ended):
+        line = self._lines.get((event.trial, event.process_number))
+        if isinstance(event, AttemptEnded):
             self._check_copy(event)
         # A trial trains on beside a checkpoint that it writes in the background, but no further
         # than to its next one.
-        may_pass = not (checkpoint_of(event) or isinstance(event, Ended))
+        may_pass = not (checkpoint_of(event) or isinstance(event, AttemptEnded))
         if line is None or (may_pass and _is_in_the_background(line)):
             self._send_files(event)
         else:
@@ -150,14 +164,16 @@ class Courier:
         record = checkpoint_of(event)
         path = self._layout.checkpoint(record.id) if record and record.committed else None
         if path and record and not is_whole(path, record):
-            if isinstance(event, Saved) and event.sequence == UNORDERED:
+            if isinstance(event, CheckpointSaved) and event.sequence == UNORDERED:
                 return  # The core let go of it while it was pending.
             raise StorageError(f"the checkpoint {path} was removed before it could be sent home")
-        changes = self._outputs.changes(event.trial) if path or isinstance(event, Ended) else None
+        changes = (
+            self._outputs.changes(event.trial) if path or isinstance(event, AttemptEnded) else None
+        )
         if path is None and changes is None:
             self._send(event)
             return
-        self._lines[event.trial, event.member] = deque([event])
+        self._lines[event.trial, event.process_number] = deque([event])
         files: Iterator[Message] = changes or iter(())
         if path is not None:
             self._leaving.add(path.name)
@@ -179,13 +195,15 @@ class Courier:
         if record := checkpoint_of(event):
             self._leaving.discard(record.id)
         self._send(event)
-        for later in list(self._lines.pop((event.trial, event.member)))[1:]:
+        for later in list(self._lines.pop((event.trial, event.process_number)))[1:]:
             self.pass_on(later)
 
     def _send(self, event: AttemptEvent) -> None:
-        if isinstance(event, Ended):
-            for text in self._outputs.log(event.trial, event.member):
+        if isinstance(event, AttemptEnded):
+            for text in self._outputs.log(event.trial, event.process_number):
                 self._uplink.send(text, urgent=False)
-            self._outputs.end(event.trial, event.member)
-        is_mere_news = isinstance(event, Began) or (isinstance(event, Stepped) and not event.waits)
+            self._outputs.end(event.trial, event.process_number)
+        is_mere_news = isinstance(event, AttemptStarted) or (
+            isinstance(event, StepReported) and not event.waits
+        )
         self._uplink.send(event, urgent=not is_mere_news)

@@ -24,12 +24,18 @@ from budwood.backends.cluster.handle import HostHandle
 from budwood.backends.cluster.messages import JOB, PACKED, Brief, Close, Neighbour, Trouble
 from budwood.backends.cluster.network import CURE, NetworkMonitor
 from budwood.backends.cluster.timing import Timing
+from budwood.backends.local.job_pickling import pack
 from budwood.backends.local.setup import Setup
-from budwood.backends.local.shipping import pack
-from budwood.core.commands import Discard, Launch, Place, ToAttempt
-from budwood.core.events import Capacity, Ended, HostLost, Interrupted, Stalled
 from budwood.core.seating import Demand
 from budwood.errors import BudwoodError, StorageError
+from budwood.protocol.commands import Discard, Launch, Place, ToAttempt
+from budwood.protocol.events import (
+    AttemptEnded,
+    CapacityChanged,
+    DriverStalled,
+    HostLost,
+    Interrupted,
+)
 from budwood.store.schema import storage_errors
 from budwood.trial.job import Job
 
@@ -87,7 +93,7 @@ class Fleet(Backend):
         self._engine.wake()
 
     def send(self, command: ToAttempt) -> None:
-        address = command.trial, command.member
+        address = command.trial, command.process_number
         if isinstance(command, Launch):
             if command.host not in self._hosts or self._hosts[command.host].told is None:
                 # The core chose it just before it heard of the loss.
@@ -104,7 +110,7 @@ class Fleet(Backend):
             self._flush(handle)
 
     def _choose_master(self, launch: Launch, place: Place) -> None:
-        if launch.member == 0:
+        if launch.process_number == 0:
             is_spread = len(set(place.hosts)) > 1
             address = self._hosts[launch.host].address if is_spread else host.LOOPBACK
             self._master = address, _MASTER_PORTS[next(self._ports) % len(_MASTER_PORTS)]
@@ -155,8 +161,8 @@ class Fleet(Backend):
         was_open = handle.port is not None
         for news in handle.hear(data):
             self._news.append(news)
-            if isinstance(news, Ended):
-                del self._running[news.trial, news.member]
+            if isinstance(news, AttemptEnded):
+                del self._running[news.trial, news.process_number]
                 self._network.review(handle, news)
         if handle.outbox:
             self._unflushed.add(handle)
@@ -217,7 +223,7 @@ class Fleet(Backend):
             self._has_begun = True
             for handle in changed:
                 handle.tell(sites[handle.name])
-            self._news.append(Capacity(tuple(sites[handle.name].host for handle in changed)))
+            self._news.append(CapacityChanged(tuple(sites[handle.name].host for handle in changed)))
 
     def _speak_up(self, demand: Demand | None) -> None:
         """Says why a run gets nowhere, and ends the run if a partition is the reason."""
@@ -256,7 +262,7 @@ class Fleet(Backend):
     def _inspect(self) -> None:
         now, stalled = time.monotonic(), self._rounds.stalled
         if stalled and self._running:
-            self._news.insert(0, Stalled(stalled))
+            self._news.insert(0, DriverStalled(stalled))
         for handle in list(self._hosts.values()):
             handle.heard = min(handle.heard + stalled, now)
             self._mind_silence(handle, now - handle.heard)
@@ -348,7 +354,7 @@ class Fleet(Backend):
                 text = f"the host {handle.name} was lost: {reason}"
                 self._news.append(Notice(f"{text}. {advice}" if advice else text))
         for news in handle.last_news(reason):
-            if by_network and isinstance(news, Ended):
+            if by_network and isinstance(news, AttemptEnded):
                 self._network.excuse(news)
             self._news.append(news)
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from budwood.backends.cluster.messages import Piece, Whole
 from budwood.checkpoints.manifest import MANIFEST
-from budwood.core.model import CheckpointRecord
 from budwood.layout import Layout
+from budwood.protocol.records import CheckpointRecord
 
 Listing = dict[str, tuple[int, int]]
 """The size and time of each file. A subfolder has zeros."""

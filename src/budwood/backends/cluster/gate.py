@@ -25,7 +25,7 @@ from typing import Any
 from budwood.backends.cluster.links import Link, summarize
 from budwood.backends.cluster.messages import Links, Neighbour
 from budwood.backends.cluster.timing import Timing
-from budwood.parallel.sockets import CONNECTED, Sockets
+from budwood.transport.sockets import CONNECTED, Sockets
 
 _NONCE = _PROOF = 32
 _REQUEST = 512

@@ -32,11 +32,11 @@ from budwood.backends.cluster.messages import (
 from budwood.backends.local.channel import Frames
 from budwood.checkpoints.manifest import DamagedCheckpoint, read_manifest
 from budwood.checkpoints.remote import Remote
-from budwood.core.commands import Launch
-from budwood.core.events import UNORDERED, AttemptEvent, Ended
-from budwood.core.pool import SLACK
 from budwood.errors import StorageError
 from budwood.layout import Layout
+from budwood.protocol.commands import Launch
+from budwood.protocol.events import UNORDERED, AttemptEnded, AttemptEvent
+from budwood.protocol.hosts import SLACK
 
 
 class HostHandle:
@@ -75,7 +75,7 @@ class HostHandle:
             self.outbox.put(Devices(site.gpus, withdrawn))
 
     def launch(self, launch: Launch) -> None:
-        self.launches[launch.trial, launch.member] = launch
+        self.launches[launch.trial, launch.process_number] = launch
         if launch.checkpoint:
             self.checkpoints.add(launch.checkpoint.id)
 
@@ -134,8 +134,8 @@ class HostHandle:
                 if event.sequence != UNORDERED:  # Or the core let go of it while it was pending.
                     self.trouble = Trouble(f"files of the checkpoint {record.id} vanished", True)
                 return None
-        if isinstance(event, Ended):
-            start = self.launches.pop((event.trial, event.member)).checkpoint
+        if isinstance(event, AttemptEnded):
+            start = self.launches.pop((event.trial, event.process_number)).checkpoint
             is_suspect = event.outcome == "damaged checkpoint"
             if start and is_suspect and not self._is_damaged_at_home(start.id):
                 event.outcome = "unreadable checkpoint"
@@ -156,7 +156,9 @@ class HostHandle:
     def _store(self, message: Piece | Whole | Logged) -> None:
         try:
             if isinstance(message, Logged):
-                with open(path := self._layout.log(message.trial, message.member), "ab") as log:
+                with open(
+                    path := self._layout.log(message.trial, message.process_number), "ab"
+                ) as log:
                     log.write(message.text)
                 logs.bound(path)
             elif isinstance(message, Piece):

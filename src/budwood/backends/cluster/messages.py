@@ -12,8 +12,8 @@ from budwood.backends.cluster.relay import CHUNK
 from budwood.backends.cluster.timing import Timing
 from budwood.backends.local.channel import Message, WorkerCommand, WorkerEvent, framed
 from budwood.backends.local.setup import Setup
-from budwood.core.commands import Abort, Discard
-from budwood.core.events import Began, HeldUp
+from budwood.protocol.commands import Abort, Discard
+from budwood.protocol.events import AttemptStarted, TransferDelayed
 
 JOB = "scratch/job"
 """The folder with the packed job, and the user's modules."""
@@ -99,7 +99,7 @@ class Fetch(Message):
 
 class Logged(Message):
     trial: int
-    member: int
+    process_number: int
     text: bytes
 
 
@@ -135,8 +135,8 @@ TO_HOST = msgspec.msgpack.Decoder(
 )
 FROM_HOST = msgspec.msgpack.Decoder(
     WorkerEvent
-    | Began
-    | HeldUp
+    | AttemptStarted
+    | TransferDelayed
     | WorkerNews
     | Opened
     | Trouble

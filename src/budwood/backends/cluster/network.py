@@ -11,7 +11,7 @@ from budwood.backends.cluster.handle import HostHandle
 from budwood.backends.cluster.messages import Ping, Watch
 from budwood.backends.cluster.timing import Timing
 from budwood.core import blame
-from budwood.core.events import UNORDERED, Ended, HeldUp
+from budwood.protocol.events import UNORDERED, AttemptEnded, TransferDelayed
 
 _MOST_EXCUSES = 20
 """A trial that freezes its host looks like a fault of the network, and must not do so for ever."""
@@ -70,11 +70,11 @@ class NetworkMonitor:
         """Whether the host had stopped answering well before now, as opposed to dying at once."""
         return now > handle.last_contact + max(self._timing.outage / 3, self._timing.probe)
 
-    def delays(self, now: float) -> list[HeldUp]:
+    def delays(self, now: float) -> list[TransferDelayed]:
         """Tells the core which trials are waiting for the network, so that no limit ends them."""
         heartbeat = self._timing.heartbeat
         hosts_by_trial = self._hosts_by_trial()
-        events: dict[int, HeldUp] = {}
+        events: dict[int, TransferDelayed] = {}
         for handle in self._hosts.values():
             ping = handle.unanswered_ping
             is_late = ping is not None and now > ping.sent + heartbeat
@@ -82,18 +82,20 @@ class NetworkMonitor:
                 if is_late or hosts_by_trial[trial].intersection(handle.links.delayed):
                     # It takes two heartbeats to notice a delay.
                     since = self._excused_until.get(trial, now - 2 * heartbeat)
-                    events[trial] = HeldUp(trial, launch.attempt, member, UNORDERED, now - since)
+                    events[trial] = TransferDelayed(
+                        trial, launch.attempt, member, UNORDERED, now - since
+                    )
         self._excused_until = dict.fromkeys(events, now)
         return list(events.values())
 
-    def excuse(self, ended: Ended) -> None:
+    def excuse(self, ended: AttemptEnded) -> None:
         """Marks the end of a process as the network's doing."""
         self._excuses[ended.trial] += 1
         if self._excuses[ended.trial] <= _MOST_EXCUSES:
             ended.outcome = "lost"
             ended.by_network = True
 
-    def review(self, handle: HostHandle, ended: Ended) -> None:
+    def review(self, handle: HostHandle, ended: AttemptEnded) -> None:
         """Code that makes its own connections, as for torchrun, raises when an outage hits them."""
         if ended.outcome == "error" and self._delayed_peers(handle) and blame.is_echo(ended):
             self.excuse(ended)
@@ -169,7 +171,7 @@ class NetworkMonitor:
         """An attempt ends with any of its servers, and each process that is lost costs work."""
         launches = self._hosts[name].launches.values()
         has_a_server = any(launch.place and launch.place.is_server for launch in launches)
-        first_member = min((launch.member for launch in launches), default=0)
+        first_member = min((launch.process_number for launch in launches), default=0)
         return not has_a_server, -len(launches), first_member
 
     def host_to_take_back(self) -> HostHandle | None:

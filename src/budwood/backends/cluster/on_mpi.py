@@ -21,8 +21,8 @@ from budwood.backends import host
 from budwood.backends.cluster.engine import AGENT_DIED, Arrival, Site, unique_name
 from budwood.backends.cluster.exit_status import ExitStatus
 from budwood.backends.cluster.nearby import Nearby
-from budwood.core.pool import Host
 from budwood.errors import BudwoodError
+from budwood.protocol.hosts import Host
 
 # UCX would give an idle connection up after an outage of some 15 s, and crash at its next use.
 os.environ.setdefault("UCX_TCP_KEEPIDLE", "inf")

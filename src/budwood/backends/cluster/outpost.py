@@ -43,11 +43,11 @@ from budwood.backends.local.agent import Agent
 from budwood.backends.local.channel import Channel
 from budwood.backends.local.setup import Setup, place_for_sockets
 from budwood.checkpoints.remote import Remote
-from budwood.core.commands import Abort, Discard, Launch
-from budwood.core.events import AttemptEvent
 from budwood.errors import BudwoodError, StorageError
 from budwood.layout import Layout
-from budwood.parallel.sockets import Sockets
+from budwood.protocol.commands import Abort, Discard, Launch
+from budwood.protocol.events import AttemptEvent
+from budwood.transport.sockets import Sockets
 
 _SECONDS_TO_FLUSH = 5
 

@@ -12,8 +12,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from budwood.core.pool import SLACK, Host
 from budwood.core.seating import Demand
+from budwood.protocol.hosts import SLACK, Host
 
 Shape = tuple[float, float]
 """Cores and GPUs."""

@@ -14,15 +14,22 @@ from pathlib import Path
 
 from budwood.backends import host, logs, open_files
 from budwood.backends.base import Backend, Deliver, News, Rounds, Worker, WorkerNews, end_of
-from budwood.backends.local import deaths, processes
+from budwood.backends.local import exit_causes, processes
 from budwood.backends.local.channel import Exited, Leaving, Ready
-from budwood.backends.local.handles import TemplateHandle, WorkerHandle
+from budwood.backends.local.handles import ForkServerHandle, WorkerHandle
 from budwood.backends.local.setup import Setup
-from budwood.core.commands import Abort, Launch, ToAttempt
-from budwood.core.events import FROM_OUTSIDE, Began, Ended, Event, Outcome, Stalled
-from budwood.core.model import Member
 from budwood.errors import BudwoodError
 from budwood.layout import Layout
+from budwood.protocol.commands import Abort, Launch, ToAttempt
+from budwood.protocol.events import (
+    FROM_OUTSIDE,
+    AttemptEnded,
+    AttemptStarted,
+    DriverStalled,
+    Event,
+    Outcome,
+)
+from budwood.protocol.records import ProcessRecord
 from budwood.trial.job import Job
 
 _STOPPED_FOR = 5
@@ -34,7 +41,7 @@ class Agent(Backend):
     def __init__(self, job: Job | Path, setup: Setup, gpus: Sequence[str] = ()) -> None:
         self._job, self._setup, self._layout = job, setup, Layout(Path(setup.root))
         self._gpus, self._withdrawn = gpus, set[int]()
-        self._template: TemplateHandle | None = TemplateHandle(job, setup, may_fork=True)
+        self._template: ForkServerHandle | None = ForkServerHandle(job, setup, may_fork=True)
         self._host, self._memory = setup.host, setup.memory
         self._workers: dict[int, WorkerHandle] = {}
         self._busy: dict[tuple[int, int], WorkerHandle] = {}
@@ -72,7 +79,7 @@ class Agent(Backend):
         if isinstance(command, Launch):
             if command.place is not None and not command.place.master[1]:
                 # A group's launches come together, with rank 0 first.
-                self._port = self._port if command.member else host.free_port()
+                self._port = self._port if command.process_number else host.free_port()
                 command.place.master = host.LOOPBACK, self._port
             self._waiting.append(command)
             self._place_waiting()
@@ -86,7 +93,7 @@ class Agent(Backend):
             self._poll(min(timeout, Rounds.interval))
         if self._rounds.is_due():
             if self._busy and self._rounds.stalled:
-                self._news.insert(0, Stalled(self._rounds.stalled))
+                self._news.insert(0, DriverStalled(self._rounds.stalled))
             self._inspect()
         news, self._news = self._news, []
         deliver(news)
@@ -132,11 +139,11 @@ class Agent(Backend):
             worker.dismiss()
         if in_the_way:
             return False
-        for worker in sorted(idle, key=lambda worker: worker.seat != launch.seat):
+        for worker in sorted(idle, key=lambda worker: worker.seat != launch.slot):
             if worker.suits(launch) and not worker.leaving:
                 worker.launch, worker.seat, self._busy[_address(launch)] = (
                     launch,
-                    launch.seat,
+                    launch.slot,
                     worker,
                 )
                 self._begin(worker)
@@ -146,7 +153,7 @@ class Agent(Backend):
 
     def _start_worker(self, launch: Launch) -> None:
         if self._template is None:
-            self._template = template = TemplateHandle(self._job, self._setup, may_fork=False)
+            self._template = template = ForkServerHandle(self._job, self._setup, may_fork=False)
             self.listen(template.channel.socket, partial(self._hear_template, template))
         open_files.raise_limit_for(len(self._workers) + 1)
         gpus = ",".join(self._gpus[index] for index in launch.gpus)
@@ -158,8 +165,10 @@ class Agent(Backend):
     def _begin(self, worker: WorkerHandle) -> None:
         if (launch := worker.launch) is not None and worker.pid is not None:
             self._tell(worker, launch)
-            members = (Member(self._host, worker.pid),)
-            self._news.append(Began(launch.trial, launch.attempt, launch.member, 0, members))
+            members = (ProcessRecord(self._host, worker.pid),)
+            self._news.append(
+                AttemptStarted(launch.trial, launch.attempt, launch.process_number, 0, members)
+            )
 
     def _tell(self, worker: WorkerHandle, command: ToAttempt) -> None:
         try:
@@ -210,7 +219,7 @@ class Agent(Backend):
             self.stop_listening(worker.channel.socket)
             return False
         for message in messages:
-            if isinstance(message, Event) and not isinstance(message, Ended):
+            if isinstance(message, Event) and not isinstance(message, AttemptEnded):
                 self._news.append(message)
             elif isinstance(message, Ready):
                 worker.pid = message.pid
@@ -225,7 +234,7 @@ class Agent(Backend):
                 self._release(worker)
         return True
 
-    def _hear_template(self, template: TemplateHandle) -> None:
+    def _hear_template(self, template: ForkServerHandle) -> None:
         try:
             messages = template.channel.receive(_DONT_WAIT)
         except BlockingIOError:
@@ -235,18 +244,18 @@ class Agent(Backend):
             return
         for message in messages:
             if isinstance(message, Exited):
-                self._bury(self._workers[message.worker], *deaths.cause(message.code))
+                self._bury(self._workers[message.worker], *exit_causes.cause(message.code))
             elif message.error is not None:
                 raise BudwoodError(f"a worker could not load the function:\n\n{message.error}")
             else:
                 template.loaded = True
         self._place_waiting()
 
-    def _lose_template(self, template: TemplateHandle) -> None:
+    def _lose_template(self, template: ForkServerHandle) -> None:
         """Nobody else could tell us how its workers end, so they go with it."""
         self.stop_listening(template.channel.socket)
         self._template = None
-        outcome, reason = deaths.cause(template.close())
+        outcome, reason = exit_causes.cause(template.close())
         workers = list(self._workers.values())
         # All are frozen first. A worker that saw its peer die would report that as its own error.
         for worker in workers:
@@ -269,7 +278,7 @@ class Agent(Backend):
         ended = worker.last_word
         if worker.launch is not None and (ended is None or ended.sequence == FROM_OUTSIDE):
             ended = ended or end_of(worker.launch, outcome, reason)
-            ended.error = deaths.readable_stacks(worker.read_stacks())
+            ended.error = exit_causes.readable_stacks(worker.read_stacks())
             logs.add_tail(ended, self._layout)
         if ended is not None:
             self._news.append(ended)
@@ -298,7 +307,7 @@ class Agent(Backend):
                     worker.abort()
                     worker.kill_at = time.monotonic() + Rounds.interval / 2
 
-    def _find_fault(self, worker: WorkerHandle, pid: int, launch: Launch) -> Ended | None:
+    def _find_fault(self, worker: WorkerHandle, pid: int, launch: Launch) -> AttemptEnded | None:
         if launch.place is not None:
             worker.stopped_for = worker.stopped_for + 1 if processes.is_stopped(pid) else 0
             if worker.stopped_for >= _STOPPED_FOR:
@@ -313,4 +322,4 @@ class Agent(Backend):
 
 
 def _address(command: ToAttempt) -> tuple[int, int]:
-    return command.trial, command.member
+    return command.trial, command.process_number

@@ -7,19 +7,19 @@ from typing import Any
 
 import msgspec
 
-from budwood.core.commands import Answer, Beat, Launch, Membership, Verdict
-from budwood.core.events import (
-    Asked,
-    Ended,
-    Evaluated,
-    Inherited,
-    Pulse,
-    Regroup,
-    Reported,
-    Roster,
-    Saved,
-    Stepped,
-    Warned,
+from budwood.protocol.commands import HeartbeatReply, Launch, Membership, StepReply, SuggestReply
+from budwood.protocol.events import (
+    AttemptEnded,
+    CheckpointSaved,
+    Heartbeat,
+    MembershipRequest,
+    MonitorReported,
+    RankReported,
+    StepReported,
+    SuggestRequest,
+    WarningIssued,
+    WeightsInherited,
+    WorkersChanged,
 )
 
 
@@ -45,23 +45,23 @@ class Ready(Message):
 
 
 class Leaving(Message):
-    """The worker will exit after the `Ended` that follows."""
+    """The worker will exit after the `AttemptEnded` that follows."""
 
 
 WorkerEvent = (
-    Asked
-    | Stepped
-    | Saved
-    | Inherited
-    | Reported
-    | Pulse
-    | Regroup
-    | Ended
-    | Evaluated
-    | Roster
-    | Warned
+    SuggestRequest
+    | StepReported
+    | CheckpointSaved
+    | WeightsInherited
+    | RankReported
+    | Heartbeat
+    | MembershipRequest
+    | AttemptEnded
+    | MonitorReported
+    | WorkersChanged
+    | WarningIssued
 )
-WorkerCommand = Launch | Verdict | Answer | Beat | Membership
+WorkerCommand = Launch | StepReply | SuggestReply | HeartbeatReply | Membership
 FROM_TEMPLATE = msgspec.msgpack.Decoder(Loaded | Exited)
 FROM_WORKER = msgspec.msgpack.Decoder(Ready | Leaving | WorkerEvent)
 TO_WORKER = msgspec.msgpack.Decoder(WorkerCommand)

@@ -13,14 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from budwood.backends.local import forking, processes, template
+from budwood.backends.local import forking, forkserver, processes
 from budwood.backends.local.channel import FROM_TEMPLATE, FROM_WORKER, Channel
 from budwood.backends.local.setup import Setup
 from budwood.backends.local.worker import ABORT
 from budwood.backends.threads import VARIABLES
-from budwood.core.commands import Launch
-from budwood.core.events import Ended
 from budwood.files import anonymous_file
+from budwood.protocol.commands import Launch
+from budwood.protocol.events import AttemptEnded
 from budwood.trial import calls
 from budwood.trial.job import Job
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from subprocess import Popen
 
 
-class TemplateHandle:
+class ForkServerHandle:
     def __init__(self, job: Job | Path, setup: Setup, may_fork: bool) -> None:
         """A path is that of a job which has been packed."""
         # Only Linux lets us see all that a process holds, which the proof of safety needs.
@@ -47,10 +47,12 @@ class TemplateHandle:
                 self.pid = pid
             else:
                 ours.close()
-                template.run_and_exit(lambda: template.Template(setup, theirs.detach()).serve(job))
+                forkserver.run_and_exit(
+                    lambda: forkserver.ForkServer(setup, theirs.detach()).serve(job)
+                )
 
     def request(self, worker: int, gpus: str, descriptors: list[int]) -> None:
-        request = json.dumps([worker, gpus]).encode().ljust(template.REQUEST_BYTES)
+        request = json.dumps([worker, gpus]).encode().ljust(forkserver.REQUEST_BYTES)
         with suppress(ConnectionError):  # Its death is noticed at the next wait.
             socket.send_fds(self.channel.socket, [request], descriptors)
 
@@ -74,25 +76,25 @@ class TemplateHandle:
 def _spawn(job: Job | Path, setup: Setup, control: int) -> Popen[bytes]:
     from subprocess import Popen
 
-    with open(job, "rb") if isinstance(job, Path) else template.packed(job) as payload:
+    with open(job, "rb") if isinstance(job, Path) else forkserver.packed(job) as payload:
         descriptors = payload.fileno(), control
         environment = {**os.environ, **dict.fromkeys(VARIABLES, "1")}
-        arguments = template.command(setup, *descriptors)
+        arguments = forkserver.command(setup, *descriptors)
         return Popen(arguments, env=environment, pass_fds=descriptors, start_new_session=True)
 
 
 class WorkerHandle:
-    def __init__(self, worker_id: int, launch: Launch, gpus: str, parent: TemplateHandle) -> None:
+    def __init__(self, worker_id: int, launch: Launch, gpus: str, parent: ForkServerHandle) -> None:
         self.id, self.gpus, self.gpu_share = worker_id, launch.gpus, launch.resources.gpus
         self.launch: Launch | None = launch
         """The attempt that it runs, or will once it is ready."""
-        self.seat = launch.seat
+        self.seat = launch.slot
         self.stopped_for = 0
         """How many inspections in a row have found it stopped by a signal."""
         self.pid: int | None = None
         self.leaving = False
         self.kill_at = math.inf
-        self.last_word: Ended | None = None
+        self.last_word: AttemptEnded | None = None
         """How its attempt ended; held back until the process and its children are gone."""
         self.stacks = anonymous_file()
         ours, theirs = socket.socketpair()

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 
-from budwood.backends.local.shipping import rehearse
+from budwood.backends.local.job_pickling import rehearse
 from budwood.trial.job import Job
 
 _LONGEST_PARENT = 50

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from budwood.backends.host import INTERFACE
-from budwood.core.commands import Launch, Place
-from budwood.trial.imports import with_module
+from budwood.protocol.commands import Launch, Place
+from budwood.trial.state.import_hooks import with_module
 
 
 class Torchrun:

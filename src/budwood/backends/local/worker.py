@@ -20,14 +20,15 @@ from budwood.backends.local.output import Output
 from budwood.backends.local.setup import Setup
 from budwood.backends.local.torchrun import Torchrun
 from budwood.backends.threads import ThreadPools
-from budwood.core.commands import Command, Launch
-from budwood.core.events import Ended, Event
-from budwood.parallel.sockets import Sockets
-from budwood.parallel.strategy import ParameterServer
-from budwood.trial.imports import with_module
-from budwood.trial.job import Job, TrialEnded
+from budwood.errors import TrialEnded
+from budwood.protocol.commands import Command, Launch
+from budwood.protocol.events import AttemptEnded, Event
+from budwood.strategies.settings import ParameterServer
+from budwood.transport.sockets import Sockets
+from budwood.trial.job import Job
 from budwood.trial.runner import run_attempt
 from budwood.trial.session import Session
+from budwood.trial.state.import_hooks import with_module
 
 ABORT = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 """Not SIGUSR1 where there is a choice: training frameworks take that for Slurm's warning."""
@@ -102,22 +103,24 @@ class Worker:
         if launch.place is None:
             return Session(self._job, launch, self, self._setup.host)
         if isinstance(self._job.strategy, ParameterServer):
-            from budwood.servers import open_session
+            from budwood.strategies.parameter_server import open_session
 
             return open_session(self._job, launch, self, self._sockets)
-        from budwood.trial.member import MemberSession
+        from budwood.strategies.allreduce import MemberSession
 
         return MemberSession(self._job, launch, self, self._sockets)
 
     def _run(self, launch: Launch) -> bool:
         """Returns whether this process is fit for another trial."""
-        log = self._job.layout.log(launch.trial, launch.member)
+        log = self._job.layout.log(launch.trial, launch.process_number)
         threads = threading.active_count()
         session = self._session = self._open(launch)
         try:
             self._output.begin(log)
         except OSError as error:
-            self._channel.send(Ended(*session.stamp(), "storage", f"cannot write a log: {error}"))
+            self._channel.send(
+                AttemptEnded(*session.stamp(), "storage", f"cannot write a log: {error}")
+            )
             return True
         self._pools.resize(launch.resources.cpus)
         os.chdir(self._folder)
@@ -139,7 +142,9 @@ class Worker:
         return fit
 
 
-def _in_doubt(ended: Ended, error: BaseException | None, threads: int, has_gpu: bool) -> bool:
+def _in_doubt(
+    ended: AttemptEnded, error: BaseException | None, threads: int, has_gpu: bool
+) -> bool:
     """Could something of this trial linger, and harm the next?"""
     if error is not None and (has_gpu or not isinstance(error, Exception)):
         return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import combinations
 
-from budwood.core import pareto
+from budwood.core.ranking import pareto
 from budwood.results.plots import style
 from budwood.results.plots.scene import Scene
 from budwood.results.plots.style import Figure, Panel, axis

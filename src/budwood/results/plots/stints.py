@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from budwood.core.model import Attempt, Member
+from budwood.protocol.records import Attempt, ProcessRecord
 from budwood.results.run import Run
 from budwood.results.trial import Trial
 
@@ -21,7 +21,7 @@ _BY_OUTCOME |= {"unreadable checkpoint": "killed"}
 class Stint:
     trial: Trial
     attempt: Attempt
-    member: Member
+    member: ProcessRecord
     start: float
     end: float
     how: str
@@ -47,7 +47,7 @@ def _of_attempt(trial: Trial, attempt: Attempt, now: float | None) -> Iterator[S
         how = trial.status if is_last and trial.status != "pending" else "completed"
     elif is_last and attempt.outcome and how != "killed" and trial.status != "pending":
         how = trial.status
-    for member in attempt.members or (Member("", 0),):
+    for member in attempt.members or (ProcessRecord("", 0),):
         own = how
         if member.outcome in ("lost", "error"):
             own = _BY_OUTCOME[member.outcome]

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 __version__ = "0.22.0"
-_outlet = runpy.run_path(str(Path(__file__).parents[3] / "trial" / "outlet.py"))
+_outlet = runpy.run_path(str(Path(__file__).parents[3] / "trial" / "program_client.py"))
 _FOLDER = os.environ[_outlet["TRIAL_DIR"]]
 _SWEPT = json.loads(Path(_FOLDER, _outlet["CONFIG_FILE"]).read_text())
 _NEED_THE_SERVICE = ("Api", "restore", "use_artifact", "use_model")

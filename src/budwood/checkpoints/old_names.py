@@ -1,0 +1,28 @@
+"""Where the modules and classes of earlier releases are now.
+
+A pickle names each class and function by its module. A checkpoint holds such names of ours if the
+user's state holds one of our objects, such as an `Embedding` or `bw.records`. Whatever a user can
+hold needs an entry here when it moves, and must keep the names of its attributes.
+"""
+
+from __future__ import annotations
+
+_MOVED_MODULES = {
+    "budwood.parallel.files.binary": "budwood.data.files.binary",
+    "budwood.parallel.files.blocks": "budwood.data.files.blocks",
+    "budwood.parallel.files.cells": "budwood.data.files.cells",
+    "budwood.parallel.files.delimited": "budwood.data.files.delimited",
+    "budwood.parallel.files.records": "budwood.data.files.records",
+    "budwood.parallel.ledger": "budwood.data.position",
+    "budwood.parallel.order": "budwood.data.order",
+    "budwood.parallel.sources": "budwood.data.sources",
+    "budwood.parallel.strategy": "budwood.strategies.settings",
+    "budwood.trial.objects": "budwood.trial.state.objects",
+    "budwood.trial.ranks": "budwood.trial.collective_calls",
+    "budwood.trial.schedules": "budwood.trial.inherit.lr_schedules",
+}
+
+
+def current_name(module: str, name: str) -> tuple[str, str]:
+    """The module and the name under which a class or function of any release is found today."""
+    return _MOVED_MODULES.get(module, module), name

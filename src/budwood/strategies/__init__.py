@@ -1,0 +1,1 @@
+"""The ways in which the workers of one trial train together."""

@@ -1,0 +1,1 @@
+"""The first server, which hands out the work and commits the updates."""

@@ -1,0 +1,1 @@
+"""One server's part of the model."""

@@ -1,0 +1,1 @@
+"""A process that runs the user's function under a parameter server."""

@@ -1,0 +1,1 @@
+"""Capturing and restoring the user's objects and the random generators."""
