@@ -97,6 +97,8 @@ class ForkServer:
         self._detach()
         try:
             with processes.dying_with_parent():  # Imports can take minutes, and hear nothing.
+                if self._is_agent_gone():  # The agent may have died before this block began.
+                    return
                 self._load(job, payload)
         except BaseException:
             with suppress(ConnectionError):
@@ -107,6 +109,11 @@ class ForkServer:
             self._serve()
         finally:
             shutil.rmtree(self._setup.sockets, ignore_errors=True)
+
+    def _is_agent_gone(self) -> bool:
+        poller = select.poll()
+        poller.register(self._control.socket, select.POLLHUP)
+        return bool(poller.poll(0))
 
     def _serve(self) -> None:
         self._woken, self._waker = os.pipe()
