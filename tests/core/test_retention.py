@@ -98,6 +98,6 @@ def test_large_checkpoints_that_were_let_go_do_not_pile_up(train, monkeypatch):
             bw.report(checkpoint={"weights": np.full(100_000, step)})
             wait_for(lambda: len(checkpoints_on_disk("job")) <= 3)
 
-    monkeypatch.setattr(syncer, "_LINGER", 1000)
-    monkeypatch.setattr(syncer, "_MOST_LINGERING", 1_000_000)
+    monkeypatch.setattr(syncer, "_LINGER_SECONDS", 1000)
+    monkeypatch.setattr(syncer, "_MAX_LINGERING_BYTES", 1_000_000)
     assert train(fn, path="job").checkpoint.load()["weights"][0] == 5

@@ -18,7 +18,7 @@ JOB = """
     from tests.faults.test_power_cuts import counting
 
     os.environ["TEST_DRIVER"] = str(os.getpid())
-    syncer._LINGER = 1000
+    syncer._LINGER_SECONDS = 1000
     bw.train(counting, {"die_at": 8}, path="job", checkpoint_every=0, seed=0)
 """
 
@@ -113,7 +113,7 @@ def test_a_checkpoint_is_removed_only_after_its_successor_and_the_record_are_syn
     monkeypatch.setattr(files, "sync_file", lambda path: events.append(("sync", path.name)))
     monkeypatch.setattr(shutil, "rmtree", noting_removal)
     monkeypatch.setattr(syncer, "_INTERVAL", 0)
-    monkeypatch.setattr(syncer, "_LINGER", 0)
+    monkeypatch.setattr(syncer, "_LINGER_SECONDS", 0)
     train(counting, {"die_at": None}, checkpoint_every=0)
     synced = safe = 0
     removed = []

@@ -6,6 +6,7 @@ import os
 import time
 
 from budwood.errors import BudwoodError
+from budwood.files import write_atomically
 from budwood.layout import Layout
 from budwood.store import lock
 from budwood.store.reader import snapshot
@@ -36,10 +37,9 @@ def resize(path: str | os.PathLike[str], workers: int) -> None:
             f"the run at {layout.root} has room for {run.workers[0]} to {run.workers[1]} workers, "
             f"not {workers}"
         )
-    aside = layout.resize.with_name(f".resize-{os.urandom(4).hex()}")
-    with storage_errors(layout, "write to"):
-        aside.write_text(str(workers))
-        aside.replace(layout.resize)
+    temporary = layout.resize.with_name(f".resize-{os.urandom(4).hex()}")
+    with storage_errors(layout, "write to"), write_atomically(layout.resize, temporary):
+        temporary.write_text(str(workers))
 
 
 def stop_run(path: str | os.PathLike[str], wait: bool) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from budwood.backends import host
 from budwood.backends.base import Backend
 from budwood.backends.cluster.engine import Engine, Site
-from budwood.checkpoints.remote import Remote
+from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import BudwoodError, did_you_mean, needs
 from budwood.protocol.hosts import Host
 from budwood.trial.job import Job
@@ -48,7 +48,7 @@ def _url(url: Any) -> str | None:
             raise ValueError(f'checkpoint_url must be a URL like "s3://bucket/folder", not {url!r}')
         if url.startswith("file://") and not url.startswith("file:///"):
             raise ValueError(f"checkpoint_url must name an absolute path, not {url!r}")
-        Remote(url)
+        RemoteStorage(url)
     return url  # type: ignore[no-any-return]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from budwood.checkpoints.decoder import Decoder
 from budwood.checkpoints.manifest import STATE, read_manifest
-from budwood.checkpoints.writer import BULKY
+from budwood.checkpoints.writer import ARRAY_NOTE_PREFIX
 
 Targets = Callable[[dict[str, Any]], dict[str, Any]]
 """Takes a checkpoint's notes, and gives the live tensors to read into: see `Decoder.decode`."""
@@ -36,7 +36,7 @@ def read_state(
         for name, data in state["values"]
         if name not in left_out
     }
-    notes |= {name: values.pop(name) for name in list(values) if name.startswith(BULKY)}
+    notes |= {name: values.pop(name) for name in list(values) if name.startswith(ARRAY_NOTE_PREFIX)}
     return values, notes
 
 

@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from budwood.checkpoints.streamed import Streamed
+from budwood.checkpoints.streamed import StreamedTensor
 from budwood.checkpoints.tensor_files import DTYPES, TensorSpec
 from budwood.checkpoints.tensor_set import TensorSet
 from budwood.files import copy_path
@@ -91,7 +91,7 @@ class Encoder:
             return (
                 self._file(value, name) if self._store_paths else {"$": "path", "path": str(value)}
             )
-        if kind is Streamed:
+        if kind is StreamedTensor:
             file = f"rows-{self._next_file()}.safetensors"
             self.written.append(value.write(self._folder, file))
             return {"$": "streamed", "file": file}

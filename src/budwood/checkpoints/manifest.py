@@ -17,8 +17,6 @@ from budwood.protocol.records import CheckpointRecord, Part
 FORMAT = 2
 MANIFEST = "checkpoint.json"
 STATE = "state.json"
-PARTIAL = ".partial"
-"""Ends the name of a checkpoint's folder until all of its files are written."""
 
 
 class DamagedCheckpoint(StorageError):

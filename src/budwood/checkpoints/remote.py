@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from budwood.errors import StorageError, needs
-from budwood.files import sync_file, sync_folder
+from budwood.files import PARTIAL, StagedPath, sync_file, sync_folder
 
 _MARK = "run"
 
 
-class Remote:
+class RemoteStorage:
     def __init__(self, url: str) -> None:
         self._url = url
         with needs("remote", "checkpoint_url"):
@@ -68,7 +67,7 @@ class Remote:
         """Returns whether there is a checkpoint of that name."""
         import tarfile
 
-        aside = folder.with_name(f"{folder.name}.{os.urandom(4).hex()}.partial")
+        staged = StagedPath(folder.with_name(f"{folder.name}.{os.urandom(4).hex()}{PARTIAL}"))
         with self._errors("fetch"):
             self._files.invalidate_cache()
             try:
@@ -76,14 +75,14 @@ class Remote:
                     self._files.open(self._file(folder.name), "rb") as file,
                     tarfile.open(mode="r|", fileobj=file) as tar,
                 ):
-                    tar.extractall(aside, filter="data")
+                    tar.extractall(staged.path, filter="data")
                 if not folder.exists():
-                    aside.rename(folder)
+                    staged.publish(folder)
                 return True
             except (FileNotFoundError, tarfile.TarError):
                 pass
             finally:
-                shutil.rmtree(aside, ignore_errors=True)
+                staged.discard()
         self.require_mark()
         return False
 

@@ -15,7 +15,7 @@ KEY = "rows"
 
 
 @dataclass(frozen=True)
-class Streamed:
+class StreamedTensor:
     size: tuple[int, ...]
     kind: str
     pieces: Callable[[], Iterable[Any]]

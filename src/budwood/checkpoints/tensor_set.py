@@ -33,7 +33,7 @@ LARGE_TENSOR = 1 << 18
 
 
 @dataclass(frozen=True)
-class Previous:
+class PreviousCheckpoint:
     """An earlier checkpoint, whose files a new checkpoint may share."""
 
     folder: Path
@@ -87,7 +87,7 @@ class TensorSet:
             if entry.spec.nbytes >= LARGE_TENSOR
         }
 
-    def write(self, folder: Path, previous: Previous | None) -> Iterator[Part]:
+    def write(self, folder: Path, previous: PreviousCheckpoint | None) -> Iterator[Part]:
         own_files = self.own_files()
         for key, name in own_files.items():
             shared = self._share(key, name, folder, previous) if previous else None
@@ -107,7 +107,9 @@ class TensorSet:
         header = header_for({key: self._entries[key].spec for key in keys})
         return chain([header], (raw_bytes(self._entries[key].value) for key in keys))
 
-    def _share(self, key: str, name: str, folder: Path, previous: Previous) -> Part | None:
+    def _share(
+        self, key: str, name: str, folder: Path, previous: PreviousCheckpoint
+    ) -> Part | None:
         """Link to the previous checkpoint's file, if that file holds the very same bytes."""
         if name not in previous.parts:
             return None

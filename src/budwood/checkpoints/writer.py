@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,12 @@ from typing import Any
 import msgspec
 
 from budwood.checkpoints.encoder import Encoder
-from budwood.checkpoints.manifest import FORMAT, MANIFEST, PARTIAL, STATE, Manifest, measure
-from budwood.checkpoints.tensor_set import Previous
-from budwood.files import walk
+from budwood.checkpoints.manifest import FORMAT, MANIFEST, STATE, Manifest, measure
+from budwood.checkpoints.tensor_set import PreviousCheckpoint
+from budwood.files import StagedPath, walk
 from budwood.protocol.records import CheckpointRecord, Part
 
-BULKY = "$budwood."
+ARRAY_NOTE_PREFIX = "$budwood."
 """Begins the name of a note of the runtime that holds arrays, and so is stored as a value."""
 
 
@@ -27,9 +26,9 @@ class CheckpointWriter:
     def __init__(self, folder: Path) -> None:
         self.id = folder.name
         self._final = folder
-        self._aside = folder.with_name(folder.name + PARTIAL)
-        self._aside.mkdir(parents=True)
-        self._encoder = Encoder(self._aside)
+        self._staged = StagedPath.beside(folder)
+        self._staged.path.mkdir(parents=True)
+        self._encoder = Encoder(self._staged.path)
         self.tensors = self._encoder.tensors
         self._values: dict[str, Any] = {}
 
@@ -45,7 +44,7 @@ class CheckpointWriter:
         pending: CheckpointRecord,
         seed: int,
         runtime: dict[str, Any],
-        previous: Previous | None,
+        previous: PreviousCheckpoint | None,
     ) -> CheckpointRecord:
         """`runtime` is JSON data that a trial needs to continue, and that users never see."""
         state = {
@@ -54,21 +53,23 @@ class CheckpointWriter:
             "buffers": self._encoder.buffers,
             "runtime": runtime,
         }
-        (self._aside / STATE).write_text(json.dumps(state))
-        written = [*self._encoder.written, *self.tensors.write(self._aside, previous)]
+        (self._staged.path / STATE).write_text(json.dumps(state))
+        written = [*self._encoder.written, *self.tensors.write(self._staged.path, previous)]
         parts = sorted(self._all_parts(written), key=lambda part: part.name)
         record = msgspec.structs.replace(pending, committed=True, parts=tuple(parts))
-        (self._aside / MANIFEST).write_bytes(msgspec.json.encode(Manifest(FORMAT, record, seed)))
-        self._aside.rename(self._final)
+        (self._staged.path / MANIFEST).write_bytes(
+            msgspec.json.encode(Manifest(FORMAT, record, seed))
+        )
+        self._staged.publish(self._final)
         return record
 
     def _all_parts(self, written: list[Part]) -> Iterator[Part]:
         """Only the files whose checksums were not taken as they were written are read again."""
         known = {part.name: part for part in written}
-        for parent, names in walk(self._aside):
+        for parent, names in walk(self._staged.path):
             for name in names:
-                relative = os.path.relpath(parent / name, self._aside).replace(os.sep, "/")
-                yield known.get(relative) or measure(self._aside, relative)
+                relative = os.path.relpath(parent / name, self._staged.path).replace(os.sep, "/")
+                yield known.get(relative) or measure(self._staged.path, relative)
 
     def abandon(self) -> None:
-        shutil.rmtree(self._aside, ignore_errors=True)
+        self._staged.discard()

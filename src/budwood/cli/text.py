@@ -9,7 +9,7 @@ import click
 
 from budwood.driver.status import STATUS_COLOURS, duration
 from budwood.results.selection import Selection
-from budwood.results.table import CONFIG, Row
+from budwood.results.table import CONFIG_PREFIX, Row
 from budwood.results.trial import Trial
 from budwood.terminal import one_line
 
@@ -23,10 +23,10 @@ def _cell(value: Any) -> str:
 
 def table(columns: Sequence[str], rows: Iterable[Row]) -> str:
     def cell(row: Row, name: str) -> str:
-        is_given = name in row and (row[name] is not None or name.startswith(CONFIG))
+        is_given = name in row and (row[name] is not None or name.startswith(CONFIG_PREFIX))
         return _cell(row[name]) if is_given else ""
 
-    lines = [[_cell(name.removeprefix(CONFIG)) for name in columns]]
+    lines = [[_cell(name.removeprefix(CONFIG_PREFIX)) for name in columns]]
     lines += [[cell(row, name) for name in columns] for row in rows]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     padded = [list(map(str.ljust, line, widths)) for line in lines]

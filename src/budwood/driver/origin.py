@@ -9,7 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from budwood.checkpoints.manifest import MANIFEST, PARTIAL, read_manifest
+from budwood.checkpoints.manifest import MANIFEST, read_manifest
+from budwood.files import write_atomically
 from budwood.layout import Layout
 from budwood.protocol.records import COPIED_IN, CheckpointRecord
 from budwood.store.schema import storage_errors
@@ -45,7 +46,5 @@ class Origin:
     def copy_into(self, layout: Layout) -> None:
         target = layout.checkpoint(self.record.id)
         if not target.exists():
-            aside = target.with_name(target.name + PARTIAL)
-            with storage_errors(layout, "write to"):
-                shutil.copytree(self._source, aside, copy_function=_link_or_copy)
-                aside.rename(target)
+            with storage_errors(layout, "write to"), write_atomically(target) as temporary:
+                shutil.copytree(self._source, temporary, copy_function=_link_or_copy)

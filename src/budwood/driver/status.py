@@ -7,7 +7,7 @@ import sys
 from budwood.core.state import RunState
 from budwood.driver.hints import Hints
 from budwood.protocol.records import Scalar, TrialRecord
-from budwood.results.trial import brief
+from budwood.results.trial import short_repr
 
 STATUS_COLOURS = {"running": "cyan", "completed": "green", "paused": "yellow", "failed": "red"}
 
@@ -61,7 +61,7 @@ class Status:
         return ", ".join(f"{name}={value:.6g}" for name, value in scores.items()) + step
 
     def config(self, trial: TrialRecord) -> str:
-        return brief(self.state.config(trial))
+        return short_repr(self.state.config(trial))
 
     def metrics(self, metrics: dict[str, Scalar]) -> str:
-        return ", ".join(f"{name}={brief(value)}" for name, value in list(metrics.items())[:6])
+        return ", ".join(f"{name}={short_repr(value)}" for name, value in list(metrics.items())[:6])

@@ -13,7 +13,7 @@ from budwood.layout import Layout
 from budwood.protocol.records import DRIVER_KILLED, TrialRecord
 from budwood.results.selection import Selection
 from budwood.results.table import Row, rows_of
-from budwood.results.trial import Trial, brief
+from budwood.results.trial import Trial, short_repr
 from budwood.space.values import ResultNames
 from budwood.store import lock
 from budwood.store.reader import Reader, ReportRow, snapshot
@@ -124,7 +124,9 @@ class Run:
         rows = [row("th", "trial", "status", *names, "step", "config")]
         for trial in ((self.front if self._goal.has_front else self._ranked) or self.trials)[:10]:
             scores = map(trial.scores.get, names)
-            rows.append(row("td", trial.id, trial.status, *scores, trial.step, brief(trial.config)))
+            rows.append(
+                row("td", trial.id, trial.status, *scores, trial.step, short_repr(trial.config))
+            )
         title = f"<code>{escape(str(self.path))}</code>: {self._summary()}"
         return f"<p>{title}</p><table>{''.join(rows)}</table>"
 

@@ -11,7 +11,7 @@ from budwood.errors import did_you_mean
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import DRIVER_KILLED
 from budwood.results import where as filters
-from budwood.results.table import CONFIG, OWN, Row, column_of, columns_of
+from budwood.results.table import CONFIG_PREFIX, OWN, Row, column_of, columns_of
 from budwood.results.trial import Trial
 from budwood.trial.metrics import OWN_FIELDS
 
@@ -40,22 +40,24 @@ class Selection:
     def column(self, name: str) -> str:
         """A bare name is a trial's own column or an objective; else a parameter; else a metric."""
         first = *OWN, *map(column_of, self.goal.metrics)
-        meanings = CONFIG + name, name, name.removeprefix("metric.")
+        meanings = CONFIG_PREFIX + name, name, name.removeprefix("metric.")
         found = (column for column in meanings if column in self.columns)
         if column := name if name in first else next(found, "trial" if name == "id" else None):
             return column
-        short = [column.removeprefix(CONFIG) for column in self.columns]
+        short = [column.removeprefix(CONFIG_PREFIX) for column in self.columns]
         raise ValueError(f"the trials have no {name!r}.{did_you_mean(name, short)}")
 
     def name_of(self, column: str) -> str:
         """The shortest that leads back to it."""
-        names = column.removeprefix(CONFIG), column, f"metric.{column}"
+        names = column.removeprefix(CONFIG_PREFIX), column, f"metric.{column}"
         return next(name for name in names if self.column(name) == column)
 
     @cached_property
     def metrics(self) -> list[str]:
         """The columns of those that the run is judged by; with no objective, of the first few."""
-        others = (c for c in self.columns if c not in (*OWN, *OWN_FIELDS) and CONFIG not in c)
+        others = (
+            c for c in self.columns if c not in (*OWN, *OWN_FIELDS) and CONFIG_PREFIX not in c
+        )
         return list(dict.fromkeys(map(column_of, self.goal.metrics))) or list(others)[:4]
 
     @cached_property
@@ -68,7 +70,7 @@ class Selection:
     def parameters(self) -> list[str]:
         """The columns of the configuration that differ between the run's trials."""
         rows = self.run._rows
-        own = (column for column in self.columns if column.startswith(CONFIG))
+        own = (column for column in self.columns if column.startswith(CONFIG_PREFIX))
         return [c for c in own if any(row.get(c) != rows[0].get(c) for row in rows)]
 
     @property

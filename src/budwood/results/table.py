@@ -8,7 +8,7 @@ from typing import Any
 from budwood.results.trial import Trial
 
 Row = dict[str, Any]
-CONFIG = "config."
+CONFIG_PREFIX = "config."
 OWN = ("trial", "status", "score", "step", "steps_done", "feasible", "reason", "parent")
 
 
@@ -22,12 +22,12 @@ def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 def column_of(metric: str) -> str:
     """A metric may share the name of a trial's own column, as "score" often does."""
-    is_taken = (metric in OWN and metric != "step") or metric.startswith(CONFIG)
+    is_taken = (metric in OWN and metric != "step") or metric.startswith(CONFIG_PREFIX)
     return f"metric.{metric}" if is_taken else metric
 
 
 def _joined(own: Row, trial: Trial, entries: Iterable[Row]) -> Iterator[Row]:
-    own.update(flatten(trial.config, CONFIG[:-1]))
+    own.update(flatten(trial.config, CONFIG_PREFIX[:-1]))
     return (own | {column_of(key): value for key, value in entry.items()} for entry in entries)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from budwood import jsontext
 from budwood.checkpoints.checkpoint import Checkpoint
-from budwood.checkpoints.remote import Remote
+from budwood.checkpoints.remote import RemoteStorage
 from budwood.layout import Layout
 from budwood.protocol.records import EVALUATIONS, CheckpointRecord, Report, Status, TrialRecord
 from budwood.results.schedule import Schedule
@@ -40,12 +40,12 @@ def history_entry(
     }
 
 
-def brief(value: Any) -> str:
+def short_repr(value: Any) -> str:
     """A value of a configuration, short enough for a table."""
     if isinstance(value, float):
         return f"{value:.4g}"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}={brief(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key}={short_repr(item)}" for key, item in value.items()) + "}"
     text = " ".join((getattr(value, "__name__", None) or repr(value)).split())
     return text if len(text) <= 40 else f"{text[:37]}..."
 
@@ -230,13 +230,13 @@ class Trial:
             warnings.warn(f"trial {self.id}: {record.caveat}", stacklevel=3)
         path = self._layout.checkpoint(record.id)
         if self._layout.remote and not path.exists():
-            Remote(self._layout.remote).get(path)
+            RemoteStorage(self._layout.remote).get(path)
         return Checkpoint(path, record.step, record.version)
 
     def __repr__(self) -> str:
         parts = [str(self.id), self.status]
         parts += [f"{name}={value:.6g}" for name, value in self.scores.items()]
-        parts += [f"step={self.step}", f"config={brief(self.config)}"]
+        parts += [f"step={self.step}", f"config={short_repr(self.config)}"]
         if self.reason:
             parts.append(f"reason={self.reason!r}")
         return f"Trial({', '.join(parts)})"

@@ -19,15 +19,15 @@ from typing import TYPE_CHECKING
 
 from budwood.checkpoints.manifest import (
     MANIFEST,
-    PARTIAL,
     STATE,
     DamagedCheckpoint,
     UnreadableCheckpoint,
     read_manifest,
 )
-from budwood.checkpoints.remote import Remote
+from budwood.checkpoints.remote import RemoteStorage
 from budwood.core.repair import Findings
 from budwood.errors import StorageError
+from budwood.files import PARTIAL
 from budwood.layout import Layout
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import COPIED_IN, CheckpointRecord, TrialRecord
@@ -61,13 +61,13 @@ class CheckpointStore:
         self._new: list[str] = []
         self._held_back: set[str] = set()
         """An I/O error has left it open whether these are needed, so this driver removes none."""
-        self._remote: tuple[Remote, Executor] | None = None
+        self._remote: tuple[RemoteStorage, Executor] | None = None
         self.syncer = Syncer(layout, self._remove)
 
     def use_remote(self, url: str, is_new: bool) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        remote = Remote(url)
+        remote = RemoteStorage(url)
         if is_new:
             remote.create()
         else:

@@ -18,9 +18,9 @@ from budwood import files
 from budwood.layout import Layout
 
 _INTERVAL = 0.5
-_LINGER = 1.0
+_LINGER_SECONDS = 1.0
 """Seconds that a released checkpoint stays, as a disk may confirm a sync while it still caches."""
-_MOST_LINGERING = 64 << 20
+_MAX_LINGERING_BYTES = 64 << 20
 """Bytes. If more than this waits to be removed, the next round starts at once and removes all."""
 
 
@@ -61,7 +61,7 @@ class Syncer:
             if checkpoint_id not in self._released:
                 self._released[checkpoint_id] = _Released(size, time.monotonic())
                 self._released_bytes += size
-            if self._released_bytes > _MOST_LINGERING:
+            if self._released_bytes > _MAX_LINGERING_BYTES:
                 self._is_urgent.set()
         self._wake()
 
@@ -111,7 +111,7 @@ class Syncer:
         with self._lock:
             new = [checkpoint for checkpoint in self._new if checkpoint not in self._released]
             self._new = []
-            due = self._take_due(is_last or self._released_bytes > _MOST_LINGERING)
+            due = self._take_due(is_last or self._released_bytes > _MAX_LINGERING_BYTES)
         for checkpoint_id in new:
             self.sync_checkpoint(checkpoint_id)
         self._sync_record()
@@ -121,7 +121,7 @@ class Syncer:
             self._has_work.set()
 
     def _take_due(self, everything: bool) -> list[str]:
-        before = time.monotonic() - _LINGER
+        before = time.monotonic() - _LINGER_SECONDS
         due = [name for name, own in self._released.items() if everything or own.since < before]
         for checkpoint_id in due:
             self._released_bytes -= self._released.pop(checkpoint_id).size

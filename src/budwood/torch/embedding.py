@@ -19,7 +19,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from budwood.checkpoints.streamed import Streamed
+from budwood.checkpoints.streamed import StreamedTensor
 from budwood.tables.rules import rule_for
 from budwood.tables.table import FIELDS, Form, Gradient, Rows, Table, summed, weighted
 from budwood.torch.packing import to_array
@@ -207,7 +207,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
     def _save_to_state_dict(self, into: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, values in self.table.dump().items():
             into[prefix + name] = (
-                values if isinstance(values, Streamed) else torch.from_numpy(values)
+                values if isinstance(values, StreamedTensor) else torch.from_numpy(values)
             )
         form = self.table.form
         into[f"{prefix}seed"], into[f"{prefix}rule"] = map(
@@ -229,7 +229,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         unexpected += [prefix + name for name in own.keys() - {*FIELDS, *_FORM}]
         if absent := [prefix + name for name in ("ids", "weight") if name not in own]:
             missing += absent
-        elif not isinstance(own["ids"], Streamed) and (error := self._load(own)):
+        elif not isinstance(own["ids"], StreamedTensor) and (error := self._load(own)):
             errors.append(f"size mismatch for {prefix}{error}")
 
     def _load(self, own: Mapping[str, Any]) -> str | None:

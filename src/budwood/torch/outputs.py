@@ -16,19 +16,19 @@ import torch
 from budwood.checkpoints.checkpoint import read_state
 from budwood.data.sources import Collate, Source
 from budwood.errors import did_you_mean
-from budwood.files import AnyPath
+from budwood.files import AnyPath, StagedPath, write_atomically
 from budwood.torch import evaluation
 from budwood.torch.embedding import for_plain_torch
 from budwood.torch.packing import to_array
 
 
-def _target(path: AnyPath) -> tuple[Path, Path]:
-    """The file, and the name that it has until it is whole."""
+def _target(path: AnyPath) -> Path:
+    """Return the absolute path of an output file, and make its folder."""
     final = Path(path).expanduser().absolute()
     if final.is_dir():
         raise IsADirectoryError(f"{final} is a folder; name a file")
     final.parent.mkdir(parents=True, exist_ok=True)
-    return final, final.with_name(f"{final.name}.partial")
+    return final
 
 
 def _holds(path: Path, start: int, size: int, checksum: int) -> bool:
@@ -59,7 +59,9 @@ def predict(
     """
     if Path(path).suffix != ".npy":
         raise ValueError(f"predict writes a .npy file, so the path must end in that: {str(path)!r}")
-    source, (final, aside) = Source(data, collate), _target(path)
+    source = Source(data, collate)
+    final = _target(path)
+    staged = StagedPath.beside(final)
     here = socket.gethostname(), str(final)
 
     def write(batch: Any, ids: range) -> tuple[Any, ...]:
@@ -71,7 +73,7 @@ def predict(
         shape = (source.length, *rows.shape[1:])
         header = {"descr": rows.dtype.str, "fortran_order": False, "shape": shape}
         # Every worker writes the same header and length, so none has to be the first.
-        with open(os.open(aside, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        with open(os.open(staged.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             np.lib.format.write_array_header_1_0(file, header)
             file.truncate(file.tell() + source.length * rows[:1].nbytes)
             start = file.seek(ids.start * rows[:1].nbytes, os.SEEK_CUR)
@@ -82,13 +84,13 @@ def predict(
         if len(forms := {form for form, _, _ in written}) > 1:
             raise ValueError(f"the rows of outputs must be alike, but are {sorted(forms)[:3]}")
         samples = {place: sample for _, place, sample in written if place != here}
-        if not all(_holds(aside, *own) or _holds(final, *own) for own in samples.values()):
+        if not all(_holds(staged.path, *own) or _holds(final, *own) for own in samples.values()):
             raise ValueError(
                 f"workers on several hosts each wrote a part of {final}, but to different disks: "
                 "give predict a path on a file system that they share"
             )
         with suppress(FileNotFoundError):  # Another worker has done it.
-            aside.replace(final)
+            staged.publish(final)
 
     evaluation.run("predict", evaluation.scorer_for(model, source, batch_size, write, finish))
 
@@ -115,6 +117,5 @@ def export(checkpoint: AnyPath, path: AnyPath, *, name: str = "model") -> None:
             f"the checkpoint has no state dict named {name!r}; it holds: {', '.join(values)}."
             + did_you_mean(name, values.keys() - {name}, 'name="{}"')
         )
-    final, aside = _target(path)
-    torch.save(for_plain_torch(values[name]), aside)
-    aside.replace(final)
+    with write_atomically(_target(path)) as temporary:
+        torch.save(for_plain_torch(values[name]), temporary)

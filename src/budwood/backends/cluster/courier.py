@@ -19,7 +19,7 @@ from budwood.backends.cluster.messages import Fetch
 from budwood.backends.cluster.outputs import Outputs
 from budwood.backends.cluster.uplink import Uplink
 from budwood.backends.local.channel import Message
-from budwood.checkpoints.remote import Remote
+from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import StorageError
 from budwood.layout import Layout
 from budwood.protocol.commands import Abort, Launch
@@ -49,7 +49,7 @@ def _is_in_the_background(line: deque[AttemptEvent]) -> bool:
 
 class Courier:
     def __init__(
-        self, layout: Layout, agent: Backend, uplink: Uplink, remote: Remote | None
+        self, layout: Layout, agent: Backend, uplink: Uplink, remote: RemoteStorage | None
     ) -> None:
         self._layout, self._agent, self._uplink, self._remote = layout, agent, uplink, remote
         self._outputs = Outputs(layout)

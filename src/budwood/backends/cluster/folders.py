@@ -11,6 +11,7 @@ from pathlib import Path
 
 from budwood.backends.cluster.messages import Piece, Whole
 from budwood.checkpoints.manifest import MANIFEST
+from budwood.files import StagedPath
 from budwood.layout import Layout
 from budwood.protocol.records import CheckpointRecord
 
@@ -67,10 +68,11 @@ class Inbox:
     """A new folder appears all at once, and so does each file that joins an old one."""
 
     def __init__(self, layout: Layout) -> None:
-        self._root, self._aside = layout.root, layout.scratch / f"incoming-{os.urandom(4).hex()}"
+        self._root = layout.root
+        self._staged = StagedPath(layout.scratch / f"incoming-{os.urandom(4).hex()}")
 
     def add(self, piece: Piece) -> None:
-        path = self._aside / os.fsdecode(piece.name)
+        path = self._staged.path / os.fsdecode(piece.name)
         (path if piece.data is None else path.parent).mkdir(parents=True, exist_ok=True)
         if piece.data is not None and piece.is_link:
             path.symlink_to(os.fsdecode(piece.data))
@@ -82,21 +84,21 @@ class Inbox:
         target = self._root / whole.folder
         for name in sorted(whole.removed, reverse=True):
             _remove(target / os.fsdecode(name))
-        if not self._aside.exists():
+        if not self._staged.path.exists():
             return
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-            self._aside.rename(target)
+            self._staged.publish(target)
             return
-        for own in listing(self._aside):
-            source, path = self._aside / own, target / own
+        for own in listing(self._staged.path):
+            source, path = self._staged.path / own, target / own
             if _is_folder(source) != _is_folder(path):
                 _remove(path)
             path.mkdir(exist_ok=True) if _is_folder(source) else source.replace(path)
         self.abandon()
 
     def abandon(self) -> None:
-        shutil.rmtree(self._aside, ignore_errors=True)
+        self._staged.discard()
 
 
 def _is_folder(path: Path) -> bool:

@@ -31,7 +31,7 @@ from budwood.backends.cluster.messages import (
 )
 from budwood.backends.local.channel import Frames
 from budwood.checkpoints.manifest import DamagedCheckpoint, read_manifest
-from budwood.checkpoints.remote import Remote
+from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import StorageError
 from budwood.layout import Layout
 from budwood.protocol.commands import Launch
@@ -147,7 +147,7 @@ class HostHandle:
         path = self._layout.checkpoint(checkpoint_id)
         try:
             if self._layout.remote and not path.exists():
-                Remote(self._layout.remote).get(path)
+                RemoteStorage(self._layout.remote).get(path)
             read_manifest(path)
         except StorageError as error:
             return isinstance(error, DamagedCheckpoint)

@@ -42,7 +42,7 @@ from budwood.backends.cluster.watchdog import CutOff, DriverWatchdog
 from budwood.backends.local.agent import Agent
 from budwood.backends.local.channel import Channel
 from budwood.backends.local.setup import Setup, place_for_sockets
-from budwood.checkpoints.remote import Remote
+from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import BudwoodError, StorageError
 from budwood.layout import Layout
 from budwood.protocol.commands import Abort, Discard, Launch
@@ -99,7 +99,7 @@ class Outpost:
             except OSError as error:
                 raise BudwoodError(f"cannot listen on {brief.address}: {error}") from None
             exits.callback(self._gate.close)
-        remote = Remote(brief.remote) if brief.remote else None
+        remote = RemoteStorage(brief.remote) if brief.remote else None
         if remote is not None:
             remote.require_mark()
         self._agent = Agent(layout.root / JOB / PACKED, setup)

@@ -10,7 +10,7 @@ from budwood.results.plots import front, lineage, parameters, progress, timeline
 from budwood.results.plots.scene import Scene
 from budwood.results.plots.style import Figure
 from budwood.results.selection import Selection
-from budwood.results.table import CONFIG, column_of
+from budwood.results.table import CONFIG_PREFIX, column_of
 from budwood.trial.metrics import OWN_FIELDS
 
 
@@ -83,7 +83,7 @@ def draw(view: str, selection: Selection, metric: str | None, titled: bool = Fal
         raise ValueError(f"the view {view!r} needs {chosen.need.what}")
     if metric not in (None, *known):
         is_reported = view == "curves" and column_of(str(metric)) in selection.columns
-        if not is_reported or str(metric).startswith(CONFIG):
+        if not is_reported or str(metric).startswith(CONFIG_PREFIX):
             offer = f"one of {known}" if known else "no metric"
             raise ValueError(f"the view {view!r} takes {offer}, not {metric!r}")
     figure = chosen.draw(Scene(selection, metric or next(iter(known), None)))

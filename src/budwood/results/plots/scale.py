@@ -7,7 +7,7 @@ from typing import Any
 
 from budwood.results.plots.style import axis, evenly, is_finite, text
 from budwood.results.selection import Selection
-from budwood.results.table import CONFIG
+from budwood.results.table import CONFIG_PREFIX
 
 _MOST_TICKS, _WIDE = 8, 30
 
@@ -29,7 +29,7 @@ class Scale:
     """It is that of the whole run, so that a filter moves nothing."""
 
     def __init__(self, selection: Selection, column: str) -> None:
-        self.column, self.name = column, column.removeprefix(CONFIG)
+        self.column, self.name = column, column.removeprefix(CONFIG_PREFIX)
         values = [row[column] for row in selection.run._rows if column in row]
         self.is_numeric = all(map(is_finite, values))
         self._options: dict[str, int] = {}
@@ -41,7 +41,7 @@ class Scale:
             self._options = {name: n for n, name in enumerate(sorted(set(map(str, values))))}
 
     def _wants_log(self, distribution: str) -> bool:
-        if (low := self._values[0]) <= 0 or not self.column.startswith(CONFIG):
+        if (low := self._values[0]) <= 0 or not self.column.startswith(CONFIG_PREFIX):
             return False
         if distribution.startswith(("uniform(", "integer(", "loguniform(", "normal(")):
             return "log" in distribution

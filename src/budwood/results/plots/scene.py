@@ -8,7 +8,7 @@ from functools import cached_property
 from budwood.results.plots import style
 from budwood.results.plots.style import text
 from budwood.results.selection import Selection
-from budwood.results.table import CONFIG
+from budwood.results.table import CONFIG_PREFIX
 from budwood.results.trial import Trial
 
 BEST = "best"
@@ -74,7 +74,7 @@ class Scene:
     def label(self, trial: Trial) -> str:
         if trial.id not in self._labels:
             row, names = self.selection.row(trial), self.selection.parameters
-            own = [(n.removeprefix(CONFIG), row[n]) for n in names if n in row]
+            own = [(n.removeprefix(CONFIG_PREFIX), row[n]) for n in names if n in row]
             pairs = [*trial.scores.items(), *own[:_LABELLED_PARAMETERS]]
             parts = [f"<b>trial {trial.id}</b>, {trial.status}"]
             parts += [text(trial.reason, 70)] if trial.reason else []

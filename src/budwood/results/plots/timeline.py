@@ -6,8 +6,8 @@ import re
 from collections import Counter
 
 from budwood.results.plots import style
+from budwood.results.plots.intervals import Stint, stints_of
 from budwood.results.plots.scene import Scene
-from budwood.results.plots.stints import Stint, stints_of
 from budwood.results.plots.style import Figure, Point, axis, text
 from budwood.results.trial import Trial
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from budwood.checkpoints.streamed import Streamed
+from budwood.checkpoints.streamed import StreamedTensor
 from budwood.errors import UnsupportedByParameterServer
 from budwood.strategies.parameter_server.shard_client import ShardClient
 from budwood.tables.table import Form
@@ -64,7 +64,7 @@ class Spread:
             "state": ((form.rule.width(form.dim),), form.dtype),
         }
         return {
-            field: Streamed((sum(counts), *shape), dtype, partial(pieces, field))
+            field: StreamedTensor((sum(counts), *shape), dtype, partial(pieces, field))
             for field, (shape, dtype) in kinds.items()
         }
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from budwood.checkpoints.tensor_set import LARGE_CHECKPOINT, Previous
-from budwood.checkpoints.writer import BULKY, CheckpointWriter
+from budwood.checkpoints.tensor_set import LARGE_CHECKPOINT, PreviousCheckpoint
+from budwood.checkpoints.writer import ARRAY_NOTE_PREFIX, CheckpointWriter
 from budwood.errors import TrialEnded
 from budwood.layout import Layout
 from budwood.protocol.commands import Launch
@@ -157,7 +157,9 @@ class Saver:
         values, notes = self.capture()
         with self._writing() as writer:
             writer.add(values, store_paths=False)
-            bulky = {name: more.pop(name) for name in list(more) if name.startswith(BULKY)}
+            bulky = {
+                name: more.pop(name) for name in list(more) if name.startswith(ARRAY_NOTE_PREFIX)
+            }
             writer.add(bulky, store_paths=False)
             record = CheckpointRecord(writer.id, position, self._host, seconds, False, (), version)
             facts = record, self._launch.seed, notes | more, self._previous()
@@ -171,11 +173,11 @@ class Saver:
         self._given = False
         return record
 
-    def _previous(self) -> Previous | None:
+    def _previous(self) -> PreviousCheckpoint | None:
         if self.newest is None:
             return None
         parts = {part.name: part for part in self.newest.parts}
-        return Previous(self._layout.checkpoint(self.newest.id), parts)
+        return PreviousCheckpoint(self._layout.checkpoint(self.newest.id), parts)
 
     def _copy_to_memory(self, writer: CheckpointWriter, allowance: Allowance | None) -> None:
         self._size = size = writer.tensors.nbytes

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from budwood.checkpoints.writer import BULKY
+from budwood.checkpoints.writer import ARRAY_NOTE_PREFIX
 from budwood.errors import TrialEnded
 from budwood.protocol.events import WorkersChanged
 from budwood.protocol.records import CheckpointRecord, Scalar
@@ -53,7 +53,7 @@ _CLOCK = 0.1
 """Seconds between two looks at the time, while no message comes."""
 _MOST_IN_VAIN = 10
 """Workers that may be lost between jobs, with none done in the meantime."""
-_MONITORS = f"{BULKY}monitors"
+_MONITORS = f"{ARRAY_NOTE_PREFIX}monitors"
 
 
 class SequencerSession(ProcessSession):
