@@ -1,6 +1,6 @@
 """Virtual hosts, which may be lost and come back. Some runs must reserve their room, as on Ray."""
 
-from budwood.backends.cluster.reservations import Reservation, amount, review
+from budwood.backends.cluster.engines.ray_reservations import Reservation, capacity_of, plan_changes
 from budwood.protocol.events import CapacityChanged, HostLost
 from budwood.protocol.hosts import Host
 
@@ -39,21 +39,23 @@ class Hosts:
             usable = {
                 name: [r for r in own if not r.is_withdrawn] for name, own in self._held.items()
             }
-            there = [amount(host.name, usable[host.name], 0) for host in there]
+            there = [capacity_of(host.name, usable[host.name], 0) for host in there]
         changed = tuple(host for host in there if self._told.get(host.name) != host)
         self._told |= {host.name: host for host in changed}
         return [CapacityChanged(changed)] if changed else []
 
     def _reserve(self, now, demand, there):
         takes_turns = not (self._plan.workers or self._plan.ordered)
-        more, back = review(self._held, self._pending, demand, now, _TURN if takes_turns else 1e9)
+        more, back = plan_changes(
+            self._held, self._pending, demand, now, _TURN if takes_turns else 1e9
+        )
         for line in (self._pending, *self._held.values()):
             line[:] = [reservation for reservation in line if reservation not in back]
         self._pending += [Reservation(s, None, patience=self._rng.uniform(5, 15)) for s in more]
         for reservation in list(self._pending):
             for host in self._rng.sample(there, len(there)):
                 if self.reserved(host.name) + reservation.shape[0] <= host.cpus:
-                    reservation.granted, reservation.idle_since = now, None
+                    reservation.granted_at, reservation.idle_since = now, None
                     self._pending.remove(reservation)
                     self._held[host.name].append(reservation)
                     break

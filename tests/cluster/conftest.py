@@ -8,8 +8,8 @@ from benchmarks.launch import ROOT
 from benchmarks.offline import go_offline
 from benchmarks.ray_cluster import RayCluster
 from budwood.api.machines import Machines
-from budwood.backends.cluster.engine import Site
-from budwood.backends.cluster.nearby import Nearby
+from budwood.backends.cluster.engines.base import HostSpec
+from budwood.backends.cluster.engines.local_engine import LocalEngine
 from budwood.protocol.hosts import Host
 
 MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "-n", "3"]
@@ -48,9 +48,9 @@ def on(request, scripts):
 def two_hosts(monkeypatch):
     """Options for a run on two real agents, with no engine in between. Each host has two cores."""
 
-    def sites(self):
-        return [Site(Host(name, 2), "127.0.0.1") for name in ("north", "south")]
+    def host_specs(self):
+        return [HostSpec(Host(name, 2), "127.0.0.1") for name in ("north", "south")]
 
-    monkeypatch.setattr(Machines, "_find_sites", sites)
-    monkeypatch.setattr(Machines, "_engine", lambda self, has_groups: Nearby(self.sites))
+    monkeypatch.setattr(Machines, "_find_host_specs", host_specs)
+    monkeypatch.setattr(Machines, "_engine", lambda self, has_groups: LocalEngine(self.host_specs))
     return {"backend": "mpi"}

@@ -14,7 +14,9 @@ import pytest
 
 import budwood as bw
 from budwood import limits
-from budwood.backends.cluster import folders, modules, relay
+from budwood.backends.cluster import folder_transfer as folders
+from budwood.backends.cluster import relay
+from budwood.backends.cluster import user_modules as modules
 from tests.helpers import PauseEveryStep, column, first_time, note, notes, wait_for
 
 

@@ -11,11 +11,13 @@ import pytest
 import budwood as bw
 from budwood import limits
 from budwood.api.machines import Machines
-from budwood.backends.cluster import fleet, relay, watchdog
-from budwood.backends.cluster.engine import Site
-from budwood.backends.cluster.links import Link
+from budwood.backends.cluster import relay
+from budwood.backends.cluster.driver_side import backend as fleet
+from budwood.backends.cluster.engines.base import HostSpec
+from budwood.backends.cluster.engines.local_engine import LocalEngine
+from budwood.backends.cluster.host_side import watchdog
+from budwood.backends.cluster.host_side.link_health import Link
 from budwood.backends.cluster.messages import Neighbour
-from budwood.backends.cluster.nearby import Nearby
 from budwood.backends.cluster.timing import Timing
 from budwood.protocol.hosts import Host
 from tests.helpers import column, first_time, note, notes, wait_for
@@ -43,8 +45,8 @@ def block_gates(monkeypatch):
 
 @pytest.fixture
 def three_hosts(two_hosts, monkeypatch):
-    sites = [Site(Host(name, 1), "127.0.0.1") for name in ("north", "south", "west")]
-    monkeypatch.setattr(Machines, "_find_sites", lambda self: sites)
+    sites = [HostSpec(Host(name, 1), "127.0.0.1") for name in ("north", "south", "west")]
+    monkeypatch.setattr(Machines, "_find_host_specs", lambda self: sites)
     return two_hosts
 
 
@@ -168,7 +170,7 @@ def test_parameter_servers_go_on_without_a_host_that_they_cannot_reach(
 
 
 def test_an_outage_counts_against_no_time_limit(train, two_hosts, monkeypatch):
-    def wait(self, seconds, wait=Nearby.wait):
+    def wait(self, seconds, wait=LocalEngine.wait):
         if os.path.exists("cut") and time.time() < os.path.getmtime("cut") + 4:
             time.sleep(seconds)
             return []
@@ -180,7 +182,7 @@ def test_an_outage_counts_against_no_time_limit(train, two_hosts, monkeypatch):
                 first_time("cut")
             bw.report(step_number=step)
 
-    monkeypatch.setattr(Nearby, "wait", wait)
+    monkeypatch.setattr(LocalEngine, "wait", wait)
     monkeypatch.setattr(limits, "HOST_SILENCE", 16)
     job = train(fn, step_timeout=2.5, **two_hosts)
     assert column(job, "step_number") == [0, 1, 2]
@@ -188,12 +190,12 @@ def test_an_outage_counts_against_no_time_limit(train, two_hosts, monkeypatch):
 
 
 def test_a_run_begins_without_a_host_that_does_not_answer(train, two_hosts, monkeypatch, capsys):
-    def connect(self, host, connect=Nearby.connect):
+    def connect(self, host, connect=LocalEngine.connect):
         if host == "south":
             connect(self, host)
 
-    monkeypatch.setattr(Nearby, "connect", connect)
-    monkeypatch.setattr(Nearby, "can_send", lambda self, host: not self._unsent.get(host))
+    monkeypatch.setattr(LocalEngine, "connect", connect)
+    monkeypatch.setattr(LocalEngine, "can_send", lambda self, host: not self._unsent.get(host))
     monkeypatch.setattr(fleet, "_SECONDS_TO_GREET", 0)
     monkeypatch.setattr(limits, "HOST_SILENCE", 3)
     job = train(lambda config: 1, restarts=0, **two_hosts)
@@ -216,7 +218,7 @@ def test_a_run_begins_without_a_host_that_does_not_answer(train, two_hosts, monk
 def test_an_abort_gets_the_programs_own_exit_status(scripts, ending, status):
     source = """
 import atexit
-from budwood.backends.cluster.exit_status import ExitStatus
+from budwood.backends.cluster.engines.exit_status import ExitStatus
 
 def run():
     status = ExitStatus()

@@ -98,7 +98,7 @@ def test_training_outlives_a_node_and_takes_in_a_new_one(start, scripts, ray_clu
 def test_it_holds_what_it_uses_and_shows_what_it_wants(start, scripts):
     driver = start("""
         import ray, threading
-        from budwood.backends.cluster import reservations
+        from budwood.backends.cluster.engines import ray_reservations as reservations
 
         def groups(state):
             return sum(own["state"] == state for own in ray.util.placement_group_table().values())
@@ -138,7 +138,7 @@ def test_it_holds_what_it_uses_and_shows_what_it_wants(start, scripts):
 
 def test_a_run_waits_for_gpus_and_each_trial_sees_its_own(start, scripts, ray_cluster):
     driver = start("""
-        from budwood.backends.cluster import fleet
+        from budwood.backends.cluster.driver_side import backend as fleet
 
         def fn(config):
             note("seen", os.environ["CUDA_VISIBLE_DEVICES"])

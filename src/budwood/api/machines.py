@@ -12,7 +12,7 @@ from typing import Any
 
 from budwood.backends import host
 from budwood.backends.base import Backend
-from budwood.backends.cluster.engine import Engine, Site
+from budwood.backends.cluster.engines.base import Engine, HostSpec
 from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import BudwoodError, did_you_mean, needs
 from budwood.protocol.hosts import Host
@@ -64,48 +64,48 @@ class Machines:
                     raise ValueError(f'{name} needs worker processes, so not backend="inline"')
         elif not hasattr(os, "fork"):
             raise BudwoodError(f'on {sys.platform}, only backend="inline" works')
-        self.sites = self._find_sites()
+        self.host_specs = self._find_host_specs()
         """Empty on Ray, where hosts come and go."""
         self._reuse = require_bool("reuse_workers", given["reuse_workers"])
         self._memory, self._is_ordered = _bytes(given["memory"]), given["ordered"]
         self.checkpoint_url = _url(given["checkpoint_url"])
 
-    def _find_sites(self) -> list[Site]:
+    def _find_host_specs(self) -> list[HostSpec]:
         if self.kind == "ray":
             return []
         if self.kind == "mpi":
             with needs("mpi", 'backend="mpi"'):
-                from budwood.backends.cluster.on_mpi import join
-            return join().sites()
+                from budwood.backends.cluster.engines.mpi_engine import join
+            return join().host_specs()
         gpus = tuple(host.visible_gpus())
         here = Host(socket.gethostname(), host.usable_cpus(), (1,) * len(gpus))
-        return [Site(here, host.LOOPBACK, gpus)]
+        return [HostSpec(here, host.LOOPBACK, gpus)]
 
     def backend(self, job: Job, has_groups: bool) -> Backend:
         if self.kind == "inline":
             from budwood.backends.inline import InlineBackend
 
-            return InlineBackend(job, self.sites[0].gpus)
+            return InlineBackend(job, self.host_specs[0].gpus)
         from budwood.backends.local.setup import setup_for
 
         setup = setup_for(job, reuse=self._reuse, memory=self._memory)
         if self.kind == "local" and self.checkpoint_url is None:
             from budwood.backends.local.agent import Agent
 
-            return Agent(job, setup, self.sites[0].gpus)
-        from budwood.backends.cluster.fleet import Fleet
+            return Agent(job, setup, self.host_specs[0].gpus)
+        from budwood.backends.cluster.driver_side.backend import ClusterBackend
 
-        return Fleet(self._engine(has_groups), job, setup, has_groups)
+        return ClusterBackend(self._engine(has_groups), job, setup, has_groups)
 
     def _engine(self, has_groups: bool) -> Engine:
         if self.kind == "ray":
             with needs("ray", 'backend="ray"'):
-                from budwood.backends.cluster.on_ray import OnRay
-            return OnRay(takes_turns=not (has_groups or self._is_ordered))
+                from budwood.backends.cluster.engines.ray_engine import RayEngine
+            return RayEngine(takes_turns=not (has_groups or self._is_ordered))
         if self.kind == "mpi":
-            from budwood.backends.cluster.on_mpi import OnMpi
+            from budwood.backends.cluster.engines.mpi_engine import MpiEngine
 
-            return OnMpi(self.sites)
-        from budwood.backends.cluster.nearby import Nearby
+            return MpiEngine(self.host_specs)
+        from budwood.backends.cluster.engines.local_engine import LocalEngine
 
-        return Nearby(self.sites)
+        return LocalEngine(self.host_specs)

@@ -56,7 +56,7 @@ def _strategy(given: Mapping[str, Any]) -> Strategy:
 class Placement:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.machines = Machines(given)
-        self.hosts = tuple(site.host for site in self.machines.sites)
+        self.hosts = tuple(spec.host for spec in self.machines.host_specs)
         self.inline = self.machines.kind == "inline"
         self.notes: list[str] = []
         self.parallel: float = 1 if self.inline else math.inf

@@ -75,7 +75,7 @@ class InlineBackend(Backend):
                 )
         except _DriverError as carrier:
             raise carrier.args[0] from None
-        logs.bound(log.path)
+        logs.limit_size(log.path)
         if ended.outcome == "error":
             logs.add_tail(ended, self._job.layout)
         deliver([ended])

@@ -32,7 +32,7 @@ def add_tail(ended: AttemptEnded, layout: Layout) -> None:
         ended.error = f"{ended.error}\n\n{quoted}" if ended.error else quoted
 
 
-def bound(path: str) -> None:
+def limit_size(path: str) -> None:
     """Cut the middle out of a log that is over the limit. Its writer appends, so it can go on."""
     with suppress(OSError):
         if (size := os.stat(path).st_size) > limits.LOG_BYTES:

@@ -44,7 +44,7 @@ class _MeshStore(dist.Store):  # type: ignore[misc]
     def _listen(self) -> None:
         mesh = self._mesh
         patience = self._patience
-        peer = mesh.first_to_speak(self._speaking, patience)
+        peer = mesh.wait_for_sender(self._speaking, patience)
         if (message := pickle.loads(mesh.exchange({}, [peer], patience)[peer])) is None:
             self._speaking.remove(peer)
         else:
@@ -128,7 +128,7 @@ class Gloo(Reducer):
 
         threading.Thread(target=work, name="budwood-gloo", daemon=True).start()
         while not wait([group], _LOOK_AT_THE_MESH_EVERY).done:
-            self.team.mesh.require_whole()
+            self.team.mesh.require_peers_alive()
         return group.result()
 
     def _let_go(self, held: list[Any]) -> None:
@@ -177,7 +177,7 @@ class Gloo(Reducer):
 
     def _sum(self, shares: list[float], scale: float, redo: bool) -> dict[int, Any]:
         while not (self._sees_deaths or all(work.is_completed() for _, work in self._sent)):
-            self.team.mesh.require_whole()
+            self.team.mesh.require_peers_alive()
         with _may_break():
             for _, work in self._sent:
                 work.wait()

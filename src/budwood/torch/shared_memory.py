@@ -39,9 +39,9 @@ class SharedMemory(Reducer):
         if team.rank == 0:
             with anonymous_file() as file:
                 file.truncate(length)
-                descriptor = team.mesh.share(file.fileno(), team.patience)
+                descriptor = team.mesh.share_descriptor(file.fileno(), team.patience)
         else:
-            descriptor = team.mesh.share(None, team.patience)
+            descriptor = team.mesh.share_descriptor(None, team.patience)
         try:
             memory = mmap.mmap(descriptor, length)
         finally:

@@ -148,25 +148,25 @@ class Mesh:
         except OSError:
             raise PeerLost from None
 
-    def first_to_speak(self, peers: Iterable[int], patience: float) -> int:
+    def wait_for_sender(self, peers: Iterable[int], patience: float) -> int:
         by_descriptor, poller = {self._in[peer].fileno(): peer for peer in peers}, select.poll()
         for descriptor in by_descriptor:
             poller.register(descriptor, select.POLLIN)
         return by_descriptor[self._wait(poller, patience)[0]]
 
-    def require_whole(self) -> None:
+    def require_peers_alive(self) -> None:
         """Nothing comes back on a connection that this process made, except its end."""
         if select.select(list(self._out.values()), [], [], 0.0001)[0]:
             raise PeerLost
 
-    def share(self, descriptor: int | None, patience: float) -> int:
+    def share_descriptor(self, descriptor: int | None, patience: float) -> int:
         """Rank 0 gives a file descriptor, and each rank gets one of its own for that file."""
         try:
             if descriptor is not None:
                 for sock in self._out.values():
                     socket.send_fds(sock, [b"!"], [descriptor], _FLAGS)
                 return os.dup(descriptor)
-            received = socket.recv_fds(self._in[self.first_to_speak([0], patience)], 1, 1)[1]
+            received = socket.recv_fds(self._in[self.wait_for_sender([0], patience)], 1, 1)[1]
         except OSError:
             raise PeerLost from None
         if not received:

@@ -19,7 +19,7 @@ CONNECTED = b"+"
 class Sockets:
     host: str
     folder: str
-    gate: str = ""
+    tunnel: str = ""
 
     def listen(self, name: str) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX)
@@ -36,7 +36,7 @@ class Sockets:
         sock = socket.socket(socket.AF_UNIX)
         try:
             sock.setblocking(True)
-            sock.connect(f"{self.folder}/{name}" if host == self.host else self.gate)
+            sock.connect(f"{self.folder}/{name}" if host == self.host else self.tunnel)
             if host != self.host:
                 sock.sendall(f"{name} {host}\n".encode())
                 if sock.recv(1) != CONNECTED:

@@ -20,7 +20,7 @@ JOB = "scratch/job"
 PACKED = "job.pickle"
 
 
-class Brief(Message):
+class HostConfig(Message):
     """The first that a host hears. `JOB` follows."""
 
     setup: Setup
@@ -82,7 +82,7 @@ class Opened(Message):
     port: int
 
 
-class Trouble(Message):
+class HostError(Message):
     """The host cannot go on, and starting it again would not help."""
 
     text: str
@@ -124,7 +124,7 @@ TO_HOST = msgspec.msgpack.Decoder(
     WorkerCommand
     | Abort
     | Discard
-    | Brief
+    | HostConfig
     | Devices
     | Neighbour
     | Watch
@@ -139,7 +139,7 @@ FROM_HOST = msgspec.msgpack.Decoder(
     | TransferDelayed
     | WorkerNews
     | Opened
-    | Trouble
+    | HostError
     | Alive
     | Ping
     | Links

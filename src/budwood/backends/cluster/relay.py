@@ -40,7 +40,7 @@ def boot(descriptor: int, scratch: str) -> None:
     sock.setblocking(True)
     sock.set_inheritable(False)
     try:
-        from budwood.backends.cluster.outpost import serve
+        from budwood.backends.cluster.host_side.host_agent import serve
     except ImportError as error:
         sock.sendall(json.dumps(versions() | {"error": str(error)}).encode() + b"\n")
     else:

@@ -298,7 +298,7 @@ class Agent(Backend):
             if worker.launch is None and self._withdrawn.intersection(worker.gpus):
                 worker.dismiss()
         for address, worker in self._busy.items():
-            logs.bound(self._layout.log(*address))
+            logs.limit_size(self._layout.log(*address))
             if time.monotonic() >= worker.kill_at:
                 worker.signal(signal.SIGKILL)
             if worker.pid and worker.launch and not worker.leaving:

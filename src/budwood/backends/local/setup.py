@@ -30,7 +30,7 @@ class Setup:
     """The run folder, or what stands in for it on this host."""
     sockets: str
     """A private folder that lasts as long as the template."""
-    gate: str = ""
+    tunnel: str = ""
     """The socket that leads to other hosts."""
 
 

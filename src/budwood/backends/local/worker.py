@@ -16,9 +16,9 @@ from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.local import processes
 from budwood.backends.local.channel import TO_WORKER, Channel, Leaving, Ready
 from budwood.backends.local.forking import flush_output
-from budwood.backends.local.output import Output
 from budwood.backends.local.setup import Setup
 from budwood.backends.local.torchrun import Torchrun
+from budwood.backends.local.worker_output import WorkerOutput
 from budwood.backends.threads import ThreadPools
 from budwood.errors import TrialEnded
 from budwood.protocol.commands import Command, Launch
@@ -46,7 +46,7 @@ class Worker:
         self._aborted = self._has_run = False
         self._pools, self._sending = pools, threading.Lock()
         self._pid, self._folder = os.getpid(), os.getcwd()
-        self._sockets = Sockets(setup.host, setup.sockets, setup.gate)
+        self._sockets = Sockets(setup.host, setup.sockets, setup.tunnel)
 
     def send(self, event: Event) -> None:
         with self._sending:  # A thread that has written a checkpoint sends too.
@@ -58,7 +58,7 @@ class Worker:
         return reply
 
     def serve(self) -> None:
-        self._output = Output(self._setup.log_level)
+        self._output = WorkerOutput(self._setup.log_level)
         with_module("multiprocessing.process", self._keep_sockets_together)
         with suppress(EOFError, ConnectionError, TrialEnded):
             self._handle_signals()

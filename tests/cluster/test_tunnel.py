@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from budwood import limits
-from budwood.backends.cluster import gate
+from budwood.backends.cluster.host_side import tunnel as gate
 from budwood.backends.cluster.messages import Neighbour
 from budwood.backends.cluster.timing import Timing
 from budwood.transport.mesh import Frame, header
@@ -23,7 +23,7 @@ def hosts():
         os.mkdir(name)
         sockets = Sockets(name, name, f"{name}/gate")
         made[name] = SimpleNamespace(
-            sockets=sockets, gate=gate.Gate(sockets, "127.0.0.1", secret, Timing(1))
+            sockets=sockets, gate=gate.TunnelServer(sockets, "127.0.0.1", secret, Timing(1))
         )
     for host in made.values():
         for name, other in made.items():

@@ -16,7 +16,7 @@ def _stream(descriptor: int) -> TextIO:
     return open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)
 
 
-class Output:
+class WorkerOutput:
     def __init__(self, log_level: int) -> None:
         """Point Python's streams and logging at descriptors 1 and 2, whatever the driver had."""
         self._out, self._err = _stream(1), _stream(2)
@@ -55,4 +55,4 @@ class Output:
         except OSError:
             return
         if size > limits.LOG_BYTES:
-            logs.bound(path)
+            logs.limit_size(path)

@@ -18,27 +18,27 @@ from typing import Any, NoReturn
 
 from budwood.backends import host, open_files
 from budwood.backends.base import News, Rounds, WorkerNews
-from budwood.backends.cluster import modules
-from budwood.backends.cluster.courier import Courier
-from budwood.backends.cluster.folders import Inbox
+from budwood.backends.cluster import user_modules as modules
+from budwood.backends.cluster.folder_transfer import Inbox
+from budwood.backends.cluster.host_side.file_transfer import FileTransfer
+from budwood.backends.cluster.host_side.uplink import Uplink
+from budwood.backends.cluster.host_side.watchdog import CutOff, DriverWatchdog
 from budwood.backends.cluster.messages import (
     JOB,
     PACKED,
     TO_HOST,
-    Brief,
     Close,
     Devices,
+    HostConfig,
+    HostError,
     Links,
     Neighbour,
     Opened,
     Piece,
     Ping,
-    Trouble,
     Watch,
     Whole,
 )
-from budwood.backends.cluster.uplink import Uplink
-from budwood.backends.cluster.watchdog import CutOff, DriverWatchdog
 from budwood.backends.local.agent import Agent
 from budwood.backends.local.channel import Channel
 from budwood.backends.local.setup import Setup, place_for_sockets
@@ -60,18 +60,18 @@ def serve(sock: socket.socket, scratch: str) -> NoReturn:
     try:
         with ExitStack() as exits:
             exits.callback(shutil.rmtree, scratch, ignore_errors=True)
-            Outpost(sock, uplink, Layout(Path(scratch)), exits).serve()
+            HostAgent(sock, uplink, Layout(Path(scratch)), exits).serve()
     except (EOFError, CutOff):
         pass
     except (BudwoodError, OSError) as error:
-        uplink.send(Trouble(str(error), of_storage=isinstance(error, StorageError | OSError)))
+        uplink.send(HostError(str(error), of_storage=isinstance(error, StorageError | OSError)))
     except Exception:
-        uplink.send(Trouble(traceback.format_exc(), of_storage=False))
+        uplink.send(HostError(traceback.format_exc(), of_storage=False))
     uplink.close(_SECONDS_TO_FLUSH)
     os._exit(0)  # An upload may still be under way, which nobody waits for.
 
 
-class Outpost:
+class HostAgent:
     def __init__(
         self, sock: socket.socket, uplink: Uplink, layout: Layout, exits: ExitStack
     ) -> None:
@@ -91,11 +91,11 @@ class Outpost:
         self._gate = None
         self._links = Links()
         if brief.address is not None:
-            from budwood.backends.cluster.gate import Gate
+            from budwood.backends.cluster.host_side.tunnel import TunnelServer
 
             try:
-                sockets = Sockets(setup.host, setup.sockets, setup.gate)
-                self._gate = Gate(sockets, brief.address, brief.secret, brief.timing)
+                sockets = Sockets(setup.host, setup.sockets, setup.tunnel)
+                self._gate = TunnelServer(sockets, brief.address, brief.secret, brief.timing)
             except OSError as error:
                 raise BudwoodError(f"cannot listen on {brief.address}: {error}") from None
             exits.callback(self._gate.close)
@@ -103,7 +103,7 @@ class Outpost:
         if remote is not None:
             remote.require_mark()
         self._agent = Agent(layout.root / JOB / PACKED, setup)
-        self._courier = Courier(layout, self._agent, uplink, remote)
+        self._courier = FileTransfer(layout, self._agent, uplink, remote)
         exits.callback(self._close)
 
     def _receive(self) -> None:
@@ -125,7 +125,7 @@ class Outpost:
             if self._rounds.is_due():
                 self._watchdog.check(self._rounds.stalled)
 
-    def _settle_in(self, brief: Brief, exits: ExitStack) -> Setup:
+    def _settle_in(self, brief: HostConfig, exits: ExitStack) -> Setup:
         root = self._layout.root
         os.chdir(brief.directory if os.path.isdir(brief.directory) else root)
         os.environb.update(brief.variables)
@@ -139,7 +139,7 @@ class Outpost:
         os.mkdir(own := place_for_sockets(str(root)), 0o700)
         exits.callback(shutil.rmtree, own, ignore_errors=True)
         return replace(
-            brief.setup, sys_path=path, root=str(root), sockets=f"{own}/s", gate=f"{own}/gate"
+            brief.setup, sys_path=path, root=str(root), sockets=f"{own}/s", tunnel=f"{own}/tunnel"
         )
 
     def serve(self) -> None:

@@ -32,7 +32,7 @@ class Backoff:
         return min(max((time.monotonic() - self._since) * _SHARE, _SHORTEST), self._longest)
 
 
-class Post:
+class MpiTransport:
     """Sends and receives bytes, and writes nothing to a rank that may be out of reach.
 
     MPI crashes if it is given a message for a connection that TCP has given up. So a rank that has

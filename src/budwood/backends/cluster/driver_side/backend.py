@@ -18,11 +18,11 @@ from msgspec import Struct
 from budwood import limits
 from budwood.backends import host
 from budwood.backends.base import Backend, Deliver, News, Notice, Rounds, WorkerNews, end_of
-from budwood.backends.cluster import modules
-from budwood.backends.cluster.engine import Engine, Site
-from budwood.backends.cluster.handle import HostHandle
-from budwood.backends.cluster.messages import JOB, PACKED, Brief, Close, Neighbour, Trouble
-from budwood.backends.cluster.network import CURE, NetworkMonitor
+from budwood.backends.cluster import user_modules as modules
+from budwood.backends.cluster.driver_side.host_handle import HostHandle
+from budwood.backends.cluster.driver_side.network_monitor import CURE, NetworkMonitor
+from budwood.backends.cluster.engines.base import Engine, HostSpec
+from budwood.backends.cluster.messages import JOB, PACKED, Close, HostConfig, HostError, Neighbour
 from budwood.backends.cluster.timing import Timing
 from budwood.backends.local.job_pickling import pack
 from budwood.backends.local.setup import Setup
@@ -52,7 +52,7 @@ _MASTER_PORTS = range(20_000, 32_000)
 """Below those that the system hands out, and so most likely free on any host."""
 
 
-class Fleet(Backend):
+class ClusterBackend(Backend):
     def __init__(self, engine: Engine, job: Job, setup: Setup, has_groups: bool) -> None:
         self._engine, self._job, self._setup, self._layout = engine, job, setup, job.layout
         self._has_gates = has_groups and len(engine.fixed) != 1
@@ -195,8 +195,8 @@ class Fleet(Backend):
             pause = math.inf  # Hosts that never change need no look until one has been lost.
         self._next_supply = time.monotonic() + pause
 
-    def _connect(self, site: Site) -> None:
-        brief = Brief(
+    def _connect(self, site: HostSpec) -> None:
+        brief = HostConfig(
             setup=replace(self._setup, host=(name := site.host.name)),
             directory=os.getcwd(),
             variables=host.variables_set_here(),
@@ -214,7 +214,7 @@ class Fleet(Backend):
     def _hosts_not_set_aside(self) -> list[HostHandle]:
         return [own for own in self._hosts.values() if own.name not in self._network.aside]
 
-    def _tell_the_core(self, sites: dict[str, Site]) -> None:
+    def _tell_the_core(self, sites: dict[str, HostSpec]) -> None:
         staying = [handle for handle in self._hosts_not_set_aside() if not handle.is_closing]
         are_open = [handle for handle in staying if handle.port is not None]
         if self._has_gates and not self._has_begun and len(are_open) < len(staying):
@@ -306,7 +306,7 @@ class Fleet(Backend):
             handle.is_closing = True
             self._post(handle, Close())
 
-    def _fail(self, handle: HostHandle, trouble: Trouble) -> None:
+    def _fail(self, handle: HostHandle, trouble: HostError) -> None:
         """The run winds down, so that the other hosts' trials can save."""
         if self._fault is None:
             text = f"on the host {handle.name}, {trouble.text.rstrip()}"
@@ -336,7 +336,9 @@ class Fleet(Backend):
         elif handle.port is None and not handle.is_closing:
             self._failed_starts[handle.name] += 1
             if self._failed_starts[handle.name] >= _STARTS:
-                self._fail(handle, Trouble(f"no agent can be started: {reason}", of_storage=False))
+                self._fail(
+                    handle, HostError(f"no agent can be started: {reason}", of_storage=False)
+                )
                 return
         del self._hosts[handle.name]
         self._unflushed.discard(handle)

@@ -18,9 +18,9 @@ from functools import cache
 from typing import NoReturn
 
 from budwood.backends import host
-from budwood.backends.cluster.engine import AGENT_DIED, Arrival, Site, unique_name
-from budwood.backends.cluster.exit_status import ExitStatus
-from budwood.backends.cluster.nearby import Nearby
+from budwood.backends.cluster.engines.base import AGENT_DIED, Arrival, HostSpec, unique_name
+from budwood.backends.cluster.engines.exit_status import ExitStatus
+from budwood.backends.cluster.engines.local_engine import LocalEngine
 from budwood.errors import BudwoodError
 from budwood.protocol.hosts import Host
 
@@ -31,7 +31,7 @@ try:
     from mpi4py import MPI
     from mpi4py.run import set_abort_status
 
-    from budwood.backends.cluster.post import Backoff, Post
+    from budwood.backends.cluster.engines.mpi_transport import Backoff, MpiTransport
 except RuntimeError as error:  # That is how mpi4py says that it found no library.
     raise BudwoodError(
         f'backend="mpi" needs an MPI library; for one, pip install mpich. mpi4py says: {error}'
@@ -58,17 +58,17 @@ class _Machine:
 
 
 class World:
-    def __init__(self, post: Post, machines: list[_Machine]) -> None:
+    def __init__(self, post: MpiTransport, machines: list[_Machine]) -> None:
         self.post = post
         self.exit_status = ExitStatus()
         self.machines: dict[str, _Machine] = {}
         for machine in machines:
             self.machines[unique_name(machine.name, self.machines)] = machine
 
-    def sites(self) -> list[Site]:
+    def host_specs(self) -> list[HostSpec]:
         is_one = len({(own.name, own.address) for own in self.machines.values()}) == 1
         return [
-            Site(
+            HostSpec(
                 Host(name, own.cpus, (1,) * len(own.gpus)),
                 host.LOOPBACK if is_one else own.address,
                 own.gpus,
@@ -91,7 +91,7 @@ def join() -> World:
         time.sleep(backoff.pause)
     ranks = everyone.Dup()
     machines = [own for own in ranks.gather(_describe(ranks)) or () if own is not None]
-    post = Post(ranks)
+    post = MpiTransport(ranks)
     if ranks.rank:
         _serve(post)
     world = World(post, [own for own in machines if isinstance(own, _Machine)])
@@ -140,11 +140,11 @@ def _dismiss(world: World, size: int) -> None:
         set_abort_status(status or _SUCCESS)
 
 
-def _serve(post: Post) -> NoReturn:
+def _serve(post: MpiTransport) -> NoReturn:
     """A signal for the whole job leaves this rank there for the last saves."""
     for own in (signal.SIGTERM, signal.SIGINT):
         signal.signal(own, lambda *_: None)
-    relays, backoff, agent = Nearby(), Backoff(_LONGEST_PAUSE), None
+    relays, backoff, agent = LocalEngine(), Backoff(_LONGEST_PAUSE), None
     while True:
         for _, tag, data in post.receive():
             backoff.reset()
@@ -175,10 +175,10 @@ def _serve(post: Post) -> NoReturn:
                 relays.disconnect("")
 
 
-class OnMpi(Nearby):
+class MpiEngine(LocalEngine):
     """Rank 0's own host needs no MPI."""
 
-    def __init__(self, sites: Sequence[Site]) -> None:
+    def __init__(self, sites: Sequence[HostSpec]) -> None:
         super().__init__(sites)
         self._post, self._backoff = join().post, Backoff(_LONGEST_PAUSE)
         self._far = {name: own for name, own in join().machines.items() if own.rank}

@@ -31,14 +31,14 @@ class Reservation:
     """What the engine knows it by."""
     host: str | None = None
     gpus: tuple[int, ...] = ()
-    granted: float = math.inf
+    granted_at: float = math.inf
     idle_since: float | None = None
     is_withdrawn: bool = False
     """The core has been told that it is gone, but a trial may still be using it."""
     patience: float = field(default_factory=lambda: random.SystemRandom().uniform(*_FOR_THE_REST))
 
 
-def amount(name: str, reservations: list[Reservation], gpus: int) -> Host:
+def capacity_of(name: str, reservations: list[Reservation], gpus: int) -> Host:
     shares = [0.0] * gpus
     for reservation in reservations:
         for gpu in reservation.gpus:
@@ -63,7 +63,7 @@ def _unused(spare: Host | None, held: list[Reservation]) -> list[Reservation]:
     return unused
 
 
-def review(
+def plan_changes(
     held: dict[str, list[Reservation]],
     pending: list[Reservation],
     demand: Demand,
@@ -78,7 +78,7 @@ def review(
         for reservation in own:
             if reservation not in unused:
                 reservation.idle_since = None
-                reservation.is_withdrawn |= now > reservation.granted + turn
+                reservation.is_withdrawn |= now > reservation.granted_at + turn
                 continue
             is_wanted = wanted[reservation.shape] > 0 and not reservation.is_withdrawn
             if reservation.idle_since is None or (is_wanted and spare is None):

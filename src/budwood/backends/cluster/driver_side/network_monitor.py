@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from budwood.backends.cluster.handle import HostHandle
+from budwood.backends.cluster.driver_side.host_handle import HostHandle
 from budwood.backends.cluster.messages import Ping, Watch
 from budwood.backends.cluster.timing import Timing
 from budwood.core import blame

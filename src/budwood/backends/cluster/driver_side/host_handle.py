@@ -11,22 +11,22 @@ from typing import Any
 from budwood.backends import logs
 from budwood.backends.base import News, Worker, WorkerNews, end_of
 from budwood.backends.cluster import relay
-from budwood.backends.cluster.courier import checkpoint_of
-from budwood.backends.cluster.engine import Site
-from budwood.backends.cluster.folders import Inbox, is_whole, whole_folder
+from budwood.backends.cluster.engines.base import HostSpec
+from budwood.backends.cluster.folder_transfer import Inbox, is_whole, whole_folder
+from budwood.backends.cluster.host_side.file_transfer import checkpoint_of
 from budwood.backends.cluster.messages import (
     FROM_HOST,
     JOB,
-    Brief,
     Devices,
     Fetch,
+    HostConfig,
+    HostError,
     Links,
     Logged,
     Opened,
     Outbox,
     Piece,
     Ping,
-    Trouble,
     Whole,
 )
 from budwood.backends.local.channel import Frames
@@ -40,7 +40,9 @@ from budwood.protocol.hosts import SLACK
 
 
 class HostHandle:
-    def __init__(self, site: Site, brief: Brief, layout: Layout, ids: Iterator[int]) -> None:
+    def __init__(
+        self, site: HostSpec, brief: HostConfig, layout: Layout, ids: Iterator[int]
+    ) -> None:
         """`ids` numbers the workers of the whole run."""
         self.name, self.address, self._layout = site.host.name, site.address, layout
         self._brief, self._ids = brief, ids
@@ -55,9 +57,9 @@ class HostHandle:
         """The hosts that its gate has been told to probe."""
         self.port: int | None = None
         """That of its gate, once it is open for trials."""
-        self.trouble: Trouble | None = None
+        self.trouble: HostError | None = None
         self.is_closing = False
-        self.told: Site | None = None
+        self.told: HostSpec | None = None
         """What the core knows of it."""
         self.launches: dict[tuple[int, int], Launch] = {}
         self.checkpoints: set[str] = set()
@@ -68,7 +70,7 @@ class HostHandle:
     def has_greeted(self) -> bool:
         return self._greeting is None
 
-    def tell(self, site: Site) -> None:
+    def tell(self, site: HostSpec) -> None:
         self.told = site
         withdrawn = tuple(n for n, share in enumerate(site.host.gpus) if share < SLACK)
         if site.gpus:
@@ -93,10 +95,10 @@ class HostHandle:
         for name, ours in relay.versions().items():
             if theirs.get(name) != ours:
                 text = f"it has {name} {theirs.get(name)}, and the driver {ours}: install the same"
-                self.trouble = Trouble(text, of_storage=False)
+                self.trouble = HostError(text, of_storage=False)
                 return
         if "error" in theirs:
-            self.trouble = Trouble(f"{theirs['error']}: install Budwood there", of_storage=False)
+            self.trouble = HostError(f"{theirs['error']}: install Budwood there", of_storage=False)
         elif not self.is_closing:
             self.last_contact = self.heard
             self.outbox.put(self._brief)
@@ -118,7 +120,7 @@ class HostHandle:
                 self.unanswered_ping = None
             case Links():
                 self.links = message
-            case Trouble():
+            case HostError():
                 self.trouble = message
             case Fetch():
                 self.outbox.put_folder(whole_folder(self._layout, message.folder))
@@ -132,7 +134,7 @@ class HostHandle:
             is_due_here = record.committed and not self._layout.remote
             if is_due_here and not is_whole(self._layout.checkpoint(record.id), record):
                 if event.sequence != UNORDERED:  # Or the core let go of it while it was pending.
-                    self.trouble = Trouble(f"files of the checkpoint {record.id} vanished", True)
+                    self.trouble = HostError(f"files of the checkpoint {record.id} vanished", True)
                 return None
         if isinstance(event, AttemptEnded):
             start = self.launches.pop((event.trial, event.process_number)).checkpoint
@@ -160,7 +162,7 @@ class HostHandle:
                     path := self._layout.log(message.trial, message.process_number), "ab"
                 ) as log:
                     log.write(message.text)
-                logs.bound(path)
+                logs.limit_size(path)
             elif isinstance(message, Piece):
                 self._inbox.add(message)
             else:

@@ -14,10 +14,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from budwood.backends.base import Backend, end_of
-from budwood.backends.cluster.folders import is_whole, whole_folder
+from budwood.backends.cluster.folder_transfer import is_whole, whole_folder
+from budwood.backends.cluster.host_side.trial_files import TrialFiles
+from budwood.backends.cluster.host_side.uplink import Uplink
 from budwood.backends.cluster.messages import Fetch
-from budwood.backends.cluster.outputs import Outputs
-from budwood.backends.cluster.uplink import Uplink
 from budwood.backends.local.channel import Message
 from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import StorageError
@@ -47,12 +47,12 @@ def _is_in_the_background(line: deque[AttemptEvent]) -> bool:
     return len(line) == 1 and line[0].sequence == UNORDERED
 
 
-class Courier:
+class FileTransfer:
     def __init__(
         self, layout: Layout, agent: Backend, uplink: Uplink, remote: RemoteStorage | None
     ) -> None:
         self._layout, self._agent, self._uplink, self._remote = layout, agent, uplink, remote
-        self._outputs = Outputs(layout)
+        self._outputs = TrialFiles(layout)
         self._launches: list[tuple[Launch, list[str]]] = []
         """With the folders that each needs."""
         self._awaited: dict[str, int | None] = {}

@@ -16,7 +16,7 @@ AGENT_DIED = "its agent has died"
 
 
 @dataclass(frozen=True)
-class Site:
+class HostSpec:
     """A host, as far as the run may use it."""
 
     host: Host
@@ -28,12 +28,12 @@ class Site:
 
 
 class Engine(ABC):
-    fixed: Sequence[Site] = ()
+    fixed: Sequence[HostSpec] = ()
     """All that there will ever be, if that is known."""
     driver_address: str = LOOPBACK
     """The address by which the hosts reach the driver's machine."""
 
-    def supply(self, demand: Demand | None) -> Sequence[Site]:
+    def supply(self, demand: Demand | None) -> Sequence[HostSpec]:
         """Ask for what is wanted, give back what is spare, and say what the run has now."""
         return self.fixed
 

@@ -7,14 +7,14 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 
-from budwood.backends.cluster.folders import Listing, listing, pieces
+from budwood.backends.cluster.folder_transfer import Listing, listing, pieces
 from budwood.backends.cluster.messages import Logged, Piece, Whole
 from budwood.backends.cluster.relay import CHUNK
 from budwood.backends.logs import KEPT_BYTES
 from budwood.layout import Layout
 
 
-class Outputs:
+class TrialFiles:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._sent: dict[int, dict[int, int]] = {}

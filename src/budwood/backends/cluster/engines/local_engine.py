@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
-from budwood.backends.cluster.engine import AGENT_DIED, Arrival, Engine, Site
+from budwood.backends.cluster.engines.base import AGENT_DIED, Arrival, Engine, HostSpec
 from budwood.backends.cluster.relay import Relay
 
 
-class Nearby(Engine):
-    def __init__(self, sites: Sequence[Site] = ()) -> None:
+class LocalEngine(Engine):
+    def __init__(self, sites: Sequence[HostSpec] = ()) -> None:
         self.fixed = sites
         self._relays: dict[str, Relay] = {}
         self._unsent: dict[str, deque[memoryview]] = {}

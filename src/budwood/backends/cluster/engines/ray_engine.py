@@ -23,10 +23,10 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from budwood.backends.cluster import reservations
-from budwood.backends.cluster.engine import AGENT_DIED, Arrival, Engine, Site, unique_name
+from budwood.backends.cluster.engines import ray_reservations as reservations
+from budwood.backends.cluster.engines.base import AGENT_DIED, Arrival, Engine, HostSpec, unique_name
+from budwood.backends.cluster.engines.ray_reservations import Reservation, Shape
 from budwood.backends.cluster.relay import CalledRelay
-from budwood.backends.cluster.reservations import Reservation, Shape
 from budwood.core.seating import Demand
 from budwood.errors import BudwoodError
 
@@ -77,7 +77,7 @@ class _Node:
     is_set_aside: bool = False
 
 
-class OnRay(Engine):
+class RayEngine(Engine):
     def __init__(self, takes_turns: bool) -> None:
         self._turn = reservations.TURN if takes_turns else math.inf
         self._has_connected = not ray.is_initialized()
@@ -111,11 +111,13 @@ class OnRay(Engine):
                 done.append(self._done.get_nowait())
         return [arrival for then in done if (arrival := then())]
 
-    def supply(self, demand: Demand | None) -> list[Site]:
+    def supply(self, demand: Demand | None) -> list[HostSpec]:
         now = time.monotonic()
         if demand is not None:
             held = {name: node.held for name, node in self._nodes.items()}
-            more, back = reservations.review(held, list(self._pending), demand, now, self._turn)
+            more, back = reservations.plan_changes(
+                held, list(self._pending), demand, now, self._turn
+            )
             for reservation in back:
                 self._give_back(reservation)
             for shape in more:
@@ -127,8 +129,8 @@ class OnRay(Engine):
             node.last_used = now if node.held or node.is_set_aside else node.last_used
             if now < node.last_used + _KEEP_AGENT:
                 usable = [own for own in node.held if not own.is_withdrawn]
-                host = reservations.amount(name, usable, len(node.gpus))
-                sites.append(Site(host, node.address, tuple(node.gpus)))
+                host = reservations.capacity_of(name, usable, len(node.gpus))
+                sites.append(HostSpec(host, node.address, tuple(node.gpus)))
         return sites
 
     def _reserve(self, shape: Shape) -> None:
@@ -165,7 +167,7 @@ class OnRay(Engine):
         node = self._nodes[name]
         node.gpus += [gpu for gpu in gpus if gpu not in node.gpus]
         reservation.host, reservation.gpus = name, tuple(map(node.gpus.index, gpus))
-        reservation.granted, reservation.idle_since = now, None
+        reservation.granted_at, reservation.idle_since = now, None
         node.held.append(reservation)
 
     def _find(self, node_id: str | None) -> str | None:

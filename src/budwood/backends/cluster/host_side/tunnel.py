@@ -22,7 +22,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from budwood.backends.cluster.links import Link, summarize
+from budwood.backends.cluster.host_side.link_health import Link, summarize
 from budwood.backends.cluster.messages import Links, Neighbour
 from budwood.backends.cluster.timing import Timing
 from budwood.transport.sockets import CONNECTED, Sockets
@@ -34,7 +34,7 @@ _PAUSE_AFTER_FAILING = 0.5
 _NAME = re.compile(r"\d+-\d+-\d+")
 
 
-class Gate:
+class TunnelServer:
     def __init__(self, sockets: Sockets, address: str, secret: bytes, timing: Timing) -> None:
         self._sockets = sockets
         self._secret = secret
@@ -44,7 +44,7 @@ class Gate:
         self._probing: dict[str, asyncio.Task[None]] = {}
         self._family = socket.AF_INET6 if ":" in address else socket.AF_INET
         outer = socket.create_server((address, 0), family=self._family, backlog=1024)
-        inner = socket.create_server(sockets.gate, family=socket.AF_UNIX, backlog=1024)
+        inner = socket.create_server(sockets.tunnel, family=socket.AF_UNIX, backlog=1024)
         self.port: int = outer.getsockname()[1]
         self._neighbours: dict[str, Neighbour] = {}
         self._gone: set[tuple[str, int]] = set()

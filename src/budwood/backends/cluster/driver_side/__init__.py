@@ -1,0 +1,1 @@
+"""The part of the cluster back end that runs in the driver."""
