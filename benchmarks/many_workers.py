@@ -15,8 +15,8 @@ from types import SimpleNamespace
 
 import budwood as bw
 from budwood.core.machine import Core
-from budwood.driver.callbacks import Audience
-from budwood.driver.heap import Heap
+from budwood.driver.callbacks import CallbackDispatcher
+from budwood.driver.gc_freezer import GcFreezer
 from budwood.driver.loop import Driver
 from budwood.driver.progress import Progress
 from budwood.layout import Layout
@@ -115,9 +115,9 @@ def simulate(count, step, round_trip, processor):
     with tempfile.TemporaryDirectory() as folder, closing(Store(Layout(Path(folder)))) as store:
         workers = Workers(plan, step, round_trip, processor)
         record, signals = RunRecord("tune", GOAL, 0, {}, "", 0), SimpleNamespace(received=None)
-        parts = store, record, workers, Audience((), None), Progress(), signals
+        parts = store, record, workers, CallbackDispatcher((), None), Progress(), signals
         try:
-            with closing(Heap(inline=False)) as heap:
+            with closing(GcFreezer(inline=False)) as heap:
                 Driver(Core(plan, 0), workers.clock, *parts, heap).run()
         except TimeIsUp:
             seconds = STEPS_OF_A_WORKER * step

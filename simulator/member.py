@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from random import Random
 
+from budwood.protocol.causes import Cause
 from budwood.protocol.events import (
     UNORDERED,
     AttemptEnded,
@@ -20,7 +21,7 @@ from budwood.protocol.events import (
     MembershipRequest,
     StepReported,
 )
-from budwood.protocol.records import REACHED_MAX_STEPS, CheckpointRecord, Position, Report
+from budwood.protocol.records import CheckpointRecord, Position, Report
 from simulator.trial import HANG
 
 
@@ -64,9 +65,9 @@ class Replica:
             next(self._sequence),
         )
 
-    def end(self, outcome, reason=None):
+    def end(self, outcome, reason=None, cause=None):
         yield from self.finish_writing()
-        yield AttemptEnded(*self.stamp(), outcome, reason, resumable=True)
+        yield AttemptEnded(*self.stamp(), outcome, reason, resumable=True, cause=cause)
 
     def save(self, may_defer=False):
         name = "-".join(map(str, [*self.stamp()[:3], next(self._saves)]))
@@ -187,4 +188,6 @@ class Replica:
             self.bars = verdict.save_threshold, verdict.offer_from
             if not verdict.go_on:
                 yield from self.end("obeyed")
-        yield from self.end("returned", REACHED_MAX_STEPS if last < function.steps else None)
+        yield from self.end(
+            "returned", cause=Cause.REACHED_MAX_STEPS if last < function.steps else None
+        )

@@ -6,9 +6,10 @@ import math
 from random import Random
 
 import budwood as bw
+from budwood.protocol.causes import Cause
 from budwood.protocol.commands import StepReply
 from budwood.protocol.events import AttemptEnded, CheckpointSaved, StepReported, SuggestRequest
-from budwood.protocol.records import REACHED_MAX_STEPS, CheckpointRecord, Position, Report
+from budwood.protocol.records import CheckpointRecord, Position, Report
 from budwood.space.suggested import describe
 
 HANG = object()
@@ -105,4 +106,4 @@ def attempt(launch, function, plan, disk):
             yield CheckpointSaved(*stamp(), save())
         if not verdict.go_on:
             yield end("obeyed")
-    yield end("returned", REACHED_MAX_STEPS if loop_end and last < loop_end else None)
+    yield end("returned", cause=Cause.REACHED_MAX_STEPS if loop_end and last < loop_end else None)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 from budwood.backends.base import end_of
 from budwood.core.machine import Core
-from budwood.driver.heap import Heap
+from budwood.driver.gc_freezer import GcFreezer
 from budwood.driver.loop import Driver
 from budwood.driver.progress import Progress
 from budwood.protocol.commands import Abort, Announce, Launch, Membership
@@ -50,7 +50,7 @@ class _Silent(Progress):
 class World:
     """To the driver it is the back end, the clock and the user's callbacks."""
 
-    hears_reports = False
+    wants_reports = False
 
     def __init__(self, scenario, tell=None, checks=True):
         self._checks = checks
@@ -97,7 +97,7 @@ class World:
 
         core.handle = handle_and_check
         run = RunRecord("tune", plan.goal, plan.seed, {}, "", 0, self.record.seconds)
-        parts = self.record, run, self, self, _Silent(), self._signals, Heap(inline=True)
+        parts = self.record, run, self, self, _Silent(), self._signals, GcFreezer(inline=True)
         Driver(core, lambda: self.now, *parts).run()
         return core
 
@@ -120,7 +120,7 @@ class World:
     def _after(self, delay, action):
         heapq.heappush(self._agenda, (self.now + delay, next(self._order), action))
 
-    def tell(self, news):
+    def dispatch(self, news):
         if isinstance(news, Announce) and news.what in ("finish", "fail"):
             done = news.trial
             self._announced[done.id] = done.status, done.scores, done.step

@@ -1,8 +1,8 @@
 import pytest
 
-from budwood.core.attempts import LiveAttempt
-from budwood.core.retention import Retention
+from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
+from budwood.core.trials.attempts import LiveAttempt
 from simulator.scenario import invent
 from simulator.world import check
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import budwood as bw
-from budwood.core import growth
+from budwood.core.groups import autoscale
 from budwood.torch import backward
 from tests.helpers import checkpoints_on_disk, column, first_time, note, notes, wait_for
 from tests.parallel.training import (
@@ -302,8 +302,8 @@ def test_schedulers_work_over_groups(tune, scheduler):
     ids=["quicker", "no quicker", "ordered"],
 )
 def test_freed_workers_join_a_trial_if_they_speed_it_up(tune, monkeypatch, seconds, ordered, size):
-    monkeypatch.setattr(growth, "_WINDOW", 0.25)
-    monkeypatch.setattr(growth, "_WORTH", 0.35)
+    monkeypatch.setattr(autoscale, "_WINDOW_SECONDS", 0.25)
+    monkeypatch.setattr(autoscale, "_LEAST_GAIN", 0.35)
     options = {"workers": (1, 2), "cpus": 0.5, "ordered": ordered}
     [trial] = tune(tuned, {"lr": 0.1}, args={"seconds": seconds, "steps": 20}, **options).trials
     seen = column(trial, "size")

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import budwood as bw
-from budwood.core.pause_cost import PauseCost
+from budwood.core.trials.pause_cost import PauseCost
 from tests.helpers import note, notes, query, statuses
 
 SPACE = {"x": bw.uniform(0, 1)}

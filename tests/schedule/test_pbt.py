@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import budwood as bw
-from budwood.core import pace
+from budwood.core.trials import stall_detector
 from tests.helpers import (
     checkpoints_kept,
     checkpoints_on_disk,
@@ -189,7 +189,7 @@ def test_a_step_that_nobody_survives_ends_the_run(evolve, exploit):
 
 
 def test_a_hung_member_does_not_block_the_round(evolve, monkeypatch):
-    monkeypatch.setattr(pace, "LEAST_SECONDS", 1)
+    monkeypatch.setattr(stall_detector, "LEAST_SECONDS", 1)
 
     def hang(step):
         if bw.context().trial_id == 1 and step == 1:

@@ -10,7 +10,7 @@ from typing import Any
 
 from budwood.api.goal import listed
 from budwood.core.algorithms import Scheduler, Searcher
-from budwood.driver.callbacks import HOOKS, defines
+from budwood.driver.callbacks import HOOKS, defines_hook
 from budwood.errors import did_you_mean
 from budwood.protocol.goal import Goal
 from budwood.schedule.asha import ASHA
@@ -93,6 +93,6 @@ def callbacks_for(given: Any) -> list[Any]:
                     f"{type(callback).__name__}.{name} would never be called: the hooks are "
                     f"{', '.join(HOOKS)}.{did_you_mean(name, HOOKS)}"
                 )
-        if not any(defines(callback, name) for name in HOOKS):
+        if not any(defines_hook(callback, name) for name in HOOKS):
             raise TypeError(f"{callback!r} is no callback: define any of {', '.join(HOOKS)}")
     return callbacks

@@ -9,7 +9,7 @@ from budwood.api.request import make_request
 from budwood.api.schedule import replaying
 from budwood.core.algorithms import Scheduler, Searcher
 from budwood.driver.callbacks import Callback
-from budwood.driver.run import Request, conduct
+from budwood.driver.run import Request, execute
 from budwood.files import AnyPath
 from budwood.results.run import Run
 from budwood.search.warm import WarmStart
@@ -119,7 +119,7 @@ def tune(
         RunFailed: The function fails whatever it is given.
         StorageError: The run folder cannot be used.
     """
-    return conduct(search_request(locals()))
+    return execute(search_request(locals()))
 
 
 def train(
@@ -173,7 +173,7 @@ def train(
     ...     bw.train(count, {"by": 2}, path=path, quiet=True).best.checkpoint.load()
     {'state': {'total': 6}}
     """
-    return conduct(job_request(dict(locals())))
+    return execute(job_request(dict(locals())))
 
 
 def search_request(given: dict[str, Any], kind: str = "tune") -> Request:

@@ -9,7 +9,7 @@ from typing import Any
 
 from budwood.api.machines import Machines
 from budwood.core.plan import Plan
-from budwood.core.pool import Pool, refusal
+from budwood.core.resources.pool import Pool, why_it_cannot_fit
 from budwood.protocol.records import Resources
 from budwood.strategies.settings import AllReduce, ParameterServer, Strategy
 from budwood.validate import require_float, require_int
@@ -87,7 +87,7 @@ class Placement:
             )
 
     def _check_fit(self, need: Resources) -> None:
-        if reason := refusal(need, self.hosts):
+        if reason := why_it_cannot_fit(need, self.hosts):
             raise ValueError(reason)
         least, most = self.workers or (1, 1)
         trials = 1 if self.parallel == math.inf else int(self.parallel)
@@ -97,7 +97,7 @@ class Placement:
             what = f"{processes} workers and servers" if self.servers else what
             self.notes.append(f"{what} will share {sum(h.cpus for h in self.hosts)} cores.")
             self._overbook(Resources(need.cpus), processes)
-        if reason := refusal(need, self.hosts, least, self.servers):
+        if reason := why_it_cannot_fit(need, self.hosts, least, self.servers):
             raise ValueError(reason)
         pool = Pool(self.hosts, self.servers)
         if (seats := pool.seats_for(need, least)) < trials:

@@ -130,8 +130,8 @@ def _plan(kind: str, given: Given, placement: Placement) -> Plan:
     plan = Plan(
         space,
         goal,
-        searcher,
-        schedulers,
+        searcher=searcher,
+        schedulers=schedulers,
         ordered=require_bool("ordered", given["ordered"]),
         first=_hand_picked(given["first"], space),
         repeats=require_int("repeats", given["repeats"], least=1),

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from budwood.api.entry import Schedulers, search_request
 from budwood.core.algorithms import Searcher
-from budwood.core.desk import Desk
-from budwood.driver import continuing
+from budwood.core.ask_tell import AskTellCore
+from budwood.driver import resume
 from budwood.driver.progress import Progress
 from budwood.driver.run import new_record
 from budwood.errors import BudwoodError
@@ -89,10 +89,10 @@ class Tuner:
                 old, records = store.reader.run(), store.reader.trials()
             self._record = new_record(request, old if records else None)
             self._record.code = ""  # The user's code is not Budwood's to see.
-            for change in continuing.changes(old, self._record) if old and records else ():
+            for change in resume.changes(old, self._record) if old and records else ():
                 Progress().warn(change)
             plan = replace(request.plan, seed=self._record.seed)
-            self._desk = Desk(plan, records, store.reader.past_reports())
+            self._core = AskTellCore(plan, records, store.reader.past_reports())
             store.write_run(self._record)
             store.commit()
         except BaseException:
@@ -103,19 +103,19 @@ class Tuner:
     def ask(self) -> Trial | None:
         """A new trial to run; None if `trials` or the space is used up. Any number may be out."""
         with self._change():
-            record = self._desk.ask(time.time())
+            record = self._core.ask(time.time())
         if record is None:
             return None
         job, reports = self._job, partial(read_reports, self._job.layout)
         names = ResultNames(job.objects)
-        return Trial(record, self._desk.state.trials, self._record, job.layout, names, reports)
+        return Trial(record, self._core.state.trials, self._record, job.layout, names, reports)
 
     def report(
         self, trial: Trial | int, metrics: Mapping[str, Any] | float | None = None, /, **more: Any
     ) -> bool:
         """Record one step. Returns whether the trial should go on; either way, `tell` ends it."""
         with self._change():
-            return self._desk.report(
+            return self._core.report(
                 self._running(trial), self._metrics(metrics, more), time.time()
             )
 
@@ -124,12 +124,12 @@ class Tuner:
     ) -> None:
         """End the trial with the objective's value, with metrics, or with what it has reported."""
         with self._change():
-            self._desk.tell(self._running(trial), self._metrics(metrics, more), time.time())
+            self._core.tell(self._running(trial), self._metrics(metrics, more), time.time())
 
     def fail(self, trial: Trial | int, reason: object = "it was told to have failed") -> None:
         """End the trial with no result. The search then keeps away from its configuration."""
         with self._change():
-            self._desk.fail(self._running(trial), clean(str(reason)), time.time())
+            self._core.fail(self._running(trial), clean(str(reason)), time.time())
 
     @property
     def run(self) -> Run:
@@ -137,7 +137,7 @@ class Tuner:
         with self._lock:
             if not self._close.alive:
                 return load(self._job.layout.root)
-            parts = self._record, self._desk.state.trials, self._store.reader, self._job.objects
+            parts = self._record, self._core.state.trials, self._store.reader, self._job.objects
             return Run(self._job.layout, *parts)
 
     def close(self) -> None:
@@ -161,7 +161,7 @@ class Tuner:
             try:
                 yield
             finally:
-                for command in self._desk.state.drain():
+                for command in self._core.state.drain():
                     if isinstance(command, Write):
                         self._store.write(command)
                 try:
@@ -171,7 +171,7 @@ class Tuner:
                     raise
 
     def _running(self, trial: Trial | int) -> TrialRecord:
-        trials, folder = self._desk.state.trials, self._job.layout.root
+        trials, folder = self._core.state.trials, self._job.layout.root
         if isinstance(trial, Trial) and trial._layout.root.resolve() != folder.resolve():
             raise ValueError(f"trial {trial.id} is from another run than the one at {folder}")
         number = (

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from budwood.core.seating import Demand
 from budwood.protocol.commands import Launch, ToAttempt
 from budwood.protocol.events import FROM_OUTSIDE, AttemptEnded, Event, Outcome
+from budwood.protocol.hosts import Demand
 
 _A_STALL = 0.5
 

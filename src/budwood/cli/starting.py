@@ -39,7 +39,7 @@ class _WithCommand(click.Command):
 
 def _conduct(request: Request, as_json: bool) -> None:
     from budwood.driver.hints import Hints
-    from budwood.driver.run import conduct
+    from budwood.driver.run import execute
 
     root = request.job.layout.root
     shown = root.relative_to(os.getcwd()) if root.is_relative_to(os.getcwd()) else root
@@ -52,7 +52,7 @@ def _conduct(request: Request, as_json: bool) -> None:
         f"budwood best {path}",
     )
     notes = list(map(options.in_flag_words, request.notes))
-    run = conduct(replace(request, hints=hints, notes=notes, quiet=request.quiet or as_json))
+    run = execute(replace(request, hints=hints, notes=notes, quiet=request.quiet or as_json))
     if as_json and run.best:
         show_best(run, as_json=True)
     elif as_json:

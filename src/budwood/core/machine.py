@@ -10,18 +10,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from budwood.core.attempts import LiveAttempt
 from budwood.core.ending import Ending
-from budwood.core.groups import Groups
-from budwood.core.intake import Intake
-from budwood.core.lifecycle import Lifecycle
-from budwood.core.panel import Panel
+from budwood.core.groups.manager import GroupManager
 from budwood.core.plan import Plan
-from budwood.core.repair import Findings, repair
-from budwood.core.retraining import Retraining
-from budwood.core.seating import Demand, Seating
+from budwood.core.resources.allocator import Allocator
+from budwood.core.retention.repair import Findings, repair
+from budwood.core.scheduler_chain import SchedulerChain
 from budwood.core.state import PastReport, RunState
+from budwood.core.trials.attempts import LiveAttempt
+from budwood.core.trials.factory import TrialFactory
+from budwood.core.trials.lifecycle import Lifecycle
+from budwood.core.trials.retraining import Retraining
 from budwood.core.view import RunView
+from budwood.protocol import causes
 from budwood.protocol.commands import Announce, Command, SuggestReply, WriteReport
 from budwood.protocol.events import (
     AttemptEnded,
@@ -43,11 +44,10 @@ from budwood.protocol.events import (
     WarningIssued,
     WeightsInherited,
 )
+from budwood.protocol.hosts import Demand
 from budwood.protocol.records import (
     DRIVER_KILLED,
     EVALUATIONS,
-    REACHED_MAX_STEPS,
-    REPLACED,
     TrialRecord,
 )
 
@@ -72,12 +72,12 @@ class Core:
         for command in repairs:
             self.state.emit(command)
         self.view = RunView(self.state)
-        self._panel = Panel(self.state, self.view)
+        self._panel = SchedulerChain(self.state, self.view)
         self._life = Lifecycle(self.state, self._panel)
-        self._intake = Intake(self.state, self.view, self._life.retention)
+        self._intake = TrialFactory(self.state, self.view, self._life.retention)
         self.live = self._life.live
-        self.groups = Groups(self.state, self._life) if plan.workers else None
-        self.seating = Seating(self.state, self._life, self.groups)
+        self.groups = GroupManager(self.state, self._life) if plan.workers else None
+        self.seating = Allocator(self.state, self._life, self.groups)
         self._retraining = Retraining(self.state, self._life)
         self._time_zero = now - plan.seconds_spent
         self._out_of_time = self._time_zero + plan.seconds
@@ -197,7 +197,7 @@ class Core:
                 continue
             elif trial.status == "failed" and self.plan.retry_failed:
                 self._reopen(trial, "it is run again after a failure")
-            elif trial.reason == REACHED_MAX_STEPS and trial.status == "completed":
+            elif trial.cause is causes.Cause.REACHED_MAX_STEPS and trial.status == "completed":
                 point = trial.restart_point
                 can_go_on = (point and point.step == trial.reached) or trial.id in lost_their_end
                 if can_go_on and trial.reached < (self.plan.max_steps or math.inf):
@@ -398,7 +398,7 @@ class Core:
         if decision.suggestion is not None:
             new = self._intake.start(decision.suggestion, decision.trial)
             if new and paused:
-                self._life.settle(paused, "stopped", f"{REPLACED} {new.id}: {decision.reason}")
+                self._life.settle(paused, "stopped", causes.replaced(new.id, decision.reason).text)
             self._life.retention.sweep()
             return new is not None
         if paused is None:

@@ -7,10 +7,11 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable
 from typing import Any
 
-from budwood.core.pause_cost import PauseCost
 from budwood.core.plan import Plan
 from budwood.core.ranking.curves import Curve, Ranking, StepRankings, pareto_ranking
 from budwood.core.ranking.seen_configs import SeenConfigs
+from budwood.core.trials.pause_cost import PauseCost
+from budwood.protocol import causes
 from budwood.protocol.commands import Command, Supersede, WriteDecision, WriteTrial
 from budwood.protocol.records import FINISHED, MOVES, Resources, Scalar, Scores, Status, TrialRecord
 
@@ -140,6 +141,7 @@ class RunState:
         self.counts[trial.status] -= 1
         self.counts[status] += 1
         trial.status, trial.reason = status, reason
+        trial.cause = None if reason is None else causes.cause_of_old_reason(reason)
         self._index(trial)
 
     def _index(self, trial: TrialRecord) -> None:

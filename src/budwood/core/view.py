@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from budwood.core.ranking.curves import Ranking
 from budwood.core.state import RunState
-from budwood.protocol.records import REPLACED, Scalar, Status, TrialRecord
+from budwood.protocol.causes import Cause
+from budwood.protocol.records import Scalar, Status, TrialRecord
 from budwood.space.suggested import position_of, rebuild
 from budwood.space.tree import Parameter, Space
 
@@ -118,8 +119,10 @@ class TrialView:
     @property
     def died(self) -> bool:
         """It failed, or was stopped for any reason but to be replaced."""
-        status, reason = self.status, self._record.reason or ""
-        return status == "failed" or (status == "stopped" and not reason.startswith(REPLACED))
+        status = self.status
+        return status == "failed" or (
+            status == "stopped" and self._record.cause is not Cause.REPLACED
+        )
 
     @property
     def offer(self) -> OfferView | None:

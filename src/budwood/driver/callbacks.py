@@ -50,22 +50,24 @@ class Callback:
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
 
 
-class Audience:
+class CallbackDispatcher:
     def __init__(
         self, callbacks: Sequence[Any], make_trial: Callable[[TrialRecord], Trial]
     ) -> None:
         self._make_trial = make_trial
         self._hooks = {
-            name: [getattr(callback, name) for callback in callbacks if defines(callback, name)]
+            name: [
+                getattr(callback, name) for callback in callbacks if defines_hook(callback, name)
+            ]
             for name in HOOKS
         }
-        self.hears_reports = bool(self._hooks["on_report"])
+        self.wants_reports = bool(self._hooks["on_report"])
 
     def tell_end(self, make_run: Callable[[], Run]) -> None:
         for hook in self._hooks["on_run_end"]:
             hook(make_run())
 
-    def tell(self, news: Announce | WorkerNews) -> None:
+    def dispatch(self, news: Announce | WorkerNews) -> None:
         if isinstance(news, WorkerNews):
             for hook in self._hooks["on_worker_start" if news.started else "on_worker_stop"]:
                 hook(news.worker)
@@ -78,6 +80,6 @@ class Audience:
                 hook(self._make_trial(news.trial))
 
 
-def defines(callback: Any, name: str) -> bool:
+def defines_hook(callback: Any, name: str) -> bool:
     method = getattr(callback, name, None)
     return method is not None and getattr(method, "__func__", None) is not getattr(Callback, name)

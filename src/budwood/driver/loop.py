@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from budwood.backends.base import Backend, News, Notice, WorkerNews
 from budwood.core.ending import Ending
 from budwood.core.machine import Core
-from budwood.driver.callbacks import Audience
-from budwood.driver.heap import Heap
+from budwood.driver.callbacks import CallbackDispatcher
+from budwood.driver.gc_freezer import GcFreezer
 from budwood.driver.progress import Progress
 from budwood.driver.signals import Signals
-from budwood.driver.timesheet import Timesheet
+from budwood.driver.time_accounting import TimeAccounting
 from budwood.protocol.commands import Announce, Command, Discard, Launch, ToAttempt, Write
 from budwood.protocol.events import (
     AttemptEnded,
@@ -55,16 +55,16 @@ class Driver:
         store: Store,
         record: RunRecord,
         backend: Backend,
-        audience: Audience,
+        audience: CallbackDispatcher,
         progress: Progress,
         signals: Signals,
-        heap: Heap,
+        heap: GcFreezer,
     ) -> None:
         self._core, self._clock, self._store, self._record = core, clock, store, record
         self._backend, self._audience, self._progress = backend, audience, progress
         self._signals, self._signal_seen, self._heap = signals, False, heap
         self._commit_by = math.inf
-        self._sheet = Timesheet(record.time_spent)
+        self._sheet = TimeAccounting(record.time_spent)
         self._time_noted = self._now = self._next_look = clock()
 
     def run(self) -> Ending:
@@ -148,15 +148,15 @@ class Driver:
 
     def _is_mere_display(self, command: Command) -> bool:
         is_report = isinstance(command, Announce) and command.what == "report"
-        return is_report and not self._audience.hears_reports
+        return is_report and not self._audience.wants_reports
 
     def _carry_out(self, deeds: list[Command | WorkerNews | Notice]) -> None:
         for deed in deeds:
             if isinstance(deed, Announce):
                 self._progress.announce(deed)
-                self._audience.tell(deed)
+                self._audience.dispatch(deed)
             elif isinstance(deed, WorkerNews):
-                self._audience.tell(deed)
+                self._audience.dispatch(deed)
             elif isinstance(deed, Notice):
                 self._progress.warn(deed.text)
         for deed in deeds:

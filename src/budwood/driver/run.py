@@ -15,10 +15,10 @@ from budwood.backends.base import Backend
 from budwood.core.ending import Ending
 from budwood.core.machine import Core
 from budwood.core.plan import Plan
-from budwood.driver import continuing, progress
-from budwood.driver.callbacks import Audience
+from budwood.driver import progress, resume
+from budwood.driver.callbacks import CallbackDispatcher
 from budwood.driver.fingerprint import fingerprint, has_changed
-from budwood.driver.heap import Heap
+from budwood.driver.gc_freezer import GcFreezer
 from budwood.driver.hints import Hints
 from budwood.driver.loop import Clock, Driver
 from budwood.driver.origin import Origin
@@ -64,14 +64,14 @@ def new_record(request: Request, old: RunRecord | None) -> RunRecord:
     record = RunRecord(request.kind, request.plan.goal, seed, request.space, code, time.time())
     record.workers = (request.plan.workers or (1, 1))[0], request.most_workers
     if old is not None:
-        continuing.require_same_run(old, record, request.job.layout)
+        resume.require_same_run(old, record, request.job.layout)
         record.created, record.seconds = old.created, old.seconds
         record.time_spent = old.time_spent
-    record.remote = continuing.remote_folder(old, request.checkpoint_url, request.job.layout)
+    record.remote = resume.remote_folder(old, request.checkpoint_url, request.job.layout)
     return record
 
 
-def conduct(request: Request) -> Run:
+def execute(request: Request) -> Run:
     layout = request.job.layout
     require_run_or_empty(layout)
     with ExitStack() as stack:
@@ -80,7 +80,7 @@ def conduct(request: Request) -> Run:
         stack.callback(backend.close)
         store = stack.enter_context(closing(Store(layout)))
         stack.callback(backend.close)  # No worker may outlive the lock.
-        return _Conductor(request, store, backend).conduct()
+        return _Conductor(request, store, backend).execute()
 
 
 class _Conductor:
@@ -88,7 +88,7 @@ class _Conductor:
         self._request, self._store, self._backend = request, store, backend
         self._layout, self._clock = store.layout, Clock()
         self._objects = request.job.objects
-        self._audience = Audience(request.callbacks, self._trial)
+        self._audience = CallbackDispatcher(request.callbacks, self._trial)
         with storage_errors(self._layout, "read"):
             self._trials = store.reader.trials()
             self._old = store.reader.run() if self._trials else None
@@ -111,7 +111,7 @@ class _Conductor:
             plan,
             seed=self._record.seed,
             code_changed=self._code_has_changed,
-            announce_reports=self._audience.hears_reports or self._request.kind == "train",
+            announce_reports=self._audience.wants_reports or self._request.kind == "train",
             seconds_spent=self._record.seconds,
             retry_failed=plan.retry_failed or self._is_presumably_mended(),
             origin=origin.record if origin else None,
@@ -131,7 +131,7 @@ class _Conductor:
         self._trials = core.state.trials
         return core
 
-    def conduct(self) -> Run:
+    def execute(self) -> Run:
         request, store, backend, audience = (
             self._request,
             self._store,
@@ -143,7 +143,7 @@ class _Conductor:
         shown = progress.choose(status, quiet=request.quiet, may_redraw=not request.inline)
         self._introduce(shown, status)
         store.write_run(self._record)
-        signals, heap = Signals(backend.wake, shown.interrupted), Heap(inline=request.inline)
+        signals, heap = Signals(backend.wake, shown.interrupted), GcFreezer(inline=request.inline)
         driver = Driver(
             core, self._clock, store, self._record, backend, audience, shown, signals, heap
         )
@@ -151,7 +151,7 @@ class _Conductor:
             with signals, closing(shown), closing(heap):
                 ending = driver.run()
                 for news in backend.close():
-                    audience.tell(news)
+                    audience.dispatch(news)
         except KeyboardInterrupt:
             shown.warn(self._how_to_continue("ended at once"))
             raise signals.exception() from None
@@ -177,7 +177,7 @@ class _Conductor:
             shown.say(f"Run folder: {self._layout.root}")
         else:
             shown.say(f"Continuing the run at {self._layout.root}: {status.tally()}")
-            for change in continuing.changes(self._old, self._record):
+            for change in resume.changes(self._old, self._record):
                 shown.warn(change)
         for note in self._request.notes:
             shown.say(note)

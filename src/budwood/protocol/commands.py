@@ -80,6 +80,13 @@ class Launch(ToAttempt):
     is_retraining: bool = False
     """The attempt only trains for a missing checkpoint, and must leave the trial's files alone."""
 
+    @property
+    def continues_from(self) -> CheckpointRecord | None:
+        """The checkpoint whose step the attempt goes on from. Inherited weights begin at step 0."""
+        if self.heritage is not None and self.heritage.what == "weights":
+            return None
+        return self.checkpoint
+
 
 class StepReply(ToAttempt):
     go_on: bool

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from budwood.protocol.causes import Cause
 from budwood.protocol.hosts import Host
 from budwood.protocol.records import CheckpointRecord, ProcessRecord, Report, Scalar
 
@@ -186,6 +187,9 @@ class AttemptEnded(AttemptEvent):
     """What the function returned."""
     by_network: bool = False
     """A fault of the network lost the process, which uses up none of the trial's `restarts`."""
+    cause: Cause | None = None
+    """`Cause.REACHED_MAX_STEPS` if the function returned because the run's `max_steps` ended its
+    loop. The core makes the text, so `reason` is then None."""
 
 
 UNORDERED = -1

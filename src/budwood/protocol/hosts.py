@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from msgspec import Struct
 
 from budwood.protocol.records import Resources
@@ -24,3 +26,15 @@ class Host(Struct, array_like=True):
         elif need.gpus:
             count = min(count, sum(max(int((free + SLACK) / need.gpus), 0) for free in self.gpus))
         return max(count, 0)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What an engine needs to know, to reserve no more than the run can use."""
+
+    wanted: list[Resources]
+    """Processes that would start if they had room."""
+    spare: dict[str, Host]
+    """What is not in use, by host."""
+    is_held_up: bool = False
+    """The run is ordered and lacks a seat, so even the trials that have a process only wait."""

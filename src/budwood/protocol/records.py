@@ -6,14 +6,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from budwood.protocol.causes import Cause, cause_of_old_reason
+
 Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
 Scalar = bool | int | float | str | None
 Scores = tuple[float, ...]
 """One value for each objective, and then one for each constraint."""
 
-REACHED_MAX_STEPS = "reached max_steps"
 NO_STEP_LEFT = "no step was left to run"
-REPLACED = "replaced by trial"
 DRIVER_KILLED = "its driver was killed"
 ASKED_TO_STOP = "it was asked to stop"
 EVALUATIONS = -1
@@ -222,6 +222,12 @@ class TrialRecord(Row):
     """One step of `total_steps` is set aside for it."""
     restarts: int = 0
     retries: int = 0
+    cause: Cause | None = None
+    """The typed form of `reason`."""
+
+    def __post_init__(self) -> None:
+        if self.cause is None and self.reason is not None:
+            self.cause = cause_of_old_reason(self.reason)
 
     @property
     def own_checkpoints(self) -> tuple[CheckpointRecord, ...]:

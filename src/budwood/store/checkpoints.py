@@ -25,7 +25,7 @@ from budwood.checkpoints.manifest import (
     read_manifest,
 )
 from budwood.checkpoints.remote import RemoteStorage
-from budwood.core.repair import Findings
+from budwood.core.retention.repair import Findings
 from budwood.errors import StorageError
 from budwood.files import PARTIAL
 from budwood.layout import Layout

@@ -142,7 +142,6 @@ def run_attempt(
     with calls.entered(session):
         try:
             returned = _call(session)
-            reason = session.reason
         except passes:
             session.close()
             raise
@@ -165,4 +164,7 @@ def run_attempt(
     checkpoint = session.unsent if well else None
     scored = any(returned.get(o.metric) is not None for o in session.job.goal.objectives[:1])
     facts = scored, session.resumable, session.watch.read(), returned if launch.place else None
-    return AttemptEnded(*session.stamp(), outcome, reason, text, report, checkpoint, *facts), raised
+    ended = AttemptEnded(*session.stamp(), outcome, reason, text, report, checkpoint, *facts)
+    if outcome == "returned":
+        ended.cause = session.cause
+    return ended, raised

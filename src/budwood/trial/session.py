@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 
 from budwood.checkpoints.manifest import DamagedCheckpoint, UnreadableCheckpoint
 from budwood.errors import TrialEnded
+from budwood.protocol.causes import Cause
 from budwood.protocol.commands import Launch
-from budwood.protocol.records import REACHED_MAX_STEPS, CheckpointRecord, Report, Scalar
+from budwood.protocol.records import CheckpointRecord, Report, Scalar
 from budwood.strategies.settings import ParameterServer
 from budwood.trial.checkpointing.storage import Offer
 from budwood.trial.checkpointing.storage_faults import is_storage_fault
@@ -53,7 +54,7 @@ class Session(Reporter):
         self.loop = "not yet"
         """Where the function is with its `bw.steps` loop: "not yet", "inside" or "left"."""
         self.unsent: CheckpointRecord | None = None
-        self.reason: str | None = None
+        self.cause: Cause | None = None
         self.at_return: list[Callable[[], object]] = []
         """What is left to report once the function has come to its end."""
         self.monitors: list[Monitor] = []
@@ -235,7 +236,7 @@ class Session(Reporter):
 
     def _iterate(self, start: int, end: int) -> Iterator[int]:
         if self.job.max_steps is not None and self.job.max_steps < end:
-            end, self.reason = self.job.max_steps, REACHED_MAX_STEPS
+            end, self.cause = self.job.max_steps, Cause.REACHED_MAX_STEPS
         self.watch.lap(TRAINING)
         while self.step < end:
             self._begin_step(self.step + 1)
@@ -263,7 +264,7 @@ class Session(Reporter):
         """
         if self.loop != "inside" or os.getpid() != self.pid:
             return
-        self.loop, self.reason = "left", None
+        self.loop, self.cause = "left", None
         if self._step_is_open and self._has_unsaved_state and not self.told_to_end:
             try:
                 self.unsent = self._save()

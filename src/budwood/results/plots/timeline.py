@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 
+from budwood.protocol.causes import Cause, pause_reason_in
 from budwood.results.plots import style
 from budwood.results.plots.intervals import Stint, stints_of
 from budwood.results.plots.scene import Scene
@@ -70,8 +71,10 @@ def _kind_of_reason(trial: Trial) -> str:
     """What it has in common with like ones."""
     if trial.reason is None:
         return "ran to its end" if trial.status == "completed" else trial.status
-    reason = trial.reason.partition("; then ")[0]
-    if reason.startswith("replaced by"):
+    reason = trial.reason
+    if trial._record.cause is Cause.TOO_MANY_PAUSED:
+        reason = pause_reason_in(reason)
+    if trial._record.cause is Cause.REPLACED:
         return "replaced by a copy of a better member"
     if rung := _BY_RANK.match(reason):
         return f"held back by its rank at step {rung[1]}"

@@ -26,7 +26,6 @@ from budwood.backends.cluster.messages import JOB, PACKED, Close, HostConfig, Ho
 from budwood.backends.cluster.timing import Timing
 from budwood.backends.local.job_pickling import pack
 from budwood.backends.local.setup import Setup
-from budwood.core.seating import Demand
 from budwood.errors import BudwoodError, StorageError
 from budwood.protocol.commands import Discard, Launch, Place, ToAttempt
 from budwood.protocol.events import (
@@ -36,6 +35,7 @@ from budwood.protocol.events import (
     HostLost,
     Interrupted,
 )
+from budwood.protocol.hosts import Demand
 from budwood.store.schema import storage_errors
 from budwood.trial.job import Job
 

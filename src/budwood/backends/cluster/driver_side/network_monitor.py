@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from budwood.backends.cluster.driver_side.host_handle import HostHandle
 from budwood.backends.cluster.messages import Ping, Watch
 from budwood.backends.cluster.timing import Timing
-from budwood.core import blame
+from budwood.core.groups import root_cause
 from budwood.protocol.events import UNORDERED, AttemptEnded, TransferDelayed
 
 _MOST_EXCUSES = 20
@@ -97,7 +97,11 @@ class NetworkMonitor:
 
     def review(self, handle: HostHandle, ended: AttemptEnded) -> None:
         """Code that makes its own connections, as for torchrun, raises when an outage hits them."""
-        if ended.outcome == "error" and self._delayed_peers(handle) and blame.is_echo(ended):
+        if (
+            ended.outcome == "error"
+            and self._delayed_peers(handle)
+            and root_cause.is_connection_error(ended)
+        ):
             self.excuse(ended)
 
     def _delayed_peers(self, handle: HostHandle) -> set[str]:

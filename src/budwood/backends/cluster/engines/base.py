@@ -7,8 +7,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from budwood.backends.host import LOOPBACK
-from budwood.core.seating import Demand
-from budwood.protocol.hosts import Host
+from budwood.protocol.hosts import Demand, Host
 
 Arrival = tuple[str, bytes | str]
 """A host, and what its agent has sent; or as text, why that agent is gone."""

@@ -27,8 +27,8 @@ from budwood.backends.cluster.engines import ray_reservations as reservations
 from budwood.backends.cluster.engines.base import AGENT_DIED, Arrival, Engine, HostSpec, unique_name
 from budwood.backends.cluster.engines.ray_reservations import Reservation, Shape
 from budwood.backends.cluster.relay import CalledRelay
-from budwood.core.seating import Demand
 from budwood.errors import BudwoodError
+from budwood.protocol.hosts import Demand
 
 _KEEP_AGENT = 30
 """Seconds that an agent stays on a node where nothing is reserved. The node cannot be shut down."""

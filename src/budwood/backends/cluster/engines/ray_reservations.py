@@ -12,8 +12,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from budwood.core.seating import Demand
-from budwood.protocol.hosts import SLACK, Host
+from budwood.protocol.hosts import SLACK, Demand, Host
 
 Shape = tuple[float, float]
 """Cores and GPUs."""

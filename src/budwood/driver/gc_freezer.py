@@ -7,7 +7,7 @@ import gc
 _TRIALS_AT_A_TIME = 1000
 
 
-class Heap:
+class GcFreezer:
     """A full collection walks every trial, so those that are there already get frozen.
 
     Garbage in a cycle is not freed while it is frozen. So a small run freezes nothing, and neither

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from budwood.core.algorithms import Suggestion
-from budwood.core.retention import Retention
+from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
 from budwood.core.view import RunView, TrialView
 from budwood.protocol.records import FINISHED, Heritage, Suggested, TrialRecord
@@ -20,7 +20,7 @@ _REPEATED_SUGGESTIONS = 100
 _REPEATED_VALUES = 8
 
 
-class Intake:
+class TrialFactory:
     def __init__(self, state: RunState, view: RunView, retention: Retention) -> None:
         self._state, self._view, self._plan = state, view, state.plan
         self._retention = retention

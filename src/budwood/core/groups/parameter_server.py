@@ -6,14 +6,14 @@ The first server is the sequencer, which speaks for the trial. The attempt ends 
 from __future__ import annotations
 
 from budwood import jsontext
-from budwood.core import blame
-from budwood.core.group import TO_FOLLOW, Group, Process
-from budwood.core.pool import Holding, Share
+from budwood.core.groups import root_cause
+from budwood.core.groups.base import TO_FOLLOW, Group, Process
+from budwood.core.resources.pool import Holding, Share
 from budwood.protocol.commands import Place
 from budwood.protocol.events import AttemptEnded, AttemptEvent, WorkersChanged
 
 
-class Served(Group):
+class ParameterServerGroup(Group):
     def _begin(self, holding: Holding) -> None:
         self._servers, self._size = len(holding.servers), len(holding.workers)
         self._hosts = tuple(share.host for share in holding.servers)
@@ -51,7 +51,7 @@ class Served(Group):
         return False
 
     def _ended(self, event: AttemptEnded, process: Process, now: float) -> None:
-        member, is_death = event.process_number, blame.is_death(event)
+        member, is_death = event.process_number, root_cause.is_death(event)
         well = ("returned", "obeyed", "gave up" if member in self._have_joined else None)
         self.ranks = [other for other in self.ranks if other != member]
         if process.aborted and not process.hung and (is_death or event.outcome == "obeyed"):

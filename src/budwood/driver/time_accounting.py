@@ -7,7 +7,7 @@ from budwood.protocol.events import TimeSpent
 ACTIVITIES = ("training", "saving", "restoring", "deciding", "waiting")
 
 
-class Timesheet:
+class TimeAccounting:
     """The workers tell of the first three activities. Waiting is all the rest of their time."""
 
     def __init__(self, so_far: dict[str, float]) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from budwood.protocol.events import Heartbeat
 
-_WINDOW = 0.5
+_WINDOW_SECONDS = 0.5
 """The seconds of training over which a speed is measured."""
-_WORTH = 0.15
+_LEAST_GAIN = 0.15
 """The share of a worker's full worth that one more must add."""
 
 
-class Growth:
+class Autoscaler:
     def __init__(self, least: int, most: int) -> None:
         self.size, self._most = least, most
         """How many workers the trial should have."""
@@ -23,11 +23,11 @@ class Growth:
             self._since = tuple(ranks), pulse
             return
         seconds = pulse.seconds - self._since[1].seconds
-        if seconds < _WINDOW or size in self._speeds:
+        if seconds < _WINDOW_SECONDS or size in self._speeds:
             return
         self._speeds[size] = (pulse.samples - self._since[1].samples) / seconds
         before = self._speeds.get(size - 1)
-        if before is not None and self._speeds[size] < before * (1 + _WORTH / (size - 1)):
+        if before is not None and self._speeds[size] < before * (1 + _LEAST_GAIN / (size - 1)):
             self.size = self._most = size - 1
 
     @property

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from budwood.core.pace import Pace
 from budwood.core.plan import Plan
+from budwood.core.trials.stall_detector import StallDetector
 from budwood.protocol.events import UNORDERED, AttemptEvent, StepReported
 from budwood.protocol.records import Attempt, CheckpointRecord, TrialRecord
 
@@ -20,7 +20,7 @@ class LiveAttempt:
     attempt: Attempt
     start: CheckpointRecord | None
     """The trial's own checkpoint from which it began, if it began from one."""
-    pace: Pace
+    pace: StallDetector
     must_rewind: bool = False
     """It began before the trial's latest checkpoint, and has made no progress yet."""
     set_up_reports: list[StepReported] = field(default_factory=list)

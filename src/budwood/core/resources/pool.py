@@ -26,7 +26,7 @@ class Holding:
     servers: list[Share] = field(default_factory=list)
 
 
-def refusal(
+def why_it_cannot_fit(
     need: Resources, hosts: Sequence[Host], workers: int = 1, servers: int = 0
 ) -> str | None:
     """Why a request can never be met, if it cannot. With no hosts, any may yet come."""

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from budwood.core.attempts import LiveAttempt
-from budwood.core.retention import Retention
+from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
+from budwood.core.trials.attempts import LiveAttempt
 from budwood.protocol.commands import Supersede
 from budwood.protocol.events import StepReported
 from budwood.protocol.records import CheckpointRecord, Position, TrialRecord

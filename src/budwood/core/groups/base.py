@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from budwood.core import blame
-from budwood.core.attempts import KILL_AFTER
-from budwood.core.pool import Holding, Share
-from budwood.core.spokesman import Spokesman
+from budwood.core.groups import root_cause
+from budwood.core.groups.deduplicator import RequestDeduplicator
+from budwood.core.resources.pool import Holding, Share
 from budwood.core.state import RunState
+from budwood.core.trials.attempts import KILL_AFTER
 from budwood.protocol.commands import (
     Abort,
     Announce,
@@ -67,7 +67,10 @@ class Group(ABC):
         keep: Callable[[CheckpointRecord], None],
     ) -> None:
         self._state, self._launch, self.trial = state, launch, state.trials[launch.trial]
-        self._attempt, self._speaker = self.trial.attempts[-1], Spokesman(state, self.trial, keep)
+        self._attempt, self._speaker = (
+            self.trial.attempts[-1],
+            RequestDeduplicator(state, self.trial, keep),
+        )
         self.processes: dict[int, Process] = {}
         self.ranks: list[int] = []
         """The workers that have a part in the training."""
@@ -236,8 +239,8 @@ class Group(ABC):
                 self.dismiss(member, now)
 
     def _conclusion(self) -> AttemptEnded:
-        ended = blame.verdict(self._ends, self._aborted, self._name)
-        is_echo = ended.outcome == "error" and blame.is_echo(ended)
+        ended = root_cause.verdict(self._ends, self._aborted, self._name)
+        is_echo = ended.outcome == "error" and root_cause.is_connection_error(ended)
         may_be_a_consequence = ended.outcome == "lost" or is_echo
         if self._has_network_fault and may_be_a_consequence:
             ended = replace(ended, outcome="lost", by_network=True)

@@ -8,7 +8,7 @@ LEAST_SECONDS = 30.0
 _TIMES_THE_SLOWEST = 20
 
 
-class Pace:
+class StallDetector:
     def __init__(self) -> None:
         self._passed: set[int] = set()
         self._slowest = 0.0

@@ -12,7 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from budwood.core.offers import Offers
+from budwood.core.retention.donors import Donors
 from budwood.core.state import RunState
 from budwood.protocol.commands import Discard
 from budwood.protocol.records import FINISHED, CheckpointRecord, Offer, Position, TrialRecord
@@ -22,7 +22,7 @@ class Retention:
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._keep = state.plan.keep_checkpoints
-        self.offers = Offers(state)
+        self.offers = Donors(state)
         self._holders: dict[int, TrialRecord] = {}
         self._references: Counter[str] = Counter()
         self._swept_at, self._swept_offers = math.inf, dict[int, Offer | None]()

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from budwood.core.intake import Intake
-from budwood.core.lifecycle import Lifecycle
-from budwood.core.panel import Panel
 from budwood.core.plan import Plan
+from budwood.core.scheduler_chain import SchedulerChain
 from budwood.core.state import PastReport, RunState
+from budwood.core.trials.factory import TrialFactory
+from budwood.core.trials.lifecycle import Lifecycle
 from budwood.core.view import RunView
+from budwood.protocol import causes
 from budwood.protocol.commands import WriteReport
-from budwood.protocol.records import REACHED_MAX_STEPS, Attempt, Report, Ruling, Scalar, TrialRecord
+from budwood.protocol.records import Attempt, Report, Ruling, Scalar, TrialRecord
 
 
-class Desk:
+class AskTellCore:
     def __init__(
         self, plan: Plan, trials: Iterable[TrialRecord], reports: Iterable[PastReport]
     ) -> None:
         self.state = RunState(plan, trials, reports)
         view = RunView(self.state)
-        self._panel = Panel(self.state, view)
+        self._panel = SchedulerChain(self.state, view)
         self._life = Lifecycle(self.state, self._panel)
-        self._intake = Intake(self.state, view, self._life.retention)
+        self._intake = TrialFactory(self.state, view, self._life.retention)
         for trial in [t for t in self.state.queue.values() if t.status == "running"]:
             self.state.seat(trial)
         plan.searcher.start(view._for("start"))
@@ -44,7 +45,7 @@ class Desk:
         scored = self._record(trial, trial.step + 1, metrics, now, is_last=False)
         trial.ruling = None
         if trial.step >= (self.state.plan.max_steps or trial.step + 1):
-            trial.ruling = Ruling("completed", REACHED_MAX_STEPS)
+            trial.ruling = Ruling("completed", causes.reached_max_steps().text)
         elif decision := self._panel.after_step(trial, scored):
             trial.ruling = Ruling("stopped", decision.reason)
             self.state.decided(trial, "stop", decision.reason)

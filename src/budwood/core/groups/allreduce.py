@@ -11,10 +11,10 @@ import math
 from msgspec.structs import replace
 
 from budwood import jsontext
-from budwood.core import blame
-from budwood.core.group import TO_FOLLOW, Group, Process
-from budwood.core.membership import form
-from budwood.core.pool import Holding, Share
+from budwood.core.groups import root_cause
+from budwood.core.groups.base import TO_FOLLOW, Group, Process
+from budwood.core.groups.membership import form
+from budwood.core.resources.pool import Holding, Share
 from budwood.protocol.commands import (
     HeartbeatReply,
     Membership,
@@ -32,7 +32,7 @@ from budwood.protocol.events import (
 )
 
 
-class Ranks(Group):
+class AllReduceGroup(Group):
     def _begin(self, holding: Holding) -> None:
         first = holding.workers[0].host  # The ranks of one host are neighbours, as under torchrun.
         shares = sorted(holding.workers, key=lambda share: (share.host != first, share.host))
@@ -99,7 +99,7 @@ class Ranks(Group):
         rank = self.ranks.index(event.process_number)
         if event.outcome == "misfit" and process.is_newcomer:  # From now on, only between steps.
             event, self._joins_midway = replace(event, outcome="lost"), False
-        if blame.is_death(event) or (event.outcome == "obeyed" and process.aborted):
+        if root_cause.is_death(event) or (event.outcome == "obeyed" and process.aborted):
             self._died(rank, event, process, now)
             return
         if self._lost_leader and event.outcome == "returned":

@@ -13,7 +13,7 @@ from budwood.core.state import RunState
 from budwood.protocol.records import FINISHED, Offer, Scores, TrialRecord
 
 
-class Offers:
+class Donors:
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._count = max((t.offer.number for t in state.donors.values() if t.offer), default=0)

@@ -11,10 +11,10 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from budwood.core.attempts import LiveAttempt
-from budwood.core.lifecycle import Lifecycle
-from budwood.core.pool import refusal
+from budwood.core.resources.pool import why_it_cannot_fit
 from budwood.core.state import RunState
+from budwood.core.trials.attempts import LiveAttempt
+from budwood.core.trials.lifecycle import Lifecycle
 from budwood.protocol.commands import (
     Announce,
     Command,
@@ -127,7 +127,9 @@ class Retraining:
             start = trial.checkpoint_before(Position(task.step))
             if start is None and trial.heritage is not None and trial.origin is None:
                 self._give_up(f"the checkpoint of its parent, trial {trial.parent}, is gone")
-            elif reason := refusal(need, self._plan.hosts, self._least_workers, self._plan.servers):
+            elif reason := why_it_cannot_fit(
+                need, self._plan.hosts, self._least_workers, self._plan.servers
+            ):
                 self._give_up(reason)
             elif self._life.pool.take(trial.id, need, self._least_workers):
                 self._launch(task, start)

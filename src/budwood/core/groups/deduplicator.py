@@ -13,7 +13,7 @@ from budwood.protocol.events import StepReported, SuggestRequest
 from budwood.protocol.records import CheckpointRecord, TrialRecord
 
 
-class Spokesman:
+class RequestDeduplicator:
     def __init__(
         self, state: RunState, trial: TrialRecord, keep: Callable[[CheckpointRecord], None]
     ) -> None:

@@ -16,7 +16,7 @@ def _says_when_it_looks(scheduler: Scheduler) -> bool:
     return owner is not Scheduler and "next_look" in vars(owner)
 
 
-class Panel:
+class SchedulerChain:
     def __init__(self, state: RunState, view: RunView) -> None:
         self._state, self._view, plan = state, view, state.plan
         self._all = plan.schedulers

@@ -11,26 +11,26 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from budwood.core.group import Group
-from budwood.core.growth import Growth
-from budwood.core.lifecycle import Lifecycle
-from budwood.core.pool import Share
-from budwood.core.ranks import Ranks
-from budwood.core.served import Served
+from budwood.core.groups.allreduce import AllReduceGroup
+from budwood.core.groups.autoscale import Autoscaler
+from budwood.core.groups.base import Group
+from budwood.core.groups.parameter_server import ParameterServerGroup
+from budwood.core.resources.pool import Share
 from budwood.core.state import RunState
+from budwood.core.trials.lifecycle import Lifecycle
 from budwood.protocol.commands import Command, Launch, ToAttempt
 from budwood.protocol.events import AttemptEnded, AttemptEvent, Heartbeat
 from budwood.protocol.records import Resources
 
 
-class Groups:
+class GroupManager:
     def __init__(self, state: RunState, life: Lifecycle) -> None:
         self._state, self._life, self._pool = state, life, life.pool
         self._least, self._most = state.plan.workers or (1, 1)
         self._wanted = None if state.plan.measures_growth else self._most
         """The size for every group, unless each is to find its own."""
         self.live: dict[int, Group] = {}
-        self._growth: dict[int, Growth] = {}
+        self._growth: dict[int, Autoscaler] = {}
         self._unpin: dict[int, Callable[[], None]] = {}
         self._ready: list[Command] = []
 
@@ -110,9 +110,9 @@ class Groups:
         if launch.checkpoint and (launch.own_checkpoint or trial.parent is not None):
             # Rank 0 waits for nobody, and may be far ahead before another has read it.
             self._unpin[trial.id] = self._life.retention.pin(trial, launch.checkpoint)
-        kind = Served if self._state.plan.servers else Ranks
+        kind = ParameterServerGroup if self._state.plan.servers else AllReduceGroup
         self.live[trial.id] = kind(self._state, launch, holding, partial(self._life.saved, trial))
-        self._growth[trial.id] = Growth(
+        self._growth[trial.id] = Autoscaler(
             self._least, self._least if self._state.plan.ordered else self._most
         )
 

@@ -6,15 +6,14 @@ A trial keeps its seat when its host is lost. It is then *displaced*, and comes 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from itertools import islice
 
-from budwood.core.groups import Groups
-from budwood.core.lifecycle import Lifecycle
-from budwood.core.pool import Pool, refusal
+from budwood.core.groups.manager import GroupManager
+from budwood.core.resources.pool import Pool, why_it_cannot_fit
 from budwood.core.state import RunState
+from budwood.core.trials.lifecycle import Lifecycle
 from budwood.protocol.events import CapacityChanged, HostLost
-from budwood.protocol.hosts import Host
+from budwood.protocol.hosts import Demand, Host
 from budwood.protocol.records import Resources, TrialRecord
 
 _ANY_ROOM = Resources(cpus=0.01)
@@ -24,20 +23,8 @@ _QUEUED = 4
 """Trials that are made ahead, where only a configuration tells what to ask an engine for."""
 
 
-@dataclass(frozen=True)
-class Demand:
-    """What an engine needs to know, to reserve no more than the run can use."""
-
-    wanted: list[Resources]
-    """Processes that would start if they had room."""
-    spare: dict[str, Host]
-    """What is not in use, by host."""
-    is_held_up: bool = False
-    """The run is ordered and lacks a seat, so even the trials that have a process only wait."""
-
-
-class Seating:
-    def __init__(self, state: RunState, life: Lifecycle, groups: Groups | None) -> None:
+class Allocator:
+    def __init__(self, state: RunState, life: Lifecycle, groups: GroupManager | None) -> None:
         self._state, self._plan, self._life, self._groups = state, state.plan, life, groups
         self._pool, self._least = life.pool, state.plan.workers[0] if state.plan.workers else 1
         self._displaced: dict[int, TrialRecord] = {}
@@ -92,7 +79,7 @@ class Seating:
         while len(state.queue) > passed_over and len(state.seated) < plan.parallel:
             trial = next(islice(state.queue.values(), passed_over, None))
             need = self._state.need(trial)
-            reason = callable(plan.resources) and refusal(
+            reason = callable(plan.resources) and why_it_cannot_fit(
                 need, plan.hosts, self._least, plan.servers
             )
             if reason:

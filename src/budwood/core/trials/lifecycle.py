@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 
 from budwood.core.algorithms import Decision
-from budwood.core.attempts import KILL_AFTER, LiveAttempt
 from budwood.core.ending import Ending
-from budwood.core.failures import FailureWatch
-from budwood.core.pace import Pace
-from budwood.core.panel import Panel
-from budwood.core.pool import Pool
-from budwood.core.retention import Retention
-from budwood.core.starting_points import StartingPoints
+from budwood.core.resources.pool import Pool
+from budwood.core.retention.policy import Retention
+from budwood.core.scheduler_chain import SchedulerChain
 from budwood.core.state import RunState
+from budwood.core.trials.attempts import KILL_AFTER, LiveAttempt
+from budwood.core.trials.failures import FailureWatch
+from budwood.core.trials.stall_detector import StallDetector
+from budwood.core.trials.starting_points import StartingPoints
 from budwood.errors import did_you_mean
+from budwood.protocol import causes
 from budwood.protocol.commands import (
     Abort,
     Announce,
@@ -28,7 +29,6 @@ from budwood.protocol.commands import (
 from budwood.protocol.events import AttemptEnded, AttemptEvent, StepReported, SuggestRequest
 from budwood.protocol.records import (
     NO_STEP_LEFT,
-    REACHED_MAX_STEPS,
     Attempt,
     CheckpointRecord,
     Report,
@@ -47,11 +47,11 @@ _IF_IT_STAYS_UNREADABLE = (
 class Lifecycle:
     """Takes each trial from one attempt to the next, and to its end."""
 
-    def __init__(self, state: RunState, panel: Panel) -> None:
+    def __init__(self, state: RunState, panel: SchedulerChain) -> None:
         self._state, self._panel, self._plan = state, panel, state.plan
         self.pool = Pool(state.plan.hosts, state.plan.servers)
         self.retention = Retention(state)
-        self._offers, self._pace = self.retention.offers, Pace()
+        self._offers, self._pace = self.retention.offers, StallDetector()
         self.failures = FailureWatch(state)
         self.live: dict[int, LiveAttempt] = {}
         self.ending: Ending | None = None
@@ -194,7 +194,7 @@ class Lifecycle:
             self.retention.sweep()
         if not (redone or self.loop_is_over(trial)):
             if trial.step >= (self._plan.max_steps or math.inf):
-                trial.ruling = Ruling("completed", REACHED_MAX_STEPS)
+                trial.ruling = Ruling("completed", causes.reached_max_steps().text)
             elif trial.ruling is None and (decision := self._panel.after_step(trial, scored)):
                 self._rule(trial, decision)
         if scored and not redone:
@@ -326,7 +326,12 @@ class Lifecycle:
             trial.returned = event.returned_score
             self._record(live, event, event.report)
         if event.outcome == "returned":
-            self.settle(trial, "completed", event.reason)
+            is_cut_short = event.cause is causes.Cause.REACHED_MAX_STEPS
+            self.settle(
+                trial,
+                "completed",
+                causes.reached_max_steps().text if is_cut_short else event.reason,
+            )
         elif event.outcome == "gave up":
             self.settle(trial, "stopped", event.reason)
         elif trial.ruling and live.ruled and event.outcome != "error" and not live.breach:
@@ -414,7 +419,11 @@ class Lifecycle:
                     "warning", trial, text=f"it could not go on: {reason}\n{error or ''}".strip()
                 )
             )
-            status, trial.error, reason = "completed", f"{reason}\n\n{error}", REACHED_MAX_STEPS
+            status, trial.error, reason = (
+                "completed",
+                f"{reason}\n\n{error}",
+                causes.reached_max_steps().text,
+            )
         if status == "failed":
             trial.error = "\n\n".join(filter(None, [reason, error]))
         trial.ruling, trial.granted = None, False

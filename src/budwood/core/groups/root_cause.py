@@ -29,7 +29,7 @@ def is_death(ended: AttemptEnded) -> bool:
     return ended.sequence == FROM_OUTSIDE or ended.outcome == "lost"
 
 
-def is_echo(ended: AttemptEnded) -> bool:
+def is_connection_error(ended: AttemptEnded) -> bool:
     """Whether the process ended because its connection to another rank failed."""
     return _ECHO.search(ended.reason or "") is not None
 
@@ -38,7 +38,7 @@ def _weight(rank: int, ended: AttemptEnded) -> int:
     if ended.outcome in _DECISIVE:
         return 6
     if ended.outcome in ("error", "lost"):
-        return 1 if is_echo(ended) and not ended.by_network else 5
+        return 1 if is_connection_error(ended) and not ended.by_network else 5
     if ended.outcome == "gave up":
         return 3 + (rank == 0)
     return -1 if rank else 2 if ended.outcome == "obeyed" else 0

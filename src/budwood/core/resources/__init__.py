@@ -1,0 +1,1 @@
+"""The cores and GPUs of a run, and which trial gets which."""

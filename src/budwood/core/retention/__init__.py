@@ -1,0 +1,1 @@
+"""Which checkpoints a run keeps, and which of them other trials may start from."""
