@@ -7,7 +7,7 @@ import pytest
 from benchmarks.launch import ROOT
 from benchmarks.offline import go_offline
 from benchmarks.ray_cluster import RayCluster
-from budwood.api.machines import Machines
+from budwood.api.backend_factory import BackendFactory
 from budwood.backends.cluster.engines.base import HostSpec
 from budwood.backends.cluster.engines.local_engine import LocalEngine
 from budwood.protocol.hosts import Host
@@ -51,6 +51,8 @@ def two_hosts(monkeypatch):
     def host_specs(self):
         return [HostSpec(Host(name, 2), "127.0.0.1") for name in ("north", "south")]
 
-    monkeypatch.setattr(Machines, "_find_host_specs", host_specs)
-    monkeypatch.setattr(Machines, "_engine", lambda self, has_groups: LocalEngine(self.host_specs))
+    monkeypatch.setattr(BackendFactory, "_find_host_specs", host_specs)
+    monkeypatch.setattr(
+        BackendFactory, "_engine", lambda self, has_groups: LocalEngine(self.host_specs)
+    )
     return {"backend": "mpi"}

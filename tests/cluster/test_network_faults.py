@@ -10,7 +10,7 @@ import pytest
 
 import budwood as bw
 from budwood import limits
-from budwood.api.machines import Machines
+from budwood.api.backend_factory import BackendFactory
 from budwood.backends.cluster import relay
 from budwood.backends.cluster.driver_side import backend as fleet
 from budwood.backends.cluster.engines.base import HostSpec
@@ -46,7 +46,7 @@ def block_gates(monkeypatch):
 @pytest.fixture
 def three_hosts(two_hosts, monkeypatch):
     sites = [HostSpec(Host(name, 1), "127.0.0.1") for name in ("north", "south", "west")]
-    monkeypatch.setattr(Machines, "_find_host_specs", lambda self: sites)
+    monkeypatch.setattr(BackendFactory, "_find_host_specs", lambda self: sites)
     return two_hosts
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from budwood.api.machines import Machines
+from budwood.api.backend_factory import BackendFactory
 from budwood.core.plan import Plan
 from budwood.core.resources.pool import Pool, why_it_cannot_fit
 from budwood.protocol.records import Resources
@@ -55,7 +55,7 @@ def _strategy(given: Mapping[str, Any]) -> Strategy:
 
 class Placement:
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self.machines = Machines(given)
+        self.machines = BackendFactory(given)
         self.hosts = tuple(spec.host for spec in self.machines.host_specs)
         self.inline = self.machines.kind == "inline"
         self.notes: list[str] = []

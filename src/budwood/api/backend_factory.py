@@ -52,7 +52,7 @@ def _url(url: Any) -> str | None:
     return url  # type: ignore[no-any-return]
 
 
-class Machines:
+class BackendFactory:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.kind = kind = given["backend"]
         if kind not in _BACKENDS:
