@@ -8,7 +8,7 @@ import numpy as np
 
 import budwood as bw
 from benchmarks.search import problems
-from budwood.search.samplers import Translation
+from budwood.search.optuna_sampler import OptunaDistribution
 from budwood.space.tree import Space
 from budwood.surrogates.warp import shares
 
@@ -35,7 +35,7 @@ def _search(tool, space, fn, seed, objectives=("loss",), constraints=()):
     import optuna
 
     def objective(trial, tree=Space(space)):  # noqa: B008
-        metrics = noted(tree.build(lambda p: Translation(p.distribution).ask(trial, p.name)))
+        metrics = noted(tree.build(lambda p: OptunaDistribution(p.distribution).ask(trial, p.name)))
         if constraints:
             trial.set_constraint("size", metrics["size"] - _MOST_SIZE)
         return [metrics[name] for name in objectives]

@@ -122,10 +122,10 @@ def ray_dict():
 
 def ray_hash():
     """With Budwood's own table."""
-    from budwood.tables.rules import Rule
-    from budwood.tables.table import Form, Table
+    from budwood.tables.rules import SGD
+    from budwood.tables.table import Table, TableSpec
 
-    _ray(Table, Form(DIM, Rule(), 0.01, 0))
+    _ray(Table, TableSpec(DIM, SGD(), 0.01, 0))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from budwood.schedule.plateau import Plateau
     from budwood.schedule.target import Target
     from budwood.search.tpe import TPE
-    from budwood.search.warm import WarmStart
+    from budwood.search.warm_start import WarmStart
     from budwood.space.distributions import choice, grid, integer, loguniform, normal, uniform
     from budwood.strategies.settings import AllReduce, ParameterServer
     from budwood.trial.batches import Batch, batches
@@ -63,7 +63,7 @@ _HOMES = {
     "schedule.plateau": ("Plateau",),
     "schedule.target": ("Target",),
     "search.tpe": ("TPE",),
-    "search.warm": ("WarmStart",),
+    "search.warm_start": ("WarmStart",),
     "space.distributions": ("choice", "grid", "integer", "loguniform", "normal", "uniform"),
     "trial.batches": ("Batch", "batches"),
     "trial.calls": (

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import budwood as bw
-from budwood.search import auto, evidence, optimism
-from budwood.surrogates.gaussian import GaussianProcess
+from budwood.search import auto, gp_training_data, gp_ucb
+from budwood.surrogates.gaussian_process import GaussianProcess
 from budwood.surrogates.warp import warp
 from tests.helpers import query
 
@@ -81,14 +81,14 @@ def test_it_finds_the_slow_starters_that_end_best(tune):
 
 
 def test_its_work_is_bounded_and_then_tpe_takes_over(tune, monkeypatch):
-    sizes, gather = [], optimism.gather
+    sizes, gather = [], gp_ucb.gather
 
     def spy(run, rng):
         sizes.append(len((found := gather(run, rng)).values))
         return found
 
-    monkeypatch.setattr(optimism, "gather", spy)
-    monkeypatch.setattr(evidence, "_MOST_ROWS", 20)
+    monkeypatch.setattr(gp_ucb, "gather", spy)
+    monkeypatch.setattr(gp_training_data, "_MOST_ROWS", 20)
     monkeypatch.setattr(auto, "_MOST_TRIALS", 50)
     assert reasons(tune(bowl, CUBE, trials=60))[48:52] == ["Gaussian process"] * 2 + ["TPE"] * 2
     assert max(sizes) == 20

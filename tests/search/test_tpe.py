@@ -5,7 +5,7 @@ import pytest
 
 import budwood as bw
 from budwood.search import parzen
-from budwood.search.table import Table
+from budwood.search.config_matrix import Table
 
 SPACE = {name: bw.uniform(-5, 5) for name in "abc"}
 

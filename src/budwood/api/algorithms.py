@@ -23,7 +23,7 @@ from budwood.search.auto import AutoSearcher
 from budwood.search.grid import GridSearch
 from budwood.search.random import RandomSearch
 from budwood.search.tpe import TPE
-from budwood.search.warm import WarmStart
+from budwood.search.warm_start import WarmStart
 from budwood.space.tree import Space
 
 _SEARCHERS = {"auto": AutoSearcher, "random": RandomSearch, "grid": GridSearch, "tpe": TPE}
@@ -51,7 +51,7 @@ def _resolve(what: str, given: Any, base: type, by_name: dict[str, Any]) -> Any:
 
 def searcher_for(given: Any, space: Space, has_budget: bool) -> Searcher:
     if (optuna := sys.modules.get("optuna.samplers")) and isinstance(given, optuna.BaseSampler):
-        from budwood.search.samplers import OptunaSearcher
+        from budwood.search.optuna_sampler import OptunaSearcher
 
         return OptunaSearcher(given)
     if given == "optuna" or type(given).__module__.startswith("optuna."):

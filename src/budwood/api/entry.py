@@ -12,7 +12,7 @@ from budwood.driver.callbacks import Callback
 from budwood.driver.run import Request, execute
 from budwood.files import AnyPath
 from budwood.results.run import Run
-from budwood.search.warm import WarmStart
+from budwood.search.warm_start import WarmStart
 from budwood.strategies.settings import Strategy
 from budwood.trial.job import Wrap
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from budwood.core.algorithms import Scheduler
 from budwood.core.plan import Plan
-from budwood.search.warm import WarmStart
+from budwood.search.warm_start import WarmStart
 
 
 def with_inheritance(plan: Plan, given: Mapping[str, Any], inline: bool) -> Plan:

@@ -40,7 +40,7 @@ def make_request(kind: str, given: Given) -> Request:
         Adapter(fn, plan.max_steps) if isinstance(fn, type) else fn,
         args,
         given["wrap"],
-        plan.space.names.objects,
+        plan.space.codec.objects,
         plan.goal,
         Layout(_folder(given["path"], given["fn"])),
         plan.max_steps,
@@ -63,7 +63,7 @@ def make_request(kind: str, given: Given) -> Request:
         )
     described = plan.space.describe()
     for step, config in given.get("entries", ())[1:]:
-        described[f"the schedule from step {step}"] = plan.space.names.dumps(config, learn=True)
+        described[f"the schedule from step {step}"] = plan.space.codec.dumps(config, learn=True)
     _check_schedule(given.get("entries"), origin)
     return Request(
         kind,
@@ -185,7 +185,7 @@ def _hand_picked(first: Any, space: Space) -> tuple[dict[str, Any], ...]:
         try:
             if space:
                 space.require(part)
-            space.names.dumps(part, learn=not space)
+            space.codec.dumps(part, learn=not space)
         except ValueError as error:
             raise ValueError(f"first[{index}]: {error}") from None
     return picked

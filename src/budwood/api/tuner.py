@@ -25,7 +25,7 @@ from budwood.protocol.commands import Write
 from budwood.protocol.records import TrialRecord
 from budwood.results.run import Run, load
 from budwood.results.trial import Trial
-from budwood.space.values import ResultNames
+from budwood.space.values import ResultConfigCodec
 from budwood.store.reader import read_reports
 from budwood.store.schema import storage_errors
 from budwood.store.writer import Store
@@ -107,7 +107,7 @@ class Tuner:
         if record is None:
             return None
         job, reports = self._job, partial(read_reports, self._job.layout)
-        names = ResultNames(job.objects)
+        names = ResultConfigCodec(job.objects)
         return Trial(record, self._core.state.trials, self._record, job.layout, names, reports)
 
     def report(

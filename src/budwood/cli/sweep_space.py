@@ -7,7 +7,7 @@ from typing import Any
 
 from budwood.cli.document import Entry
 from budwood.space.distributions import Normal, choice, integer, loguniform, normal, uniform
-from budwood.space.shapes import Beta, LogNormal, Rounded, Weighted
+from budwood.space.wandb_distributions import Beta, LogNormal, Rounded, Weighted
 from budwood.validate import require_float
 
 _BOUNDS, _BELL = {"min": None, "max": None}, {"mu": 0, "sigma": 1}

@@ -76,10 +76,10 @@ class RunState:
             self._turns = max(self._turns, trial.turn or 0)
         self._changed.clear()
         if self.plan.code_changed:
-            self.tried.doubt()
+            self.tried.note_code_change()
 
     def config(self, trial: TrialRecord) -> dict[str, Any]:
-        config: dict[str, Any] = self.plan.space.names.loads(trial.config)
+        config: dict[str, Any] = self.plan.space.codec.loads(trial.config)
         return config
 
     def key(self, trial: TrialRecord) -> str:
@@ -87,7 +87,7 @@ class RunState:
         config = self.config(trial)
         for suggested in trial.suggested:
             del config[suggested.name]
-        return self.plan.space.names.key(config)
+        return self.plan.space.codec.key(config)
 
     def need(self, trial: TrialRecord) -> Resources:
         """What each of the trial's workers needs."""

@@ -329,7 +329,7 @@ class RunView:
 
     def is_new(self, config: Mapping[str, Any]) -> bool:
         """Whether trying this would repeat no trial."""
-        return self._state.tried.is_new(self.space.names.key(config))
+        return self._state.tried.is_new(self.space.codec.key(config))
 
     def untried(self) -> dict[str, Any] | None:
         """Some new configuration, the first in order if the space is finite; None if used up."""

@@ -28,7 +28,7 @@ from budwood.errors import BudwoodError, RunFailed, StorageError
 from budwood.protocol.records import ASKED_TO_STOP, TrialRecord
 from budwood.results.run import Run
 from budwood.results.trial import Trial
-from budwood.space.values import ResultNames
+from budwood.space.values import ResultConfigCodec
 from budwood.store.reader import read_reports
 from budwood.store.schema import RunRecord, storage_errors
 from budwood.store.writer import Store, require_run_or_empty
@@ -195,7 +195,7 @@ class _Conductor:
         return terminal.lines(f"{what}. To continue, {how}")
 
     def _trial(self, record: TrialRecord) -> Trial:
-        names, reports = ResultNames(self._objects), partial(read_reports, self._layout)
+        names, reports = ResultConfigCodec(self._objects), partial(read_reports, self._layout)
         return Trial(record, self._trials, self._record, self._layout, names, reports)
 
     def _results(self, run: Run, ending: Ending) -> Run:

@@ -16,7 +16,7 @@ import numpy as np
 from budwood.protocol.goal import Goal
 from budwood.results.table import flatten
 from budwood.results.trial import Trial
-from budwood.surrogates.gaussian import GaussianProcess, one_thread
+from budwood.surrogates.gaussian_process import GaussianProcess, single_blas_thread
 
 _LEAST_TRIALS, _MOST_TRIALS = 5, 400
 _MOST_OPTIONS = 32
@@ -76,7 +76,7 @@ def importance(configs: list[dict[str, Any]], losses: list[float]) -> dict[str, 
     groups = np.repeat(range(len(varied)), [columns.shape[1] for columns in varied.values()])
     points = np.column_stack([*varied.values(), np.zeros(len(rows))])
     effects = np.zeros(len(varied))
-    with one_thread():
+    with single_blas_thread():
         model = GaussianProcess(points, _tame(np.array(losses)[chosen]), groups.tolist())
         forecasts = model.mean(points)
         for group, name in enumerate(varied):

@@ -14,7 +14,7 @@ from budwood.protocol.records import DRIVER_KILLED, TrialRecord
 from budwood.results.selection import Selection
 from budwood.results.table import Row, rows_of
 from budwood.results.trial import Trial, short_repr
-from budwood.space.values import ResultNames
+from budwood.space.values import ResultConfigCodec
 from budwood.store import lock
 from budwood.store.reader import Reader, ReportRow, snapshot
 from budwood.store.schema import RunRecord
@@ -47,7 +47,7 @@ class Run:
         reports: defaultdict[int, list[ReportRow]] = defaultdict(list)
         for row in reader.reports():
             reports[row[0]].append(row)
-        names, goal, rows_of = ResultNames(objects), run.goal, reports.__getitem__
+        names, goal, rows_of = ResultConfigCodec(objects), run.goal, reports.__getitem__
         self.path: Path = layout.root
         self.reason: str | None = run.reason
         self.time_spent: dict[str, float] = dict(run.time_spent)

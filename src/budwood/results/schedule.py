@@ -7,7 +7,7 @@ from typing import Any
 
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import TrialRecord
-from budwood.space.values import Names
+from budwood.space.values import ConfigCodec
 
 
 class Schedule(list[tuple[int, dict[str, Any]]]):
@@ -17,7 +17,7 @@ class Schedule(list[tuple[int, dict[str, Any]]]):
     """
 
     def __init__(
-        self, trial: TrialRecord, trials: Sequence[TrialRecord], names: Names, goal: Goal
+        self, trial: TrialRecord, trials: Sequence[TrialRecord], names: ConfigCodec, goal: Goal
     ) -> None:
         line = [trial]
         while (parent := line[-1].parent) is not None and line[-1].first_step:

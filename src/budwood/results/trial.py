@@ -16,7 +16,7 @@ from budwood.checkpoints.remote import RemoteStorage
 from budwood.layout import Layout
 from budwood.protocol.records import EVALUATIONS, CheckpointRecord, Report, Status, TrialRecord
 from budwood.results.schedule import Schedule
-from budwood.space.values import Names
+from budwood.space.values import ConfigCodec
 from budwood.store.reader import ReportRow
 from budwood.store.schema import RunRecord
 from budwood.validate import require_int
@@ -59,7 +59,7 @@ class Trial:
         records: Sequence[TrialRecord],
         run: RunRecord,
         layout: Layout,
-        names: Names,
+        names: ConfigCodec,
         reports: Callable[[int], Iterable[ReportRow]],
     ) -> None:
         self._record, self._goal, self._layout = copy(record), run.goal, layout

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from budwood.core.view import RunView, TrialView
-from budwood.schedule.genome import Genome
+from budwood.schedule.mutation import Genome
 from budwood.schedule.rounds import loss_at, round_of
 from budwood.space.distributions import Numeric
 from budwood.space.tree import Positions
-from budwood.surrogates.gaussian import GaussianProcess, one_thread
+from budwood.surrogates.gaussian_process import GaussianProcess, single_blas_thread
 
 _MOST_ROUNDS = 128
 _LEAST_ROUNDS = 4
@@ -83,7 +83,7 @@ def choose(
     near = rng.normal(units(donor), 0.15, (_CANDIDATES, len(numeric))).clip(0.001, 0.999)
     candidates = np.vstack([near, rng.random((_CANDIDATES, len(numeric)))])
     situation = [stands, 0]
-    with one_thread():
+    with single_blas_thread():
         model = GaussianProcess(points, gains)
         model.expect(np.array([[*units(other), *situation] for other in others]))
         mean, deviation = model.predict(np.array([[*row, *situation] for row in candidates]))

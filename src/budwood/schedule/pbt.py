@@ -12,7 +12,7 @@ from typing import Any, Literal
 from budwood import validate
 from budwood.core.algorithms import Decision, Scheduler, Suggestion
 from budwood.core.view import RunView, TrialView
-from budwood.schedule.genome import Genome, nudged
+from budwood.schedule.mutation import Genome, nudged
 from budwood.schedule.rounds import holders, last_good_step, round_of, standings
 from budwood.space.tree import Space
 

@@ -11,7 +11,7 @@ from budwood.space.distributions import Choice
 from budwood.space.tree import Positions
 
 if TYPE_CHECKING:
-    from budwood.search.table import Table
+    from budwood.search.config_matrix import Table
 
 _STARTUP = 10
 _MORE_WITH_PAUSES = 6
@@ -34,11 +34,11 @@ class AutoSearcher(TPE):
     def _propose(
         self, run: RunView, table: Table, fixed: Positions
     ) -> tuple[str, Iterator[Positions]]:
-        from budwood.search import optimism
+        from budwood.search import gp_ucb
 
         distributions = (parameter.distribution for parameter in table.parameters)
         columns = sum(d.size if isinstance(d, Choice) else 1 for d in distributions)
         is_large = len(run.trials) >= _MOST_TRIALS or columns > _MOST_COLUMNS
         if is_large or not run.ranking() or run.trials[run.ranking()[0][1]].suggested:
             return super()._propose(run, table, fixed)
-        return "Gaussian process", optimism.propose(run, table, fixed)
+        return "Gaussian process", gp_ucb.propose(run, table, fixed)

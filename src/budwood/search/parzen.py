@@ -8,7 +8,7 @@ from random import Random
 
 import numpy as np
 
-from budwood.search.table import Array, Table
+from budwood.search.config_matrix import Array, Table
 from budwood.space.tree import Positions
 
 _LOG_SQRT_TAU = 0.5 * math.log(2 * math.pi)

@@ -20,7 +20,7 @@ from budwood.space.tree import Parameter, Positions
 from budwood.validate import require_int
 
 if TYPE_CHECKING:
-    from budwood.search.table import Table
+    from budwood.search.config_matrix import Table
 
 _GOOD_SHARE = 0.15
 _MOST_GOOD = 25
@@ -53,7 +53,7 @@ class TPE(Searcher):
         cell = grid_cell(run)
         if not run.space.parameters or not self._has_enough(run):
             return draw(run, "random, until there is enough to learn from", cell)
-        from budwood.search.table import (
+        from budwood.search.config_matrix import (
             Table,  # numpy is slow to import, and a short run needs none.
         )
 
@@ -84,7 +84,7 @@ class TPE(Searcher):
         if not self._has_enough(run):
             return super().choose(run, trial, parameter)
         from budwood.search import parzen
-        from budwood.search.table import Table
+        from budwood.search.config_matrix import Table
 
         good, bad = self._split(run)
         bad = [other for other in bad if other != trial.id]

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from budwood.space.distributions import Choice, Distribution, Normal, Numeric, Range
-from budwood.space.values import Names, bounded
+from budwood.space.values import ConfigCodec, bounded
 
 
 def describe(distribution: Distribution) -> str:
@@ -16,7 +16,7 @@ def describe(distribution: Distribution) -> str:
         kind = "range" if isinstance(distribution, Range) else "normal"
         return json.dumps({"kind": kind, **asdict(distribution)})
     assert isinstance(distribution, Choice)
-    names = Names()
+    names = ConfigCodec()
     options = [names.dumps(option, learn=True) for option in distribution.options]
     if any(isinstance(value, Distribution) for value in names.objects.values()):
         raise TypeError("bw.suggest takes no branches: use an `if`, and call bw.suggest inside it")

@@ -11,7 +11,7 @@ from typing import Any
 from budwood import limits
 from budwood.errors import did_you_mean
 from budwood.space.distributions import Choice, Distribution, Numeric
-from budwood.space.values import Names
+from budwood.space.values import ConfigCodec
 
 Positions = dict[str, Any]
 
@@ -43,7 +43,7 @@ class _Node:
 
 
 class _Constant(_Node):
-    def __init__(self, name: str, value: Any, names: Names) -> None:
+    def __init__(self, name: str, value: Any, names: ConfigCodec) -> None:
         self.name, self.value, self.names = name, value, names
         names.dumps(value, learn=True)
         self.key = names.key(value)
@@ -79,7 +79,7 @@ class _Number(_Node):
 
 
 class _Options(_Node):
-    def __init__(self, parameter: Parameter, options: list[_Node], names: Names) -> None:
+    def __init__(self, parameter: Parameter, options: list[_Node], names: ConfigCodec) -> None:
         self.parameter, self.options, self.names = parameter, options, names
         self.size = sum(option.size for option in options)
         self.by_key: dict[str | None, int] = {}
@@ -147,7 +147,7 @@ class _Container(_Node):
         return problem
 
 
-def _key(names: Names, value: Any) -> str | None:
+def _key(names: ConfigCodec, value: Any) -> str | None:
     try:
         return names.key(value)
     except ValueError:
@@ -182,7 +182,7 @@ class Space:
                 f"a space or configuration must be a dict, not {type(tree).__name__}; "
                 'for example {"lr": bw.loguniform(1e-4, 1)}'
             )
-        self.names = Names()
+        self.codec = ConfigCodec()
         self.parameters: list[Parameter] = []
         """Every distribution, each after the choice that it depends on."""
         self._taken: set[str] = set()
@@ -191,7 +191,7 @@ class Space:
         self._root = self._compile(self._tree, "", None, 0)
         self.size = self._root.size
         """The number of configurations; `math.inf` if there is a continuum."""
-        self.names.dumps(self.sample(Random(0)))
+        self.codec.dumps(self.sample(Random(0)))
 
     def __bool__(self) -> bool:
         return bool(self._tree)
@@ -248,7 +248,7 @@ class Space:
             return f"[{items}]" if type(value) is list else f"({items})"
         if isinstance(value, Distribution):
             return repr(value)
-        encoded = self.names.encode(value)
+        encoded = self.codec.encode(value)
         return str(encoded["name"]) if isinstance(encoded, dict) else repr(encoded)
 
     def _compile(self, value: Any, name: str, branch: tuple[str, int] | None, depth: int) -> _Node:
@@ -265,16 +265,16 @@ class Space:
         kind = type(value)
         if kind not in (dict, list, tuple):
             _refuse_hidden_distributions(value, name)
-            return _Constant(name, value, self.names)
+            return _Constant(name, value, self.codec)
         if kind is dict:
-            self.names.encode(list(value), learn=True)
+            self.codec.encode(list(value), learn=True)
         before = len(self.parameters)
         children = {
             key: self._compile(item, _join(name, key, kind), branch, depth + 1)
             for key, item in (value.items() if kind is dict else enumerate(value))
         }
         if depth and kind is not dict and len(self.parameters) == before:
-            return _Constant(name, value, self.names)
+            return _Constant(name, value, self.codec)
         return _Container(name, kind, children)
 
     def _compile_parameter(self, parameter: Parameter, depth: int) -> _Node:
@@ -290,7 +290,7 @@ class Space:
             self._compile(option, f"{name}[{index}]", (name, index), depth + 1)
             for index, option in enumerate(distribution.options)
         ]
-        return _Options(parameter, options, self.names)
+        return _Options(parameter, options, self.codec)
 
 
 def _refuse_hidden_distributions(value: Any, name: str) -> None:

@@ -1,7 +1,7 @@
 """Configurations as JSON text, with every value's type kept.
 
 Plain data is written out. Any other object (a class, a function, an instance) is written as a
-name, and a `Names` table leads back to it. A reader without the table gets the name, and so
+name, and a `ConfigCodec` table leads back to it. A reader without the table gets the name, and so
 imports and unpickles nothing.
 """
 
@@ -19,7 +19,7 @@ _TEXT = frozenset({str})
 _TAG = "$"
 
 
-class Named(str):
+class ObjectName(str):
     """Stands for an object that this process knows only by name."""
 
     __slots__ = ()
@@ -49,7 +49,7 @@ def _alike(one: Any, other: Any) -> bool:
         return False
 
 
-class Names:
+class ConfigCodec:
     """The objects of a space, under names that stay the same from one process to the next."""
 
     def __init__(self, objects: dict[str, Any] | None = None) -> None:
@@ -77,7 +77,7 @@ class Names:
 
     def _encode_object(self, value: Any, learn: bool) -> Any:
         plain = value.item() if _is_numpy_scalar(value) else self
-        if isinstance(value, Named):
+        if isinstance(value, ObjectName):
             name = str(value)
         elif id(value) in self._by_id:
             name = self._by_id[id(value)][0]
@@ -115,7 +115,7 @@ class Names:
         return tuple(items) if tag == "tuple" else dict(items)
 
     def _object(self, data: dict[str, Any]) -> Any:
-        return self.objects.get(data["name"], data.get("value", Named(data["name"])))
+        return self.objects.get(data["name"], data.get("value", ObjectName(data["name"])))
 
     def dumps(self, value: Any, *, learn: bool = False) -> str:
         return bounded(jsontext.dumps(self.encode(value, learn=learn)))
@@ -129,12 +129,12 @@ class Names:
         return jsontext.dumps(self.encode(value), sort=True)
 
 
-class TrialNames(Names):
+class WorkerConfigCodec(ConfigCodec):
     """For a worker: each trial gets its own copy of an instance, so none sees another's changes."""
 
     def _object(self, data: dict[str, Any]) -> Any:
         value = super()._object(data)
-        if isinstance(value, Named) or type(value) is object:
+        if isinstance(value, ObjectName) or type(value) is object:
             return value
         try:
             return copy.deepcopy(value)
@@ -142,7 +142,7 @@ class TrialNames(Names):
             return value
 
 
-class ResultNames(Names):
+class ResultConfigCodec(ConfigCodec):
     """For results. With `objects`, names also lead to what this process has already imported."""
 
     def __init__(self, objects: dict[str, Any] | None = None) -> None:
@@ -151,7 +151,7 @@ class ResultNames(Names):
 
     def _object(self, data: dict[str, Any]) -> Any:
         value = super()._object(data)
-        if not isinstance(value, Named):
+        if not isinstance(value, ObjectName):
             return value
         module, _, attribute = value.rpartition(".")
         found = getattr(sys.modules.get(module or "__main__"), "__dict__", {}).get(attribute)

@@ -14,7 +14,7 @@ from budwood.validate import require_float, require_one_of
 
 
 @dataclass(frozen=True)
-class Rule:
+class UpdateRule:
     """Plain SGD."""
 
     @property
@@ -31,7 +31,14 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Momentum(Rule):
+class SGD(UpdateRule):
+    @property
+    def code(self) -> int:
+        return zlib.crc32(b"Rule")
+
+
+@dataclass(frozen=True)
+class Momentum(UpdateRule):
     momentum: float = 0.9
 
     def width(self, dim: int) -> int:
@@ -44,7 +51,7 @@ class Momentum(Rule):
 
 
 @dataclass(frozen=True)
-class Adagrad(Rule):
+class Adagrad(UpdateRule):
     eps: float = 1e-10
 
     def width(self, dim: int) -> int:
@@ -56,7 +63,7 @@ class Adagrad(Rule):
 
 
 @dataclass(frozen=True)
-class Adam(Rule):
+class Adam(UpdateRule):
     """Each row counts its own updates, so a late one gets the bias correction of a new one."""
 
     beta1: float = 0.9
@@ -76,7 +83,7 @@ class Adam(Rule):
 
 
 @dataclass(frozen=True)
-class Ftrl(Rule):
+class Ftrl(UpdateRule):
     """FTRL-Proximal (McMahan et al., 2013), centred on the row's initial values."""
 
     l1: float = 0
@@ -98,11 +105,11 @@ class Ftrl(Rule):
         np.divide(-pull, self.beta + after + lr * self.l2, out=rows, where=square > 0)
 
 
-_RULES = {"sgd": Rule, "momentum": Momentum, "adagrad": Adagrad, "adam": Adam, "ftrl": Ftrl}
+_RULES = {"sgd": SGD, "momentum": Momentum, "adagrad": Adagrad, "adam": Adam, "ftrl": Ftrl}
 _BELOW_ONE = ("momentum", "beta1", "beta2")
 
 
-def rule_for(optimizer: str | Mapping[str, Any]) -> Rule:
+def rule_for(optimizer: str | Mapping[str, Any]) -> UpdateRule:
     """From a name, or from a dict with "name" and settings."""
     settings = dict[str, Any](optimizer if isinstance(optimizer, Mapping) else {"name": optimizer})
     name: Any = settings.pop("name", None)

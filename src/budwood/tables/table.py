@@ -6,24 +6,29 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from budwood.tables.index import Index, scramble, with_room
-from budwood.tables.rules import Rule
+from budwood.tables.rules import UpdateRule
 
 FIELDS = ("ids", "weight", "state")
-Gradient = tuple[np.ndarray, np.ndarray]
-"""Distinct ids, and a row for each."""
 _PIECE_BYTES = 1 << 24
 _REMEMBERED = 8
 
 
+class SparseGradient(NamedTuple):
+    """The gradient of some rows of a table: distinct ids, and a row of values for each id."""
+
+    ids: np.ndarray
+    values: np.ndarray
+
+
 @dataclass(frozen=True)
-class Form:
+class TableSpec:
     dim: int
-    rule: Rule
+    rule: UpdateRule
     std: float
     seed: int
     dtype: str = "float32"
@@ -45,7 +50,7 @@ class Form:
 class Rows(Protocol):
     """A table, wherever it is."""
 
-    form: Form
+    spec: TableSpec
 
     def lookup(self, ids: np.ndarray) -> np.ndarray: ...
 
@@ -54,22 +59,27 @@ class Rows(Protocol):
     def dump(self) -> dict[str, Any]:
         """Its `FIELDS`."""
 
-    def load(self, form: Form, ids: Any, weight: Any, state: Any = None) -> None:
+    def load(self, spec: TableSpec, ids: Any, weight: Any, state: Any = None) -> None:
         """Replace all that it holds."""
 
 
 class Table:
     """Ids are distinct int64 values. A row is stored at its first update, and read before it."""
 
-    def __init__(self, form: Form) -> None:
-        self._empty(form)
+    def __init__(self, spec: TableSpec) -> None:
+        self._empty(spec)
 
-    def _empty(self, form: Form) -> None:
-        self.form, self._index = form, Index()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "form" in state:  # Release 0.1.0 pickled the spec under this name.
+            state["spec"] = state.pop("form")
+        self.__dict__.update(state)
+
+    def _empty(self, spec: TableSpec) -> None:
+        self.spec, self._index = spec, Index()
         self._recent: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_REMEMBERED)
         """Ids that were looked up, with their rows, as the same ones tend to be updated next."""
-        self._weight = np.zeros((1, form.dim), form.dtype)
-        self._state = np.zeros((1, form.rule.width(form.dim)), form.dtype)
+        self._weight = np.zeros((1, spec.dim), spec.dtype)
+        self._state = np.zeros((1, spec.rule.width(spec.dim)), spec.dtype)
 
     @property
     def count(self) -> int:
@@ -82,7 +92,7 @@ class Table:
         self._recent.append((ids, rows := self._index.find(ids)))
         values = self._weight.take(rows, axis=0)
         if (missing := np.flatnonzero(rows < 0)).size:
-            values[missing] = self.form.initial(ids[missing])
+            values[missing] = self.spec.initial(ids[missing])
         return values
 
     def update(self, ids: np.ndarray, gradient: np.ndarray, lr: float) -> None:
@@ -91,9 +101,9 @@ class Table:
         if (unknown := np.flatnonzero(rows < 0)).size:
             rows[unknown] = self._index.find(ids[unknown])
             missing = unknown[rows[unknown] < 0]
-            rows[missing] = np.r_[self.add(ids[missing], self.form.initial(ids[missing]))]
+            rows[missing] = np.r_[self.add(ids[missing], self.spec.initial(ids[missing]))]
         values, state = self._weight.take(rows, axis=0), self._state.take(rows, axis=0)
-        self.form.rule.apply(values, state, gradient, lr)
+        self.spec.rule.apply(values, state, gradient, lr)
         _put(self._weight, rows, values)
         _put(self._state, rows, state)
 
@@ -110,9 +120,9 @@ class Table:
     def dump(self) -> dict[str, Any]:
         return {field: self.read(field, slice(None)) for field in FIELDS}
 
-    def load(self, form: Form, ids: Any, weight: Any, state: Any = None) -> None:
-        self._empty(form)
-        for rows in form.pieces(len(ids)):
+    def load(self, spec: TableSpec, ids: Any, weight: Any, state: Any = None) -> None:
+        self._empty(spec)
+        for rows in spec.pieces(len(ids)):
             added = self.add(ids[rows], weight[rows], None if state is None else state[rows])
             if (twice := ids[rows][self.find(ids[rows]) != np.r_[added]]).size:
                 raise ValueError(f"the id {twice[0]} has two rows")
@@ -130,7 +140,7 @@ def _put(array: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
         array.view(row).put(rows, values.view(row))
 
 
-def summed(parts: list[Gradient]) -> Gradient:
+def summed(parts: list[SparseGradient]) -> SparseGradient:
     """One gradient from several, each of which has distinct ids."""
     if len(parts) == 1:
         return parts[0]
@@ -138,10 +148,12 @@ def summed(parts: list[Gradient]) -> Gradient:
     total = np.zeros((len(ids), *parts[0][1].shape[1:]), parts[0][1].dtype)
     for own, gradient in parts:
         total[np.searchsorted(ids, own)] += gradient
-    return ids, total
+    return SparseGradient(ids, total)
 
 
-def weighted(parts: Iterable[tuple[Gradient | None, float]]) -> Gradient | None:
+def weighted_sum(parts: Iterable[tuple[SparseGradient | None, float]]) -> SparseGradient | None:
     """The sum of gradients, each times its share."""
-    scaled = [own if share == 1 else (own[0], own[1] * share) for own, share in parts if own]
+    scaled = [
+        own if share == 1 else SparseGradient(own[0], own[1] * share) for own, share in parts if own
+    ]
     return summed(scaled) if scaled else None

@@ -21,7 +21,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from budwood.checkpoints.streamed import StreamedTensor
 from budwood.tables.rules import rule_for
-from budwood.tables.table import FIELDS, Form, Gradient, Rows, Table, summed, weighted
+from budwood.tables.table import (
+    FIELDS,
+    Rows,
+    SparseGradient,
+    Table,
+    TableSpec,
+    summed,
+    weighted_sum,
+)
 from budwood.torch.packing import to_array
 from budwood.validate import require_float, require_int, require_one_of
 
@@ -47,8 +55,8 @@ class _Lookup(torch.autograd.Function):  # type: ignore[misc]
         if places is not None:
             total = gradient.new_zeros(len(ids), layer.dim)
             gradient = total.index_add_(0, places, gradient.contiguous())
-        values = to_array(gradient).astype(layer.table.form.dtype, copy=places is None)
-        layer._fresh.append((ids[used], values[used]))
+        values = to_array(gradient).astype(layer.table.spec.dtype, copy=places is None)
+        layer._fresh.append(SparseGradient(ids[used], values[used]))
         return torch.zeros_like(layer.anchor), None
 
 
@@ -90,13 +98,13 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self.lr = None if lr is None else require_float("lr", lr, least=0)
         self.anchor = torch.nn.Parameter(torch.zeros(()))
         seed = int(torch.randint(2**62, (), device="cpu"))
-        form = Form(
+        spec = TableSpec(
             self.dim, rule_for(optimizer), require_float("std", std, least=0), seed, self._dtype
         )
-        self.table: Rows = Table(form)
-        self._fresh: list[Gradient] = []
-        self._arriving: list[Gradient] = []
-        self._gradient: Gradient | None = None
+        self.table: Rows = Table(spec)
+        self._fresh: list[SparseGradient] = []
+        self._arriving: list[SparseGradient] = []
+        self._gradient: SparseGradient | None = None
         self._norm = 0.0
         self._register()
 
@@ -169,29 +177,29 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         parts, self._arriving = self._arriving, []
         self._set_gradient(summed(parts) if parts else None)
 
-    def _scaled_gradient(self) -> Gradient | None:
+    def _scaled_gradient(self) -> SparseGradient | None:
         """The rows' gradient, after all that has been done to the anchor's."""
         if self._gradient is None or self.anchor.grad is None:
             return None
         if (norm := self.anchor.grad.item()) == self._norm or math.isnan(norm):
             return self._gradient
         ids, values = self._gradient
-        return (ids, values * (norm / self._norm)) if norm and self._norm else None
+        return SparseGradient(ids, values * (norm / self._norm)) if norm and self._norm else None
 
-    def _set_gradient(self, gradient: Gradient | None) -> None:
+    def _set_gradient(self, gradient: SparseGradient | None) -> None:
         self._gradient, self.anchor.grad = gradient, None
         if gradient is not None:
             norm = torch.linalg.vector_norm(torch.from_numpy(gradient[1]))
             self.anchor.grad = norm.to(self.anchor)
             self._norm = self.anchor.grad.item()
 
-    def _take_gradient(self, group: Mapping[str, Any] | None = None) -> Gradient | None:
+    def _take_gradient(self, group: Mapping[str, Any] | None = None) -> SparseGradient | None:
         """`group` is the optimizer's that holds the anchor, if that is taking a step."""
         gradient = self._scaled_gradient()
         self._set_gradient(None)
-        return weighted([(gradient, -1 if group and group.get("maximize") else 1)])
+        return weighted_sum([(gradient, -1 if group and group.get("maximize") else 1)])
 
-    def _rate(self, of_its_group: Any) -> float:
+    def _learning_rate(self, of_its_group: Any) -> float:
         return float(of_its_group) if self.lr is None else self.lr
 
     @property
@@ -200,8 +208,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
-        if self._dtype != self.table.form.dtype:
-            self.table.load(replace(self.table.form, dtype=self._dtype), **self.table.dump())
+        if self._dtype != self.table.spec.dtype:
+            self.table.load(replace(self.table.spec, dtype=self._dtype), **self.table.dump())
         return self
 
     def _save_to_state_dict(self, into: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -209,11 +217,11 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             into[prefix + name] = (
                 values if isinstance(values, StreamedTensor) else torch.from_numpy(values)
             )
-        form = self.table.form
+        spec = self.table.spec
         into[f"{prefix}seed"], into[f"{prefix}rule"] = map(
-            torch.tensor, (form.seed, form.rule.code)
+            torch.tensor, (spec.seed, spec.rule.code)
         )
-        into[f"{prefix}std"] = torch.tensor(form.std, dtype=torch.float64)
+        into[f"{prefix}std"] = torch.tensor(spec.std, dtype=torch.float64)
 
     def _load_from_state_dict(
         self,
@@ -234,14 +242,14 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def _load(self, own: Mapping[str, Any]) -> str | None:
         """The state of another kind of optimizer is of no use, so that starts anew."""
-        form, shape = self.table.form, (len(own["ids"]), self.dim)
+        spec, shape = self.table.spec, (len(own["ids"]), self.dim)
         if own["weight"].shape != shape:
             return f"weight: its shape is {tuple(own['weight'].shape)}, and not {shape}"
         arrays = {name: to_array(own[name]) for name in FIELDS if name in own}
-        if own.get("rule") != form.rule.code:
+        if own.get("rule") != spec.rule.code:
             arrays.pop("state", None)
         given = {name: own[name].item() for name in ("seed", "std") if name in own}
-        self.table.load(replace(form, **given), **arrays)
+        self.table.load(replace(spec, **given), **arrays)
         return None
 
     def _take_rows(self, donor: Any, prefix: str) -> bool:
@@ -280,8 +288,8 @@ def _before_a_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         scale, overflow = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
         for layer, group in layers:
             share = 1 if scale is None else 1 / float(scale)
-            if (rows := weighted([(layer._take_gradient(group), share)])) and not overflow:
-                layer.table.update(*rows, layer._rate(group["lr"]))
+            if (rows := weighted_sum([(layer._take_gradient(group), share)])) and not overflow:
+                layer.table.update(*rows, layer._learning_rate(group["lr"]))
 
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not (layers and closure):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from budwood.tables.table import Gradient, weighted
+from budwood.tables.table import SparseGradient, weighted_sum
 from budwood.torch import replicas
 from budwood.torch.embedding import Embedding, embeddings_in
 from budwood.torch.reducers import Reducer, reducer_for
@@ -37,7 +37,7 @@ class _Result:
     gradients: list[Any] | None = None
     """None if they are in place already."""
     buffers: Any = None
-    rows: list[Gradient | None] | None = None
+    rows: list[SparseGradient | None] | None = None
     """For each `Embedding`."""
 
 
@@ -168,7 +168,7 @@ def _combine(
     total = sum(each.weight for each in shares) or 1
     factors = [each.divisor / total for each in shares]
     gradients = reducer.reduce(factors, len(batch) / total, notes)
-    merged = [weighted(zip(own, factors, strict=True)) for own in zip(*rows, strict=True)]
+    merged = [weighted_sum(zip(own, factors, strict=True)) for own in zip(*rows, strict=True)]
     return _Result(sum(each.loss for each in shares) / total, gradients, buffers[0], merged)
 
 

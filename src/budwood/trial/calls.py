@@ -16,7 +16,7 @@ from budwood.errors import TrialEnded
 from budwood.protocol.records import Suggested
 from budwood.space.distributions import Choice, Distribution
 from budwood.space.suggested import describe, position_of, rebuild
-from budwood.space.values import Names
+from budwood.space.values import ConfigCodec
 from budwood.transport.communicator import Communicator
 from budwood.trial import program_client
 from budwood.trial.checkpointing.storage import Offer
@@ -231,7 +231,7 @@ def suggest(name: str, distribution: Distribution) -> Any:
 def _given(value: Any, distribution: Distribution) -> Any:
     """A value that the configuration fixes. One that came from `bw.load` may be only a name."""
     if isinstance(distribution, Choice) and isinstance(value, str):
-        names = Names()
+        names = ConfigCodec()
         names.encode(distribution.options, learn=True)
         return names.objects.get(value, value)
     return value

@@ -19,7 +19,7 @@ from budwood.protocol.events import (
     WeightsInherited,
 )
 from budwood.protocol.records import CheckpointRecord, Position, Report, Scalar
-from budwood.space.values import TrialNames
+from budwood.space.values import WorkerConfigCodec
 from budwood.strategies.settings import ParameterServer
 from budwood.transport.communicator import Communicator
 from budwood.trial.checkpointing.restorer import Restorer
@@ -44,7 +44,7 @@ class Reporter:
 
     def __init__(self, job: Job, launch: Launch, link: Link, host: str) -> None:
         self.job, self.launch, self._link = job, launch, link
-        self.config: dict[str, Any] = TrialNames(job.objects).loads(launch.config)
+        self.config: dict[str, Any] = WorkerConfigCodec(job.objects).loads(launch.config)
         self.restorer = Restorer(job.layout, launch, self.config, self._inherited)
         self.saver = Saver(job.layout, launch, host, self.config, self.restorer)
         self.watch = Stopwatch()

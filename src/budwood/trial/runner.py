@@ -14,7 +14,7 @@ from budwood.errors import RemoteError, TrialEnded
 from budwood.protocol.events import AttemptEnded, Outcome
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import Scalar
-from budwood.space.values import Named
+from budwood.space.values import ObjectName
 from budwood.trial import calls
 from budwood.trial.checkpointing.storage_faults import DISK_FAULTS
 from budwood.trial.metrics import NO_OBJECTIVE, clean, to_metrics
@@ -59,7 +59,7 @@ def _exhaust(session: Session, generator: Generator[Any, None, Any]) -> Any:
 
 
 def _require_known(value: Any) -> None:
-    if isinstance(value, Named):
+    if isinstance(value, ObjectName):
         raise ValueError(f"the trial's configuration has {value}, which the space no longer holds")
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:

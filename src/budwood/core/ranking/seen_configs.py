@@ -63,7 +63,7 @@ class SeenConfigs:
         """The roots of a finite space's first configurations, all of which have been tried."""
         self._any_asked = self._may_have_changed = False
 
-    def doubt(self) -> None:
+    def note_code_change(self) -> None:
         """The code has changed, and only another trial can show what it now asks `bw.suggest`."""
         self._may_have_changed = self._any_asked
 
@@ -76,10 +76,10 @@ class SeenConfigs:
         space = self._space
         if space.size == math.inf:
             draws = (space.sample(rng) for _ in range(_DRAWS))
-            return next((c for c in draws if self.is_new(space.names.key(c))), None)
+            return next((c for c in draws if self.is_new(space.codec.key(c))), None)
         while len(self._passed) < space.size:
             config = space.nth(len(self._passed))
-            if (key := space.names.key(config)) not in self._roots:
+            if (key := space.codec.key(config)) not in self._roots:
                 return config
             self._passed.append(self._roots[key])
         if self._may_have_changed or not self._any_asked:

@@ -32,7 +32,7 @@ class TrialFactory:
     def _picks_left(self) -> Iterator[tuple[str, dict[str, Any]]]:
         used = {trial.picked for trial in self._state.trials}
         for part in self._plan.first:
-            if (key := self._space.names.key(part)) not in used:
+            if (key := self._space.codec.key(part)) not in used:
                 used.add(key)
                 yield key, part
 
@@ -73,7 +73,7 @@ class TrialFactory:
 
     def _admit(self, suggestion: Suggestion, picked: str | None = None) -> bool:
         state, plan = self._state, self._plan
-        key, first_id = self._space.names.key(suggestion.config), len(state.trials)
+        key, first_id = self._space.codec.key(suggestion.config), len(state.trials)
         # From other weights, the same configuration is another experiment.
         if not (state.tried.is_new(key) or isinstance(suggestion.start_from, TrialView)):
             return False
@@ -103,7 +103,7 @@ class TrialFactory:
         seed = plan.derive_seed("trial", trial_id)
         trial = TrialRecord(
             trial_id,
-            self._space.names.dumps(suggestion.config),
+            self._space.codec.dumps(suggestion.config),
             seed if plan.origin_seed is None else plan.origin_seed,
             origin=plan.origin,
             first_step=plan.origin.step if plan.origin else 0,
@@ -142,7 +142,7 @@ class TrialFactory:
         """What the parent asked of `bw.suggest` stays a parameter, with the child's value."""
         for asked in parent.suggested:
             if asked.name in config:
-                value = self._space.names.dumps(config[asked.name])
+                value = self._space.codec.dumps(config[asked.name])
                 if position_of(rebuild(asked.distribution), value) is not None:
                     yield Suggested(asked.name, asked.distribution, value)
 

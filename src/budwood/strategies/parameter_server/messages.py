@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from budwood.protocol.records import Scalar
-from budwood.tables.table import Gradient
+from budwood.tables.table import SparseGradient
 from budwood.torch.packing import Packed
 from budwood.trial.scorer import Cadence
 
@@ -115,7 +115,7 @@ class Push:
     """One shard's part of a gradient."""
 
     gradients: Tensors = field(default_factory=dict)
-    rows: dict[str, Gradient] = field(default_factory=dict)
+    rows: dict[str, SparseGradient] = field(default_factory=dict)
     buffers: Tensors = field(default_factory=dict)
 
 

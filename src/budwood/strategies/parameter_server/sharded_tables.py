@@ -11,7 +11,7 @@ import numpy as np
 from budwood.checkpoints.streamed import StreamedTensor
 from budwood.errors import UnsupportedByParameterServer
 from budwood.strategies.parameter_server.shard_client import ShardClient
-from budwood.tables.table import Form
+from budwood.tables.table import TableSpec
 
 
 class Spread:
@@ -20,11 +20,11 @@ class Spread:
     def __init__(
         self,
         name: str,
-        form: Form,
+        spec: TableSpec,
         shards: ShardClient,
         held: Callable[[], int | None] = lambda: None,
     ) -> None:
-        self._name, self.form, self._shards, self._held = name, form, shards, held
+        self._name, self.spec, self._shards, self._held = name, spec, shards, held
 
     def __reduce__(self) -> NoReturn:
         self._refuse("cannot be copied or pickled")
@@ -42,7 +42,7 @@ class Spread:
         )
         if len(found) == 1:
             return next(iter(found.values()))  # type: ignore[no-any-return]
-        values = np.empty((len(ids), self.form.dim), self.form.dtype)
+        values = np.empty((len(ids), self.spec.dim), self.spec.dtype)
         for n, own in split.items():
             values[own] = found[n]
         return values
@@ -51,27 +51,27 @@ class Spread:
         self._refuse("is updated by an optimizer that bw.steps was not given")
 
     def dump(self) -> dict[str, Any]:
-        form, counts = self.form, self._shards.all("ask_table", self._name, "count")
+        spec, counts = self.spec, self._shards.all("ask_table", self._name, "count")
 
         def pieces(field: str) -> Iterator[np.ndarray]:
             for n, count in enumerate(counts):
-                for rows in form.pieces(count):
+                for rows in spec.pieces(count):
                     yield self._shards.each("ask_table", {n: (self._name, "read", field, rows)})[n]
 
         kinds = {
             "ids": ((), "int64"),
-            "weight": ((form.dim,), form.dtype),
-            "state": ((form.rule.width(form.dim),), form.dtype),
+            "weight": ((spec.dim,), spec.dtype),
+            "state": ((spec.rule.width(spec.dim),), spec.dtype),
         }
         return {
             field: StreamedTensor((sum(counts), *shape), dtype, partial(pieces, field))
             for field, (shape, dtype) in kinds.items()
         }
 
-    def load(self, form: Form, ids: Any, weight: Any, state: Any = None) -> None:
-        self.form, arrays = form, (ids, weight) if state is None else (ids, weight, state)
-        self._shards.all("begin_table", self._name, form)
-        for rows in form.pieces(len(ids)):
+    def load(self, spec: TableSpec, ids: Any, weight: Any, state: Any = None) -> None:
+        self.spec, arrays = spec, (ids, weight) if state is None else (ids, weight, state)
+        self._shards.all("begin_table", self._name, spec)
+        for rows in spec.pieces(len(ids)):
             split = self._shards.split(ids[rows]).items()
             added = {n: (self._name, "add", *(a[rows][own] for a in arrays)) for n, own in split}
             self._shards.each("ask_table", added)
@@ -83,5 +83,5 @@ class Remote(Spread):
     def dump(self) -> NoReturn:
         self._refuse("has no state_dict on a worker")
 
-    def load(self, form: Form, ids: Any, weight: Any, state: Any = None) -> NoReturn:
+    def load(self, spec: TableSpec, ids: Any, weight: Any, state: Any = None) -> NoReturn:
         self._refuse("cannot be loaded below bw.steps")

@@ -33,8 +33,8 @@ class Versions:
         self._others = range(1, strategy.servers)
         self.is_asked_to_leave = False
         for name, layer in self.parts.tables.items():
-            built, layer.table = layer.table, Spread(name, layer.table.form, self._shards)
-            layer.table.load(built.form, **built.dump())
+            built, layer.table = layer.table, Spread(name, layer.table.spec, self._shards)
+            layer.table.load(built.spec, **built.dump())
 
     @property
     def current(self) -> int:

@@ -11,8 +11,8 @@ import torch
 from budwood.strategies.parameter_server.messages import Push, Settings, Tensors
 from budwood.strategies.parameter_server.partition import ModelPartition, Trained
 from budwood.strategies.parameter_server.shard.gradient_checks import check
-from budwood.tables.rules import Rule
-from budwood.tables.table import Form, Gradient, Table, weighted
+from budwood.tables.rules import SGD
+from budwood.tables.table import SparseGradient, Table, TableSpec, weighted_sum
 from budwood.torch import packing
 
 
@@ -41,10 +41,10 @@ class Shard:
         self._parts, self._index, self.version = parts, index, 0
         self._own = {n: p for n, p in parts.parameters.items() if parts.shard_of[n] == index}
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self._own.items()}
-        self.tables = {name: Table(layer.table.form) for name, layer in parts.tables.items()}
+        self.tables = {name: Table(layer.table.spec) for name, layer in parts.tables.items()}
         self._staged: dict[int, Push] = {}
         self._held: dict[int, _Held] = {}
-        self._due: list[tuple[str, Gradient, float]] = []
+        self._due: list[tuple[str, SparseGradient, float]] = []
         self._changed = dict[str, int]()
         """The version in which each tensor was last changed, other than row by row."""
         self._rows_changed: dict[str, np.ndarray] = {}
@@ -81,7 +81,7 @@ class Shard:
         return values
 
     def stage(self, lease: int, push: Push) -> None:
-        check(push, self._shapes, {name: table.form.dim for name, table in self.tables.items()})
+        check(push, self._shapes, {name: table.spec.dim for name, table in self.tables.items()})
         self._staged[lease] = push
 
     def commit(self, commit: Commit) -> None:
@@ -97,8 +97,8 @@ class Shard:
                 if name in self._own:
                     self._gather(name, pushes, _touches_only_given_rows(optimizer, group))
                 elif name in self.tables:
-                    rate = self._parts.tables[name]._rate(commit.settings[number, g, "lr"])
-                    rows = weighted((push.rows.get(name), share) for push, share in pushes)
+                    rate = self._parts.tables[name]._learning_rate(commit.settings[number, g, "lr"])
+                    rows = weighted_sum((push.rows.get(name), share) for push, share in pushes)
                     self._due += [(name, rows, rate / commit.divisor)] if rows else []
             if not self._own.keys().isdisjoint(self._parts.trained_by[number]):
                 optimizer.step()
@@ -153,7 +153,7 @@ class Shard:
                 for name, tensor in self._tensors().items()
             }
         )
-        rows = {name: Table(replace(t.form, rule=Rule())) for name, t in self.tables.items()}
+        rows = {name: Table(replace(t.spec, rule=SGD())) for name, t in self.tables.items()}
         for name, (ids, weight) in saved["rows"].items() if saved else ():
             rows[name].add(ids, weight)
         self._held[version] = _Held(tensors, rows)
@@ -173,8 +173,8 @@ class Shard:
     def trained(self) -> Trained:
         return self._parts.trained(self._index)
 
-    def begin_table(self, name: str, form: Form) -> None:
-        self.tables[name] = Table(form)
+    def begin_table(self, name: str, spec: TableSpec) -> None:
+        self.tables[name] = Table(spec)
 
     def ask_table(self, name: str, what: str, *args: Any) -> Any:
         self.settle()

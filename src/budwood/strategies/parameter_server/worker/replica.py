@@ -22,6 +22,7 @@ from budwood.strategies.parameter_server.messages import (
 from budwood.strategies.parameter_server.partition import ModelPartition
 from budwood.strategies.parameter_server.shard_client import ShardClient
 from budwood.strategies.parameter_server.sharded_tables import Remote
+from budwood.tables.table import SparseGradient
 from budwood.torch import packing, replicas
 
 
@@ -58,7 +59,7 @@ class WorkerReplica:
             kind, step = type(scheduler), staticmethod(partial(self._tick, n))
             swap(scheduler, "__class__", type(kind.__name__, (kind,), {"step": step}))
         for name, layer in self._parts.tables.items():
-            swap(layer, "table", Remote(name, layer.table.form, self._shards, lambda: self._held))
+            swap(layer, "table", Remote(name, layer.table.spec, self._shards, lambda: self._held))
         exits.enter_context(register_optimizer_step_pre_hook(self._refuse_stranger))
 
     def _refuse_stranger(self, *_: Any) -> None:
@@ -146,8 +147,8 @@ class WorkerReplica:
             elif rows := parts.tables[name]._take_gradient(
                 parts.optimizers[number].param_groups[g]
             ):
-                for n, own in self._shards.split(rows[0]).items():
-                    self._pushes[n].rows[name] = rows[0][own], rows[1][own]
+                for n, own in self._shards.split(rows.ids).items():
+                    self._pushes[n].rows[name] = SparseGradient(rows.ids[own], rows.values[own])
 
     def _tick(self, number: int, *args: Any, **kwargs: Any) -> None:
         def plain(value: Any) -> Any:

@@ -33,7 +33,7 @@ from budwood.space.tree import Parameter, Positions, Space
 _EXHAUSTIVE = optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler
 
 
-class Translation:
+class OptunaDistribution:
     """One distribution in Optuna's terms. What it has no form for becomes an index, or [0, 1]."""
 
     def __init__(self, own: Distribution) -> None:
@@ -137,7 +137,9 @@ class OptunaSearcher(Searcher):
         _ = trial.relative_params  # Samplers make their notes here, also for a space as code.
         config = run.space.build(
             lambda p: (
-                cell[p.name] if p.name in cell else Translation(p.distribution).ask(trial, p.name)
+                cell[p.name]
+                if p.name in cell
+                else OptunaDistribution(p.distribution).ask(trial, p.name)
             )
         )
         study_notes = self._storage.get_study_system_attrs(self._id).items()
@@ -156,10 +158,10 @@ class OptunaSearcher(Searcher):
         self._catch_up(run)
         if trial.id not in self._asked:
             self._asked[trial.id] = optuna.Trial(self._study, trial.id)
-        kind = Translation(parameter.distribution)
+        kind = OptunaDistribution(parameter.distribution)
         return kind.ask(self._asked[trial.id], self._name(parameter.name, kind))
 
-    def _name(self, name: str, kind: Translation) -> str:
+    def _name(self, name: str, kind: OptunaDistribution) -> str:
         """To Optuna, a choice among other options is another parameter."""
         try:
             check_distribution_compatibility(self._kinds.setdefault(name, kind.theirs), kind.theirs)
@@ -201,7 +203,7 @@ class OptunaSearcher(Searcher):
         positions: Positions = run.space.locate(trial.config) if run.space.parameters else {}
         positions |= trial.positions(asked)
         parameters = [p for p in (*run.space.parameters, *asked) if p.name in positions]
-        kinds = {p.name: Translation(p.distribution) for p in parameters}
+        kinds = {p.name: OptunaDistribution(p.distribution) for p in parameters}
         mirror = self._storage.get_trial(trial.id)
         mirror.params = {self._name(n, kind): kind.value(positions[n]) for n, kind in kinds.items()}
         mirror.distributions = {self._name(n, kind): kind.theirs for n, kind in kinds.items()}

@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 import budwood as bw
-from budwood.schedule.genome import nudged
+from budwood.schedule.mutation import nudged
 
 NUMBERS = [
     bw.uniform(0, 1),

@@ -12,11 +12,11 @@ from numbers import Real
 import numpy as np
 
 from budwood.core.view import RunView
-from budwood.search.evidence import gather
-from budwood.search.table import Array, Table
+from budwood.search.config_matrix import Array, Table
+from budwood.search.gp_training_data import gather
 from budwood.space.distributions import Choice, Distribution, Numeric
 from budwood.space.tree import Positions
-from budwood.surrogates.gaussian import GaussianProcess, one_thread
+from budwood.surrogates.gaussian_process import GaussianProcess, single_blas_thread
 
 _OPTIMISM = 1.7
 """How many deviations below its mean a candidate is hoped to lie."""
@@ -89,7 +89,7 @@ def propose(run: RunView, table: Table, fixed: Positions) -> Iterator[Positions]
     horizon = min(max(np.median(seen.times), _HORIZON), seen.times.max() + 0.3)
     pending = [trial.id for trial in run.running[-_MOST_PENDING:] if not trial.steps]
     known = table.rows[np.unique(seen.trials)]
-    with one_thread():
+    with single_blas_thread():
         points = space.points(table.rows[seen.trials], seen.times)
         model = GaussianProcess(points, seen.values, space.groups, seen.trials)
         model.expect(space.points(table.rows[pending], horizon))

@@ -40,7 +40,7 @@ class Genome:
             if (position := positions.get(parameter.name)) is None:
                 continue
             if isinstance(choice := parameter.distribution, Choice):
-                position = self._space.names.loads(choice.options[position])
+                position = self._space.codec.loads(choice.options[position])
             config[parameter.name] = position
         return config
 
