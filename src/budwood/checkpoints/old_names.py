@@ -17,12 +17,22 @@ _MOVED_MODULES = {
     "budwood.parallel.order": "budwood.data.order",
     "budwood.parallel.sources": "budwood.data.sources",
     "budwood.parallel.strategy": "budwood.strategies.settings",
+    "budwood.search.warm": "budwood.search.warm_start",
+    "budwood.space.shapes": "budwood.space.wandb_distributions",
     "budwood.trial.objects": "budwood.trial.state.objects",
     "budwood.trial.ranks": "budwood.trial.collective_calls",
     "budwood.trial.schedules": "budwood.trial.inherit.lr_schedules",
 }
+_RENAMED_CLASSES = {
+    ("budwood.space.values", "Named"): "ObjectName",
+    ("budwood.space.values", "Names"): "ConfigCodec",
+    ("budwood.space.values", "ResultNames"): "ResultConfigCodec",
+    ("budwood.tables.rules", "Rule"): "SGD",
+    ("budwood.tables.table", "Form"): "TableSpec",
+}
+"""The new name of a class, by its old module and its old name."""
 
 
 def current_name(module: str, name: str) -> tuple[str, str]:
     """The module and the name under which a class or function of any release is found today."""
-    return _MOVED_MODULES.get(module, module), name
+    return _MOVED_MODULES.get(module, module), _RENAMED_CLASSES.get((module, name), name)
