@@ -43,8 +43,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# Each name is imported on first use, so that `import budwood` does no work.
-_HOMES = {
+# Each name is imported on first use, so that `import budwood` does no work. A new public name goes
+# in three places: the imports above for type checkers, this table, and `__all__`.
+_NAMES_BY_MODULE = {
     "api.control": ("resize",),
     "api.entry": ("train", "tune"),
     "api.tuner": ("Tuner",),
@@ -133,15 +134,18 @@ __all__ = [
     "uniform",
 ]
 
+# A type checker that saw `__getattr__` would accept any misspelt name.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        """Import a public name on its first use, and keep it for later uses."""
         from importlib import import_module
 
-        for home, names in _HOMES.items():
+        for module_name, names in _NAMES_BY_MODULE.items():
             if name in names:
-                globals()[name] = getattr(import_module(f"budwood.{home}"), name)
-                return globals()[name]
+                value = getattr(import_module(f"budwood.{module_name}"), name)
+                globals()[name] = value
+                return value
         raise AttributeError(f"module 'budwood' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

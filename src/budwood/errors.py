@@ -31,7 +31,7 @@ class UnsupportedByParameterServer(BudwoodError):
 
 
 class RemoteError(BudwoodError):
-    """An error of another process, with its traceback as text."""
+    """An error that happened in another process. `details` holds its traceback as text."""
 
     def __init__(self, message: str, details: str | None) -> None:
         super().__init__(message)
@@ -47,22 +47,32 @@ class MissingExtra(BudwoodError, ImportError):
 
 
 @contextmanager
-def needs(extra: str, what: str) -> Iterator[None]:
-    """Around the import of an optional library."""
+def needs(extra: str, feature: str) -> Iterator[None]:
+    """Wrap the import of an optional library, and name the extra to install if it is missing."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if (error.name or "").startswith("budwood"):
+        is_our_module = error.name is not None and error.name.startswith("budwood")
+        if is_our_module:  # No extra would bring this module.
             raise
         advice = f"pip install 'budwood[{extra}]'"
-        raise MissingExtra(f"{what} needs {error.name}: {advice}", name=error.name) from None
+        raise MissingExtra(f"{feature} needs {error.name}: {advice}", name=error.name) from None
 
 
-def did_you_mean(word: str, known: Iterable[str], form: str = "{!r}") -> str:
-    """A sentence that offers the closest known word, or nothing."""
+def did_you_mean(word: str, candidates: Iterable[str], form: str = "{!r}") -> str:
+    """Returns a sentence that offers the candidate closest to `word`, or "" if none is close.
+
+    The sentence begins with a space. `form` is the format in which the candidate is shown.
+
+    >>> did_you_mean("los", ["loss", "accuracy"])
+    " Did you mean 'loss'?"
+    """
     import difflib
 
-    known = list(known)
-    close = difflib.get_close_matches(word, known, n=1, cutoff=0.5)
-    close = close or [other for other in known if word and (other in word or word in other)]
-    return f" Did you mean {form.format(close[0])}?" if close else ""
+    candidates = list(candidates)
+    matches = difflib.get_close_matches(word, candidates, n=1, cutoff=0.5)
+    if word and not matches:
+        matches = [other for other in candidates if other in word or word in other]
+    if not matches:
+        return ""
+    return f" Did you mean {form.format(matches[0])}?"

@@ -2,54 +2,68 @@
 
 from __future__ import annotations
 
-from os import PathLike
+import os
 from pathlib import Path
 
 
 class Layout:
+    """The paths of the files and folders of one run."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.remote: str | None = None
-        """The URL of a folder that has the checkpoints instead, once the record has told of it."""
         self.record = root / "record.sqlite"
         self.lock = root / "driver.lock"
-        self.checkpoints = root / "checkpoints"
-        self.set_aside = root / "set-aside"
-        """Whole checkpoints that the record does not know. Only the user removes them."""
         self.logs = root / "logs"
+        self.checkpoints = root / "checkpoints"
+        self.remote: str | None = None
+        """The URL of the folder that holds the checkpoints instead. It is set from the record."""
+        self.set_aside = root / "set-aside"
+        """Holds whole checkpoints that the record does not know. Only the user removes them."""
         self.resize = root / "resize"
-        """A number of workers that `bw.resize` has asked for. The driver takes it away."""
+        """Holds the number of workers that `bw.resize` asked for. The driver removes the file."""
         self.stop = root / "stop"
-        """Made by `budwood stop`, and removed between drivers."""
+        """The file by which `budwood stop` ends a run. The next driver removes the file."""
         self.scratch = root / "scratch"
-        """Copies of files that running trials were given back. Emptied between drivers."""
+        """Holds copies of the files that trials got from checkpoints. Each driver empties it."""
 
     @classmethod
-    def at(cls, path: str | PathLike[str]) -> Layout:
+    def at(cls, path: str | os.PathLike[str]) -> Layout:
+        """Returns the layout for a path as users give it, which may be relative or start with ~."""
         return cls(Path(path).expanduser().absolute())
 
     def checkpoint(self, checkpoint_id: str) -> Path:
         return self.checkpoints / checkpoint_id
 
     def relative(self, path: Path) -> str:
+        """Returns a path inside the run folder as text that stays valid when the folder moves."""
         return path.relative_to(self.root).as_posix()
 
-    def log(self, trial: int, member: int = 0) -> str:
-        """A plain string: building a Path would show in a profile."""
-        return f"{self.logs}/{trial}.{member}.log" if member else f"{self.logs}/{trial}.log"
+    def log(self, trial: int, process: int = 0) -> str:
+        """Returns the path of the log of one process of a trial.
+
+        The path is a string, because building a `Path` for each attempt shows in a profile.
+        """
+        if process:
+            return f"{self.logs}/{trial}.{process}.log"
+        return f"{self.logs}/{trial}.log"
 
     def trial_dir(self, trial: int) -> Path:
         return self.root / "trials" / str(trial)
 
     def attempt_dir(self, trial: int, is_retraining: bool) -> Path:
-        """An attempt's `bw.context().dir`. Retraining must not overwrite what the trial wrote."""
-        return self.scratch / f"retraining-{trial}" if is_retraining else self.trial_dir(trial)
+        """Returns the folder that an attempt gets as `bw.context().dir`."""
+        if is_retraining:  # Retraining must not overwrite the files that the trial wrote.
+            return self.scratch / f"retraining-{trial}"
+        return self.trial_dir(trial)
 
-    def read_log(self, trial: int, start: int = 0, member: int = 0) -> str:
-        """The trial's log from byte `start`, or with a negative one its tail."""
+    def read_log(self, trial: int, start: int = 0, process: int = 0) -> str:
+        """Returns a log from byte `start` on. A negative `start` counts from the log's end."""
         try:
-            with open(self.log(trial, member), "rb") as file:
-                file.seek(start if start >= 0 else max(file.seek(0, 2) + start, 0))
+            with open(self.log(trial, process), "rb") as file:
+                if start < 0:
+                    size = file.seek(0, os.SEEK_END)
+                    start = max(size + start, 0)
+                file.seek(start)
                 return file.read().decode(errors="replace")
         except (FileNotFoundError, NotADirectoryError):
             return ""

@@ -1,15 +1,25 @@
-"""Bounds on what a program hands to Budwood. They lie far above real use."""
+"""Bounds on what a program hands to Budwood. The bounds lie far above real use."""
 
 METRICS_PER_REPORT = 10_000
 METRIC_NAME_CHARACTERS = 1_000
 METRIC_TEXT_CHARACTERS = 10_000
-CONFIG_BYTES = 1_000_000
-CONFIG_VALUES = 100_000
-NESTING = 32
-LOG_BYTES = 100_000_000
-MESSAGE_BYTES = 1 << 37
-HOST_SILENCE = 65
-"""Seconds without a word from a host's agent, after which it is given up.
+"""The length of a metric whose value is text."""
 
-An outage of the network can cause a silence twice as long as itself, so this outlasts one of 30 s.
+CONFIG_BYTES = 1_000_000
+"""The size of one configuration as JSON."""
+CONFIG_VALUES = 100_000
+"""The number of values in a space, or in a file that describes a run."""
+NESTING = 32
+"""The depth to which configurations, metrics and state may be nested."""
+
+LOG_BYTES = 100_000_000
+"""The size at which a trial's log is cut."""
+MESSAGE_BYTES = 1 << 37
+"""The size of one message between the processes of a group."""
+
+HOST_SILENCE = 65
+"""The seconds without a message from a host's agent, after which the host counts as lost.
+
+An outage of the network can cause a silence twice as long as itself, so a run outlasts an outage
+of 30 s.
 """

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def require_int(name: str, value: Any, least: float = -math.inf) -> int:
-    """`value` as an int, or an error that names the argument."""
+    """Returns `value` as an int, if it is a whole number that is not below `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if int(value) < least:
@@ -19,7 +19,7 @@ def require_int(name: str, value: Any, least: float = -math.inf) -> int:
 def require_float(
     name: str, value: Any, *, above: float = -math.inf, least: float = -math.inf
 ) -> float:
-    """`value` as a finite float, or an error that names the argument."""
+    """Returns `value` as a float, if it is a finite number within the given bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
@@ -39,6 +39,7 @@ def require_bool(name: str, value: Any) -> bool:
 
 
 def require_fraction(name: str, value: Any, most: float = 1) -> float:
+    """Returns `value` as a float, if it is a number from 0 to `most`."""
     if not 0 <= require_float(name, value) <= most:
         raise ValueError(f"{name} must be from 0 to {most:g}, not {value!r}")
     return float(value)
@@ -46,4 +47,5 @@ def require_fraction(name: str, value: Any, most: float = 1) -> float:
 
 def require_one_of(name: str, value: Any, options: tuple[str, ...]) -> None:
     if value not in options:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}")
+        allowed = " or ".join(map(repr, options))
+        raise ValueError(f"{name} must be {allowed}, not {value!r}")

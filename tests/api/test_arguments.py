@@ -90,5 +90,7 @@ def test_importing_does_no_work_and_tuning_needs_nothing_heavy(scripts):
 
 
 def test_every_public_name_is_there_and_documented():
-    assert sorted(bw.__all__) == sorted(name for names in bw._HOMES.values() for name in names)
+    assert sorted(bw.__all__) == sorted(
+        name for names in bw._NAMES_BY_MODULE.values() for name in names
+    )
     assert [name for name in bw.__all__ if not getattr(bw, name).__doc__] == []
