@@ -1,8 +1,9 @@
-"""The data ledger: which samples a trial has had, and which come next.
+"""The data position: which samples a trial has had, and which samples come next.
 
-The order of a pass is a function of the seed and the epoch, so a position is two numbers. Samples
-before it are done, or out in the batch that is under way. Under a parameter server, the stretch of
-a pass that is under way is cut into tasks, and `training.Progress` says which of those are left.
+The order of a pass follows from the seed and the epoch, so a position in a data set is two numbers.
+The samples before the position are done, or are in the batch that is under way. Under a parameter
+server, the stretch that is under way is cut into tasks, and the coordinator's `Progress` says which
+of those tasks are left.
 """
 
 from __future__ import annotations
@@ -11,84 +12,128 @@ from typing import Any, NamedTuple
 
 from budwood.data.order import Order
 
-_REMEMBERED = 64
+_MOST_DATA_SETS_IN_A_STEP = 65
+_MOST_CURSORS = 256
 
 
 class Cursor(NamedTuple):
+    """The position in one data set. Checkpoints pickle this class."""
+
     epoch: int = 0
     offset: int = 0
+    """The number of samples of this epoch that have been handed out."""
 
     def after(self, batch_size: int, length: int) -> Cursor:
+        """Returns the cursor one batch later, in a data set of that length."""
         offset = self.offset + batch_size
-        return Cursor(self.epoch, offset) if offset < length else Cursor(self.epoch + 1, 0)
+        if offset < length:
+            return Cursor(self.epoch, offset)
+        return Cursor(self.epoch + 1, 0)
 
 
 def part(length: int, rank: int, size: int) -> slice:
-    """A rank's share of so many samples. The first ranks get the odd ones."""
-    each, odd = divmod(length, size)
-    start = rank * each + min(rank, odd)
-    return slice(start, start + each + (rank < odd))
+    """Returns one rank's slice of `length` samples. The first ranks each get one left-over."""
+    per_rank, left_over = divmod(length, size)
+    start = rank * per_rank + min(rank, left_over)
+    count = per_rank + 1 if rank < left_over else per_rank
+    return slice(start, start + count)
+
+
+class DataSetName(NamedTuple):
+    """What identifies a data set in every process of a trial, and in its checkpoints."""
+
+    key: str
+    """The length and the checksum of the data set, or its `place` if it has no checksum."""
+    place: str
+    """The length, and the number of other data sets of that length that the step used before."""
+
+
+class _UsedDataSet(NamedTuple):
+    """A data set that the current step has used."""
+
+    length: int
+    checksum_or_object: Any
+
+    def matches(self, identity: Any, checksum: str | None) -> bool:
+        remembered = self.checksum_or_object
+        return remembered is identity or (isinstance(remembered, str) and remembered == checksum)
 
 
 class DataPosition:
+    """Keeps a cursor for each data set that a trial takes batches from."""
+
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.batches = 0
+        """The number of batches that the trial has handed out, from all data sets."""
         self.cursors: dict[str, Cursor] = {}
-        self._latest: dict[str, str] = {}
-        """For each length, and each place among a step's data sets of that length: its last key."""
-        self._seen: list[tuple[int, Any]] = []
+        """The cursor for each data set's key, with the most recently opened last."""
+        self._latest_key_at: dict[str, str] = {}
+        """For each place, the key of the data set that was last opened there."""
+        self._used_in_step: list[_UsedDataSet] = []
 
-    def name(self, identity: Any, length: int, mark: str | None) -> tuple[str, str]:
-        """A key for a data set, and its place in the step. Both are the same in every process.
+    def name(self, identity: Any, length: int, checksum: str | None) -> DataSetName:
+        """Name a data set that this step uses. `identity` is the object that holds the data."""
+        place = f"{length}#{self._number_in_step(identity, length, checksum)}"
+        key = f"{length}:{checksum}" if checksum else place
+        return DataSetName(key, place)
 
-        The key is its length, with a `mark` of its contents or else its place.
-        """
-        alike = [known for size, known in self._seen if size == length]
-        same = (
-            n
-            for n, known in enumerate(alike)
-            if (known is identity or (isinstance(known, str) and known == mark))
-        )
-        if (order := next(same, len(alike))) == len(alike):
-            self._seen = [*self._seen[-_REMEMBERED:], (length, mark or identity)]
-        place = f"{length}#{order}"
-        return f"{length}:{mark}" if mark else place, place
+    def _number_in_step(self, identity: Any, length: int, checksum: str | None) -> int:
+        equally_long = [used for used in self._used_in_step if used.length == length]
+        for number, used in enumerate(equally_long):
+            if used.matches(identity, checksum):
+                return number
+        self._used_in_step.append(_UsedDataSet(length, checksum or identity))
+        del self._used_in_step[:-_MOST_DATA_SETS_IN_A_STEP]
+        return len(equally_long)
 
     def open(self, key: str, place: str) -> str:
-        """New contents carry on from what had their place: they may be the same data, changed."""
-        if key not in self.cursors:
-            self.cursors[key] = self.cursors.get(self._latest.get(place, key), Cursor())
-        self.cursors[key], self._latest[place] = self.cursors.pop(key), key
-        if len(self.cursors) > 4 * _REMEMBERED:
-            del self.cursors[next(iter(self.cursors))]
+        """Make sure that the data set of this name has a cursor. Returns the key.
+
+        A new key carries on from the data set that last had its place, since it may be the same
+        data with some changes.
+        """
+        cursor = self.cursors.pop(key, None)
+        if cursor is None:
+            previous_key = self._latest_key_at.get(place, key)
+            cursor = self.cursors.get(previous_key, Cursor())
+        self.cursors[key] = cursor
+        self._latest_key_at[place] = key
+        if len(self.cursors) > _MOST_CURSORS:
+            least_recent = next(iter(self.cursors))
+            del self.cursors[least_recent]
         return key
 
     def next_step(self) -> None:
-        self._seen = []
+        """Begin a step, in which the places are counted from 0 again."""
+        self._used_in_step = []
 
     def begin_pass(self, key: str) -> None:
-        """What is left of a pass that was broken off is skipped."""
-        epoch, offset = self.cursors.get(key, Cursor())
-        self.cursors[key] = Cursor(epoch + (offset > 0), 0)
+        """Move the cursor to the start of an epoch, skipping the rest of an unfinished pass."""
+        cursor = self.cursors.get(key, Cursor())
+        epoch = cursor.epoch + 1 if cursor.offset > 0 else cursor.epoch
+        self.cursors[key] = Cursor(epoch, 0)
 
     def order(self, edges: tuple[int, ...], shuffle: bool) -> Order:
         return Order(edges, self.seed if shuffle else None)
 
     def hand_out(self, key: str, batch_size: int, length: int) -> tuple[int, Cursor]:
-        """The next batch's index, and where it begins."""
+        """Move past the next batch. Returns the batch's index, and the cursor at its start."""
+        index = self.batches
         cursor = self.cursors.get(key, Cursor())
-        self.cursors[key] = cursor.after(batch_size, length)
         self.batches += 1
-        return self.batches - 1, cursor
+        self.cursors[key] = cursor.after(batch_size, length)
+        return index, cursor
 
     def state(self) -> dict[str, Any]:
+        """Returns the position as JSON data. The keys are the format on disk."""
         return {
             "batches": self.batches,
             "cursors": dict(self.cursors),
-            "latest": dict(self._latest),
+            "latest": dict(self._latest_key_at),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.batches, self._latest = state["batches"], dict(state["latest"])
+        self.batches = state["batches"]
         self.cursors = {key: Cursor(*cursor) for key, cursor in state["cursors"].items()}
+        self._latest_key_at = dict(state["latest"])

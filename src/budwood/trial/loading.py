@@ -1,10 +1,10 @@
-"""Loading a worker's slices of batches, ahead of time where that is slow."""
+"""Loading a worker's slices of batches, with prefetching for data sets that are slow to read."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.data.position import part
 from budwood.data.sources import Source
@@ -14,85 +14,139 @@ from budwood.trial.state import rng
 if TYPE_CHECKING:
     import numpy as np
 
-_WORTH_A_PROCESS = 8
-"""Batches. For fewer, starting the helpers takes longer than they save."""
-Request = tuple[int, "np.ndarray", list[slice]]
+_FEWEST_BATCHES_TO_PREFETCH = 8
+"""Starting the prefetching processes takes longer than they save on fewer batches than this."""
+
+UpcomingBatches = Callable[[], Iterator[tuple[int, "np.ndarray"]]]
+"""Yields the index and the sample ids of each batch that is still to come."""
+
+
+def pieces(samples: slice, size: int | None) -> list[slice]:
+    """Split a slice of a batch into micro-batches of that size, or into one if `size` is None."""
+    step = size or max(samples.stop - samples.start, 1)
+    starts = range(samples.start, samples.stop, step)
+    return [slice(start, min(start + step, samples.stop)) for start in starts]
+
+
+class _Split(NamedTuple):
+    """The values that decide which slices of a batch this worker will ask for."""
+
+    rank: int
+    world_size: int
+    micro_batch_size: int | None
+
+    def slices(self, batch_size: int) -> list[slice]:
+        return pieces(part(batch_size, self.rank, self.world_size), self.micro_batch_size)
+
+
+class _PrefetchRequest(NamedTuple):
+    """The slices of one batch that a prefetching process is to load."""
+
+    batch_index: int
+    ids: np.ndarray
+    slices: list[slice]
+
+
+class _PrefetchedBatch(NamedTuple):
+    """The answer to a `_PrefetchRequest`."""
+
+    batch_index: int
+    samples: dict[tuple[int, int], Any]
+    """The loaded samples, by the start and the stop of their slice."""
 
 
 class _Slices:
-    """What the helpers run. Random augmentation gives the same, whichever process does it."""
+    """Loads slices with RNGs of their own, so that augmentation is the same in any process.
+
+    The prefetching processes use this as their data set.
+    """
 
     def __init__(self, source: Source, seed: int) -> None:
-        self._source, self._seed = source, seed
+        self._source = source
+        self._seed = seed
 
-    def load(self, index: int, ids: np.ndarray, own: slice) -> Any:
-        with rng.apart(self._seed) as seed_for:
-            seed_for(index, own.start)
-            return self._source.load(ids[own])
+    def load(self, batch_index: int, ids: np.ndarray, samples: slice) -> Any:
+        with rng.apart(self._seed) as reseed:
+            reseed(batch_index, samples.start)
+            return self._source.load(ids[samples])
 
-    def __getitem__(self, request: Request) -> Any:
-        index, ids, pieces = request
-        return index, {(own.start, own.stop): self.load(index, ids, own) for own in pieces}
-
-
-def pieces(own: slice, size: int | None) -> list[slice]:
-    """A slice in micro-batches."""
-    step = size or max(own.stop - own.start, 1)
-    return [slice(at, min(at + step, own.stop)) for at in range(own.start, own.stop, step)]
+    def __getitem__(self, request: _PrefetchRequest) -> _PrefetchedBatch:
+        loaded = {
+            (samples.start, samples.stop): self.load(request.batch_index, request.ids, samples)
+            for samples in request.slices
+        }
+        return _PrefetchedBatch(request.batch_index, loaded)
 
 
 class Loader:
-    def __init__(self, source: Source, team: Communicator, helpers: int, seed: int) -> None:
-        self._source, self._team = source, team
-        self._slices = _Slices(source, seed) if source.is_slow else None
-        self._helpers = helpers if source.is_slow and "torch" in sys.modules else 0
-        self.micro_batch_size: int | None = None
-        """As the last batch was used, which is how the next are likely to be."""
-        self._ahead: Iterator[Any] | None = None
-        self._planned_for: object = None
-        self._ready: tuple[int, dict[tuple[int, int], Any]] = (-1, {})
+    """Loads this worker's samples for one loop over `bw.batches`.
 
-    def look_ahead(
-        self, upcoming: Callable[[], Iterator[tuple[int, np.ndarray]]], left: int
+    A checkpoint holds a loader if the user keeps a batch in the state. So `load` must go on
+    working with only the attributes `_source` and `_slices`.
+    """
+
+    _prefetched: _PrefetchedBatch | None = None
+
+    def __init__(
+        self, source: Source, communicator: Communicator, processes: int, seed: int
     ) -> None:
-        """Call before each batch is handed out."""
-        if not self._helpers:
-            return
-        plan = rank, size, micro = self._team.rank, self._team.size, self.micro_batch_size
-        if plan != self._planned_for:
-            self.close()
-            self._planned_for = plan
-            if left >= _WORTH_A_PROCESS:
-                self._start(
-                    (i, ids, pieces(part(len(ids), rank, size), micro)) for i, ids in upcoming()
-                )
-        if self._ahead is not None:
-            self._ready = next(self._ahead)
+        """`processes` is the number of processes that prefetch, which needs torch."""
+        self._source = source
+        self._communicator = communicator
+        self._slices = _Slices(source, seed) if source.is_slow else None
+        self._processes = processes if source.is_slow and "torch" in sys.modules else 0
+        self.micro_batch_size: int | None = None
+        """The size that was used for the last batch, and so is likely for the next batches."""
+        self._prefetcher: Iterator[_PrefetchedBatch] | None = None
+        self._prefetchers_split: _Split | None = None
 
-    def _start(self, requests: Iterator[Request]) -> None:
+    def look_ahead(self, upcoming: UpcomingBatches, batches_left: int) -> None:
+        """Keep the prefetching going. Call this before each batch is handed out."""
+        if self._processes == 0:
+            return
+        split = _Split(self._communicator.rank, self._communicator.size, self.micro_batch_size)
+        if split != self._prefetchers_split:
+            self.close()
+            self._prefetchers_split = split
+            if batches_left >= _FEWEST_BATCHES_TO_PREFETCH:
+                self._prefetcher = self._start_prefetching(upcoming, split)
+        if self._prefetcher is not None:
+            self._prefetched = next(self._prefetcher)
+
+    def _start_prefetching(
+        self, upcoming: UpcomingBatches, split: _Split
+    ) -> Iterator[_PrefetchedBatch]:
         import torch
 
-        loader = torch.utils.data.DataLoader(
+        requests = (
+            _PrefetchRequest(index, ids, split.slices(len(ids))) for index, ids in upcoming()
+        )
+        data_loader = torch.utils.data.DataLoader(
             self._slices,
             batch_size=None,
             sampler=requests,
-            collate_fn=_as_it_is,
-            num_workers=self._helpers,
+            collate_fn=_unchanged,
+            num_workers=self._processes,
             multiprocessing_context="fork",
-            generator=torch.Generator(),  # Or it would draw from the stream that the ranks share.
+            # Without a generator of its own, the loader would draw from the RNG that ranks share.
+            generator=torch.Generator(),
         )
-        self._ahead = iter(loader)
+        return iter(data_loader)
 
-    def load(self, index: int, ids: np.ndarray, own: slice) -> Any:
+    def load(self, batch_index: int, ids: np.ndarray, samples: slice) -> Any:
+        """Returns the data of `ids[samples]`."""
         if self._slices is None:
-            return self._source.load(ids[own])
-        if index == self._ready[0] and (own.start, own.stop) in self._ready[1]:
-            return self._ready[1][own.start, own.stop]
-        return self._slices.load(index, ids, own)
+            return self._source.load(ids[samples])
+        prefetched = self._prefetched
+        key = samples.start, samples.stop
+        if prefetched and prefetched.batch_index == batch_index and key in prefetched.samples:
+            return prefetched.samples[key]
+        return self._slices.load(batch_index, ids, samples)
 
     def close(self) -> None:
-        self._ahead = None
+        """End the prefetching processes, which torch does when their iterator is dropped."""
+        self._prefetcher = None
 
 
-def _as_it_is(value: Any) -> Any:
+def _unchanged(value: Any) -> Any:
     return value

@@ -1,4 +1,4 @@
-"""Trials as classes: an adapter over the function form."""
+"""`bw.Model`: a trial as a class, and the adapter that runs such a class as a trial's function."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ class Model:
     """
 
     steps: int | None = None
-    """The total number of steps. By the time of `__init__` it allows for `max_steps`."""
+    """The total number of steps. When `__init__` runs, `max_steps` has been applied to it."""
     step = 0
     """The current step, counted from 0."""
     private: tuple[str, ...] = ()
-    """Names of attributes that are saved for this trial alone, as with `bw.private`."""
+    """The names of attributes that are saved for this trial alone, as with `bw.private`."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
@@ -45,109 +45,135 @@ class Model:
         raise NotImplementedError
 
     def evaluate(self) -> Any:
-        """Score the model: a dict of metrics, or the objective's value."""
+        """Score the model, and return a dict of metrics or the objective's value."""
 
     def get_state(self) -> Any:
-        """All that training changes, as data that can be pickled."""
+        """Return everything that training changes, as data that can be pickled."""
         raise NotImplementedError
 
     def set_state(self, state: Any) -> None:
+        """Restore a state that `get_state` returned."""
         raise NotImplementedError
 
     @property
     def inherited_weights(self) -> Any:
-        """After a warm start, the donor's state, or else None.
+        """The donor's state after a warm start, or else None.
 
-        Its tensors that fit come through `set_state` in any case, before the first step.
+        The donor's tensors that fit also come through `set_state`, before the first step.
         """
-        return (calls.inherited_weights() or {}).get("model")
+        weights = calls.inherited_weights()
+        return weights.get("model") if weights else None
 
     def close(self) -> None:
-        """Called when the trial ends, pauses or fails, even in `__init__`."""
+        """Clean up. This is called when the trial ends, pauses or fails, even in `__init__`."""
 
     @classmethod
     def close_worker(cls) -> None:
-        """Called once in each worker that has run a trial, as it exits."""
+        """Clean up a worker. This is called once in each worker that ran a trial, as it exits."""
 
     @classmethod
     def run(cls, config: dict[str, Any], **args: Any) -> Model:
         """Train to the end as plain Python, with no run folder."""
-        adapter = Adapter(cls, None)
+        adapter = Adapter(cls, max_steps=None)
         model = adapter.build(config, args)
         for _ in adapter.train(model):
             pass
         return model
 
 
-def _defines(cls: type[Model], name: str) -> bool:
-    return getattr(cls, name) is not getattr(Model, name)
-
-
-class _State:
-    """What `bw.steps` saves. It finds the model's optimizers through `self.self`."""
+class _ModelState:
+    """Shows a model's `get_state` and `set_state` to `bw.steps` as a state dict."""
 
     def __init__(self, model: Model) -> None:
-        self.state_dict, self.load_state_dict = model.get_state, model.set_state
+        self.state_dict = model.get_state
+        self.load_state_dict = model.set_state
+        # The search for optimizers goes through this attribute. Its name is fixed, since
+        # checkpoints store the paths that were found, such as "model.self.optimizer".
         self.self = model
 
 
-class _Attribute:
-    """One of a model's attributes, which the model is free to replace."""
+class _AttributeState:
+    """Shows one attribute of a model as a state dict. The model may replace the attribute."""
 
     def __init__(self, model: Model, name: str) -> None:
-        self._model, self._name = model, name
+        self._model = model
+        self._name = name
 
     def state_dict(self) -> Any:
         value = getattr(self._model, self._name)
         return value.state_dict() if hasattr(value, "load_state_dict") else value
 
     def load_state_dict(self, state: Any) -> None:
-        if hasattr(value := getattr(self._model, self._name), "load_state_dict"):
+        value = getattr(self._model, self._name)
+        if hasattr(value, "load_state_dict"):
             value.load_state_dict(state)
         else:
             setattr(self._model, self._name, state)
 
 
 class Adapter:
-    """A `Model` as a function."""
+    """A trial's function that runs a subclass of `Model`."""
 
     def __init__(self, cls: type[Model], max_steps: int | None) -> None:
-        self.func, name = cls, cls.__name__
-        if not _defines(cls, "train"):
-            raise TypeError(f"{name} must define train(self)")
-        if _defines(cls, "get_state") != _defines(cls, "set_state"):
-            raise TypeError(f"{name} must define both get_state and set_state, or neither")
-        if cls.steps is not None:
-            require_int(f"{name}.steps", cls.steps, least=1)
-        elif max_steps is None:
-            raise ValueError(f"how many steps does {name} train? Set {name}.steps, or max_steps=")
-        self._steps = min(filter(None, [cls.steps, max_steps]))
+        _require_methods(cls)
+        self.func = cls
+        """The user's class. The name is that of `functools.partial`, so both unwrap alike."""
+        self._steps = _total_steps(cls, max_steps)
 
     def __call__(self, config: dict[str, Any], /, **args: Any) -> Generator[Any, None, None]:
         yield from self.train(self.build(config, args))
 
     def build(self, config: dict[str, Any], args: dict[str, Any]) -> Model:
+        """Make the model, with `config` and `steps` set before its `__init__` runs."""
         model = self.func.__new__(self.func)
-        model.config, model.steps = config, self._steps
+        model.config = config
+        model.steps = self._steps
         try:
             model.__init__(config, **args)  # type: ignore[misc]
         except BaseException:
-            with suppress(AttributeError):  # It may close what it never came to open.
+            # `close` may use an attribute that `__init__` did not get as far as setting.
+            with suppress(AttributeError):
                 model.close()
             raise
         return model
 
     def train(self, model: Model) -> Generator[Any, None, None]:
-        cls = self.func
+        """Run the model's steps, and yield what its `train` and `evaluate` return."""
         try:
-            objects = {name: calls.private(_Attribute(model, name)) for name in model.private}
-            if _defines(cls, "get_state"):
-                objects["model"] = _State(model)
-            # A loop that max_steps cuts short goes on if that is raised.
-            length = (cls.steps or sys.maxsize) if model.steps == self._steps else None
-            for step in calls.steps(length or require_int("steps", model.steps), **objects):
+            objects = {name: calls.private(_AttributeState(model, name)) for name in model.private}
+            if _overrides(self.func, "get_state"):
+                objects["model"] = _ModelState(model)
+            for step in calls.steps(self._loop_length(model), **objects):
                 model.step = step
                 yield model.train()
                 yield model.evaluate()
         finally:
             model.close()
+
+    def _loop_length(self, model: Model) -> int:
+        has_set_its_own_steps = model.steps != self._steps
+        if has_set_its_own_steps:
+            return require_int("steps", model.steps)
+        # The run applies `max_steps` itself, so that the loop can go on if that limit is raised.
+        return self.func.steps or sys.maxsize
+
+
+def _overrides(cls: type[Model], method: str) -> bool:
+    return getattr(cls, method) is not getattr(Model, method)
+
+
+def _require_methods(cls: type[Model]) -> None:
+    if not _overrides(cls, "train"):
+        raise TypeError(f"{cls.__name__} must define train(self)")
+    if _overrides(cls, "get_state") != _overrides(cls, "set_state"):
+        raise TypeError(f"{cls.__name__} must define both get_state and set_state, or neither")
+
+
+def _total_steps(cls: type[Model], max_steps: int | None) -> int:
+    name = cls.__name__
+    if cls.steps is None:
+        if max_steps is None:
+            raise ValueError(f"how many steps does {name} train? Set {name}.steps, or max_steps=")
+        return max_steps
+    require_int(f"{name}.steps", cls.steps, least=1)
+    return cls.steps if max_steps is None else min(cls.steps, max_steps)

@@ -1,4 +1,4 @@
-"""Loading something once in each worker."""
+"""`bw.once`: loading something once in each worker."""
 
 from __future__ import annotations
 
@@ -8,50 +8,19 @@ from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
-from budwood.trial.state import rng
+from budwood.trial.state import functions, rng
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _results: dict[Hashable, Any] = {}
 
 
-def _identity(value: Any, within: tuple[Any, ...] = ()) -> tuple[Any, ...]:
-    """A function that is defined anew in each trial is still the same, if all that it uses is."""
-    if isinstance(value, functools.partial):
-        held = [value.func, *value.args, *value.keywords, *value.keywords.values()]
-        return tuple(_identity(item, within) for item in held)
-    if not isinstance(value, FunctionType):
-        return type(value), value
-    if value in within:
-        return ()
-    held = [cell.cell_contents for cell in value.__closure__ or ()]
-    held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    used = map(value.__globals__.get, value.__code__.co_names)
-    held += [item for item in used if isinstance(item, str | int | float | os.PathLike)]
-    return value.__code__, *(_identity(item, (*within, value)) for item in held)
-
-
-def _call(fn: Any, mark: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    key = tuple(map(_identity, (mark or fn, *args, *kwargs.values()))), tuple(kwargs)
-    try:
-        is_known = key in _results
-    except TypeError as error:
-        raise TypeError(
-            f"bw.once cannot tell the calls of {getattr(fn, '__name__', fn)} apart ({error}): "
-            "pass it only numbers, text, paths or tuples, and let it capture nothing else"
-        ) from None
-    if not is_known:
-        with rng.as_from(0):
-            _results[key] = fn(*args, **kwargs)
-    return _results[key]
-
-
 def once(fn: Callable[P, T]) -> Callable[P, T]:
     """Make a function run once in each worker, for each set of arguments.
 
     Later trials, and trials that are continued, get the same object, so they must not change it.
-    The function has random streams of its own: it gives the same in every worker, and a trial
-    draws the same whether or not it was the one that called first.
+    The function has random number generators of its own. So it gives the same result in every
+    worker, and a trial draws the same numbers whether or not it was the first to call.
 
     >>> @once
     ... def load(name):
@@ -64,13 +33,56 @@ def once(fn: Callable[P, T]) -> Callable[P, T]:
     if not callable(fn):
         raise TypeError(f"bw.once takes a function, as in @bw.once above its def; not {fn!r}")
 
-    # One that is defined once goes by a mark, which travels with it to the workers.
+    # A top-level function is defined only once, so a random token can stand for it. The token is
+    # pickled with the function, and so is the same in every trial of a worker.
     is_top_level = isinstance(fn, FunctionType) and "<" not in fn.__qualname__
-    mark = os.urandom(8) if is_top_level else None
+    token = os.urandom(8) if is_top_level else None
 
+    # This wrapper passes for the user's code, so its bytecode is part of stored fingerprints.
     @functools.wraps(fn)
     def cached(*args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = _call(fn, mark, args, kwargs)
+        result: T = _call(fn, token, args, kwargs)
         return result
 
     return cached
+
+
+def _call(fn: Any, token: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Returns the result of the call, and makes the call only if this process has not made it."""
+    key = (
+        token or _cache_key(fn),
+        tuple(_cache_key(argument) for argument in args),
+        tuple((name, _cache_key(argument)) for name, argument in kwargs.items()),
+    )
+    try:
+        is_cached = key in _results
+    except TypeError as error:
+        raise TypeError(
+            f"bw.once cannot tell the calls of {getattr(fn, '__name__', fn)} apart ({error}): "
+            "pass it only numbers, text, paths or tuples, and let it capture nothing else"
+        ) from None
+    if not is_cached:
+        with rng.temporarily_seeded(0):
+            _results[key] = fn(*args, **kwargs)
+    return _results[key]
+
+
+def _cache_key(value: Any, enclosing: tuple[FunctionType, ...] = ()) -> tuple[Any, ...]:
+    """Returns a key that stands for the value.
+
+    A function that each trial defines anew gets the same key if its code and its variables are
+    the same. `enclosing` holds the functions whose keys are being made, to end a recursion.
+    """
+    if isinstance(value, functools.partial):
+        held = [value.func, *value.args, *value.keywords.keys(), *value.keywords.values()]
+        return tuple(_cache_key(item, enclosing) for item in held)
+    if not isinstance(value, FunctionType):
+        return type(value), value
+    if value in enclosing:
+        return ()
+    variables = functions.closure_variables(value) + functions.defaults(value)
+    for variable in functions.global_variables(value):
+        if isinstance(variable.value, str | int | float | os.PathLike):
+            variables.append(variable)
+    enclosing = (*enclosing, value)
+    return value.__code__, *((each.name, _cache_key(each.value, enclosing)) for each in variables)

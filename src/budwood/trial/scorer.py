@@ -1,7 +1,8 @@
-"""Going over a data set with a model that stays as it is, in batches that any worker can take."""
+"""Evaluating a model that does not change meanwhile, in batches that any worker can score."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from time import monotonic
@@ -13,55 +14,69 @@ from budwood.transport.communicator import Communicator
 
 @dataclass(frozen=True)
 class Scorer:
+    """One evaluation of a data set: how to score each batch, and how to merge the scores."""
+
     source: Source
     batch_size: int
     score: Callable[[Iterable[int]], list[Any]]
-    """Gives a part of the result for the batch with each of these numbers."""
+    """Takes the numbers of some batches, and returns the score of each of those batches."""
     merge: Callable[[list[Any]], Any]
+    """Takes the scores of all batches in the data's order, and returns the result."""
 
     @property
     def batches(self) -> int:
-        return -(-self.source.length // self.batch_size)
+        return math.ceil(self.source.length / self.batch_size)
 
-    def together(self, team: Communicator) -> Any:
-        """As a collective operation."""
+    def together(self, communicator: Communicator) -> Any:
+        """Evaluate as a collective operation, in which the ranks take the batches in turn."""
 
-        def operation() -> list[Any]:
-            own = self.score(range(team.rank, self.batches, team.size))
-            by_rank = team.gather(f"evaluate of {self.source.length} samples", own)
-            return [by_rank[n % team.size][n // team.size] for n in range(self.batches)]
+        def score_all_batches() -> list[Any]:
+            ranks = communicator.size
+            own_scores = self.score(range(communicator.rank, self.batches, ranks))
+            by_rank = communicator.gather(f"evaluate of {self.source.length} samples", own_scores)
+            return [by_rank[number % ranks][number // ranks] for number in range(self.batches)]
 
-        return self.merge(team.run(operation))
+        return self.merge(communicator.run(score_all_batches))
 
 
 @dataclass
 class Cadence:
+    """How often a monitor runs: every so many versions of the model, or every so many seconds."""
+
     versions: int | None
     seconds: float | None
-    last: float = field(default_factory=monotonic)
+    timer_start: float = field(default_factory=monotonic)
 
     def is_due(self, version: int) -> bool:
         if self.seconds is not None:
-            return monotonic() >= self.last + self.seconds
-        return version % (self.versions or 1) == 0
+            return monotonic() >= self.timer_start + self.seconds
+        assert self.versions is not None
+        return version % self.versions == 0
 
-    def start_anew(self) -> None:
-        """The seconds count from the end of an evaluation, so a slow one leaves time to train."""
-        self.last = monotonic()
+    def restart_timer(self) -> None:
+        """Call this when an evaluation ends, so that a slow evaluation leaves time to train."""
+        self.timer_start = monotonic()
 
 
 @dataclass(frozen=True)
 class Monitor:
+    """An evaluation that is repeated during training. `budwood.torch.monitor` makes these."""
+
     scorer: Scorer
     cadence: Cadence
 
-    def after_batch(self, version: int, team: Communicator) -> Any:
-        """Without servers: the result, if one is due."""
+    def after_batch(self, version: int, communicator: Communicator) -> Any:
+        """Returns the result if an evaluation is due, or else None.
+
+        A parameter server does not call this, since its coordinator schedules the monitors.
+        """
         is_due = self.cadence.is_due(version)
         if self.cadence.seconds is not None:
-            is_due = team.run(lambda: team.gather("the clock of a monitor", is_due)[0])
+            # The ranks must agree, so the leader's clock decides.
+            votes = communicator.run(lambda: communicator.gather("the clock of a monitor", is_due))
+            is_due = votes[0]
         if not is_due:
             return None
-        result = self.scorer.together(team)
-        self.cadence.start_anew()
+        result = self.scorer.together(communicator)
+        self.cadence.restart_timer()
         return result

@@ -14,7 +14,7 @@ from budwood.errors import UnsupportedByParameterServer
 from budwood.strategies.parameter_server.messages import Settings
 from budwood.torch.embedding import Embedding
 from budwood.torch.packing import to_array
-from budwood.trial.inherit.optimizer_settings import is_scheduler
+from budwood.trial.inherit.optimizer_settings import is_lr_scheduler
 from budwood.trial.state.objects import Objects
 
 Trained = dict[str, tuple[Any, list[Any]]]
@@ -29,9 +29,9 @@ class ModelPartition:
     """The servers hold the optimizers, their schedulers, and every module that those train."""
 
     def __init__(self, objects: Objects, shards: int) -> None:
-        found = [(name, tracked.value) for name, tracked in objects.everything()]
+        found = objects.all_values()
         self.optimizers = _distinct(v for _, v in found if isinstance(v, torch.optim.Optimizer))
-        self.schedulers = _distinct(value for _, value in found if is_scheduler(value))
+        self.schedulers = _distinct(value for _, value in found if is_lr_scheduler(value))
         self.served = [*self.optimizers, *self.schedulers]
         self.parameters: dict[str, Any] = {}
         self.tables: dict[str, Embedding] = {}

@@ -5,82 +5,117 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
-from budwood.trial.state.walk import walk
+from budwood.trial.state.walk import search
 
-_SHAPES = ("hidden_layer_sizes",)
-_IN_THE_OPTIMIZER = {"learning_rate": "lr_schedule", "nesterovs_momentum": "nesterov"}
+_SHAPE_PARAMETERS = ("hidden_layer_sizes",)
+"""The parameters that decide the shapes of an estimator's weights."""
+_NAMES_IN_THE_OPTIMIZER = {"learning_rate": "lr_schedule", "nesterovs_momentum": "nesterov"}
+"""The parameters of a neural network that its optimizer knows by another name."""
 
 
 def is_estimator(value: Any) -> bool:
     return hasattr(type(value), "get_params") and hasattr(type(value), "set_params")
 
 
-def _plain(value: Any) -> Any:
+def describe(estimator: Any) -> dict[str, Any]:
+    """Returns the estimator's parameters as JSON data.
+
+    A list of estimators, such as a pipeline's steps, is left out. `get_params` also gives the
+    parameters of each estimator in such a list, under names of their own.
+    """
+    return {
+        name: _as_json(value)
+        for name, value in estimator.get_params().items()
+        if not _is_list_of_estimators(value)
+    }
+
+
+def _is_list_of_estimators(value: Any) -> bool:
+    if not isinstance(value, list):
+        return False
+    return any(is_estimator(node.value) for node in search({"list": value}))
+
+
+def _as_json(value: Any) -> Any:
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, numbers.Real):
         return float(value)
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_as_json(item) for item in value]
     if isinstance(value, dict):
-        return [[_plain(key), _plain(item)] for key, item in value.items()]
+        return [[_as_json(key), _as_json(item)] for key, item in value.items()]
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def describe(estimator: Any) -> dict[str, Any]:
-    """Its parameters as JSON data, less the lists of parts, which have names of their own."""
-    return {
-        name: _plain(value)
-        for name, value in estimator.get_params().items()
-        if not isinstance(value, list) or not any(is_estimator(v) for _, v in walk({"": value}))
-    }
-
-
 def update(estimator: Any, changes: dict[str, Any]) -> None:
+    """Set parameters, whose keys are those of `get_params`, such as "mlp__alpha"."""
     for key, value in changes.items():
-        parameters = estimator.get_params()
-        prefix, _, name = key.rpartition("__")
-        owner, old = parameters.get(prefix, estimator), parameters.get(key)
-        # An ensemble trains clones of the estimator that it was given.
-        parts = {id(estimator), *map(id, parameters.values())}
-        clones = [
-            other
-            for _, other in walk({"": estimator})
-            if type(other) is type(owner)
-            and id(other) not in parts
-            and _plain(getattr(other, name, None)) == _plain(old)
-        ]
-        for each in (owner, *clones):
-            _set(each, name, value)
+        for owner in _owners_of(key, estimator):
+            _set_parameter(owner, key.rpartition("__")[2], value)
 
 
-def _set(estimator: Any, name: str, value: Any) -> None:
-    old = estimator.get_params().get(name)
-    if name in _SHAPES and hasattr(estimator, "coefs_"):
-        raise ValueError(f"{name} is {value!r}, but the weights have the shape {old!r}")
+def _owners_of(key: str, estimator: Any) -> list[Any]:
+    """Returns the nested estimator that has this parameter, and the clones that were made of it.
+
+    An ensemble trains clones of the estimator that it was given.
+    """
+    parameters = estimator.get_params()
+    prefix, _, name = key.rpartition("__")
+    owner = parameters.get(prefix, estimator)
+    old_value = _as_json(parameters.get(key))
+    ids_of_originals = {id(estimator), *map(id, parameters.values())}
+
+    def is_clone(other: Any) -> bool:
+        if type(other) is not type(owner) or id(other) in ids_of_originals:
+            return False
+        return bool(_as_json(getattr(other, name, None)) == old_value)
+
+    clones = [node.value for node in search({"estimator": estimator}) if is_clone(node.value)]
+    return [owner, *clones]
+
+
+def _set_parameter(estimator: Any, name: str, value: Any) -> None:
+    old_value = estimator.get_params().get(name)
+    if name in _SHAPE_PARAMETERS and _is_fitted_network(estimator):
+        raise ValueError(f"{name} is {value!r}, but the weights have the shape {old_value!r}")
     estimator.set_params(**{name: value})
-    # A neural network copies its settings into an optimizer, at its first fit and never again.
-    if (optimizer := getattr(estimator, "_optimizer", None)) is None:
+
+    # A neural network copies its settings into an optimizer at its first fit, and never again.
+    optimizer = getattr(estimator, "_optimizer", None)
+    if optimizer is None:
         return
+    name_in_optimizer = _NAMES_IN_THE_OPTIMIZER.get(name, name)
     if name == "solver":
         del estimator._optimizer
-    elif hasattr(optimizer, field := _IN_THE_OPTIMIZER.get(name, name)):
-        setattr(optimizer, field, value)
+    elif hasattr(optimizer, name_in_optimizer):
+        setattr(optimizer, name_in_optimizer, value)
         if name == "learning_rate_init":
-            optimizer.learning_rate *= value / old
+            optimizer.learning_rate *= value / old_value
+
+
+def _is_fitted_network(estimator: Any) -> bool:
+    return hasattr(estimator, "coefs_")
 
 
 def take_weights(estimator: Any, donor: Any) -> bool:
-    """Give an unfitted estimator what the donor has learned, if that fits, but no optimizer."""
+    """Give an unfitted estimator what the donor has learned, except for the donor's optimizer.
+
+    Returns whether anything was taken. Nothing is taken from a donor of another class or shape.
+    """
     if type(donor) is not type(estimator) or not hasattr(estimator, "partial_fit"):
         return False
-    ours, theirs = describe(estimator), describe(donor)
-    if any(ours[key] != theirs.get(key) for key in ours if key.endswith(_SHAPES)):
-        return False
+    donors_parameters = describe(donor)
+    for key, value in describe(estimator).items():
+        if key.endswith(_SHAPE_PARAMETERS) and value != donors_parameters.get(key):
+            return False
     fitted = {
-        k: v for k, v in vars(donor).items() if k not in vars(estimator) and k != "_optimizer"
+        name: value
+        for name, value in vars(donor).items()
+        if name not in vars(estimator) and name != "_optimizer"
     }
     vars(estimator).update(fitted)
-    if "t_" in fitted:  # The place in the schedule of rates.
-        estimator.t_ = 0 if hasattr(estimator, "coefs_") else 1.0
+    if "t_" in fitted:
+        # `t_` is the position in the learning rate's schedule, which a warm start begins anew.
+        estimator.t_ = 0 if _is_fitted_network(estimator) else 1.0
     return bool(fitted)

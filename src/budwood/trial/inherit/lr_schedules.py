@@ -1,53 +1,76 @@
-"""Bringing a newly built torch scheduler to another's position, by stepping it there.
+"""Bringing a newly built learning rate (LR) scheduler to a donor's position, by stepping it there.
 
-That gives exactly the rates that the new configuration would have had, whichever of its values
+Stepping gives exactly the rates that the new configuration would have had, whichever of its values
 the schedule depends on. Scaling the donor's rates does so only if they are in proportion to `lr`.
 """
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
 
-def _parts(scheduler: Any) -> list[Any]:
-    return [scheduler, *(p for part in getattr(scheduler, "_schedulers", ()) for p in _parts(part))]
+def _nested_in(scheduler: Any) -> Iterator[Any]:
+    """Yield the schedulers inside a `SequentialLR` or a `ChainedScheduler`, at any depth."""
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield inner
+        yield from _nested_in(inner)
 
 
-def in_charge(schedulers: dict[str, Any]) -> dict[str, Any]:
-    """Those that have an optimizer to themselves, and go by the count of their steps alone."""
-    inner = {id(part) for each in schedulers.values() for part in _parts(each)[1:]}
-    outer = {path: each for path, each in schedulers.items() if id(each) not in inner}
+def replayable(schedulers: dict[str, Any]) -> dict[str, Any]:
+    """Returns the schedulers whose optimizer's rates follow from the number of steps alone.
+
+    Such a scheduler is nested in no other, has its optimizer to itself, and watches no metric.
+    """
+    nested_ids = {id(inner) for outer in schedulers.values() for inner in _nested_in(outer)}
+    outermost = {name: each for name, each in schedulers.items() if id(each) not in nested_ids}
+    optimizer_ids = [id(scheduler.optimizer) for scheduler in outermost.values()]
     return {
-        path: scheduler
-        for path, scheduler in outer.items()
-        if sum(other.optimizer is scheduler.optimizer for other in outer.values()) == 1
-        and not any(hasattr(part, "patience") for part in _parts(scheduler))
+        name: scheduler
+        for name, scheduler in outermost.items()
+        if optimizer_ids.count(id(scheduler.optimizer)) == 1 and not _watches_a_metric(scheduler)
     }
 
 
+def _watches_a_metric(scheduler: Any) -> bool:
+    return any(hasattr(each, "patience") for each in (scheduler, *_nested_in(scheduler)))
+
+
 def position(scheduler: Any) -> int | None:
-    """None if something else has set the rates since its last step."""
+    """Returns the scheduler's count of steps, or None if other code has set the rates since."""
     rates = [float(group["lr"]) for group in scheduler.optimizer.param_groups]
-    if rates != [float(rate) for rate in getattr(scheduler, "_last_lr", rates)]:
+    scheduled_rates = [float(rate) for rate in getattr(scheduler, "_last_lr", rates)]
+    if rates != scheduled_rates:
         return None
-    return next((int(p.last_epoch) for p in _parts(scheduler) if hasattr(p, "last_epoch")), None)
+    for each in (scheduler, *_nested_in(scheduler)):
+        if hasattr(each, "last_epoch"):
+            return int(each.last_epoch)
+    return None
 
 
-class Advanced:
-    """A scheduler and its optimizer's settings, as they are at a position."""
+def step_to(scheduler: Any, target: int) -> None:
+    """Step the scheduler until its position is `target`."""
+    with warnings.catch_warnings():
+        # torch would warn that the optimizer has not stepped.
+        warnings.simplefilter("ignore")
+        for _ in range(target - (position(scheduler) or 0)):
+            scheduler.step()
 
-    def __init__(self, scheduler: Any, target: int) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # That the optimizer has not stepped.
-            for _ in range(target - (position(scheduler) or 0)):
-                scheduler.step()
+
+class ScheduleSnapshot:
+    """A copy of a scheduler's state, and of the settings of its optimizer's parameter groups."""
+
+    def __init__(self, scheduler: Any) -> None:
         self._state = deepcopy(scheduler.state_dict())
-        groups = scheduler.optimizer.param_groups
-        self._groups = [deepcopy({k: v for k, v in g.items() if k != "params"}) for g in groups]
+        self._group_settings = [
+            deepcopy({key: value for key, value in group.items() if key != "params"})
+            for group in scheduler.optimizer.param_groups
+        ]
 
-    def put_into(self, scheduler: Any) -> None:
+    def apply_to(self, scheduler: Any) -> None:
         scheduler.load_state_dict(deepcopy(self._state))
-        for group, values in zip(scheduler.optimizer.param_groups, self._groups, strict=True):
-            group.update(deepcopy(values))
+        groups = scheduler.optimizer.param_groups
+        for group, settings in zip(groups, self._group_settings, strict=True):
+            group.update(deepcopy(settings))

@@ -1,4 +1,7 @@
-"""Noticing when state from another trial undoes the values in which this one differs from it."""
+"""Noticing when a donor's state undoes a mutation.
+
+A mutation is a value in which this trial's configuration differs from the donor's configuration.
+"""
 
 from __future__ import annotations
 
@@ -6,79 +9,119 @@ import numbers
 import re
 from collections.abc import Callable, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from budwood.trial.inherit.optimizer_settings import holds_settings
-from budwood.trial.state.walk import everywhere, walk
+from budwood.trial.state.walk import search
 
-_MISFIT = re.compile(r"shape|size mismatch|(Missing|Unexpected) key|does not fit", re.IGNORECASE)
+_SHAPE_ERROR = re.compile(r"shape|size mismatch|(Missing|Unexpected) key|does not fit", re.I)
+_INITIAL_RATE = re.compile("initial_lr|base_lrs")
 _MOST_VALUES = 2000
-_A_TIMESTAMP = 1e9
+_MOST_NAMES_SHOWN = 8
+_SMALLEST_TIMESTAMP = 1e9
 
 
-def scalars(roots: Mapping[Any, Any], enter: Callable[[Any], bool] = everywhere) -> dict[str, Any]:
-    """The numbers and texts under `roots`, and the shapes of its arrays and lists, by path."""
+def scalars(
+    roots: Mapping[Any, Any], stop_at: Callable[[Any], bool] | None = None
+) -> dict[str, Any]:
+    """Returns the numbers and strings under `roots`, and the shapes of arrays, by dotted name."""
     found: dict[str, Any] = {}
-    for path, value in walk({str(key): item for key, item in roots.items()}, enter):
-        shape = getattr(value, "shape", None) if hasattr(type(value), "shape") else None
-        if isinstance(value, str | int | float):
-            found[path] = value
-        elif isinstance(value, numbers.Real) or (shape == () and "float" in str(value.dtype)):
-            found[path] = float(value.item() if shape == () else value)
-        elif isinstance(shape, tuple):
-            found[path] = list(shape)
-        elif isinstance(value, list) and value and hasattr(value[0], "shape"):
-            found[path] = [len(value)]
+    for node in search({str(key): value for key, value in roots.items()}, stop_at):
+        if (summary := _scalar_or_shape(node.value)) is not None:
+            found[node.name] = summary
     return found
 
 
+def _scalar_or_shape(value: Any) -> str | float | list[int] | None:
+    if isinstance(value, str | int | float):
+        return value
+    shape = getattr(value, "shape", None) if hasattr(type(value), "shape") else None
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if shape == () and "float" in str(value.dtype):
+        return float(value.item())
+    if isinstance(shape, tuple):
+        return list(shape)
+    if isinstance(value, list) and value and hasattr(value[0], "shape"):
+        return [len(value)]  # The length of a list of arrays, such as layers, counts as its shape.
+    return None
+
+
 def as_built(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """The `scalars` of the objects given to `bw.steps`, less those that `Settings` looks after."""
-    return dict(islice(scalars(roots, lambda v: not holds_settings(v)).items(), _MOST_VALUES))
+    """Returns the `scalars` of a trial's objects, less what `OptimizerSettings` looks after."""
+    found = scalars(roots, stop_at=holds_settings)
+    return dict(islice(found.items(), _MOST_VALUES))
+
+
+class _Change(NamedTuple):
+    """One value of the configuration, in the donor and in this trial."""
+
+    old: Any
+    new: Any
 
 
 class Mutations:
-    def __init__(self, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
-        """Both are the `scalars` of a configuration."""
+    """The differences between a donor's configuration and this trial's. False if there are none."""
+
+    def __init__(self, donors_config: dict[str, Any], config: dict[str, Any]) -> None:
+        """Both arguments are the `scalars` of a configuration."""
         self._changes = {
-            name: (theirs[name], new) for name, new in ours.items() if theirs.get(name, new) != new
+            name: _Change(donors_config[name], value)
+            for name, value in config.items()
+            if name in donors_config and donors_config[name] != value
         }
-        self._names = sorted({*self._changes, *(theirs.keys() ^ ours.keys())})
+        names_in_only_one = donors_config.keys() ^ config.keys()
+        self._names = sorted({*self._changes, *names_in_only_one})
 
     def __bool__(self) -> bool:
         return bool(self._names)
 
     def overwritten(
-        self, theirs: dict[str, Any], ours: dict[str, Any], after: dict[str, Any]
+        self, built_by_donor: dict[str, Any], built: dict[str, Any], restored: dict[str, Any]
     ) -> str | None:
-        """A warning, if what this trial built differently is the donor's after the restore."""
-        for path, built in ours.items():
-            now, old = after.get(path, built), theirs.get(path, built)
-            if repr(built) in (repr(old), repr(now)):
+        """Returns a warning if the restore overwrote a value that this trial built differently.
+
+        Each argument is a result of `as_built`. If the value is a shape, this raises instead.
+        """
+        for name, built_value in built.items():
+            donors_value = built_by_donor.get(name, built_value)
+            restored_value = restored.get(name, built_value)
+            # The reprs are compared so that NaN equals NaN.
+            if repr(built_value) in (repr(donors_value), repr(restored_value)):
                 continue
-            if isinstance(built, list) and now == old:
-                raise ValueError(f"{path} has the shape {tuple(built)}, but was {tuple(now)}")
-            # One that training has moved since may be a mere starting value, unless its name tells.
-            named = [n for n in self._changes if n.rpartition(".")[2] == path.rpartition(".")[2]]
-            is_time = isinstance(built, int | float) and built > _A_TIMESTAMP
-            if named or (now == old and not is_time and "/" not in str(built)):
+            # A value that the donor's training has changed may be a mere starting value.
+            is_constant = restored_value == donors_value
+            if is_constant and isinstance(built_value, list):
+                raise ValueError(
+                    f"{name} has the shape {tuple(built_value)}, but was {tuple(restored_value)}"
+                )
+            is_a_setting = is_constant and not _is_timestamp_or_path(built_value)
+            if is_a_setting or self._is_named_like_a_mutation(name):
                 return (
-                    f"restoring the donor's state has overwritten {path}, which the new "
+                    f"restoring the donor's state has overwritten {name}, which the new "
                     "configuration sets differently, so that change has no effect. Keep it out of "
                     "what is given to bw.steps, or set it inside the loop"
                 )
         return None
 
+    def _is_named_like_a_mutation(self, name: str) -> bool:
+        return any(_last_word(mutated) == _last_word(name) for mutated in self._changes)
+
     def brought_back(self, saved: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
-        """A warning, if a checkpoint made by hand holds the donor's value and not the new one."""
-        found = scalars(saved, lambda v: not (isinstance(v, dict) and v.keys() == config.keys()))
-        floats = {
+        """Returns a warning if state that was saved by hand holds a donor's value, not the new."""
+
+        def is_copy_of_config(value: Any) -> bool:
+            return isinstance(value, dict) and value.keys() == config.keys()
+
+        saved_floats = {
             value
-            for path, value in found.items()
-            if isinstance(value, float) and not re.search("initial_lr|base_lrs", path)
+            for name, value in scalars(saved, stop_at=is_copy_of_config).items()
+            if isinstance(value, float) and not _INITIAL_RATE.search(name)
         }
-        for name, (old, new) in self._changes.items():
-            if isinstance(old, float) and old % 1 and old in floats and new not in floats:
+        for name, change in self._changes.items():
+            # A whole number could be in the state by chance.
+            is_distinctive = isinstance(change.old, float) and change.old % 1 != 0
+            if is_distinctive and change.old in saved_floats and change.new not in saved_floats:
                 return (
                     f"its state still holds the donor's {name}, so changing that has no effect. "
                     "Set it again after the restore, or let bw.steps do the restoring"
@@ -86,10 +129,22 @@ class Mutations:
         return None
 
     def cure(self, error: BaseException) -> str | None:
-        """What to do, if this looks like state that no longer fits."""
-        if not self._names or not _MISFIT.search(str(error)):
+        """Returns advice if the error suggests that a mutation has changed a tensor's shape."""
+        if not self._names or not _SHAPE_ERROR.search(str(error)):
             return None
+        names = ", ".join(self._names[:_MOST_NAMES_SHOWN])
         return (
-            f"the state that it inherits does not fit its new {', '.join(self._names[:8])}. Give "
+            f"the state that it inherits does not fit its new {names}. Give "
             "mutable=False to the values that decide a tensor's shape"
         )
+
+
+def _last_word(dotted_name: str) -> str:
+    return dotted_name.rpartition(".")[2]
+
+
+def _is_timestamp_or_path(value: Any) -> bool:
+    """Such values differ between any two trials, whatever their configurations are."""
+    if isinstance(value, int | float):
+        return value > _SMALLEST_TIMESTAMP
+    return "/" in str(value)

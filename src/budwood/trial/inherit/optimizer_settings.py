@@ -1,162 +1,222 @@
-"""Keeping a new configuration's settings when state comes from another trial.
+"""Keeping a new configuration's settings when the state comes from a donor.
 
-An optimizer's state holds its learning rate, and an estimator's holds all of its parameters, so a
-plain restore would bring the other trial's values back. So each checkpoint notes the settings
-as they were built. Where the new trial built one differently, a rate is scaled by new/old, which
-keeps its place in a schedule, and any other setting takes the new value.
+An optimizer's state holds its learning rate, and an estimator's state holds all of its parameters,
+so a plain restore would bring the donor's values back. Each checkpoint therefore notes the settings
+as they were built. Where the new trial built a setting differently, a learning rate is scaled by
+new/old, which keeps its place in a schedule, and any other setting takes the new value.
+
+A *holder* is an object with such settings: an optimizer, an LR scheduler or an estimator.
 """
 
 from __future__ import annotations
 
 import json
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypedDict
 
 from budwood.trial.inherit import estimators, lr_schedules
-from budwood.trial.state.objects import is_a
-from budwood.trial.state.walk import parts, walk
+from budwood.trial.state import walk
+from budwood.trial.state.kinds import is_torch_module
 
-_RATES = frozenset({"lr", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs", "_last_lr"})
-_NO_SETTINGS = frozenset({"params", "param_names", "optimizer", "_schedulers"})
-Values = dict[str, dict[str, Any]]
-"""For the path of each holder of settings, their values by name."""
+_RATE_KEYS = frozenset({"lr", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs", "_last_lr"})
+_KEYS_WITHOUT_SETTINGS = frozenset({"params", "param_names", "optimizer", "_schedulers"})
+
+Settings = dict[str, Any]
+"""The settings of one holder. In torch's holders, a key is a path of keys, written as JSON."""
 
 
 def is_optimizer(value: Any) -> bool:
     return not isinstance(value, type) and isinstance(getattr(value, "param_groups", None), list)
 
 
-def is_scheduler(value: Any) -> bool:
-    keeps_time = hasattr(value, "last_epoch") or hasattr(value, "_schedulers")
-    return keeps_time and is_optimizer(getattr(value, "optimizer", None))
+def is_lr_scheduler(value: Any) -> bool:
+    counts_steps = hasattr(value, "last_epoch") or hasattr(value, "_schedulers")
+    return counts_steps and is_optimizer(getattr(value, "optimizer", None))
 
 
 def holds_settings(value: Any) -> bool:
-    return is_optimizer(value) or is_scheduler(value) or estimators.is_estimator(value)
-
-
-def _holders(roots: dict[str, Any]) -> dict[str, Any]:
-    def enter(value: Any) -> bool:
-        return not (is_a(value, "torch.nn", "Module") or estimators.is_estimator(value))
-
-    return {path: value for path, value in walk(roots, enter) if holds_settings(value)}
-
-
-def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list | tuple):
-        for key, item in parts(value):
-            if isinstance(key, str | int) and key not in _NO_SETTINGS:
-                yield from _leaves(item, (*path, key))
-    elif isinstance(value, str | int | float | None):
-        yield json.dumps(path), value
-    elif isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
-        yield json.dumps(path), float(value)
-
-
-def _top(holder: Any) -> dict[str, Any]:
-    if is_scheduler(holder):
-        return vars(holder)  # type: ignore[no-any-return]
-    return {"param_groups": holder.param_groups, "defaults": getattr(holder, "defaults", {})}
-
-
-def _read(holder: Any) -> dict[str, Any]:
-    if estimators.is_estimator(holder):
-        return estimators.describe(holder)
-    return dict(_leaves(_top(holder), ()))
-
-
-def _assigned(container: Any, path: list[Any], value: Any) -> Any:
-    if not path:
-        return container.fill_(value) if hasattr(container, "fill_") else value
-    changed = list(container) if isinstance(container, tuple) else container
-    changed[path[0]] = _assigned(container[path[0]], path[1:], value)
-    return tuple(changed) if isinstance(container, tuple) else changed
+    return is_optimizer(value) or is_lr_scheduler(value) or estimators.is_estimator(value)
 
 
 class SettingsNotes(TypedDict, total=False):
-    """What a checkpoint notes of its optimizers' settings. The keys are the format on disk."""
+    """What a checkpoint notes of each holder, by its name. The keys are the format on disk."""
 
-    settings: dict[str, Any]
+    settings: dict[str, Settings]
+    """The settings as the trial built them."""
     kinds: dict[str, str]
-    reached: dict[str, Any]
-    positions: dict[str, Any]
+    """The name of the holder's class."""
+    reached: dict[str, Settings]
+    """The settings at the time of the checkpoint."""
+    positions: dict[str, int | None]
+    """The count of steps, if the holder is a scheduler that can be replayed."""
 
 
 class OptimizerSettings:
     """The settings of the objects given to `bw.steps`, as this trial built them."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        self._roots, holders = roots, _holders(roots)
-        self._built: Values = {path: _read(holder) for path, holder in holders.items()}
-        self._advanced: dict[str, lr_schedules.Advanced] = {}
-        self._parameters = {
-            path: holder.get_params()
-            for path, holder in holders.items()
+        self._roots = roots
+        holders = self._find_holders()
+        self._built = {name: _read_settings(holder) for name, holder in holders.items()}
+        self._estimator_parameters = {
+            name: holder.get_params()
+            for name, holder in holders.items()
             if estimators.is_estimator(holder)
         }
+        self._replayed_schedules: dict[str, lr_schedules.ScheduleSnapshot] = {}
+        """These are kept, since a start in mid-step restores twice but can replay only once."""
+
+    def _find_holders(self) -> dict[str, Any]:
+        """The holders are searched for each time, since the loop or a restore may replace them."""
+
+        def is_model(value: Any) -> bool:
+            return is_torch_module(value) or estimators.is_estimator(value)
+
+        nodes = walk.search(self._roots, stop_at=is_model)
+        return {node.name: node.value for node in nodes if holds_settings(node.value)}
 
     def notes(self) -> SettingsNotes:
-        """For a checkpoint."""
-        holders = _holders(self._roots) if len(self._built) > len(self._parameters) else {}
-        in_charge = _in_charge(holders).items()
+        """Returns the notes for a checkpoint."""
+        has_torch_holders = len(self._built) > len(self._estimator_parameters)
+        holders = self._find_holders() if has_torch_holders else {}
+        schedulers = _replayable_schedulers(holders)
         return {
             "settings": self._built,
-            "kinds": {path: type(holder).__name__ for path, holder in holders.items()},
-            "reached": {path: _read(holder) for path, holder in holders.items()},
-            "positions": {path: lr_schedules.position(scheduler) for path, scheduler in in_charge},
+            "kinds": {name: type(holder).__name__ for name, holder in holders.items()},
+            "reached": {name: _read_settings(holder) for name, holder in holders.items()},
+            "positions": {name: lr_schedules.position(each) for name, each in schedulers.items()},
         }
 
     @contextmanager
     def kept(self, notes: SettingsNotes, config_differs: bool) -> Iterator[None]:
-        """Restore the checkpoint that has these notes inside this block."""
-        holders = _holders(self._roots)
-        differs = config_differs or json.dumps(notes.get("settings")) != json.dumps(self._built)
-        for path, scheduler in _in_charge(holders).items() if differs else ():
-            target = notes.get("positions", {}).get(path)
-            if target is not None and path not in self._advanced:
-                self._advanced[path] = lr_schedules.Advanced(scheduler, target)
-        # The state of another kind of optimizer is of no use, so this one stays as it was built.
-        kinds = notes.get("kinds", {})
-        strangers = {
-            p: h for p, h in holders.items() if kinds.get(p, type(h).__name__) != type(h).__name__
-        }
-        for stranger in strangers.values():
-            stranger.load_state_dict = lambda state: None
-        try:
+        """Keep this trial's settings, while the block restores the checkpoint with these notes."""
+        holders = self._find_holders()
+        # The settings are compared as JSON, since the donor's have been through JSON.
+        is_changed = config_differs or json.dumps(notes.get("settings")) != json.dumps(self._built)
+        if is_changed:
+            self._replay_schedules(holders, notes)
+
+        # The state of another class of optimizer is of no use, so such a holder stays as built.
+        of_another_class = _holders_of_another_class(holders, notes)
+        with _ignoring_load_state_dict(of_another_class.values()):
             yield
-        finally:
-            for stranger in strangers.values():
-                del stranger.load_state_dict
-        holders = _holders(self._roots)
-        for path in holders.keys() - strangers.keys():
-            self._reapply(path, holders[path], notes)
-        for path, advanced in self._advanced.items():
-            advanced.put_into(holders[path])
-        for plateau in (h for h in holders.values() if differs and hasattr(h, "min_lrs")):
-            for group, floor in zip(plateau.optimizer.param_groups, plateau.min_lrs, strict=True):
-                _assigned(group, ["lr"], max(float(group["lr"]), floor))
 
-    def _reapply(self, path: str, holder: Any, notes: SettingsNotes) -> None:
-        old, new = notes.get("settings", {}).get(path, {}), self._built.get(path, {})
-        names = [name for name in new if name in old and old[name] != new[name]]
-        if path in self._parameters:
-            estimators.update(holder, {name: self._parameters[path][name] for name in names})
+        holders = self._find_holders()
+        for name in holders.keys() - of_another_class.keys():
+            self._reapply(name, holders[name], notes)
+        for name, snapshot in self._replayed_schedules.items():
+            snapshot.apply_to(holders[name])
+        if is_changed:
+            _enforce_minimum_rates(holders.values())
+
+    def _replay_schedules(self, holders: dict[str, Any], notes: SettingsNotes) -> None:
+        for name, scheduler in _replayable_schedulers(holders).items():
+            donors_position = notes.get("positions", {}).get(name)
+            if donors_position is not None and name not in self._replayed_schedules:
+                lr_schedules.step_to(scheduler, donors_position)
+                self._replayed_schedules[name] = lr_schedules.ScheduleSnapshot(scheduler)
+
+    def _reapply(self, name: str, holder: Any, notes: SettingsNotes) -> None:
+        """After a restore, set the holder's settings that this trial built unlike the donor."""
+        old = notes.get("settings", {}).get(name, {})
+        new = self._built.get(name, {})
+        changed_keys = [key for key in new if key in old and old[key] != new[key]]
+        if name in self._estimator_parameters:
+            parameters = self._estimator_parameters[name]
+            estimators.update(holder, {key: parameters[key] for key in changed_keys})
             return
-        now, reached = _read(holder), notes.get("reached", {}).get(path, {})
-        # One that differs from the donor's was not restored, or has been dealt with already.
-        for name in (n for n in names if n in now and now[n] == reached.get(n, now[n])):
-            value = _carried_over(json.loads(name), now[name], old[name], new[name])
-            _assigned(_top(holder), json.loads(name), value)
+
+        current = _read_settings(holder)
+        donors_last = notes.get("reached", {}).get(name, {})
+        for key in changed_keys:
+            # A setting that is not at the donor's value was not restored, or has been set already.
+            if key not in current or current[key] != donors_last.get(key, current[key]):
+                continue
+            path = json.loads(key)
+            value = _carry_over(path, current[key], old[key], new[key])
+            _assign(_settings_root(holder), path, value)
 
 
-def _carried_over(path: list[Any], now: Any, old: Any, new: Any) -> Any:
-    is_rate = not _RATES.isdisjoint(path) and all(
-        isinstance(value, int | float) for value in (now, old, new)
-    )
-    return now / old * new if is_rate and old and now != old else new
+def _replayable_schedulers(holders: dict[str, Any]) -> dict[str, Any]:
+    schedulers = {name: holder for name, holder in holders.items() if is_lr_scheduler(holder)}
+    return lr_schedules.replayable(schedulers)
 
 
-def _in_charge(holders: dict[str, Any]) -> dict[str, Any]:
-    return lr_schedules.in_charge({path: h for path, h in holders.items() if is_scheduler(h)})
+def _holders_of_another_class(holders: dict[str, Any], notes: SettingsNotes) -> dict[str, Any]:
+    donors_classes = notes.get("kinds", {})
+    return {
+        name: holder
+        for name, holder in holders.items()
+        if name in donors_classes and donors_classes[name] != type(holder).__name__
+    }
+
+
+@contextmanager
+def _ignoring_load_state_dict(holders: Iterable[Any]) -> Iterator[None]:
+    holders = list(holders)
+    for holder in holders:
+        holder.load_state_dict = lambda state: None
+    try:
+        yield
+    finally:
+        for holder in holders:
+            del holder.load_state_dict
+
+
+def _enforce_minimum_rates(holders: Iterable[Any]) -> None:
+    """A scaled rate may have fallen below the minimum of a `ReduceLROnPlateau`."""
+    for holder in holders:
+        if not hasattr(holder, "min_lrs"):
+            continue
+        for group, minimum in zip(holder.optimizer.param_groups, holder.min_lrs, strict=True):
+            _assign(group, ["lr"], max(float(group["lr"]), minimum))
+
+
+def _carry_over(path: list[Any], current: Any, old: Any, new: Any) -> Any:
+    """Returns the new value of a setting that the donor built as `old` and moved to `current`."""
+    are_numbers = all(isinstance(value, int | float) for value in (current, old, new))
+    is_rate = are_numbers and not _RATE_KEYS.isdisjoint(path)
+    if is_rate and old != 0 and current != old:
+        return current / old * new
+    return new
+
+
+def _settings_root(holder: Any) -> dict[str, Any]:
+    """Returns a dict through which a torch holder's settings can be read and changed."""
+    if is_lr_scheduler(holder):
+        return vars(holder)  # type: ignore[no-any-return]
+    return {"param_groups": holder.param_groups, "defaults": getattr(holder, "defaults", {})}
+
+
+def _read_settings(holder: Any) -> Settings:
+    if estimators.is_estimator(holder):
+        return estimators.describe(holder)
+    settings: Settings = {}
+    roots = _parts_with_settings(_settings_root(holder))
+    for path, value in walk.walk(roots, lambda node: _parts_with_settings(node.value)):
+        if isinstance(value, str | int | float | None):
+            settings[json.dumps(path)] = value
+        elif isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+            settings[json.dumps(path)] = float(value)
+    return settings
+
+
+def _parts_with_settings(value: Any) -> walk.Parts:
+    if not isinstance(value, dict | list | tuple):
+        return ()
+    return [
+        (key, part)
+        for key, part in walk.items(value)
+        if isinstance(key, str | int) and key not in _KEYS_WITHOUT_SETTINGS
+    ]
+
+
+def _assign(owner: Any, path: list[Any], value: Any) -> Any:
+    """Set the value at a path of keys. Returns the owner, or its replacement if it is immutable."""
+    if not path:
+        is_tensor = hasattr(owner, "fill_")
+        return owner.fill_(value) if is_tensor else value
+    key, *rest = path
+    return walk.with_part(owner, key, _assign(owner[key], rest, value))

@@ -1,227 +1,211 @@
-"""The objects given to `bw.steps`: taking their state, and putting it back in place.
+"""The objects given to `bw.steps`: capturing their state, and restoring that state in place.
 
-Inside a dict, a list or a plain object, a value that is still the very one it was at the start is
-restored in place as well, because the user's code may hold it under another name. One that has been
-replaced since is saved whole, and replaces its successor again.
+A dict, a list or a plain object may hold further objects. If such a part is still the very object
+that it was at the start, it is restored in place too, because the user's code may hold it under
+another name. A part that the loop has replaced is saved whole, and a restore replaces it again.
 """
 
 from __future__ import annotations
 
-import random
 import shutil
-import sys
-import types
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
 from budwood import limits
 from budwood.files import copy_path
-from budwood.trial.state.in_place import module_targets
+from budwood.trial.state import kinds
+from budwood.trial.state.kinds import Kind
+from budwood.trial.state.torch_modules import ModuleFlags, RequiresGradChanges, tensors_to_fill
 
+KeptParts = dict[str, Any]
+"""The parts of an object that the loop has not replaced.
 
-@dataclass(frozen=True)
-class _Kind:
-    get: Callable[[Any], Any]
-    put: Callable[[Any, Any], object]
-
-
-def _itself(value: Any) -> Any:
-    return value
-
-
-def _put_array(array: Any, saved: Any) -> None:
-    if array.shape != saved.shape:
-        raise ValueError(f"its shape is {tuple(array.shape)}, but was {tuple(saved.shape)}")
-    if hasattr(array, "detach"):
-        array.detach().copy_(saved.detach())
-    else:
-        array[...] = saved
-
-
-def _put_attributes(value: Any, saved: Any) -> None:
-    if hasattr(value, "__setstate__"):
-        value.__setstate__(saved.__getstate__())
-    else:
-        vars(value).clear()
-        vars(value).update(vars(saved))
-
-
-def _refill(add: str) -> Callable[[Any, Any], None]:
-    def put(container: Any, saved: Any) -> None:
-        container.clear()
-        getattr(container, add)(saved)
-
-    return put
-
-
-STATE_DICT = _Kind(lambda value: value.state_dict(), lambda value, s: value.load_state_dict(s))
-ATTRIBUTES = _Kind(_itself, _put_attributes)
-ARRAY = _Kind(_itself, _put_array)
-_MAPPING = _Kind(dict, _refill("update"))
-_LIST = _Kind(list, _refill("extend"))
-_SET = _Kind(set, _refill("update"))
-_PYTHON_STREAM = _Kind(lambda stream: stream.getstate(), lambda stream, s: stream.setstate(s))
-_STREAM = _Kind(lambda stream: stream.get_state(), lambda stream, s: stream.set_state(s))
-_GENERATOR = _Kind(
-    lambda stream: stream.bit_generator.state,
-    lambda stream, saved: setattr(stream.bit_generator, "state", saved),
-)
-_LEFT_OUT = _Kind(lambda value: None, lambda value, saved: None)
-_NEVER = (
-    type,
-    types.FunctionType,
-    types.MethodType,
-    types.ModuleType,
-    str,
-    int,
-    float,
-    tuple,
-    Path,
-)
-
-
-def is_a(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def kind_of(value: Any) -> _Kind | None:
-    """How `value` is restored in place, if it can be."""
-    if isinstance(value, _NEVER):
-        return None
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return STATE_DICT
-    if is_a(value, "numpy", "ndarray"):
-        return ARRAY if value.flags.writeable else None
-    if is_a(value, "torch", "Tensor"):
-        return ARRAY
-    if isinstance(value, random.Random):
-        return _PYTHON_STREAM
-    if is_a(value, "numpy.random", "Generator"):
-        return _GENERATOR
-    if is_a(value, "numpy.random", "RandomState") or is_a(value, "torch", "Generator"):
-        return _STREAM
-    for kind, base in ((_MAPPING, MutableMapping), (_LIST, list | deque), (_SET, set)):
-        if isinstance(value, base):
-            return kind
-    return ATTRIBUTES if hasattr(value, "__dict__") else None
-
-
-def _items(value: Any, kind: _Kind) -> Iterator[tuple[Any, Any]]:
-    if kind is _MAPPING or kind is _LIST:
-        yield from value.items() if kind is _MAPPING else enumerate(value)
-    elif kind is ATTRIBUTES and _is_plain(value):
-        yield from vars(value).items()
-
-
-def _is_plain(value: Any) -> bool:
-    """Its attributes are its state."""
-    special = ("__getstate__", "__reduce__", "__reduce_ex__")
-    as_usual = all(getattr(type(value), name) is getattr(object, name) for name in special)
-    return as_usual or type(value) is types.SimpleNamespace
-
-
-class Tracked:
-    """An object as it was handed over, with the restorable objects that it then held."""
-
-    def __init__(self, value: Any, kind: _Kind, above: tuple[Tracked, ...] = ()) -> None:
-        if len(above) > limits.NESTING:
-            raise TypeError(f"it is nested more than {limits.NESTING} levels deep")
-        self.value, self.kind = value, kind
-        self.children: dict[Any, Tracked] = {}
-        self._ancestors: dict[Any, Any] = {}
-        """What it holds that holds it in turn."""
-        line = (*above, self)
-        in_object = any(tracked.kind is ATTRIBUTES for tracked in line)
-        for key, item in _items(value, kind):
-            if isinstance(item, Private):
-                raise TypeError(f"give {key!r} to bw.steps itself, to make it private")
-            if (inner := kind_of(item)) is None:
-                continue
-            if in_object and any(item is tracked.value for tracked in line):
-                self._ancestors[key] = item
-            elif not (in_object and inner is ATTRIBUTES) or _is_plain(item) or hasattr(item, "fit"):
-                self.children[key] = Tracked(item, inner, line)
-
-    def _still_held(self) -> Iterator[tuple[Any, Tracked]]:
-        for key, item in _items(self.value, self.kind) if self.children else ():
-            if (child := self.children.get(key)) is not None and child.value is item:
-                yield key, child
-
-    def same(self) -> dict[str, Any]:
-        """Which of the objects inside are still the same ones."""
-        return {repr(key): child.same() for key, child in self._still_held()}
-
-    def capture(self) -> Any:
-        """Its state. A plain object is its own, and is pickled with all that it holds."""
-        state = self.kind.get(self.value)
-        for key, child in self._still_held() if self.kind is not ATTRIBUTES else ():
-            state[key] = child.capture()
-        return state
-
-    def targets(self, same: dict[str, Any]) -> Any:
-        """The live tensors and arrays that `restore` would fill, nested as in `capture`."""
-        if self.kind is ARRAY:
-            return self.value
-        if self.kind is STATE_DICT and is_a(self.value, "torch.nn", "Module"):
-            return module_targets(self.value)
-        if self.kind is _MAPPING or self.kind is _LIST:
-            kept = {key: child for key, child in self.children.items() if repr(key) in same}
-            return {key: child.targets(same[repr(key)]) for key, child in kept.items()}
-        return None
-
-    def restore(self, saved: Any, same: dict[str, Any], pickled: bool = False) -> None:
-        pickled, items = pickled or self.kind is ATTRIBUTES, saved
-        if self.kind is ATTRIBUTES and (self.children or self._ancestors):
-            items = vars(saved)
-        for key, child in self.children.items():
-            if repr(key) in same:
-                state = child.kind.get(items[key]) if pickled else items[key]
-                child.restore(state, same[repr(key)], pickled)
-                items[key] = child.value
-        for key, ancestor in self._ancestors.items():
-            items[key] = ancestor
-        if saved is not self.value:
-            self.kind.put(self.value, saved)
-
-    def walk(self, name: str) -> Iterator[tuple[str, Tracked]]:
-        yield name, self
-        for key, child in self.children.items():
-            yield from child.walk(f"{name}[{key!r}]")
+This maps the `repr` of each such part's key to the `KeptParts` of that part.
+"""
 
 
 @dataclass(frozen=True)
 class Private:
+    """Marks a value that is saved for its own trial alone. `bw.private` returns this."""
+
     value: Any
 
 
 def unwrap(values: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """The values themselves, and the names of those that were marked as private."""
-    private = {name for name, value in values.items() if isinstance(value, Private)}
-    return {name: v.value if name in private else v for name, v in values.items()}, private
+    """Returns the values without their `Private` marks, and the names that had such a mark."""
+    unwrapped = {}
+    private_names = set()
+    for name, value in values.items():
+        if isinstance(value, Private):
+            unwrapped[name] = value.value
+            private_names.add(name)
+        else:
+            unwrapped[name] = value
+    return unwrapped, private_names
+
+
+class TrackedObject:
+    """An object that is restored in place, with the tree of such objects that it held at first."""
+
+    def __init__(self, value: Any, kind: Kind, ancestors: tuple[TrackedObject, ...] = ()) -> None:
+        if len(ancestors) > limits.NESTING:
+            raise TypeError(f"it is nested more than {limits.NESTING} levels deep")
+        self.value = value
+        self.kind = kind
+        self._children: dict[Any, TrackedObject] = {}
+        self._back_references: dict[Any, Any] = {}
+        """The parts that are this object or one of its ancestors, and so close a cycle."""
+        self._track_parts((*ancestors, self))
+
+    def _track_parts(self, lineage: tuple[TrackedObject, ...]) -> None:
+        is_pickled = any(tracked.kind is kinds.PICKLED_OBJECT for tracked in lineage)
+        for key, part in self.kind.parts(self.value):
+            if isinstance(part, Private):
+                raise TypeError(f"give {key!r} to bw.steps itself, to make it private")
+            part_kind = kinds.kind_of(part)
+            if part_kind is None:
+                continue
+            if is_pickled and any(part is tracked.value for tracked in lineage):
+                self._back_references[key] = part
+            elif not is_pickled or _can_be_restored_from_a_copy(part, part_kind):
+                self._children[key] = TrackedObject(part, part_kind, lineage)
+
+    def descendants(self, name: str) -> Iterator[tuple[str, TrackedObject]]:
+        """Yield this object and every object under it, with names such as "state['model']"."""
+        yield name, self
+        for key, child in self._children.items():
+            yield from child.descendants(f"{name}[{key!r}]")
+
+    def _kept_children(self) -> Iterator[tuple[Any, TrackedObject]]:
+        if not self._children:
+            return
+        for key, part in self.kind.parts(self.value):
+            child = self._children.get(key)
+            if child is not None and child.value is part:
+                yield key, child
+
+    def kept_parts(self) -> KeptParts:
+        return {repr(key): child.kept_parts() for key, child in self._kept_children()}
+
+    def capture(self) -> Any:
+        """Returns what a checkpoint stores for the object."""
+        state = self.kind.get_state(self.value)
+        if self.kind is kinds.PICKLED_OBJECT:
+            return state  # The pickle holds the parts as well.
+        for key, child in self._kept_children():
+            state[key] = child.capture()
+        return state
+
+    def arrays_to_fill(self, kept: KeptParts) -> Any:
+        """Returns the live tensors and arrays that `restore` would fill, nested as in `capture`."""
+        if self.kind is kinds.ARRAY:
+            return self.value
+        if self.kind is kinds.STATE_DICT and kinds.is_torch_module(self.value):
+            return tensors_to_fill(self.value)
+        if self.kind in (kinds.MAPPING, kinds.LIST):
+            return {
+                key: child.arrays_to_fill(kept[repr(key)])
+                for key, child in self._children.items()
+                if repr(key) in kept
+            }
+        return None
+
+    def restore(self, saved: Any, kept: KeptParts, is_pickled: bool = False) -> None:
+        """Give the object the saved state. The saved state is changed on the way.
+
+        Inside a pickled object, `saved` holds copies of the parts rather than their states.
+        """
+        saved_parts = saved
+        if self.kind is kinds.PICKLED_OBJECT:
+            is_pickled = True
+            if self._children or self._back_references:
+                saved_parts = vars(saved)
+
+        # The live parts take the place of the saved parts, so that the object goes on holding them.
+        for key, child in self._children.items():
+            if repr(key) not in kept:
+                continue
+            child_state = saved_parts[key]
+            if is_pickled:
+                child_state = child.kind.get_state(child_state)
+            child.restore(child_state, kept[repr(key)], is_pickled)
+            saved_parts[key] = child.value
+        for key, ancestor in self._back_references.items():
+            saved_parts[key] = ancestor
+
+        # An array that the checkpoint was read straight into is its own saved state.
+        if saved is not self.value:
+            self.kind.set_state(self.value, saved)
+
+
+def _can_be_restored_from_a_copy(part: Any, kind: Kind) -> bool:
+    """An object that pickles itself in a way of its own is replaced, unless it is an estimator."""
+    if kind is not kinds.PICKLED_OBJECT:
+        return True
+    return kinds.is_plain_object(part) or hasattr(part, "fit")
+
+
+def _track(name: str, value: Any) -> TrackedObject:
+    """Track an argument of `bw.steps`, and refuse it at once if it could not be saved later."""
+    described = f"{name}={type(value).__name__}"
+    kind = kinds.kind_of(value)
+    if kind is None:
+        raise TypeError(
+            f"bw.steps cannot restore {described} in place. Keep such values in "
+            f'a dict, as in state = {{"{name}": ...}}, and pass that; give a folder as a Path'
+        )
+    try:
+        tracked = TrackedObject(value, kind)
+        to_pickle = [
+            each.value for _, each in tracked.descendants(name) if each.kind is kinds.PICKLED_OBJECT
+        ]
+        if to_pickle:
+            import cloudpickle
+
+            cloudpickle.dumps(to_pickle)
+    except Exception as error:
+        raise TypeError(f"bw.steps cannot save {described}: {error}") from None
+    return tracked
 
 
 class ObjectNotes(TypedDict, total=False):
     """What restoring the objects needs beside their values. The keys are the format on disk."""
 
-    same: dict[str, Any]
+    same: dict[str, KeptParts]
+    """For each object, the parts that the loop has not replaced."""
     training: dict[str, list[bool]]
-    switched: dict[str, list[tuple[int, bool]]]
+    """For each torch module, the `training` flag of each layer."""
+    switched: dict[str, RequiresGradChanges]
+    """For each torch module, the parameters that the loop has frozen or unfrozen."""
 
 
 class Objects:
+    """The state of a trial: the objects, files and folders that were given to `bw.steps`.
+
+    Attributes:
+        given: The arguments as they were given, with their `Private` marks.
+        private: The names of the values that no other trial may inherit.
+        shared: The values that another trial may inherit, by name.
+    """
+
     def __init__(self, given: dict[str, Any]) -> None:
+        values, private = unwrap(given)
         self.given = given
-        objects, self.private = unwrap(given)
-        self.shared = {name: value for name, value in objects.items() if name not in self.private}
-        self._paths = {name: value for name, value in objects.items() if isinstance(value, Path)}
-        self._tracked: dict[str, Tracked] = {}
-        for name, value in objects.items():
-            if name not in self._paths:
+        self.private = private
+        self.shared = {name: value for name, value in values.items() if name not in private}
+        self._paths: dict[str, Path] = {}
+        self._tracked: dict[str, TrackedObject] = {}
+        for name, value in values.items():
+            if isinstance(value, Path):
+                self._paths[name] = value
+            else:
                 self._tracked[name] = _track(name, value)
-        self._trainable = {name: [p.requires_grad for p in own] for name, own in self._parameters()}
+        self._modules = {
+            name: value for name, value in self.all_values() if kinds.is_torch_module(value)
+        }
+        self._module_flags = {name: ModuleFlags(module) for name, module in self._modules.items()}
 
     def __bool__(self) -> bool:
         return bool(self._paths or self._tracked)
@@ -229,119 +213,93 @@ class Objects:
     def __contains__(self, name: str) -> bool:
         return name in self._paths or name in self._tracked
 
-    def everything(self) -> Iterator[tuple[str, Tracked]]:
-        for name, tracked in self._tracked.items():
-            yield from tracked.walk(name)
-
-    def leave_out(self, values: list[Any]) -> None:
-        """From now on, these are neither captured nor restored."""
-        ids = set(map(id, values))
-        for _, tracked in self.everything():
-            tracked.kind = _LEFT_OUT if id(tracked.value) in ids else tracked.kind
-
     @property
     def paths(self) -> set[str]:
+        """The names of the files and folders."""
         return set(self._paths)
 
+    def _all_tracked(self) -> Iterator[tuple[str, TrackedObject]]:
+        for name, tracked in self._tracked.items():
+            yield from tracked.descendants(name)
+
+    def all_values(self) -> list[tuple[str, Any]]:
+        """Returns the name and the value of each object that is restored in place, at any depth."""
+        return [(name, tracked.value) for name, tracked in self._all_tracked()]
+
     def modules(self) -> list[Any]:
-        return [t.value for _, t in self.everything() if is_a(t.value, "torch.nn", "Module")]
+        """Returns the torch modules, without the layers inside them."""
+        return list(self._modules.values())
 
-    def _modules(self) -> Iterator[tuple[str, list[Any]]]:
-        for name, tracked in self.everything():
-            if is_a(tracked.value, "torch.nn", "Module"):
-                yield name, list(tracked.value.modules())
-
-    def _parameters(self) -> Iterator[tuple[str, list[Any]]]:
-        return ((name, list(modules[0].parameters())) for name, modules in self._modules())
+    def leave_out(self, values: list[Any]) -> None:
+        """Stop capturing and restoring these objects."""
+        ids = {id(value) for value in values}
+        for _, tracked in self._all_tracked():
+            if id(tracked.value) in ids:
+                tracked.kind = kinds.LEFT_OUT
 
     def capture(self) -> tuple[dict[str, Any], ObjectNotes]:
-        """The values to store, and JSON notes for `restore`."""
-        values: dict[str, Any] = {
-            n: path if path.exists() else None for n, path in self._paths.items()
-        }
-        same = {}
+        """Returns the values to store, and the notes that `restore` needs as JSON data."""
+        values: dict[str, Any] = {}
+        notes = ObjectNotes(same={}, training={}, switched={})
+        for name, path in self._paths.items():
+            values[name] = path if path.exists() else None
         for name, tracked in self._tracked.items():
-            values[name], same[name] = tracked.capture(), tracked.same()
-        modes = {name: [m.training for m in modules] for name, modules in self._modules()}
-        # Only what the loop has frozen or thawed: a new configuration may build it otherwise.
-        switched = {
-            name: [
-                (index, parameter.requires_grad)
-                for index, (parameter, built) in enumerate(
-                    zip(own, self._trainable[name], strict=False)
-                )
-                if parameter.requires_grad != built
-            ]
-            for name, own in self._parameters()
-        }
-        return values, {"same": same, "training": modes, "switched": switched}
+            values[name] = tracked.capture()
+            notes["same"][name] = tracked.kept_parts()
+        for name, flags in self._module_flags.items():
+            notes["training"][name] = flags.training_modes()
+            notes["switched"][name] = flags.requires_grad_changes()
+        return values, notes
 
     def filled_in_place(self) -> set[str]:
-        """The names of the objects that keep nothing of the value that they are restored from."""
-        plain = (ARRAY, STATE_DICT)
+        """Returns the names of the objects that copy their saved state, and keep no part of it."""
         return {
             name
             for name, tracked in self._tracked.items()
-            if tracked.kind in plain and tracked.targets({}) is not None
+            if tracked.kind in (kinds.ARRAY, kinds.STATE_DICT)
+            and tracked.arrays_to_fill({}) is not None
         }
 
     def targets(self, notes: ObjectNotes, skip: set[str]) -> dict[str, Any]:
-        """What a checkpoint with these notes may be read straight into, ahead of `restore`."""
-        same = notes.get("same", {})
+        """Returns the arrays that a checkpoint may be read straight into, ahead of `restore`."""
+        kept = notes.get("same", {})
         return {
-            name: tracked.targets(same.get(name, {}))
+            name: tracked.arrays_to_fill(kept.get(name, {}))
             for name, tracked in self._tracked.items()
             if name not in skip
         }
 
     def restore(
-        self, values: dict[str, Any], notes: ObjectNotes, own: Path, skip: set[str]
+        self, values: dict[str, Any], notes: ObjectNotes, trial_folder: Path, skip: set[str]
     ) -> None:
-        """Files that the checkpoint lacks are removed only from folders under `own`."""
-        if missing := sorted({*self._paths, *self._tracked} - values.keys() - skip):
+        """Restore all but the names in `skip` from what `capture` returned.
+
+        Files that the checkpoint lacks are removed only from folders inside `trial_folder`.
+        """
+        missing = {*self._paths, *self._tracked} - values.keys() - skip
+        if missing:
             raise ValueError(
-                f"bw.steps was given {missing[0]!r}, but the checkpoint that the trial starts "
+                f"bw.steps was given {min(missing)!r}, but the checkpoint that the trial starts "
                 f"from holds only: {', '.join(values) or 'nothing'}"
             )
         for name, path in self._paths.items():
+            if name not in skip:
+                _restore_path(path, values[name], trial_folder)
+        for name, tracked in self._tracked.items():
             if name in skip:
                 continue
-            if path.is_dir() and path.resolve().is_relative_to(own.resolve()):
-                shutil.rmtree(path)
-                path.mkdir()
-            if values[name] is not None:
-                copy_path(values[name], path)
-        for name, tracked in self._tracked.items():
             try:
-                if name not in skip:
-                    tracked.restore(values[name], notes.get("same", {}).get(name, {}))
+                tracked.restore(values[name], notes.get("same", {}).get(name, {}))
             except Exception as error:
                 raise ValueError(f"{name!r} does not fit the checkpoint: {error}") from error
-        for name, modules in self._modules():
-            for module, mode in zip(modules, notes.get("training", {}).get(name, ()), strict=False):
-                module.training = mode
-        for name, parameters in self._parameters():
-            switched = dict(notes.get("switched", {}).get(name, ()))
-            for index, (own, built) in enumerate(
-                zip(parameters, self._trainable[name], strict=False)
-            ):
-                if own.requires_grad != switched.get(index, built):
-                    own.requires_grad_(not own.requires_grad)
+        for name, flags in self._module_flags.items():
+            flags.set_training_modes(notes.get("training", {}).get(name, []))
+            flags.set_requires_grad_changes(notes.get("switched", {}).get(name, []))
 
 
-def _track(name: str, value: Any) -> Tracked:
-    kind = kind_of(value)
-    if kind is None:
-        raise TypeError(
-            f"bw.steps cannot restore {name}={type(value).__name__} in place. Keep such values in "
-            f'a dict, as in state = {{"{name}": ...}}, and pass that; give a folder as a Path'
-        )
-    try:
-        tracked = Tracked(value, kind)
-        if objects := [inner.value for _, inner in tracked.walk(name) if inner.kind is ATTRIBUTES]:
-            import cloudpickle
-
-            cloudpickle.dumps(objects)
-    except Exception as error:
-        raise TypeError(f"bw.steps cannot save {name}={type(value).__name__}: {error}") from None
-    return tracked
+def _restore_path(path: Path, saved: Path | None, trial_folder: Path) -> None:
+    if path.is_dir() and path.resolve().is_relative_to(trial_folder.resolve()):
+        shutil.rmtree(path)
+        path.mkdir()
+    if saved is not None:
+        copy_path(saved, path)

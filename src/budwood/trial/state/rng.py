@@ -1,7 +1,7 @@
-"""The global random streams of Python, numpy and torch: seeding, saving and restoring them.
+"""The global random number generators (RNGs) of Python, numpy and torch.
 
-A trial may import numpy or torch only halfway through. What should happen to its stream is then
-done right after that import, so that a worker's first trial draws the same as its later ones.
+A trial may import numpy or torch only halfway through. That library's RNG is then seeded or
+restored right after the import, so that a worker's first trial draws the same as its later trials.
 """
 
 from __future__ import annotations
@@ -13,15 +13,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from budwood.trial.state.import_hooks import stop_waiting, waiting, with_module
+from budwood.trial.state.import_hooks import cancel_pending_actions, pending_actions, with_module
 
-_NUMPY, _TORCH = "numpy.random", "torch"
-_NOTHING_BUFFERED = {"has_uint32": 0, "uinteger": 0}
-_spare_bits: list[Any] = []
-"""Bit generators of numpy. Setting the state of one is ten times quicker than making one."""
+_NUMPY = "numpy.random"
+_TORCH = "torch"
+_spare_bit_generators: list[Any] = []
+"""Setting the state of one of numpy's bit generators is ten times quicker than making a new one."""
 
 
 def seed(value: int, *, gpus: bool) -> None:
+    """Seed all the RNGs. With `gpus`, this includes CUDA's even if CUDA has not started yet."""
+
     def seed_torch(torch: Any) -> None:
         # torch.manual_seed records a traceback for each kind of device, which takes a millisecond.
         torch.default_generator.manual_seed(value)
@@ -29,108 +31,141 @@ def seed(value: int, *, gpus: bool) -> None:
             torch.cuda.manual_seed_all(value)
 
     random.seed(value)
-    with_module(_NUMPY, lambda module: module.seed(value))
+    with_module(_NUMPY, lambda numpy_random: numpy_random.seed(value))
     with_module(_TORCH, seed_torch)
 
 
-def _text(tensor: Any) -> str:
-    return base64.b64encode(tensor.numpy().tobytes()).decode()
-
-
-def _tensor(torch: Any, text: str) -> Any:
-    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
-
-
 def capture() -> dict[str, Any]:
-    """As JSON data."""
+    """Returns the state of the RNGs as JSON data. The keys are the format on disk."""
     saved: dict[str, Any] = {"python": random.getstate()}
-    if numpy_random := sys.modules.get(_NUMPY):
+    if (numpy_random := sys.modules.get(_NUMPY)) is not None:
         state = numpy_random.get_state(legacy=False)
-        inner = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in state["state"].items()}
-        saved["numpy"] = {**state, "state": inner}
-    if torch := sys.modules.get(_TORCH):
-        saved["torch"] = _text(torch.get_rng_state())
+        bit_generator_state = {name: _as_json(item) for name, item in state["state"].items()}
+        saved["numpy"] = {**state, "state": bit_generator_state}
+    if (torch := sys.modules.get(_TORCH)) is not None:
+        saved["torch"] = _tensor_to_text(torch.get_rng_state())
         if torch.cuda.is_initialized():
-            saved["cuda"] = [_text(state) for state in torch.cuda.get_rng_state_all()]
+            saved["cuda"] = [_tensor_to_text(state) for state in torch.cuda.get_rng_state_all()]
     return saved
 
 
 def restore(saved: dict[str, Any]) -> None:
+    """Set the RNGs to a state that `capture` returned."""
+
     def restore_torch(torch: Any) -> None:
-        torch.set_rng_state(_tensor(torch, saved["torch"]))
+        torch.set_rng_state(_text_to_tensor(torch, saved["torch"]))
         for device, text in enumerate(saved.get("cuda", ())):
             if device < torch.cuda.device_count():
-                torch.cuda.set_rng_state(_tensor(torch, text), device)
+                torch.cuda.set_rng_state(_text_to_tensor(torch, text), device)
 
-    version, words, gauss = saved["python"]
-    random.setstate((version, tuple(words), gauss))
+    version, words, next_gaussian = saved["python"]
+    random.setstate((version, tuple(words), next_gaussian))
     if "numpy" in saved:
-        with_module(_NUMPY, lambda module: module.set_state(saved["numpy"]))
+        with_module(_NUMPY, lambda numpy_random: numpy_random.set_state(saved["numpy"]))
     if "torch" in saved:
         with_module(_TORCH, restore_torch)
 
 
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _tensor_to_text(tensor: Any) -> str:
+    return base64.b64encode(tensor.numpy().tobytes()).decode()
+
+
+def _text_to_tensor(torch: Any, text: str) -> Any:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+
+
 @contextmanager
 def preserved() -> Iterator[None]:
-    """Leave the streams, and the import system, as they were found."""
+    """Put the RNGs back after the block, and drop whatever still waits for an import."""
     saved = capture()
     try:
         yield
     finally:
-        stop_waiting()
+        cancel_pending_actions()
         restore(saved)
 
 
 @contextmanager
-def as_from(value: int) -> Iterator[None]:
-    """Draw from freshly seeded streams, and then go on with the old ones."""
-    due = waiting()
+def temporarily_seeded(value: int) -> Iterator[None]:
+    """Draw from freshly seeded RNGs inside the block, and go on as before after the block."""
+    actions = pending_actions()
     try:
         with preserved():
             seed(value, gpus=False)
             yield
     finally:
-        for name, action in due.items():
-            with_module(name, action)
+        for module_name, action in actions.items():
+            with_module(module_name, action)
 
 
 def own_seed() -> int:
-    """The seed that torch's stream began with. It is the trial's, or in plain Python the user's."""
+    """Returns the seed of torch's RNG: the trial's seed, or in plain Python the user's seed."""
     torch = sys.modules.get(_TORCH)
-    return int(torch.default_generator.initial_seed()) if torch else 0
+    if torch is None:
+        return 0
+    return int(torch.default_generator.initial_seed())
 
 
 @contextmanager
-def apart(base: int) -> Iterator[Callable[..., None]]:
-    """Keep draws that differ from rank to rank out of the streams that all ranks share.
+def apart(base_seed: int) -> Iterator[Callable[..., None]]:
+    """Keep the draws of the block, which differ between ranks, out of the RNGs that ranks share.
 
-    It gives a function that seeds the streams for a purpose. This runs for every batch, so it takes
-    each stream's state in its cheapest form.
+    The block gets a function that seeds the RNGs from `base_seed` and any integers that it is
+    given. This runs for every batch, so it takes the state of each RNG in its cheapest form.
     """
-    numpy, torch = sys.modules.get(_NUMPY), sys.modules.get(_TORCH)
-    generators = [torch.default_generator] if torch else []
-    if torch and torch.cuda.is_initialized():
-        generators += torch.cuda.default_generators
-    states = [generator.get_state() for generator in generators]
-    python, bits = random.getstate(), numpy and numpy.get_bit_generator()
-    own_bits = numpy and (_spare_bits.pop() if _spare_bits else numpy.PCG64(0))
+    python_state = random.getstate()
+    torch_generators = _torch_generators()
+    torch_states = [generator.get_state() for generator in torch_generators]
+    # Swapping numpy's bit generator for another is cheaper than copying its state.
+    numpy_random = sys.modules.get(_NUMPY)
+    if numpy_random is not None:
+        shared_bit_generator = numpy_random.get_bit_generator()
+        bit_generator = _spare_bit_generator(numpy_random)
 
-    def seed_for(*purpose: int) -> None:
-        value = hash((base, *purpose)) % 2**32
+    def reseed(*numbers: int) -> None:
+        value = hash((base_seed, *numbers)) % 2**32
         random.seed(value)
-        if numpy and own_bits:
-            inner = {"state": random.getrandbits(128), "inc": random.getrandbits(128) | 1}
-            own_bits.state = {"bit_generator": "PCG64", "state": inner, **_NOTHING_BUFFERED}
-            numpy.set_bit_generator(own_bits)
-        for generator in generators:
+        if numpy_random is not None:
+            bit_generator.state = _draw_pcg64_state()
+            numpy_random.set_bit_generator(bit_generator)
+        for generator in torch_generators:
             generator.manual_seed(value)
 
     try:
-        yield seed_for
+        yield reseed
     finally:
-        random.setstate(python)
-        if numpy:
-            numpy.set_bit_generator(bits)
-            _spare_bits.append(own_bits)
-        for generator, state in zip(generators, states, strict=True):
+        random.setstate(python_state)
+        if numpy_random is not None:
+            numpy_random.set_bit_generator(shared_bit_generator)
+            _spare_bit_generators.append(bit_generator)
+        for generator, state in zip(torch_generators, torch_states, strict=True):
             generator.set_state(state)
+
+
+def _torch_generators() -> list[Any]:
+    torch = sys.modules.get(_TORCH)
+    if torch is None:
+        return []
+    if torch.cuda.is_initialized():
+        return [torch.default_generator, *torch.cuda.default_generators]
+    return [torch.default_generator]
+
+
+def _spare_bit_generator(numpy_random: Any) -> Any:
+    if _spare_bit_generators:
+        return _spare_bit_generators.pop()
+    return numpy_random.PCG64(0)
+
+
+def _draw_pcg64_state() -> dict[str, Any]:
+    """Draw a state for numpy's PCG64 from Python's RNG. The increment must be odd."""
+    return {
+        "bit_generator": "PCG64",
+        "state": {"state": random.getrandbits(128), "inc": random.getrandbits(128) | 1},
+        "has_uint32": 0,
+        "uinteger": 0,
+    }

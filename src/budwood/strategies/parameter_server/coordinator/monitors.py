@@ -20,7 +20,7 @@ class Monitors:
         self._versions = versions
         self.pending: list[Scoring] = []
         for cadence in self._cadences:
-            cadence.start_anew()
+            cadence.restart_timer()
 
     @property
     def _held(self) -> set[int]:
@@ -41,7 +41,7 @@ class Monitors:
 
     def finish(self, scoring: Scoring) -> None:
         self.pending.remove(scoring)
-        self._cadences[scoring.monitor or 0].start_anew()
+        self._cadences[scoring.monitor or 0].restart_timer()
         if scoring.version not in self._held:
             self._versions.release(scoring.version)
 

@@ -80,7 +80,7 @@ class Training:
     def _cut(self, start: int, stop: int) -> list[range]:
         progress, size = self.progress, self._strategy.task_size
         if size is None and len(progress.order.edges) > 2:
-            cuts = [at for at in progress.order.blocks(progress.epoch)[1] if start < at < stop]
+            cuts = [at for at in progress.order.blocks(progress.epoch).starts if start < at < stop]
         else:
             size = size or max(_BATCHES_IN_A_TASK * progress.batch_size, stop // _MOST_TASKS)
             cuts = list(range(start + size, stop, size))
