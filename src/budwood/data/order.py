@@ -83,4 +83,5 @@ class Order:
             shuffled = _permutation(len(block), self.seed, epoch)
         else:
             shuffled = _permutation(len(block), self.seed, epoch, number + 1)
-        return shuffled[offsets] + block.start
+        ids: np.ndarray = shuffled[offsets] + block.start
+        return ids

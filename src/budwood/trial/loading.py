@@ -131,7 +131,7 @@ class Loader:
             # Without a generator of its own, the loader would draw from the RNG that ranks share.
             generator=torch.Generator(),
         )
-        return iter(data_loader)
+        return iter(data_loader)  # type: ignore[no-any-return]
 
     def load(self, batch_index: int, ids: np.ndarray, samples: slice) -> Any:
         """Returns the data of `ids[samples]`."""
