@@ -13,7 +13,7 @@ import pytest
 
 import budwood as bw
 from budwood.cli.main import main
-from budwood.cli.notation import to_config
+from budwood.cli.params import to_config
 from tests.helpers import statuses, trials_at, wait_for
 
 TEXTS = ["=cmd()", "two\nlines, \x1b[2J", "plain", None]

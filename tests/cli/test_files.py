@@ -10,8 +10,8 @@ import pytest
 from scipy import stats
 
 import budwood as bw
-from budwood.cli import document, sweep_space
-from budwood.cli.search import request_for
+from budwood.cli.files import sweep_space, yaml_reader
+from budwood.cli.program_search import program_request
 from tests.helpers import statuses
 
 YAML = """\
@@ -58,7 +58,7 @@ parameters:
 
 def meaning(name, data):
     Path(name).write_bytes(data)
-    request = request_for([name], [], {})
+    request = program_request([name], [], {})
     plan = request.plan
     return request.space, request.job.args, request.seed, plan.goal, plan.trials, plan.max_steps
 
@@ -149,7 +149,7 @@ def test_the_macros_of_a_sweep(cli, echo, monkeypatch, macro, expected):
 
 
 def parameter(text):
-    return sweep_space.to_group(document.from_yaml(f"x: {{{text}}}", "test"), False)["x"]
+    return sweep_space.to_group(yaml_reader.parse_yaml_file(f"x: {{{text}}}", "test"), False)["x"]
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_probabilities_weigh_a_choice():
 )
 def test_the_rungs_of_a_sweep(echo, text, rungs):
     Path("s.yaml").write_text(SWEEP + f"early_terminate: {{type: hyperband, {text}}}")
-    (scheduler,) = request_for(["s.yaml"], [], {}).plan.schedulers
+    (scheduler,) = program_request(["s.yaml"], [], {}).plan.schedulers
     assert [step for step in range(30) if scheduler.rung(step) == step] == rungs
 
 

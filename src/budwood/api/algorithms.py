@@ -1,16 +1,17 @@
-"""Turning the `searcher`, `scheduler` and `callbacks` arguments into objects."""
+"""Turning the options `searcher`, `scheduler` and `callbacks` into checked objects."""
 
 from __future__ import annotations
 
 import inspect
 import math
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from budwood.api.goal import listed
+from budwood.api.options import Options, as_list
 from budwood.core.algorithms import Scheduler, Searcher
-from budwood.driver.callbacks import HOOKS, defines_hook
+from budwood.driver.callbacks import HOOKS, Callback, defines_hook
 from budwood.errors import did_you_mean
 from budwood.protocol.goal import Goal
 from budwood.schedule.asha import ASHA
@@ -26,73 +27,142 @@ from budwood.search.tpe import TPE
 from budwood.search.warm_start import WarmStart
 from budwood.space.tree import Space
 
-_SEARCHERS = {"auto": AutoSearcher, "random": RandomSearch, "grid": GridSearch, "tpe": TPE}
-_SCHEDULERS = {
+_Algorithm = TypeVar("_Algorithm")
+
+_SEARCHERS: dict[str, Callable[[], Searcher]] = {
+    "auto": AutoSearcher,
+    "random": RandomSearch,
+    "grid": GridSearch,
+    "tpe": TPE,
+}
+_SCHEDULERS: dict[str, Callable[[], Scheduler]] = {
     "auto": AutoScheduler,
     "asha": ASHA,
     "median": Median,
     "pbt": PBT,
     "plateau": Plateau,
 }
+_NEED_ONE_OBJECTIVE = (Median, PBT, Plateau, Target, WarmStart)
 
 
-def _resolve(what: str, given: Any, base: type, by_name: dict[str, Any]) -> Any:
-    if isinstance(given, base):
-        return given
-    names = list(by_name)
-    if isinstance(given, str):
-        if given not in by_name:
-            hint = did_you_mean(given.lower(), names)
-            raise ValueError(f"there is no {what} {given!r}; the names are {names}.{hint}")
-        return by_name[given]()
-    hint = f"; pass an instance, {given.__name__}(...)" if inspect.isclass(given) else ""
-    raise TypeError(f"{what} must be one of {names} or a bw.{base.__name__}, not {given!r}{hint}")
+@dataclass(frozen=True)
+class Algorithms:
+    """The searcher and the schedulers of a run."""
 
+    searcher: Searcher
+    schedulers: tuple[Scheduler, ...]
+    has_budget: bool
+    """True if the run ends even in an endless space."""
 
-def searcher_for(given: Any, space: Space, has_budget: bool) -> Searcher:
-    if (optuna := sys.modules.get("optuna.samplers")) and isinstance(given, optuna.BaseSampler):
-        from budwood.search.optuna_sampler import OptunaSearcher
-
-        return OptunaSearcher(given)
-    if given == "optuna" or type(given).__module__.startswith("optuna."):
-        raise TypeError(f"searcher takes Optuna's samplers, such as TPESampler(); not {given!r}")
-    if given == "auto":
-        only_grids = space.parameters and all(
-            getattr(parameter.distribution, "grid", False) for parameter in space.parameters
-        )
-        if only_grids or (not has_budget and space.size < math.inf):
-            return GridSearch(strict=not has_budget)
-    searcher: Searcher = _resolve("searcher", given, Searcher, _SEARCHERS)
-    return searcher
-
-
-def schedulers_for(given: Any) -> tuple[Scheduler, ...]:
-    return tuple(_resolve("scheduler", one, Scheduler, _SCHEDULERS) for one in listed(given))
-
-
-def require_fit(goal: Goal, algorithms: Iterable[object]) -> None:
-    for algorithm in algorithms if goal.has_front else ():
-        if isinstance(algorithm, Median | PBT | Plateau | Target | WarmStart):
+    def check(self, space: Space) -> None:
+        """Raise if an algorithm cannot work in this space, or if the run would never end."""
+        self.searcher.check(space)
+        for scheduler in self.schedulers:
+            scheduler.check(space)
+        if space.size == math.inf and not self.has_budget:
+            endless = next(
+                parameter
+                for parameter in space.parameters
+                if parameter.distribution.size == math.inf
+            )
             raise ValueError(
-                f"bw.{type(algorithm).__name__} judges trials by one number, but there are several "
-                f"objectives ({', '.join(map(str, goal.objectives))}): leave it out, or turn all "
-                'but one of them into constraints. "auto" and bw.ASHA stop trials by several'
+                f"{endless.name}={endless.distribution!r} makes the space endless, so the run "
+                "needs a budget: give trials=, total_steps= or seconds="
             )
 
 
-def callbacks_for(given: Any) -> list[Any]:
-    if not isinstance(given, Iterable):
-        raise TypeError(f"callbacks must be a list, not {type(given).__name__}")
-    callbacks = list(given)
+def choose_algorithms(options: Options, space: Space, goal: Goal) -> Algorithms:
+    """Returns the algorithms that the options name, once they are known to suit the goal."""
+    schedulers = [
+        _resolve("scheduler", scheduler, Scheduler, _SCHEDULERS)
+        for scheduler in as_list(options.scheduler)
+    ]
+    # A population is a budget too: the run ends when its members have finished.
+    has_budget = options.has_budget or any(scheduler.population for scheduler in schedulers)
+    searcher = _choose_searcher(options.searcher, space, has_budget)
+    if isinstance(searcher, GridSearch):
+        # Whoever lists every point wants to compare them all, so the default stops no trial.
+        schedulers = [each for each in schedulers if not isinstance(each, AutoScheduler)]
+
+    needs_score = any(scheduler.needs_score for scheduler in schedulers)
+    if needs_score and not goal.objectives and options.scheduler != "auto":
+        raise ValueError("a scheduler needs an objective: give minimize= or maximize=")
+    if goal.has_front:
+        for algorithm in (*schedulers, options.warm_start):
+            _require_several_objectives_supported(algorithm, goal)
+    return Algorithms(searcher, tuple(schedulers), has_budget)
+
+
+def _choose_searcher(searcher: object, space: Space, has_budget: bool) -> Searcher:
+    # Whoever passes a sampler has imported Optuna, and nobody else should wait for that import.
+    optuna_samplers = sys.modules.get("optuna.samplers")
+    if optuna_samplers is not None and isinstance(searcher, optuna_samplers.BaseSampler):
+        from budwood.search.optuna_sampler import OptunaSearcher
+
+        return OptunaSearcher(searcher)
+    if searcher == "optuna" or type(searcher).__module__.startswith("optuna."):
+        raise TypeError(f"searcher takes Optuna's samplers, such as TPESampler(); not {searcher!r}")
+    if searcher == "auto" and _asks_for_every_point(space, has_budget):
+        return GridSearch(strict=not has_budget)
+    return _resolve("searcher", searcher, Searcher, _SEARCHERS)
+
+
+def _asks_for_every_point(space: Space, has_budget: bool) -> bool:
+    """Returns True if all parameters are grids, or if only a finite space can end the run."""
+    are_grids = [getattr(parameter.distribution, "grid", False) for parameter in space.parameters]
+    if are_grids and all(are_grids):
+        return True
+    return not has_budget and space.size < math.inf
+
+
+def _resolve(
+    option: str,
+    value: object,
+    base: type[_Algorithm],
+    by_name: Mapping[str, Callable[[], _Algorithm]],
+) -> _Algorithm:
+    """Returns the algorithm for an option that takes an instance of `base`, or a built-in name."""
+    if isinstance(value, base):
+        return value
+    names = list(by_name)
+    if not isinstance(value, str):
+        hint = f"; pass an instance, {value.__name__}(...)" if inspect.isclass(value) else ""
+        raise TypeError(
+            f"{option} must be one of {names} or a bw.{base.__name__}, not {value!r}{hint}"
+        )
+    if value not in by_name:
+        hint = did_you_mean(value.lower(), names)
+        raise ValueError(f"there is no {option} {value!r}; the names are {names}.{hint}")
+    return by_name[value]()
+
+
+def _require_several_objectives_supported(algorithm: object, goal: Goal) -> None:
+    if isinstance(algorithm, _NEED_ONE_OBJECTIVE):
+        raise ValueError(
+            f"bw.{type(algorithm).__name__} judges trials by one number, but there are several "
+            f"objectives ({', '.join(map(str, goal.objectives))}): leave it out, or turn all "
+            'but one of them into constraints. "auto" and bw.ASHA stop trials by several'
+        )
+
+
+def check_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
+    """Returns the callbacks as a list. A callback need not derive from `bw.Callback`."""
+    if not isinstance(callbacks, Iterable):
+        raise TypeError(f"callbacks must be a list, not {type(callbacks).__name__}")
+    callbacks = list(callbacks)
     for callback in callbacks:
-        if inspect.isclass(callback):
-            raise TypeError(f"callbacks takes instances: pass {callback.__name__}()")
-        for name in dir(callback):
-            if name.startswith("on_") and name not in HOOKS and callable(getattr(callback, name)):
-                raise ValueError(
-                    f"{type(callback).__name__}.{name} would never be called: the hooks are "
-                    f"{', '.join(HOOKS)}.{did_you_mean(name, HOOKS)}"
-                )
-        if not any(defines_hook(callback, name) for name in HOOKS):
-            raise TypeError(f"{callback!r} is no callback: define any of {', '.join(HOOKS)}")
+        _check_callback(callback)
     return callbacks
+
+
+def _check_callback(callback: Any) -> None:
+    if inspect.isclass(callback):
+        raise TypeError(f"callbacks takes instances: pass {callback.__name__}()")
+    for name in dir(callback):
+        if name.startswith("on_") and name not in HOOKS and callable(getattr(callback, name)):
+            raise ValueError(
+                f"{type(callback).__name__}.{name} would never be called: the hooks are "
+                f"{', '.join(HOOKS)}.{did_you_mean(name, HOOKS)}"
+            )
+    if not any(defines_hook(callback, name) for name in HOOKS):
+        raise TypeError(f"{callback!r} is no callback: define any of {', '.join(HOOKS)}")

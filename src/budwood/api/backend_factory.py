@@ -1,4 +1,4 @@
-"""Turning the arguments about where a run takes place into its hosts and its back end."""
+"""Turning the options about where a run takes place into its hosts and its back end."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Mapping
-from typing import Any
 
+from budwood.api.options import Options
 from budwood.backends import host
 from budwood.backends.base import Backend
 from budwood.backends.cluster.engines.base import Engine, HostSpec
@@ -20,92 +19,121 @@ from budwood.trial.job import Job
 from budwood.validate import require_bool, require_float
 
 _BACKENDS = ("local", "inline", "ray", "mpi")
-_NEED_A_PROCESS = {
-    "timeout": None,
-    "step_timeout": None,
-    "memory": None,
-    "reuse_workers": True,
-    "workers": 1,
-    "strategy": None,
-    "checkpoint_url": None,
-}
+_NEED_WORKER_PROCESSES = (
+    "timeout",
+    "step_timeout",
+    "memory",
+    "reuse_workers",
+    "workers",
+    "strategy",
+    "checkpoint_url",
+)
+"""The options that must keep their defaults if trials run inline."""
 
-
-def _bytes(memory: Any) -> float:
-    if not isinstance(memory, str):
-        return math.inf if memory is None else require_float("memory (in bytes)", memory, least=1e6)
-    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([MGT])(I?)B?\s*", memory.upper())):
-        raise ValueError(
-            f'memory must be a number of bytes, or like "500MB" or "4GiB", not {memory!r}'
-        )
-    unit = (1024 if match[3] else 1000) ** ("MGT".index(match[2]) + 2)
-    return require_float("memory (in bytes)", float(match[1]) * unit, least=1e6)
-
-
-def _url(url: Any) -> str | None:
-    if url is not None:
-        if not isinstance(url, str) or "::" in url or not re.fullmatch(r"[\w+]+://.*[^/].*", url):
-            raise ValueError(f'checkpoint_url must be a URL like "s3://bucket/folder", not {url!r}')
-        if url.startswith("file://") and not url.startswith("file:///"):
-            raise ValueError(f"checkpoint_url must name an absolute path, not {url!r}")
-        RemoteStorage(url)
-    return url  # type: ignore[no-any-return]
+_MEMORY_SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?P<prefix>[MGT])(?P<binary>I?)B?\s*")
+_EXPONENT_OF_PREFIX = {"M": 2, "G": 3, "T": 4}
+_URL = re.compile(r"[\w+]+://.*[^/].*")
 
 
 class BackendFactory:
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self.kind = kind = given["backend"]
-        if kind not in _BACKENDS:
-            hint = did_you_mean(str(kind), _BACKENDS)
-            raise ValueError(f"there is no backend {kind!r}; there are {_BACKENDS}.{hint}")
-        if kind == "inline":
-            for name, default in _NEED_A_PROCESS.items():
-                if given[name] != default:
-                    raise ValueError(f'{name} needs worker processes, so not backend="inline"')
-        elif not hasattr(os, "fork"):
-            raise BudwoodError(f'on {sys.platform}, only backend="inline" works')
+    """Finds the hosts of a run, and makes its back end once the driver asks for it.
+
+    Each back end is imported only by the runs that use it.
+    """
+
+    def __init__(self, options: Options) -> None:
+        _check_backend(options)
+        self._backend = options.backend
         self.host_specs = self._find_host_specs()
-        """Empty on Ray, where hosts come and go."""
-        self._reuse = require_bool("reuse_workers", given["reuse_workers"])
-        self._memory, self._is_ordered = _bytes(given["memory"]), given["ordered"]
-        self.checkpoint_url = _url(given["checkpoint_url"])
+        """The hosts that are known at the start. On Ray there are none: hosts come and go."""
+        self._reuse_workers = require_bool("reuse_workers", options.reuse_workers)
+        self._memory = _memory_in_bytes(options.memory)
+        self._is_ordered = options.ordered
+        self.checkpoint_url = _check_checkpoint_url(options.checkpoint_url)
 
-    def _find_host_specs(self) -> list[HostSpec]:
-        if self.kind == "ray":
-            return []
-        if self.kind == "mpi":
-            with needs("mpi", 'backend="mpi"'):
-                from budwood.backends.cluster.engines.mpi_engine import join
-            return join().host_specs()
-        gpus = tuple(host.visible_gpus())
-        here = Host(socket.gethostname(), host.usable_cpus(), (1,) * len(gpus))
-        return [HostSpec(here, host.LOOPBACK, gpus)]
-
-    def backend(self, job: Job, has_groups: bool) -> Backend:
-        if self.kind == "inline":
+    def make(self, job: Job, has_groups: bool) -> Backend:
+        """Start the back end that runs the trials of `job`."""
+        if self._backend == "inline":
             from budwood.backends.inline import InlineBackend
 
             return InlineBackend(job, self.host_specs[0].gpus)
         from budwood.backends.local.setup import setup_for
 
-        setup = setup_for(job, reuse=self._reuse, memory=self._memory)
-        if self.kind == "local" and self.checkpoint_url is None:
+        setup = setup_for(job, reuse=self._reuse_workers, memory=self._memory)
+        if self._backend == "local" and self.checkpoint_url is None:
             from budwood.backends.local.agent import Agent
 
             return Agent(job, setup, self.host_specs[0].gpus)
+        # Only a cluster's agents upload checkpoints, so a local run with a URL is a cluster too.
         from budwood.backends.cluster.driver_side.backend import ClusterBackend
 
         return ClusterBackend(self._engine(has_groups), job, setup, has_groups)
 
+    def _find_host_specs(self) -> list[HostSpec]:
+        if self._backend == "ray":
+            return []
+        if self._backend == "mpi":
+            with needs("mpi", 'backend="mpi"'):
+                from budwood.backends.cluster.engines.mpi_engine import join
+            return join().host_specs()
+        gpus = tuple(host.visible_gpus())
+        this_host = Host(socket.gethostname(), host.usable_cpus(), (1,) * len(gpus))
+        return [HostSpec(this_host, host.LOOPBACK, gpus)]
+
     def _engine(self, has_groups: bool) -> Engine:
-        if self.kind == "ray":
+        if self._backend == "ray":
             with needs("ray", 'backend="ray"'):
                 from budwood.backends.cluster.engines.ray_engine import RayEngine
             return RayEngine(takes_turns=not (has_groups or self._is_ordered))
-        if self.kind == "mpi":
+        if self._backend == "mpi":
             from budwood.backends.cluster.engines.mpi_engine import MpiEngine
 
             return MpiEngine(self.host_specs)
         from budwood.backends.cluster.engines.local_engine import LocalEngine
 
         return LocalEngine(self.host_specs)
+
+
+def _check_backend(options: Options) -> None:
+    if options.backend not in _BACKENDS:
+        hint = did_you_mean(str(options.backend), _BACKENDS)
+        raise ValueError(f"there is no backend {options.backend!r}; there are {_BACKENDS}.{hint}")
+    if options.backend == "inline":
+        defaults = Options()
+        for name in _NEED_WORKER_PROCESSES:
+            if getattr(options, name) != getattr(defaults, name):
+                raise ValueError(f'{name} needs worker processes, so not backend="inline"')
+    elif not hasattr(os, "fork"):
+        raise BudwoodError(f'on {sys.platform}, only backend="inline" works')
+
+
+def _memory_in_bytes(memory: int | str | None) -> float:
+    """Returns the limit on a trial's memory, which is infinite if the option is None."""
+    if memory is None:
+        return math.inf
+    size = _parse_memory_size(memory) if isinstance(memory, str) else memory
+    return require_float("memory (in bytes)", size, least=1e6)
+
+
+def _parse_memory_size(text: str) -> float:
+    """Returns the number of bytes in a size such as "500MB" or "4GiB"."""
+    match = _MEMORY_SIZE.fullmatch(text.upper())
+    if match is None:
+        raise ValueError(
+            f'memory must be a number of bytes, or like "500MB" or "4GiB", not {text!r}'
+        )
+    base = 1024 if match["binary"] else 1000
+    unit: int = base ** _EXPONENT_OF_PREFIX[match["prefix"]]
+    return float(match["number"]) * unit
+
+
+def _check_checkpoint_url(url: str | None) -> str | None:
+    if url is None:
+        return None
+    # With "::", fsspec chains several file systems, which is not supported.
+    if not isinstance(url, str) or "::" in url or not _URL.fullmatch(url):
+        raise ValueError(f'checkpoint_url must be a URL like "s3://bucket/folder", not {url!r}')
+    if url.startswith("file://") and not url.startswith("file:///"):
+        raise ValueError(f"checkpoint_url must name an absolute path, not {url!r}")
+    RemoteStorage(url)  # This raises if the library for the URL's protocol is missing.
+    return url

@@ -6,49 +6,57 @@ import os
 import time
 
 from budwood.errors import BudwoodError
-from budwood.files import write_atomically
+from budwood.files import AnyPath, write_atomically
 from budwood.layout import Layout
 from budwood.store import lock
 from budwood.store.reader import snapshot
 from budwood.store.schema import RunRecord, storage_errors
 from budwood.validate import require_int
 
-
-def _driven(path: str | os.PathLike[str]) -> tuple[Layout, RunRecord]:
-    layout = Layout.at(path)
-    with snapshot(layout) as reader:
-        run = reader.run()
-    if run is None or run.kind == "Tuner" or not lock.is_held(layout):
-        raise BudwoodError(f"no driver is running the run at {layout.root}")
-    return layout, run
+_POLL_SECONDS = 0.05
 
 
-def resize(path: str | os.PathLike[str], workers: int) -> None:
+def resize(path: AnyPath, workers: int) -> None:
     """Ask the job of `bw.train` that is running in `path` to go on with this many workers.
 
-    It returns at once, and the workers come or go between two batches. The number must lie in the
-    range that the job was given, and holds until its driver ends.
+    The call returns at once, and the workers come or go between two batches. The number must lie
+    in the range that the job was given, and holds until the job's driver ends.
     """
-    workers, (layout, run) = require_int("workers", workers), _driven(path)
+    workers = require_int("workers", workers)
+    layout = Layout.at(path)
+    run = _require_running(layout)
     if run.kind != "train":
         raise ValueError(f"the run at {layout.root} is a search, which sizes its trials itself")
-    if not run.workers[0] <= workers <= run.workers[1]:
+    least, most = run.workers
+    if not least <= workers <= most:
         raise ValueError(
-            f"the run at {layout.root} has room for {run.workers[0]} to {run.workers[1]} workers, "
-            f"not {workers}"
+            f"the run at {layout.root} has room for {least} to {most} workers, not {workers}"
         )
+    # Several processes may ask at once, so each writes under a name of its own.
     temporary = layout.resize.with_name(f".resize-{os.urandom(4).hex()}")
     with storage_errors(layout, "write to"), write_atomically(layout.resize, temporary):
         temporary.write_text(str(workers))
 
 
-def stop_run(path: str | os.PathLike[str], wait: bool) -> None:
-    """Have the driver save its trials and end."""
-    layout, _ = _driven(path)
+def stop_run(path: AnyPath, wait: bool) -> None:
+    """Ask the driver to save its trials and end. With `wait`, return only once it has ended."""
+    layout = Layout.at(path)
+    _require_running(layout)
     with storage_errors(layout, "write to"):
         layout.stop.touch()
-        while wait and lock.is_held(layout):
-            layout.stop.touch()  # A driver that is just starting clears it away.
-            time.sleep(0.05)
-        if wait:
-            layout.stop.unlink(missing_ok=True)
+        if not wait:
+            return
+        while lock.is_held(layout):
+            layout.stop.touch()  # A driver that is just starting removes the file.
+            time.sleep(_POLL_SECONDS)
+        layout.stop.unlink(missing_ok=True)
+
+
+def _require_running(layout: Layout) -> RunRecord:
+    """Returns the record of a run, if a driver is running it."""
+    with snapshot(layout) as reader:
+        run = reader.run()
+    # A `bw.Tuner` holds the lock too, but does not look for requests.
+    if run is None or run.kind == "Tuner" or not lock.is_held(layout):
+        raise BudwoodError(f"no driver is running the run at {layout.root}")
+    return run

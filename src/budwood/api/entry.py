@@ -1,15 +1,15 @@
-"""The two ways to start a run."""
+"""The two ways to start a run: `bw.tune` for a search, and `bw.train` for one job."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from budwood.api.request import make_request
-from budwood.api.schedule import replaying
-from budwood.core.algorithms import Scheduler, Searcher
+from budwood.api.options import Amount, Options, Schedulers
+from budwood.api.request import job_request, search_request
+from budwood.core.algorithms import Searcher
 from budwood.driver.callbacks import Callback
-from budwood.driver.run import Request, execute
+from budwood.driver.run import execute
 from budwood.files import AnyPath
 from budwood.results.run import Run
 from budwood.search.warm_start import WarmStart
@@ -18,9 +18,6 @@ from budwood.trial.job import Wrap
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
-
-Amount = float | Callable[[dict[str, Any]], float]
-Schedulers = Scheduler | str | Sequence[Scheduler | str] | None
 
 
 def tune(
@@ -94,7 +91,7 @@ def tune(
         warm_start: Lets new trials begin with the weights of earlier ones.
         parallel: Trials at once; by default as many as fit.
         workers: The processes of one trial: a number, or (least, most).
-        strategy: How they train together: `AllReduce`, or `ParameterServer`.
+        strategy: How the workers train together: `AllReduce`, or `ParameterServer`.
         cpus, gpus: For each process: a number, or a function of the configuration.
         memory: The most that a trial and its children may use, in bytes or as in "4GB".
         timeout, step_timeout: The seconds that a trial, or one step of it, may take.
@@ -119,7 +116,49 @@ def tune(
         RunFailed: The function fails whatever it is given.
         StorageError: The run folder cannot be used.
     """
-    return execute(search_request(locals()))
+    options = Options(
+        minimize=minimize,
+        maximize=maximize,
+        constraints=constraints,
+        score=score,
+        trials=trials,
+        total_steps=total_steps,
+        seconds=seconds,
+        max_steps=max_steps,
+        searcher=searcher,
+        scheduler=scheduler,
+        first=first,
+        repeats=repeats,
+        warm_start=warm_start,
+        parallel=parallel,
+        workers=workers,
+        cpus=cpus,
+        gpus=gpus,
+        memory=memory,
+        strategy=strategy,
+        timeout=timeout,
+        step_timeout=step_timeout,
+        grace=grace,
+        restarts=restarts,
+        retries=retries,
+        retry_failed=retry_failed,
+        max_failures=max_failures,
+        args=args,
+        wrap=wrap,
+        start_from=start_from,
+        path=path,
+        checkpoint_every=checkpoint_every,
+        checkpoint_url=checkpoint_url,
+        keep_checkpoints=keep_checkpoints,
+        max_paused=max_paused,
+        backend=backend,
+        reuse_workers=reuse_workers,
+        callbacks=callbacks,
+        seed=seed,
+        ordered=ordered,
+        quiet=quiet,
+    )
+    return execute(search_request(fn, space, options))
 
 
 def train(
@@ -173,18 +212,36 @@ def train(
     ...     bw.train(count, {"by": 2}, path=path, quiet=True).best.checkpoint.load()
     {'state': {'total': 6}}
     """
-    return execute(job_request(dict(locals())))
-
-
-def search_request(given: dict[str, Any], kind: str = "tune") -> Request:
-    """From arguments of `tune`. Those that are left out have their defaults."""
-    return make_request(kind, (tune.__kwdefaults__ or {}) | given)
-
-
-def job_request(given: dict[str, Any]) -> Request:
-    """The same for `train`."""
-    given = (train.__kwdefaults__ or {}) | given
-    one_job = {"space": given["config"], "trials": 1, "parallel": 1}
-    one_job |= {"searcher": "random", "retry_failed": True}
-    one_job |= {} if given["schedule"] is None else replaying(given)
-    return search_request(given | one_job, "train")
+    options = Options(
+        minimize=minimize,
+        maximize=maximize,
+        constraints=constraints,
+        score=score,
+        total_steps=total_steps,
+        seconds=seconds,
+        max_steps=max_steps,
+        scheduler=scheduler,
+        workers=workers,
+        cpus=cpus,
+        gpus=gpus,
+        memory=memory,
+        strategy=strategy,
+        timeout=timeout,
+        step_timeout=step_timeout,
+        grace=grace,
+        restarts=restarts,
+        retries=retries,
+        args=args,
+        wrap=wrap,
+        start_from=start_from,
+        path=path,
+        checkpoint_every=checkpoint_every,
+        checkpoint_url=checkpoint_url,
+        backend=backend,
+        reuse_workers=reuse_workers,
+        callbacks=callbacks,
+        seed=seed,
+        ordered=ordered,
+        quiet=quiet,
+    )
+    return execute(job_request(fn, config, options, schedule))

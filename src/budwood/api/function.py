@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from budwood.trial.model import Model
 
 
-def check_function(fn: Any, args: Any) -> dict[str, Any]:
-    """Returns `args` as a dict."""
+def unwrap_partial(fn: Callable[..., Any]) -> Any:
+    """Returns the function inside a `functools.partial`, or else `fn` itself."""
+    return getattr(fn, "func", fn)
+
+
+def check_function(fn: Any, args: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Raise unless a trial can call `fn(config, **args)`. Returns `args` as a dict."""
     if isinstance(fn, Model):
         raise TypeError(f"pass the class {type(fn).__name__} itself, not an instance of it")
     if not callable(fn):
@@ -18,39 +23,50 @@ def check_function(fn: Any, args: Any) -> dict[str, Any]:
             f"the first argument must be a function, not {type(fn).__name__}: "
             "pass the function itself, without calling it"
         )
-    if not isinstance(args, Mapping | None) or not all(isinstance(key, str) for key in args or ()):
-        raise TypeError(f"args must be a dict of keyword arguments, not {type(args).__name__}")
-    name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+    keywords = _check_args(args)
+    name = getattr(unwrap_partial(fn), "__name__", type(fn).__name__)
     if isinstance(fn, type) and not issubclass(fn, Model):
         raise TypeError(
             f"{name} is a class; derive it from bw.Model, or pass a function or a callable instance"
         )
     if inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
         raise TypeError(f"{name} is async; pass lambda config: asyncio.run({name}(config))")
-    keywords: dict[str, Any] = dict(args or {})
-    try:
-        signature = inspect.signature(fn, follow_wrapped=False)
-    except ValueError:  # Some built-in functions have none.
-        return keywords
-    try:
-        signature.bind({}, **keywords)
-    except TypeError as error:
-        call = ", ".join(["config", *(f"{key}=..." for key in keywords)])
-        raise TypeError(
-            f"{name}{signature} cannot be called as {name}({call}): {error}. A trial's function "
-            "takes the configuration, a dict, as its first argument, and any others from args="
-        ) from None
+    _check_signature(fn, name, keywords)
     return keywords
 
 
-def check_wrap(wrap: Any) -> None:
-    if wrap is None:
+def _check_args(args: Mapping[str, Any] | None) -> dict[str, Any]:
+    if args is None:
+        return {}
+    if not isinstance(args, Mapping) or not all(isinstance(key, str) for key in args):
+        raise TypeError(f"args must be a dict of keyword arguments, not {type(args).__name__}")
+    return dict(args)
+
+
+def _check_signature(fn: Callable[..., Any], name: str, keywords: dict[str, Any]) -> None:
+    try:
+        signature = inspect.signature(fn, follow_wrapped=False)
+    except ValueError:  # Some built-in functions have no signature.
         return
     try:
-        if hasattr(wrap, "__enter__") and not inspect.isclass(wrap):
-            raise TypeError("it is a context manager itself")
+        signature.bind({}, **keywords)
+    except TypeError as error:
+        arguments = ", ".join(["config", *(f"{key}=..." for key in keywords)])
+        raise TypeError(
+            f"{name}{signature} cannot be called as {name}({arguments}): {error}. A trial's "
+            "function takes the configuration, a dict, as its first argument, and any others "
+            "from args="
+        ) from None
+
+
+def check_wrap(wrap: Any) -> None:
+    """Raise unless a trial can call `wrap(config)`."""
+    if wrap is None:
+        return
+    rule = "wrap must take the configuration and return a context manager"
+    if hasattr(wrap, "__enter__") and not inspect.isclass(wrap):
+        raise TypeError(f"{rule}: it is a context manager itself")
+    try:
         inspect.signature(wrap).bind({})
     except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"wrap must take the configuration and return a context manager: {error}"
-        ) from None
+        raise TypeError(f"{rule}: {error}") from None

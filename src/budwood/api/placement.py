@@ -1,153 +1,197 @@
-"""Turning the arguments about processes and resources into what the core needs."""
+"""Checking the options about processes and resources against the hosts of the run."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 from budwood.api.backend_factory import BackendFactory
-from budwood.core.plan import Plan
+from budwood.api.function import unwrap_partial
+from budwood.api.options import Amount, Options
+from budwood.api.strategy import check_strategy, fit_to_workers, server_count
 from budwood.core.resources.pool import Pool, why_it_cannot_fit
+from budwood.protocol.hosts import Host
 from budwood.protocol.records import Resources
-from budwood.strategies.settings import AllReduce, ParameterServer, Strategy
 from budwood.validate import require_float, require_int
 
-
-def _resources(cpus: Any, gpus: Any) -> Resources:
-    cpus, gpus = require_float("cpus", cpus, least=0.01), require_float("gpus", gpus, least=0)
-    if gpus > 1 and gpus % 1:
-        raise ValueError(f"gpus must be a whole number or a fraction of one GPU, not {gpus!r}")
-    return Resources(*(amount if amount % 1 else int(amount) for amount in (cpus, gpus)))
+_LEAST_CPUS = 0.01
 
 
-def _workers(given: Mapping[str, Any]) -> tuple[int, int] | None:
-    """None if a trial is a plain process, and no group."""
-    workers = given["workers"]
-    pair = workers if isinstance(workers, tuple | list) else (workers, workers)
-    if len(pair) != 2:
-        raise TypeError(f"workers must be a number or (least, most), not {workers!r}")
-    least = require_int("workers", pair[0], least=1)
-    most = require_int("the most workers", pair[1], least=least)
-    code = getattr(getattr(given["fn"], "func", given["fn"]), "__code__", None)
-    for_torchrun = code is not None and "init_process_group" in code.co_names
-    is_group = workers != 1 or given["strategy"] is not None
-    return (least, most) if is_group or (for_torchrun and given["backend"] != "inline") else None
+class WorkerRange(NamedTuple):
+    """How many workers a trial may have."""
 
-
-def _strategy(given: Mapping[str, Any]) -> Strategy:
-    strategy = AllReduce() if given["strategy"] is None else given["strategy"]
-    if not isinstance(strategy, Strategy):
-        raise TypeError(
-            f"strategy must be a bw.AllReduce(...) or a bw.ParameterServer(...), not {strategy!r}"
-        )
-    is_nccl = isinstance(strategy, AllReduce) and strategy.transport == "nccl"
-    if is_nccl and not callable(given["gpus"]) and given["gpus"] < 1:
-        raise ValueError('transport="nccl" needs a whole GPU for each worker: give gpus=1')
-    half = (
-        require_float("step_timeout", given["step_timeout"], above=0) / 2
-        if given["step_timeout"] is not None
-        else math.inf
-    )
-    return replace(strategy, hang_timeout=strategy.hang_timeout or min(Plan.patience, half))
+    least: int
+    most: int
 
 
 class Placement:
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self.machines = BackendFactory(given)
-        self.hosts = tuple(spec.host for spec in self.machines.host_specs)
-        self.inline = self.machines.kind == "inline"
-        self.notes: list[str] = []
-        self.parallel: float = 1 if self.inline else math.inf
-        if given["parallel"] is not None:
-            self.parallel = require_int("parallel", given["parallel"], least=1)
-        if self.inline and self.parallel > 1:
-            raise ValueError(f'backend="inline" runs one trial at a time, not {self.parallel}')
+    """How many trials and processes run at once, on which hosts, and with which resources."""
 
-        cpus, gpus = given["cpus"], given["gpus"]
-        fixed = _resources(0.01 if callable(cpus) else cpus, 0 if callable(gpus) else gpus)
-        self.workers, self.strategy = _workers(given), _strategy(given)
-        self.servers = self.strategy.servers if isinstance(self.strategy, ParameterServer) else 0
-        self.most_workers = self.workers[1] if self.workers else 1
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        self.backend_factory = BackendFactory(options)
+        self.hosts = tuple(spec.host for spec in self.backend_factory.host_specs)
+        """The hosts of the run. On Ray there are none at the start: they come and go."""
+        self.is_inline = options.backend == "inline"
+        self.notes: list[str] = []
+        """Remarks that the user sees when the run starts."""
+        self.parallel = _check_parallel(options)
+        """The most trials at once. Infinity stands for as many as fit."""
+
+        least_need = _least_resources(options)
+        self.resources: Resources | Callable[[dict[str, Any]], Resources] = least_need
+        """What each process needs, or a function that computes this from the configuration."""
+        if callable(options.cpus) or callable(options.gpus):
+            self.resources = partial(_resources_for, options.cpus, options.gpus)
+
+        self.workers = _check_workers(options.workers)
+        self.has_groups = _needs_groups(fn, options)
+        """True if each trial is a group of processes, and False if it is one plain process."""
+        strategy = check_strategy(options)
+        self.servers = server_count(strategy)
+        self.most_workers = self.workers.most
+        """The most workers that a trial may have and that also fit on the hosts."""
         if self.hosts:
-            self._check_fit(fixed)
-        if isinstance(self.strategy, ParameterServer):
-            self.strategy = self._for_these_workers(self.strategy, given["ordered"])
-        self.resources: Resources | Callable[[dict[str, Any]], Resources] = fixed
-        if callable(cpus) or callable(gpus):
-            self.resources = lambda config: _resources(
-                *(amount(config) if callable(amount) else amount for amount in (cpus, gpus))
-            )
-        if given["ordered"] is True and not self.hosts:
-            self._require_fixed_seats()
-        if any(host.gpus for host in self.hosts) and gpus == 0 and not self.inline:
+            self._fit_on_hosts(least_need)
+        is_ordered = options.ordered is True  # Any value that is no bool is refused later.
+        self.strategy = fit_to_workers(
+            strategy,
+            least=self.workers.least,
+            most=self.workers.most,
+            most_that_fit=self.most_workers,
+            is_ordered=is_ordered,
+        )
+
+        if is_ordered and not self.hosts:
+            self._require_fixed_slots()
+        hosts_have_gpus = any(host.gpus for host in self.hosts)
+        if hosts_have_gpus and options.gpus == 0 and not self.is_inline:
             self.notes.append(
                 "The trials see no GPU; pass gpus=1, or a fraction, to give them one."
             )
 
-    def _check_fit(self, need: Resources) -> None:
+    def most_processes(self, trials: float) -> int:
+        """Returns how many processes a run of so many trials can have on this machine at once."""
+        at_once = min(self.parallel, trials) * (self.most_workers + self.servers)
+        if not callable(self.resources):
+            return int(min(at_once, self._room_for_processes(self.resources.cpus)))
+        # Nobody knows yet how few cores a trial will ask for, so only `parallel` gives a bound.
+        return int(at_once) if self.parallel < math.inf else 1
+
+    def _room_for_processes(self, cpus: float) -> int:
+        """Returns how many processes fit on the hosts if each takes so many cores and no GPU."""
+        return Pool(self.hosts).room_for(Resources(cpus))
+
+    def _fit_on_hosts(self, need: Resources) -> None:
+        """Raise unless `parallel` trials of the smallest size fit. Limit the size to the room."""
         if reason := why_it_cannot_fit(need, self.hosts):
             raise ValueError(reason)
-        least, most = self.workers or (1, 1)
         trials = 1 if self.parallel == math.inf else int(self.parallel)
-        processes = trials * (least + self.servers)
-        if need.cpus <= 1 and Pool(self.hosts).room_for(Resources(need.cpus)) < processes:
-            what = f"{trials * least} workers" if least > 1 else f"{trials} trials at once"
-            what = f"{processes} workers and servers" if self.servers else what
-            self.notes.append(f"{what} will share {sum(h.cpus for h in self.hosts)} cores.")
-            self._overbook(Resources(need.cpus), processes)
-        if reason := why_it_cannot_fit(need, self.hosts, least, self.servers):
+        if need.cpus <= 1:
+            self._share_cores_if_too_few(need.cpus, trials)
+        if reason := why_it_cannot_fit(need, self.hosts, self.workers.least, self.servers):
             raise ValueError(reason)
+
         pool = Pool(self.hosts, self.servers)
-        if (seats := pool.seats_for(need, least)) < trials:
+        slots = pool.seats_for(need, self.workers.least)
+        if slots < trials:
             raise ValueError(
                 f"parallel={self.parallel} cannot fit: with cpus={need.cpus:g} and "
-                f"gpus={need.gpus:g} for each process, there is room for {seats}"
+                f"gpus={need.gpus:g} for each process, there is room for {slots}"
             )
-        self.most_workers = min(room := pool.most_workers(need), most)
-        if room < most:
-            self.notes.append(f"There is room for {room} of the {most} workers.")
+        room = pool.most_workers(need)
+        if room < self.workers.most:
+            self.most_workers = room
+            self.notes.append(f"There is room for {room} of the {self.workers.most} workers.")
 
-    def _overbook(self, need: Resources, processes: int) -> None:
-        """Each host gets its part of the excess."""
-        cores = {host.name: host.cpus for host in self.hosts}
-        for _ in range(processes - Pool(self.hosts).room_for(need)):
-            host = min(self.hosts, key=lambda h: (h.room_for(need) + 1) / cores[h.name])
-            host.cpus = (host.room_for(need) + 1) * need.cpus
+    def _share_cores_if_too_few(self, cpus: float, trials: int) -> None:
+        """Make room for the processes that the user has asked for, by overbooking the hosts."""
+        processes = trials * (self.workers.least + self.servers)
+        missing = processes - self._room_for_processes(cpus)
+        if missing <= 0:
+            return
+        if self.servers:
+            sharers = f"{processes} workers and servers"
+        elif self.workers.least > 1:
+            sharers = f"{processes} workers"
+        else:
+            sharers = f"{trials} trials at once"
+        cores = sum(host.cpus for host in self.hosts)
+        self.notes.append(f"{sharers} will share {cores} cores.")
+        _overbook(self.hosts, Resources(cpus), missing)
 
-    def _require_fixed_seats(self) -> None:
+    def _require_fixed_slots(self) -> None:
         if self.parallel == math.inf or callable(self.resources):
             raise ValueError(
                 "on Ray, ordered=True needs a number as parallel, cpus and gpus: the run depends "
                 "on how many trials go at once, which must not change with the cluster"
             )
 
-    def _for_these_workers(self, strategy: ParameterServer, ordered: Any) -> ParameterServer:
-        least, most = self.workers or (1, 1)
-        if strategy.evaluators >= least:
-            raise ValueError(
-                f"evaluators={strategy.evaluators} may leave no worker to train: they are among "
-                f"the workers, of which there are at least {least}"
-            )
-        if ordered is True and most > 1:
-            raise ValueError(
-                "ordered=True cannot hold for several workers of a parameter server: timing "
-                "decides which records meet in an update"
-            )
-        if strategy.mode == "async" or strategy.gradients_per_update:
-            return strategy
-        return replace(strategy, gradients_per_update=self.most_workers - strategy.evaluators)
 
-    def most_processes(self, trials: float) -> int:
-        """How many worker processes a run of so many trials can have on this machine at once."""
-        at_once = min(self.parallel, trials) * (self.most_workers + self.servers)
-        if callable(self.resources):  # It is not known how small the trials will be.
-            return int(at_once) if self.parallel < math.inf else 1
-        return int(min(at_once, Pool(self.hosts).room_for(Resources(self.resources.cpus))))
+def _overbook(hosts: tuple[Host, ...], need: Resources, extra_processes: int) -> None:
+    """Raise the hosts' counts of cores to fit more processes, in proportion to their real cores."""
+    real_cores = {host.name: host.cpus for host in hosts}
 
-    @property
-    def keep_versions(self) -> tuple[int, int] | None:
-        if isinstance(self.strategy, ParameterServer) and self.strategy.save_every:
-            return self.strategy.save_every, self.strategy.keep_versions or 3
-        return None
+    def load_with_one_more(host: Host) -> float:
+        return (host.room_for(need) + 1) / real_cores[host.name]
+
+    for _ in range(extra_processes):
+        host = min(hosts, key=load_with_one_more)
+        host.cpus = (host.room_for(need) + 1) * need.cpus
+
+
+def _check_parallel(options: Options) -> float:
+    is_inline = options.backend == "inline"
+    if options.parallel is None:
+        return 1 if is_inline else math.inf
+    parallel = require_int("parallel", options.parallel, least=1)
+    if is_inline and parallel > 1:
+        raise ValueError(f'backend="inline" runs one trial at a time, not {parallel}')
+    return parallel
+
+
+def _check_workers(workers: int | tuple[int, int]) -> WorkerRange:
+    bounds = workers if isinstance(workers, tuple | list) else (workers, workers)
+    if len(bounds) != 2:
+        raise TypeError(f"workers must be a number or (least, most), not {workers!r}")
+    least = require_int("workers", bounds[0], least=1)
+    most = require_int("the most workers", bounds[1], least=least)
+    return WorkerRange(least, most)
+
+
+def _needs_groups(fn: Callable[..., Any], options: Options) -> bool:
+    if options.workers != 1 or options.strategy is not None:
+        return True
+    # A function that was written for torchrun needs a group's variables even with one worker.
+    code = getattr(unwrap_partial(fn), "__code__", None)
+    is_for_torchrun = code is not None and "init_process_group" in code.co_names
+    return is_for_torchrun and options.backend != "inline"
+
+
+def _least_resources(options: Options) -> Resources:
+    """Returns the least that a process may need. A function may ask for the smallest amount."""
+    cpus = _LEAST_CPUS if callable(options.cpus) else options.cpus
+    gpus = 0 if callable(options.gpus) else options.gpus
+    return _check_resources(cpus, gpus)
+
+
+def _resources_for(cpus: Amount, gpus: Amount, config: dict[str, Any]) -> Resources:
+    """Returns what each process of a trial with this configuration needs."""
+    if callable(cpus):
+        cpus = cpus(config)
+    if callable(gpus):
+        gpus = gpus(config)
+    return _check_resources(cpus, gpus)
+
+
+def _check_resources(cpus: float, gpus: float) -> Resources:
+    cpus = require_float("cpus", cpus, least=_LEAST_CPUS)
+    gpus = require_float("gpus", gpus, least=0)
+    if gpus > 1 and not gpus.is_integer():
+        raise ValueError(f"gpus must be a whole number or a fraction of one GPU, not {gpus!r}")
+    return Resources(_int_if_whole(cpus), _int_if_whole(gpus))
+
+
+def _int_if_whole(amount: float) -> float:
+    return int(amount) if amount.is_integer() else amount

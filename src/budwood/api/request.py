@@ -1,4 +1,4 @@
-"""Checking the arguments of a call, and sorting them into a plan for the core and a job."""
+"""Checking the arguments of a call, and sorting them into the request that the driver executes."""
 
 from __future__ import annotations
 
@@ -6,95 +6,125 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from budwood.api.algorithms import callbacks_for, require_fit, schedulers_for, searcher_for
-from budwood.api.function import check_function, check_wrap
-from budwood.api.goal import goal_for
-from budwood.api.inheritance import with_inheritance
+from budwood.api.algorithms import check_callbacks
+from budwood.api.call import Call
+from budwood.api.function import check_function, check_wrap, unwrap_partial
+from budwood.api.options import Options
 from budwood.api.placement import Placement
+from budwood.api.plan import make_plan
+from budwood.api.replay import ScheduleEntries, ScheduleReplay
 from budwood.core.plan import Plan
 from budwood.driver.origin import Origin
 from budwood.driver.run import Request
 from budwood.errors import BudwoodError
+from budwood.files import AnyPath
 from budwood.layout import Layout
-from budwood.schedule.auto import AutoScheduler
-from budwood.search.grid import GridSearch
-from budwood.space.tree import Space
 from budwood.trial.job import Job
 from budwood.trial.model import Adapter
 from budwood.validate import require_bool, require_float, require_int
 
-Given = Mapping[str, Any]
+
+def search_request(
+    fn: Callable[..., Any],
+    space: Mapping[str, Any] | None,
+    options: Options,
+    needs_objective: bool = True,
+) -> Request:
+    """Returns the request for a search, as `bw.tune` and `budwood run` start it."""
+    call = Call(kind="tune", fn=fn, space=space, options=options, needs_objective=needs_objective)
+    return make_request(call)
 
 
-def make_request(kind: str, given: Given) -> Request:
+def job_request(
+    fn: Callable[..., Any],
+    config: Mapping[str, Any] | None,
+    options: Options,
+    schedule: ScheduleEntries | None = None,
+) -> Request:
+    """Returns the request for one job, as `bw.train` and `budwood train` start it."""
+    # A job is a run of one trial, which the next call takes up again if it has failed.
+    options = replace(options, trials=1, parallel=1, searcher="random", retry_failed=True)
+    replay = None
+    if schedule is not None:
+        replay = ScheduleReplay(schedule, config, options)
+        config = replay.entries[0].config
+        options = replay.options
+    return make_request(
+        Call(
+            kind="train", fn=fn, space=config, options=options, needs_objective=False, replay=replay
+        )
+    )
+
+
+def make_request(call: Call) -> Request:
+    """Check every argument of a call. Nothing is written, and no process is started."""
+    options = call.options
     _refuse_reimported_script()
-    fn, args = given["fn"], check_function(given["fn"], given["args"])
-    check_wrap(given["wrap"])
-    placement = Placement(given)
-    plan = _plan(kind, given, placement)
-    job = Job(
-        Adapter(fn, plan.max_steps) if isinstance(fn, type) else fn,
-        args,
-        given["wrap"],
-        plan.space.codec.objects,
-        plan.goal,
-        Layout(_folder(given["path"], given["fn"])),
-        plan.max_steps,
-        require_float("checkpoint_every", given["checkpoint_every"], least=0),
-        strategy=placement.strategy,
-        defers_saves=not placement.inline,
-        saves_step_before_last=kind == "train",
-        needs_state=plan.population is not None,
-        close_worker=getattr(fn, "close_worker", None) if isinstance(fn, type) else None,
-    )
-    if placement.machines.kind == "local":
-        from budwood.backends.open_files import require_room_for
+    args = check_function(call.fn, options.args)
+    check_wrap(options.wrap)
 
-        require_room_for(placement.most_processes(min(plan.trials, plan.population or math.inf)))
-    origin = None if given["start_from"] is None else Origin(given["start_from"])
-    if origin and origin.record.step >= (plan.max_steps or math.inf):
-        raise ValueError(
-            f"start_from is at step {origin.record.step}, so max_steps={plan.max_steps} leaves "
-            "nothing to run: steps are counted on from the checkpoint"
-        )
-    described = plan.space.describe()
-    for step, config in given.get("entries", ())[1:]:
-        described[f"the schedule from step {step}"] = plan.space.codec.dumps(config, learn=True)
-    _check_schedule(given.get("entries"), origin)
+    placement = Placement(call.fn, options)
+    plan = make_plan(call, placement)
+    job = _make_job(call, args, plan, placement)
+    if options.backend == "local":
+        _require_enough_open_files(plan, placement)
+
+    origin = _check_origin(options.start_from, plan)
+    space_description = plan.space.describe()
+    if call.replay is not None:
+        space_description |= call.replay.describe(plan.space)
+        call.replay.check_entries(first_step=origin.record.step if origin else 0)
+
     return Request(
-        kind,
-        plan,
-        job,
-        lambda: placement.machines.backend(job, has_groups=placement.workers is not None),
-        placement.inline,
-        None if given["seed"] is None else require_int("seed", given["seed"], least=0) % 2**63,
-        origin,
-        callbacks_for(given["callbacks"]),
-        require_bool("quiet", given["quiet"]),
-        placement.notes,
-        described,
-        placement.most_workers,
-        placement.machines.checkpoint_url,
+        kind=call.kind,
+        plan=plan,
+        job=job,
+        make_backend=partial(placement.backend_factory.make, job, placement.has_groups),
+        inline=placement.is_inline,
+        seed=_check_seed(options.seed),
+        origin=origin,
+        callbacks=check_callbacks(options.callbacks),
+        quiet=require_bool("quiet", options.quiet),
+        notes=placement.notes,
+        space=space_description,
+        most_workers=placement.most_workers,
+        checkpoint_url=placement.backend_factory.checkpoint_url,
     )
 
 
-def _check_schedule(entries: list[tuple[int, Any]] | None, origin: Origin | None) -> None:
-    step = origin.record.step if origin else 0
-    if entries and entries[0][0] != step:
-        raise ValueError(
-            f"the schedule begins at step {entries[0][0]}, but the job at step {step}: "
-            "begin it there, or give the checkpoint of that step as start_from"
-        )
-    for _, config in entries or ():
-        if Space(config).parameters:
-            raise TypeError(f"a schedule holds plain values, but {config!r} has a distribution")
+def _make_job(call: Call, args: dict[str, Any], plan: Plan, placement: Placement) -> Job:
+    """Collect what every worker needs to know."""
+    fn = call.fn
+    close_worker = None
+    if isinstance(call.fn, type):  # The function is a subclass of `bw.Model`.
+        fn = Adapter(call.fn, plan.max_steps)
+        close_worker = getattr(call.fn, "close_worker", None)
+    options = call.options
+    return Job(
+        fn=fn,
+        args=args,
+        wrap=options.wrap,
+        objects=plan.space.codec.objects,
+        goal=plan.goal,
+        layout=Layout(_run_folder(options.path, call.fn)),
+        max_steps=plan.max_steps,
+        checkpoint_every=require_float("checkpoint_every", options.checkpoint_every, least=0),
+        strategy=placement.strategy,
+        defers_saves=not placement.is_inline,
+        saves_step_before_last=call.kind == "train",
+        needs_state=plan.population is not None,
+        close_worker=close_worker,
+    )
 
 
 def _refuse_reimported_script() -> None:
+    """Raise if multiprocessing is importing the user's script in a process that it has spawned."""
     module = sys.modules.get("multiprocessing.process")
     if module is not None and getattr(module.current_process(), "_inheriting", False):
         raise BudwoodError(
@@ -103,101 +133,46 @@ def _refuse_reimported_script() -> None:
         )
 
 
-def _plan(kind: str, given: Given, placement: Placement) -> Plan:
-    def count(name: str) -> float:
-        return math.inf if given[name] is None else require_int(name, given[name], least=1)
+def _require_enough_open_files(plan: Plan, placement: Placement) -> None:
+    from budwood.backends.open_files import require_room_for
 
-    def seconds(name: str) -> float:
-        return math.inf if given[name] is None else require_float(name, given[name], above=0)
+    most_trials = min(plan.trials, plan.population or math.inf)
+    require_room_for(placement.most_processes(most_trials))
 
-    space, goal = Space(given["space"]), goal_for(kind, given)
-    if kind == "train" and space.parameters:
-        raise TypeError(
-            f"bw.train takes one configuration, but {space.parameters[0].name} is a distribution; "
-            "use bw.tune to search"
-        )
-    has_budget = any(given[name] is not None for name in ("trials", "total_steps", "seconds"))
-    schedulers = schedulers_for(given["scheduler"])
-    has_budget = has_budget or any(scheduler.population for scheduler in schedulers)
-    searcher = searcher_for(given["searcher"], space, has_budget)
-    if isinstance(searcher, GridSearch):  # Whoever lists every point wants to compare them all.
-        schedulers = tuple(s for s in schedulers if not isinstance(s, AutoScheduler))
-    needs_score = any(scheduler.needs_score for scheduler in schedulers)
-    if not goal.objectives and needs_score and given["scheduler"] != "auto":
-        raise ValueError("a scheduler needs an objective: give minimize= or maximize=")
-    require_fit(goal, (*schedulers, given["warm_start"]))
-    failures = (10, 50) if given["max_failures"] == "auto" else (count("max_failures"),) * 2
-    plan = Plan(
-        space,
-        goal,
-        searcher=searcher,
-        schedulers=schedulers,
-        ordered=require_bool("ordered", given["ordered"]),
-        first=_hand_picked(given["first"], space),
-        repeats=require_int("repeats", given["repeats"], least=1),
-        trials=count("trials"),
-        total_steps=count("total_steps"),
-        seconds=seconds("seconds"),
-        max_steps=None if given["max_steps"] is None else int(count("max_steps")),
-        parallel=placement.parallel,
-        workers=placement.workers,
-        measures_growth=kind == "tune",
-        patience=placement.strategy.hang_timeout or Plan.patience,
-        servers=placement.servers,
-        keep_versions=placement.keep_versions,
-        hosts=placement.hosts,
-        resources=placement.resources,
-        keep_checkpoints=require_int("keep_checkpoints", given["keep_checkpoints"], least=1),
-        max_paused=require_int("max_paused", given["max_paused"], least=0),
-        timeout=seconds("timeout"),
-        step_timeout=seconds("step_timeout"),
-        grace=require_float("grace", given["grace"], least=0),
-        restarts=require_int("restarts", given["restarts"], least=0),
-        retries=require_int("retries", given["retries"], least=0),
-        retry_failed=require_bool("retry_failed", given["retry_failed"]),
-        first_failures=failures[0],
-        failures_in_a_row=failures[1],
-    )
-    if len(plan.first) > plan.trials:
-        raise ValueError(f"first has {len(plan.first)} configurations, but trials={plan.trials}")
-    searcher.check(space)
-    for scheduler in schedulers:
-        scheduler.check(space)
-    if space.size == math.inf and not has_budget:
-        endless = next(p for p in space.parameters if p.distribution.size == math.inf)
+
+def _check_origin(start_from: AnyPath | None, plan: Plan) -> Origin | None:
+    """Returns the checkpoint from which every trial starts, if there is such a checkpoint."""
+    if start_from is None:
+        return None
+    origin = Origin(start_from)
+    if plan.max_steps is not None and origin.record.step >= plan.max_steps:
         raise ValueError(
-            f"{endless.name}={endless.distribution!r} makes the space endless, so the run needs "
-            "a budget: give trials=, total_steps= or seconds="
+            f"start_from is at step {origin.record.step}, so max_steps={plan.max_steps} leaves "
+            "nothing to run: steps are counted on from the checkpoint"
         )
-    return with_inheritance(plan, given, placement.inline)
+    return origin
 
 
-def _hand_picked(first: Any, space: Space) -> tuple[dict[str, Any], ...]:
-    parts = (
-        list(first) if isinstance(first, Iterable) and not isinstance(first, Mapping) else [None]
-    )
-    if not all(isinstance(part, Mapping) for part in parts):
-        raise TypeError(
-            f'first must be a list of configurations, such as [{{"lr": 0.1}}], not {first!r}'
-        )
-    picked = tuple(dict(part or {}) for part in parts)
-    for index, part in enumerate(picked):
-        try:
-            if space:
-                space.require(part)
-            space.codec.dumps(part, learn=not space)
-        except ValueError as error:
-            raise ValueError(f"first[{index}]: {error}") from None
-    return picked
+def _check_seed(seed: int | None) -> int | None:
+    if seed is None:
+        return None
+    return require_int("seed", seed, least=0) % 2**63
 
 
-def _folder(path: Any, fn: Any) -> Path:
+def _run_folder(path: AnyPath | None, fn: Callable[..., Any]) -> Path:
     if path is None:
-        name = getattr(getattr(fn, "func", fn), "__name__", "run")
-        stem = f"{name if name.isidentifier() else 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"
-        return Path("budwood-runs", f"{stem}-{os.urandom(2).hex()}").absolute()
+        return _new_run_folder(fn)
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be the path of a folder, not {path!r}")
     if not str(path) or "://" in str(path):
         raise ValueError(f"path must name a folder on this machine, not {path!r}")
     return Path(path).expanduser().absolute()
+
+
+def _new_run_folder(fn: Callable[..., Any]) -> Path:
+    """Returns a path that no other run has, named after the function and the time."""
+    name = getattr(unwrap_partial(fn), "__name__", "run")
+    if not name.isidentifier():  # A lambda is called "<lambda>".
+        name = "run"
+    timestamp = time.strftime("%Y%m%d-%H%M%S")
+    return Path("budwood-runs", f"{name}-{timestamp}-{os.urandom(2).hex()}").absolute()

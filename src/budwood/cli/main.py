@@ -1,4 +1,4 @@
-"""The commands in one group, and errors as exit codes."""
+"""The entry point of the `budwood` command, which turns errors into messages and exit codes."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from typing import Any
 import click
 
 import budwood
-from budwood.cli import reading, starting, steering, viewing
-from budwood.cli.options import Mistake, in_flag_words
+from budwood.cli.commands import browser, control, results, start
+from budwood.cli.flags import with_flag_names
+from budwood.cli.input_error import InputError
 from budwood.errors import BudwoodError, MissingExtra, RunFailed
 
-_EXIT_CODES = """\b
+_EXIT_CODE_AFTER_CTRL_C = 130
+_EPILOG = """\b
 Exit codes: 0 done; 1 the run failed, has no result, or cannot be used;
 2 bad input; 130 Ctrl-C.
 
@@ -24,47 +26,52 @@ Example:
 
 
 class _BadInput(click.ClickException):
+    """An error after which no work has been started."""
+
     exit_code = 2
 
 
-class _Commands(click.Group):
+class _CommandGroup(click.Group):
+    """A group that shows expected errors as one line, with no traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
+        """Returns the commands in the order in which they were given, not by the alphabet."""
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            raise  # Click deals with `| head`.
+            raise  # Click ends quietly if the output is cut off, as by `| head`.
         except (RunFailed, OSError) as error:
             raise click.ClickException(str(error)) from None
-        except Mistake as error:
+        except InputError as error:
             raise _BadInput(str(error)) from None
         except (ValueError, TypeError, MissingExtra) as error:
-            raise _BadInput(in_flag_words(str(error))) from None
+            raise _BadInput(with_flag_names(str(error))) from None
         except BudwoodError as error:
-            raise click.ClickException(in_flag_words(str(error))) from None
+            raise click.ClickException(with_flag_names(str(error))) from None
         except KeyboardInterrupt:
-            ctx.exit(130)
+            ctx.exit(_EXIT_CODE_AFTER_CTRL_C)
 
 
 @click.group(
-    cls=_Commands,
+    cls=_CommandGroup,
     commands=[
-        starting.run,
-        starting.train,
-        reading.status,
-        reading.trials,
-        reading.best,
-        reading.log,
-        reading.export,
-        steering.stop,
-        steering.resize,
-        viewing.dashboard,
-        viewing.report,
+        start.run,
+        start.train,
+        results.status,
+        results.trials,
+        results.best,
+        results.log,
+        results.export,
+        control.stop,
+        control.resize,
+        browser.dashboard,
+        browser.report,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog=_EXIT_CODES,
+    epilog=_EPILOG,
 )
 @click.version_option(budwood.__version__, prog_name="budwood")
 def main() -> None:

@@ -7,14 +7,14 @@ from pathlib import Path
 import click
 
 import budwood as bw
-from budwood.cli import options
+from budwood.cli import flags
 
 
 @click.command()
-@options.folder
+@flags.folder_argument
 @click.option("--port", type=click.IntRange(0, 65535), help="[8377, or else any free one]")
-@click.option("--open", "opens", is_flag=True, help="Open it in the browser.")
-def dashboard(folder: str, port: int | None, opens: bool) -> None:
+@click.option("--open", "opens_browser", is_flag=True, help="Open it in the browser.")
+def dashboard(folder: str, port: int | None, opens_browser: bool) -> None:
     """Serve a live view of a run, to this machine only.
 
     \b
@@ -25,16 +25,16 @@ def dashboard(folder: str, port: int | None, opens: bool) -> None:
 
     def announce(url: str) -> None:
         click.echo(f"The dashboard is at {url} until Ctrl-C.")
-        if opens:
+        if opens_browser:
             click.launch(url)
 
     serve(folder, port, announce)
 
 
 @click.command()
-@options.folder
+@flags.folder_argument
 @click.argument("file", default="report.html")
-@options.where
+@flags.where_flag
 def report(folder: str, file: str, where: str | None) -> None:
     """Write the dashboard's views to one HTML file, by default report.html.
 
@@ -44,5 +44,6 @@ def report(folder: str, file: str, where: str | None) -> None:
     """
     from budwood.dashboard.report import to_html
 
-    Path(file).write_text(to_html(bw.load(folder), where), "utf-8")
+    html = to_html(bw.load(folder), where)
+    Path(file).write_text(html, encoding="utf-8")
     click.echo(f"Wrote {file}.")

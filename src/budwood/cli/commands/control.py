@@ -5,11 +5,11 @@ from __future__ import annotations
 import click
 
 import budwood as bw
-from budwood.cli import options
+from budwood.cli import flags
 
 
 @click.command()
-@options.folder
+@flags.folder_argument
 @click.option("--wait/--no-wait", default=True, help="Return once it has ended? [yes]")
 def stop(folder: str, wait: bool) -> None:
     """End a run cleanly. Its trials are saved, and it can be continued.
@@ -25,8 +25,8 @@ def stop(folder: str, wait: bool) -> None:
 
 
 @click.command()
-@options.folder
-@click.argument("workers", type=options.WHOLE)
+@flags.folder_argument
+@click.argument("workers", type=flags.WHOLE_NUMBER)
 def resize(folder: str, workers: int) -> None:
     """Change the number of workers of a running job.
 
@@ -35,4 +35,5 @@ def resize(folder: str, workers: int) -> None:
       budwood resize runs/job 2
     """
     bw.resize(folder, workers)
-    click.echo(f"Asked the job to go on with {workers} worker{'s' * (workers != 1)}.")
+    noun = "worker" if workers == 1 else "workers"
+    click.echo(f"Asked the job to go on with {workers} {noun}.")

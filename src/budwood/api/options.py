@@ -1,0 +1,108 @@
+"""The keyword arguments that `bw.tune`, `bw.train`, `bw.Tuner` and the command line share.
+
+To add an option:
+
+1. Add a field to `Options`.
+2. Add the argument to `tune` in `entry.py`, and to `train` or `Tuner` if it applies there.
+3. Check the value and pass it on: in `plan.py` if the core needs it, or in `request.py` if the
+   workers or the driver do.
+4. To offer it on the command line, add a flag of the same name to `cli/flags.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from budwood.core.algorithms import Scheduler, Searcher
+from budwood.driver.callbacks import Callback
+from budwood.files import AnyPath
+from budwood.search.warm_start import WarmStart
+from budwood.strategies.settings import Strategy
+from budwood.trial.job import Wrap
+
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
+
+Amount = float | Callable[[dict[str, Any]], float]
+"""A number of cores or GPUs, or a function that computes the number from a configuration."""
+Schedulers = Scheduler | str | Sequence[Scheduler | str] | None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Options:
+    """The options of a run as the user gave them, not yet checked.
+
+    The names and defaults are those of `bw.tune`, whose docstring says what each option means.
+    """
+
+    # Which trial is better.
+    minimize: str | Sequence[str] | None = None
+    maximize: str | Sequence[str] | None = None
+    constraints: str | Sequence[str] = ()
+    score: Literal["best", "last"] = "best"
+
+    # When the run and its trials end.
+    trials: int | None = None
+    total_steps: int | None = None
+    seconds: float | None = None
+    max_steps: int | None = None
+
+    # What is tried.
+    searcher: Searcher | str | BaseSampler = "auto"
+    scheduler: Schedulers = "auto"
+    first: Iterable[Mapping[str, Any]] = ()
+    repeats: int = 1
+    warm_start: WarmStart | None = None
+    seed: int | None = None
+    ordered: bool = False
+
+    # Where trials run, and with how many processes.
+    backend: Literal["local", "inline", "ray", "mpi"] = "local"
+    parallel: int | None = None
+    workers: int | tuple[int, int] = 1
+    strategy: Strategy | None = None
+    cpus: Amount = 1
+    gpus: Amount = 0
+    memory: int | str | None = None
+    reuse_workers: bool = True
+
+    # What happens when a trial hangs or fails.
+    timeout: float | None = None
+    step_timeout: float | None = None
+    grace: float = 10
+    restarts: int = 3
+    retries: int = 0
+    retry_failed: bool = False
+    max_failures: int | Literal["auto"] | None = "auto"
+
+    # What the function gets.
+    args: Mapping[str, Any] | None = None
+    wrap: Wrap | None = None
+    start_from: AnyPath | None = None
+
+    # What is kept, and where.
+    path: AnyPath | None = None
+    checkpoint_every: float = 30
+    checkpoint_url: str | None = None
+    keep_checkpoints: int = 3
+    max_paused: int = 32
+
+    # Who hears of the progress.
+    callbacks: Iterable[Callback] = ()
+    quiet: bool = False
+
+    @property
+    def has_budget(self) -> bool:
+        """True if a total of trials, steps or seconds ends the run."""
+        return any(total is not None for total in (self.trials, self.total_steps, self.seconds))
+
+
+def as_list(value: Any) -> list[Any]:
+    """Returns the items of an option that takes one value, a list of values, or None."""
+    if value is None:
+        return []
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value]

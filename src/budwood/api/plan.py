@@ -1,0 +1,113 @@
+"""Checking the options that the core acts on, and collecting them in a `Plan`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from budwood.api.algorithms import choose_algorithms
+from budwood.api.call import Call
+from budwood.api.goal import make_goal
+from budwood.api.inheritance import with_inheritance
+from budwood.api.placement import Placement
+from budwood.api.strategy import kept_versions
+from budwood.core.plan import Plan
+from budwood.space.tree import Space
+from budwood.validate import require_bool, require_float, require_int
+
+
+def make_plan(call: Call, placement: Placement) -> Plan:
+    """Returns the settings of the run as the core needs them."""
+    options = call.options
+    space = Space(call.space)
+    goal = make_goal(options, call.needs_objective)
+    if call.kind == "train" and space.parameters:
+        raise TypeError(
+            f"bw.train takes one configuration, but {space.parameters[0].name} is a distribution; "
+            "use bw.tune to search"
+        )
+    algorithms = choose_algorithms(options, space, goal)
+
+    if options.max_failures == "auto":
+        first_failures = Plan.first_failures
+        failures_in_a_row = Plan.failures_in_a_row
+    else:
+        first_failures = _count_limit("max_failures", options.max_failures)
+        failures_in_a_row = first_failures
+
+    max_steps = None
+    if options.max_steps is not None:
+        max_steps = require_int("max_steps", options.max_steps, least=1)
+
+    plan = Plan(
+        space=space,
+        goal=goal,
+        searcher=algorithms.searcher,
+        schedulers=algorithms.schedulers,
+        ordered=require_bool("ordered", options.ordered),
+        first=_check_first(options.first, space),
+        repeats=require_int("repeats", options.repeats, least=1),
+        trials=_count_limit("trials", options.trials),
+        total_steps=_count_limit("total_steps", options.total_steps),
+        seconds=_time_limit("seconds", options.seconds),
+        max_steps=max_steps,
+        parallel=placement.parallel,
+        workers=placement.workers if placement.has_groups else None,
+        measures_growth=call.kind == "tune",
+        patience=placement.strategy.hang_timeout or Plan.patience,
+        servers=placement.servers,
+        keep_versions=kept_versions(placement.strategy),
+        hosts=placement.hosts,
+        resources=placement.resources,
+        keep_checkpoints=require_int("keep_checkpoints", options.keep_checkpoints, least=1),
+        max_paused=require_int("max_paused", options.max_paused, least=0),
+        timeout=_time_limit("timeout", options.timeout),
+        step_timeout=_time_limit("step_timeout", options.step_timeout),
+        grace=require_float("grace", options.grace, least=0),
+        restarts=require_int("restarts", options.restarts, least=0),
+        retries=require_int("retries", options.retries, least=0),
+        retry_failed=require_bool("retry_failed", options.retry_failed),
+        first_failures=first_failures,
+        failures_in_a_row=failures_in_a_row,
+    )
+    if len(plan.first) > plan.trials:
+        raise ValueError(f"first has {len(plan.first)} configurations, but trials={plan.trials}")
+    algorithms.check(space)
+    return with_inheritance(plan, call)
+
+
+def _count_limit(name: str, value: int | None) -> float:
+    """Returns a limit on a count, which is infinite if the option is None."""
+    if value is None:
+        return math.inf
+    return require_int(name, value, least=1)
+
+
+def _time_limit(name: str, value: float | None) -> float:
+    """Returns a limit in seconds, which is infinite if the option is None."""
+    if value is None:
+        return math.inf
+    return require_float(name, value, above=0)
+
+
+def _check_first(first: Iterable[Mapping[str, Any]], space: Space) -> tuple[dict[str, Any], ...]:
+    """Returns the configurations to try before any other. They may leave values out."""
+    rule = 'first must be a list of configurations, such as [{"lr": 0.1}]'
+    if not isinstance(first, Iterable) or isinstance(first, Mapping):
+        raise TypeError(f"{rule}, not {first!r}")
+    configs = []
+    for config in first:
+        if not isinstance(config, Mapping):
+            raise TypeError(f"{rule}, not {first!r}")
+        configs.append(dict(config))
+
+    for index, config in enumerate(configs):
+        try:
+            if space:
+                space.require(config)
+            # Without a space, the codec learns of the run's objects from these configurations.
+            space.codec.dumps(config, learn=not space)
+        except ValueError as error:
+            raise ValueError(f"first[{index}]: {error}") from None
+    return tuple(configs)

@@ -1,0 +1,99 @@
+"""Results as text for a terminal. No value can move the cursor or start a new line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import click
+
+from budwood.driver.status import STATUS_COLOURS, duration
+from budwood.results.selection import Selection
+from budwood.results.table import CONFIG_PREFIX, Row, flatten
+from budwood.results.trial import Trial
+from budwood.terminal import one_line
+
+_WIDEST_CELL = 60
+_BEST_TRIALS_SHOWN = 5
+_RUNNING_TRIALS_SHOWN = 10
+_STATUS_COLUMN = 1
+
+
+def trials_table(selection: Selection, trials: Iterable[Trial]) -> str:
+    """Returns a table of trials, with the main columns of the selection."""
+    columns = selection.main_columns
+    header = [_format_value(column.removeprefix(CONFIG_PREFIX)) for column in columns]
+    body = [[_cell(row, column) for column in columns] for row in map(selection.row, trials)]
+    widths = [max(map(len, cells)) for cells in zip(header, *body, strict=True)]
+
+    lines = [click.style(_join(_padded(header, widths)), bold=True)]
+    for cells in body:
+        # The colour comes after the padding, because its escape codes take no room.
+        padded = _padded(cells, widths)
+        colour = STATUS_COLOURS.get(cells[_STATUS_COLUMN])
+        padded[_STATUS_COLUMN] = click.style(padded[_STATUS_COLUMN], colour)
+        lines.append(_join(padded))
+    return "\n".join(lines)
+
+
+def overview(selection: Selection) -> str:
+    """Returns what `budwood status` shows: the run's state, and its best and running trials."""
+    summary = selection.summary()
+    state = "running" if summary["running"] else "not running"
+    if summary["reason"]:
+        state += f", as {summary['reason']}"
+    counts = ", ".join(f"{count} {status}" for status, count in summary["trials"].items())
+    effort = f"{summary['steps']:,} steps in {duration(summary['seconds'])}"
+
+    best = selection.sorted(None)[:_BEST_TRIALS_SHOWN]
+    running = [
+        trial for trial in selection.trials if trial.status == "running" and trial not in best
+    ]
+    lines = [
+        one_line(f"{summary['path']}: {state}"),
+        f"{counts or 'no trials'}; {effort}",
+        "",
+        trials_table(selection, best + running[:_RUNNING_TRIALS_SHOWN]),
+    ]
+    return "\n".join(lines)
+
+
+def trial_details(selection: Selection, trial: Trial, paths: Mapping[str, str | None]) -> str:
+    """Returns a trial's results, its configuration and the paths that it has, one to a line."""
+    results: Mapping[str, Any] = trial.scores
+    if not results:  # The run has no objective, so all of its metrics are of interest.
+        row = selection.row(trial)
+        results = {name: row.get(name) for name in selection.metrics}
+    details = [
+        ("trial", trial.id),
+        ("status", trial.status),
+        *results.items(),
+        ("step", trial.step),
+        *flatten(trial.config, "config"),
+        *((name, path) for name, path in paths.items() if path),
+    ]
+    return "\n".join(one_line(f"{name}: {value}") for name, value in details)
+
+
+def _cell(row: Row, column: str) -> str:
+    if column not in row:
+        return ""
+    # None is a value in a configuration. In any other column it means that there is no value.
+    if row[column] is None and not column.startswith(CONFIG_PREFIX):
+        return ""
+    return _format_value(row[column])
+
+
+def _format_value(value: Any) -> str:
+    text = f"{value:.5g}" if isinstance(value, float) else one_line(value)
+    if len(text) > _WIDEST_CELL:
+        return text[: _WIDEST_CELL - len("...")] + "..."
+    return text
+
+
+def _padded(cells: Sequence[str], widths: Sequence[int]) -> list[str]:
+    return [cell.ljust(width) for cell, width in zip(cells, widths, strict=True)]
+
+
+def _join(cells: Sequence[str]) -> str:
+    return "  ".join(cells).rstrip()
