@@ -1,9 +1,12 @@
+import dataclasses
 import inspect
 import os
 
 import pytest
 
 import budwood as bw
+from budwood.api import request, tuner
+from budwood.api.options import Options
 
 BAD_CONSTRAINTS = ["size", "size = 3", "3 >= size", "1 < size < 3", "size <= nan", "size =< 3"]
 
@@ -78,6 +81,32 @@ def test_train_has_the_defaults_of_tune():
     tune, train = (inspect.signature(fn).parameters for fn in (bw.tune, bw.train))
     differing = {name for name in train if name not in tune or tune[name] != train[name]}
     assert differing == {"config", "schedule", "scheduler"}
+
+
+def keyword_defaults(fn):
+    parameters = inspect.signature(fn).parameters.values()
+    return {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+
+def test_the_options_have_the_names_and_defaults_of_tune():
+    assert dataclasses.asdict(Options()) == keyword_defaults(bw.tune)
+
+
+@pytest.mark.parametrize("entry", [bw.tune, bw.train, bw.Tuner])
+def test_every_argument_reaches_the_options(monkeypatch, entry):
+    class Intercepted(Exception):
+        pass
+
+    def intercept(call):
+        raise Intercepted(call.options)
+
+    for module in (request, tuner):
+        monkeypatch.setattr(module, "make_request", intercept)
+    arguments = {name: object() for name in keyword_defaults(entry) if name != "schedule"}
+    with pytest.raises(Intercepted) as caught:
+        entry(None, **arguments)
+    (options,) = caught.value.args
+    assert {name: getattr(options, name) for name in arguments} == arguments
 
 
 def test_importing_does_no_work_and_tuning_needs_nothing_heavy(scripts):

@@ -1,4 +1,4 @@
-"""Budwood's own files, and W&B's."""
+"""Reading Budwood's own run files, and W&B's sweep files."""
 
 import json
 import math
@@ -79,7 +79,7 @@ def test_a_pasted_space_does_not_turn_a_number_into_text(cli, echo):
     assert {trial.config["lr"] for trial in bw.load("r").trials} == {0.1, 0.01}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize(("name", "text"), [("a.YML", YAML), ("a.toml", TOML), ("s.yaml", SWEEP)])
 def test_files_as_people_type_them_mean_the_same(echo, encoding, name, text):
     typed = text.replace("\n", "  \r\n")
@@ -125,6 +125,30 @@ def test_a_mistake_is_shown_with_its_line(cli, echo, text, old, new, message):
     assert not Path("r").exists()
 
 
+def test_a_file_in_a_code_page_is_refused(cli, echo):
+    Path("run.yaml").write_bytes(YAML.replace("adam", "größe").encode("cp1252"))
+    assert "run.yaml is not in UTF-8" in cli("run run.yaml", code=2)
+
+
+@pytest.mark.parametrize(
+    ("rest", "line"),
+    [
+        ('note = """\nrate = 1\n"""\nrate = "typo(1)"', 6),
+        ('# rate = 1\nother.rate = 1\nrate = "typo(1)"', 5),
+        ('net.choice = [\n{rate = 1},\n{rate = "typo(1)"},\n]', 5),
+        ('[[space.net.choice]]\nrate = 1\n[[space.net.choice]]\nrate = "typo(1)"', 6),
+    ],
+)
+def test_the_line_of_a_toml_value_is_not_that_of_a_namesake(cli, echo, rest, line):
+    Path("run.toml").write_text(f'command = "echo.py"\n[space]\n{rest}')
+    assert f"line {line}: there is no distribution 'typo'" in cli("run run.toml", code=2)
+
+
+def test_yaml_mappings_can_be_merged():
+    text = "a: &a {x: 1, y: 1}\nb: &b {x: 2, z: !!str 2}\nc: {<<: [*a, *b], y: 3}"
+    assert yaml_reader.parse_yaml_file(text, "test").to_plain()["c"] == {"x": 1, "y": 3, "z": "2"}
+
+
 @pytest.mark.parametrize(
     ("macro", "expected"),
     [
@@ -138,7 +162,7 @@ def test_a_mistake_is_shown_with_its_line(cli, echo, text, old, new, message):
         ("envvar:A_VARIABLE", ["a value"]),
     ],
 )
-def test_the_macros_of_a_sweep(cli, echo, monkeypatch, macro, expected):
+def test_the_macros_of_a_sweep_expand_as_in_wandb(cli, echo, monkeypatch, macro, expected):
     monkeypatch.setenv("A_VARIABLE", "a value")
     tokens = "${env}", "${interpreter}", "${program}", "${args_json_file}", f"${{{macro}}}"
     Path("s.yaml").write_text(SWEEP + "command:\n" + "".join(f"  - {t}\n" for t in tokens))
@@ -166,7 +190,7 @@ def parameter(text):
         ("distribution: beta, a: 0.3, b: 40", stats.beta(0.3, 40)),
     ],
 )
-def test_the_distributions_of_a_sweep(text, law):
+def test_the_distributions_of_a_sweep_have_the_right_quantiles(text, law):
     for share in (0.02, 0.3, 0.5, 0.9):
         value = parameter(text).from_unit(share)
         assert law.cdf(value) == pytest.approx(share, abs=1e-3)
@@ -186,7 +210,7 @@ def test_the_distributions_of_a_sweep(text, law):
         ("distribution: q_beta, q: 0.5", float, {0, 0.5, 1}),
     ],
 )
-def test_the_rounded_ones(text, kind, expected):
+def test_the_rounded_distributions_of_a_sweep_give_multiples_of_q(text, kind, expected):
     distribution, rng = parameter(text), Random(0)
     values = {distribution.sample(rng) for _ in range(300)}
     assert (values, set(map(type, values))) == (expected, {kind})
@@ -204,13 +228,13 @@ def test_probabilities_weigh_a_choice():
     ("text", "rungs"),
     [("min_iter: 3", [3, 9, 27]), ("max_iter: 27, s: 2", [3, 9]), ("min_iter: 9, eta: 2", [9, 18])],
 )
-def test_the_rungs_of_a_sweep(echo, text, rungs):
+def test_early_terminate_gives_the_rungs(echo, text, rungs):
     Path("s.yaml").write_text(SWEEP + f"early_terminate: {{type: hyperband, {text}}}")
     (scheduler,) = program_request(["s.yaml"], [], {}).plan.schedulers
     assert [step for step in range(30) if scheduler.rung(step) == step] == rungs
 
 
-def test_a_whole_sweep_with_wandb_calls_and_no_cap(cli, write):
+def test_a_sweep_with_no_cap_runs_until_its_target(cli, write):
     write(
         "train.py",
         """

@@ -1,8 +1,8 @@
 """The notation for a space in run files and in `--param`.
 
 A value is a constant, a group of values, or a call such as `loguniform(1e-4, 1)` or
-`choice(adam, sgd)`. What stands between the parentheses of a call is the inside of a YAML list, so
-options are quoted and nested by the same rules as any other value. `_parse_call` is the only parser.
+`choice(adam, sgd)`. What stands between the parentheses of a call is the inside of a YAML list,
+so options are quoted and nested by the same rules as any other value.
 """
 
 from __future__ import annotations

@@ -43,7 +43,8 @@ def parse_scalar(word: str) -> Any:
     [0.001, 'no', True, '007', -2]
     """
     loader = SchemaLoader("")
-    tag = loader.resolve(yaml.ScalarNode, word, implicit=(True, False))
+    unquoted = (True, False)  # This is how PyYAML marks a scalar with no quotes and no tag.
+    tag = loader.resolve(yaml.ScalarNode, word, unquoted)  # type: ignore[no-untyped-call]
     if tag == MERGE_TAG:  # "<<" has its meaning only as a key.
         return word
     return loader.construct_object(yaml.ScalarNode(tag, word))
