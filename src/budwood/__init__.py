@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from budwood.search.warm_start import WarmStart
     from budwood.space.distributions import choice, grid, integer, loguniform, normal, uniform
     from budwood.strategies.settings import AllReduce, ParameterServer
-    from budwood.trial.batches import Batch, batches
+    from budwood.trial.batch_loop import Batch
+    from budwood.trial.batches import batches
     from budwood.trial.calls import (
         context,
         inherited_weights,
@@ -66,7 +67,8 @@ _NAMES_BY_MODULE = {
     "search.tpe": ("TPE",),
     "search.warm_start": ("WarmStart",),
     "space.distributions": ("choice", "grid", "integer", "loguniform", "normal", "uniform"),
-    "trial.batches": ("Batch", "batches"),
+    "trial.batch_loop": ("Batch",),
+    "trial.batches": ("batches",),
     "trial.calls": (
         "context",
         "inherited_weights",

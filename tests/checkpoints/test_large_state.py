@@ -14,8 +14,7 @@ import torch
 
 import budwood as bw
 from budwood.torch import backward
-from budwood.trial import reporter
-from budwood.trial.checkpointing import storage
+from budwood.trial.checkpointing import policy, storage
 from tests.helpers import PauseEveryStep, column, essence, first_time, note, notes
 
 LARGE = 1_500_000
@@ -124,7 +123,7 @@ def no_time_to_save():
     """An option for a run in which any large save would take more than its share of the time."""
 
     def wrap(config):
-        reporter._FREE_SECONDS = -1e9
+        policy._FREE_SECONDS = -1e9
         storage._WORTH_SKIPPING = LARGE
         return nullcontext()
 

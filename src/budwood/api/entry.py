@@ -13,8 +13,8 @@ from budwood.driver.run import execute
 from budwood.files import AnyPath
 from budwood.results.run import Run
 from budwood.search.warm_start import WarmStart
-from budwood.strategies.settings import Strategy
 from budwood.trial.job import Wrap
+from budwood.trial.strategy import StrategySettings
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -42,7 +42,7 @@ def tune(
     cpus: Amount = 1,
     gpus: Amount = 0,
     memory: int | str | None = None,
-    strategy: Strategy | None = None,
+    strategy: StrategySettings | None = None,
     timeout: float | None = None,
     step_timeout: float | None = None,
     grace: float = 10,
@@ -178,7 +178,7 @@ def train(
     cpus: Amount = 1,
     gpus: Amount = 0,
     memory: int | str | None = None,
-    strategy: Strategy | None = None,
+    strategy: StrategySettings | None = None,
     timeout: float | None = None,
     step_timeout: float | None = None,
     grace: float = 10,

@@ -19,8 +19,8 @@ from budwood.core.algorithms import Scheduler, Searcher
 from budwood.driver.callbacks import Callback
 from budwood.files import AnyPath
 from budwood.search.warm_start import WarmStart
-from budwood.strategies.settings import Strategy
 from budwood.trial.job import Wrap
+from budwood.trial.strategy import StrategySettings
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -62,7 +62,7 @@ class Options:
     backend: Literal["local", "inline", "ray", "mpi"] = "local"
     parallel: int | None = None
     workers: int | tuple[int, int] = 1
-    strategy: Strategy | None = None
+    strategy: StrategySettings | None = None
     cpus: Amount = 1
     gpus: Amount = 0
     memory: int | str | None = None

@@ -6,16 +6,17 @@ from dataclasses import replace
 
 from budwood.api.options import Options
 from budwood.core.plan import Plan
-from budwood.strategies.settings import AllReduce, ParameterServer, Strategy
+from budwood.strategies.settings import AllReduce, ParameterServer
+from budwood.trial.strategy import StrategySettings
 from budwood.validate import require_float
 
 _DEFAULT_KEPT_VERSIONS = 3
 
 
-def check_strategy(options: Options) -> Strategy:
+def check_strategy(options: Options) -> StrategySettings:
     """Returns the strategy of the run, with its `hang_timeout` filled in."""
     strategy = AllReduce() if options.strategy is None else options.strategy
-    if not isinstance(strategy, Strategy):
+    if not isinstance(strategy, StrategySettings):
         raise TypeError(
             f"strategy must be a bw.AllReduce(...) or a bw.ParameterServer(...), not {strategy!r}"
         )
@@ -31,14 +32,14 @@ def check_strategy(options: Options) -> Strategy:
     return replace(strategy, hang_timeout=strategy.hang_timeout or default_timeout)
 
 
-def server_count(strategy: Strategy) -> int:
+def server_count(strategy: StrategySettings) -> int:
     """Returns the number of processes that each trial has beside its workers."""
     return strategy.servers if isinstance(strategy, ParameterServer) else 0
 
 
 def fit_to_workers(
-    strategy: Strategy, *, least: int, most: int, most_that_fit: int, is_ordered: bool
-) -> Strategy:
+    strategy: StrategySettings, *, least: int, most: int, most_that_fit: int, is_ordered: bool
+) -> StrategySettings:
     """Check a strategy against the number of workers, and fill in what depends on that number.
 
     The user has asked for `least` to `most` workers, and the hosts have room for `most_that_fit`.
@@ -60,7 +61,7 @@ def fit_to_workers(
     return replace(strategy, gradients_per_update=most_that_fit - strategy.evaluators)
 
 
-def kept_versions(strategy: Strategy) -> tuple[int, int] | None:
+def kept_versions(strategy: StrategySettings) -> tuple[int, int] | None:
     """Returns how often a version of the model is saved and how many are kept, if any are."""
     if isinstance(strategy, ParameterServer) and strategy.save_every:
         return strategy.save_every, strategy.keep_versions or _DEFAULT_KEPT_VERSIONS

@@ -31,8 +31,8 @@ from budwood.space.values import ResultConfigCodec
 from budwood.store.reader import read_reports
 from budwood.store.schema import storage_errors
 from budwood.store.writer import Store
+from budwood.trial.function_process import as_report
 from budwood.trial.metrics import clean, to_metrics
-from budwood.trial.runner import as_report
 from budwood.validate import require_int
 
 if TYPE_CHECKING:

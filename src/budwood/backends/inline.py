@@ -14,11 +14,11 @@ from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.inline_output import TrialLog, copying_to
 from budwood.backends.threads import ThreadPools, environment_preserved
 from budwood.protocol.commands import Abort, Command, Launch, StepReply, ToAttempt
-from budwood.protocol.events import AttemptStarted, Event
+from budwood.protocol.events import AttemptEnded, AttemptStarted, Event
 from budwood.protocol.records import ProcessRecord
+from budwood.strategies.launch import open_single_process
+from budwood.trial.function_process import FunctionProcess
 from budwood.trial.job import Job
-from budwood.trial.runner import run_attempt
-from budwood.trial.session import Session
 from budwood.trial.state import rng
 
 
@@ -26,14 +26,22 @@ class _DriverError(BaseException):
     """Carries an error of the driver's through the trial, whose stack it happens to be on."""
 
 
+_NOT_THE_TRIALS = (KeyboardInterrupt, bdb.BdbQuit, _DriverError)
+"""These exceptions end the run, and not only the attempt."""
+
+
 class InlineBackend(Backend):
+    """Runs each attempt inside `wait`. The attempt's events call the driver directly."""
+
     def __init__(self, job: Job, gpus: Sequence[str]) -> None:
-        self._job, self._gpus = job, gpus
+        self._job = job
+        self._gpus = gpus
         self._worker = Worker(0, socket.gethostname(), os.getpid())
-        self._borrowed: ExitStack | None = None
         self._pools = ThreadPools()
         self._inbox: list[ToAttempt] = []
-        self._session: Session | None = None
+        self._attempt: FunctionProcess | None = None
+        self._undo_changes: ExitStack | None = None
+        """Gives the user's process back as it was found. It is None until the first attempt."""
 
     def wait_until_ready(self) -> None:
         pass
@@ -43,57 +51,65 @@ class InlineBackend(Backend):
 
     def send(self, command: ToAttempt) -> None:
         if isinstance(command, StepReply):
-            command.holds_until = 0  # Asking costs nothing here.
+            command.holds_until = 0  # Asking the driver costs nothing here.
         if not isinstance(command, Abort):
             self._inbox.append(command)
-        elif self._session is not None:
-            self._session.told_to_end = True
+        elif self._attempt is not None:
+            self._attempt.exit_state.note_order_to_end()
 
     def wait(self, timeout: float, deliver: Deliver) -> None:
         launch = self._inbox.pop()
         assert isinstance(launch, Launch)
-        if self._borrowed is None:
-            self._borrowed = ExitStack()
-            self._borrowed.enter_context(rng.preserved())
-            self._borrowed.enter_context(environment_preserved(VISIBLE_GPUS))
-            if self._job.close_worker:
-                self._borrowed.callback(self._job.close_worker)
+        if self._undo_changes is None:
+            self._become_a_worker()
             deliver([WorkerNews(self._worker, started=True)])
         self._pools.resize(launch.resources.cpus)
         if launch.gpus:
             os.environ[VISIBLE_GPUS] = ",".join(self._gpus[index] for index in launch.gpus)
-        member = ProcessRecord(self._worker.host, self._worker.pid)
-        deliver([AttemptStarted(launch.trial, launch.attempt, 0, 0, (member,))])
+        process = ProcessRecord(self._worker.host, self._worker.pid)
+        deliver([AttemptStarted(launch.trial, launch.attempt, 0, 0, (process,))])
+        deliver([self._run(launch, deliver)])
 
+    def close(self) -> list[WorkerNews]:
+        undo_changes = self._undo_changes
+        if undo_changes is None:
+            return []
+        self._undo_changes = None
+        undo_changes.close()
+        return [WorkerNews(self._worker, started=False)]
+
+    def _become_a_worker(self) -> None:
+        self._undo_changes = ExitStack()
+        self._undo_changes.enter_context(rng.preserved())
+        self._undo_changes.enter_context(environment_preserved(VISIBLE_GPUS))
+        if self._job.close_worker:
+            self._undo_changes.callback(self._job.close_worker)
+
+    def _run(self, launch: Launch, deliver: Deliver) -> AttemptEnded:
         log = TrialLog(self._job.layout.log(launch.trial))
-        link = _Link(deliver, self._inbox, log)
-        self._session = Session(self._job, launch, link, self._worker.host)
+        link = _DirectLink(deliver, self._inbox, log)
+        self._attempt = open_single_process(self._job, launch, link, self._worker.host)
         try:
             with copying_to(log):
-                ended, _ = run_attempt(
-                    self._session, (KeyboardInterrupt, bdb.BdbQuit, _DriverError)
-                )
+                ended = self._attempt.run(passes=_NOT_THE_TRIALS).event
         except _DriverError as carrier:
             raise carrier.args[0] from None
         logs.limit_size(log.path)
         if ended.outcome == "error":
             logs.add_tail(ended, self._job.layout)
-        deliver([ended])
-
-    def close(self) -> list[WorkerNews]:
-        borrowed, self._borrowed = self._borrowed, None
-        if borrowed is None:
-            return []
-        borrowed.close()
-        return [WorkerNews(self._worker, started=False)]
+        return ended
 
 
-class _Link:
+class _DirectLink:
+    """The `Link` of an inline attempt. The driver's reply is in the inbox once `send` returns."""
+
     def __init__(self, deliver: Deliver, inbox: list[ToAttempt], log: TrialLog) -> None:
-        self._deliver, self._inbox, self._log = deliver, inbox, log
+        self._deliver = deliver
+        self._inbox = inbox
+        self._log = log
 
     def send(self, event: Event) -> None:
-        self._log.muted = True
+        self._log.muted = True  # What the driver prints does not belong in the trial's log.
         try:
             self._deliver([event])
         except Exception as error:

@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import Any
 
 from budwood.errors import RemoteError
-from budwood.protocol.causes import Cause
 from budwood.trial import calls
 from budwood.trial.metrics import NO_OBJECTIVE, of_another_tool
 from budwood.trial.session import Session
@@ -168,7 +167,7 @@ class Listener:
         session = self._session
         if self._loop is None and step != session.step:
             if session.step == session.job.max_steps:
-                session.cause = Cause.REACHED_MAX_STEPS
+                session.parts.loop.note_cut_by_max_steps()
                 raise Enough
             self._in_last_step = set()
         metrics, self._held = self._held | metrics, {}

@@ -1,170 +1,249 @@
-"""One process of a group, seen from inside.
+"""The all-reduce strategy: each worker holds the whole model, and all share each batch.
 
-Rank 0 reports and saves, and the others run on without it. Once the ranks train through
-`backward`, they also end each step together, so that any of them can take over as rank 0.
+The leader reports and saves, and at first the other ranks run on without it. Once the ranks train
+through `backward`, the group is elastic: the ranks then also end each step together, so that any
+of them can take over as the leader, and new workers can join.
 """
 
 from __future__ import annotations
 
 import pickle
 import sys
-import time
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-from budwood.errors import TrialEnded
 from budwood.protocol.commands import HeartbeatReply, Launch, Membership, StepReply
-from budwood.protocol.events import MembershipRequest, RankReported
 from budwood.protocol.records import Scalar
-from budwood.transport.communicator import Communicator, GroupCommunicator
+from budwood.strategies.replicated import ReplicatedStrategy, Restore
+from budwood.strategies.settings import AllReduce
+from budwood.transport.communicator import Communicator, GroupCommunicator, MeshConnector
 from budwood.transport.sockets import Sockets
 from budwood.trial.checkpointing.handover import Handover, pack
-from budwood.trial.inherit.optimizer_settings import OptimizerSettings
-from budwood.trial.job import Job, Link
-from budwood.trial.session import Session
-from budwood.trial.state import rng
+from budwood.trial.checkpointing.snapshot import Notes, Snapshot
+from budwood.trial.driver_client import Link
+from budwood.trial.function_process import FunctionProcess
+from budwood.trial.job import Job
+from budwood.trial.parts import AttemptParts
 from budwood.trial.state.objects import Objects
-from budwood.trial.stopwatch import RESTORING, TRAINING, WAITING
+from budwood.trial.step_loop import Phase
+from budwood.trial.stopwatch import Activity
+from budwood.trial.strategy import GivenState
+
+_HEARTBEAT_SECONDS = 0.05
+"""A group's heartbeats are frequent, as a new worker waits for one before it can join."""
 
 
-class MemberSession(Session):
-    pulse_every = 0.05
+def open_process(job: Job, launch: Launch, link: Link, sockets: Sockets) -> FunctionProcess:
+    parts = AttemptParts(job, launch, link, sockets.host)
+    return FunctionProcess(parts, AllReduceStrategy(parts, MeshConnector(launch, sockets)))
 
-    def __init__(self, job: Job, launch: Launch, link: Link, sockets: Sockets) -> None:
-        super().__init__(job, launch, link, sockets.host)
-        place = launch.place
-        assert place is not None
-        self._peers = GroupCommunicator(
-            launch, sockets, self._regroup, job.strategy.hang_timeout or 300
+
+class _GroupProgress(NamedTuple):
+    """What a new worker needs to know of the trial, beside the values of its objects."""
+
+    steps_done: int
+    trial_seconds: float
+    save_threshold: float
+    offer_from: float
+    notes: Notes
+
+
+class _Prologue:
+    """The values that were broadcast above the loop.
+
+    A new worker runs that code before it joins, and so gets these values from the driver.
+    """
+
+    def __init__(self, recorded: bytes) -> None:
+        self._values: list[bytes] = pickle.loads(recorded) if recorded else []
+
+    def to_bytes(self) -> bytes:
+        return pickle.dumps(self._values) if self._values else b""
+
+    def record(self, value: Any) -> None:
+        self._values.append(pickle.dumps(value))
+
+    def replay(self) -> Any:
+        """Returns the next value. The worker keeps it, to pass it on to later workers."""
+        pickled = self._values.pop(0)
+        self._values.append(pickled)
+        return pickle.loads(pickled)
+
+
+class AllReduceStrategy(ReplicatedStrategy):
+    """One rank of a group."""
+
+    def __init__(self, parts: AttemptParts, connector: MeshConnector) -> None:
+        super().__init__(parts)
+        place = parts.launch.place
+        settings = parts.job.strategy
+        assert place is not None and isinstance(settings, AllReduce) and settings.hang_timeout
+        self._group = GroupCommunicator(
+            parts.launch,
+            connector,
+            self._request_membership,
+            hang_timeout=settings.hang_timeout,
+            transport=settings.transport,
         )
-        self._joining = place.joining
-        self._prologue: list[bytes] = pickle.loads(place.prologue) if place.prologue else []
-        self._steps_since_asked_to_leave, self._next_offer_to_join = 0, 0.0
-        # Until it has joined, a newcomer works through the code above the loop by itself.
-        self.team = Communicator() if place.joining else self._peers
+        self._is_joining = place.joining
+        """The worker is new to a running group, and is still in the code above the loop."""
+        self._prologue = _Prologue(place.prologue)
+        self._steps_since_sigterm = 0
+        self._next_heartbeat_between_steps = 0.0
+        parts.driver.set_heartbeat_interval(_HEARTBEAT_SECONDS)
 
     @property
-    def leads(self) -> bool:
-        return self._peers.rank == 0
+    def rank(self) -> int:
+        return self._group.rank
 
     @property
-    def rank_and_size(self) -> tuple[int, int]:
-        return self._peers.rank, self._peers.size
+    def world_size(self) -> int:
+        return self._group.size
 
     @property
     def local_rank(self) -> int:
-        return self._peers.local_rank
+        return self._group.local_rank
 
-    def _regroup(self, operations: int | None, at_gap: bool, waited: float) -> Membership:
-        prologue = pickle.dumps(self._prologue) if self._prologue else b""
-        regroup = MembershipRequest(
-            *self.stamp(), operations, self._peers.elastic, at_gap, waited, prologue
-        )
-        self.watch.lap(TRAINING)
-        group = self._link.ask(regroup)
-        assert isinstance(group, Membership)
-        self.watch.lap(WAITING)
-        if not group.members:
-            self.told_to_end = True
-            raise TrialEnded
-        return group
+    @property
+    def communicator(self) -> Communicator:
+        """Until it has joined, a new worker goes through the code above the loop by itself."""
+        return Communicator() if self._is_joining else self._group
 
-    def above_the_loop(self, call: Callable[[], Any]) -> Any:
-        if self._joining:
-            self._prologue.append(self._prologue.pop(0))
-            return pickle.loads(self._prologue[-1])
-        result = call()
-        self._prologue.append(pickle.dumps(result))
+    def report(
+        self, metrics: dict[str, Scalar], step: int | None, state: GivenState | None
+    ) -> None:
+        if not self._is_joining:
+            super().report(metrics, step, state)
+
+    def broadcast(self, call: str, value: Any) -> Any:
+        if self.parts.loop.phase is not Phase.BEFORE_LOOP:
+            return super().broadcast(call, value)
+        if self._is_joining:
+            return self._prologue.replay()
+        result = super().broadcast(call, value)
+        self._prologue.record(result)
         return result
 
-    def begin_training(self) -> None:
-        if not self._peers.elastic and self.loop == "inside" and self._objects_suffice:
-            distributed = sys.modules.get("torch.distributed")
-            if not (distributed and distributed.is_initialized()):
-                self._peers.become_elastic()
+    def before_backward(self) -> None:
+        """The group becomes elastic, if Budwood alone holds its state and its connections."""
+        if self._group.is_elastic or self.parts.loop.phase is not Phase.IN_LOOP:
+            return
+        if self.parts.checkpointer.is_all_state_in_objects and not _has_own_process_group():
+            self._group.become_elastic()
 
-    def report(self, metrics: dict[str, Scalar], step: int | None, offer: Any) -> None:
-        if not self._joining:
-            super().report(metrics, step, offer)
-
-    def _end_step(self, metrics: dict[str, Scalar]) -> None:
-        team = self._peers
-        if metrics and not self.leads:
-            self._link.send(RankReported(*self.stamp(), team.rank, self._make_report(metrics)))
-        if team.elastic:
-            submit = cache(lambda: self._submit(metrics))
-
-            def hear_verdict() -> StepReply | None:
-                return team.gather("the end of a step", submit() if self.leads else None)[0]
-
-            self._obey(team.run(hear_verdict))
-            team.elastic = self.step < min(self._loop_end or 0, self.job.max_steps or sys.maxsize)
-            if team.elastic and self.leads and time.monotonic() >= self._next_offer_to_join:
-                self._next_offer_to_join = time.monotonic() + self.pulse_every
-                self._pulse(None)
-        elif self.leads:
-            self._obey(self._submit(metrics))
-        elif self.leave_soon:  # Rank 0 may have had the signal too, and must get to save.
-            self._steps_since_asked_to_leave += 1
-            if self._steps_since_asked_to_leave > 1:
-                self._leave()
-
-    def between_batches(self, batch: int) -> None:
+    def between_batches(self, batches_done: int) -> None:
         """Where other code keeps the ranks together, they need not be between the same batches."""
-        if self._peers.elastic or self._peers.size == 1:
-            super().between_batches(batch)
-
-    def _pulse(self, batch: int | None) -> HeartbeatReply:
-        beat = super()._pulse(batch)
-        if beat.regroup and not beat.halt:
-            self._peers.welcome(lambda: self._snapshot(batch))
-            self.watch.lap(WAITING)
-        return beat
-
-    def _snapshot(self, batch: int | None) -> list[Any]:
-        values, notes = self.saver.capture()
-        notes |= self._notes(None if batch is None else self._midway(batch))
-        seconds = time.monotonic() - self._origin_of_time
-        facts = self.steps_done, seconds, self._bar, self._offer_from
-        only_read = self.saver.objects.filled_in_place() if self.saver.objects else set()
-        return pack((facts, notes), values, only_read)
-
-    def _way_to_restore(
-        self, objects: Objects, settings: OptimizerSettings
-    ) -> Callable[[], dict[str, Any]]:
-        if not self._joining:
-            restore = super()._way_to_restore(objects, settings)
-            if not (objects.paths and self._start):
-                return restore
-
-            def with_files() -> dict[str, Any]:
-                notes = restore()
-                self._peers.run(lambda: self._peers.gather("restoring files", None))
-                return notes
-
-            return with_files
-        self._peers.elastic = True
-        state = Handover(self._peers.join())
-        (self.step, seconds, self._bar, self._offer_from), notes = state.facts
-        self.team, self._joining = self._peers, False
-        self._origin_of_time = time.monotonic() - seconds
-
-        def from_a_peer() -> dict[str, Any]:
-            values = state.values()
-            objects.restore(
-                values, notes, self.job.layout.trial_dir(self.launch.trial), objects.paths
-            )
-            rng.restore(notes["streams"])
-            self._last_save = self.watch.lap(RESTORING)
-            return self._take_ledger(notes)
-
-        return from_a_peer
+        if self._group.is_elastic or self._group.size == 1:
+            super().between_batches(batches_done)
 
     def leave_loop(self) -> None:
-        self._peers.elastic = False
+        self._group.is_elastic = False
         super().leave_loop()
 
     def close(self) -> None:
-        self._peers.close()
-        super().close()
+        self._group.close()
+
+    # The end of a step.
+
+    def settle_step(self, metrics: dict[str, Scalar]) -> None:
+        parts = self.parts
+        if metrics and not self.is_leader:
+            parts.driver.report_rank(self.rank, parts.loop.make_report(metrics))
+        if self._group.is_elastic:
+            self._settle_step_together(metrics)
+        elif self.is_leader:
+            parts.reporter.obey(parts.reporter.submit(metrics))
+        elif parts.exit_state.got_sigterm:
+            # The leader may have had the signal too, and needs this rank until it has saved.
+            self._steps_since_sigterm += 1
+            if self._steps_since_sigterm > 1:
+                parts.exit_state.leave_after_sigterm()
+
+    def _settle_step_together(self, metrics: dict[str, Scalar]) -> None:
+        parts = self.parts
+        # The operation is run again if a peer is lost, but a leader must report only once.
+        submit_once = cache(partial(parts.reporter.submit, metrics))
+
+        def share_the_reply() -> StepReply | None:
+            reply = submit_once() if self.is_leader else None
+            return self._group.gather("the end of a step", reply)[0]
+
+        parts.reporter.obey(self._group.run(share_the_reply))
+        if parts.loop.steps_left == 0:
+            self._group.is_elastic = False
+            return
+        now = parts.stopwatch.now()
+        if self.is_leader and now >= self._next_heartbeat_between_steps:
+            self._next_heartbeat_between_steps = now + parts.driver.heartbeat_interval
+            self.send_heartbeat(None)
+
+    # Taking in new workers, and being one.
+
+    def send_heartbeat(self, batches_done: int | None) -> HeartbeatReply:
+        """`batches_done` is None between two steps. The reply may announce a new worker."""
+        reply = self.parts.driver.send_heartbeat(
+            is_elastic=self.communicator.is_elastic, is_in_step=batches_done is not None
+        )
+        if reply.regroup and not reply.halt:
+            self._group.admit_new_workers(partial(self._pack_state, batches_done))
+            self.parts.stopwatch.lap(Activity.WAITING)
+        return reply
+
+    def _request_membership(
+        self, *, operations: int | None, is_elastic: bool, is_between_batches: bool, waited: float
+    ) -> Membership:
+        return self.parts.driver.request_membership(
+            operations=operations,
+            is_elastic=is_elastic,
+            is_between_batches=is_between_batches,
+            waited=waited,
+            prologue=self._prologue.to_bytes(),
+        )
+
+    def _pack_state(self, batches_done: int | None) -> list[Any]:
+        parts = self.parts
+        mid_step = None if batches_done is None else self.mid_step_state(batches_done)
+        snapshot = parts.checkpointer.snapshot(mid_step)
+        progress = _GroupProgress(
+            steps_done=parts.loop.steps_done,
+            trial_seconds=parts.stopwatch.trial_seconds(),
+            save_threshold=parts.policy.save_threshold,
+            offer_from=parts.policy.offer_from,
+            notes=snapshot.notes,
+        )
+        objects = parts.checkpointer.objects
+        return pack(progress, snapshot.values, objects.filled_in_place() if objects else set())
+
+    def choose_restore(self, objects: Objects) -> Restore:
+        if self._is_joining:
+            return self._join()
+        if objects.paths and self.parts.launch.continues_from is not None:
+            return self._restore_with_files
+        return super().choose_restore(objects)
+
+    def _restore_with_files(self) -> Notes:
+        """One rank of each host restores the files, and no rank may read them before that."""
+        notes = self.parts.checkpointer.restore()
+        self._group.broadcast("restoring files", None)
+        return notes
+
+    def _join(self) -> Restore:
+        """Wait until the group takes this worker in. Its state then comes from a peer."""
+        parts = self.parts
+        handover = Handover(self._group.join())
+        progress: _GroupProgress = handover.facts
+        self._is_joining = False
+        parts.move_to_step(progress.steps_done)
+        parts.stopwatch.set_trial_seconds(progress.trial_seconds)
+        parts.policy.set_thresholds(progress.save_threshold, progress.offer_from)
+
+        def restore() -> Notes:
+            return parts.checkpointer.restore_from_peer(Snapshot(handover.values(), progress.notes))
+
+        return restore
+
+
+def _has_own_process_group() -> bool:
+    """Whether the function has set up `torch.distributed` by itself, as it would for torchrun."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_initialized()

@@ -1,15 +1,25 @@
-"""How the workers of one trial train together."""
+"""The settings of the built-in strategies, which say how the workers of a trial train together."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Literal
 
+from budwood.trial.strategy import StrategySettings
 from budwood.validate import require_bool, require_float, require_int, require_one_of
+
+_OPTIONAL_COUNTS = {
+    "gradients_per_update": 1,
+    "max_staleness": 0,
+    "task_size": 1,
+    "save_every": 1,
+    "keep_versions": 1,
+}
+"""The settings of `ParameterServer` that may be None, each with its least value."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class AllReduce:
+class AllReduce(StrategySettings):
     """Every worker holds the whole model, and all share each batch. This is the default strategy.
 
     Args:
@@ -22,6 +32,8 @@ class AllReduce:
     AllReduce(transport='auto', hang_timeout=20)
     """
 
+    implementation = "budwood.strategies.allreduce"
+
     transport: Literal["auto", "shared", "gloo", "nccl"] = "auto"
     hang_timeout: float | None = None
 
@@ -32,7 +44,7 @@ class AllReduce:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParameterServer:
+class ParameterServer(StrategySettings):
     """Servers hold the model and run the optimizer. Workers pull data, and push gradients.
 
     Args:
@@ -54,6 +66,9 @@ class ParameterServer:
     2
     """
 
+    implementation = "budwood.strategies.parameter_server.launch"
+    preloaded_modules = ("torch._dynamo", implementation)
+
     mode: Literal["sync", "async"] = "sync"
     servers: int = 1
     gradients_per_update: int | None = None
@@ -68,25 +83,35 @@ class ParameterServer:
     hang_timeout: float | None = None
 
     def __post_init__(self) -> None:
+        self._check_each_value()
+        self._check_combinations()
+
+    @property
+    def gradients(self) -> int:
+        """The number of gradients that make one update."""
+        return self.gradients_per_update or 1
+
+    @property
+    def is_repeatable(self) -> bool:
+        """In async mode, timing decides the order of the updates."""
+        return self.mode == "sync"
+
+    def _check_each_value(self) -> None:
         require_one_of("mode", self.mode, ("sync", "async"))
-        for name, least in (("servers", 1), ("batch_retries", 0), ("evaluators", 0)):
-            require_int(name, getattr(self, name), least)
-        for name in (
-            "gradients_per_update",
-            "max_staleness",
-            "task_size",
-            "save_every",
-            "keep_versions",
-        ):
+        require_int("servers", self.servers, least=1)
+        require_int("batch_retries", self.batch_retries, least=0)
+        require_int("evaluators", self.evaluators, least=0)
+        for name, least in _OPTIONAL_COUNTS.items():
             if (value := getattr(self, name)) is not None:
-                require_int(name, value, least=0 if name == "max_staleness" else 1)
+                require_int(name, value, least=least)
         if self.hang_timeout is not None:
             require_float("hang_timeout", self.hang_timeout, above=0)
         require_bool("skip_failed", self.skip_failed)
-        minds_staleness = (
-            require_bool("staleness_lr", self.staleness_lr) or self.max_staleness is not None
-        )
-        if self.mode == "sync" and minds_staleness:
+        require_bool("staleness_lr", self.staleness_lr)
+
+    def _check_combinations(self) -> None:
+        has_staleness_setting = self.staleness_lr or self.max_staleness is not None
+        if self.mode == "sync" and has_staleness_setting:
             raise ValueError(
                 'staleness_lr and max_staleness are for mode="async": sync takes no stale gradient'
             )
@@ -97,10 +122,3 @@ class ParameterServer:
             )
         if self.keep_versions is not None and self.save_every is None:
             raise ValueError("keep_versions needs save_every: the versions between two saves")
-
-    @property
-    def gradients(self) -> int:
-        return self.gradients_per_update or 1
-
-
-Strategy = AllReduce | ParameterServer

@@ -13,10 +13,12 @@ import torch
 from budwood.data.sources import Collate, Source
 from budwood.torch import replicas
 from budwood.torch.weighing import mean_and_weight
+from budwood.transport.communicator import Communicator
 from budwood.trial import calls
 from budwood.trial.metrics import to_metrics
 from budwood.trial.scorer import Cadence, Monitor, Scorer
 from budwood.trial.state import rng
+from budwood.trial.step_loop import Phase
 from budwood.validate import require_float, require_int
 
 
@@ -78,17 +80,17 @@ def monitor(
             raise TypeError(f"a monitor's combine must return a dict, not {type(result).__name__}")
         return to_metrics(result, None)
 
-    if (session := calls.stage("monitor")[0]) is not None:
-        if session.loop != "not yet":
+    if (session := calls.running_session("monitor")) is not None:
+        if session.parts.loop.phase is not Phase.BEFORE_LOOP:
             raise RuntimeError("call monitor once, above the loop over bw.steps")
-        session.monitors.append(Monitor(replace(scorer, merge=merge), cadence))
+        session.parts.monitors.add(Monitor(replace(scorer, merge=merge), cadence))
 
 
 def run(call: str, scorer: Scorer) -> Any:
-    session, course, team = calls.stage(call)
-    if session is not None and session.dealer is not None:
-        return session.dealer.score(scorer)
-    return course.recorded(lambda: scorer.together(team))
+    session = calls.running_session(call)
+    if session is None:
+        return scorer.together(Communicator())
+    return session.strategy.evaluate(scorer)
 
 
 def scorer_for(

@@ -13,9 +13,9 @@ from budwood.torch import replicas
 from budwood.torch.embedding import Embedding, embeddings_in
 from budwood.torch.reducers import Reducer, reducer_for
 from budwood.torch.weighing import mean_and_weight
-from budwood.transport.communicator import GroupCommunicator
+from budwood.transport.communicator import Communicator, GroupCommunicator
 from budwood.trial import calls
-from budwood.trial.batches import Batch
+from budwood.trial.batch_loop import Batch
 from budwood.trial.loading import pieces
 from budwood.trial.state import rng
 from budwood.validate import require_int
@@ -74,11 +74,13 @@ def backward(
         )
     if micro_batch_size is not None:
         require_int("micro_batch_size", micro_batch_size, least=1)
-    session, _, team = calls.stage("backward")
+    session = calls.running_session("backward")
+    team = Communicator() if session is None else session.strategy.communicator
     modules, parameters = replicas.parts_of(model)
-    batch._loader.micro_batch_size, batch._uses = micro_batch_size, batch._uses + 1
+    batch._loader.micro_batch_size = micro_batch_size
+    batch._backward_calls += 1
     if session is not None:
-        session.begin_training()
+        session.strategy.before_backward()
 
     def operation() -> _Result:
         for parameter in parameters:
@@ -92,9 +94,9 @@ def backward(
             batch._weight = share.weight
             return _Result(share.loss / (share.weight or 1))
         assert session is not None and isinstance(team, GroupCommunicator)
-        reducer = reducer_for(team, session, modules, parameters)
+        reducer = reducer_for(team, modules, parameters)
         share = _accumulate(loss, batch, micro_batch_size, scaler, reducer)
-        known = [*modules, *(session.saver.objects.modules() if session.saver.objects else ())]
+        known = [*modules, *session.tracked_modules()]
         replica = replicas.Replica(team, known, parameters)
         return _combine(team, reducer, share, batch, replica, embeddings_in(parameters))
 
@@ -106,7 +108,7 @@ def backward(
     ):
         layer._set_gradient(rows)
     if result.buffers is not None and session is not None:
-        known = [*modules, *(session.saver.objects.modules() if session.saver.objects else ())]
+        known = [*modules, *session.tracked_modules()]
         replicas.set_buffers(known, result.buffers)
     return torch.scalar_tensor(result.loss, dtype=torch.float64)
 
@@ -121,9 +123,9 @@ def _accumulate(
     with rng.apart(rng.own_seed()) as seed_for:
         try:
             for piece in micro_batches:
-                batch._part, count = piece, piece.stop - piece.start
+                batch._micro_batch, count = piece, piece.stop - piece.start
                 data = batch.data
-                seed_for(batch.index, batch._uses, piece.start + batch._share)
+                seed_for(batch.index, batch._backward_calls, piece.start + batch._offset)
                 mean, weight = mean_and_weight(loss(data), count, "loss")
                 if not weight:
                     continue
@@ -138,7 +140,7 @@ def _accumulate(
                 if scaled.requires_grad:
                     (scaled if scaler is None else scaler.scale(scaled)).backward()
         finally:
-            batch._part = None
+            batch._micro_batch = None
             if reducer is not None:
                 reducer.end_overlap()
     return share

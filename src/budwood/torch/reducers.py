@@ -9,11 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from budwood.strategies.settings import AllReduce
 from budwood.torch import packing
 from budwood.torch.replicas import layers_of
 from budwood.transport.communicator import GroupCommunicator
-from budwood.trial.session import Session
 
 Note = tuple[list[int], dict[int, Any], bool]
 """The parameters with no dense gradient, the gradients outside the buckets, and whether to redo."""
@@ -92,9 +90,7 @@ class Reducer:
         return gradients
 
 
-def reducer_for(
-    team: GroupCommunicator, session: Session, modules: list[Any], parameters: list[Any]
-) -> Reducer:
+def reducer_for(team: GroupCommunicator, modules: list[Any], parameters: list[Any]) -> Reducer:
     """One lasts as long as the membership and the set of trained parameters do."""
     layout = tuple((parameter.shape, parameter.dtype) for parameter in parameters)
     if (reducer := team.mesh.cache.get(layout)) is None:
@@ -105,23 +101,20 @@ def reducer_for(
         }
         sparse = frozenset(i for i, parameter in enumerate(parameters) if id(parameter) in tables)
         team.gather(f"backward of {sum(shape.numel() for shape, _ in layout)} numbers", None)
-        reducer = team.mesh.cache[layout] = _kind(team, session, parameters)(
-            team, parameters, sparse
-        )
+        reducer = team.mesh.cache[layout] = _kind(team, parameters)(team, parameters, sparse)
     assert isinstance(reducer, Reducer)
     reducer.parameters = parameters
     return reducer
 
 
-def _kind(team: GroupCommunicator, session: Session, parameters: list[Any]) -> type[Reducer]:
+def _kind(team: GroupCommunicator, parameters: list[Any]) -> type[Reducer]:
     from budwood.torch.process_groups import Gloo, Nccl
     from budwood.torch.shared_memory import SharedMemory
 
-    assert isinstance(session.job.strategy, AllReduce)
-    transport = session.job.strategy.transport
+    transport = team.transport
     on_gpus = bool(parameters) and all(parameter.is_cuda for parameter in parameters)
     if transport == "auto":
-        whole_gpus = on_gpus and session.launch.resources.gpus >= 1
+        whole_gpus = on_gpus and team.has_whole_gpus
         transport = "nccl" if whole_gpus else "shared" if team.on_one_host else "gloo"
     if transport == "shared" and not team.on_one_host:
         raise ValueError('transport="shared" cannot join workers on several hosts: use "auto"')

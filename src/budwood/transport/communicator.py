@@ -10,147 +10,239 @@ import math
 import pickle
 import socket
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from budwood.protocol.commands import Launch, Membership
 from budwood.transport.mesh import Mesh, PeerLost
 from budwood.transport.sockets import Sockets, socket_name
 
 T = TypeVar("T")
-Ask = Callable[[int | None, bool, float], Membership]
-"""Takes the operations done, whether this is between two batches, and the time waited."""
-Snapshot = Callable[[], list[Any]]
-"""Gives a newcomer's state, as the pieces of one message."""
+PackState = Callable[[], list[Any]]
+"""Returns the state for a new worker, as the pieces of one message."""
+
+
+class RequestMembership(Protocol):
+    """Asks the driver for the group's next membership, and waits for the answer."""
+
+    def __call__(
+        self, *, operations: int | None, is_elastic: bool, is_between_batches: bool, waited: float
+    ) -> Membership: ...
 
 
 class Communicator:
-    """By itself, a team of one."""
+    """The collective operations of a group. This base class is a group of one."""
 
-    rank, size, operations = 0, 1, 0
-    elastic = False
+    rank = 0
+    size = 1
+    operations = 0
+    """The number of operations that are complete."""
+    is_elastic = False
+    """Whether the group can go on with other processes."""
     on_one_host = True
 
     def run(self, operation: Callable[[], T]) -> T:
+        """Run one operation. Every rank must run the same operations, in the same order."""
         return operation()
 
-    def gather(self, tag: object, value: T) -> list[T]:
-        """Inside an operation: every rank's value. `tag` says what for, and must be the same."""
+    def gather(self, purpose: object, value: T) -> list[T]:
+        """Inside an operation, returns every rank's value. All must give the same `purpose`."""
         return [value]
+
+    def broadcast(self, purpose: object, value: T) -> T:
+        """Returns rank 0's value. This is an operation of its own."""
+
+        def operation() -> Any:
+            return self.gather(purpose, value if self.rank == 0 else None)[0]
+
+        result: T = self.run(operation)
+        return result
+
+
+class MeshConnector:
+    """Connects one process to its peers, anew for each membership. The simulator has its own."""
+
+    def __init__(self, launch: Launch, sockets: Sockets) -> None:
+        self.host = sockets.host
+        self._launch = launch
+        self._sockets = sockets
+        self._listener: socket.socket | None = None
+
+    def listen(self) -> None:
+        """Peers may dial as soon as the driver has formed a membership with this process."""
+        if self._listener is None:
+            self._listener = self._sockets.listen(self._name_of(self._launch.process_number))
+
+    def connect(self, membership: Membership, rank: int, timeout: float) -> Mesh:
+        """Raises `PeerLost` if a peer is gone, or does not come in time."""
+
+        def dial(peer: int) -> socket.socket:
+            name = self._name_of(membership.members[peer])
+            return self._sockets.dial(membership.hosts[peer], name)
+
+        assert self._listener is not None
+        mesh = Mesh(rank, len(membership.members))
+        try:
+            mesh.connect(self._listener, dial, membership.number, timeout)
+        except BaseException:
+            mesh.close()
+            raise
+        return mesh
+
+    def close(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+            self._sockets.remove(self._name_of(self._launch.process_number))
+
+    def _name_of(self, process_number: int) -> str:
+        return socket_name(self._launch.trial, self._launch.attempt, process_number)
 
 
 class GroupCommunicator(Communicator):
-    def __init__(self, launch: Launch, sockets: Sockets, ask: Ask, patience: float) -> None:
+    """One rank of a group. When a peer is lost, it asks the driver for a new membership."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        connector: MeshConnector,
+        request_membership: RequestMembership,
+        *,
+        hang_timeout: float,
+        transport: str = "auto",
+    ) -> None:
         place = launch.place
         assert place is not None
-        self._member, self.rank, self.size = launch.process_number, place.rank, place.size
+        self.rank = place.rank
+        self.size = place.size
         self.local_rank = place.local_rank
-        self._sockets, self._name = sockets, partial(socket_name, launch.trial, launch.attempt)
-        self._ask, self._patience = ask, patience
-        self._listener: socket.socket | None = None
-        self._mesh: Mesh | None = Mesh(0, 1) if self.size == 1 else None
-        self._last: Any = None
-        self._waited = 0.0
+        self.transport = transport
+        """How gradients are to travel; see `AllReduce`."""
+        self.has_whole_gpus = launch.resources.gpus >= 1
         self.failed_connects = 0
         """For how many memberships in a row the transport for gradients has failed to connect."""
+        self._process_number = launch.process_number
+        self._connector = connector
+        self._request_membership = request_membership
+        self._hang_timeout = hang_timeout
+        self._mesh: Mesh | None = Mesh(0, 1) if self.size == 1 else None
+        self._last_result: Any = None
+        self._seconds_waited = 0.0
+        """How long this rank had waited for a peer when it gave up its last mesh."""
 
     @property
     def mesh(self) -> Mesh:
+        """The connections of the current membership. They exist inside an operation."""
         assert self._mesh is not None
         return self._mesh
 
     @property
     def patience(self) -> float:
-        """Outside the loop a rank may be busy for any length of time, and none could replace it."""
-        return self._patience if self.elastic else math.inf
+        """The seconds to wait for a peer. Only an elastic group could replace a slow one."""
+        return self._hang_timeout if self.is_elastic else math.inf
 
     def run(self, operation: Callable[[], T]) -> T:
-        done = self.operations
-        while self.operations == done:
+        operations_before = self.operations
+        while self.operations == operations_before:
             try:
                 if self._mesh is None:
-                    self._regroup(self.operations)
+                    self._reconnect(pack_state=None)
                 else:
-                    self._last = operation()
+                    self._last_result = operation()
                     self.operations += 1
-            except PeerLost as broken:
-                self._leave(broken.waited)
-        result: T = self._last
+            except PeerLost as loss:
+                self._disconnect(loss.waited)
+        result: T = self._last_result
         return result
 
-    def gather(self, tag: object, value: T) -> list[T]:
+    def gather(self, purpose: object, value: T) -> list[T]:
         mesh = self.mesh
         if not mesh.peers:
             return [value]
-        message = pickle.dumps((tag, value), pickle.HIGHEST_PROTOCOL)
-        heard = mesh.exchange(dict.fromkeys(mesh.peers, message), mesh.peers, self.patience)
+        message = pickle.dumps((purpose, value), pickle.HIGHEST_PROTOCOL)
+        received = mesh.exchange(dict.fromkeys(mesh.peers, message), mesh.peers, self.patience)
         values = [value] * self.size
-        for peer, data in heard.items():
-            theirs, values[peer] = pickle.loads(data)
-            if theirs != tag:
+        for peer, peers_message in received.items():
+            peers_purpose, values[peer] = pickle.loads(peers_message)
+            if peers_purpose != purpose:
                 raise RuntimeError(
-                    f"rank {self.rank} is at {tag}, but rank {peer} at {theirs}. Every rank must "
-                    "make the same calls of batches, backward, evaluate, barrier and broadcast"
+                    f"rank {self.rank} is at {purpose}, but rank {peer} at {peers_purpose}. Every "
+                    "rank must make the same calls of batches, backward, evaluate, barrier and "
+                    "broadcast"
                 )
         return values
 
     def become_elastic(self) -> None:
-        """The next operation begins by telling the driver so."""
-        self.elastic = True
-        self._leave(0)
+        """The next operation begins with a new membership, which tells the driver so."""
+        self.is_elastic = True
+        self._disconnect(0)
 
-    def welcome(self, snapshot: Snapshot) -> None:
-        """Between two batches: take in whoever is waiting to join."""
-        self._leave(0)
+    def admit_new_workers(self, pack_state: PackState) -> None:
+        """Between two batches or steps, take in the workers that wait to join."""
+        self._disconnect(0)
         try:
-            self._regroup(self.operations, snapshot)
-        except PeerLost as broken:
-            self._leave(broken.waited)
+            self._reconnect(pack_state)
+        except PeerLost as loss:
+            self._disconnect(loss.waited)
 
     def join(self) -> bytearray:
-        """Wait to be taken in. Returns a peer's snapshot."""
+        """Wait until the group takes this new worker in. Returns the state that a peer sends."""
+        self.is_elastic = True
         while True:
             try:
-                return self._regroup(None)
-            except PeerLost as broken:
-                self._leave(broken.waited)
-
-    def _regroup(self, operations: int | None, snapshot: Snapshot | None = None) -> bytearray:
-        if self._listener is None:
-            self._listener = self._sockets.listen(self._name(self._member))
-        group = self._ask(operations, snapshot is not None, self._waited)
-        members, self._waited = group.members, 0
-        self.rank, self.size = members.index(self._member), len(members)
-        self.on_one_host = len(set(group.hosts)) == 1
-        self.local_rank = group.hosts[: self.rank].count(self._sockets.host)
-        self._mesh = mesh = Mesh(self.rank, self.size)
-
-        def dial(rank: int) -> socket.socket:
-            return self._sockets.dial(group.hosts[rank], self._name(members[rank]))
-
-        mesh.connect(self._listener, dial, group.number, self.patience)
-        if self._member == group.source:
-            last = pickle.dumps(self._last, pickle.HIGHEST_PROTOCOL) if group.behind else b""
-            gifts = {members.index(member): last for member in group.behind}
-            mesh.exchange(gifts, (), self.patience)
-            if newcomers := [members.index(member) for member in group.newcomers]:
-                mesh.send_in_pieces(newcomers, snapshot() if snapshot else [], self.patience)
-        elif operations != group.operations:
-            source = members.index(group.source)
-            gift = mesh.exchange({}, [source], self.patience)[source]
-            self._last = None if operations is None else pickle.loads(gift)
-            self.operations = group.operations
-            return gift
-        return bytearray()
-
-    def _leave(self, waited: float) -> None:
-        mesh, self._mesh, self._waited = self._mesh, None, waited
-        if mesh is not None:
-            mesh.close()
+                membership = self._connect(operations=None, is_between_batches=False)
+                return self._catch_up_with(membership)
+            except PeerLost as loss:
+                self._disconnect(loss.waited)
 
     def close(self) -> None:
-        self._leave(0)
-        self._last = None
-        if self._listener is not None:
-            self._listener.close()
-            self._sockets.remove(self._name(self._member))
+        self._disconnect(0)
+        self._last_result = None
+        self._connector.close()
+
+    def _connect(self, operations: int | None, is_between_batches: bool) -> Membership:
+        self._connector.listen()
+        membership = self._request_membership(
+            operations=operations,
+            is_elastic=self.is_elastic,
+            is_between_batches=is_between_batches,
+            waited=self._seconds_waited,
+        )
+        self._seconds_waited = 0
+        self.rank = membership.members.index(self._process_number)
+        self.size = len(membership.members)
+        self.on_one_host = len(set(membership.hosts)) == 1
+        self.local_rank = membership.hosts[: self.rank].count(self._connector.host)
+        self._mesh = self._connector.connect(membership, self.rank, self.patience)
+        return membership
+
+    def _reconnect(self, pack_state: PackState | None) -> None:
+        """Connect to the next membership, and bring all of its ranks to the same operation."""
+        membership = self._connect(self.operations, is_between_batches=pack_state is not None)
+        if self._process_number == membership.source:
+            self._help_others_catch_up(membership, pack_state)
+        elif self.operations != membership.operations:
+            self._last_result = pickle.loads(self._catch_up_with(membership))
+
+    def _help_others_catch_up(self, membership: Membership, pack_state: PackState | None) -> None:
+        rank_of = membership.members.index
+        if membership.behind:
+            result = pickle.dumps(self._last_result, pickle.HIGHEST_PROTOCOL)
+            ranks_behind = map(rank_of, membership.behind)
+            self.mesh.exchange(dict.fromkeys(ranks_behind, result), (), self.patience)
+        if membership.newcomers:
+            pieces = pack_state() if pack_state else []
+            self.mesh.send_in_pieces([*map(rank_of, membership.newcomers)], pieces, self.patience)
+
+    def _catch_up_with(self, membership: Membership) -> bytearray:
+        """Returns the source's message: its last result, or for a new worker its state."""
+        source = membership.members.index(membership.source)
+        message = self.mesh.exchange({}, [source], self.patience)[source]
+        self.operations = membership.operations
+        return message
+
+    def _disconnect(self, seconds_waited: float) -> None:
+        """Closing the mesh wakes every peer that waits for this rank."""
+        mesh = self._mesh
+        self._mesh = None
+        self._seconds_waited = seconds_waited
+        if mesh is not None:
+            mesh.close()

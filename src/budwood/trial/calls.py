@@ -2,65 +2,61 @@
 
 from __future__ import annotations
 
-import os
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import count, takewhile
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from budwood.errors import TrialEnded
-from budwood.protocol.records import Suggested
 from budwood.space.distributions import Choice, Distribution
 from budwood.space.suggested import describe, position_of, rebuild
 from budwood.space.values import ConfigCodec
-from budwood.transport.communicator import Communicator
-from budwood.trial import program_client
-from budwood.trial.checkpointing.storage import Offer
+from budwood.trial import program_client, standalone
 from budwood.trial.metrics import clean, to_metrics
 from budwood.trial.session import Session
 from budwood.trial.state.objects import Objects, Private
-from budwood.trial.step_replay import StepReplay
+from budwood.trial.strategy import GivenState
 from budwood.validate import require_int
 
-_own: ContextVar[Session | None] = ContextVar("budwood_session", default=None)
-_open: list[Session] = []
-"""For threads that a trial starts, which inherit no context."""
-_plain_step = 0
-_plain_course = StepReplay(0)
+_current_session: ContextVar[Session | None] = ContextVar("budwood_session", default=None)
+_open_sessions: list[Session] = []
+"""A thread that a trial starts inherits no context, and uses the last of these."""
 
 
 @contextmanager
 def entered(session: Session) -> Iterator[None]:
-    token = _own.set(session)
-    _open.append(session)
+    """Inside this block, the function's calls go to the session."""
+    token = _current_session.set(session)
+    _open_sessions.append(session)
     try:
         yield
     finally:
-        _open.remove(session)
-        _own.reset(token)
+        _open_sessions.remove(session)
+        _current_session.reset(token)
 
 
 def current() -> Session | None:
-    return _own.get() or (_open[-1] if _open else None)
+    session = _current_session.get()
+    if session is None and _open_sessions:
+        return _open_sessions[-1]
+    return session
 
 
-def _session(call: str) -> Session | None:
+def _session_for(call: str) -> Session | None:
     session = current()
-    if session is not None and session.pid != os.getpid():
+    if session is not None and session.parts.is_in_forked_child:
         raise RuntimeError(f"{call} was called in a child process; call it in the trial's own")
     return session
 
 
-def stage(call: str) -> tuple[Session | None, StepReplay, Communicator]:
-    """What the calls for data and groups work with, in a run or outside one."""
-    if (session := _session(call)) is None:
-        return None, _plain_course, Communicator()
-    session.require_running()
-    return session, session.course, session.team
+def running_session(call: str) -> Session | None:
+    """The session, which is checked to be able to take the call; or None outside a run."""
+    session = _session_for(call)
+    if session is not None:
+        session.require_call(call)
+    return session
 
 
 def report(
@@ -68,7 +64,7 @@ def report(
     /,
     *,
     step: int | None = None,
-    checkpoint: Offer | None = None,
+    checkpoint: GivenState | None = None,
     **more: Any,
 ) -> None:
     """Record metrics.
@@ -86,15 +82,15 @@ def report(
                 "for example bw.report(loss=0.1)"
             )
         more = {**metrics, **more}
-        if (inner := more.pop("step", None)) is not None and step is None:
-            step = inner
+        step_in_dict = more.pop("step", None)
+        if step is None:
+            step = step_in_dict
     if step is not None:
         step = require_int("step", step, least=0)
-    session = _session("bw.report")
+    session = _session_for("bw.report")
     scalars = to_metrics(more, session.job.goal if session else None)
     if session is not None:
-        with session.lock:
-            session.report(scalars, step, checkpoint)
+        session.report(scalars, step, checkpoint)
     elif program_client.is_open():
         program_client.ask("report", scalars, step, checkpoint is not None)
 
@@ -103,7 +99,8 @@ class Steps(Iterator[int]):
     """A loop with a length, for progress bars."""
 
     def __init__(self, loop: Iterator[int], length: int) -> None:
-        self._loop, self._length = loop, length
+        self._loop = loop
+        self._length = length
 
     def __iter__(self) -> Iterator[int]:
         return self._loop
@@ -128,27 +125,13 @@ def steps(n: int, /, **objects: Any) -> Steps:
     >>> state
     {'total': 3}
     """
-    n, tracked = require_int("bw.steps: n", n, least=0), Objects(objects)
-    if (session := _session("bw.steps")) is None:
-        return Steps(_plain_steps(n, bool(objects)), n)
-    with session.lock:
-        return Steps(*session.steps(n, tracked))
-
-
-def _plain_steps(n: int, has_state: bool) -> Iterator[int]:
-    global _plain_step, _plain_course
-    _plain_course = StepReplay(0)
-    turns: Iterable[int] = range(n)
-    if program_client.is_open():
-        program_client.ask("steps", n, has_state)
-        turns = takewhile(lambda _: program_client.ask("next_step"), count())
-    try:
-        for step in turns:
-            _plain_course.begin_step(has_state=False)
-            _plain_step = step
-            yield step
-    finally:
-        _plain_step = 0
+    n = require_int("bw.steps: n", n, least=0)
+    tracked = Objects(objects)
+    session = _session_for("bw.steps")
+    if session is None:
+        return Steps(standalone.steps(n, has_state=bool(objects)), n)
+    loop, steps_left = session.steps(n, tracked)
+    return Steps(loop, steps_left)
 
 
 def last_checkpoint() -> dict[str, Any] | None:
@@ -158,10 +141,10 @@ def last_checkpoint() -> dict[str, Any] | None:
 
     >>> saved = last_checkpoint() or {"epoch": 0}
     """
-    if (session := _session("bw.last_checkpoint")) is None:
+    session = _session_for("bw.last_checkpoint")
+    if session is None:
         return None
-    with session.lock:
-        return session.last_checkpoint()
+    return session.last_checkpoint()
 
 
 def private(value: Any) -> Any:
@@ -182,10 +165,10 @@ def inherited_weights() -> dict[str, Any] | None:
     >>> if (donor := inherited_weights()) is not None:
     ...     weights = donor["weights"]
     """
-    if (session := _session("bw.inherited_weights")) is None:
+    session = _session_for("bw.inherited_weights")
+    if session is None:
         return None
-    with session.lock:
-        return session.inherited_weights()
+    return session.inherited_weights()
 
 
 def suggest(name: str, distribution: Distribution) -> Any:
@@ -206,29 +189,35 @@ def suggest(name: str, distribution: Distribution) -> Any:
         )
     description = describe(distribution)
     rebuilt = rebuild(description)
-    if (session := _session("bw.suggest")) is None:
+    session = _session_for("bw.suggest")
+    if session is None:
         if program_client.is_open():
             raise RuntimeError(f"budwood run has no bw.suggest: put {name!r} in the space")
         position = rebuilt.sample(random.Random(random.getrandbits(64)))
-        return distribution.options[position] if isinstance(distribution, Choice) else position
+        return _value_at(distribution, position)
+    config = session.parts.config
     with session.lock:
-        if name not in session.suggested:
-            if name in session.config:
-                return _given(session.config[name], distribution)
-            value = session.ask_value(name, description)
-            session.suggested[name] = Suggested(name, description, value)
-        position = position_of(rebuilt, session.suggested[name].value)
+        if name in config and name not in session.parts.suggested:
+            return _fixed_value(config[name], distribution)
+        value_text = session.suggested_value(name, description)
+        position = position_of(rebuilt, value_text)
         if position is None:
             raise ValueError(
-                f"bw.suggest already gave this trial {name}={session.suggested[name].value}, which "
+                f"bw.suggest already gave this trial {name}={value_text}, which "
                 f"is not in {distribution!r}; use another name for another distribution"
             )
-        chosen = distribution.options[position] if isinstance(distribution, Choice) else position
-        session.config[name] = chosen
-        return chosen
+        config[name] = _value_at(distribution, position)
+        return config[name]
 
 
-def _given(value: Any, distribution: Distribution) -> Any:
+def _value_at(distribution: Distribution, position: Any) -> Any:
+    """The position of a choice is the index of an option. Any other position is the value."""
+    if isinstance(distribution, Choice):
+        return distribution.options[position]
+    return position
+
+
+def _fixed_value(value: Any, distribution: Distribution) -> Any:
     """A value that the configuration fixes. One that came from `bw.load` may be only a name."""
     if isinstance(distribution, Choice) and isinstance(value, str):
         names = ConfigCodec()
@@ -246,12 +235,20 @@ def stop(reason: str) -> NoReturn:
     ...     if config["heads"] > config["width"]:
     ...         stop("more heads than channels")
     """
-    if (session := _session("bw.stop")) is None:
+    session = _session_for("bw.stop")
+    if session is None:
         if program_client.is_open():
             program_client.ask("stop", str(reason))
         raise SystemExit(f"stopped: {reason}")
-    session.gave_up = clean(str(reason))
-    raise TrialEnded
+    session.parts.exit_state.give_up(clean(str(reason)))
+
+
+class _Ranks(NamedTuple):
+    """A worker's place in its group."""
+
+    world_rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -265,23 +262,23 @@ class Context:
     seed: int = 0
     resources: dict[str, float] = field(default_factory=lambda: {"cpus": 1, "gpus": 0})
     inherited: bool = False
-    """Whether it started from another trial's checkpoint."""
-    _place: Callable[[], tuple[int, int, int]] = field(default=lambda: (0, 1, 0), repr=False)
+    """Whether the trial started from another trial's checkpoint."""
+    _ranks: Callable[[], _Ranks] = field(default=_Ranks, repr=False)
     _dir: Path = field(default_factory=Path.cwd, repr=False)
 
     @property
     def world_rank(self) -> int:
-        """As it is now: in an elastic group, it changes when others leave."""
-        return self._place()[0]
+        """The rank as it is now. In an elastic group, it changes when other workers leave."""
+        return self._ranks().world_rank
 
     @property
     def local_rank(self) -> int:
-        """Among the workers of its group that are on this host."""
-        return self._place()[2]
+        """The rank among the workers of the group that are on this host."""
+        return self._ranks().local_rank
 
     @property
     def world_size(self) -> int:
-        return self._place()[1]
+        return self._ranks().world_size
 
     @property
     def dir(self) -> Path:
@@ -296,16 +293,18 @@ def context() -> Context:
     >>> context().world_size
     1
     """
-    if (session := current()) is None:
-        return Context(step=_plain_step, **program_client.facts())
+    session = current()
+    if session is None:
+        return Context(step=standalone.current_step(), **program_client.facts())
     launch = session.launch
+    strategy = session.strategy
     return Context(
         trial_id=launch.trial,
         name=f"trial-{launch.trial}",
-        step=session.steps_done,
+        step=session.parts.loop.steps_done,
         seed=launch.seed,
         resources={"cpus": launch.resources.cpus, "gpus": launch.resources.gpus},
         inherited=launch.inherited,
-        _place=lambda: (*session.rank_and_size, session.local_rank),
+        _ranks=lambda: _Ranks(strategy.rank, strategy.world_size, strategy.local_rank),
         _dir=session.job.layout.attempt_dir(launch.trial, launch.is_retraining),
     )

@@ -5,11 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from budwood.data.sources import Source
-from budwood.errors import UnsupportedByParameterServer
-from budwood.transport.communicator import Communicator
 from budwood.trial import calls
-from budwood.trial.session import Session
-from budwood.trial.step_replay import StepReplay
 
 T = TypeVar("T")
 
@@ -22,13 +18,17 @@ def shard(data: Any) -> Any:
     >>> shard([1, 2, 3])
     [1, 2, 3]
     """
-    session, _, team = _stage("bw.shard")
-    if session and session.launch.place and not session.launch.place.fixed:
+    session = calls.running_session("bw.shard")
+    if session is None:
+        return Source(data).shard(slice(0, None, 1))
+    place = session.launch.place
+    if place is not None and not place.fixed:
         raise ValueError(
             "bw.shard is for a fixed number of workers, but this run has a range: "
             "give one number as workers=, or use bw.batches"
         )
-    return Source(data).shard(slice(team.rank, None, team.size))
+    communicator = session.strategy.communicator
+    return Source(data).shard(slice(communicator.rank, None, communicator.size))
 
 
 def barrier() -> None:
@@ -49,19 +49,8 @@ def broadcast(value: T) -> T:
     return result
 
 
-def _stage(call: str) -> tuple[Session | None, StepReplay, Communicator]:
-    session, course, team = calls.stage(call)
-    if session is not None and session.dealer is not None:
-        raise UnsupportedByParameterServer(f"{call} cannot work", "its workers come and go freely")
-    return session, course, team
-
-
 def _from_rank_0(call: str, value: Any) -> Any:
-    session, course, team = _stage(call)
-
-    def operation() -> Any:
-        return team.gather(call, None if team.rank else value)[0]
-
-    if session is not None and session.loop == "not yet":
-        return session.above_the_loop(lambda: team.run(operation))
-    return course.recorded(lambda: team.run(operation))
+    session = calls.running_session(call)
+    if session is None:
+        return value
+    return session.strategy.broadcast(call, value)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 from budwood.layout import Layout
-from budwood.protocol.commands import Command
-from budwood.protocol.events import Event
 from budwood.protocol.goal import Goal
-from budwood.strategies.settings import AllReduce, Strategy
+from budwood.trial.strategy import StrategySettings
 
 Wrap = Callable[[dict[str, Any]], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
 class Job:
+    """The user's function, and the settings of the run that a worker needs to call it."""
+
     fn: Callable[..., Any]
     args: dict[str, Any]
     wrap: Wrap | None
@@ -27,19 +27,12 @@ class Job:
     layout: Layout
     max_steps: int | None
     checkpoint_every: float
-    strategy: Strategy = field(default_factory=AllReduce)
+    strategy: StrategySettings
     defers_saves: bool = True
+    """Whether a large checkpoint may be written in the background."""
     saves_step_before_last: bool = False
-    """Whether to save that step too, as the code after the loop may need the last run again."""
+    """The code after the loop may need the last step run again, from the checkpoint before it."""
     needs_state: bool = False
     """The run passes state from trial to trial."""
     close_worker: Callable[[], object] | None = None
-    """Called once in each worker that has run a trial, as it exits."""
-
-
-class Link(Protocol):
-    """A trial's line to the driver."""
-
-    def send(self, event: Event) -> None: ...
-
-    def ask(self, event: Event) -> Command: ...
+    """Each worker that has run a trial calls this once, as it exits."""

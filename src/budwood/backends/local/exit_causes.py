@@ -7,7 +7,7 @@ import re
 import signal
 
 from budwood.protocol.events import Outcome
-from budwood.trial.runner import PACKAGE
+from budwood.trial.tracebacks import PACKAGE
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')

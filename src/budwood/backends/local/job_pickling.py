@@ -13,7 +13,6 @@ from typing import IO, Any
 
 import cloudpickle
 
-from budwood.strategies.settings import ParameterServer
 from budwood.trial.job import Job
 from budwood.trial.state import functions, walk
 
@@ -94,13 +93,10 @@ def rehearse(job: Job) -> list[str]:
             f'worker process ({error}). Create it inside the function, or use backend="inline"'
         ) from None
     modules = [name for name in _SLOW_IMPORTS if name in pickler.packages]
-    has_servers = isinstance(job.strategy, ParameterServer)
-    if "torch" in modules or has_servers:
+    if "torch" in modules:
         # The first optimizer would import this in every worker, which takes seconds.
         modules.append("torch._dynamo")
-    if has_servers:
-        modules.append("budwood.strategies.parameter_server")
-    return modules
+    return [*modules, *job.strategy.preloaded_modules]
 
 
 def _modules_used_by(value: Any) -> Iterator[str]:

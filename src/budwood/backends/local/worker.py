@@ -1,4 +1,4 @@
-"""A worker process: it runs one trial after another, for as long as it is healthy."""
+"""A worker process: it runs one attempt after another, for as long as it is healthy."""
 
 from __future__ import annotations
 
@@ -23,33 +23,27 @@ from budwood.backends.threads import ThreadPools
 from budwood.errors import TrialEnded
 from budwood.protocol.commands import Command, Launch
 from budwood.protocol.events import AttemptEnded, Event
-from budwood.strategies.settings import ParameterServer
+from budwood.strategies.launch import open_process
 from budwood.transport.sockets import Sockets
 from budwood.trial.job import Job
-from budwood.trial.runner import run_attempt
-from budwood.trial.session import Session
+from budwood.trial.process import AttemptProcess, AttemptResult
 from budwood.trial.state.import_hooks import with_module
 
 ABORT = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
-"""Not SIGUSR1 where there is a choice: training frameworks take that for Slurm's warning."""
-_HANDLED = (ABORT, signal.SIGTERM, signal.SIGINT)
+"""The signal that ends an attempt. Training frameworks take SIGUSR1 for Slurm's warning."""
 _SECONDS_TO_EXIT = 5
+"""The user's exit functions may take this long."""
 
 
-class Worker:
-    def __init__(
-        self, job: Job, setup: Setup, channel: int, stacks: int, pools: ThreadPools
-    ) -> None:
-        self._job, self._setup, self._stacks = job, setup, stacks
-        self._channel = Channel(socket.socket(fileno=channel), TO_WORKER)
-        self._session: Session | None = None
-        self._aborted = self._has_run = False
-        self._pools, self._sending = pools, threading.Lock()
-        self._pid, self._folder = os.getpid(), os.getcwd()
-        self._sockets = Sockets(setup.host, setup.sockets, setup.tunnel)
+class _ChannelLink:
+    """The `Link` of a worker process. The agent passes each message on to the driver."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._lock = threading.Lock()
 
     def send(self, event: Event) -> None:
-        with self._sending:  # A thread that has written a checkpoint sends too.
+        with self._lock:  # The thread that writes a checkpoint sends too.
             self._channel.send(event)
 
     def ask(self, event: Event) -> Command:
@@ -57,108 +51,137 @@ class Worker:
         reply: Command = self._channel.receive_one()
         return reply
 
+
+class Worker:
+    """The main loop of a worker process, with its signals, its log files and its exit."""
+
+    def __init__(
+        self, job: Job, setup: Setup, channel: int, stacks: int, pools: ThreadPools
+    ) -> None:
+        """`channel` is a socket to the agent, and `stacks` is a file for the stacks of a crash."""
+        self._job = job
+        self._setup = setup
+        self._channel = Channel(socket.socket(fileno=channel), TO_WORKER)
+        self._stacks = stacks
+        self._pools = pools
+        self._link = _ChannelLink(self._channel)
+        self._sockets = Sockets(setup.host, setup.sockets, setup.tunnel)
+        self._output = WorkerOutput(setup.log_level)
+        self._pid = os.getpid()
+        self._working_folder = os.getcwd()
+        self._attempt: AttemptProcess | None = None
+        self._was_aborted = False
+        self._has_run_an_attempt = False
+
     def serve(self) -> None:
-        self._output = WorkerOutput(self._setup.log_level)
         with_module("multiprocessing.process", self._keep_sockets_together)
         with suppress(EOFError, ConnectionError, TrialEnded):
             self._handle_signals()
             self._channel.send(Ready(self._pid))
             while self._run(self._channel.receive_one()):
                 pass
-        self._session = None
+        self._attempt = None
+        self._run_exit_functions()
+
+    def _run(self, launch: Launch) -> bool:
+        """Run one attempt. Returns whether this process is fit for another."""
+        threads_before = threading.active_count()
+        attempt = open_process(self._job, launch, self._link, self._sockets)
+        self._attempt = attempt
+        log = self._job.layout.log(launch.trial, launch.process_number)
+        try:
+            self._output.begin(log)
+        except OSError as error:
+            sender = launch.trial, launch.attempt, launch.process_number
+            self._link.send(AttemptEnded(*sender, 1, "storage", f"cannot write a log: {error}"))
+            return True
+        torchrun = self._prepare_for(launch)
+        result = attempt.run()
+        self._attempt = None
+        if self._was_aborted or os.getpid() != self._pid:
+            return False  # The signal may have cut a message short, so the agent reports the end.
+
+        self._output.end(log)
+        if result.event.outcome == "error":
+            logs.add_tail(result.event, self._job.layout)
+        is_fit = (
+            self._setup.reuse
+            and not attempt.exit_state.got_sigterm
+            and not (torchrun is not None and torchrun.was_used)
+            and not _may_harm_the_next(result, threads_before)
+        )
+        if not is_fit:
+            self._channel.send(Leaving())
+        self._channel.send(result.event)
+        return is_fit
+
+    def _prepare_for(self, launch: Launch) -> Torchrun | None:
+        """Undo what the last attempt may have changed. A rank gets torchrun's variables."""
+        self._pools.resize(launch.resources.cpus)
+        os.chdir(self._working_folder)
+        self._has_run_an_attempt = True
+        if launch.place is None:
+            return None
+        torchrun = Torchrun(launch, launch.place, self._setup.sockets)
+        torchrun.set_up()
+        return torchrun
+
+    def _run_exit_functions(self) -> None:
+        """A forked process ends by `os._exit`, which would skip them."""
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_SECONDS_TO_EXIT)
         if os.getpid() == self._pid:
-            if self._has_run and self._job.close_worker:
+            if self._has_run_an_attempt and self._job.close_worker:
                 atexit.register(self._job.close_worker)
             atexit._run_exitfuncs()
         flush_output()
 
-    def _keep_sockets_together(self, module: Any) -> None:
+    def _keep_sockets_together(self, multiprocessing_process: Any) -> None:
         """Data loaders pass tensors through socket files, which a kill would leave behind."""
-        module.current_process()._config["tempdir"] = self._setup.sockets
+        multiprocessing_process.current_process()._config["tempdir"] = self._setup.sockets
 
     def _handle_signals(self) -> None:
-        for number in _HANDLED:
-            signal.signal(number, self._abort if number == ABORT else self._terminate)
+        signal.signal(ABORT, self._abort)
+        signal.signal(signal.SIGTERM, self._terminate)
+        signal.signal(signal.SIGINT, self._terminate)
         faulthandler.enable(self._stacks)
         faulthandler.register(ABORT, self._stacks, chain=True)
-        os.register_at_fork(after_in_child=_default_signals)
+        os.register_at_fork(after_in_child=_restore_default_signals)
 
     def _abort(self, number: int, frame: Any) -> None:
-        self._aborted = True
-        if self._session is not None:
-            self._session.told_to_end = True
+        self._was_aborted = True
+        if self._attempt is not None:
+            self._attempt.exit_state.note_order_to_end()
         raise TrialEnded
 
     def _terminate(self, number: int, frame: Any) -> None:
-        """Batch systems signal every process of a job at once; a trial with state saves first."""
-        if self._session is not None and self._session.resumable:
-            self._session.leave_soon = True
+        """Batch systems signal every process of a job at once. A trial with state saves first."""
+        if self._attempt is not None and self._attempt.outlives_sigterm:
+            self._attempt.exit_state.note_sigterm()
         else:
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
 
-    def _open(self, launch: Launch) -> Session:
-        if launch.place is None:
-            return Session(self._job, launch, self, self._setup.host)
-        if isinstance(self._job.strategy, ParameterServer):
-            from budwood.strategies.parameter_server import open_session
 
-            return open_session(self._job, launch, self, self._sockets)
-        from budwood.strategies.allreduce import MemberSession
-
-        return MemberSession(self._job, launch, self, self._sockets)
-
-    def _run(self, launch: Launch) -> bool:
-        """Returns whether this process is fit for another trial."""
-        log = self._job.layout.log(launch.trial, launch.process_number)
-        threads = threading.active_count()
-        session = self._session = self._open(launch)
-        try:
-            self._output.begin(log)
-        except OSError as error:
-            self._channel.send(
-                AttemptEnded(*session.stamp(), "storage", f"cannot write a log: {error}")
-            )
-            return True
-        self._pools.resize(launch.resources.cpus)
-        os.chdir(self._folder)
-        self._has_run = True
-        if torchrun := launch.place and Torchrun(launch, launch.place, self._setup.sockets):
-            torchrun.set_up()
-        ended, raised = run_attempt(session)
-        self._session = None
-        if self._aborted or os.getpid() != self._pid:
-            return False  # The signal may have cut a message short, so the agent speaks for us.
-        self._output.end(log)
-        if ended.outcome == "error":
-            logs.add_tail(ended, self._job.layout)
-        fit = self._setup.reuse and not (session.leave_soon or (torchrun and torchrun.was_used))
-        fit = fit and not _in_doubt(ended, raised, threads, bool(os.environ.get(VISIBLE_GPUS)))
-        if not fit:
-            self._channel.send(Leaving())
-        self._channel.send(ended)
-        return fit
-
-
-def _in_doubt(
-    ended: AttemptEnded, error: BaseException | None, threads: int, has_gpu: bool
-) -> bool:
-    """Could something of this trial linger, and harm the next?"""
+def _may_harm_the_next(result: AttemptResult, threads_before: int) -> bool:
+    """Whether something of this attempt could linger in the process, and harm the next attempt."""
+    error = result.error
+    outcome = result.event.outcome
+    has_gpu = bool(os.environ.get(VISIBLE_GPUS))
     if error is not None and (has_gpu or not isinstance(error, Exception)):
         return True
-    if isinstance(error, MemoryError | RecursionError) or ended.outcome == "unreadable checkpoint":
+    if isinstance(error, MemoryError | RecursionError) or outcome == "unreadable checkpoint":
         return True
-    if ended.outcome == "returned" and not has_gpu:
+    if outcome == "returned" and not has_gpu:
         return False  # What it left running, such as a pool of helpers, it left on purpose.
-    left_threads = ended.outcome == "error" and threading.active_count() > threads
-    return left_threads or bool(processes.children())
+    has_left_threads = outcome == "error" and threading.active_count() > threads_before
+    return has_left_threads or bool(processes.children())
 
 
-def _default_signals() -> None:
+def _restore_default_signals() -> None:
+    """A process that the function forks must not inherit the worker's handlers."""
     faulthandler.unregister(ABORT)
-    with suppress(ValueError):
-        for number in _HANDLED:
-            signal.signal(number, signal.SIG_DFL)
+    with suppress(ValueError):  # Only a process's main thread may set a handler.
+        signal.signal(ABORT, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -142,12 +142,12 @@ def _import_module(name: str, folder: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except Exception as error:
-        from budwood.trial.runner import describe
+        from budwood.trial.tracebacks import describe_error
 
         # The missing module may also be a library that the user's module imports.
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise ValueError(f"there is no module {name!r} in {folder}") from None
-        reason, traceback = describe(error)
+        reason, traceback = describe_error(error)
         raise click.ClickException(f"importing {name} failed:\n{traceback or reason}") from None
 
 

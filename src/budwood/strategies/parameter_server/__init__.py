@@ -1,20 +1,4 @@
-"""Training with parameter servers: the processes of such a trial, seen from inside."""
+"""The parameter-server strategy. Servers hold the model, and workers push gradients to them.
 
-from __future__ import annotations
-
-from budwood.protocol.commands import Launch
-from budwood.strategies.parameter_server.coordinator.coordinator import SequencerSession
-from budwood.strategies.parameter_server.shard.server import ShardSession
-from budwood.strategies.parameter_server.worker.worker_strategy import WorkerSession
-from budwood.transport.sockets import Sockets
-from budwood.trial.job import Job, Link
-from budwood.trial.session import Session
-
-
-def open_session(job: Job, launch: Launch, link: Link, sockets: Sockets) -> Session:
-    place = launch.place
-    assert place is not None
-    kind = (
-        WorkerSession if not place.is_server else ShardSession if place.rank else SequencerSession
-    )
-    return kind(job, launch, link, sockets)
+The first server is the coordinator, which also hands out the work and speaks for the trial.
+"""

@@ -1,6 +1,7 @@
-"""The objects of `bw.steps` that the servers do not hold, and so each worker has its own of.
+"""The objects of `bw.steps` that the servers do not hold, such as a dict of counters.
 
-Those of rank 0 go to the sequencer at the end of each step, for checkpoints and for newcomers.
+Each worker has its own copy. The leader's copy goes to the coordinator at the end of each step,
+for checkpoints and for new workers.
 """
 
 from __future__ import annotations
@@ -16,20 +17,25 @@ from budwood.trial.state.objects import Objects
 
 
 class LocalState:
-    def __init__(self, objects: Objects, parts: ModelPartition) -> None:
+    """Moves those objects between a worker and the coordinator. Files are not among them."""
+
+    def __init__(self, objects: Objects, partition: ModelPartition) -> None:
         given = {name: value for name, value in objects.given.items() if name not in objects.paths}
         self._objects = Objects(given)
-        self._objects.leave_out(parts.served)
+        self._objects.leave_out(partition.served)
 
     def capture(self) -> bytes:
-        return dumps((*self._objects.capture(), rng.capture()))
+        values, notes = self._objects.capture()
+        return dumps((values, notes, rng.capture()))
 
     def restore(self, captured: bytes) -> dict[str, Any]:
-        """Returns the random streams that came with it."""
-        values, notes, random_streams = pickle.loads(captured)
+        """Restore the objects. Returns the RNG state that was captured with them."""
+        values, notes, rng_state = pickle.loads(captured)
         self._objects.restore(values, notes, Path(), set())
-        return random_streams  # type: ignore[no-any-return]
+        return dict(rng_state)
 
     def checksums(self) -> dict[str, int]:
-        values = self._objects.capture()[0].items()
-        return {name: zlib.crc32(dumps(value)) for name, value in values if value is not None}
+        values, _ = self._objects.capture()
+        return {
+            name: zlib.crc32(dumps(value)) for name, value in values.items() if value is not None
+        }

@@ -1,11 +1,12 @@
-"""What workers and the sequencer say to each other.
+"""What the workers and the coordinator say to each other.
 
-A worker says where in its function it is, with a `Request`. The `Reply` is either a job, whose
-outcome comes with the next request, or the word to go on.
+A worker says with a `Request` which call of its function it has come to. The `Reply` is either a
+job, whose result comes with the worker's next request, or the instruction to proceed.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,100 +15,83 @@ from budwood.tables.table import SparseGradient
 from budwood.torch.packing import Packed
 from budwood.trial.scorer import Cadence
 
-BEFORE, AFTER = -1, 2**62
-"""The steps of a worker that is above the loop, and below it."""
+BEFORE_LOOP = -1
+"""The step of a worker that is in the code above the loop over `bw.steps`."""
+AFTER_LOOP = 2**62
+"""The step of a worker that is in the code below that loop."""
 Settings = dict[tuple[int, int, str], Any]
-"""By optimizer, parameter group and name."""
+"""The settings of the optimizers, by optimizer, parameter group and name."""
 Tensors = dict[str, Packed]
-"""By name. One with indices holds only those rows."""
+"""Tensors by name. A tensor that comes with indices holds only those rows."""
+
+
+# The calls of the function. All workers must agree on the fields that are compared.
 
 
 @dataclass
-class Hello:
-    """A worker has come to `bw.steps`. The answer says whether it is to send a `ModelSpec`."""
-
-    process_number: int
-
-
-@dataclass
-class ModelSpec:
-    objects: bytes
-    steps: int
-    suggested: bytes
-    streams: dict[str, Any]
-    monitors: list[tuple[Cadence, Score]]
-
-
-@dataclass
-class Failed:
-    """The function has raised, and the worker is about to hang up."""
-
-    reason: str
-    details: str
-    starved: bool
-    """It had no batch of a call in this step, which may be why."""
-
-
-@dataclass
-class Left:
-    """The function has left a loop early. Its next message tells if by `break` or by an error."""
-
-    steps: bool
-    """It is the loop over steps, and not one over batches."""
-
-
-class Goodbye:
-    """The worker goes for a reason that is not its batch, such as being dismissed."""
-
-
-@dataclass
-class Train:
-    """A call of `bw.batches`. The fields that are compared must be the same on all workers."""
+class BatchesCall:
+    """A loop over `bw.batches`."""
 
     records: int
     batch_size: int
     count: int | None
     shuffle: bool
-    edges: tuple[int, ...] = field(compare=False, repr=False)
-    name: tuple[str, str] = field(compare=False, repr=False)
     data: str = field(compare=False, repr=False)
+    """The data set, as a message to the user names it."""
+    edges: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    """Where the data's blocks begin. Only the request that opens the call needs to give them."""
+    name: tuple[str, str] = field(default=("", ""), compare=False, repr=False)
+    """The data set's name in the data position."""
     broke_off: bool = field(default=False, compare=False, repr=False)
+    """The worker has left the loop by `break`, which ends the call for all workers."""
 
 
 @dataclass
-class Score:
+class EvaluateCall:
+    """A call of `evaluate`, or one evaluation of a monitor."""
+
     records: int
     batch_size: int
     data: str = field(compare=False, repr=False)
 
     @property
     def batches(self) -> int:
-        return -(-self.records // self.batch_size)
+        return math.ceil(self.records / self.batch_size)
 
 
 @dataclass
 class SchedulerStep:
-    """A scheduler's `step`."""
+    """A call of a learning-rate scheduler's `step`."""
 
     scheduler: int
     args: tuple[Any, ...] = field(compare=False, repr=False)
     kwargs: dict[str, Any] = field(compare=False, repr=False)
 
 
+SharedCall = BatchesCall | EvaluateCall | SchedulerStep
+"""A call that every worker makes, and that is carried out once for all of them."""
+
+
 @dataclass
-class End:
-    """Of a step, or of the code above the loop."""
+class StepEnd:
+    """The worker is at the end of a step, or of the code above the loop."""
 
     metrics: dict[str, Scalar]
-    own_state: bytes | None
+    local_state: bytes | None
     broke_off: bool = False
+    """The worker has left the loop over steps early, so this step is the last."""
 
 
 @dataclass
-class Finish:
+class FunctionEnd:
+    """The worker's function has returned, or has called `bw.stop`."""
+
     metrics: dict[str, Scalar]
     returned: dict[str, Scalar]
-    gave_up: str | None = None
+    stop_reason: str | None = None
+
+
+# The results of a batch.
 
 
 @dataclass
@@ -120,63 +104,139 @@ class Push:
 
 
 @dataclass
-class Computed:
+class BatchResult:
     """What the loop's body did with a batch."""
 
     push: Push | None
-    """For shard 0. The others have theirs already."""
+    """The part for shard 0. The worker has sent the other shards their parts already."""
     weight: float = 0
     optimizers: list[int] = field(default_factory=list)
-    before: Settings = field(default_factory=dict)
-    ticks: list[SchedulerStep] = field(default_factory=list)
-    after: Settings = field(default_factory=dict)
+    """The optimizers whose `step` was called."""
+    settings_at_step: Settings = field(default_factory=dict)
+    """The settings that the body changed before it called an optimizer's `step`."""
+    scheduler_steps: list[SchedulerStep] = field(default_factory=list)
+    settings_at_end: Settings = field(default_factory=dict)
+    """The settings that the body changed after that."""
+
+
+# From a worker to the coordinator.
+
+
+@dataclass
+class WorkerArrived:
+    """A worker has come to `bw.steps`. The answer is `ModelWanted` or `WorkerAdmitted`."""
+
+    process_number: int
+
+
+@dataclass
+class ModelSpec:
+    """What the servers need to begin. The first worker sends it, with the objects as built."""
+
+    objects: bytes
+    steps: int
+    suggested: bytes
+    rng_state: dict[str, Any]
+    monitors: list[tuple[Cadence, EvaluateCall]]
 
 
 @dataclass
 class Request:
+    """The worker has come to a call, and waits for a `Reply`."""
+
     step: int
-    call: int
-    what: Train | Score | SchedulerStep | End | Finish
-    changed: Settings
-    have: int
+    call_number: int
+    """How many calls the worker has finished in this step."""
+    call: SharedCall | StepEnd | FunctionEnd
+    changed_settings: Settings
+    known_version: int
     """The version of shard 0's tensors that the worker has."""
-    outcome: Computed | bytes | None
+    job_result: BatchResult | bytes | None
+    """The result of the job in the last reply. That of a `ScoreJob` is a pickle."""
+
+
+@dataclass
+class LoopLeft:
+    """The function has left a loop early. Its next message tells if by `break` or by an error."""
+
+    is_step_loop: bool
+    """The loop is the one over steps, and not a loop over batches."""
+
+
+@dataclass
+class WorkerFailed:
+    """The function has raised, and the worker is about to close its connection."""
+
+    reason: str
+    traceback: str
+    had_no_batch: bool
+    """A loop over batches in this step gave the worker none, which may be why it failed."""
+
+
+class WorkerLeaving:
+    """The worker leaves for a reason that is not its job, such as the driver's order."""
+
+
+# From the coordinator to a worker.
+
+
+class ModelWanted:
+    """The worker is to send a `ModelSpec`, and then to wait for `WorkerAdmitted`."""
+
+
+class WorkerAdmitted:
+    """The servers have the model, so the worker may send its first request."""
 
 
 @dataclass
 class BatchJob:
+    """The worker is to train on these positions of the pass."""
+
     lease: int
     index: int
     share: int
+    """Which of the gradients of one update this is."""
     epoch: int
     positions: list[range]
 
 
 @dataclass
 class ScoreJob:
+    """The worker is to score one batch, or to merge the scores of all batches."""
+
     monitor: int | None
+    """The monitor whose evaluation this is; None for the worker's own call of `evaluate`."""
     batch: int
     to_merge: list[bytes] | None
 
 
 @dataclass
-class GoOn:
+class Proceed:
+    """The call is over. All fields but `result` answer a `StepEnd`."""
+
     result: bytes | None = None
     step: int = 0
-    """After an `End`: the step to run, counted over the whole trial from 1."""
+    """The step to run next, counted over the whole trial from 1; or `AFTER_LOOP`."""
     index: int = 0
-    """The same, as the loop counts."""
-    left: int = 0
-    own_state: bytes | None = None
+    """The value of the loop's variable in that step. After the loop, it is the last step."""
+    steps_left: int = 0
+    local_state: bytes | None = None
+    """The leader's local state, for a worker that has missed the last step."""
+
+
+Instruction = BatchJob | ScoreJob | Proceed
 
 
 @dataclass
 class Reply:
-    word: BatchJob | ScoreJob | GoOn
-    place: tuple[int, int]
+    """An instruction, and all that brings the worker's copy of shard 0 up to date."""
+
+    instruction: Instruction
+    rank: int
+    world_size: int
     version: int
     is_held: bool
-    """The version is one that is held for a monitor."""
+    """The version is an earlier one, which the servers hold for a monitor."""
     tensors: Tensors
     settings: Settings
     schedules: list[dict[str, Any]]

@@ -1,41 +1,38 @@
-"""What the sequencer, the other servers and the workers have in common."""
+"""The connections of one process to the servers of its attempt."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack, closing
 
 from budwood.protocol.commands import Launch
-from budwood.strategies.settings import ParameterServer
 from budwood.transport.connections import Server, ServerConnection
 from budwood.transport.sockets import Sockets, socket_name
-from budwood.trial.job import Job, Link
-from budwood.trial.session import Session
 
 
-class ProcessSession(Session):
-    def __init__(self, job: Job, launch: Launch, link: Link, sockets: Sockets) -> None:
-        super().__init__(job, launch, link, sockets.host)
-        assert isinstance(job.strategy, ParameterServer)
-        self.strategy, self._sockets, self._exits = job.strategy, sockets, ExitStack()
-        self._set_up()
+class Network:
+    """Opens the sockets of a server or a worker, and closes them all at the end of the attempt."""
 
-    def _set_up(self) -> None:
-        raise NotImplementedError
+    def __init__(self, launch: Launch, sockets: Sockets) -> None:
+        self._launch = launch
+        self._sockets = sockets
+        self._opened = ExitStack()
 
-    def _name(self, server: int) -> str:
-        return socket_name(self.launch.trial, self.launch.attempt, server)
+    def listen(self) -> Server:
+        server = Server(self._sockets, self._name_of(self._launch.process_number))
+        return self._opened.enter_context(closing(server))
 
-    def _listen(self) -> Server:
-        board = Server(self._sockets, self._name(self.launch.process_number))
-        return self._exits.enter_context(closing(board))
-
-    def _connect(self, first: int = 0) -> list[ServerConnection]:
-        """To the servers from that one on."""
-        assert self.launch.place is not None
-        servers = list(enumerate(self.launch.place.hosts))[first:]
-        lines = (ServerConnection(self._sockets, host, self._name(n)) for n, host in servers)
-        return [self._exits.enter_context(closing(line)) for line in lines]
+    def connect(self, first_server: int) -> list[ServerConnection]:
+        """Connect to this server, and to every server after it. Server 0 is the coordinator."""
+        assert self._launch.place is not None
+        hosts = self._launch.place.hosts
+        connections = []
+        for server in range(first_server, len(hosts)):
+            connection = ServerConnection(self._sockets, hosts[server], self._name_of(server))
+            connections.append(self._opened.enter_context(closing(connection)))
+        return connections
 
     def close(self) -> None:
-        super().close()
-        self._exits.close()
+        self._opened.close()
+
+    def _name_of(self, process_number: int) -> str:
+        return socket_name(self._launch.trial, self._launch.attempt, process_number)

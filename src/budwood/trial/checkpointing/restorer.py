@@ -3,143 +3,184 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from budwood.checkpoints.checkpoint import Targets, read_state
+from budwood.checkpoints.checkpoint import Targets
 from budwood.layout import Layout
 from budwood.protocol.commands import Launch
 from budwood.protocol.records import CheckpointRecord
+from budwood.trial.checkpointing.snapshot import Notes, Snapshot
+from budwood.trial.checkpointing.storage import CheckpointStorage
+from budwood.trial.driver_client import DriverClient
 from budwood.trial.inherit import weights
 from budwood.trial.inherit.mutations import Mutations, as_built, scalars
 from budwood.trial.inherit.optimizer_settings import OptimizerSettings
 from budwood.trial.state import rng
 from budwood.trial.state.objects import Objects
 
-Tell = Callable[[tuple[str, ...], str | None], None]
-"""Takes the names of the weights that were taken, and a warning."""
+_TOOK_NO_WEIGHTS = (
+    "it was to start warm, but took no weights: none that it gave to bw.steps match "
+    "the donor's, and it never called bw.inherited_weights()"
+)
+_SHAPE_WAS_MUTATED = "a mutation has changed a tensor's shape: give its value mutable=False"
 
 
 class Restorer:
+    """Knows what an attempt may take from its checkpoint, and warns if that undoes a mutation."""
+
     def __init__(
-        self, layout: Layout, launch: Launch, config: Mapping[str, Any], tell: Tell
+        self,
+        layout: Layout,
+        launch: Launch,
+        config: Mapping[str, Any],
+        storage: CheckpointStorage,
+        driver: DriverClient,
     ) -> None:
-        self._layout, self._launch, self._config, self._tell = layout, launch, config, tell
-        heritage = launch.heritage
-        is_warm = heritage is not None and heritage.what == "weights"
-        self.start = None if is_warm else launch.checkpoint
-        """The checkpoint that the trial goes on from."""
-        self._donor = launch.checkpoint if is_warm else None
-        self._carries_on = launch.own_checkpoint or (heritage is not None and heritage.seed is None)
-        self.built: dict[str, Any] = {}
-        """The plain values in the objects, before any restore."""
-        self._mutations = Mutations({}, {})
-        self.notes: dict[str, Any] = {}
-        """Those of `start`, once it has been read."""
-        self._to_check = False
+        self._layout = layout
+        self._launch = launch
+        self._config = config
+        self._storage = storage
+        self._driver = driver
+        self._start = launch.continues_from
+        self._donor = launch.checkpoint if self._start is None else None
+        """The checkpoint that gives a warm start its weights."""
         self.took_weights = False
-        self._copies = 0
+        self.built_values: dict[str, Any] = {}
+        """The scalars inside the objects, before any restore."""
+        self._mutations = Mutations({}, {})
+        self._must_check_next_save = False
+        self._file_copies = 0
 
-    def _read(
-        self, record: CheckpointRecord, copy_files: bool, targets: Targets | None = None
-    ) -> tuple[dict[str, Any], Any]:
-        """The trial gets its own copy of files, because retention may remove the checkpoint."""
-        self._copies += copy_files
-        first = record is self._launch.checkpoint
-        values, notes = read_state(
-            self._layout.checkpoint(record.id),
-            files=self._scratch / str(self._copies) if copy_files else None,
-            devices=True,
-            private=self._carries_on or not first,
-            targets=targets,
-        )
-        self.notes = notes if record is self.start else self.notes
-        if record is self.start and not self._launch.own_checkpoint and "config" in notes:
-            self._mutations = Mutations(notes["config"], scalars(self._config))
-        return values, notes
+    def restore(self, objects: Objects, settings: OptimizerSettings) -> Notes:
+        """Restore the objects in place, and the RNG state. Returns the checkpoint's notes."""
+        if not self.built_values:
+            self.built_values = as_built(objects.shared)
+        snapshot = None
+        if self._donor is not None and objects:
+            donor = self._read(self._donor)
+            self._note_weights(weights.take(objects.shared, donor.values))
+        elif self._start is not None:
+            snapshot = self._restore_state(self._start, objects, settings)
+        self._set_rng(snapshot)
+        return snapshot.notes if snapshot else Notes()
 
-    @property
-    def _scratch(self) -> Path:
-        return (
-            self._layout.scratch
-            / f"{self._launch.trial}-{self._launch.attempt}-{self._launch.process_number}"
-        )
+    def read_for_the_user(self, is_first_call: bool) -> Snapshot | None:
+        """The newest checkpoint, for a function that restores its state by hand."""
+        snapshot = None
+        if self._storage.newest is not None:
+            snapshot = self._read(self._storage.newest, copy_files=True)
+        if is_first_call:
+            self._set_rng(snapshot)
+            self._must_check_next_save = bool(self._mutations)
+        return snapshot
 
-    def _set_streams(self, notes: dict[str, Any] | None) -> None:
-        if (heritage := self._launch.heritage) and heritage.seed is not None:
-            rng.seed(heritage.seed, gpus=bool(self._launch.gpus))
-        elif notes is not None:
-            rng.restore(notes["streams"])
-
-    def by_hand(self, record: CheckpointRecord | None, at_start: bool) -> dict[str, Any] | None:
-        values, notes = self._read(record, copy_files=True) if record else (None, None)
-        if at_start:
-            self._set_streams(notes)
-            self._to_check = bool(self._mutations)
+    def read_donors_weights(self) -> dict[str, Any] | None:
+        if self._donor is None:
+            return None
+        values = self._read(self._donor, copy_files=True).values
+        self._note_weights(list(values))
         return values
 
-    def check(self, saved: Mapping[str, Any]) -> None:
-        """The first checkpoint made by hand shows what the restore by hand did."""
-        if self._to_check and (warning := self._mutations.brought_back(saved, self._config)):
-            self._tell((), warning)
-        self._to_check = False
+    def check_saved_values(self, values: Mapping[str, Any]) -> None:
+        """The first state that is saved by hand shows whether the restore undid a mutation."""
+        if not self._must_check_next_save:
+            return
+        self._must_check_next_save = False
+        if warning := self._mutations.brought_back(values, self._config):
+            self._driver.warn(warning)
 
-    def into(self, objects: Objects, settings: OptimizerSettings) -> None:
-        """Restore `objects` in place."""
-        notes, self.built = None, self.built or as_built(objects.shared)
-        if self._donor is not None and objects:
-            donor = self._read(self._donor, copy_files=False)[0]
-            self._took(weights.take(objects.shared, donor))
-        elif self.start is not None:
-            values, notes = self._read(
-                self.start,
-                copy_files=False,
-                targets=lambda notes: objects.targets(notes, self._left_out(objects, notes)),
-            )
-            skip = self._left_out(objects, notes)
-            is_own = self._launch.own_checkpoint
-            with nullcontext() if is_own else settings.kept(notes, bool(self._mutations)):
-                own = self._layout.attempt_dir(self._launch.trial, self._launch.is_retraining)
-                objects.restore(values, notes, own, skip)
-            after = as_built(objects.shared) if self._mutations else self.built
-            if warning := self._mutations.overwritten(notes.get("built", {}), self.built, after):
-                self._tell((), warning)
-        self._set_streams(notes)
+    def warn_if_weights_were_ignored(self) -> None:
+        if self._donor is not None and not self.took_weights:
+            self._driver.warn(_TOOK_NO_WEIGHTS)
 
-    def _left_out(self, objects: Objects, notes: dict[str, Any]) -> set[str]:
+    def advice_for(self, error: BaseException) -> str | None:
+        """What to do about the error, if a mutation of the configuration has caused it."""
+        advice = self._mutations.cure(error)
+        if advice:
+            self._driver.warn(_SHAPE_WAS_MUTATED)
+        return advice
+
+    def close(self) -> None:
+        if self._file_copies:
+            shutil.rmtree(self._scratch_folder, ignore_errors=True)
+
+    @property
+    def _takes_private_state(self) -> bool:
+        """Whether the attempt carries on the trial that wrote its checkpoint. A copy does not."""
+        heritage = self._launch.heritage
+        return self._launch.own_checkpoint or (heritage is not None and heritage.seed is None)
+
+    @property
+    def _scratch_folder(self) -> Path:
+        launch = self._launch
+        return self._layout.scratch / f"{launch.trial}-{launch.attempt}-{launch.process_number}"
+
+    def _restore_state(
+        self, checkpoint: CheckpointRecord, objects: Objects, settings: OptimizerSettings
+    ) -> Snapshot:
+        def targets(raw_notes: dict[str, Any]) -> dict[str, Any]:
+            notes = cast(Notes, raw_notes)
+            return objects.targets(notes, self._names_to_skip(objects, notes))
+
+        launch = self._launch
+        snapshot = self._read(checkpoint, targets=targets)
+        notes = snapshot.notes
+        trial_folder = self._layout.attempt_dir(launch.trial, launch.is_retraining)
+        is_mutated = bool(self._mutations)
+        with nullcontext() if launch.own_checkpoint else settings.kept(notes, is_mutated):
+            snapshot.restore_objects(objects, trial_folder, self._names_to_skip(objects, notes))
+        restored_values = as_built(objects.shared) if is_mutated else self.built_values
+        donors_values = notes.get("built", {})
+        warning = self._mutations.overwritten(donors_values, self.built_values, restored_values)
+        if warning:
+            self._driver.warn(warning)
+        return snapshot
+
+    def _read(
+        self,
+        checkpoint: CheckpointRecord,
+        *,
+        copy_files: bool = False,
+        targets: Targets | None = None,
+    ) -> Snapshot:
+        """With `copy_files`, the trial gets files of its own, which outlast the checkpoint."""
+        copy_folder = None
+        if copy_files:
+            self._file_copies += 1
+            copy_folder = self._scratch_folder / str(self._file_copies)
+        is_from_this_attempt = checkpoint is not self._launch.checkpoint
+        snapshot = self._storage.read(
+            checkpoint,
+            with_private=self._takes_private_state or is_from_this_attempt,
+            copy_files_to=copy_folder,
+            targets=targets,
+        )
+        is_anothers_state = checkpoint is self._start and not self._launch.own_checkpoint
+        if is_anothers_state and "config" in snapshot.notes:
+            self._mutations = Mutations(snapshot.notes["config"], scalars(self._config))
+        return snapshot
+
+    def _set_rng(self, snapshot: Snapshot | None) -> None:
+        heritage = self._launch.heritage
+        if heritage is not None and heritage.seed is not None:
+            rng.seed(heritage.seed, gpus=bool(self._launch.gpus))
+        elif snapshot is not None:
+            snapshot.restore_rng()
+
+    def _names_to_skip(self, objects: Objects, notes: Notes) -> set[str]:
         """The names of the objects that this process does not restore."""
-        names = set() if self._carries_on else {*objects.private, *notes.get("private", ())}
-        if (place := self._launch.place) and place.local_rank:
+        names: set[str] = set()
+        if not self._takes_private_state:
+            names.update(objects.private, notes.get("private", ()))
+        place = self._launch.place
+        if place is not None and place.local_rank > 0:
             names |= objects.paths  # The ranks of one host share their files.
         return names
 
-    def weights(self) -> dict[str, Any] | None:
-        if self._donor is None:
-            return None
-        values = self._read(self._donor, copy_files=True)[0]
-        self._took(list(values))
-        return values
-
-    def _took(self, names: list[str]) -> None:
+    def _note_weights(self, names: list[str]) -> None:
         if names:
             self.took_weights = True
-            self._tell(tuple(names), None)
-
-    def finish(self) -> None:
-        if self._donor is not None and not self.took_weights:
-            self._tell(
-                (),
-                "it was to start warm, but took no weights: none that it gave to bw.steps match "
-                "the donor's, and it never called bw.inherited_weights()",
-            )
-
-    def cure(self, error: BaseException) -> str | None:
-        if cure := self._mutations.cure(error):
-            self._tell((), "a mutation has changed a tensor's shape: give its value mutable=False")
-        return cure
-
-    def close(self) -> None:
-        if self._copies:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._driver.report_inherited_weights(tuple(names))

@@ -1,39 +1,46 @@
-"""Which worker gets which job, and what becomes of its outcome."""
+"""Which worker gets which job, and what becomes of the job's result."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import pickle
-from collections import Counter
 from collections.abc import Callable
-from itertools import count
 
-from budwood.data.position import Cursor
+from budwood.data.position import Cursor, DataPosition
 from budwood.errors import RemoteError
 from budwood.protocol.records import Scalar
-from budwood.strategies.parameter_server.coordinator.call_log import CallLog, Entry, Work
+from budwood.strategies.parameter_server.coordinator.call_log import CallLog, LoggedCall, Work
+from budwood.strategies.parameter_server.coordinator.failed_records import (
+    describe_scoring_job,
+    describe_training_job,
+)
+from budwood.strategies.parameter_server.coordinator.mid_step import UnfinishedStep
 from budwood.strategies.parameter_server.coordinator.monitors import Monitors
 from budwood.strategies.parameter_server.coordinator.registry import WorkerRegistry, WorkerState
 from budwood.strategies.parameter_server.coordinator.scoring import Scoring
+from budwood.strategies.parameter_server.coordinator.step_counts import StepCounts
 from budwood.strategies.parameter_server.coordinator.tasks import Lease
 from budwood.strategies.parameter_server.coordinator.training import Progress, Training, Update
 from budwood.strategies.parameter_server.coordinator.versions import Versions
 from budwood.strategies.parameter_server.messages import (
+    BatchesCall,
     BatchJob,
-    Computed,
-    Goodbye,
-    GoOn,
+    BatchResult,
+    EvaluateCall,
+    Instruction,
+    Proceed,
     Request,
     SchedulerStep,
-    Score,
     ScoreJob,
-    Train,
+    SharedCall,
+    WorkerLeaving,
 )
 from budwood.strategies.settings import ParameterServer
-from budwood.trial.session import Session
+from budwood.trial.driver_client import DriverClient
 
-_MOST_SKIPPED = 10
-"""In a row. Then it is the function that is broken, and not the records."""
-_IDS_SHOWN = 20
+_MOST_SKIPPED_IN_A_ROW = 10
+"""If this many batches in a row fail, it is the function that is broken, and not the records."""
 _SET_BY_HAND = (
     "the loop over bw.batches changes an optimizer's settings, and in async mode a worker's may be "
     "stale. Compute them from batch.index and not from their old values, or use a scheduler"
@@ -41,193 +48,250 @@ _SET_BY_HAND = (
 
 
 class Dispatcher:
+    """Cuts the calls of the current step into jobs, leases them, and turns results into updates."""
+
     def __init__(
         self,
-        session: Session,
-        strategy: ParameterServer,
+        *,
+        settings: ParameterServer,
+        driver: DriverClient,
+        data_position: DataPosition,
         versions: Versions,
         monitors: Monitors,
-        crew: WorkerRegistry,
-        on_version: Callable[[], None],
+        workers: WorkerRegistry,
+        on_new_version: Callable[[], None],
     ) -> None:
-        self._session, self._strategy, self._ledger = session, strategy, session.course.ledger
-        self._versions, self._monitors, self._crew = versions, monitors, crew
-        self._on_version, self._numbers = on_version, count()
-        self.agenda, self._has_warned = CallLog(), False
-        self.counts: Counter[str] = Counter()
-        """In this step."""
-        self.progress = self._skipped = 0
-        """The jobs that have been done."""
+        self._settings = settings
+        self._driver = driver
+        self._data_position = data_position
+        self._versions = versions
+        self._monitors = monitors
+        self._workers = workers
+        self._on_new_version = on_new_version
+        self.call_log = CallLog()
+        self.jobs_done = 0
+        self._counts = StepCounts()
+        self._lease_numbers = itertools.count()
+        self._skipped_in_a_row = 0
+        self._has_warned_of_settings = False
 
-    def metrics(self, seconds: float) -> dict[str, Scalar]:
-        counts, self.counts = self.counts, Counter()
-        metrics: dict[str, Scalar] = {
-            "version": self._versions.current,
-            "samples_per_second": counts["samples"] / seconds,
-            "staleness": counts["staleness"] / (counts["gradients"] or 1),
-            "refused": counts["refused"],
-        }
-        if self._strategy.skip_failed:
-            metrics["skipped"] = counts["skipped"]
-        return metrics
+    def take_step_metrics(self, seconds: float) -> dict[str, Scalar]:
+        counts = self._counts
+        self._counts = StepCounts()
+        return counts.metrics(self._versions.current, seconds, may_skip=self._settings.skip_failed)
 
-    def monitor_job(self, hand: WorkerState, now: float) -> ScoreJob | None:
-        if hand.is_reserved or not (self._monitors.pending and self._crew.reserved):
-            for scoring in self._monitors.pending:
-                if lease := self._lease(scoring, hand, now):
-                    return ScoreJob(scoring.monitor, lease.ranges[0].start, scoring.to_merge(lease))
+    def unfinished_step(self) -> UnfinishedStep:
+        """The step as it stands, in a loop over batches."""
+        training = self.call_log.open_training
+        assert training is not None
+        return UnfinishedStep(self.call_log.calls, training.state(), self._counts)
+
+    def resume_step(self, step: UnfinishedStep) -> None:
+        self.call_log.calls.extend(step.calls)
+        self._counts = step.counts
+        self._begin_training(step.progress)
+
+    # Handing out jobs.
+
+    def monitor_job(self, worker: WorkerState, now: float) -> ScoreJob | None:
+        """Monitors come before all other work. If there are evaluators, only those score."""
+        if not self._monitors.pending or (self._workers.evaluators and not worker.is_evaluator):
+            return None
+        for scoring in self._monitors.pending:
+            if (lease := self._lease(scoring, worker, now)) is not None:
+                return _score_job(scoring, lease)
         return None
 
-    def answer(
-        self, hand: WorkerState, request: Request, now: float
-    ) -> BatchJob | ScoreJob | GoOn | None:
-        """For a call. None means to wait."""
-        entry = self.agenda.find(request) or self._open(request)
-        work = entry.work
-        if isinstance(work, Training) and getattr(request.what, "broke_off", False):
-            self._apply(work, work.break_off())
-        if work is None or entry.work is None:
-            return GoOn(entry.result)
-        must_wait = self._monitors.is_behind or any(h.left and h.work is work for h in self._crew)
-        if isinstance(work, Training) and must_wait:
+    def answer_call(self, worker: WorkerState, request: Request, now: float) -> Instruction | None:
+        """Returns None if the worker must wait."""
+        logged = self.call_log.find(request) or self._open_call(request)
+        broke_off = isinstance(request.call, BatchesCall) and request.call.broke_off
+        if broke_off and isinstance(logged.work, Training):
+            self._apply(logged.work, logged.work.break_off())
+
+        work = logged.work
+        if work is None:
+            return Proceed(logged.result)
+        if isinstance(work, Training) and self._is_held_up(work):
             return None
-        if (lease := self._lease(work, hand, now)) is None:
+        lease = self._lease(work, worker, now)
+        if lease is None:
             return None
         if isinstance(work, Scoring):
-            return ScoreJob(None, lease.ranges[0].start, work.to_merge(lease))
-        index = self._ledger.batches - work.progress.done + lease.index
-        return BatchJob(lease.number, index, work.share, work.progress.epoch, lease.ranges)
+            return _score_job(work, lease)
+        batches_before_call = self._data_position.batches - work.progress.done
+        return BatchJob(
+            lease=lease.number,
+            index=batches_before_call + lease.index,
+            share=work.share,
+            epoch=work.progress.epoch,
+            positions=lease.ranges,
+        )
 
-    def _open(self, request: Request) -> Entry:
-        what = request.what
-        assert isinstance(what, Train | Score | SchedulerStep)
-        self._versions.parts.set_settings(request.changed)
-        self.agenda.entries.append(entry := Entry(what))
-        if isinstance(what, SchedulerStep):
-            self._versions.tick(what)
-        elif isinstance(what, Score):
-            entry.work = Scoring(what.batches, self._versions.current)
+    def _is_held_up(self, training: Training) -> bool:
+        """Training waits for the monitors, and for a worker that may have ended it by `break`."""
+        if self._monitors.is_behind:
+            return True
+        return any(worker.left_loop and worker.work is training for worker in self._workers)
+
+    def _open_call(self, request: Request) -> LoggedCall:
+        call = request.call
+        assert isinstance(call, SharedCall)
+        self._versions.parts.set_settings(request.changed_settings)
+        logged = LoggedCall(call)
+        self.call_log.calls.append(logged)
+        if isinstance(call, SchedulerStep):
+            self._versions.tick(call)
+        elif isinstance(call, EvaluateCall):
+            logged.work = Scoring(call.batches, self._versions.current)
         else:
-            self.resume(self._plan(what))
-        return entry
+            self._begin_training(self._plan_training(call))
+        return logged
 
-    def _plan(self, what: Train) -> Progress:
-        ledger, batches = self._ledger, what.count
-        key, order = ledger.open(*what.name), ledger.order(what.edges, what.shuffle)
+    def _plan_training(self, call: BatchesCall) -> Progress:
+        position = self._data_position
+        key = position.open(*call.name)
+        batches = call.count
         if batches is None:
-            ledger.begin_pass(key)
-            batches = -(-what.records // what.batch_size)
-        return Progress(key, order, what.batch_size, batches, Cursor(*ledger.cursors[key]))
+            position.begin_pass(key)
+            batches = math.ceil(call.records / call.batch_size)
+        order = position.order(call.edges, call.shuffle)
+        return Progress(key, order, call.batch_size, batches, Cursor(*position.cursors[key]))
 
-    def resume(self, progress: Progress) -> None:
-        """Go on with the last call of the agenda."""
-        self.agenda.entries[-1].work = training = Training(progress, self._strategy)
+    def _begin_training(self, progress: Progress) -> None:
+        training = Training(progress, self._settings)
+        self.call_log.calls[-1].work = training
         self._apply(training, None)
 
-    def _lease(self, work: Work, hand: WorkerState, now: float) -> Lease | None:
-        lease = work.lease(hand.process_number, now)
-        if lease is None and (stalled := work.tasks.take_over(now)) is not None:
-            self._crew.demote(stalled)
-            lease = work.lease(hand.process_number, now)
-        if lease is not None:
-            hand.work, lease.number = work, next(self._numbers)
-            lease.version = work.version if isinstance(work, Scoring) else self._versions.current
+    def _lease(self, work: Work, worker: WorkerState, now: float) -> Lease | None:
+        """If no job is free, the worker takes over one that is overdue."""
+        lease = work.lease(worker.process_number, now)
+        if lease is None and (stalled_worker := work.tasks.take_over(now)) is not None:
+            self._workers.demote(stalled_worker)
+            lease = work.lease(worker.process_number, now)
+        if lease is None:
+            return None
+        worker.work = work
+        lease.number = next(self._lease_numbers)
+        lease.version = work.version if isinstance(work, Scoring) else self._versions.current
         return lease
 
-    def take(self, hand: WorkerState, outcome: Computed | bytes, now: float) -> None:
-        """Raises `Rejected`, with nothing changed, if the gradient is no good."""
-        work = hand.work
-        assert work is not None
-        if isinstance(outcome, Computed) and outcome.push and hand.process_number in work.tasks.out:
-            self._versions.own.stage(work.tasks.out[hand.process_number].number, outcome.push)
-        hand.work, lease = None, work.tasks.redeem(hand.process_number, now)
-        if isinstance(work, Training) and isinstance(outcome, Computed):
-            hand.fed_by = work if lease else hand.fed_by
-            self._trained(work, lease, outcome)
-        elif isinstance(work, Scoring) and isinstance(outcome, bytes) and lease is not None:
-            self._scored(work, lease, outcome)
+    # Taking results.
 
-    def _trained(self, training: Training, lease: Lease | None, outcome: Computed) -> None:
-        version, has_gradient = self._versions.current, bool(outcome.optimizers)
-        if lease is None or not training.accepts(lease, version):
-            self.counts["refused"] += has_gradient
+    def take_result(self, worker: WorkerState, result: BatchResult | bytes, now: float) -> None:
+        """Raises `Rejected`, with nothing changed, if the gradient is no good."""
+        work = worker.work
+        assert work is not None
+        open_lease = work.tasks.out.get(worker.process_number)
+        if open_lease is not None and isinstance(result, BatchResult) and result.push:
+            self._versions.own.stage(open_lease.number, result.push)
+        worker.work = None
+        lease = work.tasks.redeem(worker.process_number, now)
+        if isinstance(work, Training) and isinstance(result, BatchResult):
+            if lease is not None:
+                worker.last_training = work
+            self._take_batch(work, lease, result)
+        elif isinstance(work, Scoring) and isinstance(result, bytes) and lease is not None:
+            self._take_score(work, lease, result)
+
+    def _take_batch(self, training: Training, lease: Lease | None, result: BatchResult) -> None:
+        """`lease` is None if it has been revoked."""
+        if lease is None or not training.accepts(lease, self._versions.current):
+            if result.optimizers:
+                self._counts.refused += 1
             if lease is not None:
                 training.tasks.give_back(lease)
             return
-        staleness = (version - lease.version) * has_gradient
-        self.counts.update(samples=lease.size, gradients=has_gradient, staleness=staleness)
-        if staleness and (outcome.before or outcome.after) and not self._has_warned:
-            self._session.warn(_SET_BY_HAND)
-            self._has_warned = True
-        self._session.samples += lease.size
-        self.progress, self._skipped = self.progress + 1, 0
-        self._apply(training, training.stage(lease, outcome))
+        if result.optimizers:
+            self._count_gradient(result, staleness=self._versions.current - lease.version)
+        self._counts.samples += lease.size
+        self._driver.count_samples(lease.size)
+        self.jobs_done += 1
+        self._skipped_in_a_row = 0
+        self._apply(training, training.stage(lease, result))
+
+    def _count_gradient(self, result: BatchResult, staleness: int) -> None:
+        self._counts.gradients += 1
+        self._counts.staleness += staleness
+        has_changed_settings = result.settings_at_step or result.settings_at_end
+        if staleness and has_changed_settings and not self._has_warned_of_settings:
+            self._driver.warn(_SET_BY_HAND)
+            self._has_warned_of_settings = True
 
     def _apply(self, training: Training, update: Update | None) -> None:
-        self._ledger.batches += update is not None
-        self._ledger.cursors[training.progress.key] = training.progress.cursor
-        if update and self._versions.commit(update, training.open_leases):
-            self._monitors.on_version()
-            self._on_version()
+        """Commit the update if there is one, and finish the call if it has no work left."""
+        self._data_position.cursors[training.progress.key] = training.progress.cursor
+        if update is not None:
+            self._data_position.batches += 1
+            if self._versions.commit(update, training.open_leases):
+                self._monitors.on_version()
+                self._on_new_version()
         if training.is_over:
-            self._crew.favour(training)
-            self.agenda.entries[-1].work = None
+            self._workers.promote_those_who_trained(training)
+            self.call_log.calls[-1].work = None
 
-    def _scored(self, scoring: Scoring, lease: Lease, value: bytes) -> None:
-        scoring.take(lease, value)
-        self.progress += 1
-        if scoring.result is not None and scoring.monitor is not None:
-            self._session.evaluated(scoring.version, pickle.loads(scoring.result))
+    def _take_score(self, scoring: Scoring, lease: Lease, result: bytes) -> None:
+        scoring.take(lease, result)
+        self.jobs_done += 1
+        if scoring.result is None:
+            return
+        if scoring.monitor is not None:
+            self._driver.report_monitor(scoring.version, pickle.loads(scoring.result))
             self._monitors.finish(scoring)
-        elif scoring.result is not None:
-            entry = self.agenda.entries[-1]
-            entry.work, entry.result = None, scoring.result
+        else:
+            logged = self.call_log.calls[-1]
+            logged.work = None
+            logged.result = scoring.result
 
-    def lose(self, hand: WorkerState, cause: str, details: str | None) -> bool:
-        """The worker has gone. Returns whether that counts as a failure of its lease."""
-        work = hand.work
-        is_to_blame = work is not None and not isinstance(hand.last_word, Goodbye)
-        lease = work.tasks.out.pop(hand.process_number, None) if work and is_to_blame else None
-        for each in filter(None, [*self._monitors.pending, self.agenda.work]):
-            each.tasks.release(hand.process_number)
+    # Losing a worker.
+
+    def release_jobs(self, worker: WorkerState, cause: str, traceback: str | None) -> bool:
+        """Free the jobs of a worker that is gone. Returns whether its job counts as failed."""
+        work = worker.work
+        lease = None
+        if work is not None and not isinstance(worker.last_message, WorkerLeaving):
+            lease = work.tasks.out.pop(worker.process_number, None)
+        for open_work in (*self._monitors.pending, self.call_log.open_work):
+            if open_work is not None:
+                open_work.tasks.release(worker.process_number)
         if work is None or lease is None:
             return False
-        if (failures := work.tasks.failed(lease)) <= self._strategy.batch_retries:
-            work.tasks.give_back(lease)
-            return True
-        text = f"{self._records(work, lease)} failed {failures} times, last by: {cause}"
-        if isinstance(work, Scoring):
-            raise RemoteError(text, details)
-        if not self._strategy.skip_failed:
-            raise RemoteError(f"{text}. To leave such records out, give skip_failed=True", details)
-        self._skip(work, lease, text, details)
+        self._retry_or_skip(work, lease, cause, traceback)
         return True
 
-    def _skip(self, training: Training, lease: Lease, text: str, details: str | None) -> None:
-        self._skipped += 1
-        if self._skipped >= _MOST_SKIPPED:
-            raise RemoteError(f"{self._skipped} batches in a row were skipped; {text}", details)
-        if not training.has_room_for(lease):
-            training.tasks.give_back(lease)
+    def _retry_or_skip(self, work: Work, lease: Lease, cause: str, traceback: str | None) -> None:
+        failures = work.tasks.failed(lease)
+        if failures <= self._settings.batch_retries:
+            work.tasks.give_back(lease)
             return
-        self.counts["skipped"] += lease.size
-        self._session.warn(f"{text}. They are skipped")
-        self._apply(training, training.stage(lease, None))
+        problem = f"{self._describe_job(work, lease)} failed {failures} times, last by: {cause}"
+        if isinstance(work, Scoring):
+            raise RemoteError(problem, traceback)
+        if not self._settings.skip_failed:
+            advice = "To leave such records out, give skip_failed=True"
+            raise RemoteError(f"{problem}. {advice}", traceback)
 
-    def _records(self, work: Work, lease: Lease) -> str:
-        monitor = work.monitor if isinstance(work, Scoring) else None
-        what = self.agenda.entries[-1].what if monitor is None else self._monitors.data[monitor]
-        assert not isinstance(what, SchedulerStep)
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            skipped = f"{self._skipped_in_a_row} batches in a row were skipped"
+            raise RemoteError(f"{skipped}; {problem}", traceback)
+        if not work.has_room_for(lease):
+            work.tasks.give_back(lease)
+            return
+        self._counts.skipped += lease.size
+        self._driver.warn(f"{problem}. They are skipped")
+        self._apply(work, work.stage(lease, None))
+
+    def _describe_job(self, work: Work, lease: Lease) -> str:
+        if isinstance(work, Scoring) and work.monitor is not None:
+            return describe_scoring_job(lease, self._monitors.data[work.monitor])
+        call = self.call_log.calls[-1].call
         if isinstance(work, Training):
-            ids = sorted(work.progress.order.ids(work.progress.epoch, *lease.ranges).tolist())
-        else:
-            start = lease.ranges[0].start * what.batch_size
-            if not (ids := list(range(what.records)[start : start + what.batch_size])):
-                return f"combining the scores of {what.data}"
-        if len(ids) > 2 and ids[-1] - ids[0] == len(ids) - 1:
-            return f"the records {ids[0]} to {ids[-1]} of {what.data}"
-        shown = ", ".join(map(str, ids[:_IDS_SHOWN]))
-        if len(ids) > _IDS_SHOWN:
-            print(f"The records that failed: {ids}")
-            shown += f" and {len(ids) - _IDS_SHOWN} more (all are in the trial's log)"
-        return f"the records {shown} of {what.data}"
+            assert isinstance(call, BatchesCall)
+            return describe_training_job(lease, work.progress, call.data)
+        assert isinstance(call, EvaluateCall)
+        return describe_scoring_job(lease, call)
+
+
+def _score_job(scoring: Scoring, lease: Lease) -> ScoreJob:
+    return ScoreJob(scoring.monitor, lease.ranges[0].start, scoring.to_merge(lease))

@@ -6,7 +6,7 @@ from typing import Any
 
 from budwood.strategies.parameter_server.coordinator.scoring import Scoring
 from budwood.strategies.parameter_server.coordinator.versions import Versions
-from budwood.strategies.parameter_server.messages import Score
+from budwood.strategies.parameter_server.messages import EvaluateCall
 from budwood.trial.scorer import Cadence
 
 _MOST_HELD = 4
@@ -14,7 +14,7 @@ _MOST_HELD = 4
 
 
 class Monitors:
-    def __init__(self, monitors: list[tuple[Cadence, Score]], versions: Versions) -> None:
+    def __init__(self, monitors: list[tuple[Cadence, EvaluateCall]], versions: Versions) -> None:
         self._cadences = [cadence for cadence, _ in monitors]
         self.data = [score for _, score in monitors]
         self._versions = versions

@@ -53,7 +53,7 @@ class Versions:
                 self.own.commit_buffers(lease.number, still_open)
             return False
         lease, last = pushed[-1]
-        self.parts.set_settings(last.before)
+        self.parts.set_settings(last.settings_at_step)
         total = sum(done.weight for _, done in pushed) or 1
         commit = Commit(
             {lease.number: done.weight / total for lease, done in pushed},
@@ -63,9 +63,9 @@ class Versions:
             still_open,
         )
         self.is_asked_to_leave |= any(self._shards.all("commit", commit))
-        for tick in last.ticks:
+        for tick in last.scheduler_steps:
             self.tick(tick)
-        self.parts.set_settings(last.after)
+        self.parts.set_settings(last.settings_at_end)
         return True
 
     def tick(self, tick: SchedulerStep) -> None:

@@ -1,47 +1,93 @@
-"""A server other than the sequencer: it answers calls to its shard, until the sequencer goes."""
+"""A server other than the coordinator. It holds one shard of the model, and nothing of a trial."""
 
 from __future__ import annotations
 
 import pickle
-from dataclasses import replace
-from typing import NoReturn
+import time
+from contextlib import closing
 
 import torch
 
 from budwood.errors import TrialEnded
-from budwood.strategies.parameter_server.network import ProcessSession
+from budwood.protocol.commands import Launch
+from budwood.protocol.events import AttemptEnded
+from budwood.strategies.parameter_server.network import Network
 from budwood.strategies.parameter_server.partition import ModelPartition
 from budwood.strategies.parameter_server.shard.model_shard import Shard
+from budwood.strategies.parameter_server.shard_client import Call
+from budwood.strategies.settings import ParameterServer
+from budwood.transport.connections import ClientConnection
+from budwood.trial.exit_state import ExitState
+from budwood.trial.process import AttemptResult
+from budwood.trial.state import rng
 from budwood.trial.state.objects import Objects
+from budwood.trial.tracebacks import describe_error
+
+_LONGEST_WAIT_SECONDS = 60
 
 
-class ShardSession(ProcessSession):
-    def _set_up(self) -> None:
-        self.job = replace(self.job, fn=self._serve, args={}, wrap=None)
-        self.resumable = True  # So SIGTERM leaves it there for the sequencer's last save.
+class ShardServer:
+    """The `AttemptProcess` that answers calls to one shard, until the coordinator is gone."""
 
-    @property
-    def leads(self) -> bool:
-        return False
+    outlives_sigterm = True
+    """The coordinator needs the shard for its last save."""
 
-    def _serve(self, config: object) -> NoReturn:
-        board, sequencer = self._listen(), None
+    def __init__(self, launch: Launch, settings: ParameterServer, network: Network) -> None:
+        self.exit_state = ExitState()
+        self._launch = launch
+        self._settings = settings
+        self._network = network
+        self._coordinator: ClientConnection | None = None
+        self._shard: Shard | None = None
+
+    def run(self) -> AttemptResult:
+        launch = self._launch
+        began = time.monotonic()
+        ended = AttemptEnded(
+            launch.trial, launch.attempt, launch.process_number, 1, "obeyed", resumable=True
+        )
+        raised = None
+        rng.seed(launch.seed, gpus=bool(launch.gpus))
+        try:
+            with closing(self._network):
+                self._serve()
+        except TrialEnded:
+            pass
+        except BaseException as error:
+            raised = error
+            ended.outcome = "error"
+            ended.reason, ended.error = describe_error(error)
+        ended.spent = time.monotonic() - began, 0, 0
+        return AttemptResult(ended, raised)
+
+    def _serve(self) -> None:
+        server = self._network.listen()
         while True:
-            for caller, call in board.wait(60):
-                if call is None and caller is sequencer:
-                    raise TrialEnded
-                if isinstance(call, bytes):
-                    sequencer, shard = caller, self._build(call, self.launch.process_number)
-                elif call is not None:
-                    result = call.on(shard)
-                    caller.send(self.leave_soon if call.method == "commit" else result)
-                    shard.settle()
+            for client, message in server.wait(_LONGEST_WAIT_SECONDS):
+                if isinstance(message, Call):
+                    self._answer(client, message)
+                elif isinstance(message, bytes):  # The coordinator's first message is the model.
+                    self._coordinator = client
+                    self._shard = self._build_shard(message)
+                elif client is self._coordinator:  # It has closed its connection.
+                    return
 
-    def _build(self, objects: bytes, index: int) -> Shard:
-        parts = ModelPartition(Objects(pickle.loads(objects)), self.strategy.servers)
-        for name, parameter in parts.parameters.items():
-            if parts.shard_of[name] != index:
+    def _answer(self, client: ClientConnection, call: Call) -> None:
+        assert self._shard is not None
+        result = call.on(self._shard)
+        if call.method == "commit":
+            # The answer tells the coordinator if this server must exit, so that it saves in time.
+            result = self.exit_state.got_sigterm
+        client.send(result)
+        self._shard.settle()
+
+    def _build_shard(self, pickled_objects: bytes) -> Shard:
+        """Unpickle the whole model, and free the parameters that other shards hold."""
+        index = self._launch.process_number
+        partition = ModelPartition(Objects(pickle.loads(pickled_objects)), self._settings.servers)
+        for name, parameter in partition.parameters.items():
+            if partition.shard_of[name] != index:
                 parameter.data = torch.empty(0, dtype=parameter.dtype)
-                for optimizer in parts.optimizers:
+                for optimizer in partition.optimizers:
                     optimizer.state.pop(parameter, None)
-        return Shard(parts, index)
+        return Shard(partition, index)

@@ -12,8 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from budwood.errors import UnsupportedByParameterServer
 from budwood.strategies.parameter_server.messages import (
-    Computed,
-    GoOn,
+    BatchResult,
+    Proceed,
     Push,
     Reply,
     SchedulerStep,
@@ -40,7 +40,7 @@ class WorkerReplica:
         self._held: int | None = None
         self._told: Settings = parts.settings()
         self._groups = [len(optimizer.param_groups) for optimizer in parts.optimizers]
-        self._batch: Computed | None = None
+        self._batch: BatchResult | None = None
         self._pushes: list[Push] = []
         self._named, self._looks = list(parts.parameters.items()), 0
         self._look(False)
@@ -88,7 +88,7 @@ class WorkerReplica:
         self._told = reply.settings
         for scheduler, told in zip(self._parts.schedulers, reply.schedules, strict=True):
             vars(scheduler).update(told)
-        self._look(at_all=isinstance(reply.word, GoOn))
+        self._look(at_all=isinstance(reply.instruction, Proceed))
 
     def _look(self, at_all: bool) -> None:
         """A change through `.data` shows only in a checksum. A batch pays for one of those."""
@@ -122,7 +122,7 @@ class WorkerReplica:
         return bool(self._batch and self._batch.optimizers)
 
     def begin_batch(self) -> None:
-        self._batch, self._pushes = Computed(None), [Push() for _ in self.have]
+        self._batch, self._pushes = BatchResult(None), [Push() for _ in self.have]
 
     def _step(self, number: int, closure: Any = None) -> None:
         if closure is not None:
@@ -138,7 +138,7 @@ class WorkerReplica:
                 "an optimizer took two steps in one batch", "a batch is one gradient"
             )
         batch.optimizers.append(number)
-        batch.before |= self.changed_settings()
+        batch.settings_at_step |= self.changed_settings()
         parts = self._parts
         for name, g in parts.trained_by[number].items():
             if name not in parts.tables:
@@ -157,13 +157,15 @@ class WorkerReplica:
         tick = SchedulerStep(
             number, tuple(map(plain, args)), {k: plain(v) for k, v in kwargs.items()}
         )
-        self._tick_outside(tick) if self._batch is None else self._batch.ticks.append(tick)
+        self._tick_outside(tick) if self._batch is None else self._batch.scheduler_steps.append(
+            tick
+        )
 
-    def end_batch(self, lease: int, weight: float) -> Computed:
+    def end_batch(self, lease: int, weight: float) -> BatchResult:
         """Stages the gradient on the other shards. The sequencer's part goes with the outcome."""
         batch, self._batch = self._batch, None
         assert batch is not None
-        batch.after, batch.weight = self.changed_settings(), weight
+        batch.settings_at_end, batch.weight = self.changed_settings(), weight
         batch.push, *others = self._pushes
         for name, own in self._parts.buffers.items():
             if replicas.may_have_changed(own):

@@ -1,0 +1,203 @@
+"""One loop over `bw.batches`, where every worker takes a slice of each batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from budwood.data.position import Cursor, DataPosition, part
+from budwood.data.sources import Source
+from budwood.transport.communicator import Communicator
+from budwood.trial.loading import Loader
+from budwood.trial.step_replay import StepReplay
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class Batch:
+    """One global batch.
+
+    Attributes:
+        index: Counts the batches of the whole trial.
+        epoch: The pass over its data that it belongs to.
+        ids: The indexes of its samples.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        epoch: int,
+        ids: np.ndarray,
+        loader: Loader,
+        communicator: Communicator,
+        offset: int = 0,
+    ) -> None:
+        self.index = index
+        self.epoch = epoch
+        self.ids = ids
+        self._loader = loader
+        self._communicator = communicator
+        self._loaded: dict[tuple[int, int], Any] = {}
+        self._micro_batch: slice | None = None
+        """The samples that the current call of `loss` is given."""
+        self._backward_calls = 0
+        self._offset = offset
+        """Under a parameter server, this gives each gradient of an update its own random draws."""
+        self._weight: float = len(ids)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        return f"Batch(index={self.index}, epoch={self.epoch}, {len(self)} samples)"
+
+    @property
+    def part(self) -> slice:
+        """Which of its samples this worker has; inside `loss`, those that the call was given."""
+        if self._micro_batch is not None:
+            return self._micro_batch
+        return part(len(self), self._communicator.rank, self._communicator.size)
+
+    @property
+    def data(self) -> Any:
+        """The samples of `part`, in the form of the data that was given."""
+        samples = self.part
+        key = samples.start, samples.stop
+        if key not in self._loaded:
+            self._loaded[key] = self._loader.load(self.index, self.ids, samples)
+        return self._loaded[key]
+
+    @property
+    def _was_used(self) -> bool:
+        return bool(self._loaded) or self._backward_calls > 0
+
+
+@dataclass(frozen=True)
+class BatchRequest:
+    """The arguments of `bw.batches`, and how the function takes the batches."""
+
+    source: Source
+    batch_size: int
+    count: int | None
+    shuffle: bool
+    prefetch: int
+    length: int
+    """The batches of the whole loop."""
+    is_plain_loop: bool
+    """A `for` statement takes the batches, with nothing in between that counts them."""
+
+
+class BatchHooks:
+    """What a strategy does around the batches. Outside a run, nothing is done."""
+
+    def before_batches(self) -> None:
+        """A loop over batches begins that is inside no other one."""
+
+    def between_batches(self, batches_done: int) -> None:
+        """The one place in a step where the trial may be saved, ended, or joined by a worker."""
+
+    def before_batch(self) -> None:
+        """The loop's body is about to get a batch."""
+
+    def after_batch(self, batch: Batch) -> None:
+        """The loop's body has come to its end."""
+
+
+class BatchLoop:
+    """Hands out the batches of one request, and moves the data position past each."""
+
+    def __init__(
+        self,
+        request: BatchRequest,
+        position: DataPosition,
+        replay: StepReplay,
+        communicator: Communicator,
+        hooks: BatchHooks,
+    ) -> None:
+        self._request = request
+        self._position = position
+        self._replay = replay
+        self._communicator = communicator
+        self._hooks = hooks
+        source = request.source
+        self._key = position.open(*position.name(source.identity, source.length, source.mark()))
+        self._order = position.order(source.edges, request.shuffle)
+        self._step = replay.steps_begun
+        self._batches_done = 0
+
+    def run(self) -> Iterator[Batch]:
+        if not self._begin():
+            return
+        request = self._request
+        loader = Loader(request.source, self._communicator, request.prefetch, self._position.seed)
+        batch = None
+        try:
+            while self._batches_done < request.length:
+                if not request.is_plain_loop:
+                    self._replay.stop_recording()
+                if self._is_at_a_position(batch):
+                    self._hooks.between_batches(self._batches_done)
+                batch = self._next_batch(loader)
+                self._hooks.before_batch()
+                yield batch
+                self._hooks.after_batch(batch)
+        finally:
+            loader.close()
+            if self._is_in_its_first_step:
+                self._replay.leave_batches()
+
+    @property
+    def _is_in_its_first_step(self) -> bool:
+        """An iterator that the function keeps may outlive the step in which it began."""
+        return self._step == self._replay.steps_begun
+
+    @property
+    def _cursor(self) -> Cursor:
+        return self._position.cursors.get(self._key, Cursor())
+
+    def _begin(self) -> bool:
+        """Find the first batch. Returns False if a replay is to pass over the whole loop."""
+        batches_done = self._replay.enter_batches()
+        if batches_done is None:
+            return False
+        self._batches_done = batches_done
+        if self._replay.depth == 1:
+            self._hooks.before_batches()
+        if self._request.count is not None:
+            return True
+        if not self._request.is_plain_loop:
+            # An earlier process may have held this pass in an iterator, across several steps.
+            self._batches_done = math.ceil(self._cursor.offset / self._request.batch_size)
+        elif batches_done == 0:
+            self._position.begin_pass(self._key)
+        return True
+
+    def _is_at_a_position(self, last_batch: Batch | None) -> bool:
+        if last_batch is not None and not last_batch._was_used:
+            return False  # The function collects its batches, and has not trained on them yet.
+        return self._is_in_its_first_step and self._replay.has_position
+
+    def _next_batch(self, loader: Loader) -> Batch:
+        request = self._request
+        loader.look_ahead(self._upcoming, request.length - self._batches_done)
+        index, cursor = self._position.hand_out(
+            self._key, request.batch_size, request.source.length
+        )
+        self._batches_done += 1
+        return Batch(index, cursor.epoch, self._ids_at(cursor), loader, self._communicator)
+
+    def _ids_at(self, cursor: Cursor) -> np.ndarray:
+        positions = range(cursor.offset, cursor.offset + self._request.batch_size)
+        return self._order.ids(cursor.epoch, positions)
+
+    def _upcoming(self) -> Iterator[tuple[int, np.ndarray]]:
+        """The index and the ids of each batch that is still to come, for prefetching."""
+        request = self._request
+        cursor = self._cursor
+        first = self._position.batches
+        for index in range(first, first + request.length - self._batches_done):
+            yield index, self._ids_at(cursor)
+            cursor = cursor.after(request.batch_size, request.source.length)

@@ -1,0 +1,295 @@
+"""The state of one attempt: what belongs to it, saving it, and getting it back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn, Protocol
+
+from budwood.checkpoints.manifest import DamagedCheckpoint, UnreadableCheckpoint
+from budwood.data.position import DataPosition
+from budwood.protocol.commands import Launch
+from budwood.protocol.records import CheckpointRecord, Position
+from budwood.trial.checkpointing.mid_step import MidStepState
+from budwood.trial.checkpointing.restorer import Restorer
+from budwood.trial.checkpointing.snapshot import Notes, Snapshot
+from budwood.trial.checkpointing.storage import Allowance, CheckpointStorage, SaveRequest
+from budwood.trial.checkpointing.storage_faults import is_storage_fault
+from budwood.trial.exit_state import ExitState
+from budwood.trial.inherit.mutations import scalars
+from budwood.trial.inherit.optimizer_settings import OptimizerSettings
+from budwood.trial.job import Job
+from budwood.trial.state.objects import Objects, unwrap
+from budwood.trial.step_loop import Phase, StepLoop
+from budwood.trial.stopwatch import Activity, Stopwatch
+from budwood.trial.strategy import GivenState
+
+NOT_RESUMABLE = (
+    "the trial is to start from a checkpoint, but the function never takes it up: "
+    "give its state to bw.steps, or call bw.last_checkpoint()"
+)
+_STATELESS = (
+    "this run passes state from trial to trial, but the function has none: give its model to "
+    "bw.steps, or use bw.last_checkpoint() and bw.report(checkpoint=...). To skip a configuration, "
+    "call bw.stop"
+)
+
+
+class ShardedModel(Protocol):
+    """A model that is trained on servers, so that the tracked objects may be out of date."""
+
+    @property
+    def version(self) -> int: ...
+
+    def gather(self) -> Notes:
+        """Bring the objects up to date. Returns further notes for the checkpoint."""
+
+
+class Checkpointer:
+    """Collects the state that the function hands over, and saves or restores it when asked.
+
+    The state is the objects of `bw.steps`, and whatever came with a report of the current step.
+    `SavePolicy` decides which steps are saved.
+    """
+
+    def __init__(
+        self,
+        *,
+        job: Job,
+        launch: Launch,
+        config: Mapping[str, Any],
+        loop: StepLoop,
+        data_position: DataPosition,
+        storage: CheckpointStorage,
+        restorer: Restorer,
+        stopwatch: Stopwatch,
+        exit_state: ExitState,
+    ) -> None:
+        self._job = job
+        self._launch = launch
+        self._config = config
+        self._loop = loop
+        self._data_position = data_position
+        self._storage = storage
+        self._restorer = restorer
+        self._stopwatch = stopwatch
+        self._exit_state = exit_state
+
+        self.is_resumable = False
+        """The function has promised that it can go on from a checkpoint."""
+        self.objects: Objects | None = None
+        self._settings: OptimizerSettings | None = None
+        self._private_names: set[str] = set()
+        self._is_restored_by_hand = False
+        self._sharded_model: ShardedModel | None = None
+
+        self.has_given_values = False
+        """A report of the current step came with a dict, which must be saved."""
+        self._state_function: Callable[[], Mapping[str, Any]] | None = None
+        self.saved_step: int | None = None
+        self.last_save_time = stopwatch.last_lap
+        self.last_step_end_save_time = stopwatch.last_lap
+
+    @property
+    def version(self) -> int:
+        """The updates that the model has had."""
+        if self._sharded_model is not None:
+            return self._sharded_model.version
+        return self._data_position.batches
+
+    @property
+    def has_state_function(self) -> bool:
+        """A report of the current step came with a function that gives the state."""
+        return self._state_function is not None
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.objects) or self.has_given_values or self.has_state_function
+
+    @property
+    def is_step_saved(self) -> bool:
+        return self.saved_step == self._loop.step
+
+    @property
+    def has_unsaved_state(self) -> bool:
+        return self.has_state and not self.is_step_saved
+
+    @property
+    def is_all_state_in_objects(self) -> bool:
+        """Only then can the state be taken at any batch, as the function adds nothing by hand."""
+        return bool(self.objects) and not self._is_restored_by_hand
+
+    @property
+    def has_just_resumed(self) -> bool:
+        """The attempt began from a checkpoint, and has ended no step since."""
+        return self._launch.continues_from is not None and self._loop.has_ended_no_step
+
+    @property
+    def ignores_its_checkpoint(self) -> bool:
+        """The attempt was given a checkpoint, and the function has not taken it up so far."""
+        return self._launch.continues_from is not None and not self.is_resumable
+
+    @property
+    def lacks_needed_state(self) -> bool:
+        return self._job.needs_state and not self.is_resumable
+
+    def refuse_as_stateless(self) -> NoReturn:
+        self._exit_state.fail("stateless", _STATELESS)
+
+    def track(self, objects: Objects) -> None:
+        """Save the objects of `bw.steps` from now on."""
+        if objects:
+            self.is_resumable = True
+        if self.ignores_its_checkpoint and not self._launch.own_checkpoint:
+            raise ValueError(NOT_RESUMABLE)
+        if self.lacks_needed_state:
+            self.refuse_as_stateless()
+        self.objects = objects
+        self._settings = OptimizerSettings(objects.shared)
+        self._private_names |= objects.private
+
+    def track_sharded_model(self, model: ShardedModel) -> None:
+        self._sharded_model = model
+
+    def take_given_state(self, state: GivenState) -> None:
+        """Take the `checkpoint` of `bw.report`. A dict is taken as it is now."""
+        is_in_loop = self._loop.phase is not Phase.BEFORE_LOOP
+        if not is_in_loop:
+            self.saved_step = None  # An earlier report of this step may have been saved.
+        if callable(state):
+            self._state_function = state
+        else:
+            self._add_values(state, may_change=is_in_loop)
+            self.has_given_values = True
+
+    def drop_given_state(self) -> None:
+        """The state that came with reports belongs to a step that is over."""
+        self._storage.abandon()
+        self._state_function = None
+        self.has_given_values = False
+
+    def snapshot(self, mid_step: MidStepState | None) -> Snapshot:
+        snapshot = Snapshot.capture(self.objects)
+        notes = Notes(
+            ledger=self._data_position.state(),
+            loop_start=self._loop.steps_before_loop,
+            private=sorted(self._private_names),
+            config=scalars(self._config),
+            built=self._restorer.built_values,
+        )
+        if self._settings is not None:
+            notes = Notes(**notes, **self._settings.notes())
+        if mid_step is not None:
+            notes["mid_step"] = mid_step.to_json_data()
+        snapshot.notes.update(notes)
+        return snapshot
+
+    def save(
+        self,
+        *,
+        mid_step: MidStepState | None = None,
+        may_defer: bool = False,
+        allowance: Allowance | None = None,
+    ) -> CheckpointRecord:
+        """Save the end of the current step, or with `mid_step` the place between two batches."""
+        step = self._loop.step
+        self._stopwatch.lap(Activity.TRAINING)
+        request = SaveRequest(
+            position=mid_step.position(step) if mid_step else Position(step),
+            version=self.version,
+            trial_seconds=self._stopwatch.trial_seconds(),
+            may_defer=may_defer and self._job.defers_saves,
+            allowance=allowance,
+        )
+        further_notes = self._sharded_model.gather() if self._sharded_model else Notes()
+        self._storage.prepare_to_write()
+        if self._state_function is not None:
+            self._add_values(self._state_function(), may_change=False)
+        snapshot = self.snapshot(mid_step)
+        snapshot.notes.update(further_notes)
+        checkpoint = self._storage.write(snapshot, request)
+
+        self.has_given_values = False
+        self.last_save_time = self._stopwatch.lap(Activity.SAVING)
+        if mid_step is None:
+            self.saved_step = step
+            self.last_step_end_save_time = self.last_save_time
+        return checkpoint
+
+    def restore(self) -> Notes:
+        """Bring the tracked objects to the state of the attempt's checkpoint, if it has one."""
+        assert self.objects is not None and self._settings is not None
+        with self._reading():
+            notes = self._restorer.restore(self.objects, self._settings)
+        self._restore_data_position(notes)
+        return notes
+
+    def restore_from_peer(self, snapshot: Snapshot) -> Notes:
+        """Bring the tracked objects to the state of a running rank. Files are left as they are."""
+        assert self.objects is not None
+        trial_folder = self._job.layout.trial_dir(self._launch.trial)
+        snapshot.restore_objects(self.objects, trial_folder, skip=self.objects.paths)
+        snapshot.restore_rng()
+        self._restore_data_position(snapshot.notes)
+        self.last_save_time = self._stopwatch.lap(Activity.RESTORING)
+        return snapshot.notes
+
+    def last_checkpoint(self) -> dict[str, Any] | None:
+        """The values of the newest checkpoint, for the function to restore by hand."""
+        is_first_call = (
+            not self._is_restored_by_hand
+            and self._loop.phase is Phase.BEFORE_LOOP
+            and not self.saved_step
+        )
+        self._is_restored_by_hand = True
+        self.is_resumable = True
+        with self._reading():
+            self._storage.wait()
+            snapshot = self._restorer.read_for_the_user(is_first_call)
+        if snapshot is None:
+            return None
+        if is_first_call:
+            self._restore_data_position(snapshot.notes)
+        return snapshot.values
+
+    def inherited_weights(self) -> dict[str, Any] | None:
+        with self._reading():
+            return self._restorer.read_donors_weights()
+
+    def _restore_data_position(self, notes: Notes) -> None:
+        if "ledger" in notes:
+            self._data_position.restore(notes["ledger"])
+
+    def _add_values(self, given: Any, *, may_change: bool) -> None:
+        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+            raise TypeError(
+                "checkpoint= must be a dict with text keys, or a function that returns one, "
+                f"not {type(given).__name__}; for example checkpoint={{'model': ...}}"
+            )
+        for name in given:
+            if self.objects and name in self.objects:
+                raise ValueError(f"{name!r} is given both to bw.steps and in checkpoint=")
+        values, private_names = unwrap(given)
+        self._private_names |= private_names
+        self._restorer.check_saved_values(values)
+        self._storage.add(values, may_change=may_change)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Turns a failure to read a checkpoint into the end of the attempt, with that cause."""
+        launch = self._launch
+        try:
+            yield
+        except DamagedCheckpoint as error:
+            is_of_this_run = launch.own_checkpoint or launch.heritage is not None
+            if not is_of_this_run or self._storage.newest is not launch.continues_from:
+                raise
+            self._exit_state.fail("damaged checkpoint", str(error))
+        except UnreadableCheckpoint as error:
+            self._exit_state.fail("unreadable checkpoint", str(error))
+        except OSError as error:
+            if not is_storage_fault(error, self._job.layout):
+                raise
+            self._exit_state.fail("unreadable checkpoint", f"cannot read its checkpoint: {error}")
+        # The top of the function counts as restoring too, as it ran only to take up the state.
+        self._stopwatch.lap(Activity.RESTORING if self.has_just_resumed else Activity.TRAINING)

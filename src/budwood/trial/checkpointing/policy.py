@@ -1,0 +1,180 @@
+"""Deciding which steps are saved. The worker decides that before it reports the step."""
+
+from __future__ import annotations
+
+import math
+import sys
+
+from budwood.protocol.commands import Launch
+from budwood.protocol.records import CheckpointRecord, Report, Scalar
+from budwood.trial.checkpointing.checkpointer import Checkpointer
+from budwood.trial.checkpointing.storage import Allowance, CheckpointStorage, SaveTooCostly
+from budwood.trial.exit_state import ExitState
+from budwood.trial.job import Job
+from budwood.trial.step_loop import Phase, StepLoop
+from budwood.trial.stopwatch import Activity, Stopwatch
+
+_SAVING_SHARE = 0.05
+"""Saves that a trial could do without may hold it up for this share of its training time."""
+_FREE_SECONDS = 0.25
+"""Such saves may take this much on top, so that a short trial is not denied a cheap one."""
+
+
+class SavePolicy:
+    """Saves a step that must be saved, and a step that may be the best if that is cheap."""
+
+    def __init__(
+        self,
+        *,
+        job: Job,
+        launch: Launch,
+        loop: StepLoop,
+        checkpointer: Checkpointer,
+        storage: CheckpointStorage,
+        stopwatch: Stopwatch,
+        exit_state: ExitState,
+    ) -> None:
+        self._job = job
+        self._launch = launch
+        self._loop = loop
+        self._checkpointer = checkpointer
+        self._storage = storage
+        self._stopwatch = stopwatch
+        self._exit_state = exit_state
+        self.save_threshold = launch.save_threshold
+        """A step whose loss is below this may be among the run's best."""
+        self.offer_from = launch.offer_from
+        """The first scored step from this one on is saved, for other trials to start from."""
+        self.final_checkpoint: CheckpointRecord | None = None
+        """The checkpoint that goes with the end of the attempt, if the function ends well."""
+        self._newest_metrics: dict[str, Scalar] = {}
+        # A step may have several reports, and an earlier one may have had no state to save.
+        self._wants_save = False
+        self._needs_save = False
+
+    @property
+    def is_step_left_unsaved(self) -> bool:
+        return self._wants_save and self._checkpointer.has_unsaved_state
+
+    def set_thresholds(self, save_threshold: float, offer_from: float) -> None:
+        self.save_threshold = save_threshold
+        self.offer_from = offer_from
+
+    def forget_step(self) -> None:
+        self._wants_save = False
+        self._needs_save = False
+
+    def is_due_between_batches(self, now: float) -> bool:
+        return now >= self._checkpointer.last_save_time + self._job.checkpoint_every
+
+    def save_with_report(self, report: Report) -> CheckpointRecord | None:
+        """The checkpoint that goes with the step's report, if the step gets one."""
+        loop = self._loop
+        checkpointer = self._checkpointer
+        loss = self._loss_of(report.metrics)
+        is_for_donation = loop.step >= self.offer_from and loss < math.inf
+        is_urgent = is_for_donation or loop.is_at_last_step or self._exit_state.got_sigterm
+        if is_urgent or self._is_due_by_the_clock():
+            self._needs_save = True
+        is_before_last = self._job.saves_step_before_last and loop.step + 1 == loop.expected_end
+        if self._needs_save or is_before_last or loss < self.save_threshold:
+            self._wants_save = True
+
+        if checkpointer.has_given_values:
+            return self.save_step()
+        if not self.is_step_left_unsaved:
+            return None
+        if self._needs_save:
+            return self.save_step(may_defer=not is_urgent)
+        return self._save_if_cheap(report.step_seconds)
+
+    def save_step(
+        self, *, may_defer: bool = False, allowance: Allowance | None = None
+    ) -> CheckpointRecord:
+        checkpoint = self._checkpointer.save(may_defer=may_defer, allowance=allowance)
+        self.forget_step()
+        return checkpoint
+
+    def save_on_leaving_loop(self) -> None:
+        """Save the open step now, before the code after the loop changes its state."""
+        if not (self._loop.is_step_open and self._checkpointer.has_unsaved_state):
+            return
+        if self._exit_state.was_told_to_end:
+            return
+        try:
+            self.final_checkpoint = self.save_step()
+        except BaseException as error:  # Python would drop it, as this runs in a finaliser.
+            self._exit_state.note_error(error)
+
+    def save_on_return(self, has_returned_metrics: bool) -> None:
+        """Save any state that came with the function's last reports."""
+        checkpointer = self._checkpointer
+        has_no_loop = self._loop.phase is Phase.BEFORE_LOOP
+        self._storage.wait()
+        may_have_changed = has_returned_metrics if has_no_loop else self.final_checkpoint is None
+        if checkpointer.has_given_values or (may_have_changed and checkpointer.has_state_function):
+            self.final_checkpoint = self.save_step()
+        elif has_no_loop and checkpointer.has_unsaved_state:
+            self._save_last_report()
+
+    @property
+    def is_state_wanted_by_others(self) -> bool:
+        return self._launch.offers or self._job.needs_state
+
+    def _save_last_report(self) -> None:
+        """The last step is worth having, unless the trial never came near the best."""
+        was_never_good = self._storage.newest is None and bool(self._job.goal.objectives)
+        if was_never_good and not self.is_state_wanted_by_others:
+            return
+        try:
+            self.final_checkpoint = self.save_step()
+        except Exception as error:  # What the function needs may be closed or deleted by now.
+            print(f"budwood: the last step was not saved: {error!r}", file=sys.stderr)
+
+    def _is_due_by_the_clock(self) -> bool:
+        unsaved_seconds = self._stopwatch.last_lap - self._checkpointer.last_step_end_save_time
+        return self._checkpointer.is_resumable and unsaved_seconds >= self._job.checkpoint_every
+
+    def _loss_of(self, metrics: dict[str, Scalar]) -> float:
+        """The loss that the driver will compute from these metrics, or a lower one."""
+        goal = self._job.goal
+        if goal.is_plain or metrics.keys().isdisjoint(goal.metrics):
+            return goal.loss(goal.scores(metrics))
+        self._newest_metrics.update(metrics)
+        scores = goal.scores(metrics, self._newest_metrics)
+        if scores is None and self._launch.continues_from is not None:
+            return -math.inf  # The driver may have the missing values from an earlier attempt.
+        return goal.loss(scores)
+
+    def _save_if_cheap(self, step_seconds: float) -> CheckpointRecord | None:
+        """Save a step that may turn out the best, unless training would wait too long for that."""
+        if not self._can_be_retrained():
+            return self.save_step(may_defer=True)
+        allowance = self._allowance(step_seconds)
+        if not self._storage.fits_in(allowance):
+            return None
+        try:
+            return self.save_step(may_defer=True, allowance=allowance)
+        except SaveTooCostly:
+            self._stopwatch.lap(Activity.SAVING)
+            return None
+
+    def _can_be_retrained(self) -> bool:
+        """Whether the state of this step could be had later, by training up to it again."""
+        checkpointer = self._checkpointer
+        if not (self._job.strategy.is_repeatable and checkpointer.is_resumable):
+            return False
+        if self._launch.offers:
+            return False
+        if checkpointer.objects and checkpointer.objects.paths:
+            return False  # Restoring an earlier step would overwrite the user's final files.
+        # A parent's checkpoint is let go, so a child needs one of its own to train from.
+        return not self._launch.inherited or checkpointer.saved_step is not None
+
+    def _allowance(self, step_seconds: float) -> Allowance:
+        stopwatch = self._stopwatch
+        seconds = _SAVING_SHARE * stopwatch.training + _FREE_SECONDS - stopwatch.saving
+        steps_left = self._loop.last_step - self._loop.step
+        if steps_left == math.inf:
+            return Allowance(seconds)
+        return Allowance(seconds, training_left=steps_left * step_seconds)

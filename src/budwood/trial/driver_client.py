@@ -1,0 +1,154 @@
+"""All that one process of an attempt says to the driver."""
+
+from __future__ import annotations
+
+import time
+from typing import Protocol
+
+from budwood.protocol import events
+from budwood.protocol.commands import (
+    Command,
+    HeartbeatReply,
+    Launch,
+    Membership,
+    StepReply,
+    SuggestReply,
+)
+from budwood.protocol.records import CheckpointRecord, Report, Scalar
+from budwood.trial.exit_state import ExitState
+from budwood.trial.stopwatch import Activity, Stopwatch
+
+_RUN_AHEAD_SECONDS = 0.01
+"""The longest time between two step replies, so that the end of a run is still heard at once."""
+_HEARTBEAT_SHARE = 0.02
+"""A driver that is far or busy gets fewer heartbeats, so that they take this share of the time."""
+_SLOWEST_HEARTBEAT_SECONDS = 2
+
+
+class Link(Protocol):
+    """The connection to the driver, which each back end provides."""
+
+    def send(self, event: events.Event) -> None: ...
+
+    def ask(self, event: events.Event) -> Command:
+        """Send the event, and wait for the driver's reply."""
+
+
+class DriverClient:
+    """Numbers the process's events, and decides how often the process waits for the driver."""
+
+    def __init__(
+        self, link: Link, launch: Launch, stopwatch: Stopwatch, exit_state: ExitState
+    ) -> None:
+        self._link = link
+        self._sender = launch.trial, launch.attempt, launch.process_number
+        self._stopwatch = stopwatch
+        self._exit_state = exit_state
+        self._sequence = 0
+        self._reply_holds_until_step = 0.0
+        self._reply_expires = 0.0
+        self._last_heartbeat = stopwatch.last_lap
+        self._shortest_heartbeat_interval = 0.25
+        self.heartbeat_interval = self._shortest_heartbeat_interval
+        self._samples = 0
+
+    def next_header(self) -> tuple[int, int, int, int]:
+        """The first fields of the next event: trial, attempt, process number and sequence."""
+        self._sequence += 1
+        return (*self._sender, self._sequence)
+
+    def warn(self, text: str) -> None:
+        self._link.send(events.WarningIssued(*self.next_header(), text))
+
+    def report_inherited_weights(self, names: tuple[str, ...]) -> None:
+        self._link.send(events.WeightsInherited(*self.next_header(), names))
+
+    def report_checkpoint(self, checkpoint: CheckpointRecord) -> None:
+        self._link.send(events.CheckpointSaved(*self.next_header(), checkpoint))
+
+    def report_checkpoint_from_thread(self, checkpoint: CheckpointRecord) -> None:
+        self._link.send(events.CheckpointSaved(*self._sender, events.UNORDERED, checkpoint))
+
+    def report_rank(self, rank: int, report: Report) -> None:
+        """Send the metrics of a rank other than 0. They are recorded, and decide nothing."""
+        self._link.send(events.RankReported(*self.next_header(), rank, report))
+
+    def report_monitor(self, version: int, metrics: dict[str, Scalar]) -> None:
+        report = Report(version, metrics, 0, self._stopwatch.trial_seconds(), time.time())
+        self._link.send(events.MonitorReported(*self.next_header(), report))
+
+    def report_workers(self, workers: tuple[int, ...], hung: tuple[int, ...]) -> None:
+        self._link.send(events.WorkersChanged(*self.next_header(), workers, hung))
+
+    def report_step(self, event: events.StepReported) -> StepReply | None:
+        """Returns None, without waiting, if the last reply covers this step too."""
+        is_covered = (
+            event.report.step < self._reply_holds_until_step
+            and self._stopwatch.last_lap < self._reply_expires
+            and event.checkpoint is None
+        )
+        if is_covered:
+            event.waits = False
+            self._link.send(event)
+            return None
+        reply = self._link.ask(event)
+        assert isinstance(reply, StepReply)
+        self._reply_expires = self._stopwatch.lap(Activity.WAITING) + _RUN_AHEAD_SECONDS
+        return reply
+
+    def run_ahead_until(self, step: float) -> None:
+        """The steps before this one need not wait for a reply of their own."""
+        self._reply_holds_until_step = step
+
+    def suggest(self, name: str, distribution: str) -> str:
+        """The value that the searcher chooses, as JSON text."""
+        reply = self._link.ask(events.SuggestRequest(*self.next_header(), name, distribution))
+        assert isinstance(reply, SuggestReply)
+        if reply.value is None:
+            self._exit_state.obey()
+        return reply.value
+
+    def request_membership(
+        self,
+        *,
+        operations: int | None,
+        is_elastic: bool,
+        is_between_batches: bool,
+        waited: float,
+        prologue: bytes = b"",
+    ) -> Membership:
+        """Wait until the driver has formed the group's next membership."""
+        request = events.MembershipRequest(
+            *self.next_header(), operations, is_elastic, is_between_batches, waited, prologue
+        )
+        self._stopwatch.lap(Activity.TRAINING)
+        membership = self._link.ask(request)
+        assert isinstance(membership, Membership)
+        self._stopwatch.lap(Activity.WAITING)
+        if not membership.members:
+            self._exit_state.obey()
+        return membership
+
+    def count_samples(self, count: int) -> None:
+        """Heartbeats carry the total, from which the driver measures a group's speed."""
+        self._samples += count
+
+    def set_heartbeat_interval(self, seconds: float) -> None:
+        self._shortest_heartbeat_interval = seconds
+        self.heartbeat_interval = seconds
+
+    def is_heartbeat_due(self, now: float) -> bool:
+        return now >= self._last_heartbeat + self.heartbeat_interval
+
+    def send_heartbeat(self, *, is_elastic: bool, is_in_step: bool) -> HeartbeatReply:
+        stopwatch = self._stopwatch
+        self._last_heartbeat = stopwatch.lap(Activity.TRAINING)
+        heartbeat = events.Heartbeat(
+            *self.next_header(), is_elastic, self._samples, stopwatch.training, is_in_step
+        )
+        reply = self._link.ask(heartbeat)
+        assert isinstance(reply, HeartbeatReply)
+        waited = stopwatch.lap(Activity.WAITING) - self._last_heartbeat
+        affordable = min(waited / _HEARTBEAT_SHARE, _SLOWEST_HEARTBEAT_SECONDS)
+        self.heartbeat_interval = max(self._shortest_heartbeat_interval, affordable)
+        return reply
