@@ -62,7 +62,6 @@ def test_each_trial_has_its_own_log(tune, capfd):
 
 @both_templates
 def test_an_ordinary_script_works_unchanged(scripts, preamble):
-    """Scenario 14."""
     Path("data.txt").write_text("40")
     Path("sibling.py").write_text("def add(a, b):\n    return a + b\n")
     output = scripts.run(f"""
@@ -214,7 +213,6 @@ def test_args_are_sent_once(scripts, preamble):
 
 
 def test_what_cannot_be_sent_is_named_before_any_trial(tune):
-    """Scenario 16."""
     guard = threading.Lock()
 
     class Holder:

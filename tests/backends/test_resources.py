@@ -27,7 +27,6 @@ def nap(config):
 
 @pytest.mark.parametrize("late", [False, True], ids=["imported early", "imported in the trial"])
 def test_thread_pools_have_the_trials_cores(scripts, two_cores, late):
-    """Scenario 15."""
     scripts.run(f"""
         import importlib, threadpoolctl
         load = lambda: [importlib.import_module(name) for name in ("numpy", "torch")][1]
@@ -46,7 +45,6 @@ def test_thread_pools_have_the_trials_cores(scripts, two_cores, late):
 
 
 def test_a_pinned_driver_runs_one_trial_at_a_time(tune):
-    """Scenario 15."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     try:
@@ -66,7 +64,6 @@ def test_a_pinned_driver_runs_one_trial_at_a_time(tune):
     ],
 )
 def test_a_request_that_cannot_fit_is_refused_at_once(tune, monkeypatch, options, message):
-    """Scenario 15."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     with pytest.raises(ValueError, match=message):
         tune(nap, path="run", **options)

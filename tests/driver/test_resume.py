@@ -15,8 +15,7 @@ def bowl(config):
     return config["x"] ** 2
 
 
-def test_ctrl_c_in_a_grid_and_the_same_command_again(scripts):
-    """Scenario 1."""
+def test_the_same_command_finishes_a_grid_after_ctrl_c(scripts):
     name = scripts.write("""
         def fn(config):
             while bw.context().trial_id >= 6 and not os.path.exists("go"):
@@ -39,7 +38,6 @@ def test_ctrl_c_in_a_grid_and_the_same_command_again(scripts):
 
 
 def test_a_raised_budget_adds_trials_that_build_on_the_old(tune):
-    """Scenario 4."""
     options = {"path": "run", "parallel": 1}
     first = tune(bowl, SPACE, trials=10, **options)
     second = tune(bowl, SPACE, trials=25, **options | {"seed": None})
@@ -51,7 +49,6 @@ def test_a_raised_budget_adds_trials_that_build_on_the_old(tune):
 
 @pytest.mark.parametrize("searcher", ["tpe", "random"])
 def test_a_new_choice_is_announced_and_soon_tried(tune, capsys, searcher):
-    """Scenario 5."""
     options = {"path": "run", "searcher": searcher, "parallel": 1}
     old = tune(bowl, SPACE | {"k": bw.choice(["a", "b"])}, trials=40, **options)
     new = tune(bowl, SPACE | {"k": bw.choice(["c", "a", "b"])}, trials=46, **options)

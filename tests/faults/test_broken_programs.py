@@ -14,7 +14,6 @@ PROGRAM = """
 
 
 def test_a_misspelt_name_stops_the_run_and_a_fix_mends_it(scripts):
-    """Scenario 9."""
     output = scripts.run(PROGRAM.format(name="confg"), code=1)
     assert statuses(bw.load("run")) == ["failed"] * 10
     assert output.count('return confg["x"] * 2') == 1

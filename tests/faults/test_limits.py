@@ -32,7 +32,6 @@ def native_hang():
 
 @pytest.mark.parametrize("hang", [deaf_loop, native_hang])
 def test_a_hung_trial_is_killed_with_its_stack_and_its_children(tune, hang):
-    """Scenario 6."""
 
     def fn(config):
         if config["x"] == 0:

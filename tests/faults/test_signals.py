@@ -82,7 +82,6 @@ def short_folder():
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL", "SIGKILL with the template"])
 def test_nothing_outlives_the_driver(scripts, short_folder, monkeypatch, how):
-    """Scenario 8."""
     monkeypatch.setenv("TMPDIR", str(short_folder))
     shared_memory = set(os.listdir("/dev/shm"))
     name = scripts.write("""
@@ -134,8 +133,8 @@ SEARCH = """
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-def test_kill_9_of_the_driver_at_random_moments(scripts, ordered):
-    """Scenario 2. With `ordered`, the outcome is that of an unbroken run."""
+def test_a_driver_killed_at_random_moments_loses_no_finished_trial(scripts, ordered):
+    """With `ordered`, the outcome is that of an unbroken run."""
     name, rng, announced = scripts.write(SEARCH), random.Random(0), {}
     for _ in range(10):
         process = scripts.start(name, "run", 0.03, ordered)

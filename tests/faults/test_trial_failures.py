@@ -60,7 +60,6 @@ def test_a_trial_fails_alone_with_its_cause_its_line_and_its_log(tune, mishap, c
 
 
 def test_after_crashes_as_many_trials_as_before_keep_running(tune):
-    """Scenario 7."""
 
     def fn(config):
         if config["x"] < 2:
@@ -121,8 +120,7 @@ class KillsWhenSaved:
         return int, ()
 
 
-def test_a_worker_killed_while_writing_a_checkpoint(tune):
-    """Scenario 3."""
+def test_a_worker_killed_while_writing_a_checkpoint_goes_on_from_the_one_before(tune):
 
     def fn(config):
         done = (bw.last_checkpoint() or {"done": 0})["done"]

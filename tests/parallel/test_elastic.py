@@ -150,7 +150,7 @@ def test_it_survives_the_driver_in_one_huge_step(scripts, request, how, every):
     assert_like_a_plain_loop(classifier, config, bw.load("job").best)
 
 
-def test_scenario_19_each_sample_counts_once_from_two_workers_to_one_to_two(train):
+def test_each_sample_counts_once_from_two_workers_to_one_to_two(train):
     def fn(config):
         counts = torch.nn.Embedding.from_pretrained(torch.zeros(103, 1).double(), freeze=False)
         optimizer = torch.optim.SGD(counts.parameters(), lr=1)
@@ -174,7 +174,7 @@ def test_scenario_19_each_sample_counts_once_from_two_workers_to_one_to_two(trai
         bw.resize("job", 1)
 
 
-def test_scenario_20_a_last_batch_smaller_than_the_group(train):
+def test_a_last_batch_may_be_smaller_than_the_group(train):
     config = {"steps": 2, "size": 17}
     group = train(classifier, config, workers=3)
     assert_like_a_plain_loop(classifier, config, group)

@@ -409,7 +409,7 @@ bw.tune(train, {"rate": bw.loguniform(0.01, 1)}, minimize="loss", scheduler=sche
 """
 
 
-def test_scenario_17_a_killed_population_ends_like_an_unbroken_one(scripts, tmp_path):
+def test_a_killed_population_ends_like_an_unbroken_one(scripts, tmp_path):
     scripts.run(KILLED, "unbroken")
     (tmp_path / "hold").touch()
     process = scripts.start("script.py", "killed")
@@ -427,7 +427,7 @@ def test_scenario_17_a_killed_population_ends_like_an_unbroken_one(scripts, tmp_
 
 
 @pytest.mark.parametrize("synchronous", [True, False])
-def test_scenario_18_no_restore_fails_and_the_disk_does_not_fill(evolve, synchronous):
+def test_no_restore_fails_and_the_disk_does_not_fill(evolve, synchronous):
     def fn(config):
         state = {"steps": 0}
         for step in bw.steps(30, state=state):

@@ -43,7 +43,6 @@ def test_repeats_share_their_suggested_values(tune):
 
 @pytest.mark.parametrize("searcher", ["random", "grid"])
 def test_parallel_does_not_change_the_trials(tune, searcher):
-    """Scenario 12."""
     one, two = (tune(dawdle, FINITE, trials=15, searcher=searcher, parallel=n) for n in (1, 2))
     assert essence(one) == essence(two)
 
@@ -51,7 +50,6 @@ def test_parallel_does_not_change_the_trials(tune, searcher):
 @every_searcher
 @pytest.mark.parametrize("scheduler", [None, "auto", bw.ASHA(), bw.Median(), bw.Plateau(1)])
 def test_an_ordered_run_repeats_exactly(tune, searcher, scheduler):
-    """Scenario 12."""
 
     def fn(config):
         state = {"loss": 5.0}

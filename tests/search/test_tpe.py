@@ -61,7 +61,7 @@ def test_running_trials_count_against_their_neighbourhood(tune, monkeypatch):
 
 
 def test_the_work_for_a_suggestion_does_not_grow_with_the_run(tune, monkeypatch):
-    """Scenario 13, in kernels evaluated and rows encoded. The benchmarks have the seconds."""
+    """Work is counted in kernels evaluated and rows encoded. The benchmarks have the seconds."""
     work, propose, append = {}, parzen.propose, Table.append
 
     def count_kernels(table, good, bad, *rest):

@@ -112,7 +112,6 @@ def test_nan_and_infinity_are_stored_but_never_win(tune, direction):
 
 
 def test_only_scalars_cross_to_the_driver(scripts):
-    """Scenario 10."""
     scripts.run("""
         def fn(config):
             import numpy, torch
@@ -132,7 +131,6 @@ def test_only_scalars_cross_to_the_driver(scripts):
 
 
 def test_a_misspelt_objective_fails_and_a_sparse_one_does_not(tune):
-    """Scenario 11."""
 
     def fn(config):
         for step in range(1, 10):
