@@ -55,7 +55,8 @@ def of_record(record, announced):
         )
         assert not trial.origin or trial.origin.id in record.disk, "a parent's checkpoint is gone"
         for checkpoint in trial.own_checkpoints:
-            assert checkpoint.id in record.disk, f"the committed checkpoint {checkpoint.id} is gone"
+            is_there = checkpoint.id in record.disk
+            assert is_there or not checkpoint.committed, f"the checkpoint {checkpoint.id} is gone"
         assert all(checkpoint.step <= trial.step for checkpoint in trial.checkpoints)
     for trial_id, result in announced.items():
         trial = record.trials[trial_id]

@@ -49,7 +49,7 @@ class Record:
                 case WriteTrial(trial):
                     self.rows[trial.id] = msgspec.json.encode(trial)
                     self.trials[trial.id] = _decode(self.rows[trial.id])
-                case WriteReport(trial, _, _, report):
+                case WriteReport(trial, _, _, report, rank=0):
                     self.histories.setdefault(trial, []).append(report)
                 case Supersede(trial, from_step, evaluations=False):
                     history = self.histories.get(trial, [])
@@ -77,7 +77,12 @@ class Record:
         def outcome(t):
             if t.status == "pending" or (t.status == "paused" and t.step == t.first_step):
                 return None
-            return t.status, t.scores, t.score_step, repr(self.histories.get(t.id, []))
+            return (
+                t.status,
+                t.scores,
+                t.score_step,
+                repr([(r.step, r.metrics) for r in self.histories.get(t.id, [])]),
+            )
 
         return [
             (i, t.parent, t.replaces, t.config, outcome(t)) for i, t in sorted(self.trials.items())

@@ -34,6 +34,10 @@ class Function:
     """The share of a batch's time that more workers do not shorten."""
     start_seconds: float = 0
     latency: float = 0.01
+    checkpoint_every: float = 3
+
+    def step_seconds(self, rng):
+        return rng.expovariate(1)
 
     def batch_seconds(self, workers):
         return 0.3 * (self.serial + (1 - self.serial) / workers)
