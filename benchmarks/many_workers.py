@@ -1,14 +1,16 @@
 """How busy one driver keeps many virtual workers.
 
 The core, the algorithms, the driver's loop and its record are real, and the virtual clock moves on
-by the time that they really take. Each message is also charged what one costs on Ray.
+by the time that they really take. Each message is also charged what one costs on Ray. The workers
+run the real step loop, and take only virtual time.
 """
 
 import heapq
 import itertools
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from types import SimpleNamespace
@@ -21,107 +23,155 @@ from budwood.driver.loop import Driver
 from budwood.driver.progress import Progress
 from budwood.layout import Layout
 from budwood.protocol.commands import Abort, Launch
-from budwood.protocol.events import AttemptEnded, AttemptStarted, StepReported
+from budwood.protocol.events import AttemptEnded, AttemptStarted
 from budwood.protocol.goal import Goal, Objective
 from budwood.protocol.hosts import Host
 from budwood.protocol.records import ProcessRecord
 from budwood.store.schema import RunRecord
 from budwood.store.writer import Store
-from simulator import trial
 from simulator.scenario import Faults, Function, Scenario
+from simulator.worker.process import Environment, VirtualProcess
+from simulator.worker.requests import Work
+from simulator.worker.storage import Disk
 
-FUNCTION = Function("loop", 27, 1, False, ())
 GOAL = Goal((Objective("loss", "minimize"),), "best")
-CORES_OF_A_HOST, STEPS_OF_A_WORKER = 8, 20
-HEARTBEAT = 5
+CORES_OF_A_HOST = 8
+STEPS_OF_A_WORKER = 20
+HEARTBEAT_SECONDS = 5
 
 
 class TimeIsUp(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class EvenSteps(Function):
+    """A function whose steps all take about the same time."""
+
+    mean_step_seconds: float = 1
+
+    def step_seconds(self, rng):
+        return self.mean_step_seconds * rng.uniform(0.8, 1.2)
+
+
 class Workers:
-    def __init__(self, plan, step, round_trip, processor):
-        self._plan, self._step, self._end = plan, step, STEPS_OF_A_WORKER * step
-        self._one_way, self._charge = round_trip / 2, processor
-        self._agenda, self._order, self._rng = [], itertools.count(), Random(0)
-        self._programs, self._disk = {}, {}
-        self._now, self._since = 0.0, time.perf_counter()
-        self.training = self.idle = self.steps = self._last = 0
+    """The driver's back end and its clock. A process runs ahead until it needs a reply."""
+
+    def __init__(self, function, plan, round_trip, message_seconds):
+        self.end = STEPS_OF_A_WORKER * function.mean_step_seconds
+        self.training_seconds = 0
+        self.driver_idle_seconds = 0
+        self.steps = 0
+        self._hosts = len(plan.hosts)
+        self._one_way = round_trip / 2
+        self._message_seconds = message_seconds
+        self._disk = Disk({})
+        self._environment = Environment(
+            function, plan, self._disk, clock=lambda: self._worker_time, rng=Random(0)
+        )
+        self._processes = {}
+        self._events = []
+        """A heap of the events that are on their way, by the time at which each arrives."""
+        self._order = itertools.count()
+        self._worker_time = 0.0
+        """The time of the one process that is being run."""
+        self._driver_time = 0.0
+        self._last_round = 0.0
+        self._driver_resumed = time.perf_counter()
 
     def clock(self):
-        return self._now + time.perf_counter() - self._since
+        return self._driver_time + time.perf_counter() - self._driver_resumed
 
-    def _pause(self):
+    @contextmanager
+    def _driver_clock_stopped(self):
         """The workers' own code is no cost of the driver's."""
-        self._now = self.clock()
-
-    def _resume(self):
-        self._since = time.perf_counter()
+        self._driver_time = self.clock()
+        yield
+        self._driver_resumed = time.perf_counter()
 
     def wait(self, timeout, deliver):
-        self._pause()
-        if self._now > self._end:
-            raise TimeIsUp
-        idle = max(min(self._agenda[0][0] - self._now, timeout), 0)
-        self._now, self.idle, news = self._now + idle, self.idle + idle, []
-        while self._agenda and self._agenda[0][0] <= self._now:
-            news.append(heapq.heappop(self._agenda)[2])
-        beats = len(self._plan.hosts) * (self._now - self._last) / HEARTBEAT
-        self._last = self._now
-        self._now += self._charge * (beats + sum(not isinstance(e, AttemptStarted) for e in news))
-        self._resume()
+        with self._driver_clock_stopped():
+            if self._driver_time > self.end:
+                raise TimeIsUp
+            idle = max(min(self._events[0][0] - self._driver_time, timeout), 0)
+            self._driver_time += idle
+            self.driver_idle_seconds += idle
+            news = []
+            while self._events and self._events[0][0] <= self._driver_time:
+                news.append(heapq.heappop(self._events)[2])
+            self._charge_for(news)
         deliver(news)
 
+    def _charge_for(self, news):
+        heartbeats = self._hosts * (self._driver_time - self._last_round) / HEARTBEAT_SECONDS
+        self._last_round = self._driver_time
+        messages = sum(not isinstance(event, AttemptStarted) for event in news)
+        self._driver_time += self._message_seconds * (heartbeats + messages)
+
     def send(self, command):
-        self._pause()
-        at = self._now + self._one_way
-        if isinstance(command, Launch):
-            self._programs[command.trial] = trial.attempt(command, FUNCTION, self._plan, self._disk)
-            self._post(
-                at,
-                AttemptStarted(
-                    command.trial, command.attempt, 0, 0, (ProcessRecord(command.host, 1),)
-                ),
-            )
         assert not isinstance(command, Abort)
-        self._run(command.trial, None if isinstance(command, Launch) else command, at)
-        self._resume()
+        with self._driver_clock_stopped():
+            self._worker_time = self._driver_time + self._one_way
+            if isinstance(command, Launch):
+                self._processes[command.trial] = VirtualProcess(command, self._environment)
+                record = ProcessRecord(command.host, 1)
+                self._post(AttemptStarted(command.trial, command.attempt, 0, 0, (record,)))
+                self._run(command.trial, reply=None)
+            else:
+                self._run(command.trial, reply=command)
 
-    def _run(self, number, reply, at):
+    def _run(self, trial, reply):
+        request = self._processes[trial].resume(reply)
         while True:
-            event, reply = self._programs[number].send(reply), None
-            if isinstance(event, StepReported):
-                seconds = self._step * self._rng.uniform(0.8, 1.2)
-                self.training += max(min(seconds, self._end - at), 0)
-                at += seconds
-                self.steps += at < self._end
-            self._post(at, event)
-            if isinstance(event, AttemptEnded) or (isinstance(event, StepReported) and event.waits):
-                return
+            if isinstance(request, Work):
+                self._train_for(request.seconds)
+            else:
+                self._post(request.event)
+                if isinstance(request.event, AttemptEnded):
+                    del self._processes[trial]
+                    return
+                if request.awaits_reply:
+                    return
+            request = self._processes[trial].resume()
 
-    def _post(self, at, event):
-        heapq.heappush(self._agenda, (at + self._one_way, next(self._order), event))
+    def _train_for(self, seconds):
+        self.training_seconds += max(min(seconds, self.end - self._worker_time), 0)
+        self._worker_time += seconds
+        if self._worker_time < self.end:
+            self.steps += 1
 
-    def discard(self, name):
-        self._disk.pop(name, None)
+    def _post(self, event):
+        arrival = self._worker_time + self._one_way
+        heapq.heappush(self._events, (arrival, next(self._order), event))
+
+    def discard(self, checkpoint_id):
+        self._disk.remove(checkpoint_id)
+
+    def close(self):
+        for process in self._processes.values():
+            process.kill()
 
 
-def simulate(count, step, round_trip, processor):
-    """Returns the share of the time that the workers train, and that the driver is at work."""
-    hosts = tuple(Host(str(n), CORES_OF_A_HOST) for n in range(count // CORES_OF_A_HOST))
+def simulate(count, step_seconds, round_trip, message_seconds):
+    """Returns the shares of the time that the workers and the driver work, and steps a second."""
+    function = EvenSteps("loop", 27, 1, False, (), mean_step_seconds=step_seconds)
+    hosts = tuple(Host(str(number), CORES_OF_A_HOST) for number in range(count // CORES_OF_A_HOST))
     options = {"goal": GOAL, "schedulers": (bw.ASHA(),), "hosts": hosts, "trials": 10**9}
-    plan = Scenario(0, FUNCTION, Faults(), "tpe", options).plan()
-    with tempfile.TemporaryDirectory() as folder, closing(Store(Layout(Path(folder)))) as store:
-        workers = Workers(plan, step, round_trip, processor)
-        record, signals = RunRecord("tune", GOAL, 0, {}, "", 0), SimpleNamespace(received=None)
-        parts = store, record, workers, CallbackDispatcher((), None), Progress(), signals
-        try:
-            with closing(GcFreezer(inline=False)) as heap:
-                Driver(Core(plan, 0), workers.clock, *parts, heap).run()
-        except TimeIsUp:
-            seconds = STEPS_OF_A_WORKER * step
-    return workers.training / count / seconds, 1 - workers.idle / seconds, workers.steps / seconds
+    plan = Scenario(0, function, Faults(), "tpe", options).plan()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Store(Layout(Path(folder)))) as store,
+        closing(Workers(function, plan, round_trip, message_seconds)) as workers,
+        closing(GcFreezer(inline=False)) as gc_freezer,
+        suppress(TimeIsUp),
+    ):
+        run = RunRecord("tune", GOAL, 0, {}, "", 0)
+        signals = SimpleNamespace(received=None)
+        services = store, run, workers, CallbackDispatcher((), None), Progress(), signals
+        Driver(Core(plan, 0), workers.clock, *services, gc_freezer).run()
+    workers_busy = workers.training_seconds / count / workers.end
+    driver_busy = 1 - workers.driver_idle_seconds / workers.end
+    return workers_busy, driver_busy, workers.steps / workers.end
 
 
 def main(round_trip, processor):

@@ -249,6 +249,14 @@ def _must_match_an_unbroken_run(scenario, ending):
     # Right after a restart, a population that fails as a whole is taken for a typo.
     if ending.reason == "no member could go on":
         return False
+    # A function that never saves breaks a run that needs state, through whichever trial ends first.
+    function = scenario.function
+    if (
+        ending.kind == "broken"
+        and function.style == "by hand"
+        and function.steps < function.score_every
+    ):
+        return False
     # A trial that started from another's checkpoint cannot redo its steps once that is gone.
     inherits = "population" in scenario.options or "choose_donor" in scenario.options
     loses_checkpoints = scenario.faults.damage or scenario.faults.refusal
