@@ -54,14 +54,14 @@ class Hosts:
         self._pending += [Reservation(s, None, patience=self._rng.uniform(5, 15)) for s in more]
         for reservation in list(self._pending):
             for host in self._rng.sample(there, len(there)):
-                if self.reserved(host.name) + reservation.shape[0] <= host.cpus:
+                if self.reserved(host.name) + reservation.size.cpus <= host.cpus:
                     reservation.granted_at, reservation.idle_since = now, None
                     self._pending.remove(reservation)
                     self._held[host.name].append(reservation)
                     break
 
     def reserved(self, name):
-        return sum(reservation.shape[0] for reservation in self._held[name])
+        return sum(reservation.size.cpus for reservation in self._held[name])
 
     def check(self, launches):
         for name, host in self._all.items():

@@ -17,5 +17,6 @@ def test_a_fork_server_loads_nothing_if_its_agent_died_while_it_started(tmp_path
     agents_end.close()
     with servers_end, open(job, "rb") as payload:
         descriptors = payload.fileno(), servers_end.fileno()
-        subprocess.run(forkserver.command(setup, *descriptors), pass_fds=descriptors, check=True)
+        command = forkserver.command_line("fork_server_main", setup, descriptors)
+        subprocess.run(command, pass_fds=descriptors, check=True)
     assert not Path(tmp_path, "loaded").exists()

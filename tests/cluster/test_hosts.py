@@ -14,9 +14,7 @@ import pytest
 
 import budwood as bw
 from budwood import limits
-from budwood.backends.cluster import folder_transfer as folders
-from budwood.backends.cluster import relay
-from budwood.backends.cluster import user_modules as modules
+from budwood.backends.cluster import folder_transfer, relay, user_modules
 from tests.helpers import PauseEveryStep, column, first_time, note, notes, wait_for
 
 
@@ -122,13 +120,13 @@ def test_a_damaged_checkpoint_is_passed_over(train, two_hosts):
 def test_a_checkpoint_that_loses_a_file_on_its_way_to_a_host_is_sent_again(
     train, two_hosts, monkeypatch
 ):
-    def with_a_hiccup(folder, listing=folders.listing):
+    def with_a_hiccup(folder, list_folder=folder_transfer.list_folder):
         is_struck = folder.parent.name == "checkpoints" and first_time("struck")
-        return {} if is_struck else listing(folder)
+        return {} if is_struck else list_folder(folder)
 
     options = {"path": "job", "args": {"each": lambda step: note("steps", step)}}
     train(counter, max_steps=2, **options)
-    monkeypatch.setattr(folders, "listing", with_a_hiccup)
+    monkeypatch.setattr(folder_transfer, "list_folder", with_a_hiccup)
     assert column(train(counter, **options, **two_hosts), "loss") == [-1, -2, -3, -4]
     assert notes("steps") == list("0123") and os.path.exists("struck")
 
@@ -150,7 +148,7 @@ def test_a_slow_line_is_not_the_trials_fault(train, two_hosts, monkeypatch):
         time.sleep(len(data := read(self)) / 4e6)
         return data
 
-    monkeypatch.setattr(relay, "CHUNK", 1 << 18)
+    monkeypatch.setattr(relay, "CHUNK_BYTES", 1 << 18)
     monkeypatch.setattr(relay.Relay, "read", slowly)
     options = {"step_timeout": 2.5, "max_steps": 1, "path": "job"}
     job = train(counter, {"size": 2_000_000}, **options, **two_hosts)
@@ -184,13 +182,13 @@ def test_only_the_users_own_code_is_sent(monkeypatch, tmp_path):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).touch()
     monkeypatch.setattr(sys, "path", ["project", "site", *sys.path])
-    roots = modules.collect(tmp_path / "copies")
+    roots = user_modules.collect(tmp_path / "copies")
     assert roots[0] == str(tmp_path / "project") and str(tmp_path / "site") not in roots
     copies = (str(path.relative_to("copies/0")) for path in Path("copies/0").rglob("*.*"))
     assert sorted(copies) == sorted(sent)
-    assert modules.search_path(tmp_path / "copies", roots)[0] == roots[0]
+    assert user_modules.search_path(tmp_path / "copies", roots)[0] == roots[0]
     Path("project/train.py").write_text("older")
-    assert modules.search_path(tmp_path / "copies", roots)[0] == str(tmp_path / "copies/0")
+    assert user_modules.search_path(tmp_path / "copies", roots)[0] == str(tmp_path / "copies/0")
 
 
 @pytest.mark.parametrize(
@@ -236,7 +234,7 @@ def test_a_group_outlives_a_host_that_closes_nothing(train, two_hosts, monkeypat
         def backward(model, loss, batch):
             if batch.index == 15 and bw.context().world_rank == 0 and first_time("cut"):
                 others = [*own_agent().children(recursive=True), own_agent()]
-                note("template", os.getppid())
+                note("fork server", os.getppid())
                 for process in sorted(others, key=lambda process: process.pid == os.getpid()):
                     process.send_signal(signal.SIGSTOP)
             return Budwood.backward(model, loss, batch)
@@ -246,7 +244,7 @@ def test_a_group_outlives_a_host_that_closes_nothing(train, two_hosts, monkeypat
 
     monkeypatch.setattr(limits, "HOST_SILENCE", 4)
     job = train(fn, {"steps": 3}, workers=(2, 4), **two_hosts)
-    os.kill(int(notes("template")[0]), signal.SIGCONT)
+    os.kill(int(notes("fork server")[0]), signal.SIGCONT)
     assert_like_a_plain_loop(classifier, {"steps": 3}, job)
     assert len(job._record.attempts) == 1 and set(column(job, "host")) == {"north", "south"}
 

@@ -12,12 +12,12 @@ import budwood as bw
 from budwood import limits
 from budwood.api.backend_factory import BackendFactory
 from budwood.backends.cluster import relay
-from budwood.backends.cluster.driver_side import backend as fleet
+from budwood.backends.cluster.driver_side import capacity, host_manager
 from budwood.backends.cluster.engines.base import HostSpec
 from budwood.backends.cluster.engines.local_engine import LocalEngine
 from budwood.backends.cluster.host_side import watchdog
-from budwood.backends.cluster.host_side.link_health import Link
-from budwood.backends.cluster.messages import Neighbour
+from budwood.backends.cluster.host_side.link_health import LinkHealth
+from budwood.backends.cluster.messages import AddPeer
 from budwood.backends.cluster.timing import Timing
 from budwood.protocol.hosts import Host
 from tests.helpers import column, first_time, note, notes, wait_for
@@ -26,20 +26,20 @@ DEFAULT = Timing(limits.HOST_SILENCE)
 
 
 @pytest.fixture
-def block_gates(monkeypatch):
-    """`block_gates(host)` has the other hosts call a closed port in the place of its gate."""
+def block_tunnels_to(monkeypatch):
+    """`block_tunnels_to(host)` gives the other hosts a closed port for its tunnel server."""
     blocked = set()
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
 
-        def neighbour(host, address="", port=0):
-            if port and host in blocked:
+        def add_peer(host, address, port):
+            if host in blocked:
                 port = closed.getsockname()[1]
-            return Neighbour(host, address, port)
+            return AddPeer(host, address, port)
 
-        monkeypatch.setattr(fleet, "Neighbour", neighbour)
+        monkeypatch.setattr(host_manager, "AddPeer", add_peer)
         monkeypatch.setattr(limits, "HOST_SILENCE", 4)
-        monkeypatch.setattr(fleet, "_SPEAK_UP_AFTER", 1)
+        monkeypatch.setattr(capacity, "_SECONDS_BEFORE_EXPLAINING", 1)
         yield blocked.add
 
 
@@ -68,7 +68,7 @@ def test_the_silence_outlasts_tcps_pauses_after_the_longest_outage(first_pause):
 
 @pytest.mark.parametrize(("outage", "is_broken"), [(20, False), (29.9, False), (40, True)])
 def test_a_link_is_broken_only_by_an_outage_over_the_limit(outage, is_broken):
-    link = Link(DEFAULT)
+    link = LinkHealth(DEFAULT)
     now = 0
     while now + DEFAULT.probe < outage:
         link.begin_probe(now)
@@ -95,34 +95,34 @@ def test_a_host_waits_for_a_silent_driver_only_if_its_machine_answers(monkeypatc
     monkeypatch.setattr(watchdog, "time", Clock)
     monkeypatch.setattr(watchdog, "machine_answers", lambda address, seconds: answers)
     dog = watchdog.DriverWatchdog("127.0.0.1", DEFAULT)
-    with suppress(watchdog.CutOff):
+    with suppress(watchdog.DriverUnreachable):
         while now < 300:
             now += 1
-            dog.check(stalled=0)
-            if dog._probe is not None:
-                dog._probe.join()
+            dog.check(stalled_seconds=0)
+            if dog._probe_thread is not None:
+                dog._probe_thread.join()
     assert now == (300 if answers else 66)
 
 
 def test_a_call_of_a_relay_that_is_made_again_has_its_effect_once(monkeypatch):
     ours, agents = socket.socketpair()
     monkeypatch.setattr(relay.Relay, "__init__", lambda self: setattr(self, "socket", ours))
-    called = relay.CalledRelay()
+    called = relay.RpcRelay()
     with ours, agents:
         agents.sendall(b"first")
-        assert called.swap(0, b"a") == b"first"
+        assert called.write_and_read(0, b"a") == b"first"
         agents.sendall(b"second")
-        called.put(1, b"b")
-        assert called.swap(0, b"a") == b"first"
-        called.put(1, b"b")
-        assert called.swap(2, b"c") == b"second"
+        called.write(1, b"b")
+        assert called.write_and_read(0, b"a") == b"first"
+        called.write(1, b"b")
+        assert called.write_and_read(2, b"c") == b"second"
         assert agents.recv(10) == b"abc"
 
 
 def test_a_fixed_group_starts_again_on_the_hosts_that_reach_each_other(
-    train, three_hosts, block_gates, capsys
+    train, three_hosts, block_tunnels_to, capsys
 ):
-    block_gates("south")
+    block_tunnels_to("south")
     job = train(meeting, workers=2, restarts=0, step_timeout=3, **three_hosts)
     first, second = job._record.attempts
     assert job.status == "completed"
@@ -132,27 +132,27 @@ def test_a_fixed_group_starts_again_on_the_hosts_that_reach_each_other(
 
 
 def test_a_run_that_needs_both_sides_of_a_firewall_ends_and_names_them(
-    train, two_hosts, block_gates
+    train, two_hosts, block_tunnels_to
 ):
-    block_gates("south")
+    block_tunnels_to("south")
     message = "the host north cannot reach the host south at 127.0.0.1.*any TCP port"
     with pytest.raises(bw.BudwoodError, match=message):
         train(meeting, workers=4, restarts=0, path="job", **two_hosts)
     assert bw.load("job").trials[0].status == "pending"
 
 
-def test_time_limits_hold_while_a_host_is_set_aside(train, three_hosts, block_gates):
+def test_time_limits_hold_while_a_host_is_set_aside(train, three_hosts, block_tunnels_to):
     def fn(config):
         bw.barrier()
         time.sleep(1000)
 
-    block_gates("south")
+    block_tunnels_to("south")
     with pytest.raises(bw.RunFailed, match="step_timeout"):
         train(fn, workers=2, step_timeout=3, **three_hosts)
 
 
 def test_parameter_servers_go_on_without_a_host_that_they_cannot_reach(
-    train, two_hosts, block_gates, capsys
+    train, two_hosts, block_tunnels_to, capsys
 ):
     from tests.servers.test_faults import assert_each_once, counting
 
@@ -160,7 +160,7 @@ def test_parameter_servers_go_on_without_a_host_that_they_cannot_reach(
         def on_worker_stop(self, worker):
             note("stopped", worker.host)
 
-    block_gates("south")
+    block_tunnels_to("south")
     options = {"workers": (1, 3), "strategy": bw.ParameterServer(), "callbacks": [Hearing()]}
     options["args"] = {"each": lambda batch: wait_for(lambda: notes("stopped"))}
     job = train(counting, {"steps": 1}, restarts=0, **options, **two_hosts)
@@ -194,9 +194,12 @@ def test_a_run_begins_without_a_host_that_does_not_answer(train, two_hosts, monk
         if host == "south":
             connect(self, host)
 
+    def can_send(self, host, can_send=LocalEngine.can_send):
+        return host != "south" or can_send(self, host)
+
     monkeypatch.setattr(LocalEngine, "connect", connect)
-    monkeypatch.setattr(LocalEngine, "can_send", lambda self, host: not self._unsent.get(host))
-    monkeypatch.setattr(fleet, "_SECONDS_TO_GREET", 0)
+    monkeypatch.setattr(LocalEngine, "can_send", can_send)
+    monkeypatch.setattr(host_manager, "_SECONDS_TO_GREET", 0)
     monkeypatch.setattr(limits, "HOST_SILENCE", 3)
     job = train(lambda config: 1, restarts=0, **two_hosts)
     assert column(job, "host") == ["south"]

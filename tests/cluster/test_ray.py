@@ -98,7 +98,7 @@ def test_training_outlives_a_node_and_takes_in_a_new_one(start, scripts, ray_clu
 def test_it_holds_what_it_uses_and_shows_what_it_wants(start, scripts):
     driver = start("""
         import ray, threading
-        from budwood.backends.cluster.engines import ray_reservations as reservations
+        from budwood.backends.cluster.engines import ray_reservations
 
         def groups(state):
             return sum(own["state"] == state for own in ray.util.placement_group_table().values())
@@ -116,7 +116,7 @@ def test_it_holds_what_it_uses_and_shows_what_it_wants(start, scripts):
         blocker = other.remote(Path("unblock").absolute())
         wait_for(lambda: free() == 3)
         options = {"minimize": "loss", "backend": "ray", "parallel": 6}
-        reservations.TURN = 0.5
+        ray_reservations.TURN_SECONDS = 0.5
         arguments = fn, {"x": bw.grid(range(6))}
         run = threading.Thread(target=bw.tune, args=arguments, kwargs=options, daemon=True)
         run.start()
@@ -138,13 +138,13 @@ def test_it_holds_what_it_uses_and_shows_what_it_wants(start, scripts):
 
 def test_a_run_waits_for_gpus_and_each_trial_sees_its_own(start, scripts, ray_cluster):
     driver = start("""
-        from budwood.backends.cluster.driver_side import backend as fleet
+        from budwood.backends.cluster.driver_side import capacity
 
         def fn(config):
             note("seen", os.environ["CUDA_VISIBLE_DEVICES"])
             return wait_for(lambda: len(notes("seen")) == 4) * 1
 
-        fleet._SPEAK_UP_AFTER = 0.5
+        capacity._SECONDS_BEFORE_EXPLAINING = 0.5
         bw.tune(fn, {"x": bw.grid(range(4))}, minimize="loss", backend="ray", cpus=0.5, gpus=0.5)
     """)
     waiting = next(line for line in driver.stderr if line.startswith("budwood:"))
@@ -201,7 +201,7 @@ def test_with_no_cluster_it_says_how_to_start_one(scripts, monkeypatch):
     assert "`ray start --head`" in output and not os.path.exists("job")
 
 
-def test_an_ordered_run_needs_a_number_of_seats(tune):
+def test_an_ordered_run_needs_a_number_of_slots(tune):
     with pytest.raises(ValueError, match="ordered=True needs a number as parallel"):
         tune(print, backend="ray", ordered=True)
 

@@ -1,4 +1,4 @@
-"""The gates that these tests open, on loopback."""
+"""The tunnel servers that these tests open, on loopback."""
 
 import os
 import socket
@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from budwood import limits
-from budwood.backends.cluster.host_side import tunnel as gate
-from budwood.backends.cluster.messages import Neighbour
+from budwood.backends.cluster.host_side import tunnel
+from budwood.backends.cluster.messages import AddPeer, ProbePeers, RemovePeer
 from budwood.backends.cluster.timing import Timing
-from budwood.transport.mesh import Frame, header
+from budwood.transport.framing import IncomingFrame, encode_header
 from budwood.transport.sockets import Sockets
 from tests.helpers import wait_for
 
@@ -21,17 +21,17 @@ def hosts():
     made = {}
     for name, secret in (("a", b"ours"), ("b", b"ours"), ("stranger", b"theirs")):
         os.mkdir(name)
-        sockets = Sockets(name, name, f"{name}/gate")
+        sockets = Sockets(name, name, f"{name}/tunnel")
         made[name] = SimpleNamespace(
-            sockets=sockets, gate=gate.TunnelServer(sockets, "127.0.0.1", secret, Timing(1))
+            sockets=sockets, server=tunnel.TunnelServer(sockets, "127.0.0.1", secret, Timing(1))
         )
     for host in made.values():
         for name, other in made.items():
-            host.gate.meet(Neighbour(name, "127.0.0.1", other.gate.port))
+            host.server.handle(AddPeer(name, "127.0.0.1", other.server.port))
     with made["b"].sockets.listen("0-1-0") as listener:
         yield SimpleNamespace(**made, listener=listener)
     for host in made.values():
-        host.gate.close()
+        host.server.close()
 
 
 def nobody_came(listener):
@@ -62,8 +62,8 @@ def test_another_secret_gets_nowhere(hosts):
 
 @pytest.mark.parametrize("said", [b"", b"GET / HTTP/1.1\r\n\r\n", b"0-1-0 1 a".ljust(576)])
 def test_a_caller_with_no_proof_hears_only_a_challenge(hosts, monkeypatch, said):
-    monkeypatch.setattr(gate, "_SECONDS_TO_CONNECT", 0.1)
-    with socket.create_connection(("127.0.0.1", hosts.b.gate.port)) as sock:
+    monkeypatch.setattr(tunnel, "_SECONDS_TO_CONNECT", 0.1)
+    with socket.create_connection(("127.0.0.1", hosts.b.server.port)) as sock:
         assert len(sock.recv(1000)) == 32
         sock.sendall(said)
         with pytest.raises((ConnectionResetError, IndexError)):
@@ -81,7 +81,7 @@ def test_it_leads_only_to_the_sockets_of_a_group(hosts):
 
 def test_a_host_that_was_given_up_is_cut_off(hosts):
     with hosts.a.sockets.dial("b", "0-1-0"), hosts.listener.accept()[0] as sock:
-        hosts.b.gate.meet(Neighbour("a"))
+        hosts.b.server.handle(RemovePeer("a"))
         assert sock.recv(1) == b""
     with pytest.raises(ConnectionError):
         hosts.a.sockets.dial("b", "0-1-0")
@@ -90,12 +90,14 @@ def test_a_host_that_was_given_up_is_cut_off(hosts):
 def test_a_host_that_cannot_be_reached_is_named(hosts):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        hosts.a.gate.meet(Neighbour("far", *closed.getsockname()))
+        hosts.a.server.handle(AddPeer("far", *closed.getsockname()))
         with pytest.raises(ConnectionError):
             hosts.a.sockets.dial("far", "0-1-0")
-        hosts.a.gate.watch(["b", "far"])
-        wait_for(lambda: hosts.a.gate.links().broken and hosts.a.gate.links().working)
-        links = hosts.a.gate.links()
+        hosts.a.server.handle(ProbePeers(("b", "far")))
+        wait_for(
+            lambda: hosts.a.server.link_report().broken and hosts.a.server.link_report().working
+        )
+        links = hosts.a.server.link_report()
         assert links.working == ("b",)
         assert links.broken == {
             "far": f"127.0.0.1, port {closed.getsockname()[1]}: Connection refused"
@@ -106,5 +108,5 @@ def test_a_host_that_cannot_be_reached_is_named(hosts):
 def test_a_message_has_a_bound():
     ours, theirs = socket.socketpair()
     with ours, theirs, pytest.raises(RuntimeError, match="over the limit"):
-        theirs.sendall(header(limits.MESSAGE_BYTES + 1))
-        Frame().read(ours)
+        theirs.sendall(encode_header(limits.MESSAGE_BYTES + 1))
+        IncomingFrame().read(ours)

@@ -74,7 +74,7 @@ class BackendFactory:
             return []
         if self._backend == "mpi":
             with needs("mpi", 'backend="mpi"'):
-                from budwood.backends.cluster.engines.mpi_engine import join
+                from budwood.backends.cluster.engines.mpi_world import join
             return join().host_specs()
         gpus = tuple(host.visible_gpus())
         this_host = Host(socket.gethostname(), host.usable_cpus(), (1,) * len(gpus))

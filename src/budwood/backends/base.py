@@ -1,8 +1,7 @@
-"""What the driver needs of a back end."""
+"""The interface between the driver and a back end."""
 
 from __future__ import annotations
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,11 @@ from budwood.protocol.commands import Launch, ToAttempt
 from budwood.protocol.events import FROM_OUTSIDE, AttemptEnded, Event, Outcome
 from budwood.protocol.hosts import Demand
 
-_A_STALL = 0.5
+ProcessKey = tuple[int, int]
+"""A trial and a process number, which together name a running process.
+
+This is a plain tuple because one is built for every command, only to look the process up.
+"""
 
 
 @dataclass(frozen=True)
@@ -26,69 +29,62 @@ class Worker:
 
 
 class WorkerNews(Struct, tag=True, array_like=True):
+    """A worker has started or stopped. This is for the user's callbacks, and not for the core."""
+
     worker: Worker
     started: bool
 
 
 @dataclass(frozen=True)
 class Notice:
-    """A warning for the user that is about no trial."""
+    """A warning for the user that is not about any one trial."""
 
     text: str
 
 
 News = Event | WorkerNews | Notice
+"""Anything that a back end tells the driver."""
 Deliver = Callable[[Sequence[News]], None]
+"""The driver's function for taking news."""
 
 
 class Backend(ABC):
+    """Carries the core's commands to workers, and the workers' events back to the driver."""
+
     demand: Callable[[], Demand] | None = None
-    """Set by the driver, once there is a core to ask."""
+    """Asks the core how much room it wants. The driver sets this once the core exists."""
 
     @abstractmethod
     def wait_until_ready(self) -> None:
-        """Raises if the function cannot be run here."""
+        """Wait until attempts can be launched. Raises if the function cannot be run here."""
 
     @abstractmethod
-    def send(self, command: ToAttempt) -> None: ...
+    def send(self, command: ToAttempt) -> None:
+        """Carry out a command for one process of an attempt."""
 
     @abstractmethod
     def wait(self, timeout: float, deliver: Deliver) -> None:
-        """Deliver what has happened, or nothing after `timeout` seconds."""
+        """Wait at most `timeout` seconds for news, and pass whatever has come to `deliver`."""
 
     @abstractmethod
     def wake(self) -> None:
-        """End a `wait` now. Safe in a signal handler."""
+        """Make `wait` return at once. This is safe to call in a signal handler."""
 
     def discard(self, checkpoint_id: str) -> None:  # noqa: B027
-        """Remove any copies that are outside the run folder."""
+        """Remove any copies of the checkpoint that are outside the run folder."""
 
     @abstractmethod
     def close(self) -> list[WorkerNews]:
-        """End every process, and say which workers those were."""
+        """End every process. Returns the news of the workers that have stopped."""
+
+
+def process_key(command: ToAttempt) -> ProcessKey:
+    """Returns the key of the process that the command is for."""
+    return command.trial, command.process_number
 
 
 def end_of(launch: Launch, outcome: Outcome, reason: str | None) -> AttemptEnded:
-    """For a process that cannot say so itself."""
+    """Returns the last event of a launched process that cannot send the event itself."""
     return AttemptEnded(
         launch.trial, launch.attempt, launch.process_number, FROM_OUTSIDE, outcome, reason
     )
-
-
-class Rounds:
-    """The times for looking at what no socket tells of."""
-
-    interval = 0.2
-
-    def __init__(self) -> None:
-        self._next = 0.0
-        self.stalled = 0.0
-        """The seconds for which this process was held up before the current round."""
-
-    def is_due(self) -> bool:
-        if (now := time.monotonic()) < self._next:
-            return False
-        was_held_up = self._next and now > self._next + _A_STALL
-        self.stalled = now - self._next + self.interval if was_held_up else 0
-        self._next = now + self.interval
-        return True

@@ -1,4 +1,7 @@
-"""What this process may use of its machine."""
+"""Finding out what this process may use of its host: cores, GPUs and network addresses.
+
+The slow imports are inside the functions, because most runs never call those functions.
+"""
 
 from __future__ import annotations
 
@@ -6,102 +9,149 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+"""The environment variable that lists the GPUs which a process may use."""
 INTERFACE = "GLOO_SOCKET_IFNAME"
+"""The environment variable that names the network interface for traffic between hosts."""
 LOOPBACK = "127.0.0.1"
 
+_CGROUP_V1_QUOTA_FILES = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+_CGROUP_V2_QUOTA_FILES = ("cpu.max",)
 
-def _quotas(membership: Path, root: Path) -> Iterator[float]:
-    """The CPU limits of this process's control groups and their parents, in versions 2 and 1."""
-    for line in membership.read_text().splitlines():
+
+def _read_cpu_quota(folder: Path, file_names: tuple[str, ...]) -> float | None:
+    """Returns how many cores a control group may use, or None if the group sets no limit."""
+    try:
+        text = " ".join((folder / name).read_text() for name in file_names)
+        quota, period = map(int, text.split())
+    except (OSError, ValueError):  # The file is missing, or the quota is "max".
+        return None
+    return quota / period if quota > 0 else None
+
+
+def _cpu_quotas(cgroup_list: Path, cgroup_root: Path) -> Iterator[float]:
+    """Yield the limits on cores of this process's control groups and of their parents."""
+    if not cgroup_list.exists():
+        return
+    for line in cgroup_list.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if not controllers:
+            file_names: tuple[str, ...] = _CGROUP_V2_QUOTA_FILES
+        elif "cpu" in controllers.split(","):
+            file_names = _CGROUP_V1_QUOTA_FILES
+        else:
             continue
-        for parent in (Path(group), *Path(group).parents):
-            folder = root / controllers / parent.relative_to("/")
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            with suppress(OSError, ValueError):  # No file, or the quota is "max".
-                words = " ".join((folder / name).read_text() for name in names).split()
-                if (share := int(words[0]) / int(words[1])) > 0:
-                    yield share
+        for ancestor in (Path(group), *Path(group).parents):
+            folder = cgroup_root / controllers / ancestor.relative_to("/")
+            if (quota := _read_cpu_quota(folder, file_names)) is not None:
+                yield quota
 
 
 def allowed_cores() -> set[int]:
+    """Returns the numbers of the cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
 
 
 def usable_cpus(
-    membership: Path = Path("/proc/self/cgroup"),
-    root: Path = Path("/sys/fs/cgroup"),
+    cgroup_list: Path = Path("/proc/self/cgroup"),
+    cgroup_root: Path = Path("/sys/fs/cgroup"),
     cores: int | None = None,
 ) -> int:
-    quotas = list(_quotas(membership, root)) if membership.exists() else []
-    return max(int(min([cores or len(allowed_cores()), *quotas])), 1)
+    """Returns how many cores' worth of time the control groups allow, out of `cores`.
+
+    By default, `cores` is the number of cores that this process may run on.
+    """
+    if not cores:
+        cores = len(allowed_cores())
+    lowest_limit = min([cores, *_cpu_quotas(cgroup_list, cgroup_root)])
+    return max(int(lowest_limit), 1)
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA names them. Asking CUDA itself would make this process unsafe to fork."""
-    if (listed := os.environ.get(VISIBLE_GPUS)) is not None:
-        names = [name.strip() for name in listed.split(",")]
-        # CUDA ignores everything from the first invalid entry on.
-        valid = [name.isdigit() or name.startswith(("GPU-", "MIG-")) for name in names]
-        return names[: valid.index(False)] if False in valid else names
+    """Returns the GPUs that this process may use, as CUDA names them.
+
+    CUDA itself is not asked, as that would make this process unsafe to fork.
+    """
+    if (listed := os.environ.get(VISIBLE_GPUS)) is None:
+        return [str(index) for index in range(_count_installed_gpus())]
+    names = [name.strip() for name in listed.split(",")]
+    # CUDA ignores everything from the first invalid entry on.
+    return list(takewhile(_is_gpu_name, names))
+
+
+def _is_gpu_name(name: str) -> bool:
+    return name.isdigit() or name.startswith(("GPU-", "MIG-"))
+
+
+def _count_installed_gpus() -> int:
     import shutil
 
     if shutil.which("nvidia-smi") is None:
-        return []
+        return 0
     import subprocess
 
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
-    count = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
-    return [str(index) for index in range(count)]
+    return len([line for line in listing.stdout.splitlines() if line.startswith("GPU ")])
 
 
 def free_port() -> int:
+    """Returns a TCP port on which nothing listens at the moment."""
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
-        port: int = probe.getsockname()[1]
-    return port
+        _, port = probe.getsockname()
+    return int(port)
 
 
-def interfaces() -> dict[str, str]:
-    """The name of the network interface that has each IPv4 address."""
+def interfaces_by_address() -> dict[str, str]:
+    """Returns the name of the working network interface for each IPv4 address of this host."""
     import psutil
 
-    is_up = {name for name, facts in psutil.net_if_stats().items() if facts.isup}
-    everything = ((name, own) for name, all_own in psutil.net_if_addrs().items() for own in all_own)
-    return {
-        own.address: name
-        for name, own in everything
-        if own.family == socket.AF_INET and name in is_up
-    }
+    working = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    interfaces = {}
+    for name, addresses in psutil.net_if_addrs().items():
+        for address in addresses:
+            if address.family == socket.AF_INET and name in working:
+                interfaces[address.address] = name
+    return interfaces
 
 
 def own_address() -> str:
-    """That by which other machines reach this one."""
-    known = interfaces()
-    if chosen := os.environ.get(INTERFACE, "").split(",")[0]:
-        if chosen not in known.values():
-            raise ValueError(
-                f"{INTERFACE}={chosen}, but no such interface has an IPv4 address here"
-            )
-        return next(address for address, name in known.items() if name == chosen)
-    outward = [address for address in known if not address.startswith("127.")]
-    with suppress(OSError):
-        if len(outward) > 1 and (named := socket.gethostbyname(socket.gethostname())) in outward:
-            return named
-    return next(iter(outward), LOOPBACK)
+    """Returns the address by which other hosts reach this host."""
+    interfaces = interfaces_by_address()
+    chosen_interface = os.environ.get(INTERFACE, "").split(",")[0]
+    if chosen_interface:
+        for address, name in interfaces.items():
+            if name == chosen_interface:
+                return address
+        raise ValueError(
+            f"{INTERFACE}={chosen_interface}, but no such interface has an IPv4 address here"
+        )
+    external = [address for address in interfaces if not address.startswith("127.")]
+    if len(external) > 1:
+        with suppress(OSError):
+            address_of_host_name = socket.gethostbyname(socket.gethostname())
+            if address_of_host_name in external:
+                return address_of_host_name
+    return external[0] if external else LOOPBACK
 
 
-def variables_set_here() -> dict[bytes, bytes]:
-    """Those that this program has set or changed. The others belong to its machine."""
+def variables_set_by_program() -> dict[bytes, bytes]:
+    """Returns the environment variables that this program has set or changed since it started.
+
+    These are passed on to other hosts. The remaining variables belong to this host alone.
+    """
     import psutil
 
-    if "PATH" not in (at_start := psutil.Process().environ()):  # A library has written over them.
+    at_start = psutil.Process().environ()
+    if "PATH" not in at_start:  # A library has overwritten the kernel's copy of the environment.
         return {}
-    changed = (item for item in os.environ.items() if at_start.get(item[0]) != item[1])
-    return {os.fsencode(k): os.fsencode(v) for k, v in changed if not k.startswith("RAY_")}
+    return {
+        os.fsencode(name): os.fsencode(value)
+        for name, value in os.environ.items()
+        if at_start.get(name) != value and not name.startswith("RAY_")
+    }

@@ -6,35 +6,39 @@ import os
 import resource
 from contextlib import suppress
 
-_FOR_EACH_WORKER = 4
-"""Its socket, its lifeline, the file for its stacks, and one to spare for a worker that leaves."""
-_FOR_THE_REST = 64
+_FILES_PER_WORKER = 4
+"""A worker takes a socket, a lifeline and a file for its stacks. One more is kept spare, as a
+worker may still be leaving when its successor starts."""
+_OTHER_FILES = 64
 
 
 def raise_limit(wanted: int) -> int:
-    """Raise the soft limit on open files towards `wanted`. Returns the limit that then holds."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
+    """Raise the soft limit on open files towards `wanted`. Returns how much of it is granted."""
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft_limit == resource.RLIM_INFINITY or soft_limit >= wanted:
         return wanted
+    allowed = wanted if hard_limit == resource.RLIM_INFINITY else min(wanted, hard_limit)
     with suppress(ValueError, OSError):  # macOS has a ceiling of its own, below the hard limit.
-        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard_limit))
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft_limit
 
 
-def _needed_for(workers: int) -> int:
-    return _FOR_THE_REST + _FOR_EACH_WORKER * workers
+def _files_needed_for(workers: int) -> int:
+    return _OTHER_FILES + _FILES_PER_WORKER * workers
 
 
 def raise_limit_for(workers: int) -> None:
-    """For a host that cannot know ahead how many workers it will have."""
-    raise_limit(_needed_for(workers))
+    """Raise the limit as far as possible for so many workers. An agent does this as it grows."""
+    raise_limit(_files_needed_for(workers))
 
 
 def require_room_for(workers: int) -> None:
-    """Raises ValueError if this process cannot have the files that so many workers need."""
-    needed = len(os.listdir("/dev/fd")) + _needed_for(workers)
-    if (limit := raise_limit(needed)) < needed:
+    """Raise the limit for so many workers. Raises ValueError if the limit cannot go that high."""
+    already_open = len(os.listdir("/dev/fd"))
+    needed = already_open + _files_needed_for(workers)
+    limit = raise_limit(needed)
+    if limit < needed:
         raise ValueError(
             f"{workers} worker processes at once need about {needed} open files, but this process "
             f"may have only {limit}. Raise the hard limit (ulimit -Hn), or give a lower parallel "

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-VARIABLES = (
+_THREAD_COUNT_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -19,9 +19,15 @@ VARIABLES = (
 )
 
 
+def thread_count_variables(count: int) -> dict[str, str]:
+    """Returns the environment variables that tell libraries to start `count` threads."""
+    return dict.fromkeys(_THREAD_COUNT_VARIABLES, str(count))
+
+
 def loaded_pools() -> list[Any]:
-    """The BLAS and OpenMP libraries in this process. Looking takes milliseconds."""
-    if not any(name in sys.modules for name in ("numpy", "torch")):
+    """Returns threadpoolctl's controllers for the BLAS and OpenMP libraries in this process."""
+    # The search takes milliseconds, so it is skipped where it cannot find anything.
+    if "numpy" not in sys.modules and "torch" not in sys.modules:
         return []
     import threadpoolctl
 
@@ -29,38 +35,43 @@ def loaded_pools() -> list[Any]:
 
 
 class ThreadPools:
+    """Resizes the thread pools of this process, and skips that work if the size is unchanged."""
+
     def __init__(self) -> None:
         self._count = 0
 
     def resize(self, cpus: float) -> None:
-        """The variables are for libraries that are imported later, and for child processes."""
         count = max(int(cpus), 1)
+        has_changed = count != self._count
         torch = sys.modules.get("torch")
-        if torch is not None and (count != self._count or torch.get_num_threads() != count):
+        # The previous trial may have called torch.set_num_threads itself.
+        if torch is not None and (has_changed or torch.get_num_threads() != count):
             torch.set_num_threads(count)
-        if count != self._count:
+        if has_changed:
             self._count = count
-            os.environ.update(dict.fromkeys(VARIABLES, str(count)))
+            # The variables are for libraries that are imported later, and for child processes.
+            os.environ.update(thread_count_variables(count))
             for pool in loaded_pools():
                 pool.set_num_threads(count)
 
 
 @contextmanager
-def environment_preserved(*more: str) -> Iterator[None]:
-    """Put the pools, their variables and `more` variables back as they were."""
-    variables = {name: os.environ.get(name) for name in (*VARIABLES, *more)}
+def environment_preserved(*other_variables: str) -> Iterator[None]:
+    """After this block, put the pools, their variables and `other_variables` back as they were."""
+    names = (*_THREAD_COUNT_VARIABLES, *other_variables)
+    old_values = {name: os.environ.get(name) for name in names}
     torch = sys.modules.get("torch")
-    torch_threads = torch and torch.get_num_threads()
-    sizes = [(pool, pool.get_num_threads()) for pool in loaded_pools()]
+    old_torch_threads = None if torch is None else torch.get_num_threads()
+    old_pool_sizes = {pool: pool.get_num_threads() for pool in loaded_pools()}
     try:
         yield
     finally:
-        for name, value in variables.items():
+        for name, value in old_values.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
         if torch is not None:
-            torch.set_num_threads(torch_threads)
-        for pool, size in sizes:
+            torch.set_num_threads(old_torch_threads)
+        for pool, size in old_pool_sizes.items():
             pool.set_num_threads(size)

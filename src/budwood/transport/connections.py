@@ -1,160 +1,164 @@
-"""Connections between the workers and the servers of one attempt, wherever they are."""
+"""Connections between the workers and the parameter servers of one attempt.
+
+A `Server` listens, and holds a `ClientConnection` for each process that has connected. That
+process holds a `ServerConnection`. Each message is a pickled object in one frame. Only processes
+of the run can connect: see `sockets`.
+"""
 
 from __future__ import annotations
 
-import pickle
 import select
 import socket
 import time
-from collections import deque
 from contextlib import suppress
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from budwood.errors import TrialEnded
-from budwood.transport.mesh import HEADER, Frame, PeerLost, header, wait
+from budwood.transport import array_pickling
+from budwood.transport.framing import IncomingFrame, frame_pieces
+from budwood.transport.polling import spin_then_poll
+from budwood.transport.send_queue import SendQueue
 from budwood.transport.sockets import Sockets
 
-_QUIET = int(getattr(socket, "MSG_NOSIGNAL", 0))
-_BUFFER = 1 << 22
-_LARGE = 1 << 14
-_MOST_PIECES = 512
-_PADDING = memoryview(bytes(HEADER))
+_SEND_BUFFER_BYTES = 1 << 22
+_FIRST_RETRY_SECONDS = 0.002
+_LONGEST_RETRY_SECONDS = 0.05
 
 
-def _framed(message: object) -> list[memoryview]:
-    """Large arrays follow the pickle as they are, which saves a copy at each end."""
-    large: list[memoryview] = []
-
-    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
-        if is_large := (raw := buffer.raw()).nbytes >= _LARGE:
-            large.append(raw)
-        return not is_large
-
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=is_in_band)
-    pieces = [memoryview(body), *large]
-    table = b"".join(map(header, [len(pieces), *map(len, pieces)]))
-    padded = [own for piece in pieces for own in (piece, _PADDING[: -len(piece) % HEADER]) if own]
-    return [memoryview(header(len(table) + sum(map(len, padded))) + table), *padded]
-
-
-def _unframed(frame: bytearray) -> Any:
-    data = memoryview(frame)
-    at, pieces = HEADER * (1 + int.from_bytes(data[:HEADER])), []
-    for entry in range(HEADER, at, HEADER):
-        length = int.from_bytes(data[entry : entry + HEADER])
-        pieces.append(data[at : at + length])
-        at += length + -length % HEADER
-    return pickle.loads(pieces[0], buffers=pieces[1:])
-
-
-def _send_some(sock: socket.socket, unsent: deque[memoryview]) -> None:
-    sent = sock.sendmsg(islice(unsent, _MOST_PIECES), (), _QUIET)
-    while sent and sent >= len(unsent[0]):
-        sent -= len(unsent.popleft())
-    if sent:
-        unsent[0] = unsent[0][sent:]
+def _dial_until_listening(sockets: Sockets, host: str, name: str) -> socket.socket:
+    """Connect to a server, which starts together with this process and may not listen yet."""
+    pause = _FIRST_RETRY_SECONDS
+    while True:
+        with suppress(OSError):
+            return sockets.dial(host, name)
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
 
 class ServerConnection:
-    """To a server. The attempt ends with any of those, so a broken line ends this process too."""
+    """A client's blocking connection to one server.
+
+    An attempt ends when any of its servers does, so a broken connection raises `TrialEnded`.
+    """
 
     def __init__(self, sockets: Sockets, host: str, name: str) -> None:
-        self._is_cut_short, pause = False, 0.001
-        while True:  # The server starts when this process does.
-            with suppress(OSError):
-                self._socket = sockets.dial(host, name)
-                break
-            time.sleep(pause := min(2 * pause, 0.05))
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
+        self._socket = _dial_until_listening(sockets, host, name)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        self._send_queue = SendQueue(self._socket)
+        self._is_mid_message = False
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
 
     def send(self, message: object) -> None:
-        if self._is_cut_short:
+        # If a signal ended the trial in the middle of a message, nothing can follow that message.
+        if self._is_mid_message:
             raise TrialEnded
+        self._is_mid_message = True
         try:
-            self._is_cut_short = True  # It stays so if a signal ends the trial in mid-message.
-            unsent = deque(_framed(message))
-            while unsent:
-                _send_some(self._socket, unsent)
-            self._is_cut_short = False
+            self._send_queue.add(frame_pieces(array_pickling.encode(message)))
+            self._send_queue.flush(block=True)
         except OSError:
             raise TrialEnded from None
+        self._is_mid_message = False
 
     def receive(self) -> Any:
-        frame = Frame()
+        """Wait for the server's next message."""
+        frame = IncomingFrame()
         try:
-            while wait(self._poller) and not frame.read(self._socket):
-                pass
-        except (PeerLost, OSError):
+            spin_then_poll(self._poller)
+            while not frame.read(self._socket):
+                spin_then_poll(self._poller)
+        except OSError:
             raise TrialEnded from None
-        return _unframed(frame.data)
+        return array_pickling.decode(frame.body)
 
     def close(self) -> None:
+        # Closing alone would not end the connection if a forked child holds the socket too.
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # A forked child may hold it too.
+            self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
 
 class ClientConnection:
-    """A server's end of a line. It never blocks, so a stalled worker holds up nobody."""
+    """A server's connection to one client. It never blocks, so no client can hold up another."""
 
     def __init__(self, sock: socket.socket, poller: select.poll) -> None:
         sock.setblocking(False)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
-        self.socket, self._poller = sock, poller
-        self._frame, self._unsent = Frame(), deque[memoryview]()
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        self.socket = sock
+        self._frame = IncomingFrame()
+        self._send_queue = SendQueue(sock)
+        self._poller = poller
         poller.register(sock, select.POLLIN)
 
     def send(self, message: object) -> None:
-        self._unsent += _framed(message)
+        """Send as much of the message as the socket takes. `Server.wait` sends the rest."""
+        self._send_queue.add(frame_pieces(array_pickling.encode(message)))
         self.flush()
-        # What is left may be part of the model, which will have changed by the time that it goes.
-        self._unsent = deque(memoryview(bytes(piece)) for piece in self._unsent)
+        if not self._send_queue.is_empty:
+            # The rest may be part of the model, which will have changed by the time it is sent.
+            self._send_queue.copy_unsent()
 
     def flush(self) -> None:
-        try:
-            while self._unsent:
-                _send_some(self.socket, self._unsent)
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()  # The next read tells that it has gone.
-        self._poller.modify(self.socket, select.POLLIN | select.POLLOUT * bool(self._unsent))
+        with suppress(OSError):  # The next read finds that the client has gone.
+            self._send_queue.flush()
+        self._poller.modify(self.socket, self._send_queue.poll_events)
 
     def read(self) -> list[Any]:
+        """Returns the next message if all of it has come. Raises OSError if the client is gone."""
         if not self._frame.read(self.socket):
             return []
-        frame, self._frame = self._frame, Frame()
-        return [_unframed(frame.data)]
+        body = self._frame.body
+        self._frame = IncomingFrame()
+        return [array_pickling.decode(body)]
+
+
+class Received(NamedTuple):
+    """A message from a client. The message is None if the client has disconnected."""
+
+    client: ClientConnection
+    message: Any
 
 
 class Server:
+    """A listening socket, with the connections of all the clients that have come to it."""
+
     def __init__(self, sockets: Sockets, name: str) -> None:
-        self._sockets, self._name, self._listener = sockets, name, sockets.listen(name)
-        self._poller, self._callers = select.poll(), dict[int, ClientConnection]()
+        self._sockets = sockets
+        self._name = name
+        self._listener = sockets.listen(name)
+        self._clients_by_descriptor: dict[int, ClientConnection] = {}
+        self._poller = select.poll()
         self._poller.register(self._listener, select.POLLIN)
 
-    def wait(self, seconds: float) -> list[tuple[ClientConnection, Any]]:
-        """The messages that have come. None stands for a caller's hanging up."""
-        heard: list[tuple[ClientConnection, Any]] = []
-        for descriptor, events in wait(self._poller, seconds):
-            if (caller := self._callers.get(descriptor)) is None:
-                sock = self._listener.accept()[0]
-                self._callers[sock.fileno()] = ClientConnection(sock, self._poller)
+    def wait(self, seconds: float) -> list[Received]:
+        """Wait at most `seconds` for any socket to be ready. Returns the messages that came."""
+        received = []
+        for descriptor, events in spin_then_poll(self._poller, seconds):
+            client = self._clients_by_descriptor.get(descriptor)
+            if client is None:
+                self._accept()
                 continue
             if events & select.POLLOUT:
-                caller.flush()
+                client.flush()
             try:
-                heard += ((caller, message) for message in caller.read())
-            except (PeerLost, OSError):
-                self._poller.unregister(descriptor)
-                self._callers.pop(descriptor).socket.close()
-                heard.append((caller, None))
-        return heard
+                for message in client.read():
+                    received.append(Received(client, message))
+            except OSError:
+                self._drop(descriptor)
+                received.append(Received(client, None))
+        return received
+
+    def _accept(self) -> None:
+        sock, _ = self._listener.accept()
+        self._clients_by_descriptor[sock.fileno()] = ClientConnection(sock, self._poller)
+
+    def _drop(self, descriptor: int) -> None:
+        self._poller.unregister(descriptor)
+        self._clients_by_descriptor.pop(descriptor).socket.close()
 
     def close(self) -> None:
-        for sock in (self._listener, *(caller.socket for caller in self._callers.values())):
-            sock.close()
+        self._listener.close()
+        for client in self._clients_by_descriptor.values():
+            client.socket.close()
         self._sockets.remove(self._name)

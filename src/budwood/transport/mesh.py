@@ -1,183 +1,196 @@
-"""Connections between all the processes of a group, for one membership.
+"""Connections between all the ranks of a group, for one membership.
 
-Each process connects to every other, and sends only on the connections that it made. So it notices
-the death of any peer, even of one that never came to connect. Whoever notices closes all of its
-own connections, which wakes everybody else.
+Each rank connects to every other, and sends only on the connections that it made. So a rank
+notices the death of any peer, even of a peer that never came to connect. The rank that notices
+closes all of its own connections, which wakes every other rank.
 """
 
 from __future__ import annotations
 
-import math
 import os
 import select
 import socket
+import struct
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
-from budwood import limits
+from budwood.transport.framing import (
+    DONT_WAIT,
+    NO_SIGPIPE,
+    Bytes,
+    ConnectionClosed,
+    IncomingFrame,
+    frame,
+    frame_pieces,
+    receive_frame,
+)
+from budwood.transport.polling import spin_then_poll
+from budwood.transport.send_queue import SendQueue
 
-HEADER = 8
-_FLAGS = int(socket.MSG_DONTWAIT) | int(getattr(socket, "MSG_NOSIGNAL", 0))
-_STAY_AWAKE = 0.002
-"""Peers tend to arrive together, and waking a core takes longer than most waits."""
+_GREETING = struct.Struct("!II")
+"""The first message on a connection: the generation of the membership, and the sender's rank."""
+_LIVENESS_CHECK_SECONDS = 0.0001
 
 
 class PeerLost(Exception):
-    """A peer has gone, has left for a new membership, or has not come in time."""
+    """A peer has died, has left for a new membership, or has not come in time."""
 
     def __init__(self, waited: float = 0) -> None:
         self.waited = waited
+        """The timeout that ran out, in seconds, or 0 if a connection broke."""
 
 
-def wait(poller: select.poll, seconds: float = math.inf) -> list[tuple[int, int]]:
-    awake_until = monotonic() + _STAY_AWAKE
-    while not (ready := poller.poll(0)) and monotonic() < awake_until:
-        os.sched_yield()
-    return ready or poller.poll(None if seconds == math.inf else seconds * 1000)
-
-
-def header(length: int) -> bytes:
-    return length.to_bytes(HEADER)
-
-
-class Frame:
-    """A message on its way in. Nothing beyond it is read, as a descriptor may follow."""
-
-    def __init__(self) -> None:
-        self.data, self._has_length = bytearray(HEADER), False
-        self._rest = memoryview(self.data)
-
-    def read(self, sock: socket.socket) -> bool:
-        while self._rest:
-            try:
-                if not (count := sock.recv_into(self._rest, 0, socket.MSG_DONTWAIT)):
-                    raise PeerLost
-            except BlockingIOError:
-                return False
-            self._rest = self._rest[count:]
-            if not (self._rest or self._has_length):
-                if (length := int.from_bytes(self.data)) > limits.MESSAGE_BYTES:
-                    raise RuntimeError(
-                        f"a message of {length:,} bytes is over the limit of "
-                        f"{limits.MESSAGE_BYTES:,} for the processes of a group"
-                    )
-                self.data, self._has_length = bytearray(length), True
-                self._rest = memoryview(self.data)
-        return True
+def _wait_for_ready(poller: select.poll, timeout: float) -> list[int]:
+    """Returns the descriptors that are ready. Raises PeerLost if none is ready in time."""
+    ready = spin_then_poll(poller, timeout)
+    if not ready:
+        raise PeerLost(timeout)
+    return [descriptor for descriptor, _ in ready]
 
 
 class Mesh:
+    """One rank's connections to all of its peers.
+
+    A method that takes a `timeout` raises PeerLost if a connection breaks, or if nothing at all
+    happens for that many seconds.
+    """
+
     def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self.peers = [peer for peer in range(size) if peer != rank]
         self.cache: dict[object, Any] = {}
-        """For what lasts as long as this membership."""
+        """A place for objects that are valid only as long as this membership lasts."""
         self.on_close: list[Callable[[], object]] = []
-        self._out: dict[int, socket.socket] = {}
-        self._in: dict[int, socket.socket] = {}
+        """The functions that `close` calls, last first."""
+        self._outgoing: dict[int, socket.socket] = {}
+        self._incoming: dict[int, socket.socket] = {}
 
     def connect(
         self,
         listener: socket.socket,
         dial: Callable[[int], socket.socket],
-        number: int,
-        patience: float,
+        generation: int,
+        timeout: float,
     ) -> None:
-        hello, poller = (number << 32 | self.rank).to_bytes(HEADER), select.poll()
+        """Connect to each peer with `dial(rank)`, and wait for each peer to come to `listener`."""
+        greeting = frame(_GREETING.pack(generation, self.rank))
+        poller = select.poll()
         try:
             for peer in self.peers:
-                self._out[peer] = sock = dial(peer)
-                sock.send(hello, _FLAGS)
+                sock = dial(peer)
+                self._outgoing[peer] = sock
+                sock.send(greeting, DONT_WAIT | NO_SIGPIPE)
                 poller.register(sock, select.POLLIN)
             poller.register(listener, select.POLLIN)
-            while len(self._in) < len(self.peers):
-                if listener.fileno() not in self._wait(poller, patience):
+            while len(self._incoming) < len(self.peers):
+                # An outgoing connection becomes readable only when its peer closes it.
+                if listener.fileno() not in _wait_for_ready(poller, timeout):
                     raise PeerLost
-                self._accept(listener, number)
+                self._accept(listener, generation)
         except OSError:
             raise PeerLost from None
 
-    def _accept(self, listener: socket.socket, number: int) -> None:
+    def _accept(self, listener: socket.socket, generation: int) -> None:
+        """Accept one connection, unless it is left over from a membership that never formed."""
         sock, _ = listener.accept()
         sock.setblocking(True)
-        theirs, peer = divmod(int.from_bytes(sock.recv(HEADER, socket.MSG_WAITALL)), 1 << 32)
-        if theirs == number:
-            self._in[peer] = sock
-        else:  # It is left over from a membership that never came about.
+        try:
+            greeting = receive_frame(sock, _GREETING.size)
+        except ConnectionClosed:
+            sock.close()
+            return
+        peer_generation, peer = _GREETING.unpack(greeting)
+        if peer_generation == generation:
+            self._incoming[peer] = sock
+        else:
             sock.close()
 
-    def _wait(self, poller: select.poll, patience: float) -> list[int]:
-        if not (ready := wait(poller, patience)):
-            raise PeerLost(patience)
-        return [descriptor for descriptor, _ in ready]
-
     def exchange(
-        self, outgoing: Mapping[int, bytes], senders: Iterable[int], patience: float
+        self, outgoing: Mapping[int, bytes], senders: Iterable[int], timeout: float
     ) -> dict[int, bytearray]:
-        """Send to some peers and hear from some, all at once, so that nobody blocks another."""
-        unsent = {peer: memoryview(header(len(b)) + b) for peer, b in outgoing.items()}
-        return self._transfer(unsent, senders, patience)
+        """Send a message to each rank in `outgoing`, and return a message from each of `senders`.
 
-    def send_in_pieces(self, peers: list[int], pieces: list[Any], patience: float) -> None:
-        """Send one message, given as flat buffers of bytes, without making a copy of it."""
-        for piece in (header(sum(map(len, pieces))), *pieces):
-            self._transfer(dict.fromkeys(peers, memoryview(piece)), (), patience)
+        All of the messages move at the same time, so that no two ranks can block each other.
+        """
+        frames = {peer: frame_pieces([message]) for peer, message in outgoing.items()}
+        return self._transfer(frames, senders, timeout)
+
+    def send_in_pieces(self, peers: list[int], pieces: list[Any], timeout: float) -> None:
+        """Send the peers one message, given as flat buffers of bytes, without copying it."""
+        self._transfer(dict.fromkeys(peers, frame_pieces(pieces)), (), timeout)
 
     def _transfer(
-        self, unsent: dict[int, memoryview], senders: Iterable[int], patience: float
+        self, outgoing: Mapping[int, list[Bytes]], senders: Iterable[int], timeout: float
     ) -> dict[int, bytearray]:
-        frames = {peer: Frame() for peer in senders}
+        queues = {}
+        for peer, pieces in outgoing.items():
+            queues[peer] = SendQueue(self._outgoing[peer])
+            queues[peer].add(pieces)
+        frames = {peer: IncomingFrame() for peer in senders}
+        unsent = list(queues)
         unread = list(frames)
         try:
             while True:
-                for peer, rest in list(unsent.items()):
-                    with suppress(BlockingIOError):
-                        unsent[peer] = rest[self._out[peer].send(rest, _FLAGS) :]
-                unsent = {peer: rest for peer, rest in unsent.items() if rest}
-                unread = [peer for peer in unread if not frames[peer].read(self._in[peer])]
-                if not (unsent or unread):
-                    return {peer: frame.data for peer, frame in frames.items()}
+                unsent = [peer for peer in unsent if not queues[peer].flush()]
+                unread = [peer for peer in unread if not frames[peer].read(self._incoming[peer])]
+                if not unsent and not unread:
+                    return {peer: incoming.body for peer, incoming in frames.items()}
                 poller = select.poll()
                 for peer in unsent:
-                    poller.register(self._out[peer], select.POLLOUT)
+                    poller.register(self._outgoing[peer], select.POLLOUT)
                 for peer in unread:
-                    poller.register(self._in[peer], select.POLLIN)
-                self._wait(poller, patience)
+                    poller.register(self._incoming[peer], select.POLLIN)
+                _wait_for_ready(poller, timeout)
         except OSError:
             raise PeerLost from None
 
-    def wait_for_sender(self, peers: Iterable[int], patience: float) -> int:
-        by_descriptor, poller = {self._in[peer].fileno(): peer for peer in peers}, select.poll()
-        for descriptor in by_descriptor:
+    def wait_for_sender(self, peers: Iterable[int], timeout: float) -> int:
+        """Wait until one of the peers has sent something, and return its rank. Nothing is read."""
+        peers_by_descriptor = {self._incoming[peer].fileno(): peer for peer in peers}
+        poller = select.poll()
+        for descriptor in peers_by_descriptor:
             poller.register(descriptor, select.POLLIN)
-        return by_descriptor[self._wait(poller, patience)[0]]
+        ready = _wait_for_ready(poller, timeout)
+        return peers_by_descriptor[ready[0]]
 
     def require_peers_alive(self) -> None:
-        """Nothing comes back on a connection that this process made, except its end."""
-        if select.select(list(self._out.values()), [], [], 0.0001)[0]:
+        """Raise PeerLost if any peer has died or has left this membership."""
+        # An outgoing connection becomes readable only when its peer closes it.
+        closed, _, _ = select.select(list(self._outgoing.values()), [], [], _LIVENESS_CHECK_SECONDS)
+        if closed:
             raise PeerLost
 
-    def share_descriptor(self, descriptor: int | None, patience: float) -> int:
-        """Rank 0 gives a file descriptor, and each rank gets one of its own for that file."""
+    def share_descriptor(self, descriptor: int | None, timeout: float) -> int:
+        """Returns a descriptor of this rank's own for a file that the leader has open.
+
+        The leader passes the file's descriptor, and the other ranks pass None.
+        """
         try:
-            if descriptor is not None:
-                for sock in self._out.values():
-                    socket.send_fds(sock, [b"!"], [descriptor], _FLAGS)
-                return os.dup(descriptor)
-            received = socket.recv_fds(self._in[self.wait_for_sender([0], patience)], 1, 1)[1]
+            if descriptor is None:
+                return self._receive_descriptor(timeout)
+            for sock in self._outgoing.values():
+                # A descriptor can only travel together with at least one byte.
+                socket.send_fds(sock, [b"!"], [descriptor], DONT_WAIT | NO_SIGPIPE)
+            return os.dup(descriptor)
         except OSError:
             raise PeerLost from None
-        if not received:
+
+    def _receive_descriptor(self, timeout: float) -> int:
+        leader = self.wait_for_sender([0], timeout)
+        _, descriptors, _, _ = socket.recv_fds(self._incoming[leader], bufsize=1, maxfds=1)
+        if not descriptors:
             raise PeerLost
-        return received[0]
+        return descriptors[0]
 
     def close(self) -> None:
-        for sock in (*self._out.values(), *self._in.values()):
+        for sock in (*self._outgoing.values(), *self._incoming.values()):
+            # Closing alone would not end the connection if a forked data loader holds it too.
             with suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)  # A forked loader may hold it too.
+                sock.shutdown(socket.SHUT_RDWR)
             sock.close()
         self.cache.clear()
         while self.on_close:
-            self.on_close.pop()()
+            callback = self.on_close.pop()
+            callback()

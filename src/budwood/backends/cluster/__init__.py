@@ -1,14 +1,16 @@
 """Worker processes on many hosts.
 
-An *engine*, Ray or MPI, starts a relay on each host and carries a stream of bytes to it and back.
-The relay starts the host's agent. The driver's end of all this is the fleet.
+An *engine*, Ray or MPI, starts a relay on each host and carries a stream of bytes to that relay
+and back. The relay starts the host's agent, which runs workers just as a local run does.
 
-    fleet ─ handle ─ engine ─ relay ─ outpost ─ agent ─ workers
-                                        └─ gate ─ the gates of other hosts
+    driver_side                    engines              host_side
+    ClusterBackend ─ HostHandle ── Engine ── Relay ──── HostAgent ─ Agent ─ workers
+                                                            └─ TunnelServer ─ other hosts
 
-The fleet's network monitor decides what to do about a partition, from the answers to its pings and
-the gates' probes of each other. An outpost's watchdog ends a host that has lost the driver.
+The driver's `NetworkMonitor` decides what to do about a partition. It goes by the answers to its
+pings, and by what the tunnel servers find when they probe each other. On a host, the
+`DriverWatchdog` ends an agent that has lost the driver.
 
 Each host has a scratch folder that is laid out like a run folder. The core hears of a checkpoint
-only once it is also *home*: in the run folder, or at the run's URL.
+only once that checkpoint is also in the run's storage: the run folder, or the checkpoint URL.
 """

@@ -1,4 +1,4 @@
-"""Sending a folder between the run folder and a host's scratch folder, either way."""
+"""Sending a folder between the run folder and a host's scratch folder, in either direction."""
 
 from __future__ import annotations
 
@@ -8,96 +8,165 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from budwood.backends.cluster.messages import Piece, Whole
+from budwood.backends.cluster.messages import (
+    FileChunk,
+    FolderEnd,
+    FolderEntry,
+    FolderMessage,
+    Subfolder,
+    Symlink,
+)
 from budwood.checkpoints.manifest import MANIFEST
 from budwood.files import StagedPath
 from budwood.layout import Layout
+from budwood.protocol.events import AttemptEnded, AttemptEvent, CheckpointSaved, StepReported
 from budwood.protocol.records import CheckpointRecord
 
-Listing = dict[str, tuple[int, int]]
-"""The size and time of each file. A subfolder has zeros."""
-_PIECE = 1 << 20
+_FILE_CHUNK_BYTES = 1 << 20
 
 
-def listing(folder: Path) -> Listing:
-    found: Listing = {}
+class FileVersion(NamedTuple):
+    """The facts that show whether a file has changed."""
+
+    size: int
+    modified_ns: int
+
+
+Listing = dict[str, FileVersion]
+"""Everything in a folder, by its relative path. A subfolder comes before its contents."""
+_SUBFOLDER_VERSION = FileVersion(0, 0)
+
+
+def checkpoint_of(event: AttemptEvent) -> CheckpointRecord | None:
+    """Returns the checkpoint that the event announces, if it announces any."""
+    if isinstance(event, StepReported | CheckpointSaved | AttemptEnded):
+        return event.checkpoint
+    return None
+
+
+def has_all_parts(folder: Path, checkpoint: CheckpointRecord) -> bool:
+    """Compare the sizes of a checkpoint's files. Checksums are compared only when it is read."""
+    try:
+        for part in checkpoint.parts:
+            if (folder / part.name).stat().st_size != part.size:
+                return False
+        return (folder / MANIFEST).exists()
+    except OSError:
+        return False
+
+
+def list_folder(folder: Path) -> Listing:
+    """List the files, symbolic links and subfolders in a folder, at any depth."""
+    listing: Listing = {}
     for parent, subfolders, files in os.walk(folder):
         for name in (*subfolders, *files):
-            with suppress(OSError):
-                facts, own = os.lstat(path := Path(parent, name)), str(path.relative_to(folder))
-                if stat.S_ISDIR(facts.st_mode):
-                    found[own] = 0, 0
-                elif stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
-                    found[own] = facts.st_size, facts.st_mtime_ns
-    return found
+            path = Path(parent, name)
+            try:
+                status = path.lstat()
+            except OSError:  # The trial may remove files at any time.
+                continue
+            relative_path = str(path.relative_to(folder))
+            if stat.S_ISDIR(status.st_mode):
+                listing[relative_path] = _SUBFOLDER_VERSION
+            elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+                listing[relative_path] = FileVersion(status.st_size, status.st_mtime_ns)
+    return listing
 
 
-def is_whole(folder: Path, checkpoint: CheckpointRecord) -> bool:
-    """By the sizes. Checksums are compared when it is read."""
-    with suppress(OSError):
-        sizes_agree = all((folder / p.name).stat().st_size == p.size for p in checkpoint.parts)
-        return sizes_agree and (folder / MANIFEST).exists()
-    return False
+def read_entries(folder: Path, names: Iterable[str]) -> Iterator[FolderEntry]:
+    """Yield the messages that carry these entries of a folder.
 
-
-def pieces(folder: Path, names: Iterable[str]) -> Iterator[Piece]:
-    """A file that has gone in the meantime is left out, and one that grows is cut short."""
+    A file that has gone in the meantime is left out, and a file that keeps growing is cut short.
+    """
     for name in names:
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            facts, own = os.lstat(path := folder / name), os.fsencode(name)
-            mode = stat.S_IMODE(facts.st_mode) | stat.S_IWUSR
-            if stat.S_ISDIR(facts.st_mode):
-                yield Piece(own, mode, None)
-            elif stat.S_ISLNK(facts.st_mode):
-                if (goal := path.readlink()).is_relative_to(folder):
-                    goal = Path(os.path.relpath(goal, path.parent))
-                yield Piece(own, mode, bytes(goal), is_link=True)
-            else:
-                with open(path, "rb") as file:
-                    for _ in range(0, facts.st_size or 1, _PIECE):
-                        yield Piece(own, mode, file.read(_PIECE))
+            yield from _read_entry(folder, name)
 
 
-def whole_folder(layout: Layout, folder: str) -> Iterator[Piece | Whole]:
-    yield from pieces(layout.root / folder, listing(layout.root / folder))
-    yield Whole(folder)
+def _read_entry(folder: Path, name: str) -> Iterator[FolderEntry]:
+    path = folder / name
+    status = path.lstat()
+    encoded_name = os.fsencode(name)
+    if stat.S_ISDIR(status.st_mode):
+        yield Subfolder(encoded_name)
+    elif stat.S_ISLNK(status.st_mode):
+        target = path.readlink()
+        if target.is_relative_to(folder):  # The folder has another path at the receiver.
+            target = Path(os.path.relpath(target, path.parent))
+        yield Symlink(encoded_name, bytes(target))
+    else:
+        # The receiver opens the file once for each chunk, so the file must be writable.
+        mode = stat.S_IMODE(status.st_mode) | stat.S_IWUSR
+        with open(path, "rb") as file:
+            # An empty file needs a chunk too.
+            for _ in range(0, max(status.st_size, 1), _FILE_CHUNK_BYTES):
+                yield FileChunk(encoded_name, mode, file.read(_FILE_CHUNK_BYTES))
 
 
-class Inbox:
-    """A new folder appears all at once, and so does each file that joins an old one."""
+def read_folder(layout: Layout, folder: str) -> Iterator[FolderMessage]:
+    """Yield the messages that carry a whole folder, which is given relative to the run folder."""
+    path = layout.root / folder
+    yield from read_entries(path, list_folder(path))
+    yield FolderEnd(folder)
+
+
+class FolderReceiver:
+    """Writes the folders that arrive on one connection.
+
+    Entries are staged until their `FolderEnd` comes. So a new folder appears all at once, and so
+    does each file that joins an existing folder.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self._root = layout.root
         self._staged = StagedPath(layout.scratch / f"incoming-{os.urandom(4).hex()}")
 
-    def add(self, piece: Piece) -> None:
-        path = self._staged.path / os.fsdecode(piece.name)
-        (path if piece.data is None else path.parent).mkdir(parents=True, exist_ok=True)
-        if piece.data is not None and piece.is_link:
-            path.symlink_to(os.fsdecode(piece.data))
-        elif piece.data is not None:
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT, piece.mode), "ab") as file:
-                file.write(piece.data)
+    def receive(self, message: FolderMessage) -> None:
+        if isinstance(message, FolderEnd):
+            self._finish(message)
+        else:
+            self._stage(message)
 
-    def finish(self, whole: Whole) -> None:
-        target = self._root / whole.folder
-        for name in sorted(whole.removed, reverse=True):
+    def discard_unfinished(self) -> None:
+        """Remove what has come of a folder whose end will never come."""
+        self._staged.discard()
+
+    def _stage(self, entry: FolderEntry) -> None:
+        path = self._staged.path / os.fsdecode(entry.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(entry, Subfolder):
+            path.mkdir(exist_ok=True)
+        elif isinstance(entry, Symlink):
+            path.symlink_to(os.fsdecode(entry.target))
+        else:
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, entry.mode)
+            with open(descriptor, "ab") as file:
+                file.write(entry.data)
+
+    def _finish(self, end: FolderEnd) -> None:
+        target = self._root / end.folder
+        for name in sorted(end.removed, reverse=True):
             _remove(target / os.fsdecode(name))
         if not self._staged.path.exists():
             return
-        if not target.exists():
+        if target.exists():
+            self._merge_into(target)
+        else:
             target.parent.mkdir(parents=True, exist_ok=True)
             self._staged.publish(target)
-            return
-        for own in listing(self._staged.path):
-            source, path = self._staged.path / own, target / own
-            if _is_folder(source) != _is_folder(path):
-                _remove(path)
-            path.mkdir(exist_ok=True) if _is_folder(source) else source.replace(path)
-        self.abandon()
 
-    def abandon(self) -> None:
+    def _merge_into(self, folder: Path) -> None:
+        for name in list_folder(self._staged.path):
+            source = self._staged.path / name
+            target = folder / name
+            if _is_folder(source) != _is_folder(target):
+                _remove(target)
+            if _is_folder(source):
+                target.mkdir(exist_ok=True)
+            else:
+                StagedPath(source).publish(target)
         self._staged.discard()
 
 
@@ -107,4 +176,7 @@ def _is_folder(path: Path) -> bool:
 
 def _remove(path: Path) -> None:
     with suppress(FileNotFoundError, NotADirectoryError):
-        shutil.rmtree(path) if _is_folder(path) else path.unlink()
+        if _is_folder(path):
+            shutil.rmtree(path)
+        else:
+            path.unlink()

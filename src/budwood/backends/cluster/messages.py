@@ -1,63 +1,103 @@
-"""What the fleet and an outpost say to each other, beside the commands and events of trials."""
+"""The messages between the driver and a host, other than the commands and events of trials."""
 
 from __future__ import annotations
-
-from collections import deque
-from collections.abc import Iterator
 
 import msgspec
 
 from budwood.backends.base import WorkerNews
-from budwood.backends.cluster.relay import CHUNK
 from budwood.backends.cluster.timing import Timing
-from budwood.backends.local.channel import Message, WorkerCommand, WorkerEvent, framed
+from budwood.backends.local.channel import Message, WorkerCommand, WorkerEvent
 from budwood.backends.local.setup import Setup
 from budwood.protocol.commands import Abort, Discard
 from budwood.protocol.events import AttemptStarted, TransferDelayed
 
-JOB = "scratch/job"
-"""The folder with the packed job, and the user's modules."""
-PACKED = "job.pickle"
+JOB_FOLDER = "scratch/job"
+"""The folder, relative to a run folder, that holds the pickled job and the user's modules."""
+JOB_FILE = "job.pickle"
+
+
+# From the driver to a host
 
 
 class HostConfig(Message):
-    """The first that a host hears. `JOB` follows."""
+    """The driver's answer to a host's greeting. The contents of `JOB_FOLDER` follow it."""
 
     setup: Setup
-    directory: str
+    working_directory: str
     variables: dict[bytes, bytes]
-    roots: list[str]
-    """The folders that the user's modules are from."""
+    """The environment variables that the driver's program has set."""
+    module_roots: list[str]
+    """The folders on the driver's host that the user's modules were copied from."""
     cores: tuple[int, ...]
-    address: str | None
-    """For its gate, if it needs one."""
+    tunnel_address: str | None
+    """The address for the host's tunnel server, or None if the run needs no tunnels."""
     secret: bytes
-    remote: str | None
+    """The key with which the tunnel servers of this run recognize each other."""
+    checkpoint_url: str | None
     timing: Timing
     driver_address: str
 
 
-class Devices(Message):
+class SetGpus(Message):
+    """The GPUs of the host, as CUDA names them."""
+
     gpus: tuple[str, ...]
     withdrawn: tuple[int, ...]
+    """The indexes of the GPUs that the run may not use at present."""
 
 
-class Neighbour(Message):
-    """Where another host's gate is; or with no `port`, that the host is out of the run."""
+class AddPeer(Message):
+    """Another host of the run has a tunnel server at this address."""
 
     host: str
-    address: str = ""
-    port: int = 0
+    address: str
+    port: int
 
 
-class Watch(Message):
-    """The hosts whose gates this host is to keep calling, to see whether it can reach them."""
+class RemovePeer(Message):
+    """The driver has given up another host, so all tunnels to that host must be cut."""
+
+    host: str
+
+
+class ProbePeers(Message):
+    """The other hosts that this host must keep calling, to see whether it can reach them."""
 
     hosts: tuple[str, ...]
 
 
-class Links(Message):
-    """What a host has found out about the hosts that it watches. It is sent when that changes."""
+class Ping(Message):
+    """The driver's sign of life. The host sends it back unchanged."""
+
+    sent_at: float
+
+
+class ShutDown(Message):
+    """The run has no more use for the host."""
+
+
+# From a host to the driver
+
+
+class HostReady(Message):
+    """The host has loaded the job, and can take attempts."""
+
+    tunnel_port: int | None
+
+
+class HostError(Message):
+    """The host cannot go on, and starting its agent again would not help."""
+
+    text: str
+    is_storage_error: bool = False
+
+
+class KeepAlive(Message):
+    """The host's sign of life, for when it has nothing else to send."""
+
+
+class LinkReport(Message):
+    """What a host has found out about the hosts that it probes. Each change is reported."""
 
     working: tuple[str, ...] = ()
     delayed: tuple[str, ...] = ()
@@ -66,117 +106,79 @@ class Links(Message):
     """The error for each host that has been out of reach for longer than an outage may last."""
 
 
-class Ping(Message):
-    """The driver's sign of life. The host sends it back."""
+class FetchFolder(Message):
+    """The host asks for a folder, by its path relative to the run folder."""
 
-    sent: float
-
-
-class Close(Message):
-    pass
-
-
-class Opened(Message):
-    """The host has loaded the function."""
-
-    port: int
-
-
-class HostError(Message):
-    """The host cannot go on, and starting it again would not help."""
-
-    text: str
-    of_storage: bool
-
-
-class Alive(Message):
-    pass
-
-
-class Fetch(Message):
     folder: str
 
 
-class Logged(Message):
+class LogChunk(Message):
+    """The next bytes of the log of one process."""
+
     trial: int
     process_number: int
     text: bytes
 
 
-class Piece(Message):
-    """The next bytes of a file in the folder that is on its way. With none, it is a subfolder."""
+# Folders, which go both ways. A name is in bytes, because it may not be valid text.
+
+
+class FileChunk(Message):
+    """The next bytes of a file in the folder that is being sent."""
 
     name: bytes
     mode: int
-    data: bytes | None
-    is_link: bool = False
-    """Then `data` is where it leads."""
+    data: bytes
 
 
-class Whole(Message):
-    """The pieces since the last of these belong in `folder`."""
+class Subfolder(Message):
+    """A subfolder of the folder that is being sent."""
+
+    name: bytes
+
+
+class Symlink(Message):
+    """A symbolic link in the folder that is being sent."""
+
+    name: bytes
+    target: bytes
+
+
+class FolderEnd(Message):
+    """The entries that were sent since the last `FolderEnd` belong in `folder`."""
 
     folder: str
     removed: tuple[bytes, ...] = ()
+    """The names that the receiver must remove from its copy of the folder."""
 
+
+FolderEntry = FileChunk | Subfolder | Symlink
+FolderMessage = FolderEntry | FolderEnd
 
 TO_HOST = msgspec.msgpack.Decoder(
     WorkerCommand
     | Abort
     | Discard
     | HostConfig
-    | Devices
-    | Neighbour
-    | Watch
+    | SetGpus
+    | AddPeer
+    | RemovePeer
+    | ProbePeers
     | Ping
-    | Close
-    | Piece
-    | Whole
+    | ShutDown
+    | FolderMessage
 )
 FROM_HOST = msgspec.msgpack.Decoder(
     WorkerEvent
     | AttemptStarted
     | TransferDelayed
     | WorkerNews
-    | Opened
+    | HostReady
     | HostError
-    | Alive
+    | KeepAlive
     | Ping
-    | Links
-    | Fetch
-    | Logged
-    | Piece
-    | Whole
+    | LinkReport
+    | FetchFolder
+    | LogChunk
+    | FolderMessage
 )
-
-
-class Outbox:
-    """Folders go one after another, and never hold up a message."""
-
-    def __init__(self) -> None:
-        self._frames: list[bytes] = []
-        self._folders: deque[Iterator[Message]] = deque()
-
-    def __bool__(self) -> bool:
-        return bool(self._frames or self._folders)
-
-    @property
-    def backlog(self) -> int:
-        return sum(map(len, self._frames))
-
-    def put(self, message: msgspec.Struct) -> None:
-        self._frames.append(framed(message))
-
-    def put_folder(self, pieces: Iterator[Message]) -> None:
-        self._folders.append(pieces)
-
-    def take(self) -> bytes:
-        size = 0
-        while self._folders and size < CHUNK // 2:
-            if (piece := next(self._folders[0], None)) is None:
-                self._folders.popleft()
-            else:
-                self.put(piece)
-                size += len(self._frames[-1])
-        frames, self._frames = self._frames, []
-        return b"".join(frames)

@@ -1,7 +1,9 @@
-"""Starting a host's agent. This needs only the standard library, so it can say what is missing.
+"""The relay, which an engine runs on each host to start the host's agent and to talk to it.
 
-The agent is a process of its own, so that nothing it does can harm the engine, and none of the
-engine's threads and connections is in the way of a fork.
+The agent is a process of its own. So nothing that the agent does can harm the engine, and none of
+the engine's threads and connections is in the way of a fork.
+
+This module uses only the standard library, so that a host can still say which dependency it lacks.
 """
 
 from __future__ import annotations
@@ -15,108 +17,119 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
-from typing import Any
 
-CHUNK = 1 << 22
-"""About the most bytes that go as one."""
-_OF_AN_MPI_JOB = ("PMI_", "PMIX_", "OMPI_", "HYDI_")
-"""With these, a trial that starts MPI would pass for a rank of the job, and take it down."""
-_SWEEPER = 'trap "" TERM INT; exec 3<&0; (read _ <&3; rm -rf -- "$1") &'
-"""Removes the scratch folder when the relay dies. It is no child: Ray kills those of an actor."""
-_BOOT = (
+CHUNK_BYTES = 1 << 22
+"""Roughly the most bytes that an engine carries at a time."""
+
+_MPI_VARIABLE_PREFIXES = ("PMI_", "PMIX_", "OMPI_", "HYDI_")
+"""If it had these variables, a trial that starts MPI would pass for a rank, and end the job."""
+_CLEANER_SCRIPT = 'trap "" TERM INT; exec 3<&0; (read _ <&3; rm -rf -- "$1") &'
+"""A shell script that removes a folder when its standard input closes.
+
+The script puts itself into the background, because Ray kills the children of an actor.
+"""
+_BOOT_SCRIPT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from budwood.backends.cluster.relay import boot; boot(int(sys.argv[2]), sys.argv[3])"
+    "from budwood.backends.cluster.host_side.main import main; main(int(sys.argv[2]), sys.argv[3])"
 )
 
 
-def versions() -> dict[str, str]:
-    python = "{}.{}".format(*sys.version_info)
-    return {"Budwood": sys.modules["budwood"].__version__, "Python": python}
+def _environment_without_mpi() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_MPI_VARIABLE_PREFIXES)
+    }
 
 
-def boot(descriptor: int, scratch: str) -> None:
-    """The stream begins with a line of JSON, which every version can read."""
-    sock = socket.socket(fileno=descriptor)
-    sock.setblocking(True)
-    sock.set_inheritable(False)
-    try:
-        from budwood.backends.cluster.host_side.host_agent import serve
-    except ImportError as error:
-        sock.sendall(json.dumps(versions() | {"error": str(error)}).encode() + b"\n")
-    else:
-        sock.sendall(json.dumps(versions()).encode() + b"\n")
-        serve(sock, scratch)
+def _start_cleaner(folder: str) -> subprocess.Popen[bytes]:
+    """Start a process that removes the folder if this process dies."""
+    cleaner = subprocess.Popen(
+        ["sh", "-c", _CLEANER_SCRIPT, "sh", folder],
+        env=_environment_without_mpi(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    cleaner.wait()  # This waits only for the shell in the foreground.
+    return cleaner
+
+
+def _start_agent(agent_end: socket.socket, scratch_folder: str) -> subprocess.Popen[bytes]:
+    sys_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOT_SCRIPT, sys_path, str(agent_end.fileno()), scratch_folder],
+        env=_environment_without_mpi(),
+        stdin=subprocess.DEVNULL,
+        pass_fds=[agent_end.fileno()],
+        start_new_session=True,
+    )
 
 
 class Relay:
+    """Starts an agent with a new scratch folder, and holds the socket that leads to that agent."""
+
     def __init__(self) -> None:
-        self._scratch = tempfile.mkdtemp(prefix="budwood-host-")
-        env = {k: v for k, v in os.environ.items() if not k.startswith(_OF_AN_MPI_JOB)}
-        quiet: Any = {"env": env, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        sweeper = ["sh", "-c", _SWEEPER, "sh", self._scratch]
-        self._sweeper = subprocess.Popen(
-            sweeper, stdin=subprocess.PIPE, start_new_session=True, **quiet
-        )
-        self._sweeper.wait()
-        self.socket, theirs = socket.socketpair()
+        self._scratch_folder = tempfile.mkdtemp(prefix="budwood-host-")
+        self._cleaner = _start_cleaner(self._scratch_folder)
+        self.socket, agent_end = socket.socketpair()
         self.socket.setblocking(True)
-        with theirs:
-            for end in (self.socket, theirs):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK)
-            path = json.dumps([os.path.abspath(entry) for entry in sys.path])
-            self._agent = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, path, str(theirs.fileno()), self._scratch],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        with agent_end:
+            for end in (self.socket, agent_end):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK_BYTES)
+            self._agent = _start_agent(agent_end, self._scratch_folder)
 
     def read(self) -> bytes:
-        """Nothing, once the agent is gone."""
+        """Returns the next bytes from the agent, or no bytes once the agent is gone."""
         try:
-            return self.socket.recv(CHUNK)
+            return self.socket.recv(CHUNK_BYTES)
         except BlockingIOError:
             raise
         except OSError:
             return b""
 
     def stop(self) -> None:
-        """Its workers die with it, even if it is frozen."""
+        """Kill the agent. Its workers die with it, even if the agent was frozen."""
         self._agent.kill()
         self._agent.wait()
         self.socket.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        self._sweeper.communicate()
+        shutil.rmtree(self._scratch_folder, ignore_errors=True)
+        self._cleaner.communicate()
 
 
-class CalledRelay(Relay):
-    """For an engine that makes remote calls. They run in threads, so `turn` gives their order.
+class RpcRelay(Relay):
+    """A relay for an engine that makes remote calls, as Ray does.
 
-    A call may be made again if its connection broke, and then has its effect only once.
+    The calls run in threads, so each carries a `sequence` number that gives their order. A call
+    may be made again if its connection broke, and then has its effect only once.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._turn, self._moved_on = 0, threading.Condition()
+        self._next_sequence = 0
+        self._sequence_changed = threading.Condition()
         self._reading = threading.Lock()
-        self._last_swap = -1
+        self._sequence_of_last_read = -1
         self._last_read = b""
 
-    def put(self, turn: int, data: bytes) -> None:
-        with self._moved_on:
-            self._moved_on.wait_for(lambda: self._turn >= turn)
-            if self._turn > turn:
+    def write(self, sequence: int, data: bytes) -> None:
+        """Send the bytes to the agent, after those of all the earlier calls."""
+        with self._sequence_changed:
+            self._sequence_changed.wait_for(lambda: self._next_sequence >= sequence)
+            is_repeat = self._next_sequence > sequence
+            if is_repeat:
                 return
-            with suppress(OSError):
+            with suppress(OSError):  # The next read finds that the agent is gone.
                 self.socket.sendall(data)
-            self._turn += 1
-            self._moved_on.notify_all()
+            self._next_sequence += 1
+            self._sequence_changed.notify_all()
 
-    def swap(self, turn: int, data: bytes) -> bytes:
-        self.put(turn, data)
+    def write_and_read(self, sequence: int, data: bytes) -> bytes:
+        """Send the bytes to the agent, then wait for the agent's next bytes and return them."""
+        self.write(sequence, data)
         with self._reading:
-            if turn > self._last_swap:
+            if sequence > self._sequence_of_last_read:
                 self._last_read = self.read()
-                self._last_swap = turn
+                self._sequence_of_last_read = sequence
             return self._last_read

@@ -8,14 +8,15 @@ _SHORTEST_HEARTBEAT = 0.25
 
 
 class Timing(Struct, frozen=True, array_like=True):
-    """All the time limits for a fault of the network, in seconds, derived from one.
+    """The time limits for faults of the network, in seconds. All are derived from `silence`.
 
     TCP doubles its pause after each lost packet, so a connection stays silent for up to twice as
-    long as the outage that hit it. A new connection has no such past, and tells the truth at once.
+    long as the outage that hit it. A new connection has no such pause, and so shows at once
+    whether the network works.
     """
 
     silence: float
-    """A host or a driver that has said nothing for this long is given up. It is 65 s by default."""
+    """The silence after which a host or a driver is given up: 65 s by default."""
 
     @property
     def outage(self) -> float:

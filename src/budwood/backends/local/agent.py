@@ -1,325 +1,369 @@
-"""The host agent: it gives attempts to workers, and reports what they say and how they die."""
+"""The agent of one host. For a local run, it is the whole back end."""
 
 from __future__ import annotations
 
-import math
+import itertools
 import select
 import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from budwood.backends import host, logs, open_files
-from budwood.backends.base import Backend, Deliver, News, Rounds, Worker, WorkerNews, end_of
+from budwood.backends.base import (
+    Backend,
+    Deliver,
+    News,
+    ProcessKey,
+    Worker,
+    WorkerNews,
+    end_of,
+    process_key,
+)
+from budwood.backends.inspection_timer import INSPECTION_INTERVAL, InspectionTimer
 from budwood.backends.local import exit_causes, processes
-from budwood.backends.local.channel import Exited, Leaving, Ready
-from budwood.backends.local.handles import ForkServerHandle, WorkerHandle
+from budwood.backends.local.channel import Leaving, Ready, WorkerExited
+from budwood.backends.local.exit_causes import ExitCause
+from budwood.backends.local.forkserver_handle import ForkServerHandle
 from budwood.backends.local.setup import Setup
+from budwood.backends.local.worker_handle import WorkerHandle
+from budwood.backends.local.worker_limits import enforce_limits
+from budwood.backends.waker import Waker
 from budwood.errors import BudwoodError
 from budwood.layout import Layout
 from budwood.protocol.commands import Abort, Launch, ToAttempt
-from budwood.protocol.events import (
-    FROM_OUTSIDE,
-    AttemptEnded,
-    AttemptStarted,
-    DriverStalled,
-    Event,
-    Outcome,
-)
+from budwood.protocol.events import FROM_OUTSIDE, AttemptEnded, AttemptStarted, DriverStalled, Event
 from budwood.protocol.records import ProcessRecord
+from budwood.transport.framing import DONT_WAIT
 from budwood.trial.job import Job
 
-_STOPPED_FOR = 5
 _SECONDS_TO_EXIT = 6
-_DONT_WAIT = int(socket.MSG_DONTWAIT)
+"""How long the agent waits for idle workers to run their exit functions."""
+_FORK_SERVER_KILLED = ExitCause("lost", "the fork server of its worker was killed")
 
 
 class Agent(Backend):
+    """Gives attempts to workers, and reports what the workers send and how they die."""
+
     def __init__(self, job: Job | Path, setup: Setup, gpus: Sequence[str] = ()) -> None:
-        self._job, self._setup, self._layout = job, setup, Layout(Path(setup.root))
-        self._gpus, self._withdrawn = gpus, set[int]()
-        self._template: ForkServerHandle | None = ForkServerHandle(job, setup, may_fork=True)
-        self._host, self._memory = setup.host, setup.memory
+        """`job` may be the path of a pickled job. `gpus` are this host's, as CUDA names them."""
+        self._job = job
+        self._setup = setup
+        self._layout = Layout(Path(setup.root))
+        self._gpus = gpus
+        self._withdrawn_gpus: set[int] = set()
+        # This comes before the waker, whose sockets would make this process unsafe to fork.
+        self._fork_server: ForkServerHandle | None = ForkServerHandle(job, setup, may_fork=True)
+        self._worker_ids = itertools.count()
         self._workers: dict[int, WorkerHandle] = {}
-        self._busy: dict[tuple[int, int], WorkerHandle] = {}
-        """By trial and member."""
-        self._port = 0
-        self._waiting: list[Launch] = []
+        self._busy_workers: dict[ProcessKey, WorkerHandle] = {}
+        self._waiting_launches: list[Launch] = []
+        """The launches whose GPUs are still held by a worker that is leaving."""
+        self._master_port = 0
         self._news: list[News] = []
-        self._started = 0
-        self._closed = False
-        self._rounds = Rounds()
-        self._woken, self._waker = socket.socketpair()
-        self._waker.setblocking(False)
+        self._is_closed = False
+        self._inspections = InspectionTimer()
+        self._waker = Waker()
         self._poller = select.poll()
-        self._listeners: dict[int, Callable[[], object]] = {}
-        self.listen(self._woken, partial(self._woken.recv, 4096))
-        self.listen(self._template.channel.socket, partial(self._hear_template, self._template))
+        self._on_readable: dict[int, Callable[[], object]] = {}
+        self.listen(self._waker.socket, self._waker.reset)
+        self._listen_to_fork_server(self._fork_server)
 
     @property
     def is_ready(self) -> bool:
-        return self._template is None or self._template.loaded
+        """False while the fork server is loading the job."""
+        return self._fork_server is None or self._fork_server.has_loaded_job
 
     def wait_until_ready(self) -> None:
         while not self.is_ready:
             self._poll(60)
 
     def set_gpus(self, gpus: Sequence[str], withdrawn: Sequence[int]) -> None:
-        """No idle worker stays on one that is withdrawn, as others will want its memory."""
-        self._gpus, self._withdrawn = gpus, set(withdrawn)
+        """Update the host's GPUs. `withdrawn` are the indexes of those that the run gives back."""
+        self._gpus = gpus
+        self._withdrawn_gpus = set(withdrawn)
 
     def wake(self) -> None:
-        with suppress(OSError):
-            self._waker.send(b"!")
+        self._waker.wake()
 
     def send(self, command: ToAttempt) -> None:
         if isinstance(command, Launch):
-            if command.place is not None and not command.place.master[1]:
-                # A group's launches come together, with rank 0 first.
-                self._port = self._port if command.process_number else host.free_port()
-                command.place.master = host.LOOPBACK, self._port
-            self._waiting.append(command)
-            self._place_waiting()
+            self._choose_master(command)
+            self._waiting_launches.append(command)
+            self._assign_waiting_launches()
         elif isinstance(command, Abort):
             self._abort(command)
-        elif (worker := self._busy.get(_address(command))) is not None:
-            self._tell(worker, command)
+        elif (worker := self._busy_workers.get(process_key(command))) is not None:
+            self._send_to_worker(worker, command)
 
     def wait(self, timeout: float, deliver: Deliver) -> None:
         if not self._news:
-            self._poll(min(timeout, Rounds.interval))
-        if self._rounds.is_due():
-            if self._busy and self._rounds.stalled:
-                self._news.insert(0, DriverStalled(self._rounds.stalled))
+            self._poll(min(timeout, INSPECTION_INTERVAL))
+        if self._inspections.is_due():
             self._inspect()
-        news, self._news = self._news, []
+        news = self._news
+        self._news = []
         deliver(news)
 
     def close(self) -> list[WorkerNews]:
-        """Idle workers exit in their own time, so that their `atexit` functions run."""
-        if self._closed:
+        if self._is_closed:
             return []
-        self._closed = True
-        self._waiting.clear()
+        self._is_closed = True
+        self._waiting_launches.clear()
         try:
-            for worker in self._workers.values():
-                worker.dismiss()
-                if worker.launch is not None:
-                    worker.signal(signal.SIGKILL)
-            deadline = time.monotonic() + _SECONDS_TO_EXIT
-            while any(w.pid for w in self._workers.values()) and time.monotonic() < deadline:
-                self._poll(deadline - time.monotonic())
+            self._end_all_workers()
         finally:
-            if self._template is not None:
-                self._template.close()
-                self._template.remove_sockets()
-                self._template = None
+            if self._fork_server is not None:
+                self._fork_server.close()
+                self._fork_server.remove_sockets()
+                self._fork_server = None
             for worker in list(self._workers.values()):
                 self._forget(worker)
-            self._woken.close()
             self._waker.close()
-        news, self._news = self._news, []
-        return [item for item in news if isinstance(item, WorkerNews)]
+        worker_news = [news for news in self._news if isinstance(news, WorkerNews)]
+        self._news = []
+        return worker_news
 
-    def _place_waiting(self) -> None:
-        self._waiting = [launch for launch in self._waiting if not self._place(launch)]
+    def _end_all_workers(self) -> None:
+        """Kill the busy workers. Idle workers exit by themselves, so their exit functions run."""
+        for worker in self._workers.values():
+            worker.dismiss()
+            if worker.launch is not None:
+                worker.kill()
+        deadline = time.monotonic() + _SECONDS_TO_EXIT
+        while any(worker.pid for worker in self._workers.values()) and time.monotonic() < deadline:
+            self._poll(deadline - time.monotonic())
 
-    def _place(self, launch: Launch) -> bool:
+    # Giving attempts to workers
+
+    def _choose_master(self, launch: Launch) -> None:
+        """Give a group the address at which its ranks meet, unless a cluster has done so."""
+        if launch.place is None:
+            return
+        _, port = launch.place.master
+        if port:
+            return
+        if launch.process_number == 0:  # A group's launches come together, with the leader first.
+            self._master_port = host.free_port()
+        launch.place.master = (host.LOOPBACK, self._master_port)
+
+    def _assign_waiting_launches(self) -> None:
+        still_waiting = []
+        for launch in self._waiting_launches:
+            if not self._try_to_assign(launch):
+                still_waiting.append(launch)
+        self._waiting_launches = still_waiting
+
+    def _try_to_assign(self, launch: Launch) -> bool:
+        """Give the launch to an idle worker or to a new worker. Returns False if it must wait."""
         idle = [worker for worker in self._workers.values() if worker.launch is None]
         # An idle worker still holds memory on its GPUs, which are handed on only once it is gone.
         in_the_way = [
             worker
             for worker in idle
-            if set(worker.gpus) & set(launch.gpus) and (worker.leaving or not worker.suits(launch))
+            if set(worker.gpus) & set(launch.gpus) and not worker.can_take(launch)
         ]
-        for worker in in_the_way:
-            worker.dismiss()
         if in_the_way:
+            for worker in in_the_way:
+                worker.dismiss()
             return False
-        for worker in sorted(idle, key=lambda worker: worker.seat != launch.slot):
-            if worker.suits(launch) and not worker.leaving:
-                worker.launch, worker.seat, self._busy[_address(launch)] = (
-                    launch,
-                    launch.slot,
-                    worker,
-                )
-                self._begin(worker)
+        same_slot_first = sorted(idle, key=lambda worker: worker.slot != launch.slot)
+        for worker in same_slot_first:
+            if worker.can_take(launch):
+                worker.launch = launch
+                worker.slot = launch.slot
+                self._busy_workers[process_key(launch)] = worker
+                self._begin_attempt(worker)
                 return True
         self._start_worker(launch)
         return True
 
     def _start_worker(self, launch: Launch) -> None:
-        if self._template is None:
-            self._template = template = ForkServerHandle(self._job, self._setup, may_fork=False)
-            self.listen(template.channel.socket, partial(self._hear_template, template))
+        if self._fork_server is None:
+            self._fork_server = ForkServerHandle(self._job, self._setup, may_fork=False)
+            self._listen_to_fork_server(self._fork_server)
         open_files.raise_limit_for(len(self._workers) + 1)
-        gpus = ",".join(self._gpus[index] for index in launch.gpus)
-        worker = WorkerHandle(self._started, launch, gpus, self._template)
-        self._started += 1
-        self._workers[worker.id] = self._busy[_address(launch)] = worker
-        self.listen(worker.channel.socket, partial(self._hear_worker, worker))
+        visible_gpus = ",".join(self._gpus[index] for index in launch.gpus)
+        worker = WorkerHandle(next(self._worker_ids), launch, visible_gpus, self._fork_server)
+        self._workers[worker.id] = worker
+        self._busy_workers[process_key(launch)] = worker
+        self.listen(worker.channel.socket, partial(self._read_from_worker, worker))
 
-    def _begin(self, worker: WorkerHandle) -> None:
-        if (launch := worker.launch) is not None and worker.pid is not None:
-            self._tell(worker, launch)
-            members = (ProcessRecord(self._host, worker.pid),)
-            self._news.append(
-                AttemptStarted(launch.trial, launch.attempt, launch.process_number, 0, members)
-            )
+    def _begin_attempt(self, worker: WorkerHandle) -> None:
+        """Send the worker its launch, if it has a launch and is ready."""
+        launch = worker.launch
+        if launch is None or worker.pid is None:
+            return
+        self._send_to_worker(worker, launch)
+        process = ProcessRecord(self._setup.host, worker.pid)
+        self._news.append(
+            AttemptStarted(launch.trial, launch.attempt, launch.process_number, 0, (process,))
+        )
 
-    def _tell(self, worker: WorkerHandle, command: ToAttempt) -> None:
+    def _send_to_worker(self, worker: WorkerHandle, command: ToAttempt) -> None:
         try:
             worker.channel.send(command)
         except OSError:
-            worker.leaving = True  # It has died, which the template is about to tell us.
+            worker.is_leaving = True  # The worker has died, and the fork server will report how.
 
     def _abort(self, abort: Abort) -> None:
-        worker = self._busy.get(_address(abort))
-        if worker is not None and worker.pid is not None:
-            worker.leaving = True
-            worker.signal(signal.SIGKILL) if abort.kill else worker.abort()
-            return
-        for launch in [*self._waiting, worker and worker.launch]:  # It has not begun.
-            if launch and _address(launch) == _address(abort):
+        worker = self._busy_workers.get(process_key(abort))
+        if worker is None or worker.pid is None:
+            self._cancel_launch(process_key(abort))
+        elif abort.kill:
+            worker.kill()
+        else:
+            worker.abort()
+
+    def _cancel_launch(self, key: ProcessKey) -> None:
+        """End a process of an attempt that has not begun."""
+        for launch in list(self._waiting_launches):
+            if process_key(launch) == key:
+                self._waiting_launches.remove(launch)
                 self._news.append(end_of(launch, "obeyed", None))
-        self._waiting = [launch for launch in self._waiting if _address(launch) != _address(abort)]
-        if worker is not None:
-            self._release(worker)
+        worker = self._busy_workers.get(key)
+        if worker is not None and worker.launch is not None:
+            self._news.append(end_of(worker.launch, "obeyed", None))
+            self._make_idle(worker)
             worker.dismiss()
 
-    def _release(self, worker: WorkerHandle) -> None:
+    def _make_idle(self, worker: WorkerHandle) -> None:
         if worker.launch is not None:
-            del self._busy[_address(worker.launch)]
+            del self._busy_workers[process_key(worker.launch)]
             worker.launch = None
 
-    def listen(self, sock: socket.socket, listener: Callable[[], object]) -> None:
-        self._listeners[sock.fileno()] = listener
+    # Reading from the workers and the fork server
+
+    def listen(self, sock: socket.socket, on_readable: Callable[[], object]) -> None:
+        """Have `wait` call `on_readable` whenever the socket has something to read."""
+        self._on_readable[sock.fileno()] = on_readable
         self._poller.register(sock, select.POLLIN)
 
     def stop_listening(self, sock: socket.socket) -> None:
-        if self._listeners.pop(sock.fileno(), None):
+        if self._on_readable.pop(sock.fileno(), None) is not None:
             self._poller.unregister(sock)
 
-    def _poll(self, seconds: float) -> None:
-        for descriptor, _ in self._poller.poll(seconds * 1000 if seconds > 0 else 0):
-            if listener := self._listeners.get(descriptor):
-                listener()
+    def _listen_to_fork_server(self, fork_server: ForkServerHandle) -> None:
+        self.listen(fork_server.channel.socket, partial(self._read_from_fork_server, fork_server))
 
-    def _hear_worker(self, worker: WorkerHandle) -> bool:
-        """Returns whether there may be more to hear."""
+    def _poll(self, seconds: float) -> None:
+        milliseconds = seconds * 1000 if seconds > 0 else 0
+        for descriptor, _ in self._poller.poll(milliseconds):
+            # An earlier callback of this round may have stopped listening to the socket.
+            if (on_readable := self._on_readable.get(descriptor)) is not None:
+                on_readable()
+
+    def _read_from_worker(self, worker: WorkerHandle) -> bool:
+        """Read from the worker once. Returns whether there may be more to read."""
         try:
-            messages = worker.channel.receive(_DONT_WAIT)
+            messages = worker.channel.receive(DONT_WAIT)
         except BlockingIOError:
             return False
         except EOFError:
-            worker.leaving = True
+            worker.is_leaving = True
             self.stop_listening(worker.channel.socket)
             return False
         for message in messages:
-            if isinstance(message, Event) and not isinstance(message, AttemptEnded):
+            if isinstance(message, AttemptEnded):
+                self._on_attempt_ended(worker, message)
+            elif isinstance(message, Event):
                 self._news.append(message)
             elif isinstance(message, Ready):
                 worker.pid = message.pid
-                self._news.append(WorkerNews(Worker(worker.id, self._host, worker.pid), True))
-                self._begin(worker)
+                self._announce(worker, started=True)
+                self._begin_attempt(worker)
             elif isinstance(message, Leaving):
-                worker.leaving = True
-            elif worker.leaving:
-                worker.last_word = message
-            else:
-                self._news.append(message)
-                self._release(worker)
+                worker.is_leaving = True
         return True
 
-    def _hear_template(self, template: ForkServerHandle) -> None:
+    def _read_all_from_worker(self, worker: WorkerHandle) -> None:
+        while self._read_from_worker(worker):
+            pass
+
+    def _on_attempt_ended(self, worker: WorkerHandle, ended: AttemptEnded) -> None:
+        if worker.is_leaving:
+            worker.pending_end = ended
+        else:
+            self._news.append(ended)
+            self._make_idle(worker)
+
+    def _announce(self, worker: WorkerHandle, started: bool) -> None:
+        """Tell the driver that a worker has started or stopped, unless it never became ready."""
+        if worker.pid is not None:
+            self._news.append(WorkerNews(Worker(worker.id, self._setup.host, worker.pid), started))
+
+    def _read_from_fork_server(self, fork_server: ForkServerHandle) -> None:
         try:
-            messages = template.channel.receive(_DONT_WAIT)
+            messages = fork_server.channel.receive(DONT_WAIT)
         except BlockingIOError:
             return
         except EOFError:
-            self._lose_template(template)
+            self._on_fork_server_died(fork_server)
             return
         for message in messages:
-            if isinstance(message, Exited):
-                self._bury(self._workers[message.worker], *exit_causes.cause(message.code))
+            if isinstance(message, WorkerExited):
+                cause = exit_causes.cause_of(message.exit_code)
+                self._on_worker_exited(self._workers[message.worker_id], cause)
             elif message.error is not None:
                 raise BudwoodError(f"a worker could not load the function:\n\n{message.error}")
             else:
-                template.loaded = True
-        self._place_waiting()
+                fork_server.has_loaded_job = True
+        self._assign_waiting_launches()
 
-    def _lose_template(self, template: ForkServerHandle) -> None:
-        """Nobody else could tell us how its workers end, so they go with it."""
-        self.stop_listening(template.channel.socket)
-        self._template = None
-        outcome, reason = exit_causes.cause(template.close())
+    # Processes that end
+
+    def _on_fork_server_died(self, fork_server: ForkServerHandle) -> None:
+        """Kill the fork server's workers, as no other process could report how they end."""
+        self.stop_listening(fork_server.channel.socket)
+        self._fork_server = None
+        cause = exit_causes.cause_of(fork_server.close())
         workers = list(self._workers.values())
         # All are frozen first. A worker that saw its peer die would report that as its own error.
         for worker in workers:
-            worker.leaving = True
-            while self._hear_worker(worker):
-                pass
-            worker.signal(signal.SIGSTOP)
+            worker.is_leaving = True
+            self._read_all_from_worker(worker)
+            worker.send_signal(signal.SIGSTOP)
         for worker in workers:
             if worker.pid is not None:
                 processes.kill_tree(worker.pid)
-            self._bury(worker, "lost", "the template of its worker was killed")
-        template.remove_sockets()
-        if not template.loaded and outcome != "lost":
-            raise BudwoodError(f"a worker could not load the function: {reason}")
-        self._place_waiting()
+            self._on_worker_exited(worker, _FORK_SERVER_KILLED)
+        fork_server.remove_sockets()
+        if not fork_server.has_loaded_job and cause.outcome != "lost":
+            raise BudwoodError(f"a worker could not load the function: {cause.reason}")
+        self._assign_waiting_launches()
 
-    def _bury(self, worker: WorkerHandle, outcome: Outcome, reason: str) -> None:
-        while self._hear_worker(worker):
-            pass
-        ended = worker.last_word
-        if worker.launch is not None and (ended is None or ended.sequence == FROM_OUTSIDE):
-            ended = ended or end_of(worker.launch, outcome, reason)
-            ended.error = exit_causes.readable_stacks(worker.read_stacks())
-            logs.add_tail(ended, self._layout)
+    def _on_worker_exited(self, worker: WorkerHandle, cause: ExitCause) -> None:
+        self._read_all_from_worker(worker)
+        ended = worker.pending_end
+        if ended is None and worker.launch is not None:
+            ended = end_of(worker.launch, cause.outcome, cause.reason)
         if ended is not None:
+            if worker.launch is not None and ended.sequence == FROM_OUTSIDE:
+                # The worker could not describe its own end, so its stacks and its log must do so.
+                ended.error = exit_causes.readable_stacks(worker.read_stack_dump())
+                logs.add_tail(ended, self._layout)
             self._news.append(ended)
         self._forget(worker)
 
     def _forget(self, worker: WorkerHandle) -> None:
-        self._release(worker)
+        self._make_idle(worker)
         del self._workers[worker.id]
         self.stop_listening(worker.channel.socket)
         worker.close()
-        if worker.pid is not None:
-            self._news.append(WorkerNews(Worker(worker.id, self._host, worker.pid), False))
+        self._announce(worker, started=False)
 
     def _inspect(self) -> None:
-        """Sizes and stops are the things that no socket tells of."""
-        for worker in self._workers.values() if self._withdrawn else ():
-            if worker.launch is None and self._withdrawn.intersection(worker.gpus):
-                worker.dismiss()
-        for address, worker in self._busy.items():
-            logs.limit_size(self._layout.log(*address))
-            if time.monotonic() >= worker.kill_at:
-                worker.signal(signal.SIGKILL)
-            if worker.pid and worker.launch and not worker.leaving:
-                worker.last_word = self._find_fault(worker, worker.pid, worker.launch)
-                if worker.last_word is not None:
-                    worker.abort()
-                    worker.kill_at = time.monotonic() + Rounds.interval / 2
-
-    def _find_fault(self, worker: WorkerHandle, pid: int, launch: Launch) -> AttemptEnded | None:
-        if launch.place is not None:
-            worker.stopped_for = worker.stopped_for + 1 if processes.is_stopped(pid) else 0
-            if worker.stopped_for >= _STOPPED_FOR:
-                return end_of(launch, "lost", "its process was stopped by a signal")
-        if (
-            self._memory < math.inf
-            and (used := processes.memory_of_tree(pid, self._memory)) > self._memory
-        ):
-            reason = f"it used {used / 1e6:,.0f} MB, over memory={self._memory / 1e6:,.0f} MB"
-            return end_of(launch, "error", reason)
-        return None
-
-
-def _address(command: ToAttempt) -> tuple[int, int]:
-    return command.trial, command.process_number
+        """Check the things that no socket reports."""
+        stalled_seconds = self._inspections.stalled_seconds
+        if self._busy_workers and stalled_seconds:
+            self._news.insert(0, DriverStalled(stalled_seconds))
+        if self._withdrawn_gpus:
+            # The next user of a withdrawn GPU needs the memory that an idle worker holds there.
+            for worker in self._workers.values():
+                if worker.launch is None and self._withdrawn_gpus.intersection(worker.gpus):
+                    worker.dismiss()
+        for (trial, process_number), worker in self._busy_workers.items():
+            logs.limit_size(self._layout.log(trial, process_number))
+            enforce_limits(worker, self._setup.memory)

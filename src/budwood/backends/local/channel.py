@@ -1,4 +1,7 @@
-"""Typed messages over a private socket pair."""
+"""The messages between an agent, its fork server and its workers, and the channel for them.
+
+Each message is a msgspec struct, sent as msgpack in one frame.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from budwood import limits
 from budwood.protocol.commands import HeartbeatReply, Launch, Membership, StepReply, SuggestReply
 from budwood.protocol.events import (
     AttemptEnded,
@@ -21,26 +25,37 @@ from budwood.protocol.events import (
     WeightsInherited,
     WorkersChanged,
 )
+from budwood.transport import framing
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+    """A message between the processes of a back end, which the core never sees."""
 
 
-class Loaded(Message):
-    """From the template: it has the function, or `error` says why not."""
+class StartWorker(Message):
+    """The agent asks the fork server for a worker. The worker's descriptors come with this."""
+
+    worker_id: int
+    visible_gpus: str
+    """The worker's value for CUDA_VISIBLE_DEVICES."""
+
+
+class JobLoaded(Message):
+    """The fork server has loaded the job, or else `error` is the traceback that says why not."""
 
     error: str | None = None
 
 
-class Exited(Message):
-    """From the template: a worker, and every process under it, is gone."""
+class WorkerExited(Message):
+    """The fork server reports that a worker, and every process under that worker, is gone."""
 
-    worker: int
-    code: int
+    worker_id: int
+    exit_code: int
 
 
 class Ready(Message):
+    """A new worker is ready for its first launch."""
+
     pid: int
 
 
@@ -62,60 +77,63 @@ WorkerEvent = (
     | WarningIssued
 )
 WorkerCommand = Launch | StepReply | SuggestReply | HeartbeatReply | Membership
-FROM_TEMPLATE = msgspec.msgpack.Decoder(Loaded | Exited)
-FROM_WORKER = msgspec.msgpack.Decoder(Ready | Leaving | WorkerEvent)
+
+TO_FORK_SERVER = msgspec.msgpack.Decoder(StartWorker)
+FROM_FORK_SERVER = msgspec.msgpack.Decoder(JobLoaded | WorkerExited)
 TO_WORKER = msgspec.msgpack.Decoder(WorkerCommand)
+FROM_WORKER = msgspec.msgpack.Decoder(Ready | Leaving | WorkerEvent)
+
 _encode = msgspec.msgpack.Encoder().encode
-_HEADER = 4
-_NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_READ_BYTES = 1 << 16
 
 
-def framed(message: msgspec.Struct) -> bytes:
-    body = _encode(message)
-    return len(body).to_bytes(_HEADER) + body
-
-
-class Frames:
-    """Cuts a stream of bytes into messages."""
-
-    def __init__(self, decoder: msgspec.msgpack.Decoder[Any]) -> None:
-        self._decode, self._buffer = decoder.decode, bytearray()
-
-    def feed(self, data: bytes) -> list[Any]:
-        buffer, messages = self._buffer, []
-        if not buffer and len(data) == _HEADER + int.from_bytes(data[:_HEADER]):
-            return [self._decode(data[_HEADER:])]
-        buffer += data
-        while len(buffer) >= _HEADER:
-            end = _HEADER + int.from_bytes(buffer[:_HEADER])
-            if len(buffer) < end:
-                break
-            messages.append(self._decode(buffer[_HEADER:end]))
-            del buffer[:end]
-        return messages
+def frame_message(message: msgspec.Struct) -> bytes:
+    """Returns the frame that holds the message."""
+    return framing.frame(_encode(message))
 
 
 class Channel:
+    """One end of a private socket pair. `decoder` says which messages this end can receive."""
+
     def __init__(self, sock: socket.socket, decoder: msgspec.msgpack.Decoder[Any]) -> None:
-        sock.setblocking(True)  # Whatever socket.setdefaulttimeout says.
-        self.socket, self._feed = sock, Frames(decoder).feed
+        sock.setblocking(True)  # The user may have called socket.setdefaulttimeout.
+        self.socket = sock
+        self._decode = decoder.decode
+        self._frames = framing.FrameDecoder(decoder.decode)
 
     def send(self, message: msgspec.Struct) -> None:
-        self.socket.sendall(framed(message), _NO_SIGPIPE)
+        self.socket.sendall(framing.frame(_encode(message)), framing.NO_SIGPIPE)
 
     def receive(self, flags: int = 0) -> list[Any]:
-        """The messages that one read completes. Raises EOFError once the other end is gone."""
+        """Returns the messages that one read completes. Raises EOFError if the peer is gone."""
         try:
-            data = self.socket.recv(1 << 16, flags)
+            data = self.socket.recv(_READ_BYTES, flags)
         except ConnectionError:
             data = b""
         if not data:
             raise EOFError
-        return self._feed(data)
+        return self._frames.feed(data)
 
     def receive_one(self) -> Any:
-        """For an end that is only ever sent one message at a time."""
-        while not (messages := self.receive()):
-            pass
+        """Wait for the next message, at an end that is only ever sent one message at a time."""
+        messages = self.receive()
+        while not messages:
+            messages = self.receive()
         (message,) = messages
         return message
+
+    def send_with_descriptors(self, message: msgspec.Struct, descriptors: list[int]) -> None:
+        """Send a small message, together with copies of open file descriptors."""
+        socket.send_fds(self.socket, [frame_message(message)], descriptors)
+
+    def receive_with_descriptors(self, count: int) -> tuple[Any, list[int]]:
+        """Wait for the next message. Returns the message and the `count` descriptors with it.
+
+        This reads nothing beyond the message, so that the descriptors of the next are not lost.
+        For the same reason, an end that uses this method must never use `receive`.
+        """
+        header, descriptors, _, _ = socket.recv_fds(self.socket, framing.HEADER_BYTES, count)
+        if not header:
+            raise EOFError
+        length = framing.decode_header(header, limits.MESSAGE_BYTES)
+        return self._decode(framing.receive_exactly(self.socket, length)), descriptors

@@ -5,40 +5,63 @@ from __future__ import annotations
 import linecache
 import re
 import signal
+from typing import NamedTuple
 
 from budwood.protocol.events import Outcome
 from budwood.trial.tracebacks import PACKAGE
 
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_SIGNALS_FROM_OUTSIDE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_STACK_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_TRIAL_ENTRY_FUNCTION = "_call"
+"""The function of `trial.runner` that calls the user's function."""
 
 
-def cause(code: int) -> tuple[Outcome, str]:
-    """`code` is an exit status, or a signal's number with a minus."""
-    if code >= 0:
-        return "error", f"its process exited with status {code} in mid-trial"
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    if -code == signal.SIGKILL:
-        return "lost", f"its process was killed by {name}, as happens when memory runs out"
-    if -code in _FROM_OUTSIDE:
-        return "lost", f"its process was killed by {name}"
-    return "error", f"its process crashed with {name}"
+class ExitCause(NamedTuple):
+    """The reason why a process ended, for the core and for the user."""
+
+    outcome: Outcome
+    reason: str
+
+
+def cause_of(exit_code: int) -> ExitCause:
+    """Explain an exit code, which is an exit status or the negated number of a signal."""
+    if exit_code >= 0:
+        return ExitCause("error", f"its process exited with status {exit_code} in mid-trial")
+    number = -exit_code
+    name = _signal_name(number)
+    if number == signal.SIGKILL:
+        reason = f"its process was killed by {name}, as happens when memory runs out"
+        return ExitCause("lost", reason)
+    if number in _SIGNALS_FROM_OUTSIDE:
+        return ExitCause("lost", f"its process was killed by {name}")
+    return ExitCause("error", f"its process crashed with {name}")
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
 
 
 def readable_stacks(dump: str) -> str | None:
-    """A dump by faulthandler, turned into tracebacks of the user's own code."""
+    """Turn a dump by faulthandler into tracebacks of the user's own code, one for each thread."""
     stacks = []
-    for block in dump.split("\n\n"):
-        lines: list[str] = []
-        for file, number, function in _FRAME.findall(block):
-            if file.startswith(PACKAGE):
-                if (
-                    function == "_call"
-                ):  # Above it is only the worker, or the driver it forked from.
-                    break
-                continue
-            source = linecache.getline(file, int(number)).strip()
-            lines.insert(0, f'  File "{file}", line {number}, in {function}\n    {source}'.rstrip())
-        if lines:
-            stacks.append("\n".join(["Stack (most recent call last):", *lines]))
-    return "\n\n".join(reversed(stacks)) or None
+    for thread_dump in reversed(dump.split("\n\n")):
+        frames = _user_frames(thread_dump)
+        if frames:
+            stacks.append("\n".join(["Stack (most recent call last):", *reversed(frames)]))
+    return "\n\n".join(stacks) if stacks else None
+
+
+def _user_frames(thread_dump: str) -> list[str]:
+    """Returns the frames of the user's code with their source lines, most recent call first."""
+    frames = []
+    for file, line_number, function in _STACK_FRAME.findall(thread_dump):
+        if not file.startswith(PACKAGE):
+            source = linecache.getline(file, int(line_number)).strip()
+            frame = f'  File "{file}", line {line_number}, in {function}\n    {source}'
+            frames.append(frame.rstrip())
+        elif function == _TRIAL_ENTRY_FUNCTION:
+            break  # The older frames are the worker's, or those of the driver that it forked from.
+    return frames

@@ -1,8 +1,8 @@
-"""Deciding whether this process can be forked.
+"""Forking this process, and deciding whether that is safe.
 
-A child has none of its parent's threads, so it hangs on the first lock or OpenMP pool that one of
-them owned. It also cannot use a GPU driver or MPI that its parent has started, and would talk over
-its parent's connections. A process that has none of these is safe.
+A child has none of its parent's threads, so the child hangs on the first lock or OpenMP pool that
+one of those threads owned. The child also cannot use a GPU driver or MPI that its parent has
+started, and would talk over its parent's connections. A process with none of these is safe to fork.
 """
 
 from __future__ import annotations
@@ -12,85 +12,145 @@ import fcntl
 import os
 import sys
 import threading
+import traceback
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from budwood.backends.threads import loaded_pools
 
-_SURVIVES_A_FORK = ("jemalloc_bg_thd",)  # The allocator that pyarrow brings has fork handlers.
-_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/accel", "/dev/infiniband")
-_OMP_PAUSE_SOFT = 1
 libc = ctypes.CDLL(None)
+
+_FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
+"""The names of threads that do no harm. The allocator that pyarrow brings has fork handlers."""
+_UNSHAREABLE_FILES = (
+    "socket:",
+    "/dev/nvidia",
+    "/dev/kfd",
+    "/dev/dri",
+    "/dev/accel",
+    "/dev/infiniband",
+)
+"""How the paths begin of the open files that a child cannot share with its parent."""
+_OMP_PAUSE_SOFT = 1
+_STAT_FLAGS_INDEX = 6
+"""The position of the flags among the fields that follow the name in a thread's `stat` file."""
+_PF_EXITING = 4
+"""The flag of a thread that has been joined already, but is not yet off the kernel's list."""
 
 
 def flush_output() -> None:
+    """Flush the output buffers of Python and of C."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(AttributeError, OSError, ValueError):
+        with suppress(AttributeError, OSError, ValueError):  # The stream may be None, or closed.
             stream.flush()  # type: ignore[union-attr]
     libc.fflush(None)
 
 
-def _descriptors() -> dict[int, str]:
-    found = {}
-    for name in os.listdir("/proc/self/fd") if sys.platform == "linux" else ():
-        with suppress(OSError):
-            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
-    return found
-
-
-def _other_threads() -> list[str]:
-    names = []
-    for task in os.listdir("/proc/self/task") if sys.platform == "linux" else ():
-        with suppress(OSError):
-            fields = Path(f"/proc/self/task/{task}/stat").read_text()
-            name, _, rest = fields.partition("(")[2].rpartition(")")
-            exiting = int(rest.split()[6]) & 4  # Joined already, but not yet off the list.
-            if int(task) != threading.get_native_id() and not exiting:
-                names.append(name)
-    return [name for name in names if name not in _SURVIVES_A_FORK]
-
-
 def fork() -> int:
-    flush_output()
-    with warnings.catch_warnings():  # Python would warn of the threads that are known to be safe.
-        warnings.simplefilter("ignore", DeprecationWarning)
+    """Like `os.fork`, for a process whose threads are known to be safe."""
+    flush_output()  # The child would otherwise print the buffered output a second time.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of any thread at all.
         return os.fork()
 
 
-def make_safe(own_socket: int = -1) -> bool:
-    """Wind down the idle pools of numerical libraries, and say whether a fork is then safe."""
-    torch = sys.modules.get("torch")
+def run_and_exit(main: Callable[[], None]) -> NoReturn:
+    """Call `main` and exit, as a forked process must never return into the code of its parent."""
+    exit_code = 1
+    try:
+        main()
+        exit_code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(exit_code)
+
+
+def make_safe(own_socket: int | None = None) -> bool:
+    """Stop the idle threads of numerical libraries. Returns whether forking is then safe.
+
+    `own_socket` is the descriptor of a socket that the caller will close in the child.
+    """
     if threading.active_count() > 1 or "mpi4py.MPI" in sys.modules:
         return False
+    torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         return False
-    descriptors = _descriptors()
-    ours = {descriptors.get(number) for number in (0, 1, 2, own_socket)}
-    if any(
-        t.startswith(("socket:", *_DEVICES)) for t in set(descriptors.values()) if t not in ours
-    ):
+    if _holds_unshareable_file(own_socket):
         return False
-    if not _other_threads():
+    if not _has_unsafe_threads():
         return True
+    _stop_pool_threads()
+    return not _has_unsafe_threads()
+
+
+def _list_proc(name: str) -> list[str]:
+    """Returns the entries of a folder in /proc/self, which only Linux has."""
+    return os.listdir(f"/proc/self/{name}") if sys.platform == "linux" else []
+
+
+def _open_files() -> dict[int, str]:
+    """Returns the path of each open file, by its descriptor."""
+    paths = {}
+    for name in _list_proc("fd"):
+        with suppress(OSError):
+            paths[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return paths
+
+
+def _holds_unshareable_file(own_socket: int | None) -> bool:
+    open_files = _open_files()
+    harmless = {path for number, path in open_files.items() if number in (0, 1, 2, own_socket)}
+    others = set(open_files.values()) - harmless
+    return any(path.startswith(_UNSHAREABLE_FILES) for path in others)
+
+
+def _has_unsafe_threads() -> bool:
+    """Returns whether any other thread runs here, even a thread that Python does not know."""
+    for thread_id in _list_proc("task"):
+        if int(thread_id) == threading.get_native_id():
+            continue
+        try:
+            stat = Path(f"/proc/self/task/{thread_id}/stat").read_text()
+        except OSError:
+            continue
+        # The line is "id (name) fields...", and the name may itself hold brackets.
+        _, _, after_id = stat.partition("(")
+        name, _, fields = after_id.rpartition(")")
+        flags = int(fields.split()[_STAT_FLAGS_INDEX])
+        if name not in _FORK_SAFE_THREADS and not flags & _PF_EXITING:
+            return True
+    return False
+
+
+def _stop_pool_threads() -> None:
+    """Stop the threads of OpenMP and OpenBLAS. Each starts them again when it next needs them."""
     for pool in loaded_pools():
-        # Each starts its threads again when it next needs them. OpenBLAS does this at every fork.
         if hasattr(pool.dynlib, "omp_pause_resource_all"):
             pool.dynlib.omp_pause_resource_all(_OMP_PAUSE_SOFT)
-    if (pid := fork()) == 0:
+    # OpenBLAS stops its threads at every fork, so this forks a child that does nothing.
+    pid = fork()
+    if pid == 0:
         os._exit(0)
     with suppress(ChildProcessError):
         os.waitpid(pid, 0)
-    return not _other_threads()
 
 
 def unshare_read_positions() -> None:
     """Reopen the files that the parent was reading, or all its children would share one offset."""
-    for number, target in _descriptors().items():
+    for descriptor, path in _open_files().items():
         with suppress(OSError):
-            read_only = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-            if read_only and os.path.isfile(target):
-                own = os.open(f"/proc/self/fd/{number}", os.O_RDONLY)
-                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, number, inheritable=os.get_inheritable(number))
-                os.close(own)
+            access_mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            if access_mode == os.O_RDONLY and os.path.isfile(path):
+                _reopen(descriptor)
+
+
+def _reopen(descriptor: int) -> None:
+    offset = os.lseek(descriptor, 0, os.SEEK_CUR)
+    reopened = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+    os.lseek(reopened, offset, os.SEEK_SET)
+    os.dup2(reopened, descriptor, inheritable=os.get_inheritable(descriptor))
+    os.close(reopened)

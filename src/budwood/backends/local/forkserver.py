@@ -1,7 +1,8 @@
-"""The template process: it holds the imports and the job, forks workers, and buries them.
+"""The fork server: a process that holds the imports and the job, forks workers and reaps them.
 
-It is a fork of the driver where that is safe, and a new interpreter otherwise. If loading the job
-leaves it unsafe to fork in turn, each worker is a new interpreter that loads the job itself.
+The fork server is a fork of the driver where that is safe, and a new interpreter otherwise. If
+loading the job leaves the fork server unsafe to fork in turn, then each worker is a new
+interpreter that loads the job itself.
 """
 
 from __future__ import annotations
@@ -19,207 +20,248 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO, Any, Literal, NamedTuple, NoReturn
 
 from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.local import forking, processes
-from budwood.backends.local.channel import TO_WORKER, Channel, Exited, Loaded
+from budwood.backends.local.channel import TO_FORK_SERVER, Channel, JobLoaded, WorkerExited
 from budwood.backends.local.job_pickling import pack
 from budwood.backends.local.setup import Setup
 from budwood.backends.local.worker import Worker
-from budwood.backends.threads import VARIABLES, ThreadPools
+from budwood.backends.threads import ThreadPools, thread_count_variables
 from budwood.files import anonymous_file
 from budwood.layout import Layout
 from budwood.trial.job import Job
 
-REQUEST_BYTES = 2048
-"""A request for a worker: padded JSON with its id and GPUs, and three descriptors."""
-
-_BOOT = (
+_BOOT_SCRIPT = (
     "import json, sys; setup = json.loads(sys.argv[1]); sys.path[:] = setup['sys_path']; "
-    "from budwood.backends.local.forkserver import boot; boot(setup, *map(int, sys.argv[2:]))"
+    "from budwood.backends.local.forkserver import {main}; {main}(setup, *map(int, sys.argv[2:]))"
 )
 
 
-def command(setup: Setup, *descriptors: int) -> list[str]:
-    """Starts a template with a job's file and a socket; or a worker, with a file for stacks too."""
-    return [sys.executable, "-c", _BOOT, json.dumps(asdict(setup)), *map(str, descriptors)]
+class WorkerDescriptors(NamedTuple):
+    """The open files that the agent gives to a new worker."""
+
+    channel: int
+    lifeline: int
+    """The reading end of a pipe. The kernel kills the worker when the agent's end closes."""
+    stack_dump: int
+    """The file to which faulthandler writes if the worker crashes or is aborted."""
 
 
-def packed(job: Job) -> IO[bytes]:
+def write_job_file(job: Job) -> IO[bytes]:
+    """Returns an anonymous file that holds the pickled job, for a new interpreter to load."""
     file = anonymous_file()
     pack(job, file)
     return file
 
 
-def _unpack(descriptor: int, setup: Setup) -> Job:
+def _read_job_file(descriptor: int, setup: Setup) -> Job:
+    # Several processes may share the descriptor, and a memory map leaves its offset alone.
     with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
         job: Job = pickle.load(data)
     return replace(job, layout=Layout(Path(setup.root)))
 
 
-def run_and_exit(main: Callable[[], None]) -> NoReturn:
-    """A forked process must never return into the code of its parent."""
-    code = 1
-    try:
-        main()
-        code = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(code)
+def command_line(
+    main: Literal["fork_server_main", "worker_main"], setup: Setup, descriptors: Sequence[int]
+) -> list[str]:
+    """Returns the command that calls a main function of this module in a new interpreter."""
+    script = _BOOT_SCRIPT.format(main=main)
+    return [sys.executable, "-c", script, json.dumps(asdict(setup)), *map(str, descriptors)]
 
 
-def boot(fields: dict[str, object], payload: int, channel: int, stacks: int | None = None) -> None:
-    setup = Setup(**fields)  # type: ignore[arg-type]
+def _set_up_interpreter(setup_fields: dict[str, Any], descriptors: Sequence[int]) -> Setup:
+    setup = Setup(**setup_fields)
     sys.argv[:] = setup.argv
-    for descriptor in (payload, channel, stacks or channel):
+    for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    if stacks is None:
-        run_and_exit(lambda: ForkServer(setup, channel).serve(None, payload))
-    run_and_exit(
-        lambda: Worker(_unpack(payload, setup), setup, channel, stacks, ThreadPools()).serve()
-    )
+    return setup
+
+
+def fork_server_main(setup_fields: dict[str, Any], job_file: int, channel: int) -> NoReturn:
+    """Run a fork server in a new interpreter."""
+    setup = _set_up_interpreter(setup_fields, [job_file, channel])
+    forking.run_and_exit(lambda: ForkServer(setup, channel).serve(job_file))
+
+
+def worker_main(
+    setup_fields: dict[str, Any], job_file: int, channel: int, stack_dump: int
+) -> NoReturn:
+    """Run a worker in a new interpreter."""
+    setup = _set_up_interpreter(setup_fields, [job_file, channel, stack_dump])
+
+    def serve() -> None:
+        job = _read_job_file(job_file, setup)
+        Worker(job, setup, channel, stack_dump, ThreadPools()).serve()
+
+    forking.run_and_exit(serve)
 
 
 class ForkServer:
-    def __init__(self, setup: Setup, control: int) -> None:
-        self._setup = setup
-        self._control = Channel(socket.socket(fileno=control), TO_WORKER)
-        self._workers: dict[int, int] = {}
-        """Ids by pid."""
+    """Forks a worker for each request of the agent, and tells the agent when a worker exits."""
 
-    def serve(self, job: Job | None, payload: int | None = None) -> None:
-        self._detach()
+    _job: Job
+    _wakeup_reader: int
+    """The reading end of a pipe to which each signal writes a byte, which ends a poll."""
+    _wakeup_writer: int
+
+    def __init__(self, setup: Setup, channel: int) -> None:
+        self._setup = setup
+        self._channel = Channel(socket.socket(fileno=channel), TO_FORK_SERVER)
+        self._worker_ids_by_pid: dict[int, int] = {}
+        self._thread_pools = ThreadPools()
+        self._job_file: IO[bytes] | None = None
+        """The pickled job, which is kept only if the workers must be new interpreters."""
+        self._children_of_job: set[int] = set()
+        """The processes that loading the job has started. They are there for all the workers."""
+
+    def serve(self, job: Job | int) -> None:
+        """Serve until the agent goes. `job` is the job, or the descriptor of the job's file."""
+        self._detach_from_driver()
         try:
-            with processes.dying_with_parent():  # Imports can take minutes, and hear nothing.
+            # Imports can take minutes, during which nothing reads the channel to see it close.
+            with processes.dying_with_parent():
                 if self._is_agent_gone():  # The agent may have died before this block began.
                     return
-                self._load(job, payload)
+                self._load(job)
         except BaseException:
             with suppress(ConnectionError):
-                self._control.send(Loaded(traceback.format_exc()))
+                self._channel.send(JobLoaded(error=traceback.format_exc()))
             return
         os.mkdir(self._setup.sockets, 0o700)
         try:
-            self._serve()
+            self._serve_requests()
         finally:
             shutil.rmtree(self._setup.sockets, ignore_errors=True)
 
-    def _is_agent_gone(self) -> bool:
-        poller = select.poll()
-        poller.register(self._control.socket, select.POLLHUP)
-        return bool(poller.poll(0))
-
-    def _serve(self) -> None:
-        self._woken, self._waker = os.pipe()
-        os.set_blocking(self._waker, False)
-        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        poller = select.poll()
-        poller.register(self._woken, select.POLLIN)
-        poller.register(self._control.socket, select.POLLIN)
-        try:
-            self._control.send(Loaded())
-            while True:
-                for descriptor, _ in poller.poll():
-                    self._bury() if descriptor == self._woken else self._start_worker()
-        except (EOFError, ConnectionError):
-            pass  # The driver is done, or dead.
-        finally:
-            for pid in self._workers:
-                processes.send_signal(-pid, signal.SIGKILL)
-            self._workers.clear()
-            self._kill_strays()
-
-    def _detach(self) -> None:
-        """Shed the driver's terminal and signal handlers: the driver decides when this ends."""
-        with suppress(PermissionError):
+    def _detach_from_driver(self) -> None:
+        """Shed the driver's terminal and signal handlers. The driver decides when this ends."""
+        with suppress(PermissionError):  # A new interpreter has a session of its own already.
             os.setsid()
         signal.set_wakeup_fd(-1)
         for number in signal.valid_signals():
             if callable(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_DFL)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: None)
+        processes.ignore_signals(signal.SIGTERM, signal.SIGINT)
         processes.adopt_orphans()
-        nothing = os.open(os.devnull, os.O_RDWR)
-        os.dup2(nothing, 0)
-        os.dup2(nothing, 1)
-        os.close(nothing)
+        null_device = os.open(os.devnull, os.O_RDWR)
+        os.dup2(null_device, 0)
+        os.dup2(null_device, 1)
+        os.close(null_device)
 
-    def _load(self, job: Job | None, payload: int | None) -> None:
-        os.environ.update(dict.fromkeys(VARIABLES, "1"))
-        if job is None:
-            assert payload is not None
-            job = _unpack(payload, self._setup)
+    def _is_agent_gone(self) -> bool:
+        poller = select.poll()
+        poller.register(self._channel.socket, select.POLLHUP)
+        return bool(poller.poll(0))
+
+    def _load(self, job: Job | int) -> None:
+        """Load the job and the heavy imports, and find out whether workers can be forked."""
+        os.environ.update(thread_count_variables(1))
+        self._job = _read_job_file(job, self._setup) if isinstance(job, int) else job
         for name in self._setup.preload:
             with suppress(ImportError):
                 importlib.import_module(name)
-        self._job = job
-        self._pools = ThreadPools()
-        self._pools.resize(1)
-        self._payload: IO[bytes] | None = None
-        if not forking.make_safe(self._control.socket.fileno()):
-            self._payload = packed(job) if payload is None else open(payload, "rb")  # noqa: SIM115
-        elif payload is not None:
-            os.close(payload)
-        self._helpers = processes.children()
+        self._thread_pools.resize(1)
+        if forking.make_safe(own_socket=self._channel.socket.fileno()):
+            if isinstance(job, int):
+                os.close(job)
+        elif isinstance(job, int):
+            self._job_file = os.fdopen(job, "rb")
+        else:
+            self._job_file = write_job_file(job)
+        self._children_of_job = processes.children()
         gc.freeze()  # A collection in a worker would otherwise copy every page that it shares.
 
+    def _serve_requests(self) -> None:
+        self._wakeup_reader, self._wakeup_writer = os.pipe()
+        os.set_blocking(self._wakeup_writer, False)
+        signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # Only a handled signal writes to the pipe.
+        poller = select.poll()
+        poller.register(self._wakeup_reader, select.POLLIN)
+        poller.register(self._channel.socket, select.POLLIN)
+        try:
+            self._channel.send(JobLoaded())
+            while True:
+                for descriptor, _ in poller.poll():
+                    if descriptor == self._wakeup_reader:
+                        self._reap_workers()
+                    else:
+                        self._start_worker()
+        except (EOFError, ConnectionError):
+            pass  # The agent has finished, or has died.
+        finally:
+            for pid in self._worker_ids_by_pid:
+                processes.signal_group(pid, signal.SIGKILL)
+            self._worker_ids_by_pid.clear()
+            self._kill_orphans()
+
     def _start_worker(self) -> None:
-        request, descriptors, _, _ = socket.recv_fds(
-            self._control.socket, REQUEST_BYTES, 3, socket.MSG_WAITALL
-        )
-        if not request:
-            raise EOFError
-        worker, gpus = json.loads(request)
-        if (pid := forking.fork()) == 0:
-            run_and_exit(lambda: self._become_worker(gpus, *descriptors))
-        self._workers[pid] = worker
+        request, received = self._channel.receive_with_descriptors(len(WorkerDescriptors._fields))
+        descriptors = WorkerDescriptors(*received)
+        pid = forking.fork()
+        if pid == 0:
+            forking.run_and_exit(lambda: self._become_worker(request.visible_gpus, descriptors))
+        self._worker_ids_by_pid[pid] = request.worker_id
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _become_worker(self, gpus: str, channel: int, lifeline: int, stacks: int) -> None:
+    def _become_worker(self, visible_gpus: str, descriptors: WorkerDescriptors) -> None:
+        """Turn a child that has just been forked into a worker, and serve as that worker."""
         os.setsid()
         processes.adopt_orphans()
-        processes.die_with(lifeline)
+        processes.die_with(descriptors.lifeline)
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_DFL)
-        self._control.socket.close()
-        os.close(self._woken)
-        os.close(self._waker)
-        os.environ[VISIBLE_GPUS] = gpus
-        for descriptor in (channel, lifeline, stacks):
-            os.set_inheritable(descriptor, self._payload is not None)
-        if self._payload is not None:
-            os.set_inheritable(self._payload.fileno(), True)
-            os.execv(sys.executable, command(self._setup, self._payload.fileno(), channel, stacks))
-        atexit._clear()  # Those are the driver's to run.
+        self._channel.socket.close()
+        os.close(self._wakeup_reader)
+        os.close(self._wakeup_writer)
+        os.environ[VISIBLE_GPUS] = visible_gpus
+        if self._job_file is not None:
+            self._exec_worker(self._job_file.fileno(), descriptors)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        atexit._clear()  # The inherited exit functions are the driver's to run.
         forking.unshare_read_positions()
-        Worker(self._job, self._setup, channel, stacks, self._pools).serve()
+        worker = Worker(
+            self._job, self._setup, descriptors.channel, descriptors.stack_dump, self._thread_pools
+        )
+        worker.serve()
 
-    def _bury(self) -> None:
-        os.read(self._woken, 4096)
-        while self._workers:
+    def _exec_worker(self, job_file: int, descriptors: WorkerDescriptors) -> NoReturn:
+        """Replace this process with a new interpreter that runs a worker."""
+        for descriptor in (job_file, *descriptors):
+            os.set_inheritable(descriptor, True)
+        arguments = [job_file, descriptors.channel, descriptors.stack_dump]
+        os.execv(sys.executable, command_line("worker_main", self._setup, arguments))
+
+    def _reap_workers(self) -> None:
+        """Report each worker that has exited, after killing the processes that it left behind."""
+        os.read(self._wakeup_reader, 4096)
+        while self._worker_ids_by_pid:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == 0:
                 return
-            if (worker := self._workers.pop(pid, None)) is not None:
-                processes.send_signal(-pid, signal.SIGKILL)
-                self._kill_strays(spare=self._helpers)
-                self._control.send(Exited(worker, os.waitstatus_to_exitcode(status)))
+            if (worker_id := self._worker_ids_by_pid.pop(pid, None)) is not None:
+                processes.signal_group(pid, signal.SIGKILL)
+                self._kill_orphans(spared=self._children_of_job)
+                self._channel.send(WorkerExited(worker_id, os.waitstatus_to_exitcode(status)))
 
-    def _kill_strays(self, spare: frozenset[int] | set[int] = frozenset()) -> None:
-        """The children of a dead worker have become ours, and theirs do when they die in turn."""
-        while strays := processes.children() - self._workers.keys() - spare:
-            for pid in strays:
+    def _kill_orphans(self, spared: Set[int] = frozenset()) -> None:
+        """Kill every child of this process that is neither a living worker nor in `spared`.
+
+        This process adopts the children of a dead worker. It adopts their children in turn when
+        they die, so the search is repeated until it finds nothing.
+        """
+        while orphans := processes.children() - self._worker_ids_by_pid.keys() - spared:
+            for pid in orphans:
                 processes.send_signal(pid, signal.SIGKILL)
-            for pid in strays:
+            for pid in orphans:
                 with suppress(ChildProcessError):
                     os.waitpid(pid, 0)

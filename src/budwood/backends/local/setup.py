@@ -1,4 +1,4 @@
-"""How a host is to run the workers of a job."""
+"""The settings with which a host runs the workers of a job."""
 
 from __future__ import annotations
 
@@ -12,44 +12,52 @@ from dataclasses import dataclass
 from budwood.backends.local.job_pickling import rehearse
 from budwood.trial.job import Job
 
-_LONGEST_PARENT = 50
+_MAX_SOCKET_PARENT_BYTES = 50
+"""The path of a Unix socket may have only about a hundred bytes."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    """It is sent ahead of the job, whose loading may depend on it."""
+    """The settings for a fork server and its workers.
+
+    These are sent ahead of the job, because unpickling the job may depend on them.
+    """
 
     sys_path: list[str]
     argv: list[str]
     preload: list[str]
+    """The modules that the fork server imports, so that no worker has to."""
     log_level: int
     reuse: bool
+    """True if a worker may run one trial after another."""
     memory: float
+    """The most bytes that a worker and its children may use."""
     host: str
     root: str
-    """The run folder, or what stands in for it on this host."""
+    """The run folder, or the scratch folder that stands in for it on this host."""
     sockets: str
-    """A private folder that lasts as long as the template."""
+    """A private folder for the workers' sockets, which lasts as long as the fork server."""
     tunnel: str = ""
-    """The socket that leads to other hosts."""
+    """The path of the socket at which workers ask for tunnels to other hosts."""
 
 
-def place_for_sockets(parent: str) -> str:
-    """A new name. The path of a Unix socket may have only about a hundred bytes."""
-    is_short = len(os.fsencode(parent)) <= _LONGEST_PARENT
-    return os.path.join(parent if is_short else "/tmp", f"budwood-{os.urandom(6).hex()}")
+def new_socket_folder_path(parent: str) -> str:
+    """Returns a new path for a folder of sockets: in `parent`, or in /tmp if that is too long."""
+    if len(os.fsencode(parent)) > _MAX_SOCKET_PARENT_BYTES:
+        parent = "/tmp"
+    return os.path.join(parent, f"budwood-{os.urandom(6).hex()}")
 
 
 def setup_for(job: Job, *, reuse: bool, memory: float) -> Setup:
-    """For the driver's own machine. Raises if the job cannot be sent to a worker."""
+    """Returns the setup for the driver's own host. Raises if the job cannot be sent to a worker."""
     return Setup(
-        list(map(str, sys.path)),
-        list(sys.argv),
-        rehearse(job),
-        logging.getLogger().getEffectiveLevel(),
-        reuse,
-        memory,
-        socket.gethostname(),
-        str(job.layout.root),
-        place_for_sockets(tempfile.gettempdir()),
+        sys_path=list(map(str, sys.path)),
+        argv=list(sys.argv),
+        preload=rehearse(job),
+        log_level=logging.getLogger().getEffectiveLevel(),
+        reuse=reuse,
+        memory=memory,
+        host=socket.gethostname(),
+        root=str(job.layout.root),
+        sockets=new_socket_folder_path(tempfile.gettempdir()),
     )

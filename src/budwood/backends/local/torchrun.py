@@ -11,60 +11,77 @@ from budwood.backends.host import INTERFACE
 from budwood.protocol.commands import Launch, Place
 from budwood.trial.state.import_hooks import with_module
 
+_RENDEZVOUS_MODULE = "torch.distributed.rendezvous"
+_LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+
 
 class Torchrun:
-    """Sets the variables, and has `init_process_group` meet through a private file.
+    """Sets torchrun's variables, and has `init_process_group` meet through a private file.
 
-    Torch's own store would listen on every interface. Only ranks on several hosts use that.
+    Torch's own store would listen on every interface, so only ranks on several hosts use it.
     """
 
     def __init__(self, launch: Launch, place: Place, folder: str) -> None:
-        self._place, self._file = place, f"{folder}/store-{launch.trial}-{launch.attempt}"
-        self._meetings = 0
-        hosts = list(dict.fromkeys(place.hosts))
-        self._spans_hosts = len(hosts) > 1 and launch.host in hosts
-        self._variables = {
-            "RANK": place.rank,
-            "LOCAL_RANK": place.local_rank if place.device is None else place.device,
-            "WORLD_SIZE": place.size,
-            "LOCAL_WORLD_SIZE": place.hosts.count(launch.host) if self._spans_hosts else place.size,
-            "GROUP_RANK": hosts.index(launch.host) if self._spans_hosts else 0,
-            "MASTER_ADDR": place.master[0],
-            "MASTER_PORT": place.master[1],
-            "TORCHELASTIC_RESTART_COUNT": launch.attempt - 1,
-        }
-        if launch.gpus and place.device is None:
-            self._variables["LOCAL_RANK"] = 0  # It sees no other GPU.
+        """`folder` is a private folder on this host, for the file through which the ranks meet."""
+        self._launch = launch
+        self._place = place
+        self._store_path = f"{folder}/store-{launch.trial}-{launch.attempt}"
+        self._rendezvous_count = 0
+        self._hosts = list(dict.fromkeys(place.hosts))
+        self._spans_hosts = len(self._hosts) > 1 and launch.host in self._hosts
 
     @property
     def was_used(self) -> bool:
-        """Then the process is no good for another trial."""
+        """True if the trial has made a process group. The worker then cannot run another trial."""
+        if self._rendezvous_count > 0:
+            return True
         distributed = sys.modules.get("torch.distributed")
-        return bool(self._meetings or (distributed and distributed.is_initialized()))
+        return distributed is not None and bool(distributed.is_initialized())
 
     def set_up(self) -> None:
-        """A worker runs only groups or none, so nothing needs to be put back."""
-        os.environ.update({name: str(value) for name, value in self._variables.items()})
-        os.environ.setdefault(INTERFACE, "lo" if sys.platform == "linux" else "lo0")
-        with_module("torch.distributed.rendezvous", self._install)
+        """Prepare this process. Nothing is put back, as a worker runs only groups or none."""
+        os.environ.update({name: str(value) for name, value in self._variables().items()})
+        os.environ.setdefault(INTERFACE, _LOOPBACK_INTERFACE)
+        with_module(_RENDEZVOUS_MODULE, self._install_rendezvous)
         if self._place.device:
             with_module("torch.cuda", self._choose_device)
 
+    def _variables(self) -> dict[str, int | str]:
+        launch = self._launch
+        place = self._place
+        master_address, master_port = place.master
+        return {
+            "RANK": place.rank,
+            "LOCAL_RANK": self._local_rank(),
+            "WORLD_SIZE": place.size,
+            "LOCAL_WORLD_SIZE": place.hosts.count(launch.host) if self._spans_hosts else place.size,
+            "GROUP_RANK": self._hosts.index(launch.host) if self._spans_hosts else 0,
+            "MASTER_ADDR": master_address,
+            "MASTER_PORT": master_port,
+            "TORCHELASTIC_RESTART_COUNT": launch.attempt - 1,
+        }
+
+    def _local_rank(self) -> int:
+        """Returns the value for LOCAL_RANK, which code for torchrun takes as its GPU's number."""
+        if self._place.device is not None:
+            return self._place.device
+        if self._launch.gpus:
+            return 0  # The process sees only its own GPUs.
+        return self._place.local_rank
+
     def _choose_device(self, cuda: Any) -> None:
+        """Make this rank's GPU the default, as soon as the trial initializes CUDA."""
         cuda._lazy_call(lambda: cuda.set_device(self._place.device))
 
-    def _install(self, rendezvous: Any) -> None:
-        rendezvous._rendezvous_handlers["env"] = self._meet
+    def _install_rendezvous(self, rendezvous: Any) -> None:
+        rendezvous._rendezvous_handlers["env"] = self._rendezvous
 
-    def _meet(self, url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
+    def _rendezvous(self, url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
+        """Yield a store, the rank and the size, as torch expects of a handler for `env://`."""
         from torch.distributed import FileStore
 
-        self._meetings += 1
+        self._rendezvous_count += 1
         if self._spans_hosts:
-            rendezvous = sys.modules["torch.distributed.rendezvous"]
-            yield from rendezvous._env_rendezvous_handler(url, **options)
-        yield (
-            FileStore(f"{self._file}-{self._meetings}", self._place.size),
-            self._place.rank,
-            self._place.size,
-        )
+            yield from sys.modules[_RENDEZVOUS_MODULE]._env_rendezvous_handler(url, **options)
+        store = FileStore(f"{self._store_path}-{self._rendezvous_count}", self._place.size)
+        yield store, self._place.rank, self._place.size

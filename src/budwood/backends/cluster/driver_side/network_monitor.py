@@ -1,4 +1,4 @@
-"""Judging faults of the network, from what the driver and the gates of its hosts can see."""
+"""Judging faults of the network, from the driver's pings and from the hosts' probes."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from budwood.backends.cluster.driver_side.host_handle import HostHandle
-from budwood.backends.cluster.messages import Ping, Watch
+from budwood.backends.cluster.messages import Ping, ProbePeers
 from budwood.backends.cluster.timing import Timing
 from budwood.core.groups import root_cause
 from budwood.protocol.events import UNORDERED, AttemptEnded, TransferDelayed
 
-_MOST_EXCUSES = 20
-"""A trial that freezes its host looks like a fault of the network, and must not do so for ever."""
-CURE = (
+PARTITION_ADVICE = (
     "Let the hosts reach each other on any TCP port, or under MPI name the right interface in "
     "GLOO_SOCKET_IFNAME"
 )
+_MAX_EXCUSES_PER_TRIAL = 20
+"""A trial that freezes its host looks like a fault of the network, and must not do so for ever."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class BrokenLink:
     caller: str
     called: str
     error: str
+
+    @property
+    def hosts(self) -> tuple[str, str]:
+        return self.caller, self.called
 
     def __str__(self) -> str:
         return f"the host {self.caller} cannot reach the host {self.called} at {self.error}"
@@ -42,6 +47,16 @@ class HostLoss:
     advice: str = ""
 
 
+class _CostOfLoss(NamedTuple):
+    """What the run would lose with a host. The fields are compared in this order."""
+
+    has_server: bool
+    """An attempt ends with any of its parameter servers."""
+    process_count: int
+    seniority: int
+    """The host's lowest process number, negated, so that the host of a leader costs the most."""
+
+
 class NetworkMonitor:
     """Decides which hosts the run must do without, and excuses the trials that a fault holds up.
 
@@ -50,53 +65,72 @@ class NetworkMonitor:
     """
 
     def __init__(self, hosts: Mapping[str, HostHandle], timing: Timing) -> None:
-        """`hosts` is the fleet's own table of its hosts, which changes as they come and go."""
+        """`hosts` is the caller's own table of hosts, which changes as they come and go."""
         self._hosts = hosts
         self._timing = timing
-        self.aside: set[str] = set()
+        self.set_aside: set[str] = set()
         self._decide_at = math.inf
-        self._excused_until: dict[int, float] = {}
-        self._excuses: Counter[int] = Counter()
+        """When to choose the host to give up, among hosts that cannot reach each other."""
+        self._delay_reported_at: dict[int, float] = {}
+        self._excuses_by_trial: Counter[int] = Counter()
 
-    def pings(self, now: float) -> Iterator[tuple[HostHandle, Ping]]:
-        """The pings that are due. A host gets no further ping until it has answered the last."""
+    # What to send to the hosts
+
+    def due_pings(self, now: float) -> Iterator[tuple[HostHandle, Ping]]:
+        """Yield the pings to send. A host gets no further ping until it has answered the last."""
         for handle in self._hosts.values():
-            is_due = now >= handle.last_contact + self._timing.heartbeat
+            is_due = now >= handle.last_round_trip_at + self._timing.heartbeat
             if is_due and handle.has_greeted and handle.unanswered_ping is None:
                 handle.unanswered_ping = Ping(now)
                 yield handle, handle.unanswered_ping
 
-    def is_out_of_contact(self, handle: HostHandle, now: float) -> bool:
-        """Whether the host had stopped answering well before now, as opposed to dying at once."""
-        return now > handle.last_contact + max(self._timing.outage / 3, self._timing.probe)
+    def probe_changes(self) -> Iterator[tuple[HostHandle, ProbePeers]]:
+        """Yield the changes to whom each host probes: the hosts with which it has to talk."""
+        peers: defaultdict[str, set[str]] = defaultdict(set)
+        for hosts_of_trial in self._hosts_by_trial().values():
+            for name in hosts_of_trial:
+                peers[name] |= hosts_of_trial
+        for candidate in self._candidates_to_return():
+            for other in self._hosts_in_use():
+                peers[candidate.name].add(other.name)
+                peers[other.name].add(candidate.name)
+        for name, handle in self._hosts.items():
+            # A doubtful link is probed until it is clear, even if its trial has moved meanwhile.
+            wanted = (peers[name] | self._delayed_peers(handle)) - {name}
+            if wanted != handle.probed_peers:
+                handle.probed_peers = wanted
+                yield handle, ProbePeers(tuple(sorted(wanted)))
+
+    # Excusing trials
 
     def delays(self, now: float) -> list[TransferDelayed]:
-        """Tells the core which trials are waiting for the network, so that no limit ends them."""
+        """Returns an event for each trial that waits for the network, so that no limit ends it."""
         heartbeat = self._timing.heartbeat
         hosts_by_trial = self._hosts_by_trial()
         events: dict[int, TransferDelayed] = {}
         for handle in self._hosts.values():
             ping = handle.unanswered_ping
-            is_late = ping is not None and now > ping.sent + heartbeat
-            for (trial, member), launch in handle.launches.items():
-                if is_late or hosts_by_trial[trial].intersection(handle.links.delayed):
+            is_host_late = ping is not None and now > ping.sent_at + heartbeat
+            for (trial, process_number), launch in handle.launches.items():
+                has_delayed_peer = not hosts_by_trial[trial].isdisjoint(handle.link_report.delayed)
+                if is_host_late or has_delayed_peer:
                     # It takes two heartbeats to notice a delay.
-                    since = self._excused_until.get(trial, now - 2 * heartbeat)
+                    since = self._delay_reported_at.get(trial, now - 2 * heartbeat)
                     events[trial] = TransferDelayed(
-                        trial, launch.attempt, member, UNORDERED, now - since
+                        trial, launch.attempt, process_number, UNORDERED, now - since
                     )
-        self._excused_until = dict.fromkeys(events, now)
+        self._delay_reported_at = dict.fromkeys(events, now)
         return list(events.values())
 
     def excuse(self, ended: AttemptEnded) -> None:
-        """Marks the end of a process as the network's doing."""
-        self._excuses[ended.trial] += 1
-        if self._excuses[ended.trial] <= _MOST_EXCUSES:
+        """Mark the end of a process as the network's doing."""
+        self._excuses_by_trial[ended.trial] += 1
+        if self._excuses_by_trial[ended.trial] <= _MAX_EXCUSES_PER_TRIAL:
             ended.outcome = "lost"
             ended.by_network = True
 
-    def review(self, handle: HostHandle, ended: AttemptEnded) -> None:
-        """Code that makes its own connections, as for torchrun, raises when an outage hits them."""
+    def excuse_if_caused_by_outage(self, handle: HostHandle, ended: AttemptEnded) -> None:
+        """Excuse a connection error in an outage. Code for torchrun makes its own connections."""
         if (
             ended.outcome == "error"
             and self._delayed_peers(handle)
@@ -104,8 +138,64 @@ class NetworkMonitor:
         ):
             self.excuse(ended)
 
+    # Setting hosts aside, and taking them back
+
+    def is_out_of_contact(self, handle: HostHandle, now: float) -> bool:
+        """Returns whether the host stopped answering a while ago, rather than only just now."""
+        longest_normal_gap = max(self._timing.outage / 3, self._timing.probe)
+        return now > handle.last_round_trip_at + longest_normal_gap
+
+    def host_to_give_up(self, now: float) -> HostLoss | None:
+        """If some hosts in use cannot reach each other, choose one of them to do without."""
+        broken = _broken_links(self._hosts_in_use())
+        if not broken:
+            self._decide_at = math.inf
+            return None
+        for link in broken:
+            called = self._hosts[link.called]
+            silence = now - called.last_heard_at
+            if silence > self._timing.outage:
+                reason = f"its agent has said nothing for {silence:.0f} s, and {link}"
+                return HostLoss(called, reason)
+        # The other hosts' findings show which host is the odd one out, and may be a probe behind.
+        self._decide_at = min(self._decide_at, now + self._timing.probe + self._timing.heartbeat)
+        if now < self._decide_at:
+            return None
+        name = self._odd_one_out(broken)
+        link = next(link for link in broken if name in link.hosts)
+        return HostLoss(self._hosts[name], str(link), PARTITION_ADVICE)
+
+    def _odd_one_out(self, broken: list[BrokenLink]) -> str:
+        """Returns the host with the most broken links. In a tie, the cheapest to lose goes."""
+        counts = Counter(name for link in broken for name in link.hosts)
+        most = max(counts.values())
+        tied = [name for name, count in counts.items() if count == most]
+        return min(tied, key=lambda name: _cost_of_losing(self._hosts[name]))
+
+    def host_to_take_back(self) -> HostHandle | None:
+        """Returns a host that is set aside and can work again.
+
+        Hosts return one at a time, as two of them may be unable to reach each other.
+        """
+        for candidate in self._candidates_to_return():
+            if candidate.tunnel_port is None:  # The host needs to reach only the driver.
+                return candidate
+            if all(_reach_each_other(candidate, other) for other in self._hosts_in_use()):
+                return candidate
+        return None
+
+    def lasting_partition(self) -> BrokenLink | None:
+        """Returns a link that keeps a host out of the run, though that host reaches the driver."""
+        for candidate in self._candidates_to_return():
+            broken = _broken_links([candidate, *self._hosts_in_use()])
+            if broken:
+                return broken[0]
+        return None
+
+    # Views of the hosts
+
     def _delayed_peers(self, handle: HostHandle) -> set[str]:
-        return {name for name in handle.links.delayed if name in self._hosts} - self.aside
+        return {name for name in handle.link_report.delayed if name in self._hosts} - self.set_aside
 
     def _hosts_by_trial(self) -> dict[int, set[str]]:
         hosts: defaultdict[int, set[str]] = defaultdict(set)
@@ -114,86 +204,38 @@ class NetworkMonitor:
                 hosts[trial].add(handle.name)
         return hosts
 
-    def _in_use(self) -> list[HostHandle]:
+    def _hosts_in_use(self) -> list[HostHandle]:
         return [
             handle
             for name, handle in self._hosts.items()
-            if handle.port is not None and not handle.is_closing and name not in self.aside
+            if handle.is_ready and not handle.is_closing and name not in self.set_aside
         ]
 
-    def _candidates(self) -> list[HostHandle]:
-        """The hosts that are set aside and have an agent again."""
-        handles = (self._hosts[name] for name in sorted(self.aside & self._hosts.keys()))
-        return [own for own in handles if own.port is not None and not own.is_closing]
-
-    def watches(self) -> Iterator[tuple[HostHandle, Watch]]:
-        """The changes to whom each gate probes. Only hosts that must talk to each other do so."""
-        circles = list(self._hosts_by_trial().values())
-        for candidate in self._candidates():
-            circles += [{candidate.name, other.name} for other in self._in_use()]
-        peers: defaultdict[str, set[str]] = defaultdict(set)
-        for circle in circles:
-            for name in circle:
-                peers[name] |= circle
-        for name, handle in self._hosts.items():
-            # A doubt is pursued to its end, even if the trial that raised it has started again.
-            wanted = (peers[name] | self._delayed_peers(handle)) - {name}
-            if wanted != handle.watched:
-                handle.watched = wanted
-                yield handle, Watch(tuple(sorted(wanted)))
-
-    def _broken_links(self, among: list[HostHandle]) -> list[BrokenLink]:
-        names = {handle.name for handle in among}
-        return [
-            BrokenLink(handle.name, other, error)
-            for handle in among
-            for other, error in handle.links.broken.items()
-            if other in names
-        ]
-
-    def host_to_give_up(self, now: float) -> HostLoss | None:
-        """If some hosts in use cannot reach each other, chooses one of them to do without."""
-        broken = self._broken_links(self._in_use())
-        if not broken:
-            self._decide_at = math.inf
-            return None
-        for link in broken:
-            silence = now - self._hosts[link.called].heard
-            if silence > self._timing.outage:
-                reason = f"its agent has said nothing for {silence:.0f} s, and {link}"
-                return HostLoss(self._hosts[link.called], reason)
-        # The other hosts' findings show which host is the odd one out, and may be a probe behind.
-        self._decide_at = min(self._decide_at, now + self._timing.probe + self._timing.heartbeat)
-        if now < self._decide_at:
-            return None
-        counts = Counter(name for link in broken for name in (link.caller, link.called))
-        name = max(counts, key=lambda name: (counts[name], self._dispensability(name)))
-        link = next(link for link in broken if name in (link.caller, link.called))
-        return HostLoss(self._hosts[name], str(link), CURE)
-
-    def _dispensability(self, name: str) -> tuple[bool, int, int]:
-        """An attempt ends with any of its servers, and each process that is lost costs work."""
-        launches = self._hosts[name].launches.values()
-        has_a_server = any(launch.place and launch.place.is_server for launch in launches)
-        first_member = min((launch.process_number for launch in launches), default=0)
-        return not has_a_server, -len(launches), first_member
-
-    def host_to_take_back(self) -> HostHandle | None:
-        """One at a time, as two hosts that are set aside may be unable to reach each other."""
-        for candidate in self._candidates():
-            if not candidate.port:  # It has no gate, so it needs to reach only the driver.
-                return candidate
-            if all(_reach_each_other(candidate, other) for other in self._in_use()):
-                return candidate
-        return None
-
-    def lasting_partition(self) -> BrokenLink | None:
-        """A link that keeps a host out of the run, though that host reaches the driver."""
-        for candidate in self._candidates():
-            for link in self._broken_links([candidate, *self._in_use()]):
-                return link
-        return None
+    def _candidates_to_return(self) -> list[HostHandle]:
+        """Returns the hosts that are set aside, and have a ready agent again."""
+        handles = [self._hosts[name] for name in sorted(self.set_aside & self._hosts.keys())]
+        return [handle for handle in handles if handle.is_ready and not handle.is_closing]
 
 
-def _reach_each_other(one: HostHandle, other: HostHandle) -> bool:
-    return other.name in one.links.working and one.name in other.links.working
+def _broken_links(handles: list[HostHandle]) -> list[BrokenLink]:
+    """Returns the broken links that have both of their ends among these hosts."""
+    names = {handle.name for handle in handles}
+    links = []
+    for handle in handles:
+        for called, error in handle.link_report.broken.items():
+            if called in names:
+                links.append(BrokenLink(handle.name, called, error))
+    return links
+
+
+def _cost_of_losing(handle: HostHandle) -> _CostOfLoss:
+    launches = handle.launches.values()
+    return _CostOfLoss(
+        has_server=any(launch.place is not None and launch.place.is_server for launch in launches),
+        process_count=len(launches),
+        seniority=-min((launch.process_number for launch in launches), default=0),
+    )
+
+
+def _reach_each_other(first: HostHandle, second: HostHandle) -> bool:
+    return second.name in first.link_report.working and first.name in second.link_report.working

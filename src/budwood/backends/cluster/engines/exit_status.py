@@ -11,43 +11,48 @@ import threading
 from types import FrameType
 from typing import Any
 
+_STATUS_AFTER_CTRL_C = 130
+
 
 class ExitStatus:
     """Works out the exit status from how the program's outermost frame has ended."""
 
     def __init__(self) -> None:
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        main_thread_id = threading.main_thread().ident
+        assert main_thread_id is not None
+        frame = sys._current_frames()[main_thread_id]
         while frame.f_back is not None:
             frame = frame.f_back
-        self._outermost = frame
-        self._exception: BaseException | None = None
+        self._outermost_frame = frame
+        self._last_exception: BaseException | None = None
 
     def watch(self) -> None:
-        """Notes from now on what the program raises. That slows it down, so do it only at need."""
+        """Start noting what the program raises. This slows the program, so do it only at need."""
         if sys.gettrace() is None:  # Otherwise a debugger is at work.
-            self._outermost.f_trace_lines = False
-            self._outermost.f_trace = self._note_exception
+            self._outermost_frame.f_trace_lines = False
+            self._outermost_frame.f_trace = self._note_exception
             sys.settrace(_trace_no_other_frame)
 
     def stop_watching(self) -> None:
         if sys.gettrace() is _trace_no_other_frame:
             sys.settrace(None)
-            self._exception = None
+            self._last_exception = None
 
     def _note_exception(self, frame: FrameType, event: str, details: Any) -> Any:
         if event == "exception":
-            self._exception = details[1]
+            _, self._last_exception, _ = details
         return self._note_exception
 
     def read(self) -> int:
-        """For use at exit. A program that raised while it was not watched counts as failed."""
-        last_instruction = self._outermost.f_code.co_code[self._outermost.f_lasti]
-        if dis.opname[last_instruction].startswith("RETURN_"):
+        """Returns the status, at exit. A program that raised while unwatched counts as failed."""
+        frame = self._outermost_frame
+        last_instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        if last_instruction.startswith("RETURN_"):
             return 0
-        if isinstance(self._exception, KeyboardInterrupt):
-            return 130
-        if isinstance(self._exception, SystemExit):
-            code = self._exception.code
+        if isinstance(self._last_exception, KeyboardInterrupt):
+            return _STATUS_AFTER_CTRL_C
+        if isinstance(self._last_exception, SystemExit):
+            code = self._last_exception.code
             if code is None:
                 return 0
             if isinstance(code, int):
@@ -56,4 +61,4 @@ class ExitStatus:
 
 
 def _trace_no_other_frame(frame: FrameType, event: str, details: Any) -> None:
-    return None
+    """Python calls a frame's own trace function only while some global one is set."""

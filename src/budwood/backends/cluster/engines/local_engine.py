@@ -3,74 +3,72 @@
 from __future__ import annotations
 
 import select
-import socket
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
-from budwood.backends.cluster.engines.base import AGENT_DIED, Arrival, Engine, HostSpec
+from budwood.backends.cluster.engines.base import AgentData, AgentGone, Arrival, Engine, HostSpec
 from budwood.backends.cluster.relay import Relay
+from budwood.backends.waker import Waker
+from budwood.transport.send_queue import SendQueue
 
 
 class LocalEngine(Engine):
-    def __init__(self, sites: Sequence[HostSpec] = ()) -> None:
-        self.fixed = sites
+    """Runs relays in this process.
+
+    A local run with a checkpoint URL uses this engine, and so does each MPI rank for its own host.
+    """
+
+    def __init__(self, hosts: Sequence[HostSpec] = ()) -> None:
+        self.fixed_hosts = hosts
         self._relays: dict[str, Relay] = {}
-        self._unsent: dict[str, deque[memoryview]] = {}
-        self._woken, self._waker = socket.socketpair()
-        self._waker.setblocking(False)
+        self._send_queues: dict[str, SendQueue] = {}
+        self._waker = Waker()
 
     def connect(self, host: str) -> None:
-        self._relays[host], self._unsent[host] = Relay(), deque()
-        self._relays[host].socket.setblocking(False)
+        relay = Relay()
+        relay.socket.setblocking(False)
+        self._relays[host] = relay
+        self._send_queues[host] = SendQueue(relay.socket)
 
     def disconnect(self, host: str) -> None:
-        if relay := self._relays.pop(host, None):
-            del self._unsent[host]
+        if (relay := self._relays.pop(host, None)) is not None:
+            del self._send_queues[host]
             relay.stop()
 
     def can_send(self, host: str) -> bool:
-        return not self._unsent[host]
+        return self._send_queues[host].is_empty
 
     def send(self, host: str, data: bytes) -> None:
         if host in self._relays:
-            self._unsent[host].append(memoryview(data))
+            self._send_queues[host].add([data])
             self._flush(host)
 
     def _flush(self, host: str) -> None:
-        unsent = self._unsent[host]
-        try:
-            while unsent:
-                if rest := unsent[0][self._relays[host].socket.send(unsent[0]) :]:
-                    unsent[0] = rest
-                else:
-                    unsent.popleft()
-        except BlockingIOError:
-            pass
-        except OSError:
-            unsent.clear()  # The next read tells that it has gone.
+        with suppress(OSError):  # The next read finds that the agent is gone.
+            self._send_queues[host].flush()
 
     def wait(self, seconds: float) -> list[Arrival]:
-        poller, hosts = select.poll(), {r.socket.fileno(): host for host, r in self._relays.items()}
-        poller.register(self._woken, select.POLLIN)
-        for descriptor, host in hosts.items():
-            poller.register(descriptor, select.POLLIN | select.POLLOUT * bool(self._unsent[host]))
+        poller = select.poll()
+        poller.register(self._waker.socket, select.POLLIN)
+        hosts_by_descriptor = {relay.socket.fileno(): host for host, relay in self._relays.items()}
+        for descriptor, host in hosts_by_descriptor.items():
+            poller.register(descriptor, self._send_queues[host].poll_events)
         arrivals: list[Arrival] = []
         for descriptor, _ in poller.poll(seconds * 1000):
-            if descriptor not in hosts:
-                self._woken.recv(4096)
+            if descriptor not in hosts_by_descriptor:
+                self._waker.reset()
                 continue
-            self._flush(host := hosts[descriptor])
-            with suppress(BlockingIOError):
-                arrivals.append((host, self._relays[host].read() or AGENT_DIED))
+            host = hosts_by_descriptor[descriptor]
+            self._flush(host)
+            with suppress(BlockingIOError):  # The socket was ready only for sending.
+                data = self._relays[host].read()
+                arrivals.append(AgentData(host, data) if data else AgentGone(host))
         return arrivals
 
     def wake(self) -> None:
-        with suppress(OSError):
-            self._waker.send(b"!")
+        self._waker.wake()
 
     def close(self) -> None:
         for host in list(self._relays):
             self.disconnect(host)
-        self._woken.close()
         self._waker.close()

@@ -1,6 +1,7 @@
-"""Ray as the engine. A relay is an actor with no resources, and a reservation a placement group.
+"""Ray as the engine.
 
-Groups that are still pending are what the autoscaler sees.
+A relay is an actor that takes no resources. The room for each worker is reserved as a placement
+group, and the placement groups that are still pending are what Ray's autoscaler sees.
 """
 
 from __future__ import annotations
@@ -9,33 +10,33 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
 )
 
-from budwood.backends.cluster.engines import ray_reservations as reservations
-from budwood.backends.cluster.engines.base import AGENT_DIED, Arrival, Engine, HostSpec, unique_name
-from budwood.backends.cluster.engines.ray_reservations import Reservation, Shape
-from budwood.backends.cluster.relay import CalledRelay
+from budwood.backends.cluster.engines import ray_reservations
+from budwood.backends.cluster.engines.base import Arrival, Engine, HostSpec, unique_name
+from budwood.backends.cluster.engines.ray_calls import CompletionQueue, RelayClient
+from budwood.backends.cluster.engines.ray_reservations import Reservation, Size
+from budwood.backends.cluster.relay import RpcRelay
 from budwood.errors import BudwoodError
 from budwood.protocol.hosts import Demand
 
-_KEEP_AGENT = 30
-"""Seconds that an agent stays on a node where nothing is reserved. The node cannot be shut down."""
-_MOST_CALLS = 8
-"""Two calls are under way, and a call whose connection broke may still occupy a thread."""
-_OUTAGE_AFTER = 5
-"""A connection that breaks after this many silent seconds is taken to have met an outage."""
+_IDLE_AGENT_SECONDS = 30
+"""How long an agent stays on a node where nothing is reserved. It keeps the node from scaling
+down meanwhile."""
+_MAX_CONCURRENT_CALLS = 8
+"""Two calls are under way, and each call whose connection broke may still occupy a thread."""
+_SECONDS_TO_STOP = 2
 _NO_CLUSTER = (
     'backend="ray" found no cluster. Start one with `ray start --head` and set RAY_ADDRESS=auto, '
     "or set RAY_ADDRESS to the address of one, or call ray.init() before the run"
@@ -43,248 +44,233 @@ _NO_CLUSTER = (
 
 
 @dataclass
-class _Line:
-    """At most two calls are under way: one that waits for the agent's bytes, and one that sends."""
-
-    actor: Any
-    turn: int = 0
-    is_swapping: bool = False
-    is_putting: bool = False
-    last_return: float = field(default_factory=time.monotonic)
-    has_met_an_outage: bool = False
-    """From then on a broken connection is no sign that the node has died. Only Ray's word is."""
-
-
-@dataclass(frozen=True)
-class _Call:
-    """A call of a relay, which is kept so that it can be made again."""
-
-    host: str
-    line: _Line
-    is_swap: bool
-    turn: int
-    data: bytes
-
-
-@dataclass
 class _Node:
+    """A node of the Ray cluster on which the run has, or lately had, a reservation."""
+
     id: str
     address: str
     gpus: list[str] = field(default_factory=list)
+    """The GPUs that the run has been granted here so far. The core knows them by their indexes."""
     held: list[Reservation] = field(default_factory=list)
-    last_used: float = math.inf
-    line: _Line | None = None
+    last_used_at: float = math.inf
+    relay: RelayClient | None = None
     is_set_aside: bool = False
 
 
+class _Grant(NamedTuple):
+    """A reservation that Ray has placed, with its GPUs as CUDA names them."""
+
+    reservation: Reservation
+    gpus: list[str]
+
+
 class RayEngine(Engine):
+    """Reserves room on a Ray cluster as the run needs it, and runs a relay on each such node."""
+
     def __init__(self, takes_turns: bool) -> None:
-        self._turn = reservations.TURN if takes_turns else math.inf
-        self._has_connected = not ray.is_initialized()
-        if self._has_connected:
-            _connect()
-        self._actor = ray.remote(num_cpus=0, max_concurrency=_MOST_CALLS)(CalledRelay)
+        """If the run `takes_turns`, it gives room back from time to time, for others to use."""
+        self._turn_seconds = ray_reservations.TURN_SECONDS if takes_turns else math.inf
+        self._owns_connection = not ray.is_initialized()
+        if self._owns_connection:
+            _join_cluster()
         self.driver_address = ray.util.get_node_ip_address()
-        self._names: dict[str, str] = {}
-        """By the node's id."""
+        self._relay_class = ray.remote(num_cpus=0, max_concurrency=_MAX_CONCURRENT_CALLS)(RpcRelay)
         self._nodes: dict[str, _Node] = {}
+        self._names_by_node_id: dict[str, str] = {}
         self._pending: dict[Reservation, None] = {}
-        self._granted: list[tuple[Reservation, list[str]]] = []
-        self._unheard: dict[str, _Line] = {}
-        """Those with no call that waits for their agent."""
-        self._stopping: list[Any] = []
-        self._done: SimpleQueue[Callable[[], Arrival | None]] = SimpleQueue()
+        """The reservations that the run has asked for, as a set that keeps its order."""
+        self._new_grants: list[_Grant] = []
+        self._completions = CompletionQueue()
+        self._arrivals: list[Arrival] = []
+        self._hosts_to_read: set[str] = set()
+        """The hosts that may have no call waiting for their agent's next bytes."""
+        self._stop_calls: list[Any] = []
 
-    def _when_done(self, reference: Any, then: Callable[[Any], Arrival | None]) -> None:
-        reference.future().add_done_callback(lambda future: self._done.put(partial(then, future)))
-
-    def wake(self) -> None:
-        self._done.put(lambda: None)
-
-    def wait(self, seconds: float) -> list[Arrival]:
-        for host in list(self._unheard):
-            self.send(host, b"")
-        done = []
-        with suppress(Empty):
-            done.append(self._done.get(timeout=seconds))
-            while True:
-                done.append(self._done.get_nowait())
-        return [arrival for then in done if (arrival := then())]
+    # Reservations
 
     def supply(self, demand: Demand | None) -> list[HostSpec]:
         now = time.monotonic()
         if demand is not None:
-            held = {name: node.held for name, node in self._nodes.items()}
-            more, back = reservations.plan_changes(
-                held, list(self._pending), demand, now, self._turn
-            )
-            for reservation in back:
-                self._give_back(reservation)
-            for shape in more:
-                self._reserve(shape)
-        while self._granted:
-            self._take(*self._granted.pop(), now)
-        sites = []
+            self._follow_demand(demand, now)
+        while self._new_grants:
+            self._accept(self._new_grants.pop(), now)
+        specs = []
         for name, node in self._nodes.items():
-            node.last_used = now if node.held or node.is_set_aside else node.last_used
-            if now < node.last_used + _KEEP_AGENT:
-                usable = [own for own in node.held if not own.is_withdrawn]
-                host = reservations.capacity_of(name, usable, len(node.gpus))
-                sites.append(HostSpec(host, node.address, tuple(node.gpus)))
-        return sites
+            if node.held or node.is_set_aside:
+                node.last_used_at = now
+            if now < node.last_used_at + _IDLE_AGENT_SECONDS:
+                usable = [reservation for reservation in node.held if not reservation.is_withdrawn]
+                capacity = ray_reservations.capacity_of(name, usable, len(node.gpus))
+                specs.append(HostSpec(capacity, node.address, tuple(node.gpus)))
+        return specs
 
-    def _reserve(self, shape: Shape) -> None:
-        bundle = {name: size for name, size in zip(("CPU", "GPU"), shape, strict=True) if size}
-        selector = None
-        if shunned := [node.id for node in self._nodes.values() if node.is_set_aside]:
-            selector = [{"ray.io/node-id": f"!in({','.join(shunned)})"}]
-        ticket = ray.util.placement_group([bundle], bundle_label_selector=selector)
-        reservation = Reservation(shape, ticket)
-        self._pending[reservation] = None
-        self._when_done(reservation.ticket.ready(), partial(self._placed, reservation))
-
-    def _placed(self, reservation: Reservation, future: Any) -> None:
-        if future.exception() or reservation not in self._pending:
+    def _follow_demand(self, demand: Demand, now: float) -> None:
+        held = {name: node.held for name, node in self._nodes.items()}
+        changes = ray_reservations.plan_changes(
+            held, list(self._pending), demand, now, self._turn_seconds
+        )
+        for reservation in changes.to_give_back:
             self._give_back(reservation)
-        elif not reservation.shape[1]:
-            self._granted.append((reservation, []))
-        elif isinstance(future.result(), list):
-            self._granted.append((reservation, future.result()))
-        else:  # Only a task in the group is told which GPUs it has.
-            inside = PlacementGroupSchedulingStrategy(reservation.ticket)
-            task = ray.remote(num_cpus=0, num_gpus=reservation.shape[1], scheduling_strategy=inside)
-            ask = task(lambda: list(map(str, ray.get_gpu_ids())))  # A lambda needs no Budwood.
-            self._when_done(ask.remote(), partial(self._placed, reservation))
+        for size in changes.to_request:
+            self._request(size)
 
-    def _take(self, reservation: Reservation, gpus: list[str], now: float) -> None:
+    def _request(self, size: Size) -> None:
+        bundle = {"CPU": size.cpus}
+        if size.gpus:
+            bundle["GPU"] = size.gpus
+        avoided_ids = [node.id for node in self._nodes.values() if node.is_set_aside]
+        selector = None
+        if avoided_ids:
+            selector = [{"ray.io/node-id": f"!in({','.join(avoided_ids)})"}]
+        placement_group = ray.util.placement_group([bundle], bundle_label_selector=selector)
+        reservation = Reservation(size, placement_group)
+        self._pending[reservation] = None
+        self._completions.when_done(placement_group.ready(), partial(self._on_placed, reservation))
+
+    def _on_placed(self, reservation: Reservation, future: Future[Any]) -> None:
+        if future.exception() is not None or reservation not in self._pending:
+            self._give_back(reservation)
+        elif reservation.size.gpus:
+            on_answer = partial(self._on_gpus_named, reservation)
+            self._completions.when_done(_ask_for_gpu_names(reservation), on_answer)
+        else:
+            self._new_grants.append(_Grant(reservation, gpus=[]))
+
+    def _on_gpus_named(self, reservation: Reservation, future: Future[list[str]]) -> None:
+        if future.exception() is not None or reservation not in self._pending:
+            self._give_back(reservation)
+        else:
+            self._new_grants.append(_Grant(reservation, future.result()))
+
+    def _accept(self, grant: _Grant, now: float) -> None:
+        """Add a granted reservation to its node, unless the run has given it back meanwhile."""
+        reservation = grant.reservation
         if reservation not in self._pending:
             return
-        places = ray.util.placement_group_table(reservation.ticket).get("bundles_to_node_id", {})
-        if (name := self._find(places.get(0))) is None:  # Its node has gone again.
+        name = self._host_of(reservation)
+        if name is None:  # The node has gone again.
             self._give_back(reservation)
             return
         del self._pending[reservation]
         node = self._nodes[name]
-        node.gpus += [gpu for gpu in gpus if gpu not in node.gpus]
-        reservation.host, reservation.gpus = name, tuple(map(node.gpus.index, gpus))
-        reservation.granted_at, reservation.idle_since = now, None
+        node.gpus += [gpu for gpu in grant.gpus if gpu not in node.gpus]
         node.held.append(reservation)
+        reservation.host = name
+        reservation.gpus = tuple(node.gpus.index(gpu) for gpu in grant.gpus)
+        reservation.granted_at = now
+        reservation.idle_since = None
 
-    def _find(self, node_id: str | None) -> str | None:
-        if self._names.get(node_id or "") in self._nodes:
-            return self._names[node_id or ""]
-        for node in ray.nodes():
-            if node["NodeID"] == node_id and node["Alive"]:
-                new = unique_name(node["NodeManagerHostname"], self._names.values())
-                name = self._names.setdefault(node["NodeID"], new)
-                self._nodes[name] = _Node(node["NodeID"], node["NodeManagerAddress"])
-                return name
-        return None
+    def _host_of(self, reservation: Reservation) -> str | None:
+        """Returns the name of the reservation's node, and registers the node if it is new."""
+        table = ray.util.placement_group_table(reservation.placement_group)
+        node_id = table.get("bundles_to_node_id", {}).get(0)
+        if self._names_by_node_id.get(node_id) in self._nodes:
+            return self._names_by_node_id[node_id]
+        description = _living_nodes().get(node_id)
+        if description is None:
+            return None
+        new_name = unique_name(description["NodeManagerHostname"], self._names_by_node_id.values())
+        name = self._names_by_node_id.setdefault(node_id, new_name)
+        self._nodes[name] = _Node(node_id, description["NodeManagerAddress"])
+        return name
 
     def _give_back(self, reservation: Reservation) -> None:
         if reservation.host is not None:
             self._nodes[reservation.host].held.remove(reservation)
-        elif self._pending.pop(reservation, False) is False:
-            return
-        reservation.host = None
-        ray.util.remove_placement_group(reservation.ticket)
+            reservation.host = None
+        elif reservation in self._pending:
+            del self._pending[reservation]
+        else:
+            return  # The reservation has been given back already.
+        ray.util.remove_placement_group(reservation.placement_group)
 
-    def describe(self) -> str:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        free, parts = ray.available_resources(), []
+    def _cancel_requests(self) -> None:
+        for reservation in list(self._pending):
+            self._give_back(reservation)
+
+    def set_aside(self, host: str) -> None:
+        self._nodes[host].is_set_aside = True
+        # Each request names the nodes to avoid. The next `supply` makes the requests again.
+        self._cancel_requests()
+
+    def take_back(self, host: str) -> None:
+        self._nodes[host].is_set_aside = False
+        self._cancel_requests()
+
+    def describe_supply(self) -> str:
+        nodes = _living_nodes().values()
+        free = ray.available_resources()
+        parts = []
         for kind in ("CPU", "GPU"):
-            sizes = [own.get(kind, 0) for own in nodes]
+            amounts = [node["Resources"].get(kind, 0) for node in nodes]
             parts.append(
-                f"{sum(sizes):g} {kind}s ({free.get(kind, 0):g} free, "
-                f"at most {max(sizes):g} on a node)"
+                f"{sum(amounts):g} {kind}s ({free.get(kind, 0):g} free, "
+                f"at most {max(amounts):g} on a node)"
             )
         return f"the Ray cluster has {' and '.join(parts)}"
 
+    # Relays
+
     def connect(self, host: str) -> None:
         node = self._nodes[host]
-        there = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        node.line = _Line(self._actor.options(scheduling_strategy=there).remote())
-        self._unheard[host] = node.line
+        on_that_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        actor = self._relay_class.options(scheduling_strategy=on_that_node).remote()
+        node.relay = RelayClient(host, actor, self._completions, self._arrivals.append)
+        self._hosts_to_read.add(host)
 
     def disconnect(self, host: str) -> None:
         node = self._nodes[host]
         for reservation in list(node.held):
             self._give_back(reservation)
-        if not (node.is_set_aside and self._is_alive(node)):
+        may_come_back = node.is_set_aside and node.id in _living_nodes()
+        if not may_come_back:
             del self._nodes[host]
-        self._unheard.pop(host, None)
-        if node.line is not None:  # Ray ends the actor after this, as nothing refers to it.
-            self._stopping.append(node.line.actor.stop.remote())
-            node.line.actor = None
-            node.line = None
+        self._hosts_to_read.discard(host)
+        if node.relay is not None:
+            self._stop_calls.append(node.relay.stop())
+            node.relay = None
 
-    def _is_alive(self, node: _Node) -> bool:
-        return any(own["NodeID"] == node.id and own["Alive"] for own in ray.nodes())
-
-    def set_aside(self, host: str) -> None:
-        self._nodes[host].is_set_aside = True
-        self._withdraw_requests()
-
-    def take_back(self, host: str) -> None:
-        self._nodes[host].is_set_aside = False
-        self._withdraw_requests()
-
-    def _withdraw_requests(self) -> None:
-        """Each request names the nodes to avoid. The next `supply` asks again for what it wants."""
-        for reservation in list(self._pending):
-            self._give_back(reservation)
+    def _relay_of(self, host: str) -> RelayClient:
+        relay = self._nodes[host].relay
+        assert relay is not None
+        return relay
 
     def can_send(self, host: str) -> bool:
-        line = self._nodes[host].line
-        return line is not None and not (line.is_swapping and line.is_putting)
+        relay = self._nodes[host].relay
+        return relay is not None and relay.can_send
 
     def send(self, host: str, data: bytes) -> None:
-        line = self._nodes[host].line
-        assert line is not None
-        is_swap, line.turn = not line.is_swapping, line.turn + 1
-        line.is_swapping, line.is_putting = True, line.is_putting or not is_swap
-        self._unheard.pop(host, None)
-        self._call(_Call(host, line, is_swap, line.turn - 1, data))
+        self._relay_of(host).send(data)
 
-    def _call(self, call: _Call) -> None:
-        method = call.line.actor.swap if call.is_swap else call.line.actor.put
-        self._when_done(method.remote(call.turn, call.data), partial(self._returned, call))
+    def wait(self, seconds: float) -> list[Arrival]:
+        # Reading starts only here, so that a reply to the last arrival can travel with the call.
+        for host in self._hosts_to_read:
+            self._relay_of(host).keep_reading()
+        self._completions.run_callbacks(seconds)
+        arrivals = self._arrivals.copy()
+        self._arrivals.clear()
+        self._hosts_to_read = {arrival.host for arrival in arrivals}
+        return arrivals
 
-    def _returned(self, call: _Call, future: Any) -> Arrival | None:
-        host = call.host
-        line = call.line
-        if line.actor is None:
-            return None
-        error = future.exception()
-        was_silent = time.monotonic() > line.last_return + _OUTAGE_AFTER
-        if isinstance(error, ActorUnavailableError) and (was_silent or line.has_met_an_outage):
-            # Ray drops a connection after an outage of 20 s, though the actor lives on.
-            line.has_met_an_outage = True
-            self._call(call)
-            return None
-        if error is not None:
-            return host, _cause(error)
-        line.last_return = time.monotonic()
-        if not call.is_swap:
-            line.is_putting = False
-            return None
-        line.is_swapping, self._unheard[host] = False, line
-        return host, future.result() or AGENT_DIED
+    def wake(self) -> None:
+        self._completions.wake()
 
     def close(self) -> None:
         try:
             for host in list(self._nodes):
                 self.disconnect(host)
-            self._withdraw_requests()
+            self._cancel_requests()
             with suppress(RayError):
-                ray.wait(self._stopping, num_returns=len(self._stopping), timeout=2)
+                calls = self._stop_calls
+                ray.wait(calls, num_returns=len(calls), timeout=_SECONDS_TO_STOP)
         finally:
-            if self._has_connected:
+            if self._owns_connection:
                 ray.shutdown()
 
 
-def _connect() -> None:
-    if not (address := os.environ.get("RAY_ADDRESS")):
+def _join_cluster() -> None:
+    address = os.environ.get("RAY_ADDRESS")
+    if not address:
         raise BudwoodError(_NO_CLUSTER)
     try:
         ray.init(address, logging_level=logging.ERROR)
@@ -294,8 +280,14 @@ def _connect() -> None:
         ) from None
 
 
-def _cause(error: BaseException) -> str:
-    """Ray's errors run to many lines."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
-    telling = [line for line in lines if "Error: " in line or "node" in line.lower()]
-    return (telling or lines)[-1][:300]
+def _living_nodes() -> dict[str, dict[str, Any]]:
+    """Returns Ray's description of each living node, by the node's id."""
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def _ask_for_gpu_names(reservation: Reservation) -> Any:
+    """Start a task that returns the reservation's GPUs. Ray names them only to such a task."""
+    inside = PlacementGroupSchedulingStrategy(reservation.placement_group)
+    as_task = ray.remote(num_cpus=0, num_gpus=reservation.size.gpus, scheduling_strategy=inside)
+    # A lambda is sent by value, so the task runs even on a node that lacks Budwood.
+    return as_task(lambda: [str(gpu) for gpu in ray.get_gpu_ids()]).remote()

@@ -1,7 +1,8 @@
-"""Deciding what to hold of a Ray cluster. A reservation is the room for one process.
+"""Deciding what to hold of a Ray cluster. This module makes no call to Ray.
 
-One that is not in use is soon given back. So is, at the end of its next trial, one that has been
-held for long, so that others who wait for the cluster get their turn.
+A *reservation* is the room for one process. A reservation that is not in use is soon given back.
+A reservation that has been held for a whole turn is given back when its current trial ends, so
+that others who wait for the cluster get their turn too.
 """
 
 from __future__ import annotations
@@ -10,56 +11,69 @@ import math
 import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from budwood.protocol.hosts import SLACK, Demand, Host
 
-Shape = tuple[float, float]
-"""Cores and GPUs."""
-TURN = 60.0
-_LINGER = 1.0
-_FOR_THE_REST = 5.0, 15.0
-"""A group that has only a part of its room lets go after a random time between these seconds.
-Two runs might otherwise wait for each other's parts for ever."""
+TURN_SECONDS = 60.0
+_UNWANTED_SECONDS = 1.0
+"""How long a reservation that nothing wants is kept, as the next trial may soon want it."""
+_LEAST_PATIENCE = 5.0
+_MOST_PATIENCE = 15.0
+
+
+class Size(NamedTuple):
+    """The cores and the GPUs of one reservation."""
+
+    cpus: float
+    gpus: float
+
+
+def _random_patience() -> float:
+    return random.SystemRandom().uniform(_LEAST_PATIENCE, _MOST_PATIENCE)
 
 
 @dataclass(eq=False)
 class Reservation:
-    shape: Shape
-    ticket: Any
-    """What the engine knows it by."""
+    """The room for one process, from when the run asks for it until the run gives it back."""
+
+    size: Size
+    placement_group: Any
     host: str | None = None
+    """The host that has the room. This is None until the reservation is granted."""
     gpus: tuple[int, ...] = ()
+    """The indexes of the reserved GPUs on that host."""
     granted_at: float = math.inf
     idle_since: float | None = None
     is_withdrawn: bool = False
-    """The core has been told that it is gone, but a trial may still be using it."""
-    patience: float = field(default_factory=lambda: random.SystemRandom().uniform(*_FOR_THE_REST))
+    """True once the core has been told that the room is gone. A trial may still be using it."""
+    patience: float = field(default_factory=_random_patience)
+    """The seconds for which a group holds this room while it waits for the rest of its room.
+
+    The time is random, or two runs might wait for each other's parts for ever.
+    """
+
+    @property
+    def share_per_gpu(self) -> float:
+        """The part of each of `gpus` that is reserved."""
+        return min(self.size.gpus, 1)
 
 
-def capacity_of(name: str, reservations: list[Reservation], gpus: int) -> Host:
-    shares = [0.0] * gpus
+class Changes(NamedTuple):
+    """The changes that bring the run's reservations in line with the core's demand."""
+
+    to_request: list[Size]
+    to_give_back: list[Reservation]
+
+
+def capacity_of(name: str, reservations: list[Reservation], gpu_count: int) -> Host:
+    """Returns the sum of the reservations on one host, as the core sees a host."""
+    gpu_shares = [0.0] * gpu_count
     for reservation in reservations:
         for gpu in reservation.gpus:
-            shares[gpu] += min(reservation.shape[1], 1)
-    return Host(name, sum(reservation.shape[0] for reservation in reservations), tuple(shares))
-
-
-def _unused(spare: Host | None, held: list[Reservation]) -> list[Reservation]:
-    """Of those on one host. `spare` is None while the core does not know of that host."""
-    if spare is None:
-        return held
-    cpus, gpus = spare.cpus, defaultdict(float, enumerate(spare.gpus))
-    for own in filter(lambda own: own.is_withdrawn, held):
-        cpus += own.shape[0]
-        gpus |= {gpu: gpus[gpu] + min(own.shape[1], 1) for gpu in own.gpus}
-    unused = []
-    for own in sorted(held, key=lambda own: (not own.is_withdrawn, -own.shape[1])):
-        left = {gpu: gpus[gpu] - min(own.shape[1], 1) for gpu in own.gpus}
-        if min([cpus - own.shape[0], *left.values()]) >= -SLACK:
-            cpus, gpus = cpus - own.shape[0], gpus | left
-            unused.append(own)
-    return unused
+            gpu_shares[gpu] += reservation.share_per_gpu
+    cpus = sum(reservation.size.cpus for reservation in reservations)
+    return Host(name, cpus, tuple(gpu_shares))
 
 
 def plan_changes(
@@ -67,32 +81,85 @@ def plan_changes(
     pending: list[Reservation],
     demand: Demand,
     now: float,
-    turn: float,
-) -> tuple[list[Shape], list[Reservation]]:
-    """What to ask for, and what to give back. `held` is by host, as the core has been told."""
-    wanted, back = Counter((need.cpus, need.gpus) for need in demand.wanted), []
-    for name, own in held.items():
+    turn_seconds: float,
+) -> Changes:
+    """Decide what to request and what to give back, and update each reservation's state.
+
+    `held` has the granted reservations by host, and `pending` has those not yet granted.
+    """
+    # Each reservation that is kept for a wanted process takes one off this count.
+    unmet = Counter(Size(need.cpus, need.gpus) for need in demand.wanted)
+    to_give_back = []
+    for name, reservations in held.items():
         spare = demand.spare.get(name)
-        unused = set(_unused(spare, own))
-        for reservation in own:
+        unused = _find_unused(reservations, spare)
+        for reservation in reservations:
             if reservation not in unused:
                 reservation.idle_since = None
-                reservation.is_withdrawn |= now > reservation.granted_at + turn
-                continue
-            is_wanted = wanted[reservation.shape] > 0 and not reservation.is_withdrawn
-            if reservation.idle_since is None or (is_wanted and spare is None):
-                reservation.idle_since = now
-            keep_for = reservation.patience if is_wanted else _LINGER
-            if reservation.is_withdrawn or now > reservation.idle_since + keep_for:
-                back.append(reservation)
-            else:
-                wanted[reservation.shape] -= is_wanted
+                if now > reservation.granted_at + turn_seconds:
+                    reservation.is_withdrawn = True
+            elif not _keep_unused(reservation, unmet, now, is_host_starting=spare is None):
+                to_give_back.append(reservation)
     for reservation in pending:
-        if wanted[reservation.shape] > 0:
-            wanted[reservation.shape] -= 1
-            reservation.idle_since = None
-        elif reservation.idle_since is None:
-            reservation.idle_since = now
-        elif now > reservation.idle_since + _LINGER:
-            back.append(reservation)
-    return list(wanted.elements()), back
+        if not _keep_pending(reservation, unmet, now):
+            to_give_back.append(reservation)
+    return Changes(list(unmet.elements()), to_give_back)
+
+
+def _find_unused(reservations: list[Reservation], spare: Host | None) -> set[Reservation]:
+    """Returns reservations on one host that together fit into the room that the core has spare.
+
+    `spare` is None while the core does not know of that host.
+    """
+    if spare is None:
+        return set(reservations)
+    spare_cpus = spare.cpus
+    spare_gpus = defaultdict(float, enumerate(spare.gpus))
+    # The core does not count withdrawn room as the host's, though the run still holds it.
+    for reservation in reservations:
+        if reservation.is_withdrawn:
+            spare_cpus += reservation.size.cpus
+            for gpu in reservation.gpus:
+                spare_gpus[gpu] += reservation.share_per_gpu
+    unused = set()
+    for reservation in sorted(reservations, key=_withdrawn_first_then_most_gpus):
+        cpus_left = spare_cpus - reservation.size.cpus
+        gpus_left = {gpu: spare_gpus[gpu] - reservation.share_per_gpu for gpu in reservation.gpus}
+        if min([cpus_left, *gpus_left.values()]) >= -SLACK:
+            spare_cpus = cpus_left
+            spare_gpus.update(gpus_left)
+            unused.add(reservation)
+    return unused
+
+
+def _withdrawn_first_then_most_gpus(reservation: Reservation) -> tuple[bool, float]:
+    return not reservation.is_withdrawn, -reservation.size.gpus
+
+
+def _keep_unused(
+    reservation: Reservation, unmet: Counter[Size], now: float, is_host_starting: bool
+) -> bool:
+    """Returns whether to keep a granted reservation that no process is using."""
+    if reservation.is_withdrawn:
+        return False
+    is_wanted = unmet[reservation.size] > 0
+    # The time that a host takes to start does not count against the reservation.
+    if reservation.idle_since is None or (is_wanted and is_host_starting):
+        reservation.idle_since = now
+    seconds_to_keep = reservation.patience if is_wanted else _UNWANTED_SECONDS
+    if now > reservation.idle_since + seconds_to_keep:
+        return False
+    if is_wanted:
+        unmet[reservation.size] -= 1
+    return True
+
+
+def _keep_pending(reservation: Reservation, unmet: Counter[Size], now: float) -> bool:
+    """Returns whether to keep asking for a reservation that has not been granted yet."""
+    if unmet[reservation.size] > 0:
+        unmet[reservation.size] -= 1
+        reservation.idle_since = None
+        return True
+    if reservation.idle_since is None:
+        reservation.idle_since = now
+    return now <= reservation.idle_since + _UNWANTED_SECONDS

@@ -1,209 +1,231 @@
-"""The one port that a host opens: it joins the private sockets of a group across hosts.
+"""Tunnels, which join the private sockets of a group across hosts.
 
-Both ends prove that they know the run's secret, in messages of a fixed size, before either reads
-anything else. The gate decodes nothing of what then passes through. When the driver gives a host
-up, its tunnels are cut, so the workers here notice even if that host has closed nothing.
+    worker ──Unix──▶ tunnel server ──TCP──▶ tunnel server ──Unix──▶ worker
 
-A tunnel that the network has cut only falls silent. So the gate also keeps making new connections
-to the hosts that it is told to watch, and the driver hears how those went.
+The tunnel server's TCP port is the only port that a host opens. The server decodes nothing of what
+passes through a tunnel. When the driver gives a host up, the tunnels to that host are cut, so the
+workers here notice even if that host has closed nothing.
+
+A tunnel that the network has cut only falls silent. So the server also keeps making new
+connections to the hosts that it is told to probe, and the driver hears how those went.
 """
 
 from __future__ import annotations
 
 import asyncio
-import hmac
 import os
 import re
 import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from budwood.backends.cluster.host_side.link_health import Link, summarize
-from budwood.backends.cluster.messages import Links, Neighbour
-from budwood.backends.cluster.timing import Timing
-from budwood.transport.sockets import CONNECTED, Sockets
+import msgspec
 
-_NONCE = _PROOF = 32
-_REQUEST = 512
+from budwood.backends.cluster.host_side import tunnel_protocol
+from budwood.backends.cluster.host_side.link_health import LinkHealth, summarize
+from budwood.backends.cluster.host_side.tunnel_protocol import TunnelRequest
+from budwood.backends.cluster.messages import AddPeer, LinkReport, ProbePeers, RemovePeer
+from budwood.backends.cluster.timing import Timing
+from budwood.transport.framing import FrameTooLarge
+from budwood.transport.sockets import CONNECTED, DialRequest, Sockets
+
 _SECONDS_TO_CONNECT = 10
-_PAUSE_AFTER_FAILING = 0.5
-_NAME = re.compile(r"\d+-\d+-\d+")
+_PAUSE_AFTER_FAILED_CALL = 0.5
+_PAUSE_AFTER_FAILED_ACCEPT = 0.1
+_BACKLOG = 1024
+_COPY_BYTES = 1 << 18
+_GROUP_SOCKET_NAME = re.compile(r"\d+-\d+-\d+")
+"""The form of `sockets.socket_name`. A tunnel leads to no socket with any other name."""
+
+_Handler = Callable[[socket.socket], Awaitable[None]]
 
 
 class TunnelServer:
+    """Opens tunnels for the workers of this host, and accepts tunnels from other hosts.
+
+    The server runs an event loop in a thread of its own. Only the public methods may be called
+    from other threads.
+    """
+
     def __init__(self, sockets: Sockets, address: str, secret: bytes, timing: Timing) -> None:
         self._sockets = sockets
         self._secret = secret
         self._timing = timing
-        self._watched: frozenset[str] = frozenset()
-        self._links: dict[str, Link] = {}
-        self._probing: dict[str, asyncio.Task[None]] = {}
+        self._peers: dict[str, AddPeer] = {}
+        self._removed_ports: defaultdict[str, set[int]] = defaultdict(set)
+        """For each other host, the ports of its tunnel servers that the driver has given up."""
+        self._hosts_to_probe: set[str] = set()
+        self._links: dict[str, LinkHealth] = {}
+        self._probe_tasks: dict[str, asyncio.Task[None]] = {}
+        self._tunnel_tasks: defaultdict[str, set[asyncio.Task[Any]]] = defaultdict(set)
+        """The task of each open tunnel, by the host at the other end."""
+        self._all_tasks: set[asyncio.Task[None]] = set()
+        """The event loop holds its tasks only weakly, so they might otherwise be collected."""
+
         self._family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        outer = socket.create_server((address, 0), family=self._family, backlog=1024)
-        inner = socket.create_server(sockets.tunnel, family=socket.AF_UNIX, backlog=1024)
-        self.port: int = outer.getsockname()[1]
-        self._neighbours: dict[str, Neighbour] = {}
-        self._gone: set[tuple[str, int]] = set()
-        self._tunnels: defaultdict[str | None, set[asyncio.Task[Any]]] = defaultdict(set)
-        """By the host at the other end. Under None are all, or they might be collected."""
+        for_peers = socket.create_server((address, 0), family=self._family, backlog=_BACKLOG)
+        for_workers = socket.create_server(sockets.tunnel, family=socket.AF_UNIX, backlog=_BACKLOG)
+        self.port: int = for_peers.getsockname()[1]
         self._loop = asyncio.new_event_loop()
-        for listener, handle in ((outer, self._let_in), (inner, self._lead_out)):
-            self._start(self._accept(listener, handle))
-        self._thread = threading.Thread(target=self._work, name="budwood-gate", daemon=True)
+        self._start_task(self._accept_forever(for_peers, self._serve_peer))
+        self._start_task(self._accept_forever(for_workers, self._serve_worker))
+        self._thread = threading.Thread(target=self._run_loop, name="budwood-tunnel", daemon=True)
         self._thread.start()
 
-    def _work(self) -> None:
-        with closing(self._loop):
-            self._loop.run_forever()
-            for task in (tasks := list(self._tunnels[None])):
-                task.cancel()
-            self._loop.run_until_complete(asyncio.wait(tasks))
+    def handle(self, message: AddPeer | RemovePeer | ProbePeers) -> None:
+        """Act on the driver's news of the other hosts."""
+        self._loop.call_soon_threadsafe(self._handle, message)
+
+    def link_report(self) -> LinkReport:
+        """Returns what the probes have found so far."""
+        return summarize(self._links.copy(), time.monotonic())
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
-    def meet(self, neighbour: Neighbour) -> None:
-        self._loop.call_soon_threadsafe(self._meet, neighbour)
+    def _run_loop(self) -> None:
+        with closing(self._loop):
+            self._loop.run_forever()
+            tasks = list(self._all_tasks)
+            for task in tasks:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(tasks))
 
-    def _meet(self, neighbour: Neighbour) -> None:
-        if neighbour.port:
-            self._neighbours[neighbour.host] = neighbour
-            self._gone.discard((neighbour.host, neighbour.port))
-        elif old := self._neighbours.pop(neighbour.host, None):
-            self._gone.add((old.host, old.port))
-            for tunnel in self._tunnels[old.host]:
-                tunnel.cancel()
-        self._watch(self._watched)
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._all_tasks.add(task)
+        task.add_done_callback(self._all_tasks.discard)
+        return task
 
-    def watch(self, hosts: Iterable[str]) -> None:
-        """From now on, keep probing just these hosts."""
-        self._loop.call_soon_threadsafe(self._watch, frozenset(hosts))
+    # The other hosts
 
-    def links(self) -> Links:
-        return summarize(self._links.copy(), time.monotonic())
+    def _handle(self, message: AddPeer | RemovePeer | ProbePeers) -> None:
+        match message:
+            case AddPeer():
+                self._peers[message.host] = message
+                self._removed_ports[message.host].discard(message.port)
+            case RemovePeer():
+                self._remove_peer(message.host)
+            case ProbePeers():
+                self._hosts_to_probe = set(message.hosts)
+        self._update_probe_tasks()
 
-    def _watch(self, hosts: frozenset[str]) -> None:
-        self._watched = hosts
-        known = hosts & self._neighbours.keys()
-        for host in self._probing.keys() - known:
-            self._probing.pop(host).cancel()
+    def _remove_peer(self, host: str) -> None:
+        if (peer := self._peers.pop(host, None)) is not None:
+            self._removed_ports[host].add(peer.port)
+            for task in self._tunnel_tasks[host]:
+                task.cancel()
+
+    def _update_probe_tasks(self) -> None:
+        wanted = self._hosts_to_probe & self._peers.keys()
+        for host in self._probe_tasks.keys() - wanted:
+            self._probe_tasks.pop(host).cancel()
             del self._links[host]
-        for host in known - self._probing.keys():
-            self._links[host] = Link(self._timing)
-            self._probing[host] = self._start(self._keep_probing(host, self._links[host]))
+        for host in wanted - self._probe_tasks.keys():
+            self._links[host] = LinkHealth(self._timing)
+            self._probe_tasks[host] = self._start_task(self._probe_forever(host, self._links[host]))
 
-    async def _keep_probing(self, host: str, link: Link) -> None:
+    async def _probe_forever(self, host: str, link: LinkHealth) -> None:
         while True:
             link.begin_probe(time.monotonic())
-            error = await self._probe(self._neighbours[host])
+            error = await self._probe(self._peers[host])
             link.end_probe(time.monotonic(), error)
             await asyncio.sleep(self._timing.heartbeat)
 
-    async def _probe(self, neighbour: Neighbour) -> str | None:
-        """Returns why the neighbour's gate cannot be reached, or None if it can."""
+    async def _probe(self, peer: AddPeer) -> str | None:
+        """Returns why the peer's tunnel server cannot be reached, or None if it can."""
         try:
-            with socket.socket(self._family) as far:
-                await self._call(far, neighbour, self._timing.probe)
+            with socket.socket(self._family) as peer_socket:
+                await self._call_peer(peer_socket, peer, self._timing.probe)
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno else "no answer"
-            return f"{neighbour.address}, port {neighbour.port}: {cause}"
+            return f"{peer.address}, port {peer.port}: {cause}"
         return None
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tunnels[None].add(task := self._loop.create_task(work))
-        task.add_done_callback(self._tunnels[None].discard)
-        return task
+    async def _call_peer(self, peer_socket: socket.socket, peer: AddPeer, timeout: float) -> None:
+        peer_socket.setblocking(False)
+        async with asyncio.timeout(timeout):
+            await self._loop.sock_connect(peer_socket, (peer.address, peer.port))
+            await tunnel_protocol.authenticate(peer_socket, self._secret, is_caller=True)
 
-    async def _accept(
-        self, listener: socket.socket, handle: Callable[[socket.socket], Awaitable[None]]
-    ) -> None:
-        async def serve(sock: socket.socket) -> None:
-            with sock, suppress(OSError, ValueError):
-                await handle(sock)
+    # Tunnels
 
+    async def _accept_forever(self, listener: socket.socket, handler: _Handler) -> None:
         listener.setblocking(False)
         with listener:
             while True:
                 try:
-                    self._start(serve((await self._loop.sock_accept(listener))[0]))
-                except OSError:  # Out of descriptors, until some callers have timed out.
-                    await asyncio.sleep(0.1)
+                    sock, _ = await self._loop.sock_accept(listener)
+                except OSError:  # The descriptors have run out, until some callers time out.
+                    await asyncio.sleep(_PAUSE_AFTER_FAILED_ACCEPT)
+                else:
+                    self._start_task(_serve_and_close(sock, handler))
+
+    async def _serve_worker(self, worker_socket: socket.socket) -> None:
+        """Open a tunnel for a worker of this host. The worker sees a failure as a closed socket."""
+        dial = await tunnel_protocol.receive_request(worker_socket, DialRequest)
+        peer = self._peers.get(dial.host)
+        if peer is None:
+            return
+        with self._cut_when_removed(dial.host), socket.socket(self._family) as peer_socket:
+            try:
+                await self._call_peer(peer_socket, peer, _SECONDS_TO_CONNECT)
+            except OSError:
+                await asyncio.sleep(_PAUSE_AFTER_FAILED_CALL)  # The worker will try again at once.
+                raise
+            request = TunnelRequest(dial.name, self._sockets.host, self.port)
+            await tunnel_protocol.send_request(peer_socket, request)
+            await self._copy_both_ways(worker_socket, peer_socket)
+
+    async def _serve_peer(self, peer_socket: socket.socket) -> None:
+        """Lead a tunnel from another host to a worker of this host."""
+        async with asyncio.timeout(_SECONDS_TO_CONNECT):
+            await tunnel_protocol.authenticate(peer_socket, self._secret, is_caller=False)
+            request = await tunnel_protocol.receive_request(peer_socket, TunnelRequest)
+        if not _GROUP_SOCKET_NAME.fullmatch(request.socket_name):
+            return
+        if request.caller_port in self._removed_ports[request.caller_host]:
+            return
+        with (
+            self._cut_when_removed(request.caller_host),
+            socket.socket(socket.AF_UNIX) as worker_socket,
+        ):
+            worker_socket.setblocking(False)
+            await self._loop.sock_connect(worker_socket, self._sockets.path(request.socket_name))
+            await self._loop.sock_sendall(peer_socket, CONNECTED)
+            await self._copy_both_ways(worker_socket, peer_socket)
 
     @contextmanager
-    def _to(self, host: str) -> Iterator[None]:
+    def _cut_when_removed(self, host: str) -> Iterator[None]:
+        """Inside this block, the current task is cancelled if the driver gives up `host`."""
         task = asyncio.current_task()
         assert task is not None
-        self._tunnels[host].add(task)
+        self._tunnel_tasks[host].add(task)
         try:
             yield
         finally:
-            self._tunnels[host].discard(task)
+            self._tunnel_tasks[host].discard(task)
 
-    async def _read(self, sock: socket.socket, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (more := await self._loop.sock_recv(sock, size - len(data))):
-                raise ConnectionResetError
-            data += more
-        return data
+    async def _copy_both_ways(self, first: socket.socket, second: socket.socket) -> None:
+        await asyncio.gather(
+            self._copy(first, second), self._copy(second, first), return_exceptions=True
+        )
 
-    async def _shake_hands(self, sock: socket.socket, is_caller: bool) -> None:
-        """The caller proves itself first, so a stranger learns nothing."""
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        await self._loop.sock_sendall(sock, ours := os.urandom(_NONCE))
-        theirs = await self._read(sock, _NONCE)
-        nonces = ours + theirs if is_caller else theirs + ours
-        for role in (b"caller", b"called"):
-            proof = hmac.digest(self._secret, role + nonces, "sha256")
-            if (role == b"caller") == is_caller:
-                await self._loop.sock_sendall(sock, proof)
-            elif not hmac.compare_digest(await self._read(sock, _PROOF), proof):
-                raise PermissionError
+    async def _copy(self, source: socket.socket, sink: socket.socket) -> None:
+        with suppress(OSError):
+            while data := await self._loop.sock_recv(source, _COPY_BYTES):
+                await self._loop.sock_sendall(sink, data)
+                await asyncio.sleep(0)  # Neither call lets other tasks run unless it has to wait.
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
 
-    async def _let_in(self, far: socket.socket) -> None:
-        async with asyncio.timeout(_SECONDS_TO_CONNECT):
-            await self._shake_hands(far, is_caller=False)
-            name, port, host = (await self._read(far, _REQUEST)).decode().rstrip().split(" ", 2)
-        if not _NAME.fullmatch(name) or (host, int(port)) in self._gone:
-            return
-        with self._to(host), socket.socket(socket.AF_UNIX) as near:
-            near.setblocking(False)
-            await self._loop.sock_connect(near, f"{self._sockets.folder}/{name}")
-            await self._loop.sock_sendall(far, CONNECTED)
-            await self._join(near, far)
 
-    async def _lead_out(self, near: socket.socket) -> None:
-        name, host = (await self._loop.sock_recv(near, _REQUEST)).decode().rstrip().split(" ", 1)
-        if (neighbour := self._neighbours.get(host)) is None:
-            return
-        with self._to(host), socket.socket(self._family) as far:
-            try:
-                await self._call(far, neighbour, _SECONDS_TO_CONNECT)
-            except OSError:
-                await asyncio.sleep(_PAUSE_AFTER_FAILING)  # The worker will try again at once.
-                raise
-            request = f"{name} {self.port} {self._sockets.host}".encode().ljust(_REQUEST)
-            await self._loop.sock_sendall(far, request)
-            await self._join(near, far)
-
-    async def _call(self, far: socket.socket, neighbour: Neighbour, seconds: float) -> None:
-        far.setblocking(False)
-        async with asyncio.timeout(seconds):
-            await self._loop.sock_connect(far, (neighbour.address, neighbour.port))
-            await self._shake_hands(far, is_caller=True)
-
-    async def _join(self, near: socket.socket, far: socket.socket) -> None:
-        async def pump(source: socket.socket, sink: socket.socket) -> None:
-            with suppress(OSError):
-                while data := await self._loop.sock_recv(source, 1 << 18):
-                    await self._loop.sock_sendall(sink, data)
-                    await asyncio.sleep(0)  # Neither call lets others go on unless it must wait.
-            with suppress(OSError):
-                sink.shutdown(socket.SHUT_WR)
-
-        await asyncio.gather(pump(near, far), pump(far, near), return_exceptions=True)
+async def _serve_and_close(sock: socket.socket, handler: _Handler) -> None:
+    """Serve one connection. A failure or a malformed request only closes that connection."""
+    with sock, suppress(OSError, FrameTooLarge, msgspec.DecodeError, UnicodeDecodeError):
+        await handler(sock)

@@ -1,4 +1,4 @@
-"""A host's line to the driver. A thread does the sending, so that nothing else waits for it."""
+"""Sending from a host to the driver."""
 
 from __future__ import annotations
 
@@ -9,59 +9,76 @@ from contextlib import suppress
 
 import msgspec
 
-from budwood.backends.cluster.messages import Alive, Outbox
-from budwood.backends.cluster.relay import CHUNK
-from budwood.backends.local.channel import Message
+from budwood.backends.cluster.messages import FolderMessage, KeepAlive
+from budwood.backends.cluster.outbox import Outbox
+from budwood.backends.cluster.relay import CHUNK_BYTES
 
-_LINGER = 0.005
-"""What nobody waits for is kept back this long, so that it may share the next message's trip."""
+_BATCHING_SECONDS = 0.005
+"""A message that is not urgent waits this long, so that it may travel with the next message."""
 
 
 class Uplink:
+    """The sending half of a host's connection to the driver.
+
+    A thread does the sending. So the agent never waits for the network, and keep-alives go out
+    even while the agent is busy.
+    """
+
     def __init__(self, sock: socket.socket) -> None:
-        self._socket, self._outbox, self._changed = sock, Outbox(), threading.Condition()
-        self._is_urgent = self._is_closing = False
-        self.heartbeat = 0.5
+        self.keep_alive_interval = 0.5
         """The most seconds between two messages."""
-        self._thread = threading.Thread(target=self._work, name="budwood-uplink", daemon=True)
+        self._socket = sock
+        self._outbox = Outbox()
+        self._changed = threading.Condition()
+        self._is_urgent = False
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._run, name="budwood-uplink", daemon=True)
         self._thread.start()
 
+    @property
+    def is_congested(self) -> bool:
+        """True if messages are piling up, so that whatever can wait should not be sent yet."""
+        with self._changed:
+            return self._outbox.message_bytes > CHUNK_BYTES
+
     def send(self, message: msgspec.Struct, urgent: bool = True) -> None:
+        """Queue a message. Pass `urgent=False` if no process is waiting for the reply."""
         with self._changed:
             self._outbox.put(message)
-            self._is_urgent |= urgent
+            if urgent:
+                self._is_urgent = True
             self._changed.notify()
 
-    @property
-    def is_behind(self) -> bool:
+    def send_folder(self, messages: Iterator[FolderMessage]) -> None:
+        """Queue a folder. The sending thread runs the iterator."""
         with self._changed:
-            return self._outbox.backlog > CHUNK
-
-    def send_folder(self, pieces: Iterator[Message]) -> None:
-        with self._changed:
-            self._outbox.put_folder(pieces)
+            self._outbox.put_folder(messages)
             self._is_urgent = True
             self._changed.notify()
 
-    def close(self, seconds: float) -> None:
-        """Waits for what is still to be sent."""
+    def close(self, timeout: float) -> None:
+        """Wait at most `timeout` seconds for the rest to be sent, and for the connection to end."""
         with self._changed:
-            self._is_closing = self._is_urgent = True
+            self._is_closing = True
+            self._is_urgent = True
             self._changed.notify()
-        self._thread.join(seconds)
+        self._thread.join(timeout)
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         with suppress(OSError):
-            while self._outbox or not self._is_closing:
-                self._socket.sendall(self._next())
+            while not (self._is_closing and self._outbox.is_empty):
+                self._socket.sendall(self._wait_for_bytes())
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _next(self) -> bytes:
+    def _has_work(self) -> bool:
+        return self._is_closing or not self._outbox.is_empty
+
+    def _wait_for_bytes(self) -> bytes:
         with self._changed:
-            if not self._changed.wait_for(lambda: self._outbox or self._is_closing, self.heartbeat):
-                self._outbox.put(Alive())
-            self._changed.wait_for(lambda: self._is_urgent, _LINGER)
+            if not self._changed.wait_for(self._has_work, self.keep_alive_interval):
+                self._outbox.put(KeepAlive())
+            self._changed.wait_for(lambda: self._is_urgent, _BATCHING_SECONDS)
             data = self._outbox.take()
-            self._is_urgent = bool(self._outbox) or self._is_closing
+            self._is_urgent = self._has_work()
         return data

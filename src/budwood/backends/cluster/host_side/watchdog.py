@@ -1,4 +1,4 @@
-"""Noticing on a host that the network has cut it off from the driver."""
+"""Noticing on a host that the network has cut the host off from the driver."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ _CLOSED_PORT = 9
 """The port of the discard service, which hardly any machine runs."""
 
 
-class CutOff(Exception):
-    """The host has lost the driver, which has given the host up by now or will do so."""
+class DriverUnreachable(Exception):
+    """The host has lost the driver. The driver has given the host up, or soon will."""
 
 
-def machine_answers(address: str, seconds: float) -> bool:
-    """Whether the machine's kernel answers a call. A refusal is an answer too."""
+def machine_answers(address: str, timeout: float) -> bool:
+    """Returns whether the machine's kernel answers a connection. A refusal is an answer too."""
     try:
-        socket.create_connection((address, _CLOSED_PORT), seconds).close()
+        socket.create_connection((address, _CLOSED_PORT), timeout).close()
     except ConnectionRefusedError:
         return True
     except OSError:
@@ -35,34 +35,43 @@ class DriverWatchdog:
     still answers, and the host then waits for as long as it takes.
     """
 
-    def __init__(self, address: str, timing: Timing) -> None:
-        self._address = address
+    def __init__(self, driver_address: str, timing: Timing) -> None:
+        self._driver_address = driver_address
         self._timing = timing
-        self._heard = time.monotonic()
-        self._machine_answered = -math.inf
-        self._had_an_outage = False
-        self._probe: threading.Thread | None = None
+        self._last_message_at = time.monotonic()
+        self._machine_answered_at = -math.inf
+        self._had_long_outage = False
+        self._probe_thread: threading.Thread | None = None
 
-    def hear(self) -> None:
-        """Notes that something has come from the driver."""
-        self._heard = time.monotonic()
-        self._had_an_outage = False
+    def note_message(self) -> None:
+        """Note that something has come from the driver."""
+        self._last_message_at = time.monotonic()
+        self._had_long_outage = False
 
-    def check(self, stalled: float) -> None:
-        """Raises CutOff when it is time to end. This process was held up for `stalled` seconds."""
+    def check(self, stalled_seconds: float) -> None:
+        """Raise DriverUnreachable if it is time to give up.
+
+        This process was itself held up for `stalled_seconds`, which do not count as silence.
+        """
         now = time.monotonic()
-        self._heard = min(self._heard + stalled, now)
-        silence = now - self._heard
-        if silence > self._timing.probe and not (self._probe and self._probe.is_alive()):
-            self._probe = threading.Thread(target=self._call, name="budwood-probe", daemon=True)
-            self._probe.start()
-        if now > max(self._heard, self._machine_answered) + self._timing.outage:
-            self._had_an_outage = True
+        self._last_message_at = min(self._last_message_at + stalled_seconds, now)
+        silence = now - self._last_message_at
+        if silence > self._timing.probe:
+            self._keep_probing()
+        last_sign_of_life = max(self._last_message_at, self._machine_answered_at)
+        if now > last_sign_of_life + self._timing.outage:
+            self._had_long_outage = True
         # A firewall may drop every probe, so the whole silence must pass as well.
-        if self._had_an_outage and silence > self._timing.silence:
-            raise CutOff
+        if self._had_long_outage and silence > self._timing.silence:
+            raise DriverUnreachable
 
-    def _call(self) -> None:
-        if machine_answers(self._address, self._timing.probe):
-            self._machine_answered = time.monotonic()
-        time.sleep(self._timing.heartbeat)
+    def _keep_probing(self) -> None:
+        if self._probe_thread is not None and self._probe_thread.is_alive():
+            return
+        self._probe_thread = threading.Thread(target=self._probe, name="budwood-probe", daemon=True)
+        self._probe_thread.start()
+
+    def _probe(self) -> None:
+        if machine_answers(self._driver_address, self._timing.probe):
+            self._machine_answered_at = time.monotonic()
+        time.sleep(self._timing.heartbeat)  # The next probe starts only once this thread has ended.
