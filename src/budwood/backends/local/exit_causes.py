@@ -7,13 +7,13 @@ import re
 import signal
 from typing import NamedTuple
 
+from budwood.backends.local.worker import Worker
 from budwood.protocol.events import Outcome
 from budwood.trial.tracebacks import PACKAGE
 
 _SIGNALS_FROM_OUTSIDE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _STACK_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_TRIAL_ENTRY_FUNCTION = "_call"
-"""The function of `trial.runner` that calls the user's function."""
+_WORKER_MAIN_LOOP = Worker.serve.__code__
 
 
 class ExitCause(NamedTuple):
@@ -62,6 +62,6 @@ def _user_frames(thread_dump: str) -> list[str]:
             source = linecache.getline(file, int(line_number)).strip()
             frame = f'  File "{file}", line {line_number}, in {function}\n    {source}'
             frames.append(frame.rstrip())
-        elif function == _TRIAL_ENTRY_FUNCTION:
-            break  # The older frames are the worker's, or those of the driver that it forked from.
+        elif file == _WORKER_MAIN_LOOP.co_filename and function == _WORKER_MAIN_LOOP.co_name:
+            break  # The older frames are those of the processes that the worker was forked from.
     return frames
