@@ -21,7 +21,7 @@ from budwood.cli.flags import RUN_FILE_SUFFIXES
 from budwood.cli.params import add_to_space
 from budwood.driver.run import Request
 from budwood.programs.command import Command
-from budwood.programs.listener import compile_patterns
+from budwood.programs.output import compile_patterns
 from budwood.programs.program import Program
 from budwood.results.table import flatten
 from budwood.schedule.auto import AutoScheduler

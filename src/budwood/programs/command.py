@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,45 +16,67 @@ from budwood.trial import program_client
 from budwood.trial.calls import Context
 
 ENV = "/usr/bin/env"
-_STYLES: dict[str, Callable[[str, Any], list[str]]] = {
+
+
+def _flag_without_boolean(name: str, value: Any) -> list[str]:
+    if value is True:
+        return [f"--{name}"]
+    if value is False:
+        return []
+    return [f"--{name}={value}"]
+
+
+_Style = Callable[[str, Any], list[str]]
+"""A function that writes the name and the value of one parameter as arguments."""
+
+_STYLE_MACROS: dict[str, _Style] = {
     "args": lambda name, value: [f"--{name}={value}"],
     "args_no_equals": lambda name, value: [f"--{name}", str(value)],
     "args_no_hyphens": lambda name, value: [f"{name}={value}"],
-    "args_no_boolean_flags": lambda name, value: (
-        [f"--{name}"] * value if isinstance(value, bool) else [f"--{name}={value}"]
-    ),
+    "args_no_boolean_flags": _flag_without_boolean,
     "args_append_hydra": lambda name, value: [f"+{name}={value}"],
     "args_override_hydra": lambda name, value: [f"++{name}={value}"],
 }
-"""The macros that stand for several arguments."""
-_OF_THE_TRIAL: dict[str, Callable[[dict[str, Any], Context], object]] = {
+"""The macros that stand for all parameters that have no macro of their own in the command."""
+_TRIAL_MACROS: dict[str, Callable[[dict[str, Any], Context], object]] = {
     "args_json": lambda config, _: json.dumps(config),
     "args_json_file": lambda _, context: context.dir / program_client.CONFIG_FILE,
     "trial_dir": lambda _, context: context.dir,
     "trial_id": lambda _, context: context.trial_id,
     "trial_seed": lambda _, context: context.seed,
 }
+"""The macros that stand for one value, which differs from trial to trial."""
+_WHOLE_CONFIG_MACROS = (*_STYLE_MACROS, "args_json", "args_json_file")
+
 _NAME = r"[^\W\d][\w./-]*|envvar:\w+"
-_OWN_MACRO = re.compile(rf"\{{(\{{(?:{_NAME})\}})\}}|\$?\{{({_NAME})\}}", re.IGNORECASE)
-_SWEEP_MACRO = re.compile(r"()\$\{([^{}]*)\}")
-"""The groups of both are text that was escaped, and a macro's name."""
+_OWN_MACRO = re.compile(
+    rf"\{{(?P<escaped>\{{(?:{_NAME})\}})\}}|\$?\{{(?P<name>{_NAME})\}}", re.IGNORECASE
+)
+"""Matches the escape {{name}}, or else the macro {name} or ${name}."""
+_SWEEP_MACRO = re.compile(r"\$\{(?P<name>[^{}]*)\}")
 
 
 @dataclass(frozen=True)
 class _Macro:
+    """A place in an argument that is filled anew for each trial."""
+
     name: str
     is_parameter: bool = False
+    """True if the name is that of a parameter. A parameter hides a built-in macro of its name."""
 
 
-Token = tuple[str | _Macro, ...]
+_Token = tuple[str | _Macro, ...]
+"""One word of the command as the user wrote it, cut into plain text and macros."""
 
 
 class Command:
-    """Each token becomes one argument, or several. No shell ever reads them.
+    """A command line to be filled in. Each word becomes one argument, or several.
+
+    No shell ever reads the arguments.
 
     >>> command = Command(["lr", "depth"])
-    >>> for token in ("./train", "-r{lr}", "{args_no_equals}"):
-    ...     command.add(token)
+    >>> for word in ("./train", "-r{lr}", "{args_no_equals}"):
+    ...     command.add(word)
     >>> command.build({"lr": 0.1, "depth": 2}, Context())
     ['./train', '-r0.1', '--depth', '2']
     """
@@ -62,72 +84,126 @@ class Command:
     def __init__(
         self, parameters: Collection[str], *, is_sweep: bool = False, program: str | None = None
     ) -> None:
-        """A sweep's command is read as W&B's agent does."""
-        self._parameters, self._is_sweep = () if is_sweep else parameters, is_sweep
+        """With `is_sweep`, the command is read as W&B's agent reads it.
+
+        The macros are then written ${name}, no macro names a parameter, a group of parameters is
+        one value, and the values are passed only where a macro asks for them.
+        """
+        self._is_sweep = is_sweep
+        self._parameters = () if is_sweep else parameters
         self._constants = {"env": ENV, "interpreter": sys.executable}
-        self._constants |= {} if program is None else {"program": program}
-        self._tokens: list[Token] = []
+        if program is not None:
+            self._constants["program"] = program
+        self._tokens: list[_Token] = []
 
-    def add(self, text: str) -> None:
-        if "\0" in text:
-            raise ValueError(f"an argument cannot hold a null character: {text!r}")
-        pieces = (_SWEEP_MACRO if self._is_sweep else _OWN_MACRO).split(text)
-        token = [self._macro(p) if n % 3 == 2 else p for n, p in enumerate(pieces) if p]
-        if len(token) > 1 and any(map(self._style, token)):
-            raise ValueError(f"in {text!r}, the macro for all values must be an argument by itself")
-        self._tokens.append(tuple(token))
-
-    def _macro(self, name: str) -> str | _Macro:
-        if name in self._parameters:
-            return _Macro(name, is_parameter=True)
-        kind, colon, variable = name.strip().partition(":")
-        if (kind := kind.lower()) == "envvar" and colon:
-            if variable not in os.environ:
-                raise ValueError(f"the command needs the variable {variable}, which is not set")
-            return os.environ[variable]
-        if not colon and kind in (*_STYLES, *_OF_THE_TRIAL, *self._constants):
-            return self._constants.get(kind, _Macro(kind))
-        form = "${{{}}}" if self._is_sweep else "{{{}}}"
-        known = [*self._parameters, *_STYLES, *_OF_THE_TRIAL, *self._constants]
-        hint = did_you_mean(name, [*known, f"envvar:{variable or 'NAME'}"], form)
-        if kind == "program":
-            hint = " No program is given."
-        elif not self._is_sweep:
-            hint += f" For the text itself, write {{{{{name}}}}}."
-        raise ValueError(f"there is no macro {form.format(name)}.{hint}")
-
-    def _style(self, piece: str | _Macro) -> Callable[[str, Any], list[str]] | None:
-        is_macro = isinstance(piece, _Macro) and not piece.is_parameter
-        return _STYLES.get(piece.name) if is_macro else None  # type: ignore[union-attr]
+    def add(self, word: str) -> None:
+        """Append a word to the command. Raises ValueError if a macro in the word is wrong."""
+        if "\0" in word:
+            raise ValueError(f"an argument cannot hold a null character: {word!r}")
+        token = self._split(word)
+        if len(token) > 1 and any(_style_of(piece) for piece in token):
+            raise ValueError(f"in {word!r}, the macro for all values must be an argument by itself")
+        self._tokens.append(token)
 
     @property
     def fixed(self) -> list[str | None]:
-        """Each argument as it is in every trial, or None."""
-        texts = ([piece for piece in token if isinstance(piece, str)] for token in self._tokens)
-        pairs = zip(texts, self._tokens, strict=True)
-        return ["".join(text) if len(text) == len(token) else None for text, token in pairs]
+        """The text of each word if that text is the same in every trial, and otherwise None."""
+        return [_fixed_text(token) for token in self._tokens]
 
     def build(self, config: dict[str, Any], context: Context) -> list[str]:
-        return list(self._arguments(config, context))
-
-    def _arguments(self, config: dict[str, Any], context: Context) -> Iterator[str]:
-        macros = [piece for token in self._tokens for piece in token if isinstance(piece, _Macro)]
+        """Returns the arguments for one trial."""
         values: Mapping[str, Any] = config if self._is_sweep else dict(flatten(config))
-        unplaced = [pair for pair in values.items() if _Macro(pair[0], True) not in macros]
+        macros = [piece for token in self._tokens for piece in token if isinstance(piece, _Macro)]
+        placed = {macro.name for macro in macros if macro.is_parameter}
+        unplaced = {name: value for name, value in values.items() if name not in placed}
 
-        def text(piece: str | _Macro) -> object:
+        tokens = list(self._tokens)
+        if not self._is_sweep and not any(_passes_whole_config(macro) for macro in macros):
+            tokens.append((_Macro("args"),))
+
+        def fill(piece: str | _Macro) -> str:
             if isinstance(piece, str):
                 return piece
             if piece.is_parameter:
-                return values[piece.name]
-            return _OF_THE_TRIAL[piece.name](config, context)
+                return str(values[piece.name])
+            return str(_TRIAL_MACROS[piece.name](config, context))
 
-        takes_all = any(not m.is_parameter and m.name.startswith("args") for m in macros)
-        for token in [*self._tokens, *[(_Macro("args"),)] * (not takes_all and not self._is_sweep)]:
-            if token and (style := self._style(token[0])):
-                yield from (argument for pair in unplaced for argument in style(*pair))
+        arguments = []
+        for token in tokens:
+            style = _style_of(token[0]) if token else None
+            if style is None:
+                arguments.append("".join(fill(piece) for piece in token))
             else:
-                yield "".join(str(text(piece)) for piece in token)
+                for name, value in unplaced.items():
+                    arguments += style(name, value)
+        return arguments
 
     def __repr__(self) -> str:
+        # This text, with that of `_Macro`, goes into the fingerprint that a run folder stores.
         return repr(self._tokens)
+
+    def _split(self, word: str) -> _Token:
+        pattern = _SWEEP_MACRO if self._is_sweep else _OWN_MACRO
+        pieces: list[str | _Macro] = []
+        position = 0
+        for match in pattern.finditer(word):
+            if match.start() > position:
+                pieces.append(word[position : match.start()])
+            if match["name"] is None:
+                pieces.append(match["escaped"])
+            elif match["name"]:  # An empty ${} stands for nothing.
+                pieces.append(self._resolve(match["name"]))
+            position = match.end()
+        if position < len(word):
+            pieces.append(word[position:])
+        return tuple(pieces)
+
+    def _resolve(self, name: str) -> str | _Macro:
+        """Returns the text of a macro if that text is known already, and otherwise the macro."""
+        if name in self._parameters:
+            return _Macro(name, is_parameter=True)
+        keyword, colon, variable = name.strip().partition(":")
+        keyword = keyword.lower()
+        if colon:
+            if keyword == "envvar":
+                return _environment_variable(variable)
+        elif keyword in self._constants:
+            return self._constants[keyword]
+        elif keyword in _STYLE_MACROS or keyword in _TRIAL_MACROS:
+            return _Macro(keyword)
+        raise ValueError(self._describe_unknown_macro(name, keyword, variable))
+
+    def _describe_unknown_macro(self, name: str, keyword: str, variable: str) -> str:
+        form = "${{{}}}" if self._is_sweep else "{{{}}}"
+        problem = f"there is no macro {form.format(name)}."
+        if keyword == "program":
+            return f"{problem} No program is given."
+        known = [*self._parameters, *_STYLE_MACROS, *_TRIAL_MACROS, *self._constants]
+        known.append(f"envvar:{variable or 'NAME'}")
+        hint = did_you_mean(name, known, form)
+        if not self._is_sweep:
+            hint += " For the text itself, write {{" + name + "}}."
+        return problem + hint
+
+
+def _environment_variable(name: str) -> str:
+    if name not in os.environ:
+        raise ValueError(f"the command needs the variable {name}, which is not set")
+    return os.environ[name]
+
+
+def _style_of(piece: str | _Macro) -> _Style | None:
+    """Returns the style of a macro such as {args}, or None for any other piece of a word."""
+    if isinstance(piece, str) or piece.is_parameter:
+        return None
+    return _STYLE_MACROS.get(piece.name)
+
+
+def _passes_whole_config(macro: _Macro) -> bool:
+    return not macro.is_parameter and macro.name in _WHOLE_CONFIG_MACROS
+
+
+def _fixed_text(token: _Token) -> str | None:
+    if any(isinstance(piece, _Macro) for piece in token):
+        return None
+    return "".join(str(piece) for piece in token)

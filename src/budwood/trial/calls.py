@@ -295,7 +295,7 @@ def context() -> Context:
     """
     session = current()
     if session is None:
-        return Context(step=standalone.current_step(), **program_client.facts())
+        return Context(step=standalone.current_step(), **program_client.context_fields())
     launch = session.launch
     strategy = session.strategy
     return Context(

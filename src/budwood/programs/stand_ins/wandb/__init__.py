@@ -18,34 +18,49 @@ from pathlib import Path
 from typing import Any
 
 __version__ = "0.22.0"
-_outlet = runpy.run_path(str(Path(__file__).parents[3] / "trial" / "program_client.py"))
-_FOLDER = os.environ[_outlet["TRIAL_DIR"]]
-_SWEPT = json.loads(Path(_FOLDER, _outlet["CONFIG_FILE"]).read_text())
+
+# The client is loaded by its path, because the program's Python may be unable to import Budwood.
+_CLIENT_FILE = Path(__file__).parents[3] / "trial" / "program_client.py"
+_client = types.SimpleNamespace(**runpy.run_path(str(_CLIENT_FILE)))
+
+_TRIAL_DIR = os.environ[_client.TRIAL_DIR]
+_TRIAL_CONFIG = json.loads(Path(_TRIAL_DIR, _client.CONFIG_FILE).read_text())
+_DEFAULTS_FILE = "config-defaults.yaml"
 _NEED_THE_SERVICE = ("Api", "restore", "use_artifact", "use_model")
-_SOME = {"generate_id": lambda *_: os.urandom(4).hex()}
 
 
-def _anything(name: str) -> Any:
+def _generate_id(*arguments: Any) -> str:
+    return os.urandom(4).hex()
+
+
+def _missing_attribute(name: str) -> Any:
+    """Returns something harmless for a name of W&B's that this module does not define."""
     if name.startswith("__"):
         raise AttributeError(name)
     if name in _NEED_THE_SERVICE:
         raise RuntimeError(f"wandb.{name} needs W&B's service: give budwood run --real-wandb")
-    return type(name, (Exception,), {}) if name.endswith("Error") else _SOME.get(name, _Idle)
+    if name.endswith("Error"):  # The program may name the class in an `except` clause.
+        return type(name, (Exception,), {})
+    if name == "generate_id":
+        return _generate_id
+    return _NoOp
 
 
-class _IdleClass(type):
+class _NoOpMetaclass(type):
+    """Gives the class `_NoOp` itself any attribute, as in `wandb.plot.line`."""
+
     def __getattr__(cls, name: str) -> Any:
-        return _anything(name)
+        return _missing_attribute(name)
 
 
-class _Idle(metaclass=_IdleClass):
-    """Pictures, tables, artifacts and the rest. It can be called, entered or derived from."""
+class _NoOp(metaclass=_NoOpMetaclass):
+    """Stands for pictures, tables and the rest. It can be called, entered or derived from."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
 
     def __getattr__(self, name: str) -> Any:
-        return _anything(name)
+        return _missing_attribute(name)
 
     def __enter__(self) -> Any:
         return self
@@ -55,13 +70,13 @@ class _Idle(metaclass=_IdleClass):
 
 
 class Config:
-    """The trial's values win over the program's own, as in a sweep."""
+    """The class of `wandb.config`. The trial's values win over the program's, as in a sweep."""
 
     def __init__(self) -> None:
-        vars(self).update(_SWEPT)
+        vars(self).update(_TRIAL_CONFIG)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        vars(self)[name] = _SWEPT.get(name, value)
+        vars(self)[name] = _TRIAL_CONFIG.get(name, value)
 
     __setitem__ = __setattr__
 
@@ -96,25 +111,39 @@ class Config:
 
 
 def _as_dict(values: Any) -> dict[str, Any]:
+    """Returns the values in a mapping, in an object's attributes, or in the file at a path."""
     if isinstance(values, (str, os.PathLike)):
-        import yaml
-
-        entries = yaml.safe_load(Path(values).read_text()).items()
-        return {k: v["value"] if isinstance(v, dict) and "value" in v else v for k, v in entries}
+        return _read_config_file(Path(values))
     given = dict(values) if hasattr(values, "keys") else vars(values)
     return {name: value for name, value in given.items() if not name.startswith("__")}
 
 
-def _plain(value: Any) -> Any:
+def _read_config_file(path: Path) -> dict[str, Any]:
+    """Read a YAML file in which each value is written as it is, or as {value: ...}."""
+    import yaml
+
+    values = {}
+    for name, entry in yaml.safe_load(path.read_text()).items():
+        is_wrapped = isinstance(entry, dict) and "value" in entry
+        values[name] = entry["value"] if is_wrapped else entry
+    return values
+
+
+def _to_json_value(value: Any) -> Any:
+    """Returns a value as JSON can hold it. What is no mapping, text or number becomes None."""
     if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
+        return {str(name): _to_json_value(item) for name, item in value.items()}
+    if isinstance(value, (str, int, float)):
+        return value
     try:
-        return value if isinstance(value, (str, int, float)) else float(value)
+        return float(value)
     except (TypeError, ValueError, RuntimeError):
         return None
 
 
 class _Summary(dict):  # type: ignore[type-arg]
+    """The class of `wandb.summary`. A value that the program sets is sent to the trial."""
+
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(name)
@@ -128,51 +157,72 @@ class _Summary(dict):  # type: ignore[type-arg]
     def update(self, *values: Any, **more: Any) -> None:
         dict.update(self, *values, **more)
         _commit()
-        _send("summary", _plain(dict(*values, **more)))
+        _send("summary", _to_json_value(dict(*values, **more)))
 
 
-class Run(_Idle):
+class Run(_NoOp):
+    """What `wandb.init` returns, with the attributes that programs commonly read."""
+
     def __init__(self) -> None:
-        self.id = self.name = f"trial-{os.environ[_outlet['TRIAL_ID']]}"
-        self.config, self.summary, self.dir, self.step = config, summary, _FOLDER, 0
-        self.project = self.entity = self.group = self.url = self.notes = self.sweep_id = ""
-        self.resumed, self.disabled, self.offline, self.tags = False, False, True, ()
-        self.log, self.path, self.start_time, self.starting_step = log, self.id, time.time(), 0
+        self.id = f"trial-{os.environ[_client.TRIAL_ID]}"
+        self.name = self.id
+        self.path = self.id
+        self.dir = _TRIAL_DIR
+        self.config = config
+        self.summary = summary
+        self.log = log
+        self.step = 0
+        self.starting_step = 0
+        self.start_time = time.time()
+        self.resumed = False
+        self.disabled = False
+        self.offline = True
+        self.tags = ()
+        self.project = ""
+        self.entity = ""
+        self.group = ""
+        self.url = ""
+        self.notes = ""
+        self.sweep_id = ""
 
 
-config, summary = Config(), _Summary()
+config = Config()
+summary = _Summary()
 run: Run | None = None
 _uncommitted: dict[str, Any] = {}
+"""The values that were logged with `commit=False`, and that go with the next message."""
 
 
 def init(*arguments: Any, **options: Any) -> Run:
     global run
-    if os.path.isfile("config-defaults.yaml"):
-        config.update("config-defaults.yaml")
+    if os.path.isfile(_DEFAULTS_FILE):
+        config.update(_DEFAULTS_FILE)
     config.update(options.get("config") or {})
-    run = run or Run()
+    if run is None:
+        run = Run()
     return run
 
 
 def log(data: Any, step: Any = None, commit: Any = None, sync: Any = None) -> None:
-    dict.update(summary, data)
-    _uncommitted.update(_plain(dict(data)))
+    dict.update(summary, data)  # `summary.update` would send the values a second time.
+    _uncommitted.update(_to_json_value(dict(data)))
     if commit is not False or step is not None:
-        _commit(_plain(step))
+        _commit(_to_json_value(step))
 
 
 def _commit(step: Any = None) -> None:
-    if _uncommitted:
-        values = dict(_uncommitted)
-        _uncommitted.clear()
-        _send("log", values, step)
-        if run is not None:
-            run.step += 1
+    if not _uncommitted:
+        return
+    values = dict(_uncommitted)
+    _uncommitted.clear()
+    _send("log", values, step)
+    if run is not None:
+        run.step += 1
 
 
-def _send(*message: Any) -> None:
-    if _outlet["is_open"]():
-        _outlet["ask"](*message)
+def _send(call: str, *arguments: Any) -> None:
+    if _client.is_open():
+        _client.ask(call, *arguments)
 
 
 def sweep(*arguments: Any, **options: Any) -> str:
@@ -180,29 +230,30 @@ def sweep(*arguments: Any, **options: Any) -> str:
 
 
 def agent(sweep_id: Any, function: Any = None, *arguments: Any, **options: Any) -> None:
-    """The program is one trial of the sweep."""
+    """Call the function once, because the program is one trial of the sweep."""
     function()
 
 
 def __getattr__(name: str) -> Any:
-    return _anything(name)
+    return _missing_attribute(name)
 
 
-class _Submodules:
-    """Libraries import W&B's classes from deep inside it."""
+class _SubmoduleImporter:
+    """Makes up any module below `wandb`, because libraries import classes from deep inside it."""
 
     def find_spec(self, name: str, *place: Any) -> Any:
-        is_ours = name.startswith("wandb.")
-        return ModuleSpec(name, self, is_package=True) if is_ours else None  # type: ignore[arg-type]
+        if not name.startswith("wandb."):
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> Any:
         module = types.ModuleType(spec.name)
-        vars(module).update(Run=Run, Config=Config, __getattr__=_anything)
+        vars(module).update(Run=Run, Config=Config, __getattr__=_missing_attribute)
         return module
 
     def exec_module(self, module: Any) -> None:
         pass
 
 
-sys.meta_path.append(_Submodules())
+sys.meta_path.append(_SubmoduleImporter())
 atexit.register(_commit)
