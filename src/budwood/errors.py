@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+_Error = TypeVar("_Error", bound=Exception)
 
 
 class BudwoodError(Exception):
@@ -44,6 +46,21 @@ class TrialEnded(BaseException):
 
 class MissingExtra(BudwoodError, ImportError):
     """An optional library is not installed."""
+
+
+def about_argument(name: str, error: _Error) -> _Error:
+    """Returns `error`, marked as being about the argument `name`.
+
+    The command line reads the mark to show the line of a file that gave the argument. A mark is
+    used and not a subclass, so that users see a plain `TypeError` or `ValueError`.
+    """
+    vars(error)["argument"] = name
+    return error
+
+
+def argument_of(error: Exception) -> str | None:
+    """Returns the name of the argument that `error` is about, if the error has such a mark."""
+    return vars(error).get("argument")
 
 
 @contextmanager

@@ -6,13 +6,15 @@ import math
 import numbers
 from typing import Any
 
+from budwood.errors import about_argument
+
 
 def require_int(name: str, value: Any, least: float = -math.inf) -> int:
     """Returns `value` as an int, if it is a whole number that is not below `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
+        raise _wrong_type(name, "a whole number", value)
     if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value!r}")
+        raise _wrong_value(name, f"at least {least}", value)
     return int(value)
 
 
@@ -21,31 +23,39 @@ def require_float(
 ) -> float:
     """Returns `value` as a float, if it is a finite number within the given bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
+        raise _wrong_type(name, "a number", value)
     number = float(value)
     if not math.isfinite(number):
-        raise ValueError(f"{name} must be finite, not {value!r}")
+        raise _wrong_value(name, "finite", value)
     if number <= above:
-        raise ValueError(f"{name} must be above {above:g}, not {value!r}")
+        raise _wrong_value(name, f"above {above:g}", value)
     if number < least:
-        raise ValueError(f"{name} must be at least {least:g}, not {value!r}")
+        raise _wrong_value(name, f"at least {least:g}", value)
     return number
 
 
 def require_bool(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
+        raise _wrong_type(name, "True or False", value)
     return value
 
 
 def require_fraction(name: str, value: Any, most: float = 1) -> float:
     """Returns `value` as a float, if it is a number from 0 to `most`."""
     if not 0 <= require_float(name, value) <= most:
-        raise ValueError(f"{name} must be from 0 to {most:g}, not {value!r}")
+        raise _wrong_value(name, f"from 0 to {most:g}", value)
     return float(value)
 
 
 def require_one_of(name: str, value: Any, options: tuple[str, ...]) -> None:
     if value not in options:
         allowed = " or ".join(map(repr, options))
-        raise ValueError(f"{name} must be {allowed}, not {value!r}")
+        raise _wrong_value(name, allowed, value)
+
+
+def _wrong_type(name: str, expected: str, value: Any) -> TypeError:
+    return about_argument(name, TypeError(f"{name} must be {expected}, not {value!r}"))
+
+
+def _wrong_value(name: str, expected: str, value: Any) -> ValueError:
+    return about_argument(name, ValueError(f"{name} must be {expected}, not {value!r}"))

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from budwood.api.options import Options, as_list
 from budwood.core.algorithms import Scheduler, Searcher
 from budwood.driver.callbacks import HOOKS, Callback, defines_hook
-from budwood.errors import did_you_mean
+from budwood.errors import about_argument, did_you_mean
 from budwood.protocol.goal import Goal
 from budwood.schedule.asha import ASHA
 from budwood.schedule.auto import AutoScheduler
@@ -56,7 +56,11 @@ class Algorithms:
 
     def check(self, space: Space) -> None:
         """Raise if an algorithm cannot work in this space, or if the run would never end."""
-        self.searcher.check(space)
+        try:
+            self.searcher.check(space)
+        except ValueError as error:
+            about_argument("searcher", error)
+            raise
         for scheduler in self.schedulers:
             scheduler.check(space)
         if space.size == math.inf and not self.has_budget:

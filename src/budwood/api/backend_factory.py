@@ -13,7 +13,7 @@ from budwood.backends import host
 from budwood.backends.base import Backend
 from budwood.backends.cluster.engines.base import Engine, HostSpec
 from budwood.checkpoints.remote import RemoteStorage
-from budwood.errors import BudwoodError, did_you_mean, needs
+from budwood.errors import BudwoodError, about_argument, did_you_mean, needs
 from budwood.protocol.hosts import Host
 from budwood.trial.job import Job
 from budwood.validate import require_bool, require_float
@@ -111,8 +111,12 @@ def _memory_in_bytes(memory: int | str | None) -> float:
     """Returns the limit on a trial's memory, which is infinite if the option is None."""
     if memory is None:
         return math.inf
-    size = _parse_memory_size(memory) if isinstance(memory, str) else memory
-    return require_float("memory (in bytes)", size, least=1e6)
+    try:
+        size = _parse_memory_size(memory) if isinstance(memory, str) else memory
+        return require_float("memory (in bytes)", size, least=1e6)
+    except ValueError as error:
+        about_argument("memory", error)
+        raise
 
 
 def _parse_memory_size(text: str) -> float:

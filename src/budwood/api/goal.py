@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from budwood.api.options import Options, as_list
+from budwood.errors import about_argument
 from budwood.protocol.goal import Constraint, Goal, Objective
 from budwood.trial.metrics import OWN_FIELDS
 
@@ -27,7 +28,8 @@ def make_goal(options: Options, needs_objective: bool) -> Goal:
         raise ValueError(f'score must be "best" or "last", not {options.score!r}')
     constraints = tuple(_parse_constraint(text) for text in as_list(options.constraints))
     if constraints and not objectives:
-        raise ValueError("constraints need an objective: give minimize= or maximize=")
+        problem = "constraints need an objective: give minimize= or maximize="
+        raise about_argument("constraints", ValueError(problem))
     return Goal(objectives, options.score, constraints)
 
 

@@ -12,6 +12,7 @@ from budwood.api.function import unwrap_partial
 from budwood.api.options import Amount, Options
 from budwood.api.strategy import check_strategy, fit_to_workers, server_count
 from budwood.core.resources.pool import Pool, why_it_cannot_fit
+from budwood.errors import about_argument
 from budwood.protocol.hosts import Host
 from budwood.protocol.records import Resources
 from budwood.validate import require_float, require_int
@@ -85,8 +86,10 @@ class Placement:
 
     def _fit_on_hosts(self, need: Resources) -> None:
         """Raise unless `parallel` trials of the smallest size fit. Limit the size to the room."""
+        if reason := why_it_cannot_fit(Resources(need.cpus), self.hosts):
+            raise about_argument("cpus", ValueError(reason))
         if reason := why_it_cannot_fit(need, self.hosts):
-            raise ValueError(reason)
+            raise about_argument("gpus", ValueError(reason))
         trials = 1 if self.parallel == math.inf else int(self.parallel)
         if need.cpus <= 1:
             self._share_cores_if_too_few(need.cpus, trials)
@@ -96,10 +99,11 @@ class Placement:
         pool = Pool(self.hosts, self.servers)
         slots = pool.seats_for(need, self.workers.least)
         if slots < trials:
-            raise ValueError(
+            problem = (
                 f"parallel={self.parallel} cannot fit: with cpus={need.cpus:g} and "
                 f"gpus={need.gpus:g} for each process, there is room for {slots}"
             )
+            raise about_argument("parallel", ValueError(problem))
         room = pool.most_workers(need)
         if room < self.workers.most:
             self.most_workers = room
@@ -189,7 +193,8 @@ def _check_resources(cpus: float, gpus: float) -> Resources:
     cpus = require_float("cpus", cpus, least=_LEAST_CPUS)
     gpus = require_float("gpus", gpus, least=0)
     if gpus > 1 and not gpus.is_integer():
-        raise ValueError(f"gpus must be a whole number or a fraction of one GPU, not {gpus!r}")
+        problem = f"gpus must be a whole number or a fraction of one GPU, not {gpus!r}"
+        raise about_argument("gpus", ValueError(problem))
     return Resources(_int_if_whole(cpus), _int_if_whole(gpus))
 
 

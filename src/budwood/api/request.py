@@ -22,7 +22,7 @@ from budwood.api.replay import ScheduleEntries, ScheduleReplay
 from budwood.core.plan import Plan
 from budwood.driver.origin import Origin
 from budwood.driver.run import Request
-from budwood.errors import BudwoodError
+from budwood.errors import BudwoodError, about_argument
 from budwood.files import AnyPath
 from budwood.layout import Layout
 from budwood.trial.job import Job
@@ -165,7 +165,8 @@ def _run_folder(path: AnyPath | None, fn: Callable[..., Any]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be the path of a folder, not {path!r}")
     if not str(path) or "://" in str(path):
-        raise ValueError(f"path must name a folder on this machine, not {path!r}")
+        problem = f"path must name a folder on this machine, not {path!r}"
+        raise about_argument("path", ValueError(problem))
     return Path(path).expanduser().absolute()
 
 

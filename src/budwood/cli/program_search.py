@@ -20,6 +20,7 @@ from budwood.cli.files.entry import Entry, Place, normalize_keyword
 from budwood.cli.flags import RUN_FILE_SUFFIXES
 from budwood.cli.params import add_to_space
 from budwood.driver.run import Request
+from budwood.errors import argument_of
 from budwood.programs.command import Command
 from budwood.programs.output import compile_patterns
 from budwood.programs.program import Program
@@ -59,10 +60,9 @@ def program_request(
     try:
         request = search_request(program, description.space, options, needs_objective)
     except (ValueError, TypeError) as error:
-        # A message about one option begins with the option's name.
-        first_word = re.split(r"\W", str(error))[0]
-        if first_word in description.setting_entries:
-            description.setting_entries[first_word].refuse(str(error))
+        option = argument_of(error)
+        if option in description.setting_entries:  # The file has given this option.
+            description.setting_entries[option].refuse(str(error))
         raise
 
     has_auto_scheduler = any(isinstance(each, AutoScheduler) for each in request.plan.schedulers)

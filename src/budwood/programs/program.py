@@ -24,8 +24,8 @@ from budwood import limits
 from budwood.errors import RemoteError
 from budwood.programs.command import ENV, Command
 from budwood.programs.listener import Listener, MaxStepsExceeded
-from budwood.trial import calls, program_client
 from budwood.transport import framing
+from budwood.trial import calls, program_client
 
 _STAND_INS = Path(__file__).with_name("stand_ins")
 

@@ -37,6 +37,8 @@ class Entry:
     place: Place
     written: str | None = None
     """The text of a scalar as it was typed, without quotes. None for a list or a dict."""
+    is_quoted: bool = False
+    """True for a scalar of YAML that was typed in quotes."""
 
     def refuse(self, problem: str) -> NoReturn:
         raise InputError(f"{self.place}: {problem}")

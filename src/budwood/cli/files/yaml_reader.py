@@ -11,6 +11,8 @@ from budwood.cli.files.entry import Entry, Place
 from budwood.cli.files.scalars import MERGE_TAG, TAG_PREFIX, TEXT_TAG, SchemaLoader, parse_scalar
 from budwood.cli.input_error import InputError
 
+_QUOTES = ("'", '"')
+
 
 def parse_yaml_file(text: str, name: str) -> Entry:
     """Parse the text of the file `name`. Each entry knows its line."""
@@ -58,7 +60,7 @@ class _YamlReader:
 
         if isinstance(node, yaml.ScalarNode):
             value = node.value if node.tag == TEXT_TAG else parse_scalar(node.value)
-            return Entry(value, place, written=node.value)
+            return Entry(value, place, written=node.value, is_quoted=node.style in _QUOTES)
         if isinstance(node, yaml.SequenceNode):
             items = [
                 self._to_entry(item, self._locate(item.start_mark), depth + 1)
