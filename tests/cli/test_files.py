@@ -11,6 +11,7 @@ from scipy import stats
 
 import budwood as bw
 from budwood.cli.files import sweep_space, yaml_reader
+from budwood.cli.files.document import read_document
 from budwood.cli.program_search import program_request
 from tests.helpers import statuses
 
@@ -96,6 +97,12 @@ def test_files_as_people_type_them_mean_the_same(echo, encoding, name, text):
         (YAML, "{lr}", "{lrr}", "line 1: there is no macro {lrr}. Did you mean {lr}?"),
         (YAML, "trials: 4", "trials: -4", "line 4: trials must be at least 1"),
         (YAML, "trials: 4", "trials: many", "line 4: trials: 'many' is not a whole number"),
+        (YAML, "seed: 1", "searcher: grid", 'line 5: searcher="grid" cannot list'),
+        (YAML, "seed: 1", "cpus: 9999", "line 5: cpus=9999 cannot fit"),
+        (YAML, "seed: 1", "gpus: 99", "line 5: gpus=99 cannot fit"),
+        (YAML, "seed: 1", "gpus: 1.5", "line 5: gpus must be a whole number"),
+        (YAML, "seed: 1", "memory: lots", "line 5: memory must be"),
+        (YAML, "seed: 1", "memory: 0MB", "line 5: memory (in bytes) must be"),
         (YAML, "seed: 1", "Trials: 1", "line 5: Trials is given twice"),
         (YAML, "seed: 1", "searcher: rnadom", "Did you mean 'random'"),
         (YAML, "  pad", "\tpad", "line 8"),
@@ -123,6 +130,13 @@ def test_a_mistake_is_shown_with_its_line(cli, echo, text, old, new, message):
     Path(name).write_text(text.replace(old, new))
     assert message in cli(f"run {name} --path r", code=2)
     assert not Path("r").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32-be"])
+@pytest.mark.parametrize("value", ["éèêàùçôîïë", "✓✓✓ → ★", r"^\s*[#|=]+(\d+)/\d+\]", "学习率"])
+def test_unusual_text_does_not_change_how_a_file_is_decoded(encoding, value):
+    Path("run.yaml").write_bytes(f"x: '{value}'".encode(encoding))
+    assert read_document("run.yaml").to_plain() == {"x": value}
 
 
 def test_a_file_in_a_code_page_is_refused(cli, echo):

@@ -35,7 +35,7 @@ def test_a_shell_script_is_tuned_by_a_pattern(cli, write):
 
 
 def test_values_never_pass_through_a_shell(cli, echo):
-    nasty = ["a b", "$(touch pwned)", "; touch pwned", "{x}", "'", "*", "é"]
+    nasty = ["a b", "$(touch pwned)", "; touch pwned", "{x}", "'", "*", "é", ":)"]
     cli(f"{RUN} -p", f"x=grid({json.dumps(nasty)})", "--", sys.executable, "echo.py", "", "$HOME")
     assert echo() == [["", "$HOME", f"--x={value}"] for value in nasty]
     assert not Path("pwned").exists()
@@ -232,6 +232,8 @@ def test_the_same_command_continues_a_killed_run(scripts, write, number):
         ("-p 'x=uniform(1, 0)' echo.py", "--param x=uniform(1, 0): uniform(1.0, 0.0): low is"),
         ("-p 'x=uniform(0)' echo.py", "takes two numbers"),
         ("-p 'x=integer(0, 9, stpe=3)' echo.py", "Did you mean 'step'"),
+        ("-p 'x=uniform(0, 1, high=5)' echo.py", "high is given twice"),
+        ("-p 'x=choice(a) or choice(b)' echo.py", "'a) or choice(b' is cut off"),
         ("-p 'x=[1, 2]' echo.py", "write choice(1, 2)"),
         ("-p x echo.py", "NAME=VALUE"),
         ("-p x=1 -p x=2 echo.py", "given twice"),

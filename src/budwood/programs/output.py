@@ -106,7 +106,7 @@ def _to_value(node: Any) -> Any:
             return value
         case ast.Dict(keys=keys, values=values):
             return dict(zip(map(_to_value, keys), map(_to_value, values), strict=True))
-        case ast.List(elts=items):
+        case ast.List(elts=items) | ast.Tuple(elts=items):
             return [_to_value(item) for item in items]
         case ast.Name() | ast.UnaryOp(operand=ast.Name()):
             return _word_value(ast.unparse(node))
