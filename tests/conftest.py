@@ -1,3 +1,5 @@
+"""The fixtures that all tests share. Each test runs in an empty folder of its own."""
+
 import itertools
 import os
 import signal
@@ -14,7 +16,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
-    """Parquet and the browser leave threads, after which each run would start a new interpreter."""
+    """Run last the tests that use Parquet or a browser.
+
+    These libraries leave threads behind, after which each run would start a new interpreter.
+    """
     items.sort(key=lambda item: item.nodeid.startswith(("tests/cli", "tests/dashboard")))
 
 
@@ -42,6 +47,7 @@ def tune(tmp_path):
 
 @pytest.fixture
 def train(tmp_path):
+    """bw.train in a new folder, quiet and seeded. The call returns the job, and not the run."""
     numbers = itertools.count()
 
     def call(fn, config=None, **options):
@@ -58,6 +64,7 @@ def backend(request):
 
 @pytest.fixture
 def scripts(tmp_path):
+    """Starts Python programs, and kills whatever is left of them after the test."""
     running = Scripts(tmp_path)
     yield running
     running.end_all()

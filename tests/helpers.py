@@ -1,3 +1,5 @@
+"""Functions and classes that tests of all parts share."""
+
 import os
 import sqlite3
 import subprocess
@@ -14,9 +16,12 @@ import budwood as bw
 
 PRELUDE = "import os, signal, sys, time\nfrom pathlib import Path\nimport budwood as bw\n"
 VARYING = ("step_seconds", "total_seconds", "timestamp", "host", "pid")
+"""The fields of a report that differ between two equal runs."""
+_MARK_VARIABLE = "BUDWOOD_TEST_MARK"
 
 
 def wait_for(condition, seconds=60):
+    """Returns the first true result of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the awaited thing never happened"
@@ -25,7 +30,7 @@ def wait_for(condition, seconds=60):
 
 
 def first_time(name):
-    """True once for each name, across processes."""
+    """Returns True once for each name, across processes."""
     try:
         Path(name).touch(exist_ok=False)
     except FileExistsError:
@@ -34,15 +39,18 @@ def first_time(name):
 
 
 def note(name, value):
+    """Append a line to a file. This is how a trial's process tells the test what has happened."""
     with open(name, "a") as file:
         file.write(f"{value}\n")
 
 
 def notes(name):
+    """Returns the lines that `note` has written."""
     return Path(name).read_text().splitlines() if Path(name).exists() else []
 
 
 def column(trial, name):
+    """Returns a metric's value at each step of a trial."""
     return [entry.get(name) for entry in trial.history]
 
 
@@ -51,19 +59,21 @@ def statuses(run):
 
 
 def essence(run):
-    """All of a run but its times and processes."""
+    """Returns all of a run but its times and processes, to compare it with another run."""
 
     def plain(entry):
         return {key: value for key, value in entry.items() if key not in VARYING}
 
-    trials = [
-        (t.id, t.config, t.status, t.score, t.step, [plain(entry) for entry in t.history])
-        for t in run.trials
-    ]
-    return trials, run.best and run.best.id
+    trials = []
+    for trial in run.trials:
+        history = [plain(entry) for entry in trial.history]
+        trials.append((trial.id, trial.config, trial.status, trial.score, trial.step, history))
+    best_id = None if run.best is None else run.best.id
+    return trials, best_id
 
 
 def query(path, sql):
+    """Execute SQL on the record of the run at `path`, and return the rows."""
     with closing(sqlite3.connect(Path(path) / "record.sqlite")) as connection:
         rows = connection.execute(sql).fetchall()
         connection.commit()
@@ -71,6 +81,7 @@ def query(path, sql):
 
 
 def trials_at(path):
+    """Returns the trials of a run that another process may not have begun yet."""
     try:
         return bw.load(path).trials
     except bw.StorageError:
@@ -83,35 +94,48 @@ def checkpoints_on_disk(path):
 
 
 def checkpoints_kept(path):
-    """Those that the record names. Others stay on the disk until their successors are synced."""
-    return {c.id for trial in trials_at(path) for c in trial._record.named_checkpoints}
+    """Returns the ids of the checkpoints that the record names.
+
+    Other checkpoints stay on the disk until their successors are synced.
+    """
+    return {
+        checkpoint.id for trial in trials_at(path) for checkpoint in trial._record.named_checkpoints
+    }
 
 
 class PauseEveryStep(bw.Scheduler):
+    """Pauses each trial after each step, so that every step starts from a checkpoint."""
+
     def after_step(self, run, trial):
         return bw.Decision.pause("a test of pausing")
 
     def on_room(self, run):
-        return bw.Decision.resume(run.paused[0], "and of resuming") if run.paused else None
+        if not run.paused:
+            return None
+        return bw.Decision.resume(run.paused[0], "and of resuming")
 
 
 class Scripts:
     """Runs programs as users do, and knows all their descendants by a mark in the environment."""
 
     def __init__(self, folder):
-        self.folder, self.mark = folder, uuid.uuid4().hex
+        self.folder = folder
+        self.mark = uuid.uuid4().hex
         self.started = []
 
     def write(self, source, name="script.py"):
+        """Write a script that begins with the common imports, and return its name."""
         (self.folder / name).write_text(PRELUDE + textwrap.dedent(source))
         return name
 
     def start(self, *arguments, stdin=subprocess.DEVNULL, prefix=(), env=None, **options):
+        """Start Python with these arguments. `prefix` is a command that is to run Python."""
+        streams = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         process = subprocess.Popen(
             [*prefix, sys.executable, *map(str, arguments)],
             cwd=self.folder,
-            env={**os.environ, **(env or {}), "BUDWOOD_TEST_MARK": self.mark},
-            **{"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
+            env={**os.environ, **(env or {}), _MARK_VARIABLE: self.mark},
+            **(streams | options),
             text=True,
             start_new_session=True,
         )
@@ -119,19 +143,21 @@ class Scripts:
         return process
 
     def finish(self, process, code=0, text=None):
-        """Returns all that it printed."""
+        """Send `text` to a process, wait for its exit with `code`, and return all its output."""
         out, err = process.communicate(text, timeout=150)
         assert process.returncode == code, f"exit code {process.returncode}\n{out}\n{err}"
         return out + err
 
     def run(self, source, *arguments, code=0, **options):
+        """Write a script, run it to its end, and return all its output."""
         return self.finish(self.start(self.write(source), *arguments, **options), code)
 
     def alive(self):
+        """Returns the started processes, and their descendants, that are still running."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                marked = process.environ().get("BUDWOOD_TEST_MARK") == self.mark
+                marked = process.environ().get(_MARK_VARIABLE) == self.mark
                 if marked and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found

@@ -1,3 +1,5 @@
+"""The manual: its snippets run, its links lead somewhere, and its reference is complete."""
+
 import inspect
 import os
 import re
@@ -14,15 +16,24 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 
 def blocks(page, kind):
+    """Returns the fenced blocks whose opening line matches the regular expression `kind`."""
     return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 def python(page):
-    after = (re.sub(r"(?m)^(-.*\n|[ +])", "", diff) for diff in blocks(page, "diff"))
-    return "\n".join([*after, *blocks(page, "python")])
+    """Returns the page's Python as one script. A diff counts as the code after the change."""
+    changed = [re.sub(r"(?m)^(-.*\n|[ +])", "", diff) for diff in blocks(page, "diff")]
+    return "\n".join([*changed, *blocks(page, "python")])
+
+
+def anchors(file):
+    """Returns the names by which links reach the headings of a file."""
+    headings = re.findall(r"^#+ (.*)", file.read_text(errors="replace"), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def commands(page):
+    """Returns the page's `budwood` commands as one shell script."""
     return "".join(block for block in blocks(page, "sh") if block.startswith("budwood"))
 
 
@@ -42,14 +53,16 @@ def test_the_snippets_run(scripts, page):
 def test_links_lead_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / (file or page.name)).read_text(errors="replace")
-            headings = re.findall(r"^#+ (.*)", text, re.M)
-            names = (re.sub(r"[^\w -]", "", heading).lower() for heading in headings)
-            assert anchor in ["", *(name.replace(" ", "-") for name in names)]
+            target = page.parent / (file or page.name)
+            assert anchor in ["", *anchors(target)], f"{page.name} links to {file}#{anchor}"
 
 
 def test_the_reference_has_every_argument():
     text = (ROOT / "docs/reference.md").read_text()
-    tune, train = (list(inspect.signature(fn).parameters)[2:] for fn in (bw.tune, bw.train))
-    assert [name for name in tune if f"`{name}`{'' if name in train else '*'}" not in text] == []
-    assert [name for name in bw.__all__ if not re.search(rf"`(bw\.)?{name}[`(]", text)] == []
+    tune_options = list(inspect.signature(bw.tune).parameters)[2:]
+    train_options = list(inspect.signature(bw.train).parameters)[2:]
+    for name in tune_options:
+        mark = "" if name in train_options else "*"  # A star marks what only `bw.tune` takes.
+        assert f"`{name}`{mark}" in text
+    for name in bw.__all__:
+        assert re.search(rf"`(bw\.)?{name}[`(]", text), name

@@ -1,3 +1,5 @@
+"""The programs under examples/ run, and do what they say."""
+
 import gzip
 import re
 from pathlib import Path
@@ -19,7 +21,7 @@ def test_the_demo_tunes_a_real_model(scripts):
 
 @pytest.fixture
 def images():
-    """Made-up ones, in the files of Fashion-MNIST."""
+    """Writes made-up images, under the names and in the format of Fashion-MNIST's files."""
     rng = np.random.default_rng(0)
     labels = rng.integers(0, 10, 600, dtype=np.uint8)
     pixels = rng.integers(0, 50, (10, 784))[labels] + rng.integers(0, 200, (600, 784))
@@ -32,21 +34,22 @@ def images():
 def test_the_elastic_example_outlives_its_kills(scripts, images, two_cores):
     arguments = "--data", ".", "--epochs", 80, "--kill-every", 0.5
     output = scripts.finish(scripts.start(EXAMPLES / "elastic.py", *arguments))
-    assert "the others go on" in output and len(bw.load("runs/elastic").best.history) == 80
+    assert "the others go on" in output
+    assert len(bw.load("runs/elastic").best.history) == 80
 
 
 def test_the_torch_example_gets_its_accuracy_again(scripts, images):
     process = scripts.start(EXAMPLES / "fashion_mnist.py", "--data", ".", "--trials", 9)
-    reported, reloaded = re.search(
-        r"accuracy (\S+), reloaded (\S+)", scripts.finish(process)
-    ).groups()
+    output = scripts.finish(process)
+    reported, reloaded = re.search(r"accuracy (\S+), reloaded (\S+)", output).groups()
     assert reported == reloaded == str(bw.load("runs/fashion-mnist").best.score)
 
 
-def test_the_toy_of_the_pbt_paper(scripts):
+def test_pbt_beats_fixed_values_on_the_toy_problem_of_its_paper(scripts):
     output = scripts.finish(scripts.start(EXAMPLES / "pbt_toy.py", "--plot", "modes.png"))
     scores = {mode: float(score) for mode, score in re.findall(r"(.+): (\S+)", output)}
-    assert scores["Neither"] == 0.39 and scores["PBT"] > 1.19
+    assert scores["Neither"] == 0.39
+    assert scores["PBT"] > 1.19
     assert Path("modes.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -56,21 +59,25 @@ def test_one_shot_search_scores_parts_of_shared_weights(scripts):
     first, second, *scorers = run.trials
     assert {trial.status for trial in run.trials} == {"completed"}
     assert (first.score, second.score, first.parent, second.parent) == (None, None, None, 0)
-    assert len(scorers) == 27 and {trial.parent for trial in scorers} == {1}
-    assert "model.head.weight" in run.best.weights_taken and run.best.score < 0.5
+    assert len(scorers) == 27
+    assert {trial.parent for trial in scorers} == {1}
+    assert "model.head.weight" in run.best.weights_taken
+    assert run.best.score < 0.5
     assert first.checkpoint.step == second.checkpoint.step == 10
 
 
 def test_the_ratings_example_learns_under_kills(scripts):
     rng = np.random.default_rng(0)
-    users, items, tastes = (
-        rng.integers(0, 200, 8000),
-        rng.integers(0, 100, 8000),
-        rng.normal(size=200),
-    )
+    users = rng.integers(0, 200, 8000)
+    items = rng.integers(0, 100, 8000)
+    tastes = rng.normal(size=200)
     ratings = (7.5 + tastes[users] + tastes[::-1][items] + rng.normal(size=8000)).round()
-    rows = (f"{u << 40};{i};{r:.0f}" for u, i, r in zip(users, items, ratings, strict=True))
+    rows = [
+        f"{user << 40};{item};{rating:.0f}"
+        for user, item, rating in zip(users, items, ratings, strict=True)
+    ]
     Path("ratings.csv").write_text("\r\n".join(["\ufeffuser;movie;rating", *rows]))
     arguments = "ratings.csv", "--epochs", 25, "--kill-every", 0.6
     output = scripts.finish(scripts.start(EXAMPLES / "ratings.py", *arguments))
-    assert float(re.search(r"AUC (\S+)", output)[1]) > 0.85 and "killed by SIGKILL" in output
+    assert float(re.search(r"AUC (\S+)", output)[1]) > 0.85
+    assert "killed by SIGKILL" in output

@@ -15,6 +15,8 @@ SEARCH = (
     "import budwood as bw; "
     "bw.tune(lambda c: c['x'], {'x': bw.uniform(0, 1)}, minimize='y', trials=9, path='r')"
 )
+PYTHON = "env/bin/python"
+BUDWOOD = "env/bin/budwood"
 
 
 def call(*line, code=0):
@@ -24,54 +26,57 @@ def call(*line, code=0):
 
 
 def install(requirement):
-    call(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        "env/bin/python",
-        "install",
-        "--no-compile",
-        requirement,
-    )
+    call(sys.executable, "-m", "pip", "--python", PYTHON, "install", "--no-compile", requirement)
+
+
+def build_wheel():
+    """Returns the URL of a wheel that is built from the clone."""
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "./clone")
+    (wheel,) = Path.cwd().glob("*.whl")
+    return wheel.as_uri()
+
+
+def make_repository():
+    """Returns the URL of the clone, once the clone is a Git repository."""
+    for words in ("init", "add .", "-c user.name=test -c user.email=test commit -m test"):
+        call("git", "-C", "clone", *words.split())
+    return f"git+file://localhost{Path.cwd()}/clone"
+
+
+def check_that_missing_extras_are_named():
+    extra_of_command = {"dashboard r": "ui", "report r": "ui", "export r t.parquet": "parquet"}
+    for command, extra in extra_of_command.items():
+        assert f"pip install 'budwood[{extra}]'" in call(BUDWOOD, *command.split(), code=2)
+    module_of_extra = {
+        "torch": "budwood.torch",
+        "lightning": "budwood.integrations.lightning",
+        "transformers": "budwood.integrations.transformers",
+        "mlflow": "budwood.integrations.mlflow",
+    }
+    for extra, module in module_of_extra.items():
+        assert f"pip install 'budwood[{extra}]'" in call(PYTHON, "-c", f"import {module}", code=1)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_search_the_commands_and_the_dashboard_work(source, tmp_path, monkeypatch):
+def test_a_search_the_commands_and_the_dashboard_work(source, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     shutil.copytree(ROOT / "src", "clone/src")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, "clone")
-    if source == "wheel":
-        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "./clone")
-        url = next(tmp_path.glob("*.whl")).as_uri()
-    else:
-        for words in ("init", "add .", "-c user.name=test -c user.email=test commit -m test"):
-            call("git", "-C", "clone", *words.split())
-        url = f"git+file://localhost{tmp_path}/clone"
+    url = build_wheel() if source == "wheel" else make_repository()
     call(sys.executable, "-m", "venv", "--without-pip", "env")
-    python, budwood = "env/bin/python", "env/bin/budwood"
 
     if source == "wheel":
         install(f"budwood @ {url}")
-        call(python, "-c", SEARCH)
-        for line, extra in (
-            ("dashboard r", "ui"),
-            ("report r", "ui"),
-            ("export r t.parquet", "parquet"),
-        ):
-            assert f"pip install 'budwood[{extra}]'" in call(budwood, *line.split(), code=2)
-        for name in (
-            "torch",
-            *(f"integrations.{n}" for n in ("lightning", "transformers", "mlflow")),
-        ):
-            advice = f"pip install 'budwood[{name.rpartition('.')[2]}]'"
-            assert advice in call(python, "-c", f"import budwood.{name}", code=1)
+        call(PYTHON, "-c", SEARCH)
+        check_that_missing_extras_are_named()
+
     install(f"budwood[ui] @ {url}")
     shutil.rmtree("clone")
-    call(python, "-c", SEARCH)
+    call(PYTHON, "-c", SEARCH)
     Path("logs.py").write_text("import wandb; wandb.log({'loss': wandb.config.x})")
-    assert "loss=2" in call(budwood, *"run -p x=grid(3,2) --minimize loss logs.py".split())
-    with dashboard("r", python) as address:
+    assert "loss=2" in call(BUDWOOD, *"run -p x=grid(3,2) --minimize loss logs.py".split())
+    without_proxy = build_opener(ProxyHandler({}))
+    with dashboard("r", PYTHON) as address:
         for path in ("", "app.js", "plotly.js", "api/view/parallel"):
-            assert len(build_opener(ProxyHandler({})).open(f"{address}/{path}").read()) > 500
+            assert len(without_proxy.open(f"{address}/{path}").read()) > 500
