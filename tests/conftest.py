@@ -20,7 +20,8 @@ def pytest_collection_modifyitems(items):
 
     These libraries leave threads behind, after which each run would start a new interpreter.
     """
-    items.sort(key=lambda item: item.nodeid.startswith(("tests/cli", "tests/dashboard")))
+    last = ("tests/cli/test_commands.py::test_export", "tests/dashboard")
+    items.sort(key=lambda item: item.nodeid.startswith(last))
 
 
 @pytest.fixture(autouse=True)

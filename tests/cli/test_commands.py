@@ -8,7 +8,6 @@ import pty
 import signal
 from pathlib import Path
 
-import pandas
 import pytest
 
 import budwood as bw
@@ -117,6 +116,8 @@ def test_log(cli, folder):
 
 
 def test_export(cli, folder):
+    import pandas  # Only this test pays for the import, and for the threads that it starts.
+
     for name in ("t.CSV", "t.json", "t.parquet"):
         cli(f"export r {name}")
     with open("t.CSV", newline="") as file:

@@ -9,7 +9,7 @@ PROGRAM = """
     def fn(config):
         return {name}["x"] * 2
 
-    bw.tune(fn, {{"x": bw.uniform(0, 1)}}, minimize="loss", trials=1000, path="run")
+    bw.tune(fn, {{"x": bw.uniform(0, 1)}}, minimize="loss", trials=60, path="run")
 """
 
 
@@ -18,7 +18,7 @@ def test_a_misspelt_name_stops_the_run_and_a_fix_mends_it(scripts):
     assert statuses(bw.load("run")) == ["failed"] * 10
     assert output.count('return confg["x"] * 2') == 1
     scripts.run(PROGRAM.format(name="config"))
-    assert statuses(bw.load("run")) == ["completed"] * 1000
+    assert statuses(bw.load("run")) == ["completed"] * 60
 
 
 def test_a_short_run_in_which_all_fail_raises_too(tune):

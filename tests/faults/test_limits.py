@@ -2,7 +2,6 @@ import ctypes
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import psutil
@@ -30,20 +29,22 @@ def native_hang():
         ctypes.PyDLL(None).pthread_mutex_lock(lock)  # the endless loop
 
 
-@pytest.mark.parametrize("hang", [deaf_loop, native_hang])
-def test_a_hung_trial_is_killed_with_its_stack_and_its_children(tune, hang):
+def test_a_hung_trial_is_killed_with_its_stack_and_its_children(tune):
+    """The two kinds of hang share a run, so that their time limits pass at the same time."""
+    hangs = {0: deaf_loop, 1: native_hang}
 
     def fn(config):
-        if config["x"] == 0:
-            note("child", subprocess.Popen(["sleep", "60"], start_new_session=True).pid)
-            hang()
+        if config["x"] in hangs:
+            note("children", subprocess.Popen(["sleep", "60"], start_new_session=True).pid)
+            hangs[config["x"]]()
         return 1
 
-    run = tune(fn, THREE, timeout=2)
-    assert statuses(run) == ["failed", "completed", "completed"]
-    assert run.trials[0].reason == "timed out after 2 s (timeout)"
-    assert "# the endless loop" in run.trials[0].error
-    assert not psutil.pid_exists(int(notes("child")[0]))
+    run = tune(fn, {"x": bw.grid(range(4))}, timeout=2, parallel=3)
+    assert statuses(run) == ["failed", "failed", "completed", "completed"]
+    for trial in run.trials[:2]:
+        assert trial.reason == "timed out after 2 s (timeout)"
+        assert "# the endless loop" in trial.error
+    assert [psutil.pid_exists(int(pid)) for pid in notes("children")] == [False, False]
 
 
 def test_a_trial_is_asked_first_so_its_clean_up_runs(train):
@@ -70,20 +71,33 @@ def test_the_timeout_adds_up_over_pauses(train):
     assert len(failure.value.run.best.history) <= 10
 
 
-@pytest.mark.parametrize("in_a_child", [False, True])
-def test_the_memory_cap_counts_the_whole_tree(tune, in_a_child):
-    hog = "import time; data = b'x' * 1_500_000_000; time.sleep(60)"
+HOG = """
+    import subprocess
+
+    hog = "import time; data = b'x' * 300_000_000; time.sleep(60)"
 
     def fn(config):
-        if config["x"] == 1:
-            subprocess.run([sys.executable, "-c", hog]) if in_a_child else exec(hog)
+        if config["x"] == 1 and sys.argv[1] == "child":
+            subprocess.run([sys.executable, "-c", hog])
+        elif config["x"] == 1:
+            exec(hog)
         time.sleep(0.3)
         return 0
 
-    run = tune(fn, THREE, memory="1.2GB")
+    bw.tune(fn, {"x": bw.grid([0, 1, 2])}, minimize="loss", memory="0.2GB", path="run")
+"""
+
+
+@pytest.mark.parametrize(
+    ("where", "line"), [("worker", "exec(hog)"), ("child", "subprocess.run([sys.executable")]
+)
+def test_the_memory_cap_counts_the_whole_tree(scripts, where, line):
+    """The driver is a script, because a fork of the tests' large process would need a high cap."""
+    scripts.run(HOG, where)
+    run = bw.load("run")
     assert statuses(run) == ["completed", "failed", "completed"]
-    assert "over memory=1,200 MB" in run.trials[1].reason
-    assert "exec(hog)" in run.trials[1].error
+    assert "over memory=200 MB" in run.trials[1].reason
+    assert line in run.trials[1].error
 
 
 def test_seconds_ends_a_run_whose_trial_hangs(tune):

@@ -11,14 +11,14 @@ from budwood.integrations import _tracker
 from tests.helpers import first_time, statuses, wait_for
 
 
-def test_a_killed_template_fails_no_group(tune):
-    """Rank 1 makes its socket only once the template is dead, and rank 0 is waiting for it."""
+def test_a_killed_fork_server_fails_no_group(tune):
+    """Rank 1 makes its socket only once the fork server is dead, and rank 0 is waiting for it."""
 
     def fn(config):
         if bw.context().world_rank == 1 and first_time(f"killed-{config['x']}"):
-            template = os.getppid()
-            os.kill(template, signal.SIGKILL)
-            wait_for(lambda: os.getppid() != template)
+            fork_server = os.getppid()
+            os.kill(fork_server, signal.SIGKILL)
+            wait_for(lambda: os.getppid() != fork_server)
         for _ in range(config["x"] * 100):
             bw.barrier()
         return 0
@@ -112,7 +112,7 @@ def test_escape_codes_from_a_trial_do_not_reach_the_terminal(tune, capsys):
     assert not set("\x1b\x07\x9b") & set(shown)
 
 
-def test_a_template_that_is_still_loading_dies_with_its_driver(scripts):
+def test_a_fork_server_that_is_still_loading_dies_with_its_driver(scripts):
     name = scripts.write("""
         import threading
 

@@ -11,7 +11,16 @@ import budwood as bw
 from benchmarks.launch import ROOT
 from budwood import files
 from budwood.store import syncer
-from tests.helpers import checkpoints_on_disk, column, essence, note, notes, query, wait_for
+from tests.helpers import (
+    Scripts,
+    checkpoints_on_disk,
+    column,
+    essence,
+    note,
+    notes,
+    query,
+    wait_for,
+)
 
 JOB = """
     from budwood.store import syncer
@@ -35,11 +44,22 @@ def counting(config):
         bw.report(state)
 
 
+@pytest.fixture(scope="module")
+def folder_with_killed_job(tmp_path_factory):
+    scripts = Scripts(tmp_path_factory.mktemp("killed-job"))
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    try:
+        scripts.run(JOB, code=-signal.SIGKILL, env={"PYTHONPATH": path})
+        wait_for(lambda: not scripts.alive())
+    finally:
+        scripts.end_all()
+    return scripts.folder
+
+
 @pytest.fixture
-def killed_job(scripts):
+def killed_job(folder_with_killed_job):
     """A job whose driver was killed after 8 steps, before it had removed any checkpoint."""
-    scripts.run(JOB, code=-signal.SIGKILL, env={"PYTHONPATH": str(ROOT)})
-    wait_for(lambda: not scripts.alive())
+    shutil.copytree(folder_with_killed_job, ".", dirs_exist_ok=True)
     assert len(checkpoints_on_disk("job")) == 8
 
 
@@ -228,7 +248,7 @@ def test_a_job_survives_real_power_cuts(scripts):
             wait_for(lambda: not fifth.exists())  # So its successors are on the disk.
             os.kill(driver, signal.SIGKILL)
             os.waitpid(driver, 0)
-            with suppress(ChildProcessError):  # The template has become a child of this process.
+            with suppress(ChildProcessError):  # The fork server has become a child of this process.
                 while os.wait():
                     pass
             disk.cut_power()

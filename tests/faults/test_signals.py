@@ -80,7 +80,7 @@ def short_folder():
         yield Path(folder)
 
 
-@pytest.mark.parametrize("how", ["SIGINT", "SIGKILL", "SIGKILL with the template"])
+@pytest.mark.parametrize("how", ["SIGINT", "SIGKILL", "SIGKILL with the fork server"])
 def test_nothing_outlives_the_driver(scripts, short_folder, monkeypatch, how):
     monkeypatch.setenv("TMPDIR", str(short_folder))
     shared_memory = set(os.listdir("/dev/shm"))
@@ -97,18 +97,18 @@ def test_nothing_outlives_the_driver(scripts, short_folder, monkeypatch, how):
 
         bw.tune(fn, {"x": bw.grid([1, 2])}, minimize="loss", parallel=2, grace=0.2, path="run")
     """)
-    process = scripts.start(name, "stay" if "template" in how else "hide")
+    process = scripts.start(name, "stay" if "fork server" in how else "hide")
     wait_for(lambda: notes("loading1") and notes("loading2"))
     assert len(scripts.alive()) >= 1 + 1 + 2 * 4
     assert any(path.is_socket() for path in short_folder.rglob("*"))
-    if "template" in how:
+    if "fork server" in how:
         os.kill(int(notes("loading1")[0]), signal.SIGSTOP)
     process.send_signal(signal.Signals[how.split()[0]])
-    if "template" in how:
+    if "fork server" in how:
         os.kill(int(notes("loading1")[0]), signal.SIGKILL)
     process.wait()
     wait_for(lambda: not scripts.alive(), seconds=5)
-    if "template" not in how:  # With both gone at once, nobody is left to remove a file.
+    if "fork server" not in how:  # With both gone at once, nobody is left to remove a file.
         assert not [path for path in short_folder.rglob("*") if path.is_socket()]
         assert not list(short_folder.glob("budwood*"))
     assert set(os.listdir("/dev/shm")) <= shared_memory

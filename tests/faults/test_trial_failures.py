@@ -158,7 +158,7 @@ def test_sigterm_to_a_worker_saves_its_step_first(train):
     assert len(set(column(job, "pid"))) == 2
 
 
-def test_a_killed_template_is_replaced(tune):
+def test_a_killed_fork_server_is_replaced(tune):
     def fn(config):
         if config["x"] == 1 and first_time("killed"):
             note("child", subprocess.Popen(["sleep", "60"], start_new_session=True).pid)
