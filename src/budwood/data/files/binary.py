@@ -1,4 +1,8 @@
-"""Parquet and `.npy` files."""
+"""Readers of `.npy` and Parquet files.
+
+A user's state may hold these readers inside `bw.records`, so the names of their attributes are
+part of the checkpoint format.
+"""
 
 from __future__ import annotations
 
@@ -7,97 +11,133 @@ from typing import Any
 
 import numpy as np
 
-from budwood.data.files.blocks import BLOCK_BYTES, Columns, chosen
+from budwood.data.files.blocks import BLOCK_BYTES, ColumnTypes, select_columns
 from budwood.errors import needs
 
-WHOLE = ""
-"""The one column of an array with no names."""
+UNNAMED_COLUMN = ""
+"""The name of the only column of a plain array, which has no named fields."""
+
 _ARROW_TYPES = {int: "int64", float: "float64", str: "string"}
+_PANDAS_INDEX_PREFIX = "__index_level_"
 
 
 class Npy:
-    def __init__(self, path: Path, wanted: Columns) -> None:
-        self._path, array = path, _mapped(path)
-        if not array.dtype.names and wanted:
+    """Reads a `.npy` file, whose first axis counts the records and whose fields are columns."""
+
+    def __init__(self, path: Path, requested: ColumnTypes | None) -> None:
+        array = _memory_map(path)
+        if requested and not array.dtype.names:
             raise ValueError(f"{path} holds a plain array, which has no columns to choose from")
-        self._columns = chosen(path, array.dtype.names or [WHOLE], wanted)
-        self._size = max(BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
-        self.sizes = [len(array[at : at + self._size]) for at in range(0, len(array), self._size)]
-        self.types = {name: f"{v.dtype}{v.shape[1:]}" for name, v in self._split(array[:0]).items()}
-
-    def _split(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        columns = {name: rows[name] if name else rows for name in self._columns}
-        return {name: self._typed(name, own) for name, own in columns.items()}
-
-    def _typed(self, name: str, stored: np.ndarray) -> np.ndarray:
-        kind = self._columns[name]
-        with np.errstate(invalid="ignore"):
-            values = np.array(stored, kind or stored.dtype.newbyteorder("="))
-        if kind is int and stored.dtype.kind in "fu" and (changed := stored[values != stored]).size:
-            raise ValueError(f"{self._path}: {name!r} has {changed[0]}, which int cannot hold")
-        return values
+        self._path = path
+        self._columns = select_columns(path, array.dtype.names or [UNNAMED_COLUMN], requested)
+        record_bytes = max(array[:1].nbytes, 1)
+        self._size = max(BLOCK_BYTES // record_bytes, 1)
+        """The number of records in a full block."""
+        block_starts = range(0, len(array), self._size)
+        self.sizes = [min(self._size, len(array) - start) for start in block_starts]
+        empty_columns = self._split_into_columns(array[:0])
+        self.types = {
+            name: f"{column.dtype}{column.shape[1:]}" for name, column in empty_columns.items()
+        }
 
     def read(self, block: int) -> dict[str, np.ndarray]:
-        return self._split(_mapped(self._path)[block * self._size : (block + 1) * self._size])
+        start = block * self._size
+        return self._split_into_columns(_memory_map(self._path)[start : start + self._size])
+
+    def _split_into_columns(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        columns = {}
+        for name in self._columns:
+            stored = rows if name == UNNAMED_COLUMN else rows[name]
+            columns[name] = self._convert(name, stored)
+        return columns
+
+    def _convert(self, name: str, stored: np.ndarray) -> np.ndarray:
+        """Copy a column into memory, with the requested type or else in native byte order."""
+        requested_type = self._columns[name]
+        with np.errstate(invalid="ignore"):
+            values = np.array(stored, requested_type or stored.dtype.newbyteorder("="))
+        is_float_or_unsigned = stored.dtype.kind in "fu"
+        if requested_type is int and is_float_or_unsigned:
+            changed = stored[values != stored]
+            if changed.size:
+                raise ValueError(f"{self._path}: {name!r} has {changed[0]}, which int cannot hold")
+        return values
 
 
-def _mapped(path: Path) -> np.ndarray:
+def _memory_map(path: Path) -> np.ndarray:
     try:
         array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
         raise ValueError(f"{path} cannot be read as an array of records: {error}") from None
-    if not array.ndim:
+    if array.ndim == 0:
         raise ValueError(f"{path} holds a single value, and no records")
     return array
 
 
 class Parquet:
-    """A block is a row group."""
+    """Reads a Parquet file. Each row group is a block."""
 
-    def __init__(self, path: Path, wanted: Columns) -> None:
+    def __init__(self, path: Path, requested: ColumnTypes | None) -> None:
         self._path = path
         with self._open() as file:
-            schema, metadata = file.schema_arrow, file.metadata
-            names = [name for name in schema.names if not name.startswith("__index_level_")]
-            self._columns = chosen(path, names, wanted)
-            groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
-            self.sizes = [group.num_rows for group in groups]
-            self.types = {n: str(kind or schema.field(n).type) for n, kind in self._columns.items()}
-        for n, group in enumerate(groups):  # The first that has gaps is tried now.
-            columns = map(group.column, range(group.num_columns))
-            if any(column.is_stats_set and column.statistics.null_count for column in columns):
-                self.read(n)
+            schema = file.schema_arrow
+            metadata = file.metadata
+            row_groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        names = [name for name in schema.names if not name.startswith(_PANDAS_INDEX_PREFIX)]
+        self._columns = select_columns(path, names, requested)
+        self.sizes = [row_group.num_rows for row_group in row_groups]
+        self.types = {
+            name: str(requested_type or schema.field(name).type)
+            for name, requested_type in self._columns.items()
+        }
+        # Missing values that a column cannot hold should be refused before training starts.
+        for block, row_group in enumerate(row_groups):
+            if _has_missing_values(row_group):
+                self.read(block)
                 break
+
+    def read(self, block: int) -> dict[str, np.ndarray]:
+        with self._open() as file:
+            table = file.read_row_group(block, list(self._columns), use_threads=False)
+        return {name: self._convert(name, table[name].combine_chunks()) for name in self._columns}
 
     def _open(self) -> Any:
         with needs("parquet", "reading Parquet"):
             from pyarrow import ArrowInvalid, parquet
         try:
-            return parquet.ParquetFile(self._path, pre_buffer=False)  # That would start a thread.
+            # Buffering ahead would start a thread, and a process with threads cannot safely fork.
+            return parquet.ParquetFile(self._path, pre_buffer=False)
         except ArrowInvalid as error:
             raise ValueError(f"{self._path} cannot be read as Parquet: {error}") from None
 
-    def read(self, block: int) -> dict[str, np.ndarray]:
-        with self._open() as file:
-            table = file.read_row_group(block, list(self._columns), use_threads=False)
-        return {name: self._typed(name, table[name].combine_chunks()) for name in self._columns}
-
-    def _typed(self, name: str, values: Any) -> np.ndarray:
+    def _convert(self, name: str, values: Any) -> np.ndarray:
+        """Turn an Arrow array into a numpy array, with the requested type if there is one."""
         from pyarrow import ArrowException, types
 
-        where = f"the column {name!r} of {self._path}"
-        if kind := self._columns[name]:
+        column = f"the column {name!r} of {self._path}"
+        if (requested_type := self._columns[name]) is not None:
             try:
-                values = values.cast(_ARROW_TYPES[kind], safe=kind is not float)
+                values = values.cast(_ARROW_TYPES[requested_type], safe=requested_type is not float)
             except ArrowException as error:
-                raise ValueError(f"{where} cannot be read as {kind.__name__}: {error}") from None
-        inner = values.dictionary_decode() if types.is_dictionary(values.type) else values
-        found: np.ndarray = inner.to_numpy(zero_copy_only=False, writable=True)
-        while types.is_list(inner.type) or types.is_large_list(inner.type):
-            inner = inner.flatten()
-        if inner.null_count and (types.is_integer(inner.type) or types.is_boolean(inner.type)):
+                raise ValueError(
+                    f"{column} cannot be read as {requested_type.__name__}: {error}"
+                ) from None
+        if types.is_dictionary(values.type):
+            values = values.dictionary_decode()
+        converted: np.ndarray = values.to_numpy(zero_copy_only=False, writable=True)
+
+        elements = values
+        while types.is_list(elements.type) or types.is_large_list(elements.type):
+            elements = elements.flatten()
+        is_integral = types.is_integer(elements.type) or types.is_boolean(elements.type)
+        if is_integral and elements.null_count:
             raise ValueError(
-                f"{where} has missing values, which whole numbers cannot hold; to get NaN for "
+                f"{column} has missing values, which whole numbers cannot hold; to get NaN for "
                 f"them, give columns={{{name!r}: float, ...}}"
             )
-        return found
+        return converted
+
+
+def _has_missing_values(row_group: Any) -> bool:
+    columns = (row_group.column(index) for index in range(row_group.num_columns))
+    return any(column.is_stats_set and column.statistics.null_count for column in columns)

@@ -1,4 +1,4 @@
-"""What the readers of all formats have in common."""
+"""What the readers of all file formats have in common."""
 
 from __future__ import annotations
 
@@ -13,27 +13,36 @@ if TYPE_CHECKING:
 
 BLOCK_RECORDS = 1 << 16
 BLOCK_BYTES = 1 << 24
-Columns = dict[str, type | None] | None
-"""The columns that are wanted, each with its type if that is given; None for all."""
+
+ColumnTypes = dict[str, type | None]
+"""The names of columns, each with the type that the user asked for, or None for any type."""
+
+_MAX_NAMES_SHOWN = 30
 
 
-class Reader(Protocol):
+class BlockReader(Protocol):
+    """Reads one file, a block of records at a time."""
+
     sizes: list[int]
-    """The records in each block."""
+    """The number of records in each block."""
     types: dict[str, str]
+    """The name of each column's type, so that the files of one data set can be compared."""
 
-    def read(self, block: int) -> dict[str, np.ndarray]: ...
+    def read(self, block: int) -> dict[str, np.ndarray]:
+        """Return the values of each column in the block with this number."""
 
 
-def chosen(path: Path, names: Iterable[str], wanted: Columns) -> dict[str, type | None]:
+def select_columns(path: Path, names: Iterable[str], requested: ColumnTypes | None) -> ColumnTypes:
+    """Return the columns to read from a file that has these names: by default, all of them."""
     names = list(names)
-    for name in wanted or ():
+    selected = requested or dict.fromkeys(names)
+    for name in selected:
         if name not in names:
+            shown = ", ".join(names[:_MAX_NAMES_SHOWN])
             raise ValueError(
-                f"{path} has no column {name!r}; it has: {', '.join(names[:30])}."
-                + did_you_mean(name, names)
+                f"{path} has no column {name!r}; it has: {shown}.{did_you_mean(name, names)}"
             )
-    for name in wanted or names:
+    for name in selected:
         if names.count(name) > 1:
             raise ValueError(f"{path} has two columns named {name!r}")
-    return wanted or dict.fromkeys(names)
+    return selected

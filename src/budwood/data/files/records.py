@@ -9,51 +9,83 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from budwood.data.files.binary import WHOLE, Npy, Parquet
-from budwood.data.files.blocks import Columns, Reader
+from budwood.data.files.binary import UNNAMED_COLUMN, Npy, Parquet
+from budwood.data.files.blocks import BlockReader, ColumnTypes
 from budwood.data.files.delimited import Csv
 from budwood.data.sources import OnDisk
 from budwood.files import AnyPath
 
-_READERS: dict[str, Callable[[Path, Columns], Reader]] = {
+_READER_BY_SUFFIX: dict[str, Callable[[Path, ColumnTypes | None], BlockReader]] = {
     ".csv": Csv,
     ".tsv": Csv,
     ".parquet": Parquet,
     ".npy": Npy,
 }
-_BLOCKS_KEPT = 3
+_SUFFIXES = ", ".join(_READER_BY_SUFFIX)
+_CACHED_BLOCKS = 3
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+class _FileStamp(NamedTuple):
+    """The facts about a file that change whenever its content does."""
+
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> _FileStamp:
+        status = path.stat()
+        return cls(status.st_size, status.st_mtime_ns)
+
+
+class _BlockLocation(NamedTuple):
+    """Where one block of a data set is stored."""
+
+    path: Path
+    reader: BlockReader
+    number_in_file: int
 
 
 @lru_cache(maxsize=1024)
-def _reader(path: Path, stamp: object, columns: tuple[tuple[str, type | None], ...]) -> Reader:
-    return _READERS[path.suffix.lower()](path, dict(columns) or None)
+def _open_reader(
+    path: Path, stamp: _FileStamp, columns: tuple[tuple[str, type | None], ...]
+) -> BlockReader:
+    """Make the reader of a file. `stamp` is here so that a changed file misses the cache."""
+    return _READER_BY_SUFFIX[path.suffix.lower()](path, dict(columns) or None)
 
 
 class Records(OnDisk):
-    def __init__(self, paths: list[Path], columns: Columns) -> None:
-        self._stamps = {path: _stamp(path) for path in paths}
-        wanted = tuple((columns or {}).items())
-        readers = [(path, _reader(path, self._stamps[path], wanted)) for path in paths]
-        for path, reader in readers:
-            if reader.types != readers[0][1].types:
+    """The records of one or more files, numbered from 0 and read a block at a time.
+
+    A user's state may hold this object, so the names of its attributes are part of the checkpoint
+    format. Older pickles hold plain tuples in `_stamps` and `_blocks`.
+    """
+
+    def __init__(self, paths: list[Path], columns: ColumnTypes | None) -> None:
+        self._stamps = {path: _FileStamp.of(path) for path in paths}
+        hashable_columns = tuple((columns or {}).items())
+        readers = [_open_reader(path, self._stamps[path], hashable_columns) for path in paths]
+        self._blocks: list[_BlockLocation] = []
+        for path, reader in zip(paths, readers, strict=True):
+            if reader.types != readers[0].types:
                 raise ValueError(
                     f"{path} has the columns {reader.types}, but {paths[0]} has "
-                    f"{readers[0][1].types}; give their names and types as columns={{...}}"
+                    f"{readers[0].types}; give their names and types as columns={{...}}"
                 )
-        self._blocks = [(p, r, n) for p, r in readers for n, size in enumerate(r.sizes) if size]
-        self.edges = (0, *accumulate(reader.sizes[n] for _, reader, n in self._blocks))
-        files = [(path.name, size) for path, (size, _) in self._stamps.items()]
-        self.mark = f"{zlib.crc32(ascii(files).encode()):x}"  # It outlasts a move of the files.
-        self._edges, self._kept = np.array(self.edges), dict[int, dict[str, np.ndarray]]()
+            for number, size in enumerate(reader.sizes):
+                if size:
+                    self._blocks.append(_BlockLocation(path, reader, number))
+        block_sizes = (block.reader.sizes[block.number_in_file] for block in self._blocks)
+        self.edges = (0, *accumulate(block_sizes))
+        self._edges = np.array(self.edges)
+        # The mark leaves out folders and times, so that it stays the same when the files move.
+        names_and_sizes = [(path.name, stamp.size) for path, stamp in self._stamps.items()]
+        self.mark = f"{zlib.crc32(ascii(names_and_sizes).encode()):x}"
+        self._kept: dict[int, dict[str, np.ndarray]] = {}
+        """The cached blocks by number, with the least recently used first."""
 
     def __len__(self) -> int:
         return self.edges[-1]
@@ -69,64 +101,107 @@ class Records(OnDisk):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": {}}
 
+    def __getitem__(self, ids: Any) -> Any:
+        """Return the records with these numbers, as a batch."""
+        columns = self._gather(self._record_numbers(ids))
+        batch = {name: _as_model_input(values) for name, values in columns.items()}
+        return batch.get(UNNAMED_COLUMN, batch)
+
+    def _record_numbers(self, ids: Any) -> np.ndarray:
+        """Check a slice or a sequence of numbers, and return the numbers as an array."""
+        numbers = np.arange(*ids.indices(len(self))) if isinstance(ids, slice) else np.asarray(ids)
+        if numbers.size and numbers.dtype.kind not in "iu":
+            raise TypeError(f"records go by their numbers, and not by {numbers.dtype} values")
+        if numbers.ndim != 1 or ((numbers < 0) | (numbers >= len(self))).any():
+            raise IndexError(f"give a slice, or a list of numbers below {len(self)}, not {ids!r}")
+        return numbers.astype(np.int64, copy=False)
+
+    def _gather(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
+        """Collect each column's values for these records, and visit each block only once."""
+        block_of_record = np.searchsorted(self._edges, numbers, side="right") - 1
+        # An empty batch still needs a block, from which its columns get their types.
+        blocks = np.unique(block_of_record).tolist() or [0]
+        pieces = []
+        for block in blocks:
+            rows = numbers[block_of_record == block] - self.edges[block]
+            pieces.append({name: values[rows] for name, values in self._block(block).items()})
+        if len(pieces) == 1:
+            return pieces[0]
+        order_by_block = np.argsort(block_of_record, kind="stable")
+        requested_order = np.argsort(order_by_block)
+        return {
+            name: np.concatenate([piece[name] for piece in pieces])[requested_order]
+            for name in pieces[0]
+        }
+
     def _block(self, number: int) -> dict[str, np.ndarray]:
-        if (block := self._kept.pop(number, None)) is None:
-            path, reader, own = self._blocks[number]
-            if _stamp(path) != self._stamps[path]:
+        """Return the columns of a block, from the cache if they are there."""
+        block = self._kept.pop(number, None)
+        if block is None:
+            path, reader, number_in_file = self._blocks[number]
+            if _FileStamp.of(path) != self._stamps[path]:
                 raise RuntimeError(f"{path} has changed since bw.records read it")
-            if len(self._kept) >= _BLOCKS_KEPT:
-                del self._kept[next(iter(self._kept))]
-            block = reader.read(own)
+            if len(self._kept) >= _CACHED_BLOCKS:
+                least_recently_used = next(iter(self._kept))
+                del self._kept[least_recently_used]
+            block = reader.read(number_in_file)
         self._kept[number] = block
         return block
 
-    def __getitem__(self, ids: Any) -> Any:
-        """The records with these numbers, as a batch."""
-        wanted = np.arange(*ids.indices(len(self))) if isinstance(ids, slice) else np.asarray(ids)
-        if wanted.size and wanted.dtype.kind not in "iu":
-            raise TypeError(f"records go by their numbers, and not by {wanted.dtype} values")
-        if wanted.ndim != 1 or ((wanted < 0) | (wanted >= len(self))).any():
-            raise IndexError(f"give a slice, or a list of numbers below {len(self)}, not {ids!r}")
-        wanted = wanted.astype(np.int64, copy=False)
-        numbers = np.searchsorted(self._edges, wanted, side="right") - 1
-        pieces = [
-            {
-                name: own[wanted[numbers == n] - self.edges[n]]
-                for name, own in self._block(n).items()
-            }
-            for n in np.unique(numbers).tolist() or [0]
-        ]
-        columns = pieces[0]
-        if len(pieces) > 1:
-            back = np.argsort(np.argsort(numbers, kind="stable"))
-            columns = {name: np.concatenate([p[name] for p in pieces])[back] for name in columns}
-        batch = {name: _for_a_model(values) for name, values in columns.items()}
-        return batch.get(WHOLE, batch)
 
-
-def _for_a_model(values: np.ndarray) -> Any:
-    if values.dtype.kind not in "biuf":
+def _as_model_input(values: np.ndarray) -> Any:
+    """Return text as a list, and numbers as a tensor if torch is imported."""
+    is_numeric = values.dtype.kind in "biuf"
+    if not is_numeric:
         return values.tolist()
-    return sys.modules["torch"].from_numpy(values) if "torch" in sys.modules else values
+    if "torch" in sys.modules:
+        return sys.modules["torch"].from_numpy(values)
+    return values
 
 
-def _files(path: Any) -> list[Path]:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"bw.records takes a path, or a list of paths, not {path!r}")
-    path, kinds = Path(path).expanduser().absolute(), ", ".join(_READERS)
+def _files_at(given: Any) -> list[Path]:
+    """Return the data files that a path stands for: the file itself, or those in the folder."""
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"bw.records takes a path, or a list of paths, not {given!r}")
+    path = Path(given).expanduser().absolute()
     if path.is_dir():
-        inside = [p for p in sorted(path.iterdir()) if not p.name.startswith((".", "_"))]
-        for other in inside:
-            if other.is_dir() or not _READERS.keys().isdisjoint(other.suffixes[-2:-1]):
-                raise ValueError(f"{other} would be left out: unpack it, or give a list of paths")
-        if not (files := [p for p in inside if p.suffix.lower() in _READERS]):
-            raise ValueError(f"the folder {path} has no file that ends in {kinds}")
-        return files
+        return _files_in_folder(path)
     if not path.exists():
         raise FileNotFoundError(f"there is no file {path}")
-    if path.suffix.lower() not in _READERS:
-        raise ValueError(f"bw.records reads files that end in {kinds}, and not {path.name}")
+    if path.suffix.lower() not in _READER_BY_SUFFIX:
+        raise ValueError(f"bw.records reads files that end in {_SUFFIXES}, and not {path.name}")
     return [path]
+
+
+def _files_in_folder(folder: Path) -> list[Path]:
+    """List a folder's data files. Refuse a folder with data that would be silently left out."""
+    entries = [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "_"))]
+    for entry in entries:
+        is_compressed = len(entry.suffixes) > 1 and entry.suffixes[-2] in _READER_BY_SUFFIX
+        if entry.is_dir() or is_compressed:
+            raise ValueError(f"{entry} would be left out: unpack it, or give a list of paths")
+    files = [entry for entry in entries if entry.suffix.lower() in _READER_BY_SUFFIX]
+    if not files:
+        raise ValueError(f"the folder {folder} has no file that ends in {_SUFFIXES}")
+    return files
+
+
+def _column_types(columns: Any) -> ColumnTypes:
+    """Check the argument `columns`, and return it as a dict."""
+    if isinstance(columns, Mapping):
+        types = dict(columns)
+    elif isinstance(columns, Iterable) and not isinstance(columns, str):
+        types = dict.fromkeys(columns)
+    else:
+        types = {}
+    has_valid_names = all(isinstance(name, str) for name in types)
+    has_valid_types = all(kind in (int, float, str, None) for kind in types.values())
+    if not (types and has_valid_names and has_valid_types):
+        raise TypeError(
+            "columns must be a list of names, or a dict that gives each name int, float, str or "
+            f"None, not {columns!r}"
+        )
+    return types
 
 
 def records(
@@ -134,14 +209,15 @@ def records(
     *,
     columns: Iterable[str] | Mapping[str, type | None] | None = None,
 ) -> Records:
-    """The records of CSV, Parquet or `.npy` files, as data that need not fit into memory.
+    """Open CSV, Parquet or `.npy` files as a data set that need not fit into memory.
 
-    A batch of it is a dict of columns, or for a plain `.npy` file an array. Numbers come as
-    tensors if torch is imported, and text as lists.
+    A batch of the records is a dict of columns, or for a plain `.npy` file an array. Numbers come
+    as tensors if torch is imported, and text comes as lists.
 
     Args:
-        path: A file, a folder of files, or a list of those.
-        columns: The names of those to read, or a dict that gives each `int`, `float` or `str`.
+        path: A file, a folder of files, or a list of files and folders.
+        columns: The names of the columns to read, or a dict that gives each name `int`, `float`
+            or `str`.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -150,24 +226,11 @@ def records(
     >>> batch["name"], batch["size"].tolist()
     (['Ash', 'Elm'], [1.5, 2.0])
     """
-    given = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else [path]
-    wanted = None if columns is None else _columns(columns)
-    found = Records([file for each in given for file in _files(each)], wanted)
-    if not len(found):
+    is_list = isinstance(path, Iterable) and not isinstance(path, str)
+    paths: Any = path if is_list else [path]
+    column_types = None if columns is None else _column_types(columns)
+    files = [file for each_path in paths for file in _files_at(each_path)]
+    data = Records(files, column_types)
+    if len(data) == 0:
         raise ValueError(f"there are no records in {path}")
-    return found
-
-
-def _columns(columns: Any) -> Columns:
-    is_list = isinstance(columns, Iterable) and not isinstance(columns, str)
-    kinds = (
-        dict(columns) if isinstance(columns, Mapping) else dict.fromkeys(columns if is_list else ())
-    )
-    if not kinds or not all(
-        isinstance(name, str) and kind in (int, float, str, None) for name, kind in kinds.items()
-    ):
-        raise TypeError(
-            "columns must be a list of names, or a dict that gives each name int, float, str or "
-            f"None, not {columns!r}"
-        )
-    return kinds
+    return data
