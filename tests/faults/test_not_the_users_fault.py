@@ -61,10 +61,10 @@ class Hanging(_tracker.Tracker):
         self.is_back = threading.Event()
         self.steps = []
 
-    def _note(self, trial, config):
+    def _write_status(self, trial, config):
         self.is_back.wait()
 
-    def _write(self, trial, numbers, step, time):
+    def _write_metrics(self, trial, metrics, step, timestamp):
         self.steps.append(step)
 
 

@@ -1,1 +1,1 @@
-"""Checkpoints on disk: immutable folders, written aside and then renamed."""
+"""Checkpoints on disk: folders that get their final name once whole, and then never change."""

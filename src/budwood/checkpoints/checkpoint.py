@@ -6,14 +6,23 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from budwood.checkpoints.decoder import Decoder
 from budwood.checkpoints.manifest import STATE, read_manifest
 from budwood.checkpoints.writer import ARRAY_NOTE_PREFIX
 
 Targets = Callable[[dict[str, Any]], dict[str, Any]]
-"""Takes a checkpoint's notes, and gives the live tensors to read into: see `Decoder.decode`."""
+"""Takes a checkpoint's notes, and returns the live tensors to read into: see `Decoder.decode`."""
+
+
+class SavedState(NamedTuple):
+    """The content of a checkpoint."""
+
+    values: dict[str, Any]
+    """The user's state, by name."""
+    notes: dict[str, Any]
+    """What Budwood itself needs to continue the trial. Users never see the notes."""
 
 
 def read_state(
@@ -23,38 +32,49 @@ def read_state(
     devices: bool = False,
     private: bool = True,
     targets: Targets | None = None,
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The saved values, and the runtime's own notes. No target is touched if there is damage."""
+) -> SavedState:
+    """Check a checkpoint against its checksums, and read it. Damage leaves every target untouched.
+
+    Args:
+        folder: The checkpoint's folder.
+        files: A folder to copy the stored files to. By default their paths lead into `folder`.
+        devices: Put each tensor back on the GPU that it was on, rather than on the CPU.
+        private: Also read the values that the user has marked with `bw.private`.
+        targets: Gives the live tensors into which large tensors are read.
+    """
     read_manifest(folder)
     state = json.loads((folder / STATE).read_text())
     notes = state["runtime"]
-    left_out = () if private else notes.get("private", ())
+    skipped_names = () if private else notes.get("private", ())
+    live_tensors = targets(notes) if targets else {}
     decoder = Decoder(folder, state, files=files, devices=devices)
-    live = targets(notes) if targets else {}
-    values = {
-        name: decoder.decode(data, live.get(name))
-        for name, data in state["values"]
-        if name not in left_out
-    }
-    notes |= {name: values.pop(name) for name in list(values) if name.startswith(ARRAY_NOTE_PREFIX)}
-    return values, notes
+    values = {}
+    for name, data in state["values"]:
+        if name in skipped_names:
+            continue
+        value = decoder.decode(data, live_tensors.get(name))
+        if name.startswith(ARRAY_NOTE_PREFIX):
+            notes[name] = value
+        else:
+            values[name] = value
+    return SavedState(values, notes)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A trial's state after `step` steps. Give it, or its `path`, to `start_from`."""
+    """A trial's state after `step` steps. Give the checkpoint, or its `path`, to `start_from`."""
 
     path: Path
     step: int
     version: int = 0
-    """The updates that its model has had, counted by `bw.batches`."""
+    """The number of updates that the model has had, as counted by `bw.batches`."""
 
     def load(self) -> dict[str, Any]:
-        """The state, by the names given to `bw.steps` or `bw.report`, with tensors on the CPU.
+        """Return the state, by the names given to `bw.steps` or `bw.report`.
 
-        This may unpickle, so load only checkpoints that you trust.
+        Tensors are on the CPU. This may unpickle, so load only checkpoints that you trust.
         """
-        return read_state(self.path)[0]
+        return read_state(self.path).values
 
     def __fspath__(self) -> str:
         return str(self.path)

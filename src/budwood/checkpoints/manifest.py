@@ -28,19 +28,22 @@ class UnreadableCheckpoint(StorageError):
 
 
 class Manifest(msgspec.Struct):
-    """Lets a checkpoint be used with no run around it."""
+    """Describes a checkpoint, so that the checkpoint can be used with no run around it."""
 
     format: int
     record: CheckpointRecord
     seed: int
-    """The seed of the first ancestor of the trial that wrote it."""
+    """The seed of the first ancestor of the trial that wrote the checkpoint."""
 
 
-class _Version(msgspec.Struct):
+class _FormatOnly(msgspec.Struct):
+    """The one field that the manifest of any format has, even of a format that is too new."""
+
     format: int
 
 
 def measure(folder: Path, name: str) -> Part:
+    """Read a file of a checkpoint, to find its size and its checksum."""
     checksum = 0
     with open(folder / name, "rb", buffering=0) as file:
         while block := file.read(1 << 18):
@@ -48,28 +51,32 @@ def measure(folder: Path, name: str) -> Part:
         return Part(name, file.tell(), checksum)
 
 
-def _matches(folder: Path, part: Part, checksums: bool) -> bool:
+def _is_intact(folder: Path, part: Part, checksums: bool) -> bool:
     if checksums:
         return measure(folder, part.name) == part
     return (folder / part.name).stat().st_size == part.size
 
 
 def read_manifest(folder: Path, *, checksums: bool = True) -> Manifest:
-    """The manifest, once every part has been checked against it; or else only each part's size."""
+    """Read a checkpoint's manifest, and check every part against it.
+
+    Without `checksums`, only the size of each part is checked.
+    """
     try:
         if not folder.exists():
             raise DamagedCheckpoint(
                 f"there is no checkpoint at {folder}: it was moved, or its run no longer keeps it"
             )
         text = (folder / MANIFEST).read_bytes()
-        if (version := msgspec.json.decode(text, type=_Version).format) > FORMAT:
+        version = msgspec.json.decode(text, type=_FormatOnly).format
+        if version > FORMAT:
             raise StorageError(
                 f"the checkpoint {folder} has format {version}, and this Budwood reads up to "
                 f"{FORMAT}: upgrade Budwood"
             )
         manifest = msgspec.json.decode(text, type=Manifest)
         for part in manifest.record.parts:
-            if not _matches(folder, part, checksums):
+            if not _is_intact(folder, part, checksums):
                 raise DamagedCheckpoint(
                     f"the checkpoint {folder} is damaged: {part.name} does not match its checksum"
                 )

@@ -1,4 +1,4 @@
-"""A run's checkpoints at an fsspec URL. Each is one tar file, which is there whole or not."""
+"""A run's checkpoints at an fsspec URL."""
 
 from __future__ import annotations
 
@@ -10,39 +10,34 @@ from pathlib import Path
 from budwood.errors import StorageError, needs
 from budwood.files import PARTIAL, StagedPath, sync_file, sync_folder
 
-_MARK = "run"
+_MARK_FILE = "run"
+"""The name of a small file that shows that the run's folder is really at the URL."""
 
 
 class RemoteStorage:
+    """Stores each checkpoint as one tar file, so that a checkpoint is there whole or not at all."""
+
     def __init__(self, url: str) -> None:
         self._url = url
         with needs("remote", "checkpoint_url"):
             import fsspec
-        with self._errors("use"):
-            self._files, self._root = fsspec.url_to_fs(url)
-
-    @contextmanager
-    def _errors(self, doing: str) -> Iterator[None]:
-        """Each kind of storage has its own exceptions."""
-        try:
-            yield
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise StorageError(f"cannot {doing} the checkpoints at {self._url}: {cause}") from error
-
-    def _file(self, checkpoint_id: str) -> str:
-        return f"{self._root}/{checkpoint_id}.tar"
+        with self._as_storage_error("use"):
+            self._file_system, self._root = fsspec.url_to_fs(url)
 
     def create(self) -> None:
-        with self._errors("write"):
-            with suppress(OSError):  # An object store has no folders, and may forbid new buckets.
-                self._files.makedirs(self._root, exist_ok=True)
-            self._files.pipe_file(f"{self._root}/{_MARK}", b"The checkpoints of a Budwood run.\n")
+        """Make the run's folder at the URL, with its mark."""
+        with self._as_storage_error("write"):
+            self._make_folder(self._root)
+            mark = f"{self._root}/{_MARK_FILE}"
+            self._file_system.pipe_file(mark, b"The checkpoints of a Budwood run.\n")
 
     def require_mark(self) -> None:
-        """Or a disk that is not mounted would pass for one that has lost the checkpoints."""
-        with self._errors("read"), suppress(FileNotFoundError):
-            self._files.cat_file(f"{self._root}/{_MARK}")
+        """Raise StorageError unless the mark that `create` wrote is there.
+
+        Without this check, a disk that is not mounted would look as if it had lost the checkpoints.
+        """
+        with self._as_storage_error("read"), suppress(FileNotFoundError):
+            self._file_system.cat_file(f"{self._root}/{_MARK_FILE}")
             return
         raise StorageError(
             f"the run's folder is not at {self._url}: that storage is not mounted, or is not the "
@@ -50,29 +45,32 @@ class RemoteStorage:
         )
 
     def put(self, folder: Path) -> None:
+        """Upload the checkpoint in `folder`, and return once it would survive a power cut."""
         import tarfile
 
-        with (
-            self._errors("write"),
-            self._files.open(self._file(folder.name), "wb") as file,
-            tarfile.open(mode="w|", fileobj=file, dereference=True) as tar,
-        ):
-            tar.add(folder, ".")
-        if "file" in self._files.protocol:  # An object store has done this by the time it answers.
-            with self._errors("write"):
-                sync_file(Path(self._file(folder.name)))
+        archive = self._archive_path(folder.name)
+        with self._as_storage_error("write"):
+            with (
+                self._file_system.open(archive, "wb") as file,
+                tarfile.open(mode="w|", fileobj=file, dereference=True) as tar,
+            ):
+                tar.add(folder, ".")
+            # An object store has synced by the time that it answers, but a mounted disk has not.
+            if "file" in self._file_system.protocol:
+                sync_file(Path(archive))
                 sync_folder(Path(self._root))
 
     def get(self, folder: Path) -> bool:
-        """Returns whether there is a checkpoint of that name."""
+        """Download the checkpoint that `folder` is named for. Returns False if there is none."""
         import tarfile
 
+        # Several processes may fetch the same checkpoint at once, so each has its own folder.
         staged = StagedPath(folder.with_name(f"{folder.name}.{os.urandom(4).hex()}{PARTIAL}"))
-        with self._errors("fetch"):
-            self._files.invalidate_cache()
+        with self._as_storage_error("fetch"):
+            self._file_system.invalidate_cache()
             try:
                 with (
-                    self._files.open(self._file(folder.name), "rb") as file,
+                    self._file_system.open(self._archive_path(folder.name), "rb") as file,
                     tarfile.open(mode="r|", fileobj=file) as tar,
                 ):
                     tar.extractall(staged.path, filter="data")
@@ -80,27 +78,46 @@ class RemoteStorage:
                     staged.publish(folder)
                 return True
             except (FileNotFoundError, tarfile.TarError):
-                pass
+                pass  # An archive that is cut short counts as missing.
             finally:
                 staged.discard()
         self.require_mark()
         return False
 
     def ids(self) -> list[str]:
-        with self._errors("list"):
-            self._files.invalidate_cache()
-            names = (path.rpartition("/")[2] for path in self._files.ls(self._root, detail=False))
-            return [name.removesuffix(".tar") for name in names if name.endswith(".tar")]
+        """Return the ids of the checkpoints that are at the URL."""
+        with self._as_storage_error("list"):
+            self._file_system.invalidate_cache()
+            paths = self._file_system.ls(self._root, detail=False)
+        names = [path.rpartition("/")[2] for path in paths]
+        return [name.removesuffix(".tar") for name in names if name.endswith(".tar")]
 
     def set_aside(self, checkpoint_id: str, name: str) -> str:
-        """Move a checkpoint out of the way, and give it a new name. Returns its new URL."""
+        """Move a checkpoint to the folder `set-aside`, under a new name. Returns its new URL."""
         target = f"set-aside/{name}.tar"
-        with self._errors("move"):
-            with suppress(OSError):  # An object store has no folders.
-                self._files.makedirs(f"{self._root}/set-aside", exist_ok=True)
-            self._files.mv(self._file(checkpoint_id), f"{self._root}/{target}")
+        with self._as_storage_error("move"):
+            self._make_folder(f"{self._root}/set-aside")
+            self._file_system.mv(self._archive_path(checkpoint_id), f"{self._root}/{target}")
         return f"{self._url}/{target}"
 
     def remove(self, checkpoint_id: str) -> None:
-        with self._errors("remove one of"), suppress(FileNotFoundError):
-            self._files.rm_file(self._file(checkpoint_id))
+        """Remove a checkpoint, if it is there."""
+        with self._as_storage_error("remove one of"), suppress(FileNotFoundError):
+            self._file_system.rm_file(self._archive_path(checkpoint_id))
+
+    def _archive_path(self, checkpoint_id: str) -> str:
+        return f"{self._root}/{checkpoint_id}.tar"
+
+    def _make_folder(self, path: str) -> None:
+        with suppress(OSError):  # An object store has no folders, and may forbid new buckets.
+            self._file_system.makedirs(path, exist_ok=True)
+
+    @contextmanager
+    def _as_storage_error(self, action: str) -> Iterator[None]:
+        """Turn any exception into a StorageError, as each kind of storage has its own types."""
+        try:
+            yield
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            message = f"cannot {action} the checkpoints at {self._url}: {cause}"
+            raise StorageError(message) from error

@@ -18,11 +18,16 @@ from budwood.protocol.records import Part
 
 ARRAYS = "arrays.safetensors"
 TENSORS = "tensors.safetensors"
-_CHUNK = 1 << 20
+
+_CHUNK_BYTES = 1 << 20
 _LENGTH_BYTES = 8
+"""A file begins with the length of its JSON header, as an integer of this many bytes."""
+_ALIGNMENT = 8
 
 
 class _Dtype(NamedTuple):
+    """A type of element that safetensors knows."""
+
     code: str
     """The name that safetensors has for the type."""
     itemsize: int
@@ -38,7 +43,7 @@ DTYPES = {
     **{f"uint{bits}": _Dtype(f"U{bits}", bits // 8) for bits in (8, 16, 32, 64)},
 }
 """The types that safetensors knows, by the names that numpy and torch give them."""
-_NAMES = {dtype.code: name for name, dtype in DTYPES.items()}
+_DTYPE_NAME_BY_CODE = {dtype.code: name for name, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,11 @@ class TensorSpec:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
-class _MemoryOf:
-    """Shows a tensor's memory to numpy. After `Tensor.numpy`, a tensor can never be resized."""
+class _TensorMemory:
+    """Shows a tensor's memory to numpy, as bytes.
+
+    `Tensor.numpy` would do the same, but afterwards the user's tensor could never be resized.
+    """
 
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor  # The array keeps this object alive, and so the tensor.
@@ -70,21 +78,28 @@ class _MemoryOf:
         }
 
 
+def is_tensor(value: Any) -> bool:
+    """Tell a torch tensor from a numpy array, without importing either library."""
+    return hasattr(value, "detach")
+
+
 def raw_bytes(value: Any) -> Any:
-    """The elements of a tensor or an array, as a flat numpy array of bytes.
+    """Return the elements of a tensor or an array, as a flat numpy array of bytes.
 
     The result shares the value's memory if the value is contiguous and on the CPU.
     """
-    if not hasattr(value, "detach"):
+    if not is_tensor(value):
         return value.ravel().view("uint8")
     import numpy
 
     tensor = value.detach().cpu().resolve_neg().contiguous()
-    return numpy.asarray(_MemoryOf(tensor)) if tensor.numel() else numpy.empty(0, "uint8")
+    if tensor.numel() == 0:
+        return numpy.empty(0, "uint8")
+    return numpy.asarray(_TensorMemory(tensor))
 
 
 def header_for(specs: Mapping[str, TensorSpec]) -> bytes:
-    """The start of a file that holds these tensors, in this order."""
+    """Return the start of a file that holds these tensors, in this order."""
     entries = {}
     offset = 0
     for key, spec in specs.items():
@@ -95,15 +110,16 @@ def header_for(specs: Mapping[str, TensorSpec]) -> bytes:
         }
         offset += spec.nbytes
     text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % 8)  # The format wants the data aligned.
+    padding = -len(text) % _ALIGNMENT
+    text += b" " * padding
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
 def _chunks(pieces: Iterable[Any]) -> Iterator[memoryview]:
     for piece in pieces:
         view = memoryview(piece)
-        for start in range(0, len(view), _CHUNK):
-            yield view[start : start + _CHUNK]
+        for start in range(0, len(view), _CHUNK_BYTES):
+            yield view[start : start + _CHUNK_BYTES]
 
 
 def write_part(folder: Path, name: str, pieces: Iterable[Any]) -> Part:
@@ -117,10 +133,12 @@ def write_part(folder: Path, name: str, pieces: Iterable[Any]) -> Part:
 
 
 def has_content(path: Path, pieces: Iterable[Any]) -> bool:
-    """Whether the file holds exactly these bytes. It is read only up to the first difference."""
+    """Tell whether a file holds exactly these bytes. Reading stops at the first difference."""
     with open(path, "rb") as file:
-        is_equal = all(file.read(len(chunk)) == chunk.tobytes() for chunk in _chunks(pieces))
-        return is_equal and not file.read(1)
+        for chunk in _chunks(pieces):
+            if file.read(len(chunk)) != chunk.tobytes():
+                return False
+        return file.read(1) == b""
 
 
 class TensorFile:
@@ -135,7 +153,7 @@ class TensorFile:
 
     def spec(self, key: str) -> TensorSpec:
         entry = self._entries[key]
-        return TensorSpec(_NAMES[entry["dtype"]], tuple(entry["shape"]))
+        return TensorSpec(_DTYPE_NAME_BY_CODE[entry["dtype"]], tuple(entry["shape"]))
 
     def read_into(self, key: str, target: Any) -> None:
         """Fill `target`, which is contiguous, is on the CPU and has the tensor's spec."""

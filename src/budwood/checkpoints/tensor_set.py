@@ -21,15 +21,19 @@ from budwood.checkpoints.tensor_files import (
     TensorSpec,
     has_content,
     header_for,
+    is_tensor,
     raw_bytes,
     write_part,
 )
 from budwood.protocol.records import Part
 
 LARGE_CHECKPOINT = 8 << 20
-"""Bytes. A smaller checkpoint is written in a few milliseconds, so it gets no special care."""
+"""A checkpoint of fewer bytes is written in a few milliseconds, so it gets no special care."""
 LARGE_TENSOR = 1 << 18
-"""Bytes. A smaller tensor is not worth a file of its own."""
+"""A tensor of fewer bytes is not worth a file of its own."""
+
+_RESERVED_KEY = "__metadata__"
+"""The safetensors format gives this key a meaning of its own."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,11 @@ class PreviousCheckpoint:
 
 @dataclass
 class _Entry:
+    """One tensor or array that waits to be written."""
+
     spec: TensorSpec
     shared_file: str
+    """The file that the value goes to, unless it gets a file of its own."""
     value: Any
     """The tensor or the array itself, or a copy of its bytes."""
 
@@ -55,11 +62,11 @@ class TensorSet:
         self._entries: dict[str, _Entry] = {}
 
     def add(self, name: str, value: Any, *, copy: bool) -> str:
-        """Returns the value's key. Without `copy`, the value must not change until it is saved."""
-        key = name.encode(errors="replace").decode()
-        while key in self._entries or key == "__metadata__":
+        """Add a value, and return its key. Without `copy`, it must not change until it is saved."""
+        key = name.encode(errors="replace").decode()  # A key must be valid UTF-8.
+        while key in self._entries or key == _RESERVED_KEY:
             key = f"{key}#{len(self._entries)}"
-        shared_file = TENSORS if hasattr(value, "detach") else ARRAYS
+        shared_file = TENSORS if is_tensor(value) else ARRAYS
         stored = raw_bytes(value).copy() if copy else value
         self._entries[key] = _Entry(TensorSpec.of(value), shared_file, stored)
         return key
@@ -69,7 +76,7 @@ class TensorSet:
         return sum(entry.spec.nbytes for entry in self._entries.values())
 
     def copy_into(self, buffer: Any) -> None:
-        """Move the values into a flat array of bytes, so that training may change the originals."""
+        """Copy the values into a flat array of bytes, so that training may change the originals."""
         start = 0
         for entry in self._entries.values():
             end = start + entry.spec.nbytes
@@ -78,7 +85,10 @@ class TensorSet:
             start = end
 
     def own_files(self) -> dict[str, str]:
-        """The name of the file of each tensor that has a file to itself, by the tensor's key."""
+        """Return the file name of each tensor that has a file to itself, by the tensor's key.
+
+        The name depends only on the key, so a tensor has the same file name in every checkpoint.
+        """
         if self.nbytes < LARGE_CHECKPOINT:
             return {}
         return {
@@ -87,11 +97,15 @@ class TensorSet:
             if entry.spec.nbytes >= LARGE_TENSOR
         }
 
-    def write(self, folder: Path, previous: PreviousCheckpoint | None) -> Iterator[Part]:
+    def write(self, folder: Path, previous: PreviousCheckpoint | None) -> list[Part]:
+        """Write all the values to files in `folder`, and return those files."""
+        parts = []
         own_files = self.own_files()
         for key, name in own_files.items():
-            shared = self._share(key, name, folder, previous) if previous else None
-            yield shared or write_part(folder, name, self._content([key]))
+            if previous is not None and self._link_if_unchanged(key, folder / name, previous):
+                parts.append(previous.parts[name])
+            else:
+                parts.append(write_part(folder, name, self._file_content([key])))
         for name in (ARRAYS, TENSORS):
             keys = [
                 key
@@ -101,22 +115,23 @@ class TensorSet:
             # With the widest types first, every tensor is aligned in the file.
             keys.sort(key=lambda key: -DTYPES[self._entries[key].spec.dtype].itemsize)
             if keys:
-                yield write_part(folder, name, self._content(keys))
+                parts.append(write_part(folder, name, self._file_content(keys)))
+        return parts
 
-    def _content(self, keys: list[str]) -> Iterator[Any]:
+    def _file_content(self, keys: list[str]) -> Iterator[Any]:
+        """Return the buffers that make up a safetensors file of these tensors."""
         header = header_for({key: self._entries[key].spec for key in keys})
         return chain([header], (raw_bytes(self._entries[key].value) for key in keys))
 
-    def _share(
-        self, key: str, name: str, folder: Path, previous: PreviousCheckpoint
-    ) -> Part | None:
-        """Link to the previous checkpoint's file, if that file holds the very same bytes."""
-        if name not in previous.parts:
-            return None
+    def _link_if_unchanged(self, key: str, path: Path, previous: PreviousCheckpoint) -> bool:
+        """Link `path` to the previous checkpoint's file, if that holds the very same bytes."""
+        if path.name not in previous.parts:
+            return False
+        earlier_file = previous.folder / path.name
         try:
-            if not has_content(previous.folder / name, self._content([key])):
-                return None
-            os.link(previous.folder / name, folder / name)
+            if not has_content(earlier_file, self._file_content([key])):
+                return False
+            os.link(earlier_file, path)
         except OSError:  # The previous checkpoint is gone, or the file system has no hard links.
-            return None
-        return previous.parts[name]
+            return False
+        return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +17,33 @@ from budwood.files import StagedPath, walk
 from budwood.protocol.records import CheckpointRecord, Part
 
 ARRAY_NOTE_PREFIX = "$budwood."
-"""Begins the name of a note of the runtime that holds arrays, and so is stored as a value."""
+"""Begins the name of a note that holds arrays. JSON cannot hold it, so it is stored as a value."""
 
 
 class CheckpointWriter:
-    """Fills a folder beside the final one, which nothing ever reads, and renames it when whole."""
+    """Writes a checkpoint into a temporary folder, and renames that folder once it is whole.
+
+    A kill at any moment therefore leaves either a whole checkpoint or none. Nothing is synced
+    here, so that no trial waits for the disk: the driver's `Syncer` does that afterwards.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.id = folder.name
-        self._final = folder
+        self._final_folder = folder
         self._staged = StagedPath.beside(folder)
         self._staged.path.mkdir(parents=True)
         self._encoder = Encoder(self._staged.path)
         self.tensors = self._encoder.tensors
-        self._values: dict[str, Any] = {}
+        self._encoded_values: dict[str, Any] = {}
 
     def add(self, values: Mapping[str, Any], *, copy: bool = False, store_paths: bool) -> None:
-        """A `Path` among `values` is stored as a file; with `store_paths`, nested ones are too."""
+        """Add values to the checkpoint. Their tensors are written by `commit`.
+
+        Without `copy`, the tensors must not change until then. A value that is a `Path` is always
+        stored as a file; with `store_paths`, so is a `Path` inside another value.
+        """
         for name, value in values.items():
-            self._values[name] = self._encoder.encode(
+            self._encoded_values[name] = self._encoder.encode(
                 name, value, copy=copy, store_paths=store_paths or isinstance(value, Path)
             )
 
@@ -46,30 +54,41 @@ class CheckpointWriter:
         runtime: dict[str, Any],
         previous: PreviousCheckpoint | None,
     ) -> CheckpointRecord:
-        """`runtime` is JSON data that a trial needs to continue, and that users never see."""
+        """Write the remaining files, give the folder its name, and return the completed record.
+
+        Args:
+            pending: The checkpoint's record, which has no parts yet.
+            seed: The seed for the manifest.
+            runtime: The notes, as JSON data, that a trial needs to continue. Users never see them.
+            previous: The checkpoint whose files are shared wherever a tensor has not changed.
+        """
+        folder = self._staged.path
         state = {
-            "values": list(self._values.items()),
+            "values": list(self._encoded_values.items()),
             "own_files": self.tensors.own_files(),
-            "buffers": self._encoder.buffers,
+            "buffers": self._encoder.buffer_keys,
             "runtime": runtime,
         }
-        (self._staged.path / STATE).write_text(json.dumps(state))
-        written = [*self._encoder.written, *self.tensors.write(self._staged.path, previous)]
-        parts = sorted(self._all_parts(written), key=lambda part: part.name)
-        record = msgspec.structs.replace(pending, committed=True, parts=tuple(parts))
-        (self._staged.path / MANIFEST).write_bytes(
-            msgspec.json.encode(Manifest(FORMAT, record, seed))
-        )
-        self._staged.publish(self._final)
+        (folder / STATE).write_text(json.dumps(state))
+        tensor_parts = [*self._encoder.streamed_parts, *self.tensors.write(folder, previous)]
+        parts = self._list_parts(tensor_parts)
+        record = msgspec.structs.replace(pending, committed=True, parts=parts)
+        manifest = Manifest(FORMAT, record, seed)
+        (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        self._staged.publish(self._final_folder)
         return record
 
-    def _all_parts(self, written: list[Part]) -> Iterator[Part]:
-        """Only the files whose checksums were not taken as they were written are read again."""
-        known = {part.name: part for part in written}
-        for parent, names in walk(self._staged.path):
-            for name in names:
-                relative = os.path.relpath(parent / name, self._staged.path).replace(os.sep, "/")
-                yield known.get(relative) or measure(self._staged.path, relative)
-
     def abandon(self) -> None:
+        """Remove what has been written of a checkpoint that will not be committed."""
         self._staged.discard()
+
+    def _list_parts(self, tensor_parts: list[Part]) -> tuple[Part, ...]:
+        """List every file by name. Tensor files got their checksums as they were written."""
+        folder = self._staged.path
+        measured = {part.name: part for part in tensor_parts}
+        parts = []
+        for parent, names in walk(folder):
+            for name in names:
+                relative = os.path.relpath(parent / name, folder).replace(os.sep, "/")
+                parts.append(measured.get(relative) or measure(folder, relative))
+        return tuple(sorted(parts, key=lambda part: part.name))

@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,8 +17,8 @@ from budwood.dashboard import content
 from budwood.errors import BudwoodError, StorageError, needs
 from budwood.layout import Layout
 from budwood.results.export import to_json
-from budwood.results.run import Run, load
-from budwood.results.selection import Selection
+from budwood.results.run import load
+from budwood.results.selection import RunContents, Selection
 from budwood.store import lock
 from budwood.store.reader import snapshot
 
@@ -29,9 +31,11 @@ with needs("ui", "the dashboard"):
     from starlette.responses import FileResponse, Response
     from starlette.routing import Route
 
-_PORT, _LOG_CHARACTERS = 8377, 200_000
-_HOSTS = ["127.0.0.1", "localhost"]
-"""Any other name may be a site that has pointed its own at this machine, to read the answers."""
+_ADDRESS = "127.0.0.1"
+_DEFAULT_PORT = 8377
+_ALLOWED_HOSTS = [_ADDRESS, "localhost"]
+"""A request for any other name may come from a web site that has pointed its name at this machine,
+in order to read the answers."""
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
@@ -40,91 +44,144 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_LOG_CHARACTERS = 200_000
+_MAX_SHARE_OF_TIME_FOR_LOADING = 0.2
+
+_Answer = Callable[[Selection, dict[str, Any]], Any]
+"""Takes the selected trials and a request's parameters, and returns the data to send."""
 
 
-class _Source:
-    """The run, read again when it has changed, but for a fifth of the time at most."""
+class _RunCache:
+    """Holds the loaded run for all requests, and loads it again when its record has changed."""
 
     def __init__(self, folder: str) -> None:
-        self._layout, self._lock = Layout.at(folder), threading.Lock()
-        with snapshot(self._layout):  # It raises if there is no run.
-            self._seen: object = None
-        self._run: Run | None = None
-        self._next_look = 0.0
-        self.versions: WeakKeyDictionary[Run, str] = WeakKeyDictionary()
-
-    def _marks(self) -> object:
-        marks: list[object] = [lock.is_held(self._layout)]
-        for suffix in ("", "-wal"):
-            with suppress(OSError):
-                stat = self._layout.record.with_name(self._layout.record.name + suffix).stat()
-                marks += [(stat.st_mtime_ns, stat.st_size)] * bool(stat.st_size)
-        return marks
+        self._layout = Layout.at(folder)
+        with snapshot(self._layout):
+            pass  # This raises if there is no run, before the server starts.
+        self._lock = threading.Lock()
+        self._run: RunContents | None = None
+        self._loaded_fingerprint: list[object] = []
+        self._no_reload_before = 0.0
+        self._versions: WeakKeyDictionary[RunContents, str] = WeakKeyDictionary()
 
     def select(self, where: str | None, may_reload: bool) -> Selection:
+        """Return the trials that pass a filter."""
         with self._lock:
-            began = time.monotonic()
-            is_due = may_reload and began >= self._next_look
-            if self._run is None or (is_due and self._marks() != self._seen):
-                marks = self._marks()
-                self._run, self._seen = load(self._layout.root), marks
-                self._next_look = began + 5 * (time.monotonic() - began)
-            self.versions.setdefault(self._run, str(began))
+            if self._run is None or (may_reload and self._is_reload_due()):
+                self._run = self._load()
             selection = Selection(self._run, where)
-            _ = selection.columns  # Once, and not in each thread.
+            # This fills the run's cache of rows under the lock, and not once in each thread.
+            _ = selection.columns
         return selection
 
+    def version_of(self, run: RunContents) -> str:
+        """Return a text that differs for each load, so that the page knows when to redraw."""
+        return self._versions[run]
 
-def _application(source: _Source) -> Starlette:
-    def data(path: str, answer: Callable[[Selection, Any], Any]) -> Route:
-        def respond(request: Request) -> Response:
-            given, code = {**request.query_params, **request.path_params}, 200
-            try:
-                body = answer(source.select(given.get("where"), path == "run"), given)
-            except ValueError as error:
-                body, code = {"problem": str(error)}, 400
-            except StorageError as error:
-                body, code = {"problem": str(error)}, 503
-            return Response(to_json(body), code, _HEADERS, "application/json")
+    def _is_reload_due(self) -> bool:
+        if time.monotonic() < self._no_reload_before:
+            return False
+        return self._fingerprint() != self._loaded_fingerprint
 
-        return Route(f"/api/{path}", respond)
+    def _load(self) -> RunContents:
+        began = time.monotonic()
+        # The fingerprint is taken first, so that a change during the load causes another load.
+        fingerprint = self._fingerprint()
+        run = load(self._layout.root)
+        self._loaded_fingerprint = fingerprint
+        self._versions[run] = str(began)
+        seconds = time.monotonic() - began
+        self._no_reload_before = began + seconds / _MAX_SHARE_OF_TIME_FOR_LOADING
+        return run
 
-    def file(url: str, path: Any) -> Route:
-        return Route(f"/{url}", lambda _: FileResponse(path, headers=_HEADERS))
+    def _fingerprint(self) -> list[object]:
+        """Return facts that change whenever the record changes, or a driver starts or ends."""
+        facts: list[object] = [lock.is_held(self._layout)]
+        record = self._layout.record
+        for path in (record, record.with_name(f"{record.name}-wal")):
+            with suppress(OSError):
+                status = path.stat()
+                if status.st_size > 0:  # A mere reader can make an empty log come and go.
+                    facts += [status.st_mtime_ns, status.st_size]
+        return facts
+
+
+def _file_route(url_path: str, file: Path) -> Route:
+    return Route(f"/{url_path}", lambda request: FileResponse(file, headers=_HEADERS))
+
+
+def _data_route(cache: _RunCache, path: str, answer: _Answer, may_reload: bool = False) -> Route:
+    def respond(request: Request) -> Response:
+        parameters = {**request.query_params, **request.path_params}
+        try:
+            body = answer(cache.select(parameters.get("where"), may_reload), parameters)
+            status = HTTPStatus.OK
+        except ValueError as error:
+            body = {"problem": str(error)}
+            status = HTTPStatus.BAD_REQUEST
+        except StorageError as error:
+            body = {"problem": str(error)}
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+        return Response(to_json(body), status, _HEADERS, "application/json")
+
+    return Route(f"/api/{path}", respond)
+
+
+def _application(cache: _RunCache) -> Starlette:
+    def overview(selection: Selection, parameters: dict[str, Any]) -> Any:
+        return content.overview(selection) | {"version": cache.version_of(selection.run)}
+
+    def leaders(selection: Selection, parameters: dict[str, Any]) -> Any:
+        return content.table(selection, only_leaders=True)
+
+    def trials(selection: Selection, parameters: dict[str, Any]) -> Any:
+        return content.table(selection)
+
+    def trial_page(selection: Selection, parameters: dict[str, Any]) -> Any:
+        return content.trial_page(selection, parameters["number"], _LOG_CHARACTERS)
+
+    def figure(selection: Selection, parameters: dict[str, Any]) -> Any:
+        return content.figure(selection, parameters["view"], parameters.get("metric"))
 
     routes = [
-        file("", content.STATIC / "index.html"),
-        file("plotly.js", content.plotly_script()),
-        *(file(name, content.STATIC / name) for name in (*content.SCRIPTS, "style.css")),
-        data("run", lambda s, _: content.overview(s) | {"version": source.versions[s.run]}),
-        data("leaders", lambda s, _: content.table(s, only_leaders=True)),
-        data("trials", lambda s, _: content.table(s)),
-        data("trial/{number:int}", lambda s, q: content.trial(s, q["number"], _LOG_CHARACTERS)),
-        data("view/{view}", lambda s, q: content.figure(s, q["view"], q.get("metric"))),
+        _file_route("", content.STATIC / "index.html"),
+        _file_route("plotly.js", content.plotly_script()),
+        *(_file_route(name, content.STATIC / name) for name in (*content.SCRIPTS, "style.css")),
+        # The page asks for the run first. Only that request may reload, so that all the panels
+        # show the same moment.
+        _data_route(cache, "run", overview, may_reload=True),
+        _data_route(cache, "leaders", leaders),
+        _data_route(cache, "trials", trials),
+        _data_route(cache, "trial/{number:int}", trial_page),
+        _data_route(cache, "view/{view}", figure),
     ]
-    return Starlette(routes=routes, middleware=[Middleware(TrustedHostMiddleware, _HOSTS)])
+    return Starlette(routes=routes, middleware=[Middleware(TrustedHostMiddleware, _ALLOWED_HOSTS)])
 
 
-def _listening(port: int | None) -> socket.socket:
+def _listen(port: int | None) -> socket.socket:
+    """Listen on the given port. With none, use the default port or, if that is taken, any other."""
     try:
-        return socket.create_server((_HOSTS[0], _PORT if port is None else port))
+        return socket.create_server((_ADDRESS, _DEFAULT_PORT if port is None else port))
     except OSError as error:
         if port is None:
-            return _listening(0)
+            return _listen(0)
         raise BudwoodError(f"cannot use port {port}: {error.strerror}") from None
 
 
 def serve(folder: str, port: int | None, announce: Callable[[str], None]) -> None:
-    application = _application(source := _Source(folder))
+    """Serve the dashboard until the process is interrupted. `announce` is called with the URL."""
+    cache = _RunCache(folder)
+    application = _application(cache)
     gc.set_threshold(200_000)  # Collections would take a quarter of the time to read a large run.
 
-    def read_ahead() -> None:
-        """While the browser loads its scripts. A fault shows on the page."""
-        with suppress(StorageError):
-            source.select(None, may_reload=True)
+    def preload() -> None:
+        """Load the run while the browser loads its scripts."""
+        with suppress(StorageError):  # The page's own request meets the error again, and shows it.
+            cache.select(None, may_reload=True)
 
-    threading.Thread(target=read_ahead, daemon=True).start()
-    with _listening(port) as listener:
-        announce(f"http://{_HOSTS[0]}:{listener.getsockname()[1]}")
+    threading.Thread(target=preload, daemon=True).start()
+    with _listen(port) as listener:
+        _, bound_port = listener.getsockname()
+        announce(f"http://{_ADDRESS}:{bound_port}")
         settings = uvicorn.Config(application, log_level="warning", lifespan="off", ws="none")
         uvicorn.Server(settings).run([listener])

@@ -1,1 +1,1 @@
-"""Budwood with other libraries. Each module needs the extra of its name."""
+"""Using Budwood with other libraries. Each module needs the extra of its name."""

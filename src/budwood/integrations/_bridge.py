@@ -1,4 +1,4 @@
-"""Between a trial, and a framework that has its own loop and its own checkpoints."""
+"""The link between a trial and a framework that has its own loop and its own checkpoints."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ from budwood.trial.inherit.optimizer_settings import OptimizerSettings
 from budwood.trial.metrics import of_another_tool
 
 _SETTINGS = "settings"
-_bridged: WeakSet[Any] = WeakSet()
+"""The name under which a checkpoint holds the optimizers' settings."""
+_sessions_with_a_bridge: WeakSet[Any] = WeakSet()
 
 
 def expect_steps(count: float | None) -> None:
-    if (session := calls.current()) and count and count > 0:
+    """Tell the schedulers how many steps the trial will take, if the framework knows that."""
+    session = calls.current()
+    if session is not None and count is not None and count > 0:
         session.expect_steps(int(count))
 
 
@@ -30,25 +33,32 @@ def require_one_process(processes: int, library: str) -> None:
 
 
 class Bridge:
-    """The framework's checkpoint is a file or folder, stored under `name`."""
+    """Reports a framework's steps, and keeps its checkpoint, a file or a folder, under `name`."""
 
     def __init__(self, name: str) -> None:
-        if (session := calls.current()) in _bridged:
+        session = calls.current()
+        if session in _sessions_with_a_bridge:
             raise RuntimeError(
                 "this trial has been trained through Budwood's integration already, and a second "
                 "call would resume that. Use the framework's own call for the others"
             )
-        _bridged.add(session)
-        self._name, self._saved = name, calls.last_checkpoint() or {}
+        _sessions_with_a_bridge.add(session)
+        self._name = name
+        self._saved = calls.last_checkpoint() or {}
         if self._saved and name not in self._saved:
             raise ValueError(f"the trial starts from a checkpoint that has no {name!r}")
-        self.start: str | None = str(self._saved[name]) if self._saved else None
+        self.resume_path: str | None = str(self._saved[name]) if self._saved else None
+        """The framework's checkpoint to continue from, or None for a fresh start."""
         self._settings: OptimizerSettings | None = None
 
     def restoring(
         self, optimizers: list[Any], schedulers: list[Any]
     ) -> AbstractContextManager[Any]:
-        """Around the framework's restore, so that a donor's state leaves the new settings be."""
+        """Return a context manager inside which the framework must restore its optimizers.
+
+        A donor's checkpoint would otherwise overwrite this trial's own settings, such as its
+        learning rate.
+        """
         self._settings = OptimizerSettings({"optimizers": optimizers, "schedulers": schedulers})
         session = calls.current()
         if not self._saved or session is None or session.launch.own_checkpoint:
@@ -56,7 +66,7 @@ class Bridge:
         return self._settings.kept(self._saved[_SETTINGS], config_differs=True)
 
     def report(self, metrics: Mapping[str, Any], save: Callable[[], Path] | None) -> None:
-        """One step. `save` is called only if a checkpoint is wanted."""
+        """Report one step. `save` writes a checkpoint, and is called only if one is wanted."""
 
         def checkpoint() -> dict[str, Any]:
             assert save is not None and self._settings is not None

@@ -7,11 +7,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-_MOST_WAITING = 100_000
+_MAX_WAITING_CALLS = 100_000
 
 
 class CallQueue:
-    """Makes calls in order. Its thread lasts only while there are any, so the driver can fork."""
+    """Makes calls in order, in a thread.
+
+    The thread lasts only while calls are waiting, because the driver cannot fork beside a thread.
+    """
 
     def __init__(self) -> None:
         self._calls: deque[Callable[[], object]] = deque()
@@ -20,9 +23,9 @@ class CallQueue:
         self._last_success = 0.0
 
     def put(self, call: Callable[[], object]) -> bool:
-        """Returns False, and drops the call, if too many are waiting."""
+        """Queue a call. If too many are waiting, drop the call and return False."""
         with self._changed:
-            if len(self._calls) >= _MOST_WAITING:
+            if len(self._calls) >= _MAX_WAITING_CALLS:
                 return False
             self._calls.append(call)
             if self._thread is None:
@@ -33,12 +36,13 @@ class CallQueue:
         return True
 
     def note_success(self) -> None:
+        """Note that the tracker is answering, so that `finish` goes on waiting."""
         self._last_success = time.monotonic()
 
     def finish(self, patience: float) -> bool:
         """Wait for the calls until none has succeeded for `patience` seconds, and drop the rest.
 
-        Returns whether all were made.
+        Returns True if all the calls were made.
         """
         self.note_success()
         with self._changed:
@@ -54,10 +58,11 @@ class CallQueue:
         return True
 
     def _work(self) -> None:
-        while call := self._next():
+        while call := self._next_call():
             call()
 
-    def _next(self) -> Callable[[], object] | None:
+    def _next_call(self) -> Callable[[], object] | None:
+        """Take the next call. If there is none, mark the thread as ended, under the same lock."""
         with self._changed:
             if self._calls:
                 return self._calls.popleft()

@@ -1,7 +1,8 @@
-"""LightGBM: a few rounds of boosting are a step."""
+"""Tuning LightGBM, where a few rounds of boosting are a step."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from budwood.integrations._bridge import expect_steps
@@ -19,33 +20,51 @@ class Report:
     """
 
     order = 25
-    """Before LightGBM's own early stopping."""
+    """LightGBM calls its callbacks by this number, which puts this one before early stopping."""
 
     def __init__(self, every: int = 10) -> None:
         self._every = require_int("every", every, least=1)
-        self._unfinished: Any = None
+        self._unfinished_model: Any = None
+        """The booster, for as long as it has not reached its last round."""
 
     def __call__(self, state: Any) -> None:
-        done = state.iteration - state.begin_iteration + 1
-        rounds = state.end_iteration - state.begin_iteration
-        if done == 1:
-            if not state.evaluation_result_list:
-                raise ValueError("there is nothing to report: give LightGBM valid_sets or eval_set")
-            expect_steps(-(-rounds // self._every))
-            if session := calls.current():
-                session.at_return.append(self._after_early_stopping)
-        self._unfinished = state.model if done < rounds else None
-        if done % self._every == 0 or done == rounds:
-            _report(state.model, state.evaluation_result_list, done)
+        rounds_done = state.iteration - state.begin_iteration + 1
+        rounds_planned = state.end_iteration - state.begin_iteration
+        if rounds_done == 1:
+            self._start(state, rounds_planned)
+        is_last = rounds_done == rounds_planned
+        self._unfinished_model = None if is_last else state.model
+        if is_last or rounds_done % self._every == 0:
+            scores = {
+                f"{data_name}/{metric}": value
+                for data_name, metric, value, *_ in state.evaluation_result_list
+            }
+            _report(state.model, scores, rounds_done)
 
-    def _after_early_stopping(self) -> None:
-        """No callback hears of that, but the booster is then cut back to its best round."""
-        model, self._unfinished = self._unfinished, None
-        if scores := getattr(model, "best_score", None):
-            rows = [(data, *pair) for data, own in scores.items() for pair in own.items()]
-            _report(model, rows, model.best_iteration)
+    def _start(self, state: Any, rounds_planned: int) -> None:
+        if not state.evaluation_result_list:
+            raise ValueError("there is nothing to report: give LightGBM valid_sets or eval_set")
+        expect_steps(math.ceil(rounds_planned / self._every))
+        if (session := calls.current()) is not None:
+            session.at_return.append(self._report_after_early_stopping)
+
+    def _report_after_early_stopping(self) -> None:
+        """Report the best round, if LightGBM has stopped early and cut the booster back to it.
+
+        LightGBM tells no callback that it has stopped, so this runs when the function returns.
+        """
+        model = self._unfinished_model
+        self._unfinished_model = None
+        best_scores = getattr(model, "best_score", None)
+        if best_scores:
+            scores = {
+                f"{data_name}/{metric}": value
+                for data_name, metrics in best_scores.items()
+                for metric, value in metrics.items()
+            }
+            _report(model, scores, model.best_iteration)
 
 
-def _report(model: Any, rows: list[Any], rounds: int) -> None:
-    metrics = {f"{row[0]}/{row[1]}": row[2] for row in rows} | {"rounds": rounds}
+def _report(model: Any, scores: dict[str, Any], rounds: int) -> None:
+    metrics = scores | {"rounds": rounds}
     calls.report(metrics, checkpoint=lambda: {"lightgbm": model.model_to_string()})

@@ -17,15 +17,33 @@ with needs("mlflow", "budwood.integrations.mlflow"):
 
 __all__ = ["MLflow"]
 
-_STATUSES = {"completed": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_STATUSES |= {"running": "RUNNING", "paused": "SCHEDULED", "pending": "SCHEDULED"}
-_LONGEST_VALUE, _MOST_AT_ONCE = 500, 100
+_MLFLOW_STATUSES = {
+    "completed": "FINISHED",
+    "stopped": "KILLED",
+    "failed": "FAILED",
+    "running": "RUNNING",
+    "paused": "SCHEDULED",
+    "pending": "SCHEDULED",
+}
+_MAX_KEY_LENGTH = 250
+_MAX_VALUE_LENGTH = 500
+_MAX_BATCH_SIZE = 100
 _SECONDS_TO_ANSWER = 15
+_FORBIDDEN_IN_A_KEY = re.compile(r"[^\w./ -]|^[./]|[./](?=[./]|$)")
 
 
-def _key(name: str) -> str:
-    """MLflow takes only names that are fit for a relative path."""
-    return re.sub(r"[^\w./ -]|^[./]|[./](?=[./]|$)", "_", name)[:250]
+def _as_key(name: str) -> str:
+    """Return a name that MLflow takes, which is one that is fit for a relative path."""
+    return _FORBIDDEN_IN_A_KEY.sub("_", name)[:_MAX_KEY_LENGTH]
+
+
+def _as_value(value: Any) -> str:
+    return str(value)[:_MAX_VALUE_LENGTH]
+
+
+def _in_batches(items: list[Any]) -> list[list[Any]]:
+    starts = range(0, len(items), _MAX_BATCH_SIZE)
+    return [items[start : start + _MAX_BATCH_SIZE] for start in starts]
 
 
 class MLflow(Tracker):
@@ -37,61 +55,79 @@ class MLflow(Tracker):
     def __init__(self, experiment: str, *, tracking_uri: str | None = None) -> None:
         super().__init__()
         self._client = MlflowClient(tracking_uri)
-        self._experiment = self._open_in_time(experiment)
-        self._runs: dict[str, str] = {}
+        if self._client.tracking_uri.startswith(("http:", "https:")):
+            self._experiment_id = self._open_experiment_with_timeout(experiment)
+        else:
+            self._experiment_id = self._open_experiment(experiment)
+        self._run_ids: dict[str, str] = {}
+        """The id of each trial's MLflow run, by the trial's key."""
 
-    def _open(self, experiment: str) -> str:
-        found = self._client.get_experiment_by_name(experiment)
-        if found and found.lifecycle_stage != "active":
-            raise ValueError(f"MLflow's experiment {experiment!r} is deleted: name another")
-        return str(found.experiment_id if found else self._client.create_experiment(experiment))
+    def _open_experiment(self, name: str) -> str:
+        """Find or make the experiment, and return its id."""
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            return str(self._client.create_experiment(name))
+        if experiment.lifecycle_stage != "active":
+            raise ValueError(f"MLflow's experiment {name!r} is deleted: name another")
+        return str(experiment.experiment_id)
 
-    def _open_in_time(self, experiment: str) -> str:
-        """MLflow's client would go on trying a server that is down for minutes."""
-        uri = self._client.tracking_uri
-        if not uri.startswith(("http:", "https:")):
-            return self._open(experiment)
-        opened: Future[str] = Future()
+    def _open_experiment_with_timeout(self, name: str) -> str:
+        """Open the experiment in a thread, as MLflow would retry a dead server for minutes."""
+        experiment_id: Future[str] = Future()
 
-        def work() -> None:
+        def open_experiment() -> None:
             try:
-                opened.set_result(self._open(experiment))
+                experiment_id.set_result(self._open_experiment(name))
             except Exception as error:
-                opened.set_exception(error)
+                experiment_id.set_exception(error)
 
-        thread = Thread(target=work, name="budwood-tracker", daemon=True)
+        thread = Thread(target=open_experiment, name="budwood-tracker", daemon=True)
         thread.start()
         thread.join(_SECONDS_TO_ANSWER)
-        if not opened.done():
+        if not experiment_id.done():
             raise BudwoodError(
                 f"the MLflow server has not answered for {_SECONDS_TO_ANSWER} s. Start it, "
                 "correct the tracking URI, or leave this callback out"
             )
-        return opened.result()
+        return experiment_id.result()
 
-    def _run_of(self, trial: Trial) -> str:
-        """A trial that is continued finds its earlier run, even if its folder has moved."""
-        if (mark := f"{trial._created!r}-{trial.id}") not in self._runs:
-            query = f"tags.`budwood.key` = '{mark}'"
-            found = self._client.search_runs([self._experiment], query, max_results=1)
-            tags = {"budwood.key": mark, "budwood.path": str(trial._layout.root)}
-            name = f"trial-{trial.id}"
-            run = found[0] if found else self._client.create_run(self._experiment, None, tags, name)
-            self._runs[mark] = run.info.run_id
-        return self._runs[mark]
+    def _run_id_of(self, trial: Trial) -> str:
+        # The key holds no path, so a continued trial finds its MLflow run even if its folder moved.
+        key = f"{trial._created!r}-{trial.id}"
+        if key not in self._run_ids:
+            self._run_ids[key] = self._find_or_create_run(trial, key).info.run_id
+        return self._run_ids[key]
 
-    def _write(self, trial: Trial, numbers: dict[str, float], step: int, time: float) -> None:
-        metrics = [Metric(_key(k), v, int(1000 * time), step) for k, v in numbers.items()]
-        for start in range(0, len(metrics), _MOST_AT_ONCE):
-            self._client.log_batch(self._run_of(trial), metrics[start : start + _MOST_AT_ONCE])
+    def _find_or_create_run(self, trial: Trial, key: str) -> Any:
+        query = f"tags.`budwood.key` = '{key}'"
+        earlier_runs = self._client.search_runs([self._experiment_id], query, max_results=1)
+        if earlier_runs:
+            return earlier_runs[0]
+        tags = {"budwood.key": key, "budwood.path": str(trial._layout.root)}
+        return self._client.create_run(self._experiment_id, tags=tags, run_name=f"trial-{trial.id}")
 
-    def _note(self, trial: Trial, config: dict[str, Any]) -> None:
-        run, facts = self._run_of(trial), {"status": trial.status, "reason": trial.reason or ""}
-        tags = [RunTag(f"budwood.{name}", text[:_LONGEST_VALUE]) for name, text in facts.items()]
-        params = [Param(_key(name), str(value)[:_LONGEST_VALUE]) for name, value in config.items()]
-        for start in range(0, len(params) or 1, _MOST_AT_ONCE):
-            self._client.log_batch(run, params=params[start : start + _MOST_AT_ONCE], tags=tags)
-        if (status := _STATUSES[trial.status]) in ("RUNNING", "SCHEDULED"):
-            self._client.update_run(run, status)
+    def _write_metrics(
+        self, trial: Trial, metrics: dict[str, float], step: int, timestamp: float
+    ) -> None:
+        milliseconds = int(1000 * timestamp)
+        entries = [
+            Metric(_as_key(name), value, milliseconds, step) for name, value in metrics.items()
+        ]
+        for batch in _in_batches(entries):
+            self._client.log_batch(self._run_id_of(trial), batch)
+
+    def _write_status(self, trial: Trial, config: dict[str, Any]) -> None:
+        run_id = self._run_id_of(trial)
+        tags = [
+            RunTag("budwood.status", trial.status),
+            RunTag("budwood.reason", _as_value(trial.reason or "")),
+        ]
+        params = [Param(_as_key(name), _as_value(value)) for name, value in config.items()]
+        # The tags must be sent even if the trial has no parameters.
+        for batch in _in_batches(params) or [[]]:
+            self._client.log_batch(run_id, params=batch, tags=tags)
+        status = _MLFLOW_STATUSES[trial.status]
+        if status in ("RUNNING", "SCHEDULED"):
+            self._client.update_run(run_id, status)
         else:
-            self._client.set_terminated(run, status)
+            self._client.set_terminated(run_id, status)

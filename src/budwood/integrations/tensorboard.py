@@ -32,25 +32,32 @@ class TensorBoard(Tracker):
         self._folder = None if path is None else Path(path).expanduser().absolute()
         if self._folder and self._folder.is_file():
             raise ValueError(f"TensorBoard needs a folder, but {self._folder} is a file")
-        self._name = f"events.out.tfevents.{int(time.time())}.budwood.{os.getpid()}"
+        self._file_name = f"events.out.tfevents.{int(time.time())}.budwood.{os.getpid()}"
+
+    def _write_metrics(
+        self, trial: Trial, metrics: dict[str, float], step: int, timestamp: float
+    ) -> None:
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+        self._append(trial, Event(wall_time=timestamp, step=step, summary=Summary(value=values)))
+
+    def _write_status(self, trial: Trial, config: dict[str, Any]) -> None:
+        if trial.status == "running":
+            return  # `bw.suggest` may still add to the configuration.
+        hyperparameters = {
+            name: value if isinstance(value, int | float) else str(value)
+            for name, value in config.items()
+        }
+        summary = hparams_pb(hyperparameters, trial_id=f"trial-{trial.id}")
+        self._append(trial, Event(wall_time=time.time(), summary=summary))
 
     def _append(self, trial: Trial, event: Any) -> None:
-        """No file stays open, as a run may have thousands of paused trials."""
-        folder = (self._folder or trial._layout.root / "tensorboard") / f"trial-{trial.id}"
+        """Add an event to the trial's file. No file stays open, as trials may be thousands."""
+        parent = self._folder or trial._layout.root / "tensorboard"
+        folder = parent / f"trial-{trial.id}"
         folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / self._name, "ab") as file:
-            head = (
-                [] if file.tell() else [Event(wall_time=time.time(), file_version="brain.Event:2")]
-            )
-            for each in (*head, event):
-                RecordWriter(file).write(each.SerializeToString())
-
-    def _write(self, trial: Trial, numbers: dict[str, float], step: int, time: float) -> None:
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
-        self._append(trial, Event(wall_time=time, step=step, summary=Summary(value=values)))
-
-    def _note(self, trial: Trial, config: dict[str, Any]) -> None:
-        if trial.status != "running":  # By now it has all that it asks of bw.suggest.
-            plain = {k: v if isinstance(v, int | float) else str(v) for k, v in config.items()}
-            summary = hparams_pb(plain, trial_id=f"trial-{trial.id}")
-            self._append(trial, Event(wall_time=time.time(), summary=summary))
+        with open(folder / self._file_name, "ab") as file:
+            writer = RecordWriter(file)
+            if file.tell() == 0:
+                header = Event(wall_time=time.time(), file_version="brain.Event:2")
+                writer.write(header.SerializeToString())
+            writer.write(event.SerializeToString())

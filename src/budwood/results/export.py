@@ -1,4 +1,4 @@
-"""Rows as CSV, JSON or Parquet."""
+"""Writing rows as CSV, JSON or Parquet."""
 
 from __future__ import annotations
 
@@ -6,63 +6,91 @@ import csv
 import io
 import json
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from budwood.errors import needs
 from budwood.results.table import Row
 
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_strict, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+_JSON_KEY_TYPES = (str, int, float, type(None))
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """What any parser reads: NaN and infinity become null."""
-    try:
-        return json.dumps(value, indent=indent, default=str, allow_nan=False)
-    except (ValueError, TypeError):
-        return json.dumps(_strict(value), indent=indent, default=str)
+    """Return JSON that any parser reads. NaN and infinity become null, and other objects text."""
+    return json.dumps(_as_strict_json(value), indent=indent, default=str)
 
 
-def _text(value: Any) -> str:
-    return to_json(value) if isinstance(value, dict | list | tuple) else str(value)
+def _as_strict_json(value: Any) -> Any:
+    """Replace the numbers and the keys that strict JSON has no form for."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, (list, tuple)):
+        return [_as_strict_json(item) for item in value]
+    if isinstance(value, dict):
+        return {_as_json_key(key): _as_strict_json(item) for key, item in value.items()}
+    return value
 
 
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula, unless an apostrophe comes first."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@"):
+def _as_json_key(key: Any) -> Any:
+    return key if isinstance(key, _JSON_KEY_TYPES) else str(key)
+
+
+def _as_text(value: Any) -> str | None:
+    """Return a value as the text of one cell. A missing value stays None."""
+    if value is None:
+        return None
+    if isinstance(value, dict | list | tuple):
+        return to_json(value)
+    return str(value)
+
+
+def _as_csv_cell(value: Any) -> str | None:
+    # A spreadsheet would run text that begins like a formula, unless an apostrophe comes first.
+    if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS):
         return f"'{value}"
-    return None if value is None else _text(value)
+    return _as_text(value)
 
 
-def _csv(rows: list[Row], columns: list[str]) -> bytes:
+def _csv_file(rows: list[Row], columns: list[str]) -> bytes:
     text = io.StringIO()
-    lines = [columns, *(map(row.get, columns) for row in rows)]
-    csv.writer(text).writerows(map(_cell, line) for line in lines)
+    writer = csv.writer(text)
+    writer.writerow(_as_csv_cell(column) for column in columns)
+    for row in rows:
+        writer.writerow(_as_csv_cell(row.get(column)) for column in columns)
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _parquet(rows: list[Row], columns: list[str]) -> bytes:
+def _json_file(rows: list[Row], columns: list[str]) -> bytes:
+    return f"{to_json(rows)}\n".encode()
+
+
+def _parquet_file(rows: list[Row], columns: list[str]) -> bytes:
     with needs("parquet", "writing Parquet"):
         import pyarrow
         from pyarrow import parquet
 
-    def array(values: list[Any]) -> Any:
-        kinds = set(map(type, values)) - {type(None)}
-        if len(kinds) < 2 or kinds == {int, float}:
-            with suppress(pyarrow.ArrowException, OverflowError):
-                return pyarrow.array(values)
-        return pyarrow.array([None if value is None else _text(value) for value in values])
-
+    arrays = {column: _arrow_array([row.get(column) for row in rows]) for column in columns}
     file = io.BytesIO()
-    arrays = {name: array([row.get(name) for row in rows]) for name in columns}
     parquet.write_table(pyarrow.table(arrays), file)
     return file.getvalue()
 
 
-FORMATS = {"csv": _csv, "json": lambda rows, _: f"{to_json(rows)}\n".encode(), "parquet": _parquet}
+def _arrow_array(values: list[Any]) -> Any:
+    """Make a typed column, or a column of text if no one Arrow type holds all the values."""
+    import pyarrow
+
+    types = {type(value) for value in values if value is not None}
+    if len(types) <= 1 or types == {int, float}:
+        with suppress(pyarrow.ArrowException, OverflowError):
+            return pyarrow.array(values)
+    return pyarrow.array([_as_text(value) for value in values])
+
+
+FORMATS: dict[str, Callable[[list[Row], list[str]], bytes]] = {
+    "csv": _csv_file,
+    "json": _json_file,
+    "parquet": _parquet_file,
+}
+"""Each format's function takes the rows and the names of the columns, and returns the file."""

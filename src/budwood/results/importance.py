@@ -1,7 +1,8 @@
-"""Which parameters a result depends on.
+"""Finding out which parameters a result depends on.
 
-A Gaussian process is fitted to the trials. A parameter's importance is how much the forecasts
-change when it is drawn anew from all over its range, so it includes what it does along with others.
+A Gaussian process is fitted to the trials. A parameter's importance is how much the model's
+predictions change when that parameter is drawn anew from all over its range. The importance
+therefore includes the effects that the parameter has only together with other parameters.
 """
 
 from __future__ import annotations
@@ -18,87 +19,116 @@ from budwood.results.table import flatten
 from budwood.results.trial import Trial
 from budwood.surrogates.gaussian_process import GaussianProcess, single_blas_thread
 
-_LEAST_TRIALS, _MOST_TRIALS = 5, 400
-_MOST_OPTIONS = 32
-_DRAWS = 8
-_LACKING = object()
+_MIN_TRIALS = 5
+_MAX_TRIALS = 400
+"""A larger run is sampled, as the time to fit the model grows with the cube of the trials."""
+_MAX_CATEGORIES = 32
+_REDRAWS = 8
+_ABSENT = object()
+"""Stands for the value of a conditional parameter in a trial that does not have it."""
 
 
-def _leaves(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in flatten(config):
-        if isinstance(value, list | tuple) and value:
-            yield from _leaves({f"{name}[{index}]": item for index, item in enumerate(value)})
-        else:
-            yield name, value
-
-
-def _columns(values: list[Any]) -> np.ndarray | None:
-    """Numbers from 0 to 1, on the scale that spreads them best; other values one to a column."""
-    present = np.array([value is not _LACKING for value in values])
-    given = [value for value in values if value is not _LACKING]
-    counts = Counter(map(repr, given))
-    if len(counts) < 2:
-        return None
-    if all(isinstance(value, Real) and abs(float(value)) < np.inf for value in given):
-        numbers = np.array(given, float)[:, None]
-        scales = [numbers, np.log(numbers)] if numbers.min() > 0 else [numbers]
-        units = [(scale - scale.min()) / (np.ptp(scale) or 1) for scale in scales]
-        columns = max(units, key=lambda unit: len(np.unique(unit.round(1))))
-    else:
-        options = [option for option, _ in counts.most_common(_MOST_OPTIONS)]
-        columns = np.equal.outer([repr(value) for value in given], options) / 2**0.5
-    filled = np.tile(columns.mean(0), (len(values), 1))
-    filled[present] = columns
-    return filled
-
-
-def _tame(losses: np.ndarray) -> np.ndarray:
-    """A few diverged trials must not make all the others look alike."""
-    above = losses - losses.min()
-    return np.asarray(
-        np.arcsinh(np.minimum(above / (np.quantile(above, 0.8) or above.max() or 1), 5))
-    )
-
-
-def importance(configs: list[dict[str, Any]], losses: list[float]) -> dict[str, float]:
-    if len(configs) < _LEAST_TRIALS:
-        raise ValueError(
-            f"importance needs at least {_LEAST_TRIALS} trials with a score, not {len(configs)}"
-        )
-    rng = np.random.default_rng(0)
-    chosen = rng.permutation(len(configs))[:_MOST_TRIALS]
-    rows = [dict(_leaves(configs[index])) for index in chosen]
-    names = dict.fromkeys(name for row in rows for name in row)
-    found = {name: _columns([row.get(name, _LACKING) for row in rows]) for name in names}
-    varied = {name: columns for name, columns in found.items() if columns is not None}
-    if not varied:
-        return {}
-    groups = np.repeat(range(len(varied)), [columns.shape[1] for columns in varied.values()])
-    points = np.column_stack([*varied.values(), np.zeros(len(rows))])
-    effects = np.zeros(len(varied))
-    with single_blas_thread():
-        model = GaussianProcess(points, _tame(np.array(losses)[chosen]), groups.tolist())
-        forecasts = model.mean(points)
-        for group, name in enumerate(varied):
-            having = np.flatnonzero([name in row for row in rows])
-            own = np.flatnonzero(groups == group)
-            values = np.unique(varied[name][having].round(1), axis=0)  # However often tried.
-            for _ in range(_DRAWS):
-                changed = points.copy()
-                changed[np.ix_(having, own)] = rng.choice(values, len(having))
-                effects[group] += ((model.mean(changed) - forecasts) ** 2).sum()
-    effects += 1e-12  # If nothing makes a difference, all have an equal share.
-    result = zip(varied, (effects / effects.sum()).tolist(), strict=True)
-    return dict(sorted(result, key=lambda pair: -pair[1]))
-
-
-def importance_in(trials: Iterable[Trial], goal: Goal, metric: str | None) -> dict[str, float]:
+def metric_importance(trials: Iterable[Trial], goal: Goal, metric: str | None) -> dict[str, float]:
+    """Return each parameter's share in how a metric varies. The default is the first objective."""
     names = goal.metrics
     if not names or metric not in (None, *names):
         raise ValueError(f"importance is for what the run is judged by ({names}), not {metric!r}")
     metric = metric or names[0]
-    objective = next((o for o in goal.objectives if o.metric == metric), None)
-    scored = [t for t in trials if t.score is not None and t.status != "failed"]
-    values = [trial.scores[metric] for trial in scored]
-    losses = list(map(objective.loss, values)) if objective else values
+    scored = [trial for trial in trials if trial.score is not None and trial.status != "failed"]
+    losses = [trial.scores[metric] for trial in scored]
+    for objective in goal.objectives:
+        if objective.metric == metric:
+            losses = [objective.loss(value) for value in losses]
+            break
     return importance([trial.config for trial in scored], losses)
+
+
+def importance(configs: list[dict[str, Any]], losses: list[float]) -> dict[str, float]:
+    """Return each parameter's share in how the losses vary, largest first."""
+    if len(configs) < _MIN_TRIALS:
+        raise ValueError(
+            f"importance needs at least {_MIN_TRIALS} trials with a score, not {len(configs)}"
+        )
+    rng = np.random.default_rng(0)
+    sample = rng.permutation(len(configs))[:_MAX_TRIALS]
+    rows = [dict(_parameters_of(configs[index])) for index in sample]
+    features = _features_by_parameter(rows)
+    if not features:
+        return {}
+
+    widths = [columns.shape[1] for columns in features.values()]
+    parameter_of_column = np.repeat(range(len(features)), widths)
+    # The model takes its last column for the time, which is the same for all trials here.
+    points = np.column_stack([*features.values(), np.zeros(len(rows))])
+    targets = _compress_outliers(np.array(losses)[sample])
+    effects = np.zeros(len(features))
+    with single_blas_thread():
+        model = GaussianProcess(points, targets, parameter_of_column.tolist())
+        predictions = model.mean(points)
+        for index, name in enumerate(features):
+            rows_with_parameter = np.flatnonzero([name in row for row in rows])
+            columns = np.flatnonzero(parameter_of_column == index)
+            # Each distinct value is equally likely, however often the searcher tried it.
+            distinct_values = np.unique(features[name][rows_with_parameter].round(1), axis=0)
+            for _ in range(_REDRAWS):
+                redrawn = points.copy()
+                new_values = rng.choice(distinct_values, len(rows_with_parameter))
+                redrawn[np.ix_(rows_with_parameter, columns)] = new_values
+                effects[index] += ((model.mean(redrawn) - predictions) ** 2).sum()
+
+    effects += 1e-12  # If no parameter makes a difference, all have an equal share.
+    shares = zip(features, (effects / effects.sum()).tolist(), strict=True)
+    return dict(sorted(shares, key=lambda name_and_share: -name_and_share[1]))
+
+
+def _parameters_of(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value of each parameter. Each item of a list is a parameter."""
+    for name, value in flatten(config):
+        if isinstance(value, list | tuple) and value:
+            items = {f"{name}[{index}]": item for index, item in enumerate(value)}
+            yield from _parameters_of(items)
+        else:
+            yield name, value
+
+
+def _features_by_parameter(rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """Encode each parameter that varies as a matrix, with a row for each trial."""
+    features = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name, _ABSENT) for row in rows]
+        present = [value for value in values if value is not _ABSENT]
+        if len(set(map(repr, present))) < 2:
+            continue
+        encoded = _scale_to_unit(present) if all(map(_is_finite, present)) else _one_hot(present)
+        # A trial that lacks the parameter gets the mean, which favours no value.
+        features[name] = np.tile(encoded.mean(axis=0), (len(values), 1))
+        features[name][[value is not _ABSENT for value in values]] = encoded
+    return features
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, Real) and abs(float(value)) < np.inf
+
+
+def _scale_to_unit(values: list[Any]) -> np.ndarray:
+    """Return a column from 0 to 1, on the linear or the log scale, whichever spreads it better."""
+    numbers = np.array(values, float)[:, None]
+    scales = [numbers, np.log(numbers)] if numbers.min() > 0 else [numbers]
+    candidates = [(scale - scale.min()) / (np.ptp(scale) or 1) for scale in scales]
+    column: np.ndarray = max(candidates, key=lambda candidate: len(np.unique(candidate.round(1))))
+    return column
+
+
+def _one_hot(values: list[Any]) -> np.ndarray:
+    """Return a column for each common value, scaled so that any two values are 1 apart."""
+    labels = [repr(value) for value in values]
+    categories = [label for label, _ in Counter(labels).most_common(_MAX_CATEGORIES)]
+    columns: np.ndarray = np.equal.outer(labels, categories) / 2**0.5
+    return columns
+
+
+def _compress_outliers(losses: np.ndarray) -> np.ndarray:
+    """Rescale the losses, so that a few diverged trials do not make all the others look alike."""
+    above_best = losses - losses.min()
+    typical = np.quantile(above_best, 0.8) or above_best.max() or 1
+    return np.asarray(np.arcsinh(np.minimum(above_best / typical, 5)))

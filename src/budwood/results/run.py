@@ -1,4 +1,4 @@
-"""The record of a whole run."""
+"""`Run`, the results of a whole run, and `load`, which reads them from a run folder."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import pandas
     from plotly.graph_objects import Figure
 
+_TRIALS_IN_A_NOTEBOOK = 10
+
 
 class Run:
     """A run as it was when this object was made.
@@ -44,43 +46,61 @@ class Run:
         reader: Reader,
         objects: dict[str, Any] | None = None,
     ) -> None:
-        reports: defaultdict[int, list[ReportRow]] = defaultdict(list)
+        reports_by_trial: defaultdict[int, list[ReportRow]] = defaultdict(list)
         for row in reader.reports():
-            reports[row[0]].append(row)
-        names, goal, rows_of = ResultConfigCodec(objects), run.goal, reports.__getitem__
+            reports_by_trial[row.trial].append(row)
+        codec = ResultConfigCodec(objects)
+        reports_of = reports_by_trial.__getitem__
+        goal = run.goal
+
         self.path: Path = layout.root
         self.reason: str | None = run.reason
         self.time_spent: dict[str, float] = dict(run.time_spent)
-        self.trials: list[Trial] = [Trial(r, records, run, layout, names, rows_of) for r in records]
-        scored = (r for r in records if goal.is_met(r.scores) and r.status != "failed")
-        self._losses = {record.id: goal.losses(record.scores) for record in scored}
-        self._ranked = [self.trials[n] for n in sorted(self._losses, key=self._losses.__getitem__)]
-        self._goal, self._record, self._is_live = goal, run, False
-        self.best: Trial | None = next(
-            iter(self.trials[-1:] if run.kind == "train" else self._ranked), None
-        )
+        self.trials: list[Trial] = [
+            Trial(record, records, run, layout, codec, reports_of) for record in records
+        ]
+        self._record = run
+        self._goal = goal
+        self._is_live = False
+        """True if a driver was at work on the run when it was read."""
+        self._losses = {
+            record.id: goal.losses(record.scores)
+            for record in records
+            if goal.is_met(record.scores) and record.status != "failed"
+        }
+        ranked_ids = sorted(self._losses, key=self._losses.__getitem__)
+        self._ranked = [self.trials[trial_id] for trial_id in ranked_ids]
+        """The feasible trials that have not failed, best first."""
+        self.best: Trial | None = self._find_best()
+
+    def _find_best(self) -> Trial | None:
+        if self._record.kind == "train":
+            # A job that follows a schedule is a chain of trials, of which the last is the result.
+            return self.trials[-1] if self.trials else None
+        return self._ranked[0] if self._ranked else None
 
     @cached_property
     def front(self) -> list[Trial]:
         """The Pareto front: the feasible trials that no other beats without losing somewhere.
 
-        It is in order of the first objective, so `best` comes first.
+        The trials are in order of the first objective, so `best` comes first.
         """
         from budwood.core.ranking.pareto import front
 
-        return [self.trials[number] for number in front(self._losses)]
+        return [self.trials[trial_id] for trial_id in front(self._losses)]
 
     def importance(self, metric: str | None = None) -> dict[str, float]:
-        """Each parameter's share in how an objective varies, largest first. They add up to 1.
+        """Return each parameter's share in how a metric varies, largest first.
 
-        `metric` is an objective or a constrained metric; by default the first objective.
+        The shares add up to 1. `metric` is an objective or a constrained metric, and by default
+        the first objective.
         """
-        from budwood.results.importance import importance_in
+        from budwood.results.importance import metric_importance
 
-        return importance_in(self.trials, self._goal, metric)
+        return metric_importance(self.trials, self._goal, metric)
 
     def plot(self, view: str, *, metric: str | None = None, where: str | None = None) -> Figure:
-        """One of the dashboard's figures, as plotly's `Figure`. It needs the extra `ui`.
+        """Draw one of the dashboard's figures, as plotly's `Figure`. This needs the extra `ui`.
 
         Args:
             view: "curves", "best", "parallel", "importance", "parameters", "front", "family",
@@ -96,7 +116,10 @@ class Run:
         return Figure(plots.draw(view, Selection(self, where), metric, titled=True))
 
     def to_pandas(self, *, history: bool = False) -> pandas.DataFrame:
-        """A row for each trial, with its metrics at its score; with `history`, for each step."""
+        """Return a row for each trial, with the trial's metrics at the step of its score.
+
+        With `history`, there is a row for each step of each trial instead.
+        """
         with needs("pandas", "run.to_pandas"):
             import pandas
 
@@ -104,30 +127,35 @@ class Run:
 
     @cached_property
     def _rows(self) -> list[Row]:
+        """The row of each trial, by the trial's id."""
         return rows_of(self.trials)
 
-    def _summary(self) -> str:
+    def _count_trials(self) -> str:
+        """Return text such as "3 trials (2 completed, 1 failed)"."""
         counts = Counter(trial.status for trial in self.trials)
-        tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-        return f"{len(self.trials)} trial{'s' * (len(self.trials) != 1)} ({tally or 'none yet'})"
+        by_status = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+        noun = "trial" if len(self.trials) == 1 else "trials"
+        return f"{len(self.trials)} {noun} ({by_status or 'none yet'})"
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r}, {self._summary()}, best={self.best!r})"
+        return f"Run({str(self.path)!r}, {self._count_trials()}, best={self.best!r})"
 
     def _repr_html_(self) -> str:
+        """Show the leading trials as a table in a notebook."""
         from html import escape
 
-        def row(tag: str, *cells: object) -> str:
-            return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
+        def html_row(tag: str, values: list[Any]) -> str:
+            cells = "".join(f"<{tag}>{escape(str(value))}</{tag}>" for value in values)
+            return f"<tr>{cells}</tr>"
 
-        names = list(dict.fromkeys(self._goal.metrics))
-        rows = [row("th", "trial", "status", *names, "step", "config")]
-        for trial in ((self.front if self._goal.has_front else self._ranked) or self.trials)[:10]:
-            scores = map(trial.scores.get, names)
-            rows.append(
-                row("td", trial.id, trial.status, *scores, trial.step, short_repr(trial.config))
-            )
-        title = f"<code>{escape(str(self.path))}</code>: {self._summary()}"
+        metrics = list(dict.fromkeys(self._goal.metrics))
+        leaders = self.front if self._goal.has_front else self._ranked
+        rows = [html_row("th", ["trial", "status", *metrics, "step", "config"])]
+        for trial in (leaders or self.trials)[:_TRIALS_IN_A_NOTEBOOK]:
+            scores = [trial.scores.get(metric) for metric in metrics]
+            config = short_repr(trial.config)
+            rows.append(html_row("td", [trial.id, trial.status, *scores, trial.step, config]))
+        title = f"<code>{escape(str(self.path))}</code>: {self._count_trials()}"
         return f"<p>{title}</p><table>{''.join(rows)}</table>"
 
 
@@ -144,15 +172,26 @@ def load(path: str | os.PathLike[str]) -> Run:
     {'x': 1}
     """
     layout = Layout.at(path)
-    was_held = lock.is_held(layout)
+    was_locked = lock.is_held(layout)
     with snapshot(layout) as reader:
-        if (run := reader.run()) is None:
+        run = reader.run()
+        if run is None:
             raise StorageError(f"the run at {layout.root} has recorded nothing yet")
-        records, layout.remote = reader.trials(), run.remote
-        is_held = was_held or lock.is_held(layout)
-        for record in () if is_held or run.kind == "Tuner" else records:
-            if record.status == "running":
-                record.status, record.reason = record.idle_status, DRIVER_KILLED
+        records = reader.trials()
+        layout.remote = run.remote
+        # The lock is tested both before and after, as a driver may start or end during the read.
+        has_driver = was_locked or lock.is_held(layout)
+        # The trials of a Tuner run in the user's own processes, and so can outlive the Tuner.
+        if not has_driver and run.kind != "Tuner":
+            _mark_interrupted(records)
         loaded = Run(layout, run, records, reader)
-    loaded._is_live = is_held and run.reason is None
+    loaded._is_live = has_driver and run.reason is None
     return loaded
+
+
+def _mark_interrupted(records: list[TrialRecord]) -> None:
+    """Correct the status of the trials that were running when their driver was killed."""
+    for record in records:
+        if record.status == "running":
+            record.status = record.idle_status
+            record.reason = DRIVER_KILLED

@@ -11,21 +11,31 @@ from budwood.space.values import ConfigCodec
 
 
 class Schedule(list[tuple[int, dict[str, Any]]]):
-    """Pairs of a step and the configuration that applied from it on.
+    """A list of pairs: a step, and the configuration that applied from that step on.
 
-    Beyond the list, it holds what `bw.train(fn, schedule=...)` needs to give the same numbers.
+    The attributes hold what else `bw.train(fn, schedule=...)` needs to give the same numbers.
     """
 
     def __init__(
-        self, trial: TrialRecord, trials: Sequence[TrialRecord], names: ConfigCodec, goal: Goal
+        self, trial: TrialRecord, trials: Sequence[TrialRecord], codec: ConfigCodec, goal: Goal
     ) -> None:
-        line = [trial]
-        while (parent := line[-1].parent) is not None and line[-1].first_step:
-            line.append(trials[parent])
-        line.reverse()
-        super().__init__((each.first_step, names.loads(each.config)) for each in line)
-        self.goal, self.seed, self.warm_from = goal, trial.seed, line[0].parent
-        self.heritages = tuple(each.heritage for each in line)
+        lineage = _lineage(trial, trials)
+        super().__init__((record.first_step, codec.loads(record.config)) for record in lineage)
+        self.goal = goal
+        self.seed = trial.seed
+        self.warm_from = lineage[0].parent
+        """The id of the trial whose weights the first ancestor took, if it had a warm start."""
+        self.heritages = tuple(record.heritage for record in lineage)
         self.max_steps = trial.cap
         self.cut_at = None if trial.status == "completed" else trial.step
         """The step at which a scheduler or a fault ended the trial."""
+
+
+def _lineage(trial: TrialRecord, trials: Sequence[TrialRecord]) -> list[TrialRecord]:
+    """Return the trial and the ancestors whose steps it continued, oldest first."""
+    lineage = [trial]
+    while trial.parent is not None and trial.first_step > 0:
+        trial = trials[trial.parent]
+        lineage.append(trial)
+    lineage.reverse()
+    return lineage

@@ -5,118 +5,180 @@ from __future__ import annotations
 import math
 from collections import Counter
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from budwood.errors import did_you_mean
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import DRIVER_KILLED
 from budwood.results import where as filters
-from budwood.results.table import CONFIG_PREFIX, OWN, Row, column_of, columns_of
+from budwood.results.table import (
+    CONFIG_PREFIX,
+    METRIC_PREFIX,
+    TRIAL_COLUMNS,
+    Row,
+    column_of,
+    columns_of,
+)
 from budwood.results.trial import Trial
+from budwood.store.schema import RunRecord
 from budwood.trial.metrics import OWN_FIELDS
 
-if TYPE_CHECKING:
-    from budwood.results.run import Run
+_METRICS_WITHOUT_AN_OBJECTIVE = 4
+"""A table shows this many metrics of a run that has no objective."""
+
+
+class RunContents(Protocol):
+    """The attributes of a `Run` that tables and figures read. `Run` describes each of them."""
+
+    path: Path
+    trials: list[Trial]
+    best: Trial | None
+    reason: str | None
+    time_spent: dict[str, float]
+    _record: RunRecord
+    _goal: Goal
+    _ranked: list[Trial]
+    _is_live: bool
+
+    @property
+    def _rows(self) -> list[Row]: ...
 
 
 class Selection:
-    def __init__(self, run: Run, where: str | None = None) -> None:
+    """The trials that pass the filter `where`. Tables, exports and figures all start from this.
+
+    The columns are always those of the whole run, so that no filter changes a table's layout.
+    """
+
+    def __init__(self, run: RunContents, where: str | None = None) -> None:
         if not isinstance(where, str | None):
             raise TypeError(f'where must be text, such as "lr < 0.01", not {where!r}')
-        self.run, self.trials = run, run.trials
-        self.goal: Goal = run._goal
+        self.run = run
+        self.goal = run._goal
+        self.trials = run.trials
         if where and where.strip() and run.trials:
-            test = filters.parse(where, self.column)
-            self.trials = [trial for trial in run.trials if test(self.row(trial))]
+            passes = filters.parse(where, self.find_column)
+            self.trials = [trial for trial in run.trials if passes(self.row(trial))]
 
     def row(self, trial: Trial) -> Row:
         return self.run._rows[trial.id]
 
     @cached_property
     def columns(self) -> list[str]:
-        """Those of the whole run, so that no filter changes them."""
         return columns_of(self.run._rows)
 
-    def column(self, name: str) -> str:
-        """A bare name is a trial's own column or an objective; else a parameter; else a metric."""
-        first = *OWN, *map(column_of, self.goal.metrics)
-        meanings = CONFIG_PREFIX + name, name, name.removeprefix("metric.")
-        found = (column for column in meanings if column in self.columns)
-        if column := name if name in first else next(found, "trial" if name == "id" else None):
-            return column
-        short = [column.removeprefix(CONFIG_PREFIX) for column in self.columns]
-        raise ValueError(f"the trials have no {name!r}.{did_you_mean(name, short)}")
+    def find_column(self, name: str) -> str:
+        """Return the column that a user means by a name.
 
-    def name_of(self, column: str) -> str:
-        """The shortest that leads back to it."""
-        names = column.removeprefix(CONFIG_PREFIX), column, f"metric.{column}"
-        return next(name for name in names if self.column(name) == column)
+        A name with no prefix means, in this order of preference: a column that every trial has, a
+        metric that the run is judged by, a parameter, or another metric.
+        """
+        if name in TRIAL_COLUMNS or name in map(column_of, self.goal.metrics):
+            return name
+        for column in (CONFIG_PREFIX + name, name, name.removeprefix(METRIC_PREFIX)):
+            if column in self.columns:
+                return column
+        if name == "id":
+            return "trial"
+        short_names = [column.removeprefix(CONFIG_PREFIX) for column in self.columns]
+        raise ValueError(f"the trials have no {name!r}.{did_you_mean(name, short_names)}")
+
+    def shortest_name(self, column: str) -> str:
+        """Return the shortest name for which `find_column` gives this column."""
+        names = (column.removeprefix(CONFIG_PREFIX), column, METRIC_PREFIX + column)
+        return next(name for name in names if self.find_column(name) == column)
 
     @cached_property
     def metrics(self) -> list[str]:
-        """The columns of those that the run is judged by; with no objective, of the first few."""
-        others = (
-            c for c in self.columns if c not in (*OWN, *OWN_FIELDS) and CONFIG_PREFIX not in c
-        )
-        return list(dict.fromkeys(map(column_of, self.goal.metrics))) or list(others)[:4]
-
-    @cached_property
-    def ranked(self) -> list[Trial]:
-        """Those that are feasible and have not failed, best first."""
-        chosen = {trial.id for trial in self.trials}
-        return [trial for trial in self.run._ranked if trial.id in chosen]
+        """The columns of the metrics that the run is judged by, or else of its first few."""
+        if self.goal.metrics:
+            return list(dict.fromkeys(map(column_of, self.goal.metrics)))
+        built_in = {*TRIAL_COLUMNS, *OWN_FIELDS}
+        reported = [
+            column
+            for column in self.columns
+            if column not in built_in and CONFIG_PREFIX not in column
+        ]
+        return reported[:_METRICS_WITHOUT_AN_OBJECTIVE]
 
     @cached_property
     def parameters(self) -> list[str]:
         """The columns of the configuration that differ between the run's trials."""
         rows = self.run._rows
-        own = (column for column in self.columns if column.startswith(CONFIG_PREFIX))
-        return [c for c in own if any(row.get(c) != rows[0].get(c) for row in rows)]
+        config_columns = [column for column in self.columns if column.startswith(CONFIG_PREFIX)]
+        return [
+            column
+            for column in config_columns
+            if any(row.get(column) != rows[0].get(column) for row in rows)
+        ]
 
     @property
     def main_columns(self) -> list[str]:
-        """What a table for people shows."""
-        results = [*self.metrics, *["feasible"] * bool(self.goal.constraints)]
-        steps = ["step", "steps_done"] if self.goal.objectives else ["steps_done"]
-        return ["trial", "status", *results, *steps, *self.parameters, "reason"]
+        """The columns that a table for people shows."""
+        columns = ["trial", "status", *self.metrics]
+        if self.goal.constraints:
+            columns.append("feasible")
+        if self.goal.objectives:
+            columns.append("step")
+        return [*columns, "steps_done", *self.parameters, "reason"]
+
+    @cached_property
+    def ranked(self) -> list[Trial]:
+        """The selected trials that are feasible and have not failed, best first."""
+        selected_ids = {trial.id for trial in self.trials}
+        return [trial for trial in self.run._ranked if trial.id in selected_ids]
 
     def sorted(self, name: str | None, descending: bool = False) -> list[Trial]:
-        """By a column, with gaps last; or with None, best first."""
+        """Return the trials in the order of a column or, if `name` is None, best first.
+
+        In either direction, the trials that have no value to sort by come last.
+        """
         if name is None or not self.trials:
-            scored = {trial.id for trial in self.ranked}
-            trials = self.ranked[::-1] if descending else self.ranked
-            return trials + [trial for trial in self.trials if trial.id not in scored]
-        column = self.column(name)
-        keys = {trial.id: _sort_key(self.row(trial).get(column)) for trial in self.trials}
-        present = [trial for trial in self.trials if keys[trial.id]]
-        present.sort(key=lambda trial: keys[trial.id], reverse=descending)
-        return present + [trial for trial in self.trials if not keys[trial.id]]
+            ordered = self.ranked[::-1] if descending else self.ranked
+        else:
+            column = self.find_column(name)
+            cells = {trial.id: self.row(trial).get(column) for trial in self.trials}
+            ordered = [trial for trial in self.trials if not _is_missing(cells[trial.id])]
+            ordered.sort(key=lambda trial: _sort_key(cells[trial.id]), reverse=descending)
+        ordered_ids = {trial.id for trial in ordered}
+        return ordered + [trial for trial in self.trials if trial.id not in ordered_ids]
 
     def summary(self) -> dict[str, Any]:
-        """The state of the whole run, as plain data."""
-        run, record = self.run, self.run._record
-        is_cut_off = not (run.reason or run._is_live or record.kind == "Tuner")
-        steps = (trial._record.step - trial._record.first_step for trial in run.trials)
+        """Return the state of the whole run, as plain data."""
+        run = self.run
+        driver_was_killed = not (run.reason or run._is_live or run._record.kind == "Tuner")
         return {
             "path": str(run.path),
             "running": run._is_live,
-            "reason": DRIVER_KILLED if is_cut_off else run.reason,
-            "objectives": {o.metric: o.direction for o in self.goal.objectives},
-            "constraints": list(map(str, self.goal.constraints)),
+            "reason": DRIVER_KILLED if driver_was_killed else run.reason,
+            "objectives": {each.metric: each.direction for each in self.goal.objectives},
+            "constraints": [str(constraint) for constraint in self.goal.constraints],
             "trials": dict(Counter(trial.status for trial in run.trials)),
-            "steps": sum(steps),
-            "seconds": record.seconds,
-            "best": run.best and describe(run.best),
+            "steps": sum(trial._record.step - trial._record.first_step for trial in run.trials),
+            "seconds": run._record.seconds,
+            "best": None if run.best is None else describe(run.best),
         }
 
 
 def describe(trial: Trial) -> dict[str, Any]:
-    """A trial as plain data."""
-    names = "id", "status", "reason", "score", "scores", "feasible", "step", "config", "parent"
+    """Return the main facts of a trial, as plain data."""
+    names = ("id", "status", "reason", "score", "scores", "feasible", "step", "config", "parent")
     return {name: getattr(trial, name) for name in names}
 
 
-def _sort_key(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, int | float):
-        return () if math.isnan(value) else (0, value)
-    return () if value is None else (1, str(value))
+def _is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+class _SortKey(NamedTuple):
+    """Orders the cells of a mixed column: numbers first, and then all other values as text."""
+
+    is_text: bool
+    value: float | str
+
+
+def _sort_key(cell: Any) -> _SortKey:
+    if isinstance(cell, int | float):
+        return _SortKey(is_text=False, value=cell)
+    return _SortKey(is_text=True, value=str(cell))

@@ -8,11 +8,16 @@ from typing import Any
 from budwood.results.trial import Trial
 
 Row = dict[str, Any]
+"""The values of one trial or one step, by the names of their columns."""
+
 CONFIG_PREFIX = "config."
-OWN = ("trial", "status", "score", "step", "steps_done", "feasible", "reason", "parent")
+METRIC_PREFIX = "metric."
+TRIAL_COLUMNS = ("trial", "status", "score", "step", "steps_done", "feasible", "reason", "parent")
+"""The columns that every trial has, whatever its configuration and its metrics."""
 
 
 def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of nested dicts, with names such as "optimizer.lr"."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from flatten(item, f"{name}.{key}" if name else str(key))
@@ -21,31 +26,48 @@ def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def column_of(metric: str) -> str:
-    """A metric may share the name of a trial's own column, as "score" often does."""
-    is_taken = (metric in OWN and metric != "step") or metric.startswith(CONFIG_PREFIX)
-    return f"metric.{metric}" if is_taken else metric
-
-
-def _joined(own: Row, trial: Trial, entries: Iterable[Row]) -> Iterator[Row]:
-    own.update(flatten(trial.config, CONFIG_PREFIX[:-1]))
-    return (own | {column_of(key): value for key, value in entry.items()} for entry in entries)
-
-
-def row_of(trial: Trial) -> Row:
-    """With its metrics at the step of its score."""
-    own = trial.id, trial.status, trial.score, trial.step, trial._record.step, trial.feasible
-    entry = trial.scores | trial._entry_at(trial.step)
-    row = dict(zip(OWN, (*own, trial.reason, trial.parent), strict=True))
-    return next(_joined(row, trial, [entry]))
+    """Return a metric's column. It has a prefix if the name is taken, as "score" often is."""
+    is_taken = (metric in TRIAL_COLUMNS and metric != "step") or metric.startswith(CONFIG_PREFIX)
+    return METRIC_PREFIX + metric if is_taken else metric
 
 
 def rows_of(trials: Iterable[Trial], history: bool = False) -> list[Row]:
-    """One for each trial; with `history`, for each step."""
+    """Return a row for each trial or, with `history`, for each step of each trial."""
     if history:
-        return [row for t in trials for row in _joined({"trial": t.id}, t, t.history)]
-    return list(map(row_of, trials))
+        return [row for trial in trials for row in _step_rows(trial)]
+    return [_trial_row(trial) for trial in trials]
 
 
 def columns_of(rows: Iterable[Row]) -> list[str]:
-    shapes = dict.fromkeys(map(tuple, rows))
-    return list(dict.fromkeys(name for shape in shapes for name in shape))
+    """Return the names of all the columns of these rows, in order of first appearance."""
+    distinct_key_lists = dict.fromkeys(map(tuple, rows))  # Most rows have the same keys.
+    return list(dict.fromkeys(name for keys in distinct_key_lists for name in keys))
+
+
+def _trial_row(trial: Trial) -> Row:
+    """Return a trial's row, which has its metrics at the step of its score."""
+    return {
+        "trial": trial.id,
+        "status": trial.status,
+        "score": trial.score,
+        "step": trial.step,
+        "steps_done": trial._record.step,
+        "feasible": trial.feasible,
+        "reason": trial.reason,
+        "parent": trial.parent,
+        **_config_cells(trial),
+        **_metric_cells(trial.scores | trial._entry_at(trial.step)),
+    }
+
+
+def _step_rows(trial: Trial) -> list[Row]:
+    shared = {"trial": trial.id, **_config_cells(trial)}
+    return [shared | _metric_cells(entry) for entry in trial.history]
+
+
+def _config_cells(trial: Trial) -> Row:
+    return dict(flatten(trial.config, CONFIG_PREFIX.removesuffix(".")))
+
+
+def _metric_cells(metrics: dict[str, Any]) -> Row:
+    return {column_of(name): value for name, value in metrics.items()}

@@ -1,4 +1,4 @@
-"""The record of one trial."""
+"""`Trial`, the results of one trial."""
 
 from __future__ import annotations
 
@@ -14,40 +14,65 @@ from budwood import jsontext
 from budwood.checkpoints.checkpoint import Checkpoint
 from budwood.checkpoints.remote import RemoteStorage
 from budwood.layout import Layout
-from budwood.protocol.records import EVALUATIONS, CheckpointRecord, Report, Status, TrialRecord
+from budwood.protocol.records import (
+    EVALUATIONS,
+    Attempt,
+    CheckpointRecord,
+    ProcessRecord,
+    Report,
+    Status,
+    TrialRecord,
+)
 from budwood.results.schedule import Schedule
 from budwood.space.values import ConfigCodec
 from budwood.store.reader import ReportRow
 from budwood.store.schema import RunRecord
 from budwood.validate import require_int
 
+_MAX_REPR_LENGTH = 40
+
 
 def history_entry(
     trial: TrialRecord, attempt: int, report: Report, rank: int = 0
 ) -> dict[str, Any]:
-    """Its host and pid are those of the process that had `rank` at the time."""
-    everyone = sorted(trial.attempts[attempt - 1].members, key=lambda member: member.number)
-    present = (m for m in everyone if (m.left or math.inf) >= report.timestamp and not m.is_server)
-    members = list(present)[rank:] or everyone
+    """Return a report as an entry of `Trial.history`: its metrics, and when and where it ran."""
+    process = _process_with_rank(trial.attempts[attempt - 1], rank, report.timestamp)
     return {
         **report.metrics,
         "step": report.step,
         "step_seconds": report.step_seconds,
         "total_seconds": report.total_seconds,
         "timestamp": report.timestamp,
-        "host": members[0].host if members else None,
-        "pid": members[0].pid if members else None,
+        "host": process.host if process else None,
+        "pid": process.pid if process else None,
     }
 
 
+def _process_with_rank(attempt: Attempt, rank: int, timestamp: float) -> ProcessRecord | None:
+    """Return the worker that had `rank` at this time, or else the attempt's first process."""
+    processes = sorted(attempt.members, key=lambda process: process.number)
+    workers = [
+        process
+        for process in processes
+        if not process.is_server and (process.left or math.inf) >= timestamp
+    ]
+    if rank < len(workers):
+        return workers[rank]
+    return processes[0] if processes else None
+
+
 def short_repr(value: Any) -> str:
-    """A value of a configuration, short enough for a table."""
+    """Return a value of a configuration as text that is short enough for a table."""
     if isinstance(value, float):
         return f"{value:.4g}"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}={short_repr(item)}" for key, item in value.items()) + "}"
-    text = " ".join((getattr(value, "__name__", None) or repr(value)).split())
-    return text if len(text) <= 40 else f"{text[:37]}..."
+        items = ", ".join(f"{key}={short_repr(item)}" for key, item in value.items())
+        return "{" + items + "}"
+    text = getattr(value, "__name__", None) or repr(value)
+    one_line = " ".join(text.split())
+    if len(one_line) <= _MAX_REPR_LENGTH:
+        return one_line
+    return one_line[: _MAX_REPR_LENGTH - len("...")] + "..."
 
 
 class Trial:
@@ -59,42 +84,49 @@ class Trial:
         records: Sequence[TrialRecord],
         run: RunRecord,
         layout: Layout,
-        names: ConfigCodec,
+        codec: ConfigCodec,
         reports: Callable[[int], Iterable[ReportRow]],
     ) -> None:
-        self._record, self._goal, self._layout = copy(record), run.goal, layout
+        self._record = copy(record)  # The driver goes on changing the original.
+        self._records = records
+        """The records of all the run's trials, among which are this trial's ancestors."""
+        self._goal = run.goal
         self._created = run.created
-        """When its run was made, which tells that from any other."""
-        self._records, self._names, self._reports = records, names, reports
+        """The time at which the run was made, which tells that run from any other."""
+        self._layout = layout
+        self._names = codec
+        self._reports = reports
+        """Takes a trial's id, and returns that trial's reports."""
 
     @property
     def id(self) -> int:
-        """Counted from 0, in order of creation."""
+        """The trial's number. Trials are counted from 0, in order of creation."""
         return self._record.id
 
     @property
     def parent(self) -> int | None:
-        """The trial of this run whose state or weights it started from."""
+        """The id of the trial of this run whose state or weights this trial started from."""
         return self._record.parent
 
     @property
     def replaces(self) -> int | None:
-        """The member of the population whose place it took."""
+        """The id of the population member whose place this trial took."""
         return self._record.replaces
 
     @property
     def weights_taken(self) -> list[str]:
-        """After a warm start, the names of what it took from its parent."""
+        """The names of the weights that the trial took from its parent in a warm start."""
         return list(self._record.heritage.taken) if self._record.heritage else []
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """The trial's configuration, including the values that it got from `bw.suggest`."""
         config: dict[str, Any] = self._names.loads(self._record.config)
         return config
 
     @property
     def schedule(self) -> list[tuple[int, dict[str, Any]]]:
-        """Its configurations through all ancestors, each with the step from which it applied."""
+        """The configurations of the trial's ancestors and its own, each with its first step."""
         return Schedule(self._record, self._records, self._names, self._goal)
 
     @property
@@ -103,97 +135,112 @@ class Trial:
 
     @property
     def reason(self) -> str | None:
-        """Why it has this status, in one line."""
+        """The reason for the trial's status, in one line."""
         return self._record.reason
 
     @property
     def error(self) -> str | None:
-        """For a failed trial: the cause, the traceback and the tail of its log."""
+        """The cause, the traceback and the tail of the log, if the trial has failed."""
         return self._record.error
 
     @property
     def log(self) -> str:
-        """Everything that it has printed and logged; for a group, one process after another."""
+        """Everything that the trial has printed and logged, one process after another."""
         return self._log(0)
 
     def _log(self, start: int) -> str:
-        others = {m.number for attempt in self._record.attempts for m in attempt.members} - {0}
-        texts = {n: self._layout.read_log(self.id, start, n) for n in sorted(others)}
-        titled = (f"\n[Process {number}]\n{text}" for number, text in texts.items() if text)
-        return self._layout.read_log(self.id, start) + "".join(titled)
+        """Return each process's log from byte `start`. A negative `start` counts from the end."""
+        numbers = {
+            process.number for attempt in self._record.attempts for process in attempt.members
+        }
+        sections = [self._layout.read_log(self.id, start)]
+        for number in sorted(numbers - {0}):
+            text = self._layout.read_log(self.id, start, number)
+            if text:
+                sections.append(f"\n[Process {number}]\n{text}")
+        return "".join(sections)
 
     @property
     def dir(self) -> Path:
-        """Its `bw.context().dir`, which exists if the trial asked for it."""
+        """The trial's `bw.context().dir`. The folder exists only if the trial asked for it."""
         return self._layout.trial_dir(self.id)
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
-        """One dict for each step."""
+        """A dict for each step, with the metrics that the trial reported and their times."""
         return self.history_of(0)
 
     def history_of(self, rank: int) -> list[dict[str, Any]]:
-        """What one rank of a group has reported."""
+        """Return the history that one rank of a group has reported."""
         return self._entries(self._reports(self.id), rank)
 
     def _entry_at(self, step: int) -> dict[str, Any]:
-        """One step of its history, without reading the others."""
-        rows = (row for row in self._reports(self.id) if row[2] == step)
-        return next(iter(self._entries(rows, 0)), {})
+        """Return one step of the history without decoding the others, or {} if there is none."""
+        rows = (row for row in self._reports(self.id) if row.step == step)
+        entries = self._entries(rows, rank=0)
+        return entries[0] if entries else {}
 
     def _entries(self, rows: Iterable[ReportRow], rank: int) -> list[dict[str, Any]]:
-        record, steps = self._record, dict[int, dict[str, Any]]()
-        for _, attempt, step, metrics, *times, of_rank in rows:
-            if (
-                of_rank == rank
-                and attempt <= len(record.attempts)
-                and (rank or step <= record.step)
-            ):
-                report = Report(step, jsontext.loads(metrics), *times)
-                steps.setdefault(step, {}).update(history_entry(record, attempt, report, rank))
-        return list(steps.values())
+        """Merge one rank's reports into one entry for each step."""
+        record = self._record
+        by_step: dict[int, dict[str, Any]] = {}
+        for row in rows:
+            # The reports may be read after this object was made, and so include later ones.
+            is_later = row.attempt > len(record.attempts) or (rank == 0 and row.step > record.step)
+            if row.rank != rank or is_later:
+                continue
+            metrics = jsontext.loads(row.metrics_json)
+            report = Report(row.step, metrics, row.step_seconds, row.total_seconds, row.timestamp)
+            entry = history_entry(record, row.attempt, report, rank)
+            by_step.setdefault(row.step, {}).update(entry)
+        return list(by_step.values())
 
     @property
     def evaluations(self) -> list[dict[str, Any]]:
-        """One dict for each version that `budwood.torch.monitor` has scored."""
-        found: dict[int, dict[str, Any]] = {}
-        for _, _, version, metrics, _, seconds, timestamp, rank in self._reports(self.id):
-            if rank == EVALUATIONS:
-                own = {"version": version, "total_seconds": seconds, "timestamp": timestamp}
-                found.setdefault(version, {}).update(jsontext.loads(metrics) | own)
-        return [found[version] for version in sorted(found)]
+        """A dict for each version of the model that `budwood.torch.monitor` has scored."""
+        by_version: dict[int, dict[str, Any]] = {}
+        for row in self._reports(self.id):
+            if row.rank == EVALUATIONS:
+                version = row.step
+                entry = by_version.setdefault(version, {})
+                entry.update(jsontext.loads(row.metrics_json))
+                entry.update(
+                    version=version, total_seconds=row.total_seconds, timestamp=row.timestamp
+                )
+        return [by_version[version] for version in sorted(by_version)]
 
     @property
     def returned(self) -> dict[int, dict[str, Any]]:
-        """For a group: the metrics that each rank's function returned."""
+        """The metrics that the function of each rank of a group returned, by rank."""
         return {rank: jsontext.loads(text) for rank, text in sorted(self._record.values)}
 
     @property
     def score(self) -> float | None:
-        """Finite, or None. With several objectives, that of the first."""
+        """The value of the first objective, which is finite, or None if the trial has no score."""
         return self._record.scores[0] if self._record.scores else None
 
     @property
     def scores(self) -> dict[str, float]:
-        """Each objective and constrained metric, at the step of its score."""
+        """The value of each objective and constrained metric, at the step of the score."""
         return dict(zip(self._goal.metrics, self._record.scores or (), strict=False))
 
     @property
     def feasible(self) -> bool:
-        """It has a score that meets the constraints."""
+        """True if the trial has a score that meets the constraints."""
         return self._goal.is_met(self._record.scores)
 
     @property
     def step(self) -> int:
-        """The steps done at its score; with no score, all the steps done."""
+        """The number of steps done at the trial's score or, if it has no score, in all."""
         return self._record.score_step if self._record.scores else self._record.step
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """The state at the end of the step that gave its score, if that is kept."""
-        if not self._goal.objectives or not (self._record.needs_score or self._record.scores):
-            return self.latest_checkpoint
+        """The state at the end of the step that gave the trial's score, if that state is kept."""
         record = self._record
+        is_judged = self._goal.objectives and (record.needs_score or record.scores)
+        if not is_judged:
+            return self.latest_checkpoint
         if record.scores is None:
             return None
         if record.at_score is None and record.may_lack_checkpoint and record.checkpoints:
@@ -202,28 +249,31 @@ class Trial:
                 "it is among the best trials, continuing the run trains it up to that step again",
                 stacklevel=2,
             )
-        return self._open(record.at_score)
+        return self._fetch(record.at_score)
 
     @property
     def latest_checkpoint(self) -> Checkpoint | None:
-        return self._open(self._record.latest)
+        """The newest state that the trial has saved, if that state is kept."""
+        return self._fetch(self._record.latest)
 
     @property
     def versions(self) -> list[int]:
-        """The versions of its model that have a checkpoint."""
+        """The versions of the trial's model that have a checkpoint."""
         return list(self._record.by_version)
 
     def checkpoint_at(self, version: int) -> Checkpoint:
-        """The checkpoint of the model after so many updates."""
-        found = self._open(self._record.by_version.get(require_int("version", version)))
-        if found is None:
+        """Return the checkpoint of the model after `version` updates."""
+        record = self._record.by_version.get(require_int("version", version))
+        checkpoint = self._fetch(record)
+        if checkpoint is None:
             kept = ", ".join(map(str, self.versions)) or "none"
             raise ValueError(
                 f"trial {self.id} has no checkpoint of version {version}; it has: {kept}"
             )
-        return found
+        return checkpoint
 
-    def _open(self, record: CheckpointRecord | None) -> Checkpoint | None:
+    def _fetch(self, record: CheckpointRecord | None) -> Checkpoint | None:
+        """Make a checkpoint ready for the user, and download it if it is only at the URL."""
         if record is None:
             return None
         if record.caveat is not None:

@@ -1,8 +1,11 @@
 """The driver's care of a run's checkpoints: which are on the disk, and when one may be removed.
 
 The record's table `checkpoints` lists each checkpoint from when a trial first names it until its
-folder is gone. So after a crash, the next driver can tell three kinds of folder apart: one that a
-trial names, one that was let go and only waits to be removed, and one that the record never knew.
+folder is gone. So after a crash, the next driver can tell three kinds of folder apart:
+
+- A *named* checkpoint is one that a trial refers to.
+- A *released* checkpoint is listed, but no trial names it any more. It waits to be removed.
+- An *unknown* checkpoint is one that the record never listed.
 """
 
 from __future__ import annotations
@@ -11,11 +14,10 @@ import os
 import re
 import shutil
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
-from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from budwood.checkpoints.manifest import (
     MANIFEST,
@@ -36,7 +38,8 @@ from budwood.store.syncer import Syncer
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-_WRITTEN_BY_A_TRIAL = re.compile(r"\d+(-\d+){2,3}")
+_TRIAL_CHECKPOINT_ID = re.compile(r"\d+(-\d+){2,3}")
+"""Matches the id of a checkpoint that a trial wrote, as opposed to a copy of `start_from`."""
 _MUST_BE_CHECKED = (
     "The last driver ended before this checkpoint was known to be on the disk, so it must be "
     "checked before earlier ones are removed. Make the call again once it can be read, or move "
@@ -45,6 +48,14 @@ _MUST_BE_CHECKED = (
 _LIST = "INSERT OR IGNORE INTO checkpoints VALUES (?, 0)"
 _MARK_SYNCED = "UPDATE checkpoints SET is_synced = 1 WHERE id = ?"
 _UNLIST = "DELETE FROM checkpoints WHERE id = ?"
+_REMOTE_THREADS = 4
+
+
+class _RemoteAccess(NamedTuple):
+    """The storage at the run's `checkpoint_url`, and the threads that remove checkpoints there."""
+
+    storage: RemoteStorage
+    threads: Executor
 
 
 class CheckpointStore:
@@ -55,178 +66,242 @@ class CheckpointStore:
         self._db = db
         self._exits = exits
         rows = db.execute("SELECT id, is_synced FROM checkpoints").fetchall()
-        self._sizes: dict[str, int] = {checkpoint_id: 0 for checkpoint_id, _ in rows}
-        """The bytes of each listed checkpoint, as far as they are known."""
+        self._listed_sizes: dict[str, int] = {checkpoint_id: 0 for checkpoint_id, _ in rows}
+        """The bytes of each checkpoint that the record lists, or 0 where that is not known."""
         self._synced = {checkpoint_id for checkpoint_id, is_synced in rows if is_synced}
-        self._new: list[str] = []
-        self._held_back: set[str] = set()
-        """An I/O error has left it open whether these are needed, so this driver removes none."""
-        self._remote: tuple[RemoteStorage, Executor] | None = None
+        self._sync_after_commit: list[str] = []
+        self._never_remove: set[str] = set()
+        """An I/O error hid whether these checkpoints are needed, so this driver keeps them."""
+        self._remote: _RemoteAccess | None = None
         self.syncer = Syncer(layout, self._remove)
 
     def use_remote(self, url: str, is_new: bool) -> None:
+        """Also look after the checkpoints at this URL, where a new run gets its folder made."""
         from concurrent.futures import ThreadPoolExecutor
 
-        remote = RemoteStorage(url)
+        storage = RemoteStorage(url)
         if is_new:
-            remote.create()
+            storage.create()
         else:
-            remote.require_mark()
-        self._remote = remote, self._exits.enter_context(ThreadPoolExecutor(4, "budwood-remote"))
+            storage.require_mark()
+        threads = ThreadPoolExecutor(_REMOTE_THREADS, "budwood-remote")
+        self._remote = _RemoteAccess(storage, self._exits.enter_context(threads))
         self._layout.remote = url
 
+    # While the run goes on.
+
     def before_commit(self, trials: Iterable[TrialRecord]) -> None:
-        """Inside the transaction that writes these trials."""
+        """List the new checkpoints of these trials, inside the transaction that writes the trials.
+
+        The shared transaction ensures that the record never names a checkpoint without listing it.
+        """
         for trial in trials:
             for checkpoint in trial.named_checkpoints:
-                if checkpoint.committed and checkpoint.id not in self._sizes:
+                if checkpoint.committed and checkpoint.id not in self._listed_sizes:
                     self._list(checkpoint)
             if trial.origin is not None and trial.origin.id not in self._synced:
                 self._sync_origin(trial, trial.origin)
-        self._note_finished_work()
+        self._record_syncer_progress()
 
     def after_commit(self) -> None:
-        self.syncer.sync_soon(self._new)
-        self._new = []
+        """Have the new checkpoints and the record synced, and raise any error of the syncer."""
+        self.syncer.sync_soon(self._sync_after_commit)
+        self._sync_after_commit = []
         if self.syncer.error:
             raise self.syncer.error
 
     def discard(self, checkpoint_id: str) -> None:
-        if checkpoint_id in self._held_back:
+        """Remove a checkpoint as soon as a power cut could not make it needed again."""
+        if checkpoint_id in self._never_remove:
             return
-        if checkpoint_id in self._sizes:
-            self.syncer.remove_after_sync(checkpoint_id, self._sizes[checkpoint_id])
-        else:  # It never counted as saved, so nothing rests on it.
+        if checkpoint_id in self._listed_sizes:
+            self.syncer.remove_after_sync(checkpoint_id, self._listed_sizes[checkpoint_id])
+        else:
+            # The checkpoint never counted as saved, so no state of the record depends on it.
             self._remove([checkpoint_id])
 
     def flush(self) -> None:
+        """Wait until the syncer has done all its work, and note that work in the record."""
         self.syncer.flush()
         if self.syncer.error:
             raise self.syncer.error
         if (self.syncer.synced or self.syncer.removed) and not self._db.in_transaction:
             self._db.execute("BEGIN IMMEDIATE")
-            self._note_finished_work()
+            self._record_syncer_progress()
             self._db.execute("COMMIT")
 
     def _list(self, checkpoint: CheckpointRecord) -> None:
         self._db.execute(_LIST, (checkpoint.id,))
-        self._sizes[checkpoint.id] = checkpoint.size
-        self._new.append(checkpoint.id)
+        self._listed_sizes[checkpoint.id] = checkpoint.size
+        self._sync_after_commit.append(checkpoint.id)
 
     def _sync_origin(self, trial: TrialRecord, origin: CheckpointRecord) -> None:
-        """A trial that goes on from another's state has no earlier checkpoint to go back to."""
+        """Sync the checkpoint that a trial continues from, before the record names the trial.
+
+        If a power cut damaged that checkpoint, the trial would have no earlier one to go back to.
+        """
         if trial.heritage is None or trial.heritage.what == "state":
             self.syncer.sync_checkpoint(origin.id)
             self._synced.add(origin.id)
 
-    def _note_finished_work(self) -> None:
+    def _record_syncer_progress(self) -> None:
+        """Write down which checkpoints the syncer has synced or removed since the last call."""
         while self.syncer.synced:
             checkpoint_id = self.syncer.synced.popleft()
             self._db.execute(_MARK_SYNCED, (checkpoint_id,))
-            if checkpoint_id in self._sizes:
+            if checkpoint_id in self._listed_sizes:
                 self._synced.add(checkpoint_id)
         while self.syncer.removed:
             checkpoint_id = self.syncer.removed.popleft()
             self._db.execute(_UNLIST, (checkpoint_id,))
-            self._sizes.pop(checkpoint_id, None)
+            self._listed_sizes.pop(checkpoint_id, None)
             self._synced.discard(checkpoint_id)
 
     def _remove(self, checkpoint_ids: list[str]) -> list[str]:
-        """Returns the ids of those that are gone. The others are left for the next driver."""
+        """Remove checkpoints, and return the ids of those that are gone.
+
+        The others stay listed, so the next driver tries again.
+        """
         gone = []
         for checkpoint_id in checkpoint_ids:
-            shutil.rmtree(self._layout.checkpoint(checkpoint_id), ignore_errors=True)
-            if not os.path.lexists(self._layout.checkpoint(checkpoint_id)):
+            folder = self._layout.checkpoint(checkpoint_id)
+            shutil.rmtree(folder, ignore_errors=True)
+            if not os.path.lexists(folder):
                 gone.append(checkpoint_id)
         if self._remote is None:
             return gone
-        remote, threads = self._remote
-        removals = {name: threads.submit(remote.remove, name) for name in gone}
+        storage, threads = self._remote
+        removals = {name: threads.submit(storage.remove, name) for name in gone}
         return [name for name, removal in removals.items() if removal.exception() is None]
+
+    # When a driver starts or ends.
 
     def clear_unknown(self, trials: list[TrialRecord]) -> list[str]:
         """Remove unfinished checkpoints, and set aside the whole ones that the record lacks.
 
-        Returns the places that those were moved to.
+        A whole checkpoint is never removed here, because a power cut may have cost the record the
+        commit that named it. Returns the paths and URLs that checkpoints were moved to.
         """
-        known = {c.id for trial in trials for c in trial.named_checkpoints} | self._sizes.keys()
-        folder = self._layout.checkpoints
-        places: list[str] = []
-        for name in sorted(set(os.listdir(folder) if folder.is_dir() else ()) - known):
+        named_ids = {checkpoint.id for trial in trials for checkpoint in trial.named_checkpoints}
+        known_ids = named_ids | self._listed_sizes.keys()
+        parent = self._layout.checkpoints
+        names_on_disk = set(os.listdir(parent)) if parent.is_dir() else set()
+        moved_to = []
+        for name in sorted(names_on_disk - known_ids):
+            folder = parent / name
             if name.endswith(PARTIAL):
-                shutil.rmtree(folder / name, ignore_errors=True)
-            elif _WRITTEN_BY_A_TRIAL.fullmatch(name) or name.startswith(COPIED_IN):
-                places += self._clear(folder / name)
-        if self._remote is not None:
-            remote = self._remote[0]
-            for name in sorted(set(remote.ids()) - known):
-                places.append(remote.set_aside(name, f"{name}-{os.urandom(4).hex()}"))
-        return places
-
-    def _clear(self, folder: Path) -> Iterator[str]:
-        is_copied_in = folder.name.startswith(COPIED_IN)
-        try:
-            read_manifest(folder, checksums=is_copied_in)
-        except DamagedCheckpoint:
-            if (folder / STATE).exists() or (folder / MANIFEST).exists():  # Or it is the user's.
                 shutil.rmtree(folder, ignore_errors=True)
-            return
-        except StorageError:
-            pass  # It may be whole.
-        if not is_copied_in:  # The run's first trial will name a copy of start_from.
-            self._layout.set_aside.mkdir(exist_ok=True)
-            names = (f"{folder.name}.{n}" if n else folder.name for n in count())
-            places = (self._layout.set_aside / name for name in names)
-            yield str(folder.rename(next(place for place in places if not place.exists())))
+            elif name.startswith(COPIED_IN):
+                # A whole copy of `start_from` stays, as the run's first trial is about to name it.
+                if _is_damaged(folder, checksums=True):
+                    _remove_damaged(folder)
+            elif _TRIAL_CHECKPOINT_ID.fullmatch(name):
+                if _is_damaged(folder, checksums=False):
+                    _remove_damaged(folder)
+                else:
+                    moved_to.append(str(self._set_aside(folder)))
+        if self._remote is not None:
+            storage = self._remote.storage
+            for name in sorted(set(storage.ids()) - known_ids):
+                moved_to.append(storage.set_aside(name, f"{name}-{os.urandom(4).hex()}"))
+        return moved_to
+
+    def _set_aside(self, folder: Path) -> Path:
+        """Move a checkpoint to the folder `set-aside`, under a name that is still free there."""
+        self._layout.set_aside.mkdir(exist_ok=True)
+        target = self._layout.set_aside / folder.name
+        number = 0
+        while target.exists():
+            number += 1
+            target = self._layout.set_aside / f"{folder.name}.{number}"
+        return folder.rename(target)
 
     def inspect(self, trials: list[TrialRecord], goal: Goal) -> Findings:
         """Compare the checkpoints that the record lists with the disk, as a run is continued."""
-        own = [checkpoint for trial in trials for checkpoint in trial.own_checkpoints]
-        named = {c.id: c for trial in trials for c in trial.named_checkpoints if c.committed}
-        released = frozenset(self._sizes.keys() - named.keys())
+        named = {
+            checkpoint.id: checkpoint
+            for trial in trials
+            for checkpoint in trial.named_checkpoints
+            if checkpoint.committed
+        }
+        released = frozenset(self._listed_sizes.keys() - named.keys())
         for checkpoint in named.values():
             self._list_again(checkpoint)
-        at_url = set(self._remote[0].ids()) if self._remote else set()
+
+        written = [checkpoint for trial in trials for checkpoint in trial.own_checkpoints]
+        committed = [checkpoint for checkpoint in written if checkpoint.committed]
+        damaged = self._find_damaged(committed, _best_checkpoint(trials, goal), bool(released))
+
+        # A pending checkpoint may have been finished just before the last driver ended, and a
+        # released checkpoint may take the place of a damaged one.
+        candidates = [checkpoint.id for checkpoint in written if not checkpoint.committed]
+        if damaged:
+            candidates += sorted(released)
+        return Findings(damaged, self._find_whole(candidates), released)
+
+    def _list_again(self, checkpoint: CheckpointRecord) -> None:
+        """Note a checkpoint's size, and sync it if the last driver ended before it could."""
+        if checkpoint.id not in self._synced:
+            self._list(checkpoint)
+        self._listed_sizes[checkpoint.id] = checkpoint.size
+
+    def _find_damaged(
+        self, checkpoints: list[CheckpointRecord], best: CheckpointRecord | None, has_released: bool
+    ) -> frozenset[str]:
+        """Return the ids of the damaged ones among these checkpoints."""
+        remote_ids = set(self._remote.storage.ids()) if self._remote else set()
         damaged = set()
-        best = _best_checkpoint(trials, goal)
-        for checkpoint in own:
-            if not checkpoint.committed or checkpoint.id in at_url:
+        for checkpoint in checkpoints:
+            if checkpoint.id in remote_ids:
                 continue
-            # A check of the sizes is enough for what has been on the disk once.
-            checksums = checkpoint.id not in self._synced or checkpoint is best
+            # A power cut cannot have harmed a synced checkpoint, so its sizes are check enough.
+            # The best checkpoint is the run's result, and is worth a full check all the same.
+            was_synced = checkpoint.id in self._synced
+            checksums = not was_synced or checkpoint is best
             try:
                 read_manifest(self._layout.checkpoint(checkpoint.id), checksums=checksums)
             except DamagedCheckpoint:
                 damaged.add(checkpoint.id)
             except UnreadableCheckpoint as error:
-                if released and checkpoint.id not in self._synced:
+                # Going on would remove the released checkpoints, which may be the last whole ones.
+                if has_released and not was_synced:
                     raise StorageError(f"{error}. {_MUST_BE_CHECKED}") from error
-        candidates = [checkpoint.id for checkpoint in own if not checkpoint.committed]
-        if damaged:
-            candidates += sorted(released)
-        return Findings(frozenset(damaged), tuple(self._whole_ones(candidates)), released)
+        return frozenset(damaged)
 
-    def _list_again(self, checkpoint: CheckpointRecord) -> None:
-        """The last driver may have been killed before it synced this one."""
-        if checkpoint.id not in self._synced:
-            self._list(checkpoint)
-        self._sizes[checkpoint.id] = checkpoint.size
-
-    def _whole_ones(self, checkpoint_ids: list[str]) -> Iterator[CheckpointRecord]:
-        for checkpoint_id in filter(_WRITTEN_BY_A_TRIAL.fullmatch, checkpoint_ids):
+    def _find_whole(self, checkpoint_ids: list[str]) -> tuple[CheckpointRecord, ...]:
+        """Return the records, from their manifests, of the whole ones among these checkpoints."""
+        whole = []
+        for checkpoint_id in filter(_TRIAL_CHECKPOINT_ID.fullmatch, checkpoint_ids):
             try:
                 record = read_manifest(self._layout.checkpoint(checkpoint_id)).record
             except DamagedCheckpoint:
                 continue
             except UnreadableCheckpoint:
-                self._held_back.add(checkpoint_id)
+                self._never_remove.add(checkpoint_id)
                 continue
-            if checkpoint_id in self._sizes:
-                self._list_again(record)  # A trial may name it again.
-            yield record
+            if checkpoint_id in self._listed_sizes:
+                self._list_again(record)  # A trial may name this released checkpoint again.
+            whole.append(record)
+        return tuple(whole)
+
+
+def _is_damaged(folder: Path, *, checksums: bool) -> bool:
+    """Tell whether a checkpoint is known to be damaged. One that cannot be read may be whole."""
+    try:
+        read_manifest(folder, checksums=checksums)
+    except StorageError as error:
+        return isinstance(error, DamagedCheckpoint)
+    return False
+
+
+def _remove_damaged(folder: Path) -> None:
+    """Remove a damaged checkpoint. A folder with none of our files is the user's, and stays."""
+    if (folder / STATE).exists() or (folder / MANIFEST).exists():
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _best_checkpoint(trials: list[TrialRecord], goal: Goal) -> CheckpointRecord | None:
+    """Return the checkpoint of the best score or, with no scores, the last trial's latest."""
     scored = [trial for trial in trials if trial.scores and trial.status != "failed"]
     if scored:
         return min(scored, key=lambda trial: goal.loss(trial.scores)).at_score

@@ -1,7 +1,7 @@
-"""One driver to a folder.
+"""The lock that allows only one driver in a run folder.
 
-The lock is an empty SQLite database held in an exclusive transaction. The system drops it when its
-holder dies, forked children do not inherit it, and it works wherever the record itself does.
+The lock is an empty SQLite database held in an exclusive transaction. The system drops the lock
+when its holder dies, forked children do not inherit it, and it works wherever the record does.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ import sqlite3
 from budwood.errors import StorageError
 from budwood.layout import Layout
 
-_OUTLAST_A_READER = 0.5
+_WAIT_SECONDS = 0.5
+"""A driver waits this long for the lock, which `is_held` may be reading for a moment."""
 
 
 def acquire(layout: Layout) -> sqlite3.Connection:
-    """Held until the connection is closed."""
+    """Take the lock, and hold it until the returned connection is closed."""
     connection = sqlite3.connect(
-        layout.lock, timeout=_OUTLAST_A_READER, isolation_level=None, check_same_thread=False
+        layout.lock, timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False
     )
     try:
         connection.execute("PRAGMA journal_mode = OFF")
@@ -34,6 +35,7 @@ def acquire(layout: Layout) -> sqlite3.Connection:
 
 
 def is_held(layout: Layout) -> bool:
+    """Tell whether a driver is running in the folder."""
     try:
         connection = sqlite3.connect(f"{layout.lock.as_uri()}?mode=ro", uri=True, timeout=0)
     except sqlite3.OperationalError:

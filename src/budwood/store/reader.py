@@ -6,6 +6,8 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import starmap
+from typing import NamedTuple
 
 import msgspec
 
@@ -23,58 +25,85 @@ from budwood.store.schema import (
     storage_errors,
 )
 
-ReportRow = tuple[int, int, int, str, float, float, float, int]
-"""Trial, attempt, step, metrics as JSON, step seconds, total seconds, timestamp, rank."""
-
 _REPORTS = """
 SELECT trial, attempt, step, metrics, step_seconds, total_seconds, timestamp, rank FROM reports
 WHERE NOT superseded {} ORDER BY trial, attempt, sequence
 """
 
 
+class ReportRow(msgspec.Struct, gc=False):
+    """One row of the table `reports`. The fields are in the order of the query above."""
+
+    trial: int
+    attempt: int
+    step: int
+    metrics_json: str
+    step_seconds: float
+    total_seconds: float
+    timestamp: float
+    rank: int
+    """The rank that reported, or `EVALUATIONS`; in that case, `step` is the model's version."""
+
+
+class DecisionRow(NamedTuple):
+    """One decision about a trial, from the table `decisions`."""
+
+    step: int
+    action: str
+    reason: str
+
+
 class Reader:
+    """Runs the queries of the record on an open connection."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
 
     def run(self) -> RunRecord | None:
+        """Return the run's own row, or None if no driver has committed it yet."""
         row = self._connection.execute("SELECT body FROM run").fetchone()
         return msgspec.json.decode(row[0], type=RunRecord) if row else None
 
     def trials(self) -> list[TrialRecord]:
+        """Return every trial, so that a trial's id is its index in the list."""
         decode = msgspec.json.Decoder(TrialRecord).decode
         rows = self._connection.execute("SELECT body FROM trials ORDER BY id")
         return [decode(body) for (body,) in rows]
 
     def reports(self, trial: int | None = None) -> Iterator[ReportRow]:
-        """The reports that make up the histories, in order."""
+        """Return the reports that make up the history of one trial or of all trials, in order."""
         if trial is None:
-            return self._connection.execute(_REPORTS.format(""))
-        return self._connection.execute(_REPORTS.format("AND trial = ?"), (trial,))
+            rows = self._connection.execute(_REPORTS.format(""))
+        else:
+            rows = self._connection.execute(_REPORTS.format("AND trial = ?"), (trial,))
+        return starmap(ReportRow, rows)
 
-    def decisions(self, trial: int) -> list[tuple[int, str, str]]:
-        """The step, the action and the reason of each."""
+    def decisions(self, trial: int) -> list[DecisionRow]:
+        """Return the decisions about a trial, oldest first."""
         query = "SELECT step, action, reason FROM decisions WHERE trial = ? ORDER BY id"
-        return self._connection.execute(query, (trial,)).fetchall()
+        return [DecisionRow(*row) for row in self._connection.execute(query, (trial,))]
 
     def past_reports(self) -> Iterator[PastReport]:
-        return ((row[0], row[2], jsontext.loads(row[3])) for row in self.reports() if not row[-1])
+        """Yield the reports of each trial's leader, from which the core rebuilds its state."""
+        for row in self.reports():
+            if row.rank == 0:
+                yield row.trial, row.step, jsontext.loads(row.metrics_json)
 
 
 @contextmanager
 def snapshot(layout: Layout) -> Iterator[Reader]:
-    """The record as it is at one moment, whether or not a driver is writing to it."""
+    """Read the record as it is at one moment, whether or not a driver is writing to it."""
     with storage_errors(layout, "read"):
         check_record_file(layout)
     if not layout.record.is_file():
-        what = "is not a run folder" if layout.root.exists() else "does not exist"
-        raise StorageError(f"there is no run at {layout.root}: it {what}")
+        problem = "is not a run folder" if layout.root.exists() else "does not exist"
+        raise StorageError(f"there is no run at {layout.root}: it {problem}")
     # Only a connection that may write can undo the half-written commit of a killed driver.
     mode = "rw" if os.access(layout.record, os.W_OK) else "ro"
+    uri = f"{layout.record.as_uri()}?mode={mode}"
     with storage_errors(layout, "read"):
-        uri = f"{layout.record.as_uri()}?mode={mode}"
-        with closing(
-            sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None)
-        ) as connection:
+        connection = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None)
+        with closing(connection):
             connection.execute("PRAGMA query_only = ON")
             connection.execute("BEGIN")
             if not is_initialised(connection, layout):
@@ -85,5 +114,6 @@ def snapshot(layout: Layout) -> Iterator[Reader]:
 
 
 def read_reports(layout: Layout, trial: int) -> list[ReportRow]:
+    """Read one trial's reports from a fresh snapshot of the record."""
     with snapshot(layout) as reader:
         return list(reader.reports(trial))

@@ -1,4 +1,4 @@
-"""The record's tables and version, and opening it."""
+"""The record's tables and version, and the checks that a record can be trusted."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from budwood.protocol.records import COPIED_IN
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"BUDW")
 
-_CHECKPOINTS = """
+_CHECKPOINTS_TABLE = """
 CREATE TABLE checkpoints (id TEXT PRIMARY KEY, is_synced INTEGER NOT NULL) WITHOUT ROWID;
 """
-"""Each checkpoint that a trial has named, from then until its folder has been removed."""
+"""Lists each checkpoint from when a trial first names it until its folder has been removed."""
 
-MIGRATIONS = {1: _CHECKPOINTS}
-"""For each older format, the statements that lead to the next format."""
+MIGRATIONS = {1: _CHECKPOINTS_TABLE}
+"""The statements that bring a record to the next format, by the format that it has."""
 
 TABLES = f"""
 PRAGMA application_id = {APPLICATION_ID};
@@ -41,7 +41,7 @@ CREATE TABLE reports (
 CREATE TABLE decisions (
     id INTEGER PRIMARY KEY, trial INTEGER, step INTEGER, action TEXT NOT NULL, reason TEXT NOT NULL
 );
-{_CHECKPOINTS}
+{_CHECKPOINTS_TABLE}
 """
 
 
@@ -49,33 +49,35 @@ class RunRecord(msgspec.Struct):
     """The one row of the table `run`."""
 
     kind: str
-    """What made it: "tune", "train" or "Tuner"."""
+    """The call that made the run: "tune", "train" or "Tuner"."""
     goal: Goal
     seed: int
     space: dict[str, str]
+    """The text of each parameter's distribution, by the parameter's name."""
     code: str
-    """A fingerprint of the function."""
+    """A fingerprint of the trial's function."""
     created: float
     seconds: float = 0
-    """How long its drivers have run, in all."""
+    """The time for which the run's drivers have run, in all."""
     ending: str | None = None
     reason: str | None = None
     workers: tuple[int, int] = (1, 1)
-    """The sizes that the last driver's trials could have."""
+    """The fewest and the most workers that a trial of the last driver could have."""
     time_spent: dict[str, float] = {}
-    """Seconds by activity, summed over the workers."""
+    """The seconds spent on each activity, summed over the workers."""
     remote: str | None = None
     """The run's own folder under its `checkpoint_url`."""
 
 
 @contextmanager
-def storage_errors(layout: Layout, doing: str) -> Iterator[None]:
+def storage_errors(layout: Layout, action: str) -> Iterator[None]:
+    """Turn errors of SQLite and of the system into "cannot `action` the run at ..."."""
     try:
         yield
     except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
         if _shows_damage(error):
             raise unusable_record(layout, f"damaged ({error})") from error
-        raise StorageError(f"cannot {doing} the run at {layout.root}: {error}") from error
+        raise StorageError(f"cannot {action} the run at {layout.root}: {error}") from error
 
 
 def _shows_damage(error: Exception) -> bool:
@@ -85,12 +87,15 @@ def _shows_damage(error: Exception) -> bool:
 
 
 def _has_checkpoints(layout: Layout) -> bool:
-    """Whether trials have saved anything, which they do only once the record holds them."""
-    names = os.listdir(layout.checkpoints) if layout.checkpoints.is_dir() else []
+    """Tell whether any trial has saved, which a trial does only once the record holds it."""
+    if not layout.checkpoints.is_dir():
+        return False
+    names = os.listdir(layout.checkpoints)
     return any(not name.startswith((COPIED_IN, ".")) for name in names)
 
 
 def unusable_record(layout: Layout, condition: str) -> StorageError:
+    """Make the error for a record that is damaged, empty or missing, with the ways to recover."""
     advice = "choose a new path"
     if layout.checkpoints.is_dir():
         advice += f" and give one of the folders in {layout.checkpoints} as start_from"
@@ -101,13 +106,20 @@ def unusable_record(layout: Layout, condition: str) -> StorageError:
 
 
 def refuse_empty_record(layout: Layout) -> None:
-    """Call this when the record holds no trial. That is harmless only if there is no checkpoint."""
+    """Raise if the run has checkpoints. Call this when the record holds no trial.
+
+    Such a record has lost its content, and a driver that trusted it would start the run anew.
+    """
     if _has_checkpoints(layout):
         raise unusable_record(layout, "empty, although the run has checkpoints")
 
 
 def check_record_file(layout: Layout) -> None:
-    """Call this before SQLite opens the record: it deletes the log beside a file of no bytes."""
+    """Raise if the record's file is missing or empty although the run has checkpoints.
+
+    Call this before SQLite opens the record. SQLite deletes the write-ahead log beside a file of no
+    bytes, and the user needs that log to recover.
+    """
     if not layout.record.exists():
         if _has_checkpoints(layout) and layout.lock.exists():
             raise unusable_record(layout, "missing, although the run has checkpoints")
@@ -116,7 +128,10 @@ def check_record_file(layout: Layout) -> None:
 
 
 def is_initialised(connection: sqlite3.Connection, layout: Layout) -> bool:
-    """False for a record whose first driver was killed before it wrote anything."""
+    """Tell whether the record has its tables, and raise if it is foreign or too new to read.
+
+    The tables are lacking if the first driver was killed before it wrote anything.
+    """
 
     def pragma(name: str) -> Any:
         return connection.execute(f"PRAGMA {name}").fetchone()[0]
@@ -125,7 +140,8 @@ def is_initialised(connection: sqlite3.Connection, layout: Layout) -> bool:
         return False
     if pragma("application_id") != APPLICATION_ID:
         raise StorageError(f"{layout.root} is not a run: {layout.record.name} is not Budwood's")
-    if (version := pragma("user_version")) > FORMAT:
+    version = pragma("user_version")
+    if version > FORMAT:
         raise StorageError(
             f"the run at {layout.root} has format {version}, and this Budwood reads up to "
             f"{FORMAT}: upgrade Budwood"

@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 import msgspec
 
@@ -30,17 +31,25 @@ from budwood.store.schema import (
 )
 
 _encode = msgspec.json.Encoder().encode
-_RUN = "REPLACE INTO run VALUES (0, ?)"
-_TRIAL = "REPLACE INTO trials VALUES (?, ?)"
-_REPORT = "INSERT INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, ?)"
-_DECISION = "INSERT INTO decisions VALUES (NULL, ?, ?, ?, ?)"
+_WRITE_RUN = "REPLACE INTO run VALUES (0, ?)"
+_WRITE_TRIAL = "REPLACE INTO trials VALUES (?, ?)"
+_ADD_REPORT = "INSERT INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, ?)"
+_ADD_DECISION = "INSERT INTO decisions VALUES (NULL, ?, ?, ?, ?)"
 _SUPERSEDE = """
 UPDATE reports SET superseded = 1
 WHERE trial = ? AND step >= ? AND (rank < 0) = ? AND attempt < coalesce(?, attempt + 1)
 """
 
 
+class _StatementBatch(NamedTuple):
+    """Consecutive changes that share an SQL statement, and so can be executed in one call."""
+
+    statement: str
+    rows: list[tuple[object, ...]]
+
+
 def require_run_or_empty(layout: Layout) -> None:
+    """Raise StorageError unless the folder is missing, is empty, or is a run that can go on."""
     root = layout.root
     with storage_errors(layout, "open"):
         if root.exists() and not root.is_dir():
@@ -58,7 +67,8 @@ def require_run_or_empty(layout: Layout) -> None:
             )
         check_record_file(layout)
         if root.is_dir() and not layout.record.exists():
-            names = [n for n in os.listdir(root) if n != layout.lock.name and not n.startswith(".")]
+            visible_names = {name for name in os.listdir(root) if not name.startswith(".")}
+            names = visible_names - {layout.lock.name}
             if names:
                 raise StorageError(
                     f"{root} is not a run folder, and is not empty (it holds {min(names)!r}): "
@@ -71,8 +81,9 @@ class Store:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self._trials: dict[int, TrialRecord] = {}
-        self._rows: list[tuple[str, list[tuple[object, ...]]]] = []
+        self._changed_trials: dict[int, TrialRecord] = {}
+        self._batches: list[_StatementBatch] = []
+        self._has_trials = False
         require_run_or_empty(layout)
         with storage_errors(layout, "write to"), ExitStack() as stack:
             layout.root.mkdir(parents=True, exist_ok=True)
@@ -81,35 +92,53 @@ class Store:
                 layout.record, timeout=60, isolation_level=None, check_same_thread=False
             )
             stack.callback(self._db.close)
-            self._prepare()
+            self._prepare_record()
             self.checkpoints = CheckpointStore(layout, self._db, stack.enter_context(ExitStack()))
-            self._held = stack.pop_all()
+            self._resources = stack.pop_all()
         self.reader = Reader(self._db)
 
-    def _prepare(self) -> None:
+    def _prepare_record(self) -> None:
+        """Check the record, and only then change it: a refused record must stay as it was."""
         db = self._db
-        db.execute("PRAGMA page_size = 2048")  # Each commit logs a few whole pages.
-        initialised = is_initialised(db, self.layout)
-        if initialised and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise unusable_record(self.layout, f"damaged ({' '.join(verdict.split())})")
-        self._has_trials = initialised and bool(db.execute("SELECT 1 FROM trials").fetchone())
+        db.execute("PRAGMA page_size = 2048")  # Each commit logs whole pages, so small is quick.
+        has_tables = is_initialised(db, self.layout)
+        if has_tables:
+            self._require_intact_record()
+            self._has_trials = db.execute("SELECT 1 FROM trials").fetchone() is not None
         if not self._has_trials:
             refuse_empty_record(self.layout)
-        if file_systems.is_local(self.layout.root):
-            db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA synchronous = NORMAL")
-            db.execute("PRAGMA wal_autocheckpoint = 4000")
-        else:
-            # WAL needs memory that is shared by every reader, which hosts cannot have.
-            db.execute("PRAGMA journal_mode = TRUNCATE")
-        if not initialised:
+        self._choose_journal_mode()
+        if not has_tables:
             db.executescript(f"BEGIN; {TABLES} COMMIT;")
-        for old in range(db.execute("PRAGMA user_version").fetchone()[0], FORMAT):
-            db.executescript(f"BEGIN; {MIGRATIONS[old]} PRAGMA user_version = {old + 1}; COMMIT;")
+        self._migrate()
         self.layout.logs.mkdir(exist_ok=True)
 
+    def _require_intact_record(self) -> None:
+        (finding,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
+        if finding != "ok":
+            on_one_line = " ".join(finding.split())
+            raise unusable_record(self.layout, f"damaged ({on_one_line})")
+
+    def _choose_journal_mode(self) -> None:
+        if file_systems.is_local(self.layout.root):
+            # In this mode a commit does not wait for the disk. The syncer syncs the log later.
+            self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA synchronous = NORMAL")
+            self._db.execute("PRAGMA wal_autocheckpoint = 4000")
+        else:
+            # A write-ahead log needs memory that all readers share, which hosts cannot have.
+            self._db.execute("PRAGMA journal_mode = TRUNCATE")
+
+    def _migrate(self) -> None:
+        """Bring the record to the newest format, with one transaction for each format between."""
+        (recorded_format,) = self._db.execute("PRAGMA user_version").fetchone()
+        for version in range(recorded_format, FORMAT):
+            self._db.executescript(
+                f"BEGIN; {MIGRATIONS[version]} PRAGMA user_version = {version + 1}; COMMIT;"
+            )
+
     def tidy(self, trials: list[TrialRecord]) -> list[str]:
-        """Clear up after killed processes. Returns the checkpoints that were set aside."""
+        """Clear up after killed processes. Returns the places of checkpoints set aside."""
         with storage_errors(self.layout, "write to"):
             shutil.rmtree(self.layout.scratch, ignore_errors=True)
             self.take_resize()
@@ -117,10 +146,12 @@ class Store:
             return self.checkpoints.clear_unknown(trials)
 
     def is_asked_to_stop(self) -> bool:
+        """Tell whether `budwood stop` has been called for this run."""
         return os.path.exists(self.layout.stop)
 
     def take_resize(self) -> int | None:
-        """The number of workers that has been asked for since the last call."""
+        """Return the number of workers that `bw.resize` has asked for since the last call."""
+        # The file is renamed before it is read, so that a newer request is not removed with it.
         taken = self.layout.resize.with_name(".resize")
         with suppress(FileNotFoundError, ValueError):
             try:
@@ -130,16 +161,17 @@ class Store:
         return None
 
     def discard(self, checkpoint_id: str) -> None:
-        """Call this after the commit in which the last trial let go of the checkpoint."""
+        """Have a checkpoint removed. Call this only after the commit that released it."""
         self.checkpoints.discard(checkpoint_id)
 
     def write_run(self, run: RunRecord) -> None:
-        self._add(_RUN, (_encode(run).decode(),))
+        """Add the run's own row to the next commit."""
+        self._add(_WRITE_RUN, (_encode(run).decode(),))
 
     def write(self, write: Write) -> None:
-        """Add to the next commit."""
+        """Add one of the core's changes to the next commit."""
         if isinstance(write, WriteTrial):
-            self._trials[write.trial.id] = write.trial
+            self._changed_trials[write.trial.id] = write.trial
         elif isinstance(write, WriteReport):
             report = write.report
             row = (
@@ -153,55 +185,58 @@ class Store:
                 report.timestamp,
                 write.rank,
             )
-            self._add(_REPORT, row)
+            self._add(_ADD_REPORT, row)
         elif isinstance(write, WriteDecision):
-            self._add(_DECISION, (write.trial, write.step, write.action, write.reason))
+            self._add(_ADD_DECISION, (write.trial, write.step, write.action, write.reason))
         elif isinstance(write, Supersede):
             self._add(
                 _SUPERSEDE, (write.trial, write.from_step, write.evaluations, write.before_attempt)
             )
 
     def _add(self, statement: str, row: tuple[object, ...]) -> None:
-        if not self._rows or self._rows[-1][0] is not statement:
-            self._rows.append((statement, []))
-        self._rows[-1][1].append(row)
+        if not self._batches or self._batches[-1].statement is not statement:
+            self._batches.append(_StatementBatch(statement, []))
+        self._batches[-1].rows.append(row)
 
     @property
     def has_changes(self) -> bool:
-        return bool(self._trials or self._rows)
+        return bool(self._changed_trials or self._batches)
 
     def commit(self) -> None:
+        """Write all the changes in one transaction, which survives any kill from then on."""
         if not self.has_changes:
             return
-        trials = list(self._trials.values())
-        rows = self._rows
-        self._trials = {}
-        self._rows = []
+        trials = list(self._changed_trials.values())
+        batches = self._batches
+        self._changed_trials = {}
+        self._batches = []
         try:
             self._db.execute("BEGIN IMMEDIATE")
-            for statement, group in rows:
-                self._db.executemany(statement, group)
+            for statement, rows in batches:
+                self._db.executemany(statement, rows)
             for trial in trials:
-                self._db.execute(_TRIAL, (trial.id, _encode(trial).decode()))
+                self._db.execute(_WRITE_TRIAL, (trial.id, _encode(trial).decode()))
             self.checkpoints.before_commit(trials)
             self._db.execute("COMMIT")
             self.checkpoints.after_commit()
             if trials and not self._has_trials:
-                # From here on, not even a power cut leaves checkpoints beside an empty record.
+                # The first trials are synced before any can save. Otherwise a power cut could
+                # leave checkpoints beside an empty record, which the next driver would refuse.
                 self._has_trials = True
                 self.checkpoints.syncer.sync_new_record()
         except (sqlite3.Error, OSError):
+            # Entering this context manager only after an error keeps it off the hot path.
             with storage_errors(self.layout, "write to"):
                 raise
 
     def flush(self) -> None:
-        """Return once all that was committed is on the disk, and all that was let go is removed."""
+        """Wait until every commit is on the disk, and every released checkpoint is removed."""
         with storage_errors(self.layout, "write to"):
             self.checkpoints.flush()
 
     def close(self) -> None:
-        """Whatever was not committed is dropped."""
-        with self._held, suppress(sqlite3.Error):
+        """Flush, and give up the lock. Changes that were not committed are dropped."""
+        with self._resources, suppress(sqlite3.Error):
             with suppress(StorageError):  # The next driver syncs and removes what is left.
                 self.flush()
             self._db.rollback()

@@ -1,28 +1,47 @@
-// Building the page. Values only ever go in as text nodes, so none is read as markup.
+// Helpers for building the page and formatting values.
+// A user's values only ever go in as text nodes, so that none is read as markup.
 "use strict";
 
-function element(kind, properties = {}, ...children) {
-  const [tag, ...classes] = kind.split(".");
-  const made = Object.assign(document.createElement(tag), properties);
-  made.classList.add(...classes);
-  made.append(...children.filter((child) => child != null));
-  return made;
+/** Makes an element from a selector such as "div.card". Null children are left out. */
+function element(selector, properties = {}, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElement(tag);
+  Object.assign(node, properties);
+  node.classList.add(...classes);
+  node.append(...children.filter((child) => child != null));
+  return node;
 }
 
-function card(title, body, { half = false, controls = [] } = {}) {
+/** Makes a box with a title. `controls` go beside the title. */
+function card(title, body, { isHalfWidth = false, controls = [] } = {}) {
   const head = element("div.head", {}, element("h2", {}, title), ...controls);
-  return element(half ? "section.card.half" : "section.card", {}, head, body);
+  return element(isHalfWidth ? "section.card.half" : "section.card", {}, head, body);
 }
 
-function shown(value) {
+function statusBadge(status) {
+  return element(`span.status.${status}`, {}, status);
+}
+
+/** Returns a value as short text. Numbers keep about five digits, and whole numbers keep all. */
+function formatValue(value) {
   if (value == null) return "";
   if (typeof value === "object") return JSON.stringify(value);
-  if (typeof value !== "number" || (Number.isInteger(value) && Math.abs(value) < 1e15)) return String(value);
+  if (typeof value !== "number") return String(value);
   const size = Math.abs(value);
-  return size < 1e-3 || size >= 1e7 ? value.toExponential(2) : String(Number(value.toPrecision(5)));
+  if (Number.isInteger(value) && size < 1e15) return String(value);
+  if (size < 1e-3 || size >= 1e7) return value.toExponential(2);
+  return String(Number(value.toPrecision(5)));
 }
 
-const counted = (number) => number.toLocaleString("en");
-const statusOf = (status) => element(`span.status.${status}`, {}, status);
-const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
-const withoutPrefix = (column) => column.replace(/^config\./, "");
+function formatCount(count) {
+  return count.toLocaleString("en");
+}
+
+/** Turns one of the server's messages, which are in lower case, into a sentence. */
+function asSentence(message) {
+  return `${message[0].toUpperCase()}${message.slice(1)}.`;
+}
+
+function sumOfValues(object) {
+  return Object.values(object).reduce((total, value) => total + value, 0);
+}

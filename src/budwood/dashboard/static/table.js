@@ -1,59 +1,113 @@
-// The table of trials. The server gives them best first.
+// The panel that shows a table of trials. The server gives the rows best first.
 "use strict";
 
-const ROWS_A_PAGE = 100;
+const ROWS_PER_PAGE = 100;
 
-function compare(one, other) {
-  const areNumbers = typeof one === "number" && typeof other === "number";
-  return areNumbers ? one - other : shown(one).localeCompare(shown(other), "en", { numeric: true });
+/** The user's sort order and page for each table. The settings last across changes of tab. */
+const tableSettings = {};
+
+function compareCells(left, right) {
+  if (typeof left === "number" && typeof right === "number") return left - right;
+  return formatValue(left).localeCompare(formatValue(right), "en", { numeric: true });
 }
 
-function sortedRows(rows, index, sign) {
-  if (index < 0) return rows;
-  const present = rows.filter((row) => row[index] != null);
-  present.sort((one, other) => sign * compare(one[index], other[index]));
-  return present.concat(rows.filter((row) => row[index] == null));
+/** Returns the rows in the user's order. In either direction, rows with no value come last. */
+function sortedRows({ columns, rows }, { sortColumn, isDescending }) {
+  const index = columns.indexOf(sortColumn);
+  if (index === -1) return rows;
+  const withValue = rows.filter((row) => row[index] != null);
+  const withoutValue = rows.filter((row) => row[index] == null);
+  const sign = isDescending ? -1 : 1;
+  withValue.sort((left, right) => sign * compareCells(left[index], right[index]));
+  return withValue.concat(withoutValue);
 }
 
-function tablePanel(app, title, source) {
-  const order = (choices[source] ??= { column: null, sign: 1, page: 0 });
-  const [body, range] = [element("div.scroll"), element("span")];
-  const turn = (label, by) => element("button", { onclick: () => ((order.page += by), draw()) }, label);
-  const [back, next] = [turn("Previous", -1), turn("Next", 1)];
-  let table;
+/** Makes the row of one trial. `isNumeric` tells for each column whether it is aligned right. */
+function trialRow(app, row, isNumeric) {
+  const [id, status, ...values] = row;
+  const [, , ...valueIsNumeric] = isNumeric;
+  const valueCells = values.map((value, index) => {
+    const selector = valueIsNumeric[index] ? "td.number" : "td";
+    return element(selector, { title: String(value ?? "") }, formatValue(value));
+  });
+  return element(
+    "tr",
+    { onclick: () => app.openTrial(id) },
+    element("td.number", {}, app.trialLink(id, String(id))),
+    element("td", {}, statusBadge(status)),
+    ...valueCells,
+  );
+}
 
-  function heading(column, isNumber) {
-    const onclick = () => {
-      Object.assign(order, { sign: order.column === column ? -order.sign : 1, column, page: 0 });
-      draw();
-    };
-    const cell = element(isNumber ? "th.number" : "th", {}, element("button", { onclick }, withoutPrefix(column)));
-    if (order.column === column) cell.ariaSort = order.sign > 0 ? "ascending" : "descending";
+/** Makes the panel of the table that the server gives under `path`. */
+function tablePanel(app, title, path) {
+  tableSettings[path] ??= { sortColumn: null, isDescending: false, page: 0 };
+  const settings = tableSettings[path];
+  const body = element("div.scroll");
+  const rangeLabel = element("span");
+  const previousButton = element("button", { onclick: () => turnPage(-1) }, "Previous");
+  const nextButton = element("button", { onclick: () => turnPage(1) }, "Next");
+  const pager = [rangeLabel, previousButton, nextButton];
+  let table = null;
+
+  function turnPage(change) {
+    settings.page += change;
+    draw();
+  }
+
+  function sortBy(column) {
+    settings.isDescending = settings.sortColumn === column && !settings.isDescending;
+    settings.sortColumn = column;
+    settings.page = 0;
+    draw();
+  }
+
+  function heading(column, isNumeric) {
+    const name = column.replace(/^config\./, "");
+    const button = element("button", { onclick: () => sortBy(column) }, name);
+    const cell = element(isNumeric ? "th.number" : "th", {}, button);
+    if (settings.sortColumn === column) {
+      cell.ariaSort = settings.isDescending ? "descending" : "ascending";
+    }
     return cell;
   }
 
-  function line([id, status, ...values], areNumbers) {
-    const cells = values.map((value, n) =>
-      element(areNumbers[n + 2] ? "td.number" : "td", { title: value == null ? "" : String(value) }, shown(value)));
-    const first = element("td.number", {}, element("a", { href: app.link(`trial/${id}`) }, String(id)));
-    return element("tr", { onclick: () => app.openTrial(id) }, first, element("td", {}, statusOf(status)), ...cells);
+  function tableOf(rows) {
+    const isNumeric = table.columns.map((_, index) =>
+      rows.some((row) => typeof row[index] === "number"),
+    );
+    const headings = table.columns.map((column, index) => heading(column, isNumeric[index]));
+    return element(
+      "table.trials",
+      {},
+      element("thead", {}, element("tr", {}, ...headings)),
+      element("tbody", {}, ...rows.map((row) => trialRow(app, row, isNumeric))),
+    );
+  }
+
+  function drawPager(start, end, total) {
+    rangeLabel.textContent = `${formatCount(start + 1)} to ${formatCount(end)} of ${formatCount(total)}`;
+    previousButton.disabled = start === 0;
+    nextButton.disabled = end >= total;
+    for (const control of pager) control.hidden = total <= ROWS_PER_PAGE;
   }
 
   function draw() {
-    const { columns, rows } = table;
-    order.page = Math.max(Math.min(order.page, Math.ceil(rows.length / ROWS_A_PAGE) - 1), 0);
-    const start = order.page * ROWS_A_PAGE;
-    const page = sortedRows(rows, columns.indexOf(order.column), order.sign).slice(start, start + ROWS_A_PAGE);
-    const areNumbers = columns.map((_, n) => page.some((row) => typeof row[n] === "number"));
-    const head = element("thead", {}, element("tr", {}, ...columns.map((name, n) => heading(name, areNumbers[n]))));
-    const lines = element("tbody", {}, ...page.map((row) => line(row, areNumbers)));
-    body.replaceChildren(rows.length ? element("table.trials", {}, head, lines) : element("p.soft", {}, "No trials."));
-    range.textContent = `${counted(start + 1)} to ${counted(start + page.length)} of ${counted(rows.length)}`;
-    [back.disabled, next.disabled] = [!start, start + page.length >= rows.length];
-    back.hidden = next.hidden = range.hidden = rows.length <= ROWS_A_PAGE;
+    const total = table.rows.length;
+    const lastPage = Math.ceil(total / ROWS_PER_PAGE) - 1;
+    settings.page = Math.max(Math.min(settings.page, lastPage), 0);
+    const start = settings.page * ROWS_PER_PAGE;
+    const rows = sortedRows(table, settings).slice(start, start + ROWS_PER_PAGE);
+    body.replaceChildren(total > 0 ? tableOf(rows) : element("p.soft", {}, "No trials."));
+    drawPager(start, start + rows.length, total);
   }
 
-  const node = card(title, body, { controls: [range, back, next] });
-  node.id = source;
-  return { node, update: async () => ((table = await app.ask(source)), draw()) };
+  async function update() {
+    table = await app.fetchData(path);
+    draw();
+  }
+
+  const node = card(title, body, { controls: pager });
+  node.id = path;
+  return { nodes: [node], update };
 }

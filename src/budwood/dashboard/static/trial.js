@@ -1,63 +1,105 @@
 // The page of one trial.
 "use strict";
 
-function pairs(rows) {
-  const line = (cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
-  return element("table.pairs", {}, ...rows.map(line));
+const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
+
+/** Makes a table from rows that each hold a name and a value. */
+function pairsTable(rows) {
+  const makeRow = (cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
+  return element("table.pairs", {}, ...rows.map(makeRow));
 }
 
-// As a terminal would show it: with no colour codes, and only the last state of a progress bar.
-function asPrinted(log) {
-  return log.replace(/\x1b\[[0-?]*[ -/]*[@-~]/g, "").split(/\r?\n/)
-    .map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n");
+/** Returns text as a terminal shows it: with no colour codes, and a progress bar's last state. */
+function asPrinted(text) {
+  const lines = text.replace(TERMINAL_CODES, "").split(/\r?\n/);
+  return lines.map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n");
+}
+
+/** A card that is hidden while it has no data, and is redrawn only when its data changes. */
+class Section {
+  constructor(title, { isHalfWidth = false } = {}) {
+    this.body = element("div");
+    this.node = card(title, this.body, { isHalfWidth });
+    this.node.hidden = true;
+    this.drawnData = null;
+  }
+
+  /** Calls `draw` with the card's body, unless that would only destroy the user's selected text. */
+  show(data, draw) {
+    this.node.hidden = !data || data.length === 0;
+    const serialized = JSON.stringify(data);
+    if (this.node.hidden || serialized === this.drawnData) return;
+    this.drawnData = serialized;
+    return draw(this.body);
+  }
+
+  /** Shows `data` as a table. `makePair` turns one item into a name and a value. */
+  showPairs(data, makePair = (item) => item) {
+    this.show(data, (body) => body.replaceChildren(pairsTable(data.map(makePair))));
+  }
+}
+
+function resultRows(app, trial) {
+  if (trial.unavailable) return [[asSentence(trial.unavailable)]];
+  const rows = [["status", statusBadge(trial.status)]];
+  if (trial.reason) rows.push(["why", trial.reason]);
+  for (const [name, value] of Object.entries(trial.scores)) rows.push([name, String(value)]);
+  if (trial.score != null && !trial.feasible) rows.push(["constraints", "not met"]);
+  rows.push(["step", String(trial.step)]);
+  if (trial.parent != null) {
+    rows.push(["parent", app.trialLink(trial.parent, `trial ${trial.parent}`)]);
+  }
+  return rows;
+}
+
+function metricPair([name, value]) {
+  if (name === "timestamp") return [name, new Date(1000 * value).toLocaleString()];
+  return [name, formatValue(value)];
+}
+
+function decisionPair([step, action, reason]) {
+  return [`${action}, at step ${step}`, reason];
 }
 
 function trialPanel(app, id) {
-  const part = (title, half) => card(title, element("div"), { half });
-  const parts = {
-    result: part(`Trial ${id}`, true), config: part("Configuration", true), error: part("Error"),
-    figure: part("Learning curves"), metrics: part("Metrics at its score", true),
-    decisions: part("Decisions", true), log: part("Log"),
+  const sections = {
+    result: new Section(`Trial ${id}`, { isHalfWidth: true }),
+    config: new Section("Configuration", { isHalfWidth: true }),
+    error: new Section("Error"),
+    figure: new Section("Learning curves"),
+    metrics: new Section("Metrics at its score", { isHalfWidth: true }),
+    decisions: new Section("Decisions", { isHalfWidth: true }),
+    log: new Section("Log"),
   };
-  const [frame, log] = [element("div.figure"), element("pre")];
-  const drawn = {};
+  const frame = element("div.figure");
+  const logView = element("pre");
 
-  // Only what has changed, so that a selection of text lasts.
-  function fill(name, value, make) {
-    parts[name].hidden = !value || value.length === 0;
-    if (parts[name].hidden || drawn[name] === JSON.stringify(value)) return;
-    drawn[name] = JSON.stringify(value);
-    return make(parts[name].lastChild);
+  /** The view follows a growing log, unless the user has scrolled up. */
+  function drawLog(body, trial) {
+    const isAtTheEnd = logView.scrollTop + logView.clientHeight >= logView.scrollHeight - 4;
+    const notice = trial.isLogCut ? "[budwood log has the beginning]\n" : "";
+    logView.textContent = notice + asPrinted(trial.log);
+    if (!logView.isConnected) body.append(logView);
+    if (isAtTheEnd) logView.scrollTop = logView.scrollHeight;
   }
 
   async function update() {
-    const trial = await app.ask(`trial/${id}`);
-    const facts = trial.unavailable ? [[sentence(trial.unavailable)]] : [
-      ["status", statusOf(trial.status)],
-      ...(trial.reason ? [["why", trial.reason]] : []),
-      ...Object.entries(trial.scores).map(([name, value]) => [name, String(value)]),
-      ...(trial.score != null && !trial.feasible ? [["constraints", "not met"]] : []),
-      ["step", String(trial.step)],
-      ...(trial.parent == null ? [] : [["parent", element("a", { href: app.link(`trial/${trial.parent}`) }, `trial ${trial.parent}`)]]),
-    ];
-    fill("result", [facts, trial.status], (body) => body.replaceChildren(pairs(facts)));
-    fill("config", trial.config, (body) => body.replaceChildren(pairs(trial.config)));
-    fill("error", trial.error, (body) => body.replaceChildren(element("pre.error", {}, asPrinted(trial.error))));
-    fill("metrics", trial.metrics, (body) => {
-      const value = (name, own) => (name === "timestamp" ? new Date(1000 * own).toLocaleString() : shown(own));
-      body.replaceChildren(pairs(trial.metrics.map(([name, own]) => [name, value(name, own)])));
+    const trial = await app.fetchData(`trial/${id}`);
+    const rows = resultRows(app, trial);
+    // The status is listed apart, because JSON cannot see it inside its badge.
+    sections.result.show([rows, trial.status], (body) => body.replaceChildren(pairsTable(rows)));
+    sections.config.showPairs(trial.config);
+    sections.error.show(trial.error, (body) => {
+      body.replaceChildren(element("pre.error", {}, asPrinted(trial.error)));
     });
-    fill("decisions", trial.decisions, (body) =>
-      body.replaceChildren(pairs(trial.decisions.map(([step, action, why]) => [`${action}, at step ${step}`, why]))));
-    fill("log", trial.log, (body) => {
-      const isAtTheEnd = log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
-      log.textContent = (trial.isLogCut ? "[budwood log has the beginning]\n" : "") + asPrinted(trial.log);
-      if (!log.isConnected) body.append(log);
-      if (isAtTheEnd) log.scrollTop = log.scrollHeight;
+    sections.metrics.showPairs(trial.metrics, metricPair);
+    sections.decisions.showPairs(trial.decisions, decisionPair);
+    sections.log.show(trial.log, (body) => drawLog(body, trial));
+    await sections.figure.show(trial.figure, (body) => {
+      body.append(frame);
+      return plot(frame, trial.figure, "trial");
     });
-    await fill("figure", trial.figure, (body) => (body.append(frame), plot(frame, trial.figure, "trial")));
   }
 
-  for (const one of Object.values(parts)) one.hidden = true;
-  return { nodes: Object.values(parts), update };
+  return { nodes: Object.values(sections).map((section) => section.node), update };
 }

@@ -1,4 +1,4 @@
-"""The figures of a run, as plotly's plain data. Each view is a function of a `Scene`."""
+"""The figures of a run, as plotly's plain data. Each view is a function of a `PlotContext`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from budwood.errors import did_you_mean
-from budwood.results.plots import front, lineage, parameters, progress, timeline
-from budwood.results.plots.scene import Scene
+from budwood.results.plots import endings, front, lineage, parameters, progress, timeline
+from budwood.results.plots.context import PlotContext
 from budwood.results.plots.style import Figure
 from budwood.results.selection import Selection
 from budwood.results.table import CONFIG_PREFIX, column_of
@@ -15,80 +15,131 @@ from budwood.trial.metrics import OWN_FIELDS
 
 
 @dataclass(frozen=True)
-class _Need:
-    what: str
+class _Requirement:
+    """Something that a run must have for a view to make sense."""
+
+    description: str
     is_met: Callable[[Selection], bool]
 
 
-_TRIALS = _Need("a trial", lambda s: bool(s.run.trials))
-_RIVALS = _Need(
-    "an objective and several trials", lambda s: bool(s.goal.objectives and s.run.trials[1:])
+_ANY_TRIAL = _Requirement("a trial", lambda selection: bool(selection.run.trials))
+_TRIALS_TO_COMPARE = _Requirement(
+    "an objective and several trials",
+    lambda selection: bool(selection.goal.objectives) and len(selection.run.trials) > 1,
 )
-_VARIETY = _Need(
-    "an objective and parameters that vary", lambda s: bool(s.goal.objectives and s.parameters)
+_VARIED_PARAMETERS = _Requirement(
+    "an objective and parameters that vary",
+    lambda selection: bool(selection.goal.objectives and selection.parameters),
 )
-_STEPS = _Need("trials with several steps", lambda s: any(t._record.step > 1 for t in s.run.trials))
-_FRONT = _Need("several objectives", lambda s: s.goal.has_front)
-_PARENTS = _Need(
-    "trials that start from others", lambda s: any(t.parent is not None for t in s.run.trials)
+_SEVERAL_STEPS = _Requirement(
+    "trials with several steps",
+    lambda selection: any(trial._record.step > 1 for trial in selection.run.trials),
 )
-_COPIES = _Need(
+_SEVERAL_OBJECTIVES = _Requirement("several objectives", lambda selection: selection.goal.has_front)
+_TRIALS_WITH_PARENTS = _Requirement(
+    "trials that start from others",
+    lambda selection: any(trial.parent is not None for trial in selection.run.trials),
+)
+_TRIALS_THAT_CONTINUE_OTHERS = _Requirement(
     "a population or a schedule",
-    lambda s: any(t.parent is not None and t._record.first_step for t in s.run.trials),
+    lambda selection: any(
+        trial.parent is not None and trial._record.first_step > 0 for trial in selection.run.trials
+    ),
 )
 
 
 @dataclass(frozen=True)
 class View:
+    """One kind of figure."""
+
     title: str
-    draw: Callable[[Scene], Figure]
-    need: _Need
+    draw: Callable[[PlotContext], Figure]
+    requirement: _Requirement
     is_by_objective: bool = False
+    """True if the figure shows one objective, which the user may choose."""
     log_axes: str = ""
-    """Those that may be put on a log scale."""
+    """The letters of the axes that the user may put on a log scale."""
 
 
 VIEWS = {
-    "best": View("Best so far", progress.best, _RIVALS, True, "xy"),
-    "curves": View("Learning curves", progress.curves, _STEPS, False, "xy"),
-    "parallel": View("Parallel coordinates", parameters.parallel, _VARIETY, True),
-    "importance": View("Importance", parameters.importance, _VARIETY, True),
-    "parameters": View("Score against each parameter", parameters.scatter, _VARIETY, True, "y"),
-    "front": View("Pareto front", front.front, _FRONT, False, "xy"),
-    "family": View("Family tree", lineage.family, _PARENTS),
-    "schedule": View("The winner's schedule", lineage.schedule, _COPIES),
-    "timeline": View("Timeline of the workers", timeline.timeline, _TRIALS),
-    "endings": View("Why trials stopped", timeline.endings, _TRIALS),
+    "best": View(
+        "Best so far", progress.best, _TRIALS_TO_COMPARE, is_by_objective=True, log_axes="xy"
+    ),
+    "curves": View("Learning curves", progress.curves, _SEVERAL_STEPS, log_axes="xy"),
+    "parallel": View(
+        "Parallel coordinates", parameters.parallel, _VARIED_PARAMETERS, is_by_objective=True
+    ),
+    "importance": View(
+        "Importance", parameters.importance, _VARIED_PARAMETERS, is_by_objective=True
+    ),
+    "parameters": View(
+        "Score against each parameter",
+        parameters.scatter,
+        _VARIED_PARAMETERS,
+        is_by_objective=True,
+        log_axes="y",
+    ),
+    "front": View("Pareto front", front.front, _SEVERAL_OBJECTIVES, log_axes="xy"),
+    "family": View("Family tree", lineage.family, _TRIALS_WITH_PARENTS),
+    "schedule": View("The winner's schedule", lineage.schedule, _TRIALS_THAT_CONTINUE_OTHERS),
+    "timeline": View("Timeline of the workers", timeline.timeline, _ANY_TRIAL),
+    "endings": View("Why trials stopped", endings.endings, _ANY_TRIAL),
 }
 
 
 def metrics_for(view: str, selection: Selection) -> list[str]:
-    """Those that the view can show, with its default first."""
-    objectives = [objective.metric for objective in selection.goal.objectives]
-    if view != "curves":
-        return objectives if VIEWS[view].is_by_objective else []
+    """Return the metrics that a view offers, with its default first."""
+    if view == "curves":
+        names = [*selection.goal.metrics, *_numeric_metrics(selection), "step_seconds"]
+        return list(dict.fromkeys(names))
+    if VIEWS[view].is_by_objective:
+        return [objective.metric for objective in selection.goal.objectives]
+    return []
+
+
+def _numeric_metrics(selection: Selection) -> list[str]:
+    """Find the user's numeric metrics in a sample of the reports, as all would take too long."""
     trials = selection.run._ranked[:10] or selection.run.trials[-10:]
-    entries = (entry for trial in trials for entry in trial.history[:50] + trial.history[-50:])
-    numbers = (k for entry in entries for k, v in entry.items() if type(v) in (int, float))
-    own = (name for name in numbers if name not in OWN_FIELDS)
-    return list(dict.fromkeys([*selection.goal.metrics, *own, "step_seconds"]))
+    entries = [entry for trial in trials for entry in trial.history[:50] + trial.history[-50:]]
+    return [
+        name
+        for entry in entries
+        for name, value in entry.items()
+        if type(value) in (int, float) and name not in OWN_FIELDS
+    ]
 
 
 def draw(view: str, selection: Selection, metric: str | None, titled: bool = False) -> Figure:
+    """Draw a view of the selected trials, or raise ValueError with the reason why it cannot be.
+
+    A `titled` figure can stand alone, outside the dashboard.
+    """
     if view not in VIEWS:
         hint = did_you_mean(str(view), VIEWS) or f" There are: {', '.join(VIEWS)}."
         raise ValueError(f"there is no view {view!r}.{hint}")
-    chosen, known = VIEWS[view], metrics_for(view, selection)
-    if not chosen.need.is_met(selection):
-        raise ValueError(f"the view {view!r} needs {chosen.need.what}")
-    if metric not in (None, *known):
-        is_reported = view == "curves" and column_of(str(metric)) in selection.columns
-        if not is_reported or str(metric).startswith(CONFIG_PREFIX):
-            offer = f"one of {known}" if known else "no metric"
-            raise ValueError(f"the view {view!r} takes {offer}, not {metric!r}")
-    figure = chosen.draw(Scene(selection, metric or next(iter(known), None)))
+    requirement = VIEWS[view].requirement
+    if not requirement.is_met(selection):
+        raise ValueError(f"the view {view!r} needs {requirement.description}")
+    figure = VIEWS[view].draw(PlotContext(selection, _choose_metric(view, selection, metric)))
     if titled:
-        figure["layout"]["title"] = {"text": chosen.title, "x": 0.01, "y": 1, "pad": {"t": 22}}
-        figure["layout"]["margin"]["t"] += 36
-        figure["layout"]["paper_bgcolor"] = "white"
+        layout = figure["layout"]
+        layout["title"] = {"text": VIEWS[view].title, "x": 0.01, "y": 1, "pad": {"t": 22}}
+        layout["margin"]["t"] += 36
+        layout["paper_bgcolor"] = "white"
     return figure
+
+
+def _choose_metric(view: str, selection: Selection, metric: str | None) -> str | None:
+    """Check the metric that the user asked for, or return the view's default."""
+    offered = metrics_for(view, selection)
+    if metric is None:
+        return offered[0] if offered else None
+    if metric in offered:
+        return metric
+    # The offered curves come from a sample of the reports, so the run may have more.
+    name = str(metric)
+    is_reported = column_of(name) in selection.columns and not name.startswith(CONFIG_PREFIX)
+    if view == "curves" and is_reported:
+        return metric
+    choices = f"one of {offered}" if offered else "no metric"
+    raise ValueError(f"the view {view!r} takes {choices}, not {metric!r}")

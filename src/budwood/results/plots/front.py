@@ -1,37 +1,65 @@
-"""The Pareto front, for each pair of objectives."""
+"""The figure of the Pareto front."""
 
 from __future__ import annotations
 
 from itertools import combinations
+from typing import NamedTuple
 
 from budwood.core.ranking import pareto
+from budwood.protocol.goal import Objective
 from budwood.results.plots import style
-from budwood.results.plots.scene import Scene
-from budwood.results.plots.style import Figure, Panel, axis
+from budwood.results.plots.context import PlotContext
+from budwood.results.plots.style import Axis, Figure, Point, Subplot
+from budwood.results.trial import Trial
 
-_MOST_DOTS = 2000
+_MAX_DOTS = 2000
 
 
-def front(scene: Scene) -> Figure:
-    goal, trials = scene.goal, scene.selection.run.trials
-    losses = {trial.id: goal.losses(trial._record.scores) for trial in scene.ranked}
-    leaders = [trials[number] for number in pareto.front(losses)]
-    shown, note = scene.thinned(scene.scored, _MOST_DOTS)
-    others = sorted(set(shown).difference(leaders), key=lambda trial: trial.id)
-    groups = {
-        ("infeasible", style.RED, 5): [trial for trial in others if not trial.feasible],
-        ("dominated", style.GREY, 6): [trial for trial in others if trial.feasible],
-        ("front", style.ORANGE, 10): leaders,
-    }
-    panels: list[Panel] = []
+class _DotGroup(NamedTuple):
+    """Trials whose dots look alike."""
+
+    name: str
+    trials: list[Trial]
+    colour: str
+    size: int
+    opacity: float
+
+
+def front(context: PlotContext) -> Figure:
+    """Draw a subplot for each pair of objectives, in which the trials of the front stand out."""
+    goal = context.goal
+    losses = {trial.id: goal.losses(trial._record.scores) for trial in context.ranked}
+    front_trials = [context.all_trials[trial_id] for trial_id in pareto.front(losses)]
+    sample = context.sample(context.scored, _MAX_DOTS)
+    others = sorted(set(sample.trials).difference(front_trials), key=lambda trial: trial.id)
+    infeasible = [trial for trial in others if not trial.feasible]
+    dominated = [trial for trial in others if trial.feasible]
+    front_group = _DotGroup("front", front_trials, style.ORANGE, size=10, opacity=1)
+    groups = [
+        _DotGroup("infeasible", infeasible, style.RED, size=5, opacity=0.65),
+        _DotGroup("dominated", dominated, style.GREY, size=6, opacity=0.65),
+        front_group,
+    ]
+
+    subplots = []
     for y, x in combinations(goal.objectives, 2):
         traces = []
-        for (name, colour, size), own in groups.items():
-            points = [(trial.scores[x.metric], trial.scores[y.metric], trial.id) for trial in own]
-            if own is leaders and len(goal.objectives) == 2:
-                traces.append(style.lines([points], name, colour, 1.5, line={"shape": "vh"}))
-            marker = {"size": size, "opacity": 1 if own is leaders else 0.65}
-            traces.append(style.dots(points, [*map(scene.label, own)], name, colour, marker=marker))
-        titles = (axis(f"{objective.metric} ({objective.direction})") for objective in (x, y))
-        panels.append((traces, next(titles), next(titles)))
-    return style.panels(panels, note, least_height=520)
+        for group in groups:
+            points = [
+                Point(trial.scores[x.metric], trial.scores[y.metric], trial.id)
+                for trial in group.trials
+            ]
+            # Only a front of two objectives is a staircase when it is seen in two dimensions.
+            if group is front_group and len(goal.objectives) == 2:
+                traces.append(style.lines([points], group.name, group.colour, 1.5, shape="vh"))
+            labels = [context.label(trial) for trial in group.trials]
+            dots = style.dots(
+                points, labels, group.name, group.colour, size=group.size, opacity=group.opacity
+            )
+            traces.append(dots)
+        subplots.append(Subplot(traces, _axis_of(x), _axis_of(y)))
+    return style.grid_figure(subplots, sample.note, min_height=520)
+
+
+def _axis_of(objective: Objective) -> Axis:
+    return style.axis(f"{objective.metric} ({objective.direction})")

@@ -1,90 +1,156 @@
-"""What each process did, and when: the stretches of a timeline."""
+"""The intervals of a timeline: when each process worked on a trial, and how that work ended."""
 
 from __future__ import annotations
 
 import heapq
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
 
 from budwood.protocol.records import Attempt, ProcessRecord
-from budwood.results.run import Run
 from budwood.results.trial import Trial
 
-_LONG_GAP = 60
-_BY_OUTCOME = {"lost": "killed", "error": "failed", "obeyed": "paused", None: "killed"}
-_BY_OUTCOME |= {"unreadable checkpoint": "killed"}
+_MAX_GAP_SECONDS = 60
+"""A longer time with no process at work is taken for the time between two drivers."""
+
+
+class Ending(StrEnum):
+    """How an interval ended: with one of a trial's statuses, or with the loss of its process."""
+
+    COMPLETED = "completed"
+    PAUSED = "paused"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    RUNNING = "running"
+    PENDING = "pending"
+    KILLED = "killed"
+    LEFT = "left"
+    """The worker left a group that went on without it."""
+
+
+_ENDING_BY_OUTCOME = {
+    "error": Ending.FAILED,
+    "obeyed": Ending.PAUSED,
+    "lost": Ending.KILLED,
+    "unreadable checkpoint": Ending.KILLED,
+    None: Ending.KILLED,  # The driver was killed before it could record an outcome.
+}
+
+
+class Lane(NamedTuple):
+    """One row of the timeline, in which no two intervals overlap."""
+
+    host: str
+    role: str
+    """Either "worker" or "server"."""
+    number: int
 
 
 @dataclass
-class Stint:
+class Interval:
+    """The time that one process spent on one attempt."""
+
     trial: Trial
     attempt: Attempt
-    member: ProcessRecord
+    process: ProcessRecord
     start: float
     end: float
-    how: str
-    """How it ended: a status, "killed" or "left"."""
-    row: tuple[str, int] = ("", 0)
-    """Its host and role, and a place there that it has to itself."""
+    ending: Ending
+    lane: Lane = Lane("", "", 0)  # noqa: RUF009
+    """`_assign_lanes` sets the lane, once all the intervals are known."""
 
 
-def _last_sign(trial: Trial, attempt: Attempt) -> float:
-    """For an attempt whose driver was killed."""
-    stamps = (row[6] for row in trial._reports(trial.id) if row[1] == attempt.number)
-    return max([attempt.began or 0, *stamps])
+def intervals_of(trials: list[Trial], is_live: bool) -> list[Interval]:
+    """Return a run's intervals in the order of their starts, in seconds from the run's start."""
+    now = time.time() if is_live else None
+    intervals = []
+    for trial in trials:
+        for attempt in trial._record.attempts:
+            if attempt.began is not None:
+                intervals += _intervals_of_attempt(trial, attempt, now)
+    intervals.sort(key=lambda interval: interval.start)
+    _assign_lanes(intervals)
+    _remove_idle_time(intervals)
+    return intervals
 
 
-def _of_attempt(trial: Trial, attempt: Attempt, now: float | None) -> Iterator[Stint]:
-    is_last = all(later.is_retraining for later in trial._record.attempts[attempt.number :])
-    is_running = is_last and trial.status == "running"
-    end = attempt.ended or _last_sign(trial, attempt)
-    how = _BY_OUTCOME.get(attempt.outcome, "failed")
-    if is_running and not attempt.outcome:
-        how, end = "running", now or end
-    elif attempt.outcome == "returned":
-        how = trial.status if is_last and trial.status != "pending" else "completed"
-    elif is_last and attempt.outcome and how != "killed" and trial.status != "pending":
-        how = trial.status
-    for member in attempt.members or (ProcessRecord("", 0),):
-        own = how
-        if member.outcome in ("lost", "error"):
-            own = _BY_OUTCOME[member.outcome]
-        elif member.outcome == "obeyed" and (member.left or end) < end - 1:
-            own = "left"
-        start = member.joined or attempt.began or 0
-        yield Stint(trial, attempt, member, start, max(member.left or end, start), own)
+def _intervals_of_attempt(trial: Trial, attempt: Attempt, now: float | None) -> list[Interval]:
+    attempt_ending = _ending_of_attempt(trial, attempt)
+    attempt_end = attempt.ended or _last_sign_of_life(trial, attempt)
+    if now is not None and attempt_ending is Ending.RUNNING and not attempt.outcome:
+        attempt_end = now
+    intervals = []
+    for process in attempt.members or [ProcessRecord(host="", pid=0)]:
+        start = process.joined or attempt.began or 0
+        end = process.left or attempt_end
+        if process.outcome in ("lost", "error"):
+            ending = _ENDING_BY_OUTCOME[process.outcome]
+        elif process.outcome == "obeyed" and end < attempt_end - 1:
+            ending = Ending.LEFT
+        else:
+            ending = attempt_ending
+        intervals.append(Interval(trial, attempt, process, start, max(end, start), ending))
+    return intervals
 
 
-def _give_rows(stints: list[Stint]) -> None:
-    busy: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
-    free: defaultdict[str, list[int]] = defaultdict(list)
-    for stint in stints:
-        kind = f"{stint.member.host} {'server' if stint.member.is_server else 'worker'}"
-        while busy[kind] and busy[kind][0][0] <= stint.start:
-            heapq.heappush(free[kind], heapq.heappop(busy[kind])[1])
-        place = heapq.heappop(free[kind]) if free[kind] else len(busy[kind])
-        heapq.heappush(busy[kind], (stint.end, place))
-        stint.row = kind, place
+def _ending_of_attempt(trial: Trial, attempt: Attempt) -> Ending:
+    """Return how an attempt ended. The trial's status tells this only for the last attempt."""
+    later_attempts = trial._record.attempts[attempt.number :]
+    is_last = all(later.is_retraining for later in later_attempts)
+    if is_last and trial.status == "running" and not attempt.outcome:
+        return Ending.RUNNING
+    if attempt.outcome == "returned":
+        ending = Ending.COMPLETED
+    else:
+        ending = _ENDING_BY_OUTCOME.get(attempt.outcome, Ending.FAILED)
+    if is_last and ending is not Ending.KILLED and trial.status != "pending":
+        return Ending(trial.status)
+    return ending
 
 
-def _close_gaps(stints: list[Stint]) -> None:
-    """Count from the run's start, and leave out the time between two drivers."""
-    skipped = reached = stints[0].start if stints else 0
-    for stint in stints:
-        if (gap := stint.start - reached) > _LONG_GAP:
-            skipped += gap
-        reached = max(reached, stint.end)
-        stint.start, stint.end = stint.start - skipped, stint.end - skipped
+def _last_sign_of_life(trial: Trial, attempt: Attempt) -> float:
+    """Return the time of the last report of an attempt that has no recorded end."""
+    report_times = [
+        row.timestamp for row in trial._reports(trial.id) if row.attempt == attempt.number
+    ]
+    return max([attempt.began or 0, *report_times])
 
 
-def stints_of(run: Run) -> list[Stint]:
-    """In the order of their starts."""
-    now = time.time() if run._is_live else None
-    attempts = ((t, a) for t in run.trials for a in t._record.attempts if a.began is not None)
-    stints = [stint for trial, attempt in attempts for stint in _of_attempt(trial, attempt, now)]
-    stints.sort(key=lambda stint: stint.start)
-    _give_rows(stints)
-    _close_gaps(stints)
-    return stints
+class _BusyLane(NamedTuple):
+    """A lane's number, and the time at which its newest interval ends."""
+
+    until: float
+    number: int
+
+
+def _assign_lanes(intervals: list[Interval]) -> None:
+    """Give each interval the lowest lane of its host and role that is free at its start."""
+    busy_heaps: defaultdict[tuple[str, str], list[_BusyLane]] = defaultdict(list)
+    free_heaps: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for interval in intervals:
+        host = interval.process.host
+        role = "server" if interval.process.is_server else "worker"
+        busy = busy_heaps[host, role]
+        free = free_heaps[host, role]
+        while busy and busy[0].until <= interval.start:
+            heapq.heappush(free, heapq.heappop(busy).number)
+        number = heapq.heappop(free) if free else len(busy)
+        heapq.heappush(busy, _BusyLane(interval.end, number))
+        interval.lane = Lane(host, role, number)
+
+
+def _remove_idle_time(intervals: list[Interval]) -> None:
+    """Count the times from the run's start, and leave out the time between two drivers."""
+    if not intervals:
+        return
+    seconds_removed = intervals[0].start
+    latest_end = intervals[0].start
+    for interval in intervals:
+        gap = interval.start - latest_end
+        if gap > _MAX_GAP_SECONDS:
+            seconds_removed += gap
+        latest_end = max(latest_end, interval.end)
+        interval.start -= seconds_removed
+        interval.end -= seconds_removed

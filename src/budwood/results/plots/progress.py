@@ -1,69 +1,111 @@
-"""How trials, and the run, improve."""
+"""The figures of how each trial, and the whole run, improves."""
 
 from __future__ import annotations
 
 from budwood.results.plots import style
-from budwood.results.plots.scene import BEST, Scene
-from budwood.results.plots.style import Figure, Point, axis, counting_axis, range_without_outliers
+from budwood.results.plots.context import PlotContext, Tier
+from budwood.results.plots.style import Figure, Point, Subplot
 from budwood.results.trial import Trial
 
-_MOST_CURVES, _MOST_DOTS, _MOST_POINTS = 300, 1000, 30_000
-_ON_A_CURVE = "trial %{customdata}<br>step %{x}<br>%{y:.5g}<extra></extra>"
+_MAX_CURVES = 300
+_MAX_DOTS = 1000
+_MAX_POINTS_IN_ALL = 30_000
+_MAX_POINTS_PER_CURVE = 2000
+_MAX_POINTS_PER_SUBPLOT = 500
+_CURVE_HOVER = {
+    "hoverinfo": None,
+    "hovertemplate": "trial %{customdata}<br>step %{x}<br>%{y:.5g}<extra></extra>",
+}
 
 
-def _curve(scene: Scene, trial: Trial, most: int) -> list[Point]:
-    """That of a copy branches off its parent's."""
-    entries, start = trial.history, trial._record.first_step
-    if trial.parent is not None and start:
-        entries = [scene.selection.run.trials[trial.parent]._entry_at(start), *entries]
-    entries = [entry for entry in entries if style.is_finite(entry.get(scene.metric))]
-    return [(e["step"], e[scene.metric], trial.id) for e in style.evenly(entries, most)]
+def _curve(trial: Trial, all_trials: list[Trial], metric: str, max_points: int) -> list[Point]:
+    """Return a trial's learning curve. If it continues its parent, it begins on the parent's."""
+    entries = trial.history
+    first_step = trial._record.first_step
+    if trial.parent is not None and first_step > 0:
+        entries = [all_trials[trial.parent]._entry_at(first_step), *entries]
+    entries = [entry for entry in entries if style.is_finite(entry.get(metric))]
+    return [
+        Point(entry["step"], entry[metric], trial.id)
+        for entry in style.sample_evenly(entries, max_points)
+    ]
 
 
-def curves(scene: Scene) -> Figure:
-    trials, note = scene.thinned(scene.trials, _MOST_CURVES)
-    paths = {t: _curve(scene, t, min(_MOST_POINTS // len(trials), 2000)) for t in trials}
-    traces = []
-    for name, colour, own in scene.classes(trials):
-        width, opacity = (3, 1) if name == BEST or len(trials) == 1 else (1.3, 0.7)
-        hover = {"hoverinfo": None, "hovertemplate": _ON_A_CURVE, "opacity": opacity}
-        traces.append(style.lines(map(paths.__getitem__, own), name, colour, width, **hover))
-    traces += scene.dots({trial: path[-1] for trial, path in paths.items() if path}, size=4)
-    last = max((path[-1][0] for path in paths.values() if path), default=0)
-    values = [point[1] for path in paths.values() for point in style.evenly(path, 3)]
-    axes = {
-        "xaxis": counting_axis("step", last),
-        "yaxis": axis(scene.metric, **range_without_outliers(values)),
+def curves(context: PlotContext) -> Figure:
+    """Draw the learning curves of all trials, each with a dot at its end."""
+    sample = context.sample(context.trials, _MAX_CURVES)
+    count = len(sample.trials)
+    max_points = min(_MAX_POINTS_IN_ALL // max(count, 1), _MAX_POINTS_PER_CURVE)
+    curve_of = {
+        trial: _curve(trial, context.all_trials, context.metric, max_points)
+        for trial in sample.trials
     }
-    return style.figure(traces, 380, note, showlegend=len(trials) > 1, **axes)
+    traces = []
+    for tier, trials in context.by_tier(sample.trials).items():
+        is_bold = tier is Tier.BEST or count == 1
+        trace = style.lines(
+            [curve_of[trial] for trial in trials],
+            tier.title,
+            tier.colour,
+            width=3 if is_bold else 1.3,
+            opacity=1 if is_bold else 0.7,
+            **_CURVE_HOVER,
+        )
+        traces.append(trace)
+    ends = {trial: curve[-1] for trial, curve in curve_of.items() if curve}
+    traces += context.dots(ends, size=4)
 
-
-def best(scene: Scene) -> Figure:
-    assert scene.objective is not None
-    records: list[Trial] = []
-    for trial in sorted(scene.ranked, key=lambda trial: trial.id):
-        loss = scene.objective.loss
-        if not records or loss(scene.value(trial)) < loss(scene.value(records[-1])):
-            records.append(trial)
-    steps: list[Point] = [(trial.id, scene.value(trial), trial.id) for trial in records]
-    steps += [(scene.trials[-1].id, *steps[-1][1:])] if steps else []
-    trials, note = scene.thinned(scene.scored, _MOST_DOTS)
-    points = {trial: (trial.id, scene.value(trial), trial.id) for trial in (*trials, *records)}
-    line = style.lines([steps], "best so far", style.ORANGE, 2, line={"shape": "hv"})
-    traces = [line | {"showlegend": False}, *scene.dots(points, 4 if note else 7)]
-    y = axis(scene.metric, **range_without_outliers(map(scene.value, trials)))
+    last_step = max((end.x for end in ends.values()), default=0)
+    # The start, the middle and the end of each curve stand for its range.
+    values = [point.y for curve in curve_of.values() for point in style.sample_evenly(curve, 3)]
     return style.figure(
-        traces, 380, note, xaxis=counting_axis("trial", len(scene.selection.run.trials)), yaxis=y
+        traces,
+        380,
+        sample.note,
+        showlegend=count > 1,
+        xaxis=style.counting_axis("step", last_step),
+        yaxis=style.axis(context.metric, **style.range_without_outliers(values)),
     )
 
 
-def history(scene: Scene, metrics: list[str]) -> Figure:
-    """Of one trial, with a panel for each metric."""
-    panels: list[style.Panel] = []
+def best(context: PlotContext) -> Figure:
+    """Draw each trial's score in order of creation, with a line for the best score so far."""
+    improvements: list[Trial] = []
+    for trial in sorted(context.ranked, key=lambda trial: trial.id):
+        if not improvements or context.loss(trial) < context.loss(improvements[-1]):
+            improvements.append(trial)
+    sample = context.sample(context.scored, _MAX_DOTS)
+    points = {
+        trial: Point(trial.id, context.value(trial), trial.id)
+        for trial in sample.trials + improvements
+    }
+
+    staircase = [points[trial] for trial in improvements]
+    if staircase:
+        staircase.append(staircase[-1]._replace(x=context.trials[-1].id))
+    traces = [
+        style.lines([staircase], "best so far", style.ORANGE, 2, shape="hv", showlegend=False),
+        *context.dots(points, size=4 if sample.note else 7),
+    ]
+    score_range = style.range_without_outliers(map(context.value, sample.trials))
+    return style.figure(
+        traces,
+        380,
+        sample.note,
+        xaxis=style.counting_axis("trial", len(context.all_trials)),
+        yaxis=style.axis(context.metric, **score_range),
+    )
+
+
+def history(trial: Trial, all_trials: list[Trial], metrics: list[str]) -> Figure:
+    """Draw the learning curves of one trial, with a subplot for each metric."""
+    subplots = []
     for metric in metrics:
-        path = _curve(Scene(scene.selection, metric), scene.trials[0], 500)
-        looks = {"hoverinfo": None, "hovertemplate": _ON_A_CURVE, "showlegend": False}
-        looks |= {"mode": "lines+markers" if len(path) < 40 else "lines"}
-        line = style.lines([path], "history", style.GREEN, 2, **looks)
-        panels.append(([line], counting_axis("step", scene.trials[0]._record.step), axis(metric)))
-    return style.panels(panels, least_height=280)
+        curve = _curve(trial, all_trials, metric, _MAX_POINTS_PER_SUBPLOT)
+        mode = "lines+markers" if len(curve) < 40 else "lines"
+        line = style.lines(
+            [curve], "history", style.GREEN, 2, mode=mode, showlegend=False, **_CURVE_HOVER
+        )
+        step_axis = style.counting_axis("step", trial._record.step)
+        subplots.append(Subplot([line], step_axis, style.axis(metric)))
+    return style.grid_figure(subplots, min_height=280)

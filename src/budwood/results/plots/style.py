@@ -1,124 +1,235 @@
-"""What all figures share. The colours suit both a light and a dark page."""
+"""The building blocks that all figures share, as plotly's plain data.
+
+The colours suit both a light and a dark page.
+"""
 
 from __future__ import annotations
 
 import html
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 Figure = dict[str, Any]
 Trace = dict[str, Any]
-Point = tuple[Any, Any, Any]
-"""Its x, its y, and its trial's id; or a list of that id and more."""
+Axis = dict[str, Any]
 
-ORANGE, GREEN, BLUE, SLATE, GREY = "#f08a24", "#12a574", "#3f93dd", "#8aa0bf", "#9aa2ac"
-RED, YELLOW, VIOLET = "#e5534b", "#d9a514", "#9a6fe0"
-STATUS_COLOURS = {"completed": GREEN, "paused": YELLOW, "stopped": SLATE, "failed": RED}
-STATUS_COLOURS |= {"running": BLUE, "pending": GREY}
-_GRID, _CLEAR = "rgba(135,145,160,0.2)", "rgba(0,0,0,0)"
+ORANGE = "#f08a24"
+GREEN = "#12a574"
+BLUE = "#3f93dd"
+SLATE = "#8aa0bf"
+GREY = "#9aa2ac"
+RED = "#e5534b"
+YELLOW = "#d9a514"
+VIOLET = "#9a6fe0"
+TRANSPARENT = "rgba(0,0,0,0)"
+STATUS_COLOURS = {
+    "completed": GREEN,
+    "paused": YELLOW,
+    "stopped": SLATE,
+    "failed": RED,
+    "running": BLUE,
+    "pending": GREY,
+}
+_GRID_COLOUR = "rgba(135,145,160,0.2)"
 _FONT = "system-ui, sans-serif"
 
 
-def text(value: Any, most: int = 48, keep_end: bool = False) -> str:
-    """Plotly reads tags and TeX in its labels, and users' values must stay text."""
-    plain = f"{value:.5g}" if isinstance(value, float) else " ".join(str(value).split())
-    if len(plain) > most:
-        plain = f"…{plain[1 - most :]}" if keep_end else f"{plain[: most - 1]}…"
-    return html.escape(plain, quote=False).replace("$", "&#36;")
+class Point(NamedTuple):
+    """One point of a line, or one dot."""
+
+    x: Any
+    y: Any
+    data: Any
+    """The trial's id, by which a click opens the trial; or a list that begins with that id."""
+
+
+_LINE_BREAK = Point(None, None, None)
+
+
+class Subplot(NamedTuple):
+    """One of the plots in a figure that has several."""
+
+    traces: list[Trace]
+    x_axis: Axis
+    y_axis: Axis
+
+
+def label_text(value: Any, max_length: int = 48, keep_end: bool = False) -> str:
+    """Return a user's value as a short label, in which plotly finds neither tags nor TeX."""
+    text = f"{value:.5g}" if isinstance(value, float) else " ".join(str(value).split())
+    if len(text) > max_length:
+        kept = max_length - 1
+        text = f"…{text[-kept:]}" if keep_end else f"{text[:kept]}…"
+    return html.escape(text, quote=False).replace("$", "&#36;")
 
 
 def is_finite(value: Any) -> bool:
+    """Tell whether `value` is a number that can be drawn. A bool is not."""
     return type(value) in (int, float) and math.isfinite(value)
 
 
-def evenly(items: Sequence[T], most: int) -> Sequence[T]:
-    """With both ends."""
-    if len(items) <= most:
+def sample_evenly(items: Sequence[T], count: int) -> Sequence[T]:
+    """Return at most `count` evenly spaced items, including the first and the last."""
+    if len(items) <= count:
         return items
-    return [items[n * (len(items) - 1) // (most - 1)] for n in range(most)]
+    return [items[index * (len(items) - 1) // (count - 1)] for index in range(count)]
 
 
-def axis(title: str = "", /, **more: Any) -> dict[str, Any]:
-    looks: dict[str, Any] = {"gridcolor": _GRID, "zeroline": False, "automargin": True}
-    looks |= {"exponentformat": "e", "minexponent": 5, "minorloglabels": "complete"}
-    return {"title": {"text": text(title, keep_end=True), "standoff": 8}, **looks, **more}
+def axis(title: str = "", /, **options: Any) -> Axis:
+    """Return an axis in the common style. `options` are plotly's attributes of an axis."""
+    return {
+        "title": {"text": label_text(title, keep_end=True), "standoff": 8},
+        "gridcolor": _GRID_COLOUR,
+        "zeroline": False,
+        "automargin": True,
+        "exponentformat": "e",
+        "minexponent": 5,
+        "minorloglabels": "complete",
+        **options,
+    }
 
 
-def counting_axis(title: str, most: float) -> dict[str, Any]:
-    """With ticks at whole numbers only."""
-    return axis(title, **{"tickvals": list(range(9))} if most < 8 else {})
+def counting_axis(title: str, highest: float) -> Axis:
+    """Return an axis for counts. On a short axis, plotly would put ticks at fractions."""
+    if highest < 8:
+        return axis(title, tickvals=list(range(9)))
+    return axis(title)
 
 
 def range_without_outliers(values: Iterable[Any]) -> dict[str, Any]:
-    """For an axis, so that a few diverged trials do not flatten the rest."""
+    """Return the options of an axis on which a few diverged trials do not flatten the rest."""
     ordered = sorted(filter(is_finite, values))
     if len(ordered) < 8:
         return {}
-    lower, upper = ordered[len(ordered) // 5], ordered[-1 - len(ordered) // 5]
-    if not (reach := 12 * (upper - lower)):
+    fifth = len(ordered) // 5
+    typical_low = ordered[fifth]
+    typical_high = ordered[-1 - fifth]
+    reach = 12 * (typical_high - typical_low)
+    if reach == 0:
         return {}
-    kept = [value for value in ordered if lower - reach <= value <= upper + reach]
+    kept = [value for value in ordered if typical_low - reach <= value <= typical_high + reach]
+    if len(kept) == len(ordered):
+        return {}
     margin = (kept[-1] - kept[0]) / 20
-    return {} if len(kept) == len(ordered) else {"range": [kept[0] - margin, kept[-1] + margin]}
+    return {"range": [kept[0] - margin, kept[-1] + margin]}
 
 
-def _trace(points: Sequence[Point], name: str, more: Trace) -> Trace:
-    x, y, ids = map(list, zip(*points, strict=True)) if points else ([], [], [])
-    return {"type": "scatter", "x": x, "y": y, "customdata": ids, "name": name, **more}
+def _scatter_trace(points: Sequence[Point], name: str) -> Trace:
+    return {
+        "type": "scatter",
+        "x": [point.x for point in points],
+        "y": [point.y for point in points],
+        "customdata": [point.data for point in points],
+        "name": name,
+        "legendgroup": name,
+    }
 
 
 def lines(
-    paths: Iterable[Iterable[Point]], name: str, colour: str, width: float, **more: Any
+    paths: Iterable[Sequence[Point]],
+    name: str,
+    colour: str,
+    width: float,
+    *,
+    shape: str | None = None,
+    **options: Any,
 ) -> Trace:
-    """Many lines as one trace, which draws far sooner."""
-    drawn = filter(None, map(list, paths))
-    points = [point for path in drawn for point in (*path, (None, None, None))]
-    looks = {"mode": "lines", "line": {"color": colour, "width": width, **more.pop("line", {})}}
-    return _trace(points, name, {**looks, "legendgroup": name, "hoverinfo": "skip", **more})
+    """Return many lines as one trace, which plotly draws far sooner than a trace for each."""
+    points: list[Point] = []
+    for path in paths:
+        if path:
+            points += path
+            points.append(_LINE_BREAK)
+    line = {"color": colour, "width": width}
+    if shape is not None:
+        line["shape"] = shape
+    trace = _scatter_trace(points, name)
+    return {**trace, "mode": "lines", "line": line, "hoverinfo": "skip", **options}
 
 
-def dots(points: Sequence[Point], labels: list[str], name: str, colour: str, **more: Any) -> Trace:
-    looks = {"mode": "markers", "marker": {"color": colour, "size": 7, **more.pop("marker", {})}}
-    hover = {"hovertext": labels, "hoverinfo": "text"}
-    return _trace(points, name, {**looks, "legendgroup": name, **hover, **more})
+def dots(
+    points: Sequence[Point], labels: list[str], name: str, colour: str, **marker: Any
+) -> Trace:
+    """Return a trace of dots, each of which shows its label when the pointer is over it."""
+    return {
+        **_scatter_trace(points, name),
+        "mode": "markers",
+        "marker": {"color": colour, "size": 7, **marker},
+        "hovertext": labels,
+        "hoverinfo": "text",
+    }
 
 
-def figure(traces: Iterable[Trace], height: int = 380, note: str = "", **layout: Any) -> Figure:
-    """A name stands once in the legend, however many traces have it."""
-    data, named = [trace for trace in traces if trace["x"]], set()
-    for trace in data:
-        trace.setdefault("showlegend", trace["name"] not in named)
-        named.update([trace["name"]] * trace["showlegend"])
-    corner = {"x": 1, "y": 0, "xref": "paper", "yref": "paper", "yshift": -50, "xanchor": "right"}
-    remark = {"text": note, "showarrow": False, "font": {"size": 11}, "opacity": 0.75, **corner}
+def figure(
+    traces: Iterable[Trace],
+    height: int = 380,
+    note: str = "",
+    *,
+    annotations: Iterable[dict[str, Any]] = (),
+    **layout: Any,
+) -> Figure:
+    """Return a figure of the traces that have points. `note` is shown under the plot."""
+    data = [trace for trace in traces if trace["x"]]
+    _list_each_name_once(data)
+    all_annotations = list(annotations)
+    if note:
+        all_annotations.append(_footnote(note))
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "reversed"}
-    shared = {
+    common_layout = {
         "height": height,
         "template": {},
         "font": {"family": _FONT, "size": 12},
-        "paper_bgcolor": _CLEAR,
-        "plot_bgcolor": _CLEAR,
+        "paper_bgcolor": TRANSPARENT,
+        "plot_bgcolor": TRANSPARENT,
         "margin": {"l": 56, "r": 16, "t": 36, "b": 56},
         "legend": legend,
         "hovermode": "closest",
         "hoverlabel": {"align": "left", "font": {"family": _FONT}},
-        "annotations": [*layout.pop("annotations", ()), *[remark] * bool(note)],
+        "annotations": all_annotations,
     }
-    return {"data": data, "layout": shared | layout}
+    return {"data": data, "layout": common_layout | layout}
 
 
-Panel = tuple[list[Trace], dict[str, Any], dict[str, Any]]
-"""Its traces, and its two axes."""
+def _list_each_name_once(traces: list[Trace]) -> None:
+    """Show only the first trace of each name in the legend."""
+    listed_names = set()
+    for trace in traces:
+        trace.setdefault("showlegend", trace["name"] not in listed_names)
+        if trace["showlegend"]:
+            listed_names.add(trace["name"])
 
 
-def panels(items: Sequence[Panel], note: str = "", least_height: int = 380, **more: Any) -> Figure:
-    columns = 2 if len(items) == 4 else min(len(items), 3) or 1
-    rows, traces, axes = -(-len(items) // columns) or 1, [], dict[str, Any]()
-    for number, (own, x, y) in enumerate(items, 1):
-        suffix = str(number) if number > 1 else ""
-        traces += [trace | {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"} for trace in own]
-        axes |= {f"xaxis{suffix}": x, f"yaxis{suffix}": y}
+def _footnote(text: str) -> dict[str, Any]:
+    return {
+        "text": text,
+        "showarrow": False,
+        "font": {"size": 11},
+        "opacity": 0.75,
+        "x": 1,
+        "y": 0,
+        "xref": "paper",
+        "yref": "paper",
+        "yshift": -50,
+        "xanchor": "right",
+    }
+
+
+def grid_figure(
+    subplots: Sequence[Subplot], note: str = "", min_height: int = 380, **layout: Any
+) -> Figure:
+    """Return a figure with these subplots in rows of up to three, or four of them in a square."""
+    count = max(len(subplots), 1)
+    columns = 2 if count == 4 else min(count, 3)
+    rows = math.ceil(count / columns)
+    traces = []
+    for number, subplot in enumerate(subplots, start=1):
+        suffix = str(number) if number > 1 else ""  # Plotly's axes are x, x2, x3 and so on.
+        traces += [
+            trace | {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"} for trace in subplot.traces
+        ]
+        layout[f"xaxis{suffix}"] = subplot.x_axis
+        layout[f"yaxis{suffix}"] = subplot.y_axis
     grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.18, "ygap": 0.3}
-    return figure(traces, max(least_height, 270 * rows + 40), note, grid=grid, **axes, **more)
+    return figure(traces, max(min_height, 270 * rows + 40), note, grid=grid, **layout)

@@ -1,109 +1,146 @@
-"""What the workers did, and why trials ended."""
+"""The figure of what each process did, and when."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
+from typing import Any, NamedTuple
 
-from budwood.protocol.causes import Cause, pause_reason_in
 from budwood.results.plots import style
-from budwood.results.plots.intervals import Stint, stints_of
-from budwood.results.plots.scene import Scene
-from budwood.results.plots.style import Figure, Point, axis, text
-from budwood.results.trial import Trial
+from budwood.results.plots.context import PlotContext
+from budwood.results.plots.intervals import Ending, Interval, Lane, intervals_of
+from budwood.results.plots.style import Axis, Figure, Point, Trace
 
-_MOST_STINTS, _MOST_REASONS = 1500, 14
-_UNITS = ("hours", 3600), ("minutes", 60), ("seconds", 1)
-_COLOURS = style.STATUS_COLOURS | {"killed": style.RED, "left": style.VIOLET}
-_MARKS = {"killed": "x", "failed": "x", "left": "triangle-down", "joined": "triangle-up"}
-_BY_RANK = re.compile(r"ranked \d+ of \d+ at step (\d+)")
-_PARTICULARS = re.compile(r"(?<=trial )\d+|\d*\.\d+(e-?\d+)?")
+_MAX_INTERVALS = 1500
+_MAX_LANE_LABELS = 32
+_COLOURS = style.STATUS_COLOURS | {Ending.KILLED: style.RED, Ending.LEFT: style.VIOLET}
+_END_SYMBOLS = {Ending.KILLED: "x", Ending.FAILED: "x", Ending.LEFT: "triangle-down"}
 
-
-def _label(scene: Scene, stint: Stint) -> str:
-    seconds, attempt = stint.end - stint.start, stint.attempt
-    line = f"attempt {attempt.number}, from step {attempt.from_step}: {stint.how}, {seconds:.3g} s"
-    return f"{scene.label(stint.trial)}<br><i>{line}</i>"
+# A place along an interval is given as a share of the interval's length.
+_START = 0
+_MIDDLE = 0.5
+_END = 1
 
 
-def timeline(scene: Scene) -> Figure:
-    chosen, everything = set(scene.trials), stints_of(scene.selection.run)
-    rows = {row: n for n, row in enumerate(sorted({stint.row for stint in everything}))}
-    matching = [stint for stint in everything if stint.trial in chosen]
-    stints = matching[-_MOST_STINTS:]
-    note = f"the last {len(stints):,} of {len(matching):,} attempts" * (stints != matching)
-    first, last = (stints[0].start, max(stint.end for stint in stints)) if stints else (0, 1)
-    unit, seconds = next(pair for pair in _UNITS if last > 4 * pair[1] or pair[1] == 1)
-    height = min(130 + 44 * len(rows), 760)
-    width = max(min((height - 100) / max(len(rows), 1) * 0.6, 24), 1)
+class _TimeUnit(NamedTuple):
+    """The unit of the time axis."""
 
-    def at(stint: Stint, share: float) -> Point:
-        time = stint.start + share * (stint.end - stint.start)
-        return time / seconds, rows[stint.row], stint.trial.id
-
-    def marks(own: list[Stint], share: float, name: str, colour: str, **marker: object) -> Figure:
-        points, labels = [at(s, share) for s in own], [_label(scene, s) for s in own]
-        return style.dots(points, labels, name, colour, marker=marker)
-
-    traces, sliver, margin = [], (last - first) / 1200, (last - first) / seconds / 100
-    for how, colour in _COLOURS.items():
-        own = [stint for stint in stints if stint.how == how]
-        shares = (max(1 - sliver / (s.end - s.start or 1), 0.6) for s in own)  # Gaps part them.
-        bars = ([at(stint, 0), at(stint, share)] for stint, share in zip(own, shares, strict=True))
-        opacity = 0.55 if how in _MARKS else 0.9
-        traces.append(style.lines(bars, how, colour, width, opacity=opacity))
-        traces.append(marks(own, 0.5, how, colour, opacity=0, size=width))
-    for name, symbol in _MARKS.items():
-        is_start = name == "joined"
-        own = [s for s in stints if (s.member.joined if is_start else s.how == name)]
-        looks = {"symbol": symbol, "size": 13, "line": {"width": 1, "color": "white"}}
-        traces.append(marks(own, not is_start, name, _COLOURS.get(name, style.VIOLET), **looks))
-    has_hosts = len({stint.member.host for stint in everything}) > 1
-    names = [f"{kind if has_hosts else kind.split()[-1]} {place}" for kind, place in rows]
-    shown = style.evenly(range(len(rows)), 32)
-    ticks = {"tickvals": list(shown), "ticktext": [text(names[n]) for n in shown]}
-    y = axis(range=[len(rows) - 0.5, -0.5], showgrid=False, ticklabelstandoff=6, **ticks)
-    x = axis(f"{unit} of running", range=[first / seconds - margin, last / seconds + margin])
-    return style.figure(traces, height, note, xaxis=x, yaxis=y, showlegend=True)
+    name: str
+    seconds: int
 
 
-def _kind_of_reason(trial: Trial) -> str:
-    """What it has in common with like ones."""
-    if trial.reason is None:
-        return "ran to its end" if trial.status == "completed" else trial.status
-    reason = trial.reason
-    if trial._record.cause is Cause.TOO_MANY_PAUSED:
-        reason = pause_reason_in(reason)
-    if trial._record.cause is Cause.REPLACED:
-        return "replaced by a copy of a better member"
-    if rung := _BY_RANK.match(reason):
-        return f"held back by its rank at step {rung[1]}"
-    return _PARTICULARS.sub("…", reason)
+def _unit_for(duration: float) -> _TimeUnit:
+    """Return the largest unit of which the duration has more than four."""
+    for unit in (_TimeUnit("hours", 3600), _TimeUnit("minutes", 60)):
+        if duration > 4 * unit.seconds:
+            return unit
+    return _TimeUnit("seconds", 1)
 
 
-def endings(scene: Scene) -> Figure:
-    ended = [trial for trial in scene.trials if trial.status not in ("running", "pending")]
-    counts: Counter[tuple[str, str]] = Counter(
-        (_kind_of_reason(trial), trial.status) for trial in ended
-    )
-    totals = Counter(_kind_of_reason(trial) for trial in ended)
-    reasons = [reason for reason, _ in totals.most_common(_MOST_REASONS)]
-    traces = []
-    for status, colour in style.STATUS_COLOURS.items():
-        places = [n for n, reason in enumerate(reasons) if counts[reason, status]]
-        bars = {"type": "bar", "orientation": "h", "name": status, "marker": {"color": colour}}
-        traces.append(bars | {"x": [counts[reasons[n], status] for n in places], "y": places})
-        traces[-1] |= {"hoverinfo": "x+name"}
-    labels = [f"{text(reason, 70)}  <b>{totals[reason]:,}</b>" for reason in reasons]
-    ticks = {"tickvals": list(range(len(reasons))), "ticktext": labels, "ticklabelstandoff": 6}
-    note = f"the commonest {_MOST_REASONS} of {len(totals)}" * (len(totals) > _MOST_REASONS)
-    y = axis(autorange="reversed", showgrid=False, **ticks)
-    height = 130 + 30 * len(reasons)
+def timeline(context: PlotContext) -> Figure:
+    """Draw a bar for each process of each attempt, in a lane for each worker and server."""
+    all_intervals = intervals_of(context.all_trials, context.selection.run._is_live)
+    selected_trials = set(context.trials)
+    selected = [interval for interval in all_intervals if interval.trial in selected_trials]
+    shown = selected[-_MAX_INTERVALS:]
+    note = ""
+    if len(shown) < len(selected):
+        note = f"the last {len(shown):,} of {len(selected):,} attempts"
+    # The lanes are those of the whole run, so that no filter moves a bar.
+    lanes = sorted({interval.lane for interval in all_intervals})
+    chart = _TimelineChart(context, shown, lanes)
     return style.figure(
-        traces,
-        height,
+        chart.bars() + chart.event_marks(),
+        chart.height,
         note,
-        xaxis=style.counting_axis("trials", max(totals.values(), default=0)),
-        yaxis=y,
-        barmode="stack",
+        xaxis=chart.time_axis(),
+        yaxis=chart.lane_axis(),
+        showlegend=True,
     )
+
+
+class _TimelineChart:
+    """Lays out intervals, and makes their traces and axes."""
+
+    def __init__(self, context: PlotContext, intervals: list[Interval], lanes: list[Lane]) -> None:
+        self._context = context
+        self._intervals = intervals
+        self._lanes = lanes
+        self._row_by_lane = {lane: row for row, lane in enumerate(lanes)}
+        self._start = intervals[0].start if intervals else 0
+        self._end = max((interval.end for interval in intervals), default=1)
+        self._unit = _unit_for(self._end)
+        self.height = min(130 + 44 * len(lanes), 760)
+        lane_pixels = (self.height - 100) / max(len(lanes), 1)
+        self._bar_pixels = max(min(lane_pixels * 0.6, 24), 1)
+
+    def bars(self) -> list[Trace]:
+        traces = []
+        for ending, colour in _COLOURS.items():
+            name = str(ending)
+            intervals = [interval for interval in self._intervals if interval.ending == ending]
+            paths = [self._bar_path(interval) for interval in intervals]
+            opacity = 0.55 if ending in _END_SYMBOLS else 0.9
+            traces.append(style.lines(paths, name, colour, self._bar_pixels, opacity=opacity))
+            # Plotly shows labels only at points, so each bar has an invisible dot in its middle.
+            traces.append(
+                self._dots(intervals, _MIDDLE, name, colour, opacity=0, size=self._bar_pixels)
+            )
+        return traces
+
+    def _bar_path(self, interval: Interval) -> list[Point]:
+        """Return the ends of a bar. A bar stops a little early, so that a gap parts neighbours."""
+        gap_seconds = (self._end - self._start) / 1200
+        seconds = (interval.end - interval.start) or 1
+        share = max(1 - gap_seconds / seconds, 0.6)
+        return [self._point(interval, _START), self._point(interval, share)]
+
+    def event_marks(self) -> list[Trace]:
+        """Return the symbols for processes that were killed, failed, left or joined."""
+        looks = {"size": 13, "line": {"width": 1, "color": "white"}}
+        traces = []
+        for ending, symbol in _END_SYMBOLS.items():
+            ended = [interval for interval in self._intervals if interval.ending is ending]
+            colour = _COLOURS[ending]
+            traces.append(self._dots(ended, _END, ending.value, colour, symbol=symbol, **looks))
+        joined = [interval for interval in self._intervals if interval.process.joined]
+        traces.append(
+            self._dots(joined, _START, "joined", style.VIOLET, symbol="triangle-up", **looks)
+        )
+        return traces
+
+    def time_axis(self) -> Axis:
+        seconds = self._unit.seconds
+        margin = (self._end - self._start) / seconds / 100
+        limits = [self._start / seconds - margin, self._end / seconds + margin]
+        return style.axis(f"{self._unit.name} of running", range=limits)
+
+    def lane_axis(self) -> Axis:
+        has_several_hosts = len({lane.host for lane in self._lanes}) > 1
+        rows = list(style.sample_evenly(range(len(self._lanes)), _MAX_LANE_LABELS))
+        labels = []
+        for row in rows:
+            lane = self._lanes[row]
+            host = f"{lane.host} " if has_several_hosts else ""
+            labels.append(style.label_text(f"{host}{lane.role} {lane.number}"))
+        return style.axis(
+            range=[len(self._lanes) - 0.5, -0.5],
+            showgrid=False,
+            ticklabelstandoff=6,
+            tickvals=rows,
+            ticktext=labels,
+        )
+
+    def _point(self, interval: Interval, share: float) -> Point:
+        time = interval.start + share * (interval.end - interval.start)
+        return Point(time / self._unit.seconds, self._row_by_lane[interval.lane], interval.trial.id)
+
+    def _dots(
+        self, intervals: list[Interval], share: float, name: str, colour: str, **marker: Any
+    ) -> Trace:
+        points = [self._point(interval, share) for interval in intervals]
+        labels = [self._label(interval) for interval in intervals]
+        return style.dots(points, labels, name, colour, **marker)
+
+    def _label(self, interval: Interval) -> str:
+        attempt = f"attempt {interval.attempt.number}, from step {interval.attempt.from_step}"
+        result = f"{interval.ending}, {interval.end - interval.start:.3g} s"
+        return f"{self._context.label(interval.trial)}<br><i>{attempt}: {result}</i>"

@@ -6,7 +6,6 @@ import base64
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from budwood.checkpoints import old_names
 from budwood.errors import StorageError
 from budwood.protocol.records import Position, Scalar
 
@@ -68,4 +67,6 @@ def _pickled(result: Any) -> str | None:
 def _unpickled(text: str | None) -> Any:
     if text is None:
         return None
-    return old_names.loads(base64.b64decode(text))
+    from budwood.checkpoints import pickling  # cloudpickle is slow to import.
+
+    return pickling.loads(base64.b64decode(text))

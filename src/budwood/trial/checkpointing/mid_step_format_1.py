@@ -6,7 +6,6 @@ import base64
 from types import SimpleNamespace
 from typing import Any
 
-from budwood.checkpoints import old_names
 from budwood.trial.checkpointing.mid_step import FinishedCall, MidStepState
 
 _STAND_INS = {
@@ -21,7 +20,9 @@ _STAND_INS = {
 
 
 def read_mid_step(text: str) -> MidStepState:
-    old = old_names.loads(base64.b64decode(text), _STAND_INS)
+    from budwood.checkpoints import pickling  # cloudpickle is slow to import.
+
+    old = pickling.loads(base64.b64decode(text), _STAND_INS)
     if old.progress is None:
         calls = [FinishedCall(result, rng_after) for result, rng_after in old.calls]
         return MidStepState(old.streams, calls, old.batch, old.metrics)

@@ -1,0 +1,65 @@
+// The cards at the top of the overview: the best score, and the counts of trials, steps and time.
+"use strict";
+
+function formatDuration(seconds) {
+  if (seconds < 60) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  const minutes = Math.floor(seconds / 60);
+  if (minutes < 60) return `${minutes} min ${Math.floor(seconds % 60)} s`;
+  return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+function factCard(title, value, detail) {
+  return element(
+    "div.card",
+    {},
+    element("span.soft", {}, title),
+    element("b", {}, value),
+    element("span.soft", {}, detail),
+  );
+}
+
+/** Returns the card of the best score, or null if the run has no objective. */
+function bestScoreCard(app, run) {
+  const { best } = run;
+  // JavaScript reorders keys that look like numbers, so the first objective is found by its value.
+  const isFirstObjective = (metric) => best == null || best.scores[metric] === best.score;
+  const metric = Object.keys(run.objectives).find(isFirstObjective);
+  if (!metric) return null;
+  const extreme = run.objectives[metric] === "minimize" ? "Lowest" : "Highest";
+  const link = best ? app.trialLink(best.id, `trial ${best.id}, at step ${best.step}`) : null;
+  return factCard(`${extreme} ${metric}`, formatValue(best?.score ?? "–"), link);
+}
+
+function trialsCard(run) {
+  const byStatus = Object.entries(run.trials).map(
+    ([status, count]) => `${formatCount(count)} ${status}`,
+  );
+  return factCard("Trials", formatCount(sumOfValues(run.trials)), byStatus.join(", "));
+}
+
+function stepsCard(run) {
+  const trialCount = sumOfValues(run.trials);
+  const average = trialCount > 1 ? `${(run.steps / trialCount).toFixed(1)} a trial` : "";
+  return factCard("Steps", formatCount(run.steps), average);
+}
+
+function timeCard(run) {
+  const workerSeconds = sumOfValues(run.timeSpent);
+  let detail = "";
+  if (workerSeconds) {
+    const percent = Math.round((100 * run.timeSpent.training) / workerSeconds);
+    detail = `${percent}% of the workers' time is training`;
+  }
+  return factCard("Time", formatDuration(run.seconds), detail);
+}
+
+function factsPanel(app) {
+  const node = element("div.facts");
+
+  function update(run) {
+    const cards = [bestScoreCard(app, run), trialsCard(run), stepsCard(run), timeCard(run)];
+    node.replaceChildren(...cards.filter(Boolean));
+  }
+
+  return { nodes: [node], update };
+}
