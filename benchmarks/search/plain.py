@@ -8,9 +8,9 @@ import numpy as np
 
 import budwood as bw
 from benchmarks.search import problems
-from budwood.search.optuna_sampler import OptunaDistribution
+from budwood.search.optuna_distribution import OptunaDistribution
 from budwood.space.tree import Space
-from budwood.surrogates.warp import shares
+from budwood.surrogates.warp import fractional_ranks
 
 TRIALS = 100
 TOOLS = ("Budwood", "Optuna default", "Random search")
@@ -90,7 +90,7 @@ def main(results, seeds):
             losses = np.array(
                 [[results.get(t, (name, s), partial(case, t, s)) for t in TOOLS] for s in seeds]
             )
-            ranks = np.array([shares(row) * len(TOOLS) + 0.5 for row in losses])
+            ranks = np.array([fractional_ranks(row) * len(TOOLS) + 0.5 for row in losses])
             cells = zip(np.median(losses, 0), ranks.mean(0), strict=True)
             print(f"  {name:26}{''.join(f'{a:15.5g} ({b:.2f})' for a, b in cells)}", flush=True)
             all_ranks += list(ranks)

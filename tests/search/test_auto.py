@@ -64,7 +64,7 @@ def test_trials_that_run_at_once_are_kept_apart(tune, monkeypatch):
         return np.median(np.linalg.norm(np.diff(points, axis=0), axis=1))
 
     apart = nearest()
-    monkeypatch.setattr(GaussianProcess, "expect", lambda self, pending: None)
+    monkeypatch.setattr(GaussianProcess, "add_pending", lambda self, pending: None)
     assert apart > nearest()
 
 
@@ -81,15 +81,16 @@ def test_it_finds_the_slow_starters_that_end_best(tune):
 
 
 def test_its_work_is_bounded_and_then_tpe_takes_over(tune, monkeypatch):
-    sizes, gather = [], gp_ucb.gather
+    sizes = []
 
     def spy(run, rng):
-        sizes.append(len((found := gather(run, rng)).values))
-        return found
+        data = gp_training_data.collect_training_data(run, rng)
+        sizes.append(len(data.losses))
+        return data
 
-    monkeypatch.setattr(gp_ucb, "gather", spy)
-    monkeypatch.setattr(gp_training_data, "_MOST_ROWS", 20)
-    monkeypatch.setattr(auto, "_MOST_TRIALS", 50)
+    monkeypatch.setattr(gp_ucb, "collect_training_data", spy)
+    monkeypatch.setattr(gp_training_data, "_MAX_OBSERVATIONS", 20)
+    monkeypatch.setattr(auto, "_MAX_GP_TRIALS", 50)
     assert reasons(tune(bowl, CUBE, trials=60))[48:52] == ["Gaussian process"] * 2 + ["TPE"] * 2
     assert max(sizes) == 20
 

@@ -5,7 +5,7 @@ import pytest
 
 import budwood as bw
 from budwood.search import parzen
-from budwood.search.config_matrix import Table
+from budwood.search.config_matrix import ConfigMatrix
 
 SPACE = {name: bw.uniform(-5, 5) for name in "abc"}
 
@@ -50,9 +50,9 @@ def test_tpe_learns_to_avoid_failures(tune):
 def test_running_trials_count_against_their_neighbourhood(tune, monkeypatch):
     seen, propose = [], parzen.propose
 
-    def spy(table, good, bad, *rest):
-        seen.append(len(table) - 1 in bad)
-        return propose(table, good, bad, *rest)
+    def spy(matrix, good, bad, *rest):
+        seen.append(len(matrix) - 1 in bad)
+        return propose(matrix, good, bad, *rest)
 
     monkeypatch.setattr(parzen, "propose", spy)
     tune(bowl, SPACE, trials=30, parallel=2, ordered=True, searcher="tpe")
@@ -62,18 +62,18 @@ def test_running_trials_count_against_their_neighbourhood(tune, monkeypatch):
 
 def test_the_work_for_a_suggestion_does_not_grow_with_the_run(tune, monkeypatch):
     """Work is counted in kernels evaluated and rows encoded. The benchmarks have the seconds."""
-    work, propose, append = {}, parzen.propose, Table.append
+    work, propose, append = {}, parzen.propose, ConfigMatrix.append
 
-    def count_kernels(table, good, bad, *rest):
-        work[len(table)] = work.get(len(table), 0) + len(good) + len(bad)
-        return propose(table, good, bad, *rest)
+    def count_kernels(matrix, good, bad, *rest):
+        work[len(matrix)] = work.get(len(matrix), 0) + len(good) + len(bad)
+        return propose(matrix, good, bad, *rest)
 
     def count_rows(self, positions):
         append(self, positions)
         work[len(self)] = work.get(len(self), 0) + 1
 
     monkeypatch.setattr(parzen, "propose", count_kernels)
-    monkeypatch.setattr(Table, "append", count_rows)
+    monkeypatch.setattr(ConfigMatrix, "append", count_rows)
     run = tune(bowl, SPACE, trials=5000, searcher="tpe")
     assert len(run.trials) == 5000
     assert sum(work[n] for n in range(4900, 5000)) < 1.3 * sum(work[n] for n in range(950, 1050))

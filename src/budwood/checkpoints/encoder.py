@@ -1,6 +1,10 @@
 """Turning Python values into files: structure as JSON, tensors as safetensors, the rest pickled.
 
 In the JSON, a dict with the key "$" stands for a value that JSON has no form for.
+
+Configurations are tagged with "$" too (`space/values.py`), but that is a separate format with
+another job. A configuration only names its objects, so that the record is safe to read. A
+checkpoint must restore the whole of each value, so its tags point into its other files.
 """
 
 from __future__ import annotations

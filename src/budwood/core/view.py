@@ -58,7 +58,11 @@ class Standings(Sequence[tuple[float, int]]):
     def __len__(self) -> int:
         return len(self._ranking)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> tuple[float, int]: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[tuple[float, int]]: ...
+    def __getitem__(self, index: int | slice) -> Any:
         return self._ranking.entries[index]
 
     def place(self, trial: TrialView) -> int:

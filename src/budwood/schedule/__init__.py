@@ -1,1 +1,4 @@
-"""The built-in schedulers, one to a file. None keeps any state beyond the view of the run."""
+"""The built-in schedulers, which decide which trials go on.
+
+A scheduler keeps no state of its own: it works out each decision from the view of the run.
+"""

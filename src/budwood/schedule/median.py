@@ -1,4 +1,4 @@
-"""The median rule."""
+"""The median stopping rule."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from budwood.validate import require_int
 class Median(Scheduler):
     """Stops a trial whose best score so far is worse than the others' median at the same step.
 
-    It waits for step `min_steps`, and until `min_trials` others have got as far.
+    No trial is stopped before step `min_steps`, or before `min_trials` others have got as far.
 
     >>> Median(min_steps=5)
     Median(min_steps=5, min_trials=5)
@@ -30,11 +30,18 @@ class Median(Scheduler):
         if trial.step < self.min_steps:
             return None
         ranking = run.ranking(trial.step)
-        others, own = len(ranking) - 1, ranking.place(trial)
-        if others < self.min_trials:
+        other_count = len(ranking) - 1
+        if other_count < self.min_trials:
             return None
-        middle = [(others - 1) // 2, others // 2]
-        median = sum(ranking[index + (index >= own)][0] for index in middle) / 2
-        if trial.losses[trial.best_index] <= median:
+        own_place = ranking.place(trial)
+
+        def loss_among_others(place: int) -> float:
+            """Return the loss at a place of the ranking, counted without this trial."""
+            loss, _ = ranking[place if place < own_place else place + 1]
+            return loss
+
+        lower_median = loss_among_others((other_count - 1) // 2)
+        upper_median = loss_among_others(other_count // 2)
+        if trial.losses[trial.best_index] <= (lower_median + upper_median) / 2:
             return None
-        return Decision.stop(f"worse than the median of {others} trials at step {trial.step}")
+        return Decision.stop(f"worse than the median of {other_count} trials at step {trial.step}")

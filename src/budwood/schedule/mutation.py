@@ -1,4 +1,4 @@
-"""The values of a trial that a population may change, and changing them at random."""
+"""The hyperparameters that a population may change, and PBT's random perturbation of them."""
 
 from __future__ import annotations
 
@@ -10,21 +10,23 @@ from budwood.space.distributions import Choice, Distribution, Normal, Numeric
 from budwood.space.tree import Parameter, Positions
 
 
-class Genome:
-    """The space's parameters, together with those that a trial has asked `bw.suggest` for."""
+class Hyperparameters:
+    """The parameters of one trial: those of the space, and those that it asked `bw.suggest` for."""
 
     def __init__(self, run: RunView, trial: TrialView) -> None:
-        self._space, self._suggested = run.space, trial.suggested
+        self._space = run.space
+        self._suggested = trial.suggested
         self._config = trial.config
         self.parameters = [*run.space.parameters, *self._suggested]
-        self.positions = self.locate(trial)
+        self.positions = self.positions_of(trial)
 
-    def locate(self, trial: TrialView) -> Positions:
+    def positions_of(self, trial: TrialView) -> Positions:
+        """Return the positions that any trial has for these parameters."""
         return self._space.locate(trial.config) | trial.positions(self._suggested)
 
     @property
     def mutable(self) -> list[Parameter]:
-        """Those that are active, and have another value to take."""
+        """The parameters that may be changed, are active, and have another value to take."""
         return [
             parameter
             for parameter in self.parameters
@@ -33,45 +35,65 @@ class Genome:
             and parameter.name in self.positions
         ]
 
-    def config(self, positions: Positions, rng: Random) -> dict[str, Any]:
-        """A parameter that has no position, as in a new branch, is drawn."""
+    def config_with(self, positions: Positions, rng: Random) -> dict[str, Any]:
+        """Return the trial's configuration, changed to have the given positions.
+
+        A parameter of the space that has no position, as in a new branch, is drawn at random.
+        """
         config = self._config | self._space.sample(rng, positions)
         for parameter in self._suggested:
-            if (position := positions.get(parameter.name)) is None:
+            position = positions.get(parameter.name)
+            if position is None:
                 continue
-            if isinstance(choice := parameter.distribution, Choice):
-                position = self._space.codec.loads(choice.options[position])
-            config[parameter.name] = position
+            if isinstance(parameter.distribution, Choice):
+                # The options of a suggested choice are held as JSON text.
+                option_text = parameter.distribution.options[position]
+                config[parameter.name] = self._space.codec.loads(option_text)
+            else:
+                config[parameter.name] = position
         return config
 
 
-def nudged(distribution: Distribution, position: Any, strength: float, rng: Random) -> Any:
-    """Another position nearby, about `strength` of the range away, on the range's own scale."""
+def perturb(distribution: Distribution, position: Any, strength: float, rng: Random) -> Any:
+    """Return another position nearby.
+
+    A number moves by about `strength` of its range, on the distribution's own scale. It moves in
+    the other direction if it cannot move in the direction that was drawn.
+    """
     direction = rng.choice((-1, 1))
     if isinstance(distribution, Choice):
-        return _other_option(distribution, position, direction, rng)
+        return _perturb_choice(distribution, position, direction, rng)
     assert isinstance(distribution, Numeric)
-    unit, distance = distribution.to_unit(position), strength * rng.uniform(0.5, 1.5)
-    for way in (direction, -direction):
-        target = unit + way * distance
-        if isinstance(distribution, Normal) and not 0 < target < 1:
-            continue  # It has no end to stop at.
-        if (moved := distribution.from_unit(min(max(target, 0), 1))) != position:
+    distance = strength * rng.uniform(0.5, 1.5)
+    for sign in (direction, -direction):
+        moved = _move_number(distribution, position, sign, distance)
+        if moved is not None:
             return moved
-        if step := getattr(distribution, "step", None):  # Too coarse for that distance.
-            neighbour = distribution.locate(round(position + way * step, 12))
-            if neighbour is not None:
-                return neighbour
     return distribution.sample(rng)
 
 
-def _other_option(choice: Choice, index: int, direction: int, rng: Random) -> int:
-    """Numbers have an order, so one moves to its neighbour. Other options are all equally near."""
+def _move_number(distribution: Numeric, value: float, sign: int, distance: float) -> float | None:
+    """Move a value by a distance in [0, 1]. Returns None if it cannot move that way."""
+    target = distribution.to_unit(value) + sign * distance
+    if isinstance(distribution, Normal) and not 0 < target < 1:
+        return None  # A normal distribution has no end at which to stop.
+    moved = distribution.from_unit(min(max(target, 0), 1))
+    if moved != value:
+        return moved
+    # The steps may be too coarse for the distance. The value then moves by one whole step.
+    step = getattr(distribution, "step", None)
+    if step:
+        return distribution.locate(round(value + sign * step, 12))
+    return None
+
+
+def _perturb_choice(choice: Choice, index: int, direction: int, rng: Random) -> int:
+    """Return the index of another option: a neighbour if the options are numbers, or else any."""
     indexes = list(range(len(choice.options)))
     if not all(type(option) in (int, float) for option in choice.options):
         return rng.choice([other for other in indexes if other != index])
     indexes.sort(key=choice.options.__getitem__)
-    place = indexes.index(index)
-    return indexes[
-        place + direction if 0 <= place + direction < len(indexes) else place - direction
-    ]
+    rank = indexes.index(index)
+    if not 0 <= rank + direction < len(indexes):
+        direction = -direction
+    return indexes[rank + direction]

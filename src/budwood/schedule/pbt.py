@@ -1,4 +1,8 @@
-"""Population based training (Jaderberg et al., arXiv:1711.09846)."""
+"""Population based training (Jaderberg et al., arXiv:1711.09846).
+
+At the end of a round, a weak member *exploits* a strong member, the donor, by copying its state. It
+then *explores*, by mutating the donor's values. `population.py` defines rounds, places and deaths.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +11,37 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from budwood import validate
 from budwood.core.algorithms import Decision, Scheduler, Suggestion
 from budwood.core.view import RunView, TrialView
-from budwood.schedule.mutation import Genome, nudged
-from budwood.schedule.rounds import holders, last_good_step, round_of, standings
-from budwood.space.tree import Space
+from budwood.schedule import mutation
+from budwood.schedule.mutation import Hyperparameters
+from budwood.schedule.population import (
+    can_donate,
+    deaths_without_progress,
+    last_round,
+    place_holders,
+    rank_members,
+)
+from budwood.space.tree import Positions, Space
+from budwood.validate import require_bool, require_float, require_fraction, require_int
 
-_MUTATE_UNTIL = 3
-"""After so many deaths in one place with no progress, the next copy is an exact one."""
-_GIVE_UP_AFTER = 10
-"""So many mean that no configuration gets any further."""
-_NO_ROUND = (
+_DEATHS_BEFORE_EXACT_COPY = 3
+"""After so many deaths without progress in one place, the next copy there is not mutated."""
+_DEATHS_BEFORE_GIVING_UP = 10
+"""After so many deaths without progress, the place is given up: no configuration gets further."""
+_NO_ROUND_WARNING = (
     "PBT copied nothing, as no member ended a round before its last step: with interval={}, "
     "the objective must be reported inside the loop, and the loop must be longer than that"
 )
+
+
+class _Selection(NamedTuple):
+    """The members whose state may take one member's place, and the reason to record."""
+
+    donors: list[TrialView]
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +51,9 @@ class PBT(Scheduler):
     Each copy is a new trial, whose parent is the donor and whose values are mutated.
 
     Args:
-        population: How many members there are. It may be more than `parallel`.
+        population: The number of members. It may be more than `parallel`.
         synchronous: Compare the members only when all have ended the round.
-        share: The weakest so many are replaced, from among the strongest so many.
+        share: This share of the members, the weakest, copy from the same share of the strongest.
         exploit: With False nothing is copied, and `explore` acts on every member in every round.
         explore: True to mutate at random, False not to, "pb2" to let a model choose the values, or
             a function `(config, rng) -> config` of your own.
@@ -58,32 +76,40 @@ class PBT(Scheduler):
     resample: float = 0.1
 
     def __post_init__(self) -> None:
-        validate.require_int("population", self.population, least=2)
-        validate.require_int("interval", self.interval, least=1)
+        require_int("population", self.population, least=2)
+        require_int("interval", self.interval, least=1)
         for name in ("synchronous", "exploit", "copy_values"):
-            validate.require_bool(name, getattr(self, name))
-        validate.require_fraction(
-            "share", validate.require_float("share", self.share, above=0), most=0.5
-        )
-        validate.require_fraction(
-            "perturb", validate.require_float("perturb", self.perturb, above=0), most=0.5
-        )
-        validate.require_fraction("resample", self.resample)
+            require_bool(name, getattr(self, name))
+        for name in ("share", "perturb"):
+            value = require_float(name, getattr(self, name), above=0)
+            require_fraction(name, value, most=0.5)
+        require_fraction("resample", self.resample)
         if not (isinstance(self.explore, bool) or self.explore == "pb2" or callable(self.explore)):
             raise ValueError(
                 f'explore must be True, False, "pb2" or a function, not {self.explore!r}'
             )
-        unused = [] if self.exploit else ["share", "copy_values"]
-        unused += [] if self.explore in (True, "pb2") else ["perturb", "resample"]
+        self._refuse_settings_without_effect()
+
+    def _refuse_settings_without_effect(self) -> None:
+        unused = []
+        if not self.exploit:
+            unused += ["share", "copy_values"]
+        if not self._uses_built_in_mutation:
+            unused += ["perturb", "resample"]
         for name in unused:
-            if getattr(self, name) != getattr(PBT, name):
+            default = getattr(PBT, name)
+            if getattr(self, name) != default:
                 raise ValueError(
                     f"{name} has no effect with exploit={self.exploit} and explore={self.explore!r}"
                 )
 
+    @property
+    def _uses_built_in_mutation(self) -> bool:
+        return self.explore in (True, "pb2")
+
     def check(self, space: Space) -> None:
-        fixed = space.parameters and not any(p.distribution.mutable for p in space.parameters)
-        if fixed and self.explore in (True, "pb2"):
+        has_mutable = any(parameter.distribution.mutable for parameter in space.parameters)
+        if space.parameters and not has_mutable and self._uses_built_in_mutation:
             raise ValueError(
                 "every value of the space is mutable=False, so PBT has nothing to explore: "
                 "make one mutable, or pass explore=False"
@@ -100,18 +126,8 @@ class PBT(Scheduler):
         if trial.losses[-1] == math.inf:
             return Decision.stop(f"its score at step {trial.step} was not finite")
         round_ = trial.step // self.interval
-        if round_ == max(trial.previous_step, trial.first_step) // self.interval:
-            return None
-        members = run.members
-        # Pausing costs a restore and the top of the function, so it needs a reason.
-        if (
-            self.synchronous
-            or not (trial.offer and trial.offer.step == trial.step)
-            or len(members) < self.population
-            or any(self._round(other) < round_ for other in members if other.status == "paused")
-            or any(other.died and _is_replaceable(run, other) for other in members)
-            or self._is_to_change(run, trial, members)
-        ):
+        previous_round = max(trial.previous_step, trial.first_step) // self.interval
+        if round_ != previous_round and self._must_pause(run, trial, round_):
             return Decision.pause(f"it has ended round {round_}")
         return None
 
@@ -119,153 +135,196 @@ class PBT(Scheduler):
         members = run.members
         if len(members) < self.population and run.trials_left:
             if run.untried() is not None:
-                return None
+                return None  # The searcher gives the first members their configurations.
             return Decision.start(Suggestion(run.space.sample(run.rng), "the space is used up"))
+
         dead = [member for member in members if member.died]
         paused = [member for member in members if member.status == "paused"]
         running = [member for member in members if member.status in ("running", "pending")]
-        front = min(map(self._round, paused + running), default=math.inf)
+        # Only the members that are furthest behind have their turn. In a synchronous population,
+        # the paused and the dead members also wait for any running member that is behind them.
+        contenders = paused + running if self.synchronous else paused
+        current_round = min(map(self._last_round, contenders), default=math.inf)
+        paused = [member for member in paused if self._last_round(member) == current_round]
         if self.synchronous:
-            dead = [member for member in dead if self._round(member) <= front]
-            paused = [member for member in paused if self._round(member) == front]
-        else:
-            behind = min(map(self._round, paused), default=0)
-            paused = [member for member in paused if self._round(member) == behind]
+            dead = [member for member in dead if self._last_round(member) <= current_round]
+
         # Copies come first, while their donors still stand at the end of this round.
         for member in dead + paused:
-            if decision := self._successor(run, member, members):
-                return decision
-        about_to_pause = self.synchronous and any(
-            self._round(member) == front and self._is_to_change(run, member, members)
-            for member in running
-            if member.offer and member.offer.step == member.step
-        )
-        if paused and not about_to_pause:
-            return Decision.resume(paused[0], f"round {self._round(paused[0]) + 1} begins")
-        return Decision.wait("members are running" if running else self._why_idle(run, members))
+            if (replacement := self._replace(run, member, members)) is not None:
+                return replacement
+        if paused and not self._awaits_a_copy(run, running, current_round, members):
+            return Decision.resume(paused[0], f"round {self._last_round(paused[0]) + 1} begins")
+        if running:
+            return Decision.wait("members are running")
+        return Decision.wait(self._explain_end(run, members))
 
-    def _why_idle(self, run: RunView, members: list[TrialView]) -> str:
+    def _last_round(self, member: TrialView) -> int:
+        return last_round(member, self.interval)
+
+    def _must_pause(self, run: RunView, member: TrialView, round_: int) -> bool:
+        """Return whether a member that has just ended a round has a reason to pause.
+
+        A pause needs a reason, since it costs a restore and another run of the function's set-up.
+        """
+        # A member that has not saved at this step pauses in order to offer a checkpoint.
+        if self.synchronous or not _offers_current_step(member):
+            return True
+        # The member's worker may be needed by a member that has not started yet, by a member that
+        # is behind, or by the copy that replaces a dead member.
+        members = run.members
+        if len(members) < self.population:
+            return True
+        if any(other.status == "paused" and self._last_round(other) < round_ for other in members):
+            return True
+        if any(other.died and _may_be_replaced(run, other) for other in members):
+            return True
+        return self._will_be_replaced(run, member, members)
+
+    def _awaits_a_copy(
+        self, run: RunView, running: list[TrialView], round_: float, members: list[TrialView]
+    ) -> bool:
+        """Return whether the next round must wait for a member that is pausing to be replaced."""
+        return self.synchronous and any(
+            _offers_current_step(member)
+            and self._last_round(member) == round_
+            and self._will_be_replaced(run, member, members)
+            for member in running
+        )
+
+    def _will_be_replaced(self, run: RunView, member: TrialView, members: list[TrialView]) -> bool:
+        return run.trials_left > 0 and bool(self._select_donors(member, members).donors)
+
+    def _explain_end(self, run: RunView, members: list[TrialView]) -> str:
+        """Say why no member can go on, and warn if nothing was ever copied."""
         if not run.trials_left:
             return "the budget of trials is spent, and the members have ended"
-        if dead := [member for member in members if member.died]:
+        dead = [member for member in members if member.died]
+        if dead:
             return f"no copy gets any further than trial {dead[-1].id} ({dead[-1].status})"
         if not any(member.offer or member.parent for member in members):
-            warnings.warn(_NO_ROUND.format(self.interval), stacklevel=1)
+            warnings.warn(_NO_ROUND_WARNING.format(self.interval), stacklevel=1)
         return "the population has reached its last step"
 
-    def _round(self, member: TrialView) -> int:
-        return round_of(member, self.interval)
-
-    def _is_to_change(self, run: RunView, member: TrialView, members: list[TrialView]) -> bool:
-        return bool(run.trials_left and self._donors(member, members)[0])
-
-    def _donors(self, member: TrialView, members: list[TrialView]) -> tuple[list[TrialView], str]:
-        """Whose state may take this member's place now, and why."""
-        if not self.exploit:
-            goes_on = self.explore and not member.died and _can_give(member, members)
-            return [member] if goes_on else [], f"explores after step {member.step}"
-        ranked = standings(members, self._round(member), self.interval)
-        count = max(min(round(self.share * len(ranked) + 1e-9), len(ranked) // 2), 1)
-        if member.died:
-            givers = [other for other in ranked if _can_give(other, members)]
-            healthy = [other for other in givers if not other.died]
-            return (healthy or givers)[:count], f"trial {member.id} {member.status}"
-        ids = [other.id for other in ranked]
-        if len(ids) < 2 or member.id not in ids[-count:]:
-            return [], ""
-        # Going back to a donor that is behind is allowed once from each step, so that runs end.
-        before = (other.step for other in holders(member.replaces))
-        least = 0 if member.step > max(before, default=0) else member.step
-        strong = [
-            other for other in ranked[:count] if not other.died and _can_give(other, members, least)
-        ]
-        return strong, f"ranked {ids.index(member.id) + 1} of {len(ids)} at step {member.step}"
-
-    def _successor(
+    def _replace(
         self, run: RunView, member: TrialView, members: list[TrialView]
     ) -> Decision | None:
-        if not _is_replaceable(run, member):
+        """Start a new trial in a paused or dead member's place, if that is due."""
+        if not _may_be_replaced(run, member):
             return None
-        donors, reason = self._donors(member, members)
+        donors, reason = self._select_donors(member, members)
         if donors:
             donor = run.rng.choice(donors)
-            config = self._config(
-                run, member, donor, members, exact=_futile_deaths(member) >= _MUTATE_UNTIL
-            )
-            reason += "" if donor is member else f"; it copies trial {donor.id}"
+            if donor is not member:
+                reason += f"; it copies trial {donor.id}"
+            config = self._config_of_copy(run, member, donor, members)
             copy = Suggestion(config, reason, start_from=donor, inherit="state")
             return Decision.start(copy, replaces=member)
-        may_yet_give = self.exploit and any(
-            m.status in ("running", "pending", "paused") for m in members
-        )
-        if not member.died or may_yet_give:
+
+        # A dead member with no donor is replaced by a fresh draw, unless a donor may yet appear.
+        is_any_unfinished = any(each.status in ("running", "pending", "paused") for each in members)
+        if not member.died or (self.exploit and is_any_unfinished):
             return None
         fresh = Suggestion(run.space.sample(run.rng), f"trial {member.id} {member.status}")
         return Decision.start(fresh, replaces=member)
 
-    def _config(
-        self,
-        run: RunView,
-        member: TrialView,
-        donor: TrialView,
-        members: list[TrialView],
-        exact: bool,
+    def _select_donors(self, member: TrialView, members: list[TrialView]) -> _Selection:
+        """Exploit by truncation selection. A member that is to stay as it is has no donors."""
+        if not self.exploit:
+            # To explore without exploiting, a member is replaced by a mutated copy of itself.
+            explores = self.explore and not member.died and can_donate(member, members)
+            return _Selection([member] if explores else [], f"explores after step {member.step}")
+
+        ranked = rank_members(members, self._last_round(member), self.interval)
+        cutoff = self._truncation_size(len(ranked))
+        if member.died:
+            donors = [other for other in ranked if can_donate(other, members)]
+            living = [other for other in donors if not other.died]
+            return _Selection((living or donors)[:cutoff], f"trial {member.id} {member.status}")
+
+        ranked_ids = [other.id for other in ranked]
+        if len(ranked) < 2 or member.id not in ranked_ids[-cutoff:]:
+            return _Selection([], "")
+        # A place may go back to a donor that is behind only once from each step, so that runs end.
+        furthest_before = max((other.step for other in place_holders(member.replaces)), default=0)
+        min_step = 0 if member.step > furthest_before else member.step
+        donors = [
+            other
+            for other in ranked[:cutoff]
+            if not other.died and can_donate(other, members, min_step)
+        ]
+        rank = ranked_ids.index(member.id) + 1
+        return _Selection(donors, f"ranked {rank} of {len(ranked)} at step {member.step}")
+
+    def _truncation_size(self, ranked_count: int) -> int:
+        """Return how many of the ranked members count as the weakest, and as the strongest."""
+        # The tiny addend makes a half round up, where `round` alone would go to the even number.
+        size = round(self.share * ranked_count + 1e-9)
+        return max(min(size, ranked_count // 2), 1)
+
+    def _config_of_copy(
+        self, run: RunView, member: TrialView, donor: TrialView, members: list[TrialView]
     ) -> dict[str, Any]:
-        genome, rng = Genome(run, donor), run.rng
-        positions = dict(genome.positions)
+        """Explore: return the configuration of the copy of `donor` that replaces `member`."""
+        hyperparameters = Hyperparameters(run, donor)
+        positions = dict(hyperparameters.positions)
         if not self.copy_values and not member.died:
-            own, mutable = (
-                genome.locate(member),
-                [p for p in genome.parameters if p.distribution.mutable],
-            )
-            positions |= {p.name: own[p.name] for p in mutable if p.name in own}
-        if exact or not self.explore or callable(self.explore):
-            config = (
-                donor.config if positions == genome.positions else genome.config(positions, rng)
-            )
-            return (
-                config
-                if exact or not callable(self.explore)
-                else _called(self.explore, config, rng)
-            )
-        for parameter in genome.mutable:
-            distribution, name = parameter.distribution, parameter.name
+            positions |= _mutable_positions(hyperparameters, member)
+
+        may_explore = deaths_without_progress(member) < _DEATHS_BEFORE_EXACT_COPY
+        if may_explore and self._uses_built_in_mutation:
+            self._mutate_at_random(hyperparameters, positions, run.rng)
+            if self.explore == "pb2":
+                from budwood.schedule import pb2  # It needs numpy, which is slow to import.
+
+                others = [other for other in members if other.id != member.id and not other.died]
+                positions |= pb2.choose_numbers(run, hyperparameters, donor, others, self.interval)
+            return hyperparameters.config_with(positions, run.rng)
+
+        if positions == hyperparameters.positions:
+            config = donor.config
+        else:
+            config = hyperparameters.config_with(positions, run.rng)
+        if may_explore and callable(self.explore):
+            return _call_explore_function(self.explore, config, run.rng)
+        return config
+
+    def _mutate_at_random(
+        self, hyperparameters: Hyperparameters, positions: Positions, rng: Random
+    ) -> None:
+        """Resample or perturb each mutable parameter, by changing `positions` in place."""
+        for parameter in hyperparameters.mutable:
+            name = parameter.name
+            distribution = parameter.distribution
             if rng.random() < self.resample:
                 positions[name] = distribution.sample(rng)
             else:
-                positions[name] = nudged(distribution, positions[name], self.perturb, rng)
-        if self.explore == "pb2":
-            from budwood.schedule import pb2  # numpy is slow to import.
-
-            others = [other for other in members if other.id != member.id and not other.died]
-            positions |= pb2.choose(run, genome, donor, others, self.interval)
-        return genome.config(positions, rng)
+                positions[name] = mutation.perturb(distribution, positions[name], self.perturb, rng)
 
 
-def _futile_deaths(member: TrialView) -> int:
-    """If it has died: how many have in its place, since one there last got further than before."""
-    deaths, furthest = 0, -1
-    for trial in reversed(list(holders(member))) if member.died else ():
-        if last_good_step(trial) > furthest:
-            deaths, furthest = 0, last_good_step(trial)
-        deaths += trial.died
-    return deaths
+def _offers_current_step(member: TrialView) -> bool:
+    offer = member.offer
+    return offer is not None and offer.step == member.step
 
 
-def _is_replaceable(run: RunView, member: TrialView) -> bool:
-    return run.trials_left > 0 and _futile_deaths(member) < _GIVE_UP_AFTER
+def _may_be_replaced(run: RunView, member: TrialView) -> bool:
+    return run.trials_left > 0 and deaths_without_progress(member) < _DEATHS_BEFORE_GIVING_UP
 
 
-def _can_give(donor: TrialView, members: list[TrialView], least: int = 0) -> bool:
-    """Nothing is copied from the last step, which may be known only from a member that ended."""
-    offer = donor.offer
-    if offer is None or not least <= offer.step < (donor.max_steps or math.inf):
-        return False
-    ends = (m.step for m in members if m.status == "completed" and m.max_steps is None)
-    return offer.step not in ends
+def _mutable_positions(hyperparameters: Hyperparameters, member: TrialView) -> Positions:
+    """Return the member's own positions for those of the hyperparameters that are mutable."""
+    positions = hyperparameters.positions_of(member)
+    return {
+        parameter.name: positions[parameter.name]
+        for parameter in hyperparameters.parameters
+        if parameter.distribution.mutable and parameter.name in positions
+    }
 
 
-def _called(explore: Callable[..., Any], config: dict[str, Any], rng: Random) -> dict[str, Any]:
-    if not isinstance(mutated := explore(config, rng), dict):
+def _call_explore_function(
+    explore: Callable[..., Any], config: dict[str, Any], rng: Random
+) -> dict[str, Any]:
+    mutated = explore(config, rng)
+    if not isinstance(mutated, dict):
         raise TypeError(f"PBT's explore function must return the configuration, not {mutated!r}")
     return mutated

@@ -1,4 +1,4 @@
-"""The plateau rule."""
+"""Early stopping of a trial whose score has stopped improving."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from budwood.validate import require_float, require_int
 
 @dataclass(frozen=True)
 class Plateau(Scheduler):
-    """Stops a trial whose last `patience` scores did not beat the earlier ones by `min_delta`.
+    """Stops a trial whose last `patience` scores did not beat its earlier scores by `min_delta`.
 
     >>> Plateau(patience=3, min_delta=0.001)
     Plateau(patience=3, min_delta=0.001)
@@ -25,13 +25,17 @@ class Plateau(Scheduler):
         require_float("min_delta", self.min_delta, least=0)
 
     def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
+        earlier_count = len(trial.losses) - self.patience
+        if earlier_count < 1 or self._has_improved(trial, earlier_count):
+            return None
+        return Decision.stop(f"no gain since step {trial.steps[earlier_count - 1]}")
+
+    def _has_improved(self, trial: TrialView, earlier_count: int) -> bool:
+        """Return whether a later loss beats the first `earlier_count` losses by `min_delta`."""
+        best_index = trial.best_index
+        if best_index < earlier_count:
+            return False
+        if not self.min_delta:
+            return True  # Any gain will do, so the earlier losses need not be read.
         losses = trial.losses
-        window = len(losses) - self.patience
-        if window < 1:
-            return None
-        best = trial.best_index
-        if best >= window and (
-            not self.min_delta or losses[best] < min(losses[:window]) - self.min_delta
-        ):
-            return None
-        return Decision.stop(f"no gain since step {trial.steps[window - 1]}")
+        return losses[best_index] < min(losses[:earlier_count]) - self.min_delta

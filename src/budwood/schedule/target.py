@@ -31,12 +31,13 @@ class Target(Scheduler):
         return None
 
     def end_reason(self, run: RunView) -> str | None:
-        for loss, trial in run.ranking() if self.end_run else ():
-            if loss > run.loss(self.value):
+        if not self.end_run:
+            return None
+        target_loss = run.loss(self.value)
+        for loss, trial_id in run.ranking():
+            if loss > target_loss:
                 break
-            if run.trials[trial].status not in (
-                "running",
-                "pending",
-            ):  # Let it finish, or save, first.
-                return f"trial {trial} reached the target of {self.value:g}"
+            # A trial that is still running is first left to finish, or to save its checkpoint.
+            if run.trials[trial_id].status not in ("running", "pending"):
+                return f"trial {trial_id} reached the target of {self.value:g}"
         return None

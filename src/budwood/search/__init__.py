@@ -1,1 +1,1 @@
-"""The built-in searchers, one to a file."""
+"""The built-in searchers, which choose the configurations of new trials, and their models."""

@@ -2,43 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from budwood.core.view import RunView
-from budwood.search.tpe import TPE
+from budwood.search.tpe import TPE, Proposal
 from budwood.space.distributions import Choice
 from budwood.space.tree import Positions
 
 if TYPE_CHECKING:
-    from budwood.search.config_matrix import Table
+    from budwood.search.config_matrix import ConfigMatrix
 
-_STARTUP = 10
-_MORE_WITH_PAUSES = 6
-"""Trials that can be set aside are cheap to try."""
-_MOST_TRIALS = 500
-_MOST_COLUMNS = 200
+_MAX_RANDOM_TRIALS = 10
+"""A run begins with four more random trials than the space has parameters, up to this number."""
+_EXTRA_RANDOM_TRIALS = 6
+"""A run that pauses trials begins with so many more, as a trial that is paused early is cheap."""
+_MAX_GP_TRIALS = 500
+_MAX_GP_FEATURES = 200
 
 
 class AutoSearcher(TPE):
-    """A Gaussian process while each trial counts; then TPE, which is ten times quicker to ask.
+    """Uses a Gaussian process while trials are few, and then TPE, which is ten times quicker.
 
-    TPE also serves spaces that are written as code, or that have hundreds of options.
+    TPE also serves the spaces that are written as code, or that have hundreds of options.
     """
 
-    def _has_enough(self, run: RunView) -> bool:
-        startup = min(len(run.space.parameters) + 4, _STARTUP) if run.space.parameters else _STARTUP
-        startup += _MORE_WITH_PAUSES * bool(run.paused)
-        return len(run.ranking()) + len(run.scoreless) >= startup
+    def _has_enough_results(self, run: RunView) -> bool:
+        random_trials = _MAX_RANDOM_TRIALS
+        if run.space.parameters:
+            random_trials = min(len(run.space.parameters) + 4, _MAX_RANDOM_TRIALS)
+        if run.paused:
+            random_trials += _EXTRA_RANDOM_TRIALS
+        return len(run.ranking()) + len(run.scoreless) >= random_trials
 
-    def _propose(
-        self, run: RunView, table: Table, fixed: Positions
-    ) -> tuple[str, Iterator[Positions]]:
-        from budwood.search import gp_ucb
+    def _propose(self, run: RunView, matrix: ConfigMatrix, fixed: Positions) -> Proposal:
+        if not _suits_a_gaussian_process(run):
+            return super()._propose(run, matrix, fixed)
+        from budwood.search import gp_ucb  # It needs numpy, which is slow to import.
 
-        distributions = (parameter.distribution for parameter in table.parameters)
-        columns = sum(d.size if isinstance(d, Choice) else 1 for d in distributions)
-        is_large = len(run.trials) >= _MOST_TRIALS or columns > _MOST_COLUMNS
-        if is_large or not run.ranking() or run.trials[run.ranking()[0][1]].suggested:
-            return super()._propose(run, table, fixed)
-        return "Gaussian process", gp_ucb.propose(run, table, fixed)
+        return Proposal("Gaussian process", gp_ucb.propose(run, matrix, fixed))
+
+
+def _suits_a_gaussian_process(run: RunView) -> bool:
+    ranking = run.ranking()
+    if not ranking or len(run.trials) >= _MAX_GP_TRIALS:
+        return False
+    distributions = (parameter.distribution for parameter in run.space.parameters)
+    feature_count = sum(each.size if isinstance(each, Choice) else 1 for each in distributions)
+    _, best_id = ranking[0]
+    is_space_as_code = bool(run.trials[best_id].suggested)
+    return feature_count <= _MAX_GP_FEATURES and not is_space_as_code

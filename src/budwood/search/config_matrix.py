@@ -1,8 +1,4 @@
-"""Configurations as rows of numbers, for the searchers' models.
-
-A number is held as its place in [0, 1], a choice as its index, and a parameter that the trial did
-not have as NaN.
-"""
+"""Configurations as the rows of a matrix of floats, for the searchers' models."""
 
 from __future__ import annotations
 
@@ -18,56 +14,89 @@ from budwood.space.tree import Parameter, Positions
 
 Array = NDArray[np.float64]
 
+_INITIAL_CAPACITY = 256
 
-class Table:
+
+class ConfigMatrix:
+    """Holds a row for each configuration and a column for each parameter.
+
+    A number is encoded as its place in [0, 1], and a choice as the index of its option. A parameter
+    that the configuration lacks, as in a branch that was not taken, is NaN.
+
+    Attributes:
+        rows: The matrix. Only its first `len(self)` rows are filled.
+        option_counts: The number of options, for each of `choice_columns`.
+        half_steps: Half the average distance in [0, 1] between two neighbouring values, for each
+            of `numeric_columns`. It is 0 for a continuous parameter.
+    """
+
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self.parameters = list(parameters)
-        self._columns = {parameter.name: index for index, parameter in enumerate(parameters)}
-        self._scales = [
-            p.distribution if isinstance(p.distribution, Numeric) else None for p in parameters
-        ]
-        self.numbers = [index for index, scale in enumerate(self._scales) if scale]
-        self.choices = [index for index, scale in enumerate(self._scales) if not scale]
-        sizes = np.array([float(parameter.distribution.size) for parameter in parameters])
-        self.sizes, self.half_cells = sizes[self.choices], 0.5 / sizes[self.numbers]
-        self._untried = {index: set(range(int(sizes[index]))) for index in self.choices}
-        self.rows = np.empty((256, len(parameters)))
+        self.rows = np.empty((_INITIAL_CAPACITY, len(parameters)))
         self._count = 0
+        self._column_by_name = {p.name: column for column, p in enumerate(parameters)}
+
+        self.numeric_columns: list[int] = []
+        self.choice_columns: list[int] = []
+        self._numerics: list[Numeric | None] = []
+        """The distribution of each numeric column, and None for each choice column."""
+        for column, parameter in enumerate(parameters):
+            if isinstance(parameter.distribution, Numeric):
+                self.numeric_columns.append(column)
+                self._numerics.append(parameter.distribution)
+            else:
+                self.choice_columns.append(column)
+                self._numerics.append(None)
+
+        sizes = np.array([float(parameter.distribution.size) for parameter in parameters])
+        self.option_counts = sizes[self.choice_columns]
+        self.half_steps = 0.5 / sizes[self.numeric_columns]
+        self._untried = {column: set(range(int(sizes[column]))) for column in self.choice_columns}
 
     def __len__(self) -> int:
         return self._count
 
-    def _cell(self, column: int, position: Any) -> float:
-        if position is None:
-            return math.nan
-        scale = self._scales[column]
-        return scale.to_unit(position) if scale else float(position)
-
     def append(self, positions: Positions) -> None:
+        """Encode one configuration as the next row."""
         if self._count == len(self.rows):
             self.rows = np.vstack([self.rows, np.empty_like(self.rows)])
-        row = [self._cell(column, positions.get(name)) for name, column in self._columns.items()]
+        row = [
+            self._encode(column, positions.get(name))
+            for name, column in self._column_by_name.items()
+        ]
         self.rows[self._count] = row
         self._count += 1
         for column, untried in self._untried.items():
             untried.discard(row[column])
 
-    def untried_options(self, parameter: Parameter) -> list[int]:
-        return sorted(self._untried[self._columns[parameter.name]])
-
-    def settle(self, points: Array, fixed: Positions) -> None:
-        """Give the points the `fixed` positions, and clear the branches that they do not take."""
-        for column, parameter in enumerate(self.parameters):
-            if parameter.name in fixed:
-                points[:, column] = self._cell(column, fixed[parameter.name])
-            if parameter.branch is not None:
-                choice, option = parameter.branch
-                points[points[:, self._columns[choice]] != option, column] = np.nan
-
-    def positions(self, point: Array) -> Positions:
-        cells = zip(self.parameters, self._scales, point.tolist(), strict=True)
+    def decode(self, row: Array) -> Positions:
+        """Return the positions that a row stands for."""
+        cells = zip(self.parameters, self._numerics, row.tolist(), strict=True)
         return {
-            parameter.name: scale.from_unit(cell) if scale else int(cell)
-            for parameter, scale, cell in cells
+            parameter.name: int(cell) if numeric is None else numeric.from_unit(cell)
+            for parameter, numeric, cell in cells
             if not math.isnan(cell)
         }
+
+    def untried_options(self, choice: Parameter) -> list[int]:
+        """Return the indexes of the options of `choice` that no row has."""
+        return sorted(self._untried[self._column_by_name[choice.name]])
+
+    def constrain(self, candidates: Array, fixed: Positions) -> None:
+        """Give the candidates the `fixed` positions, and clear the branches that they do not take.
+
+        The candidates are changed in place.
+        """
+        for column, parameter in enumerate(self.parameters):
+            if parameter.name in fixed:
+                candidates[:, column] = self._encode(column, fixed[parameter.name])
+            if parameter.branch is not None:
+                choice, option = parameter.branch
+                is_inactive = candidates[:, self._column_by_name[choice]] != option
+                candidates[is_inactive, column] = np.nan
+
+    def _encode(self, column: int, position: Any) -> float:
+        if position is None:
+            return math.nan
+        numeric = self._numerics[column]
+        return float(position) if numeric is None else numeric.to_unit(position)

@@ -1,90 +1,149 @@
-"""What a model is told of a run: a bounded number of results, partial ones included."""
+"""The training data of the default searcher's Gaussian process.
+
+The data are a bounded number of observations from the run's learning curves, so the cost of a fit
+does not grow with the run. Trials that have not finished give observations too.
+"""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from budwood.core.view import RunView, TrialView
 from budwood.surrogates.warp import warp
 
-_MOST_ROWS = 80
+_MAX_OBSERVATIONS = 80
 _BEST_SHARE = 2 / 3
-"""Of the rows. The others are from trials drawn at random, to keep the bad regions in view."""
+"""The share of the observations that come from the best trials. The rest come from trials drawn at
+random, so that the model also knows the bad regions."""
+_AUGMENTATION = 0.05
+"""The weight of the sum in the augmented Chebyshev scalarisation."""
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """Each row says how good a trial was by some time, from 0 (the first step) to 1 (the end)."""
+class TrainingData:
+    """Arrays with one entry for each observation, which says how good a trial was by some time."""
 
-    trials: np.ndarray
+    trial_ids: np.ndarray
     times: np.ndarray
-    values: np.ndarray
-    excesses: np.ndarray | None
-    """If there are constraints: above 0 where they are broken."""
+    """The logarithm of the step, scaled from 0 (the first step) to 1 (a trial's end)."""
+    losses: np.ndarray
+    """The losses after `warp`. Several objectives are first combined into one loss."""
+    violations: np.ndarray | None
+    """Above 0 where a constraint is broken. None if the run has no constraints."""
 
 
-Row = tuple[int, float, tuple[float, ...]]
+class _Observation(NamedTuple):
+    trial_id: int
+    time: float
+    point: tuple[float, ...]
+    """The loss of each objective, and then the constraint violation, as in `TrialView.points`."""
 
 
-def gather(run: RunView, rng: np.random.Generator) -> Evidence:
-    """There must be a trial with a score."""
-    ranked = [trial for _, trial in run.ranking()[:]]
-    leaders = [run.trials[trial] for trial in ranked[:_MOST_ROWS]]
-    last = max(run.max_steps or 0, 2, *(trial.steps[-1] for trial in leaders))
-    cut_short = [t.steps[-1] for t in leaders if t.status in ("paused", "stopped")]
-    first = max(min(cut_short, default=last), 1)
-    nothing = (math.inf,) * len(leaders[0].points[0])
-
-    def rows_of(trial: TrialView) -> Iterator[Row]:
-        """A trial that went further also shows how it stood where others were cut short."""
-        if (at_score := trial.score_index) is None or trial.status == "failed":
-            yield trial.id, 0 if cut_short else 1, nothing
-            return
-        steps, points = trial.steps[:], trial.points
-        ends = {bisect_right(steps, step) for step in (first, steps[-1] // 2) if step >= first}
-        for end in sorted(ends - {0} | {len(steps)}):
-            is_final = end == len(steps) and trial.status == "completed"
-            time = 1 if is_final else math.log(max(steps[end - 1], 1)) / math.log(last)
-            yield trial.id, time, points[min(at_score, end - 1)]
-
-    rows: list[Row] = []
-    rest = iter(ranked)
-    for trial in rest:
-        rows += rows_of(run.trials[trial])
-        if len(rows) >= _BEST_SHARE * _MOST_ROWS:
-            break
-    for trial in rng.permutation([*rest, *run.scoreless]).tolist():
-        if len(rows) >= _MOST_ROWS:
-            break
-        rows += rows_of(run.trials[trial])
-    trials, times, points = map(np.array, zip(*rows, strict=True))
+def collect_training_data(run: RunView, rng: np.random.Generator) -> TrainingData:
+    """Choose the observations and transform them. Some trial of the run must have a score."""
+    trial_ids, times, points = map(np.array, zip(*_choose_observations(run, rng), strict=True))
     points[~np.isfinite(points).all(1)] = math.inf
-    losses, excesses = np.hsplit(points, [len(run.directions)])
-    values = warp(_blend(losses, np.asarray((excesses <= 0).all(1)), rng))
-    return Evidence(
-        trials, times.astype(float), values, _tame(excesses[:, 0]) if excesses.size else None
+    losses, violations = np.hsplit(points, [len(run.directions)])
+    is_feasible = np.asarray((violations <= 0).all(1))
+    return TrainingData(
+        trial_ids=trial_ids,
+        times=times.astype(float),
+        losses=warp(_scalarise(losses, is_feasible, rng)),
+        violations=_compress(violations[:, 0]) if violations.size else None,
     )
 
 
-def _tame(excesses: np.ndarray) -> np.ndarray:
-    """Keeps the sign, and the distances near 0."""
-    usual = np.median(abs(excesses[np.isfinite(excesses)])) or 1
-    return np.asarray(np.arcsinh(np.clip(excesses / usual, -20, 20)))
+def _choose_observations(run: RunView, rng: np.random.Generator) -> list[_Observation]:
+    """Observe the best trials, and then other trials at random, until there are enough."""
+    ranked = [trial_id for _, trial_id in run.ranking()[:]]
+    best_trials = [run.trials[trial_id] for trial_id in ranked[:_MAX_OBSERVATIONS]]
+    observer = _CurveObserver(run, best_trials)
+
+    observations: list[_Observation] = []
+    unobserved = iter(ranked)
+    for trial_id in unobserved:
+        observations += observer.observe(run.trials[trial_id])
+        if len(observations) >= _BEST_SHARE * _MAX_OBSERVATIONS:
+            break
+    for trial_id in rng.permutation([*unobserved, *run.scoreless]).tolist():
+        if len(observations) >= _MAX_OBSERVATIONS:
+            break
+        observations += observer.observe(run.trials[trial_id])
+    return observations
 
 
-def _blend(losses: np.ndarray, feasible: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """One loss from several, by weights that are new each time (ParEGO; Knowles, 2006)."""
+class _CurveObserver:
+    """Takes up to three observations from a trial's learning curve.
+
+    A trial is observed at its latest step, at half of that step, and at the first step at which
+    trials are cut short. So the model can compare a long trial with those that ended early.
+    """
+
+    def __init__(self, run: RunView, best_trials: list[TrialView]) -> None:
+        self._last_step = max(run.max_steps or 0, 2, *(trial.steps[-1] for trial in best_trials))
+        cut_steps = [
+            trial.steps[-1] for trial in best_trials if trial.status in ("paused", "stopped")
+        ]
+        self._first_cut_step = max(min(cut_steps, default=self._last_step), 1)
+        # A trial with no result counts as the worst result, at the time when trials are first
+        # judged.
+        self._failure_time = 0 if cut_steps else 1
+        self._failure_point = (math.inf,) * len(best_trials[0].points[0])
+
+    def observe(self, trial: TrialView) -> list[_Observation]:
+        score_index = trial.score_index
+        if score_index is None or trial.status == "failed":
+            return [_Observation(trial.id, self._failure_time, self._failure_point)]
+
+        steps = trial.steps[:]
+        points = trial.points
+        last_index = len(steps) - 1
+        indexes = {last_index}
+        for step in (self._first_cut_step, steps[-1] // 2):
+            if step >= self._first_cut_step and step >= steps[0]:
+                indexes.add(bisect_right(steps, step) - 1)
+
+        observations = []
+        for index in sorted(indexes):
+            if index == last_index and trial.status == "completed":
+                time = 1.0
+            else:
+                time = math.log(max(steps[index], 1)) / math.log(self._last_step)
+            # From the step of its score onwards, a trial counts with that score.
+            observations.append(_Observation(trial.id, time, points[min(score_index, index)]))
+        return observations
+
+
+def _compress(violations: np.ndarray) -> np.ndarray:
+    """Shrink large violations by arcsinh, which keeps the sign and the distances near 0."""
+    typical_size = np.median(abs(violations[np.isfinite(violations)])) or 1
+    return np.asarray(np.arcsinh(np.clip(violations / typical_size, -20, 20)))
+
+
+def _scalarise(losses: np.ndarray, is_feasible: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Combine the objectives, which are the columns of `losses`, into one loss for each row.
+
+    This is the augmented Chebyshev scalarisation of ParEGO (Knowles, 2006). The weights are drawn
+    anew for each suggestion, so that the trials spread along the Pareto front.
+    """
     if losses.shape[1] == 1:
         return losses[:, 0]
-    finite = np.isfinite(losses[:, 0])
-    points = losses[finite & feasible if (finite & feasible).any() else finite]
-    best, extremes = points.min(0), points[points.argmin(0)]
-    spans = extremes.max(0) - best
-    spans = np.where(spans > 0, spans, points.max(0) - best)
-    weighed = (losses - best) / np.where(spans > 0, spans, 1) * rng.dirichlet(np.ones(len(spans)))
-    return np.asarray(weighed.max(1) + 0.05 * weighed.sum(1))
+    is_finite = np.isfinite(losses[:, 0])
+    is_usable = is_finite & is_feasible
+    reference = losses[is_usable] if is_usable.any() else losses[is_finite]
+
+    # Each objective is scaled by the extent of the front, which is estimated from the points that
+    # are best in one objective. Where that extent is 0, the extent of all points is used.
+    ideal = reference.min(0)
+    extreme_points = reference[reference.argmin(0)]
+    spans = extreme_points.max(0) - ideal
+    spans = np.where(spans > 0, spans, reference.max(0) - ideal)
+    spans = np.where(spans > 0, spans, 1)
+
+    weighted = (losses - ideal) / spans * rng.dirichlet(np.ones(len(spans)))
+    return np.asarray(weighted.max(1) + _AUGMENTATION * weighted.sum(1))

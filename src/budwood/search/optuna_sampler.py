@@ -1,8 +1,9 @@
 """Any sampler of Optuna's as a searcher.
 
-The sampler sees a study in memory that mirrors the run, trial for trial. What it notes in that
-study is recorded with each trial, and its random streams are seeded anew for each question. So a
-continued run finds it as it was.
+The sampler sees a study in memory that mirrors the run, with the same number for each trial. A
+continued run finds the sampler as it was, for two reasons. What the sampler writes into the study
+(its "system attributes") is recorded as each trial's memo. And the sampler's random generators are
+seeded anew from the run before each question.
 """
 
 from __future__ import annotations
@@ -12,220 +13,255 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-    check_distribution_compatibility,
-)
+from optuna.distributions import BaseDistribution, check_distribution_compatibility
 from optuna.trial import TrialState
 
 from budwood.core.algorithms import Searcher, Suggestion
 from budwood.core.view import RunView, TrialView
-from budwood.search.random import draw, grid_cell
-from budwood.space.distributions import Choice, Distribution, Numeric, Range
+from budwood.search.optuna_distribution import OptunaDistribution
+from budwood.search.random import next_grid_cell, suggest_at_random
 from budwood.space.tree import Parameter, Positions, Space
 
-_EXHAUSTIVE = optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler
+_ENUMERATING_SAMPLERS = optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler
 
 
-class OptunaDistribution:
-    """One distribution in Optuna's terms. What it has no form for becomes an index, or [0, 1]."""
+class _SamplerRng(NamedTuple):
+    """One of the sampler's random generators."""
 
-    def __init__(self, own: Distribution) -> None:
-        self.theirs: BaseDistribution
-        self._scale: Numeric | None = None
-        if isinstance(own, Choice):
-            plain = all(isinstance(o, bool | int | float | str | None) for o in own.options)
-            by_value = plain and len(set(own.options)) == len(own.options)
-            self.theirs = CategoricalDistribution(own.options if by_value else [*own.positions()])
-        elif isinstance(own, Range) and own.integer and (own.step == 1 or not own.log):
-            last = int(own.nth(int(own.size) - 1))
-            self.theirs = IntDistribution(int(own.low), last, own.log, int(own.step or 1))
-        elif isinstance(own, Range) and not (own.log and own.step):
-            high = own.nth(int(own.size) - 1) if own.step else own.high
-            self.theirs = FloatDistribution(own.low, high, own.log, own.step)
-        else:
-            assert isinstance(own, Numeric)
-            self.theirs, self._scale = FloatDistribution(0, 1), own
-        self._own = own
-
-    def value(self, position: Any) -> Any:
-        if isinstance(self.theirs, CategoricalDistribution):
-            return self.theirs.choices[position]
-        return self._scale.to_unit(position) if self._scale else position
-
-    def ask(self, trial: optuna.Trial, name: str) -> Any:
-        """The position that the sampler gives."""
-        theirs = self.theirs
-        if isinstance(theirs, CategoricalDistribution):
-            return theirs.choices.index(trial.suggest_categorical(name, theirs.choices))
-        assert isinstance(theirs, FloatDistribution | IntDistribution)
-        assert isinstance(self._own, Numeric)
-        suggest: Any = trial.suggest_int if type(theirs) is IntDistribution else trial.suggest_float
-        value = suggest(name, theirs.low, theirs.high, step=theirs.step, log=theirs.log)
-        if self._scale:
-            return self._scale.from_unit(value)
-        if (position := self._own.locate(value)) is None:
-            raise ValueError(f"the sampler gave {name}={value!r}, which is not in {self._own!r}")
-        return position
-
-
-def _parts(sampler: Any, kind: str) -> Iterator[Any]:
-    """What a sampler, and the samplers inside it, hold of the type with this name."""
-    for value in vars(sampler).values():
-        if type(value).__name__ == kind:
-            yield value
-        elif isinstance(value, optuna.samplers.BaseSampler):
-            yield from _parts(value, kind)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    level = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(max(level, logging.WARNING))
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(level)
+    state: Any
+    """Optuna's `LazyRandomState`."""
+    salt: int
+    """A number that comes from the seed that the user gave the sampler, or 0 without a seed."""
 
 
 class OptunaSearcher(Searcher):
+    """Asks a copy of the user's sampler for configurations, and tells it the run's results."""
+
     def __init__(self, sampler: optuna.samplers.BaseSampler) -> None:
-        self._given = sampler
+        self._users_sampler = sampler
+        self._enumerates_configs = isinstance(sampler, _ENUMERATING_SAMPLERS)
 
     def check(self, space: Space) -> None:
-        if getattr(self._given, "_constraints_func", None):
+        if getattr(self._users_sampler, "_constraints_func", None):
             raise ValueError(
                 "the sampler's constraints_func would see no metrics: use constraints="
             )
 
     def start(self, run: RunView) -> None:
-        sampler = copy.deepcopy(
-            self._given, {id(lock): lock for lock in _parts(self._given, "lock")}
-        )
-        streams = _parts(sampler, "LazyRandomState")
-        # A stream that has a state by now was given a seed, which is to make a difference.
-        self._salts = [(s, 0 if s._rng is None else s.rng.randint(2**31)) for s in streams]
+        sampler = _copy_sampler(self._users_sampler)
+        self._rngs = _rngs_of(sampler)
         self._storage = optuna.storages.InMemoryStorage()
-        with _quietly():
+        with _without_info_logs():
             self._study = optuna.create_study(
                 storage=self._storage, sampler=sampler, directions=run.directions
             )
-        self._id = self._study._study_id
-        self._mirrored = 0
-        self._open: set[int] = set()
-        """The trials whose results may still change."""
-        self._asked: dict[int, optuna.Trial] = {}
-        self._kinds: dict[str, BaseDistribution] = {}
+        self._study_id = self._study._study_id
+        self._mirrored_count = 0
+        """How many of the run's trials the study has been told about."""
+        self._unfinished: set[int] = set()
+        """The ids of the trials whose results may still change."""
+        self._live_trials: dict[int, optuna.Trial] = {}
+        """The objects through which the sampler is asked for each running trial's values."""
+        self._first_distributions: dict[str, BaseDistribution] = {}
+        """The distribution with which each parameter's name was first used."""
         self._is_exhausted = False
 
     def suggest(self, run: RunView, count: int) -> list[Suggestion]:
         self._catch_up(run)
         if self._is_exhausted:
             return []
-        number, before = len(run.trials), dict(self._storage.get_study_system_attrs(self._id))
-        if number not in self._asked:  # Otherwise, the last suggestion never became a trial.
-            self._asked[number] = self._study.ask()
-        trial, cell = self._asked[number], grid_cell(run)
-        if isinstance(self._given, _EXHAUSTIVE):
-            cell = {}
-        _ = trial.relative_params  # Samplers make their notes here, also for a space as code.
-        config = run.space.build(
-            lambda p: (
-                cell[p.name]
-                if p.name in cell
-                else OptunaDistribution(p.distribution).ask(trial, p.name)
-            )
-        )
-        study_notes = self._storage.get_study_system_attrs(self._id).items()
-        new_notes = {key: value for key, value in study_notes if before.get(key) != value}
-        memo = json.dumps(
-            {"trial": self._storage.get_trial_system_attrs(number), "study": new_notes}
-        )
+        trial_id = len(run.trials)
+        study_attrs_before = dict(self._storage.get_study_system_attrs(self._study_id))
+        # If the last suggestion never became a trial, Optuna's trial for it is used again.
+        if trial_id not in self._live_trials:
+            self._live_trials[trial_id] = self._study.ask()
+        grid_cell = {} if self._enumerates_configs else next_grid_cell(run)
+        config = _sample_config(run.space, self._live_trials[trial_id], grid_cell)
+        memo = self._write_memo(trial_id, study_attrs_before)
+
         if run.is_new(config):
-            return [Suggestion(config, type(self._given).__name__, memo=memo)]
-        if isinstance(self._given, _EXHAUSTIVE) and run.running:
-            return []  # It learns that it is done only from the result of its last trial.
-        others = draw(run, "random, as the sampler repeated a trial", cell)
-        return [Suggestion(other.config, other.reason, memo=memo) for other in others]
+            return [Suggestion(config, type(self._users_sampler).__name__, memo=memo)]
+        if self._enumerates_configs and run.running:
+            # Such a sampler learns that it is done only from the result of its last trial.
+            return []
+        substitutes = suggest_at_random(run, "random, as the sampler repeated a trial", grid_cell)
+        return [Suggestion(other.config, other.reason, memo=memo) for other in substitutes]
 
     def choose(self, run: RunView, trial: TrialView, parameter: Parameter) -> Any:
         self._catch_up(run)
-        if trial.id not in self._asked:
-            self._asked[trial.id] = optuna.Trial(self._study, trial.id)
-        kind = OptunaDistribution(parameter.distribution)
-        return kind.ask(self._asked[trial.id], self._name(parameter.name, kind))
+        if trial.id not in self._live_trials:
+            self._live_trials[trial.id] = optuna.Trial(self._study, trial.id)
+        distribution = OptunaDistribution(parameter.distribution)
+        name = self._name_in_study(parameter.name, distribution)
+        return distribution.ask(self._live_trials[trial.id], name)
 
-    def _name(self, name: str, kind: OptunaDistribution) -> str:
-        """To Optuna, a choice among other options is another parameter."""
+    def _name_in_study(self, name: str, distribution: OptunaDistribution) -> str:
+        """Return the name under which Optuna knows a parameter.
+
+        Trials may give `bw.suggest` different options under one name, but Optuna refuses that. So a
+        distribution that does not fit the name's first distribution gets a name of its own.
+        """
+        first = self._first_distributions.setdefault(name, distribution.translated)
         try:
-            check_distribution_compatibility(self._kinds.setdefault(name, kind.theirs), kind.theirs)
+            check_distribution_compatibility(first, distribution.translated)
         except ValueError:
-            return f"{name} {kind.theirs}"
+            return f"{name} {distribution.translated}"
         return name
 
-    def _catch_up(self, run: RunView) -> None:
-        for trial in run.trials[self._mirrored :]:
-            if trial.id not in self._asked:
-                self._add(trial)
-            self._open.add(trial.id)
-        self._mirrored = len(run.trials)
-        for trial in (run.trials[number] for number in sorted(self._open)):
-            self._copy_configuration(run, trial)
-            if trial.status not in ("running", "pending"):
-                self._copy_result(run, trial)
-            elif (mirror := self._storage.get_trial(trial.id)).state.is_finished():
-                mirror.state, mirror.values = TrialState.RUNNING, None
-                mirror.system_attrs.pop("constraints", None)
-        for stream, salt in self._salts:
-            stream.rng.seed([run.rng.getrandbits(32), salt])
+    def _write_memo(self, trial_id: int, study_attrs_before: dict[str, Any]) -> str:
+        """Return, as JSON, the system attributes that the sampler has set for one suggestion."""
+        study_attrs = self._storage.get_study_system_attrs(self._study_id)
+        changed = {
+            key: value for key, value in study_attrs.items() if study_attrs_before.get(key) != value
+        }
+        trial_attrs = self._storage.get_trial_system_attrs(trial_id)
+        return json.dumps({"trial": trial_attrs, "study": changed})
 
-    def _add(self, trial: TrialView) -> None:
-        self._storage.create_new_trial(self._id)
+    def _restore_memo(self, trial: TrialView) -> None:
+        """Put the system attributes that were recorded with a trial back into the study."""
         try:
-            notes = json.loads(trial.memo or "")
-            of_trial, of_study = notes["trial"].items(), notes["study"].items()
-        except (ValueError, KeyError, TypeError):  # It came from another searcher, or none.
-            return
-        for key, value in of_trial:
+            memo = json.loads(trial.memo or "")
+            trial_attrs = memo["trial"].items()
+            study_attrs = memo["study"].items()
+        except (ValueError, KeyError, TypeError):
+            return  # The trial came from another searcher, or was chosen by hand.
+        for key, value in trial_attrs:
             self._storage.set_trial_system_attr(trial.id, key, value)
-        for key, value in of_study:
-            self._storage.set_study_system_attr(self._id, key, value)
+        for key, value in study_attrs:
+            self._storage.set_study_system_attr(self._study_id, key, value)
 
-    def _copy_configuration(self, run: RunView, trial: TrialView) -> None:
-        """The storage gives out its own records, so even a finished trial can be changed."""
-        asked = trial.suggested
+    def _catch_up(self, run: RunView) -> None:
+        """Bring the study up to date with the run, and seed the sampler for the next question.
+
+        The storage gives out its own records and not copies. So the mirror of a trial can be
+        changed even after Optuna counts it as finished, as is needed when a paused trial goes on.
+        """
+        for trial in run.trials[self._mirrored_count :]:
+            if trial.id not in self._live_trials:
+                self._storage.create_new_trial(self._study_id)
+                self._restore_memo(trial)
+            self._unfinished.add(trial.id)
+        self._mirrored_count = len(run.trials)
+
+        for trial_id in sorted(self._unfinished):
+            trial = run.trials[trial_id]
+            self._mirror_config(run, trial)
+            if trial.status in ("running", "pending"):
+                self._mirror_as_running(trial)
+            else:
+                self._mirror_result(run, trial)
+
+        for rng in self._rngs:
+            rng.state.rng.seed([run.rng.getrandbits(32), rng.salt])
+
+    def _mirror_config(self, run: RunView, trial: TrialView) -> None:
+        suggested = trial.suggested
         positions: Positions = run.space.locate(trial.config) if run.space.parameters else {}
-        positions |= trial.positions(asked)
-        parameters = [p for p in (*run.space.parameters, *asked) if p.name in positions]
-        kinds = {p.name: OptunaDistribution(p.distribution) for p in parameters}
-        mirror = self._storage.get_trial(trial.id)
-        mirror.params = {self._name(n, kind): kind.value(positions[n]) for n, kind in kinds.items()}
-        mirror.distributions = {self._name(n, kind): kind.theirs for n, kind in kinds.items()}
+        positions |= trial.positions(suggested)
+        distributions = {
+            parameter.name: OptunaDistribution(parameter.distribution)
+            for parameter in (*run.space.parameters, *suggested)
+            if parameter.name in positions
+        }
 
-    def _copy_result(self, run: RunView, trial: TrialView) -> None:
-        """A paused trial counts as complete, with the score that it has so far."""
-        mirror, scores, state = self._storage.get_trial(trial.id), None, TrialState.FAIL
-        if trial.score_index is not None and trial.status != "failed":
-            point, state = trial.points[trial.score_index], TrialState.COMPLETE
-            ways = zip(point, run.directions, strict=False)
-            scores = [loss if way == "minimize" else -loss for loss, way in ways]
-            if excess := list(point[len(scores) :]):
-                mirror.system_attrs["constraints"] = excess
+        mirror = self._storage.get_trial(trial.id)
+        mirror.params = {}
+        mirror.distributions = {}
+        for name, distribution in distributions.items():
+            name_in_study = self._name_in_study(name, distribution)
+            mirror.params[name_in_study] = distribution.to_optuna_value(positions[name])
+            mirror.distributions[name_in_study] = distribution.translated
+
+    def _mirror_as_running(self, trial: TrialView) -> None:
+        """Take back the result of a trial that was paused and has been resumed."""
+        mirror = self._storage.get_trial(trial.id)
         if mirror.state.is_finished():
-            mirror.state, mirror.values = state, scores
+            mirror.state = TrialState.RUNNING
+            mirror.values = None
+            mirror.system_attrs.pop("constraints", None)
+
+    def _mirror_result(self, run: RunView, trial: TrialView) -> None:
+        """Tell the study a trial's result. A paused trial counts as complete so far."""
+        mirror = self._storage.get_trial(trial.id)
+        state = TrialState.FAIL
+        scores = None
+        if trial.score_index is not None and trial.status != "failed":
+            state = TrialState.COMPLETE
+            point = trial.points[trial.score_index]
+            scores = [
+                loss if direction == "minimize" else -loss
+                for loss, direction in zip(point, run.directions, strict=False)
+            ]
+            violations = list(point[len(scores) :])
+            if violations:
+                mirror.system_attrs["constraints"] = violations
+
+        if mirror.state.is_finished():
+            mirror.state = state
+            mirror.values = scores
         else:
-            try:
-                self._study.tell(trial.id, scores, state)
-            except RuntimeError as error:
-                if "Study.stop" not in str(error):
-                    raise
-                self._is_exhausted = True
-        self._asked.pop(trial.id, None)
+            self._tell(trial.id, scores, state)
+        self._live_trials.pop(trial.id, None)
         if trial.status in ("completed", "stopped", "failed"):
-            self._open.discard(trial.id)
+            self._unfinished.discard(trial.id)
+
+    def _tell(self, trial_id: int, scores: list[float] | None, state: TrialState) -> None:
+        try:
+            self._study.tell(trial_id, scores, state)
+        except RuntimeError as error:
+            # A sampler that has nothing left calls `Study.stop`, which raises outside `optimize`.
+            if "Study.stop" not in str(error):
+                raise
+            self._is_exhausted = True
+
+
+def _sample_config(space: Space, trial: optuna.Trial, fixed: Positions) -> dict[str, Any]:
+    """Build a configuration from the `fixed` positions, and from the sampler's for the rest."""
+    # Samplers set their system attributes when this property is first read. Reading it here gets
+    # them into the memo even if the space is written as code, and so nothing is asked for below.
+    _ = trial.relative_params
+
+    def pick(parameter: Parameter) -> Any:
+        if parameter.name in fixed:
+            return fixed[parameter.name]
+        return OptunaDistribution(parameter.distribution).ask(trial, parameter.name)
+
+    return space.build(pick)
+
+
+def _copy_sampler(sampler: optuna.samplers.BaseSampler) -> optuna.samplers.BaseSampler:
+    """Return a deep copy that shares the sampler's locks, since locks cannot be copied."""
+    shared = {id(lock): lock for lock in _attributes_of_type(sampler, "lock")}
+    return copy.deepcopy(sampler, shared)
+
+
+def _rngs_of(sampler: optuna.samplers.BaseSampler) -> list[_SamplerRng]:
+    rngs = []
+    for state in _attributes_of_type(sampler, "LazyRandomState"):
+        # A generator exists before its first use only if the user gave the sampler a seed. The
+        # salt lets that seed make a difference, although the generator is seeded anew.
+        salt = 0 if state._rng is None else state.rng.randint(2**31)
+        rngs.append(_SamplerRng(state, salt))
+    return rngs
+
+
+def _attributes_of_type(sampler: Any, type_name: str) -> Iterator[Any]:
+    """Yield the attributes of a sampler, and of the samplers inside it, by their type's name."""
+    for value in vars(sampler).values():
+        if type(value).__name__ == type_name:
+            yield value
+        elif isinstance(value, optuna.samplers.BaseSampler):
+            yield from _attributes_of_type(value, type_name)
+
+
+@contextmanager
+def _without_info_logs() -> Iterator[None]:
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(level)

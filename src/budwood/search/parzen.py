@@ -1,4 +1,4 @@
-"""Kernel densities over configurations, for TPE."""
+"""The Parzen estimators (kernel densities) of TPE, and its acquisition function."""
 
 from __future__ import annotations
 
@@ -8,91 +8,137 @@ from random import Random
 
 import numpy as np
 
-from budwood.search.config_matrix import Array, Table
+from budwood.search.config_matrix import Array, ConfigMatrix
 from budwood.space.tree import Positions
 
-_LOG_SQRT_TAU = 0.5 * math.log(2 * math.pi)
-
-
-def _normal_cdf(z: Array) -> Array:
-    """Within 0.0002, which spares the driver an import of scipy."""
-    return 0.5 + 0.5 * np.tanh(0.7978845608 * z * (1 + 0.044715 * z * z))
-
-
-class _Density:
-    """A weighted mixture with one kernel for each row, and one that is flat.
-
-    Where a row has no value, its kernel is flat in that parameter.
-    """
-
-    def __init__(self, table: Table, rows: Array, weights: Array) -> None:
-        self._table = table
-        rows = np.vstack([rows, np.full(rows.shape[1], np.nan)])
-        weights = np.append(weights, weights.mean() if len(weights) else 1.0)
-        self._weights = weights / weights.sum()
-        numbers, self._options = rows[:, table.numbers], rows[:, table.choices]
-        self._known = ~np.isnan(numbers)
-        self._centres = np.where(self._known, numbers, 0.5)
-
-        count = np.maximum(self._known.sum(0), 1)
-        mean = (self._centres * self._known).sum(0) / count
-        spread = np.sqrt((((self._centres - mean) * self._known) ** 2).sum(0) / count)
-        scott = spread * count ** (-1 / (len(table.parameters) + 4))
-        # Scott's rule suits one hill; half of it resolves several. The floor keeps the kernels
-        # from closing in on a point faster than the trials that support it add up.
-        floor = np.maximum(0.5 / (count + 1), table.half_cells)
-        self._widths = np.clip(0.5 * scott, floor, np.maximum(floor, 0.35))
-        self._stray = 0.7 / (1 + (~np.isnan(self._options)).sum(0)) ** 0.5
-        """The chance that a kernel gives a random option in place of its own."""
-
-    def sample(self, count: int, rng: np.random.Generator) -> Array:
-        table = self._table
-        kernels = np.searchsorted(np.cumsum(self._weights)[:-1], rng.random(count))
-        out = rng.random((count, len(table.parameters)))
-
-        near = self._centres[kernels] + self._widths * rng.standard_normal(
-            (count, len(table.numbers))
-        )
-        near = 1 - np.abs(1 - np.abs(near) % 2)  # Folded back into [0, 1].
-        out[:, table.numbers] = np.where(self._known[kernels], near, out[:, table.numbers])
-
-        if table.choices:
-            own = self._options[kernels]
-            strays = np.isnan(own) | (rng.random(own.shape) < self._stray)
-            out[:, table.choices] = np.where(
-                strays, (out[:, table.choices] * table.sizes) // 1, own
-            )
-        return out
-
-    def log_at(self, points: Array) -> Array:
-        """The log density of each point, relative to the flat one."""
-        table = self._table
-        present = ~np.isnan(points[:, table.numbers])
-        x = np.where(present, points[:, table.numbers], 0.0) / self._widths
-        mu = self._centres / self._widths
-        mass = _normal_cdf(1 / self._widths - mu) - _normal_cdf(-mu)
-        constant = 0.5 * mu * mu + np.log(mass * self._widths) + _LOG_SQRT_TAU
-        # The square (x - mu)^2 is multiplied out, so that every pair is summed in one product.
-        left = np.hstack([x, -0.5 * x * x, -1.0 * present])
-        right = np.hstack([mu, np.ones_like(mu), constant]) * np.tile(self._known, 3)
-        logs = np.einsum("pd,kd->pk", left, right) + np.log(self._weights)
-
-        for index, column in enumerate(table.choices):
-            own, given, stray = self._options[:, index], points[:, column, None], self._stray[index]
-            match = math.log(stray + (1 - stray) * table.sizes[index])
-            log = np.where(given == own, match, math.log(stray))
-            logs += np.where(np.isnan(given) | np.isnan(own), 0.0, log)
-        top = logs.max(1)
-        return np.asarray(top + np.log(np.exp(logs - top[:, None]).sum(1)))
+_LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_MAX_BANDWIDTH = 0.35
 
 
 def propose(
-    table: Table, good: list[int], bad: list[int], fixed: Positions, count: int, seeds: Random
+    matrix: ConfigMatrix,
+    good: list[int],
+    bad: list[int],
+    fixed: Positions,
+    count: int,
+    rng: Random,
 ) -> Iterator[Positions]:
-    """Candidates with the `fixed` positions, the most promising first."""
-    better = _Density(table, table.rows[good], np.arange(len(good), 0, -1.0))
-    worse = _Density(table, table.rows[bad], np.ones(len(bad)))
-    points = better.sample(count, np.random.default_rng(seeds.getrandbits(64)))
-    table.settle(points, fixed)
-    order = np.argsort(worse.log_at(points) - better.log_at(points), kind="stable")
-    return map(table.positions, points[order])
+    """Return `count` candidates that have the `fixed` positions, with the most promising first.
+
+    `good` and `bad` are row numbers of `matrix`, and `good` begins with the best. The candidates
+    are drawn from the good rows' density l(x), and ordered by its ratio to the bad rows' density
+    g(x).
+    """
+    weights_by_rank = np.arange(len(good), 0, -1.0)
+    good_density = _ParzenEstimator(matrix, matrix.rows[good], weights_by_rank)
+    bad_density = _ParzenEstimator(matrix, matrix.rows[bad], np.ones(len(bad)))
+    candidates = good_density.sample(count, np.random.default_rng(rng.getrandbits(64)))
+    matrix.constrain(candidates, fixed)
+    log_ratios = good_density.log_density(candidates) - bad_density.log_density(candidates)
+    order = np.argsort(-log_ratios, kind="stable")
+    return map(matrix.decode, candidates[order])
+
+
+class _ParzenEstimator:
+    """A weighted mixture with one kernel for each row, and one uniform kernel as the prior.
+
+    A kernel is a product over the parameters. For a number, its factor is a Gaussian that is
+    truncated to [0, 1]. For a choice, the factor gives the row's own option, or with a small
+    probability any option. For a parameter that the row lacks, the factor is uniform.
+    """
+
+    def __init__(self, matrix: ConfigMatrix, rows: Array, weights: Array) -> None:
+        self._matrix = matrix
+        # The prior is a row that lacks every parameter, and has the average weight.
+        rows = np.vstack([rows, np.full(rows.shape[1], np.nan)])
+        weights = np.append(weights, weights.mean() if len(weights) else 1.0)
+        self._weights = weights / weights.sum()
+
+        numbers = rows[:, matrix.numeric_columns]
+        self._has_number = ~np.isnan(numbers)
+        self._centres = np.where(self._has_number, numbers, 0.5)
+        self._bandwidths = self._choose_bandwidths()
+
+        self._options = rows[:, matrix.choice_columns]
+        rows_with_option = (~np.isnan(self._options)).sum(0)
+        self._smoothing = 0.7 / (1 + rows_with_option) ** 0.5
+        """For each choice, the chance that a kernel gives a random option in place of its own."""
+
+    def _choose_bandwidths(self) -> Array:
+        """Return the standard deviation of the kernels, for each numeric parameter."""
+        # The mask leaves the rows that lack a parameter out of that parameter's sums.
+        mask = self._has_number
+        count = np.maximum(mask.sum(0), 1)
+        mean = (self._centres * mask).sum(0) / count
+        std = np.sqrt((((self._centres - mean) * mask) ** 2).sum(0) / count)
+        scotts_rule = std * count ** (-1 / (len(self._matrix.parameters) + 4))
+        # Scott's rule suits a density with one mode, and half of it resolves several. The floor
+        # keeps the kernels from closing in on a point faster than trials accumulate there.
+        floor = np.maximum(0.5 / (count + 1), self._matrix.half_steps)
+        return np.asarray(np.clip(0.5 * scotts_rule, floor, np.maximum(floor, _MAX_BANDWIDTH)))
+
+    def sample(self, count: int, rng: np.random.Generator) -> Array:
+        """Draw `count` rows from the mixture."""
+        numbers = self._matrix.numeric_columns
+        choices = self._matrix.choice_columns
+        kernels = np.searchsorted(np.cumsum(self._weights)[:-1], rng.random(count))
+        # Every cell begins as a uniform draw, which remains wherever the kernel is uniform.
+        rows = rng.random((count, len(self._matrix.parameters)))
+
+        noise = self._bandwidths * rng.standard_normal((count, len(numbers)))
+        gaussian = _reflect_into_unit_interval(self._centres[kernels] + noise)
+        rows[:, numbers] = np.where(self._has_number[kernels], gaussian, rows[:, numbers])
+
+        if choices:
+            own_options = self._options[kernels]
+            is_random = np.isnan(own_options) | (rng.random(own_options.shape) < self._smoothing)
+            random_options = np.floor(rows[:, choices] * self._matrix.option_counts)
+            rows[:, choices] = np.where(is_random, random_options, own_options)
+        return rows
+
+    def log_density(self, points: Array) -> Array:
+        """Return the log density at each point, relative to the uniform density."""
+        # These logarithms have a row for each point and a column for each kernel.
+        logs = self._log_gaussians(points[:, self._matrix.numeric_columns]) + np.log(self._weights)
+
+        for index, column in enumerate(self._matrix.choice_columns):
+            kernel_options = self._options[:, index]
+            point_options = points[:, column, None]
+            smoothing = self._smoothing[index]
+            log_same = math.log(smoothing + (1 - smoothing) * self._matrix.option_counts[index])
+            log_factors = np.where(point_options == kernel_options, log_same, math.log(smoothing))
+            logs += np.where(np.isnan(point_options) | np.isnan(kernel_options), 0.0, log_factors)
+        return _log_sum_exp(logs)
+
+    def _log_gaussians(self, numbers: Array) -> Array:
+        """Return the log of the product of the Gaussian factors, for each point and each kernel.
+
+        In units of the bandwidth h, a factor's log is -(x - mu)^2 / 2 - log(mass * h * sqrt(2 pi)),
+        where `mass` is the Gaussian's share within [0, 1]. The square is multiplied out, so that
+        one matrix product sums the terms for every pair of a point and a kernel.
+        """
+        is_present = ~np.isnan(numbers)
+        x = np.where(is_present, numbers, 0.0) / self._bandwidths
+        mu = self._centres / self._bandwidths
+        mass = _normal_cdf(1 / self._bandwidths - mu) - _normal_cdf(-mu)
+        constant = 0.5 * mu * mu + np.log(mass * self._bandwidths) + _LOG_SQRT_TWO_PI
+
+        # A parameter that the point or the kernel lacks has terms of zero.
+        point_terms = np.hstack([x, -0.5 * x * x, -1.0 * is_present])
+        kernel_terms = np.hstack([mu, np.ones_like(mu), constant]) * np.tile(self._has_number, 3)
+        return np.asarray(np.einsum("pd,kd->pk", point_terms, kernel_terms))
+
+
+def _normal_cdf(z: Array) -> Array:
+    """Approximate the normal distribution function within 0.0002, to spare an import of scipy."""
+    return 0.5 + 0.5 * np.tanh(0.7978845608 * z * (1 + 0.044715 * z * z))
+
+
+def _reflect_into_unit_interval(values: Array) -> Array:
+    return np.asarray(1 - np.abs(1 - np.abs(values) % 2))
+
+
+def _log_sum_exp(logs: Array) -> Array:
+    """Return log(sum(exp(row))) for each row, without overflow."""
+    largest = logs.max(1)
+    return np.asarray(largest + np.log(np.exp(logs - largest[:, None]).sum(1)))

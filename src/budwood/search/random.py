@@ -1,4 +1,4 @@
-"""Random search."""
+"""Random search, on which the other searchers also fall back."""
 
 from __future__ import annotations
 
@@ -7,34 +7,56 @@ from typing import Any
 from budwood.core.algorithms import Searcher, Suggestion
 from budwood.core.view import RunView
 from budwood.space.distributions import Choice
+from budwood.space.tree import Positions
 
-_DRAWS = 20
-
-
-def grid_cell(run: RunView) -> dict[str, Any]:
-    """The positions of the space's grids for the next trial: their combinations go in turn."""
-    cell = {}
-    turn = run.configurations
-    for parameter in reversed(run.space.parameters):
-        distribution = parameter.distribution
-        if isinstance(distribution, Choice) and distribution.grid:
-            turn, cell[parameter.name] = divmod(turn, len(distribution.options))
-    return cell
-
-
-def draw(run: RunView, reason: str, fixed: dict[str, Any] | None = None) -> list[Suggestion]:
-    """A random configuration that is new, with the `fixed` positions if there is one."""
-    for positions in (fixed, None) if fixed else (None,):
-        for _ in range(_DRAWS):
-            config = run.space.sample(run.rng, positions)
-            if run.is_new(config):
-                return [Suggestion(config, reason)]
-    last = run.untried()
-    return [] if last is None else [Suggestion(last, "one of the few left untried")]
+_MAX_DRAWS = 20
+"""How many configurations are drawn in search of one that is new."""
 
 
 class RandomSearch(Searcher):
     """Draws each configuration from the space's distributions. `searcher="random"`."""
 
     def suggest(self, run: RunView, count: int) -> list[Suggestion]:
-        return draw(run, "random", grid_cell(run))
+        return suggest_at_random(run, "random", next_grid_cell(run))
+
+
+def next_grid_cell(run: RunView) -> Positions:
+    """Return the option that each `bw.grid` of the space takes in the next trial.
+
+    The combinations of the grids go in turn, with the last grid varying fastest.
+    """
+    cell = {}
+    turn = run.configurations
+    for parameter in reversed(run.space.parameters):
+        distribution = parameter.distribution
+        if isinstance(distribution, Choice) and distribution.grid:
+            turn, option = divmod(turn, len(distribution.options))
+            cell[parameter.name] = option
+    return cell
+
+
+def suggest_at_random(
+    run: RunView, reason: str, fixed: Positions | None = None
+) -> list[Suggestion]:
+    """Suggest one random configuration that is new, or nothing if the space is used up.
+
+    The configuration has the `fixed` positions, unless no new configuration is found with them.
+    """
+    config = _draw_new_config(run, fixed)
+    if config is None and fixed:
+        config = _draw_new_config(run, None)
+    if config is not None:
+        return [Suggestion(config, reason)]
+
+    config = run.untried()
+    if config is not None:
+        return [Suggestion(config, "one of the few left untried")]
+    return []
+
+
+def _draw_new_config(run: RunView, fixed: Positions | None) -> dict[str, Any] | None:
+    for _ in range(_MAX_DRAWS):
+        config = run.space.sample(run.rng, fixed)
+        if run.is_new(config):
+            return config
+    return None

@@ -1,38 +1,61 @@
 """The tree-structured Parzen estimator (Bergstra et al., 2011), over all parameters at once.
 
-The best trials make one density, and the rest another. The next trial is the candidate, drawn
-from the first, that is most likely under it relative to the second. Trials that failed count among
-the rest, and so do running ones, which keeps parallel trials apart. Both sets are bounded in size,
-so a suggestion costs the same however long the run is.
+The best trials make one density, and the other trials make a second. Candidates are drawn from the
+first density, and the next trial is the candidate with the highest ratio of the first to the
+second. Failed trials count as bad. So do running trials, which keeps parallel trials apart. Both
+sets of trials are bounded in size, so a suggestion costs the same however long the run is.
+
+The modules that need numpy are imported on first use: numpy is slow to import, and a short run
+never gets past its random trials.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.core.algorithms import Searcher, Suggestion
 from budwood.core.view import RunView, TrialView
-from budwood.search.random import draw, grid_cell
+from budwood.search.random import next_grid_cell, suggest_at_random
 from budwood.space.distributions import Choice
 from budwood.space.tree import Parameter, Positions
 from budwood.validate import require_int
 
 if TYPE_CHECKING:
-    from budwood.search.config_matrix import Table
+    from budwood.search.config_matrix import ConfigMatrix
 
 _GOOD_SHARE = 0.15
-_MOST_GOOD = 25
-_MOST_BAD = 160
-_MOST_RUNNING = 64
-_FEW_OPTIONS = 16
+"""The share of the trials that count as good, which the paper calls gamma."""
+_MAX_GOOD = 25
+_MAX_BAD = 160
+_MAX_RUNNING = 64
+_MAX_UNTRIED_OPTIONS = 16
+"""Untried options get a trial each only if a choice has so few of them. Going through a long list
+of options would leave no trials to the model."""
+
+
+class Proposal(NamedTuple):
+    """A model's candidates for the next trial, with the most promising first."""
+
+    model_name: str
+    candidates: Iterator[Positions]
+
+
+class _Split(NamedTuple):
+    """The ids of the trials that make up TPE's two densities."""
+
+    good: list[int]
+    """The best trials, best first."""
+    bad: list[int]
+    """An even sample of the other trials, and the running trials."""
 
 
 class TPE(Searcher):
     """Learns where the good configurations lie. `searcher="tpe"`.
 
-    The first `min_trials` trials are random; `candidates` are compared for each later one.
+    The first `min_trials` trials are random. For each later trial, so many `candidates` are
+    compared.
 
     >>> TPE(min_trials=20)
     TPE(min_trials=20, candidates=24)
@@ -41,106 +64,143 @@ class TPE(Searcher):
     def __init__(self, *, min_trials: int = 10, candidates: int = 24) -> None:
         self.min_trials = require_int("min_trials", min_trials, least=1)
         self.candidates = require_int("candidates", candidates, least=1)
-        self._table: Table | None = None
+        self._matrix: ConfigMatrix | None = None
+        """A cache of the run's configurations, in which a trial's id is its row number."""
 
     def __repr__(self) -> str:
         return f"TPE(min_trials={self.min_trials}, candidates={self.candidates})"
 
     def start(self, run: RunView) -> None:
-        self._table = None
+        self._matrix = None
 
     def suggest(self, run: RunView, count: int) -> list[Suggestion]:
-        cell = grid_cell(run)
-        if not run.space.parameters or not self._has_enough(run):
-            return draw(run, "random, until there is enough to learn from", cell)
-        from budwood.search.config_matrix import (
-            Table,  # numpy is slow to import, and a short run needs none.
-        )
+        grid_cell = next_grid_cell(run)
+        if not run.space.parameters or not self._has_enough_results(run):
+            return suggest_at_random(run, "random, until there is enough to learn from", grid_cell)
 
-        if self._table is None:
-            self._table = Table(run.space.parameters)
-        table = self._table
-        for trial in run.trials[len(table) :]:
-            table.append(run.space.locate(trial.config))
-        untried = self._untried_option(run, table)
-        fixed = cell | untried
-        model, candidates = self._propose(run, table, fixed)
-        reason = f"tries {next(iter(untried))}'s untried option" if untried else model
-        for positions in candidates:
+        matrix = self._updated_matrix(run)
+        untried = _positions_of_an_untried_option(run, matrix)
+        fixed = grid_cell | untried
+        proposal = self._propose(run, matrix, fixed)
+        reason = f"tries {next(iter(untried))}'s untried option" if untried else proposal.model_name
+        for positions in proposal.candidates:
             config = run.space.sample(run.rng, positions)
             if run.is_new(config):
                 return [Suggestion(config, reason)]
-        return draw(run, "random, as the model's candidates were all tried", fixed)
-
-    def _propose(
-        self, run: RunView, table: Table, fixed: Positions
-    ) -> tuple[str, Iterator[Positions]]:
-        """The name of the model, and its candidates with the most promising first."""
-        from budwood.search import parzen
-
-        return "TPE", parzen.propose(table, *self._split(run), fixed, self.candidates, run.rng)
+        return suggest_at_random(run, "random, as the model's candidates were all tried", fixed)
 
     def choose(self, run: RunView, trial: TrialView, parameter: Parameter) -> Any:
-        if not self._has_enough(run):
+        if not self._has_enough_results(run):
             return super().choose(run, trial, parameter)
         from budwood.search import parzen
-        from budwood.search.config_matrix import Table
+        from budwood.search.config_matrix import ConfigMatrix
 
-        good, bad = self._split(run)
-        bad = [other for other in bad if other != trial.id]
-        # The values chosen so far are held fixed. Those still to come are guessed from the best
-        # trial that asked the same, so that this one is chosen together with them.
-        asked = [*trial.suggested, parameter]
-        names = {known.name for known in asked}
-        later = (run.trials[other].suggested for other in good)
-        guide = next((all_asked for all_asked in later if parameter in all_asked), [])
-        asked += [coming for coming in guide if coming.name not in names]
-        table = Table([*run.space.parameters, *asked])
+        split = _split_trials(run)
+        bad = [trial_id for trial_id in split.bad if trial_id != trial.id]
+        suggested = _expected_suggestions(run, trial, parameter, split.good)
 
-        def positions(other: TrialView) -> dict[str, Any]:
-            found = run.space.locate(other.config) if run.space.parameters else {}
-            return found | other.positions(asked)
+        def positions_of(other: TrialView) -> Positions:
+            in_space = run.space.locate(other.config) if run.space.parameters else {}
+            return in_space | other.positions(suggested)
 
-        for other in (*good, *bad):
-            table.append(positions(run.trials[other]))
-        rows = list(range(len(table)))
-        proposals = parzen.propose(
-            table, rows[: len(good)], rows[len(good) :], positions(trial), self.candidates, run.rng
-        )
-        return next(proposals)[parameter.name]
+        matrix = ConfigMatrix([*run.space.parameters, *suggested])
+        for trial_id in (*split.good, *bad):
+            matrix.append(positions_of(run.trials[trial_id]))
+        good_rows = list(range(len(split.good)))
+        bad_rows = list(range(len(split.good), len(matrix)))
+        # The values that the trial has already are held fixed.
+        fixed = positions_of(trial)
+        candidates = parzen.propose(matrix, good_rows, bad_rows, fixed, self.candidates, run.rng)
+        return next(candidates)[parameter.name]
 
-    def _has_enough(self, run: RunView) -> bool:
+    def _has_enough_results(self, run: RunView) -> bool:
+        """Return whether the model takes over from the random trials at the start of the run."""
         return len(run.ranking()) + len(run.scoreless) >= self.min_trials
 
-    def _split(self, run: RunView) -> tuple[list[int], list[int]]:
-        """The ids of the good trials, best first, and of a fair sample of the others."""
-        ranking, scoreless = run.ranking(), run.scoreless
-        count = min(math.ceil(_GOOD_SHARE * (len(ranking) + len(scoreless))), _MOST_GOOD)
-        good = [trial for _, trial in ranking[:count]]
-        stride = math.ceil((len(ranking) - len(good) + len(scoreless) + 1) / _MOST_BAD)
-        offset = run.rng.randrange(stride)
-        bad = [trial for _, trial in ranking[count + offset :: stride]]
-        bad += scoreless[offset::stride]
-        known = set(bad)
-        return good, bad + [
-            trial.id for trial in run.running[-_MOST_RUNNING:] if trial.id not in known
-        ]
+    def _propose(self, run: RunView, matrix: ConfigMatrix, fixed: Positions) -> Proposal:
+        """Ask the model for candidates that have the `fixed` positions."""
+        from budwood.search import parzen
 
-    def _untried_option(self, run: RunView, table: Table) -> dict[str, Any]:
-        """The positions that lead to an option with no trial yet, as after an edit of the space."""
-        by_name = {parameter.name: parameter for parameter in run.space.parameters}
-        for parameter in run.space.parameters:
-            distribution = parameter.distribution
-            if not isinstance(distribution, Choice) or distribution.grid:
-                continue
-            untried = table.untried_options(parameter)
-            # Going through a long list of options one by one would leave nothing to the model.
-            if untried and len(untried) <= _FEW_OPTIONS and len(run.trials) % 2:
-                positions = {parameter.name: run.rng.choice(untried)}
-                while parameter.branch is not None:
-                    positions[parameter.branch[0]] = parameter.branch[1]
-                    parameter = by_name[parameter.branch[0]]
-                located = run.space.locate(run.space.sample(run.rng, positions))
-                if located.items() >= positions.items():
-                    return positions  # Otherwise the option merely repeats an earlier one.
+        split = _split_trials(run)
+        candidates = parzen.propose(matrix, split.good, split.bad, fixed, self.candidates, run.rng)
+        return Proposal("TPE", candidates)
+
+    def _updated_matrix(self, run: RunView) -> ConfigMatrix:
+        """Add a row for each trial that is new since the last suggestion."""
+        if self._matrix is None:
+            from budwood.search.config_matrix import ConfigMatrix
+
+            self._matrix = ConfigMatrix(run.space.parameters)
+        for trial in run.trials[len(self._matrix) :]:
+            self._matrix.append(run.space.locate(trial.config))
+        return self._matrix
+
+
+def _split_trials(run: RunView) -> _Split:
+    ranking = run.ranking()
+    scoreless = run.scoreless
+    good_count = min(math.ceil(_GOOD_SHARE * (len(ranking) + len(scoreless))), _MAX_GOOD)
+    good = [trial_id for _, trial_id in ranking[:good_count]]
+
+    # The other trials are thinned out by a stride, from a random offset.
+    other_count = len(ranking) - len(good) + len(scoreless)
+    stride = math.ceil((other_count + 1) / _MAX_BAD)
+    offset = run.rng.randrange(stride)
+    bad = [trial_id for _, trial_id in ranking[good_count + offset :: stride]]
+    bad += scoreless[offset::stride]
+
+    sampled = set(bad)
+    bad += [trial.id for trial in run.running[-_MAX_RUNNING:] if trial.id not in sampled]
+    return _Split(good, bad)
+
+
+def _expected_suggestions(
+    run: RunView, trial: TrialView, parameter: Parameter, good: list[int]
+) -> list[Parameter]:
+    """Return all that `trial` has asked `bw.suggest` for, and all that it will probably ask for.
+
+    The later calls are guessed from the best trial that also asked for `parameter`, so that
+    `parameter` is chosen together with them.
+    """
+    so_far = [*trial.suggested, parameter]
+    names = {earlier.name for earlier in so_far}
+    for trial_id in good:
+        of_good_trial = run.trials[trial_id].suggested
+        if parameter in of_good_trial:
+            return so_far + [later for later in of_good_trial if later.name not in names]
+    return so_far
+
+
+def _positions_of_an_untried_option(run: RunView, matrix: ConfigMatrix) -> Positions:
+    """Return positions that lead to an option with no trial yet, as after an edit of the space.
+
+    The first key is the name of that option's choice. The result is empty if there is no such
+    option, and for every second trial, which is left to the model.
+    """
+    if len(run.trials) % 2 == 0:
         return {}
+    for parameter in run.space.parameters:
+        distribution = parameter.distribution
+        if not isinstance(distribution, Choice) or distribution.grid:
+            continue
+        untried = matrix.untried_options(parameter)
+        if not 0 < len(untried) <= _MAX_UNTRIED_OPTIONS:
+            continue
+        positions = {parameter.name: run.rng.choice(untried)} | _path_to(parameter, run)
+        # An option that is equal to an earlier option is located as the earlier one. It would seem
+        # untried for ever, so it is passed over.
+        located = run.space.locate(run.space.sample(run.rng, positions))
+        if located.items() >= positions.items():
+            return positions
+    return {}
+
+
+def _path_to(parameter: Parameter, run: RunView) -> Positions:
+    """Return the option that each enclosing choice must take for `parameter` to be active."""
+    by_name = {other.name: other for other in run.space.parameters}
+    positions = {}
+    while parameter.branch is not None:
+        choice, option = parameter.branch
+        positions[choice] = option
+        parameter = by_name[choice]
+    return positions

@@ -1,4 +1,4 @@
-"""Starting new trials from the weights of earlier ones."""
+"""Starting new trials from the weights of earlier trials."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from budwood.validate import require_fraction, require_one_of
 
 @dataclass(frozen=True)
 class WarmStart:
-    """Lets a new trial begin with an earlier one's weights, at step 0 and with a fresh optimizer.
+    """Lets a new trial begin with an earlier trial's weights, at step 0 and with a fresh optimizer.
 
     Args:
-        donor: The "best" result so far, or the most "recent" one.
-        among: The results of "all" workers, or only those of the trial's "own".
+        donor: Take the weights of the "best" result so far, or of the most "recent" result.
+        among: Choose among the results of "all" workers, or only of the trial's "own" worker.
         cold: The chance of starting from scratch: a number, or a function of the share of the
             budget that is spent. By default it is exp(-4 * share).
 
@@ -33,22 +33,28 @@ class WarmStart:
     def __post_init__(self) -> None:
         require_one_of("donor", self.donor, ("best", "recent"))
         require_one_of("among", self.among, ("all", "own"))
-        self._chance_of_cold(0)
-
-    def _chance_of_cold(self, spent: float) -> float:
-        if self.cold is None:
-            return math.exp(-4 * spent)
-        return require_fraction("cold", self.cold(spent) if callable(self.cold) else self.cold)
+        self._chance_of_cold_start(0)  # A bad value of `cold` raises here, before the run begins.
 
     def choose(self, run: RunView, worker: int) -> TrialView | None:
-        """The donor for a new trial on this worker, or None for a cold start."""
-        if run.rng.random() < self._chance_of_cold(run.share_spent):
+        """Return the donor for a new trial on this worker, or None for a cold start."""
+        if run.rng.random() < self._chance_of_cold_start(run.share_spent):
             return None
-        offers = [
-            (offer.loss, trial)
-            for trial in run.donors
-            if (offer := trial.offer) and (self.among == "all" or offer.worker == worker)
-        ]
-        if self.donor == "best":
-            offers = sorted((o for o in offers if o[0] < math.inf), key=lambda o: -o[0])
-        return offers[-1][1] if offers else None
+        chosen = None
+        lowest_loss = math.inf
+        # The most recent donor comes last, so it also wins a tie between the best donors.
+        for trial in run.donors:
+            offer = trial.offer
+            if offer is None or (self.among == "own" and offer.worker != worker):
+                continue
+            if self.donor == "recent":
+                chosen = trial
+            elif offer.loss < math.inf and offer.loss <= lowest_loss:
+                chosen = trial
+                lowest_loss = offer.loss
+        return chosen
+
+    def _chance_of_cold_start(self, share_spent: float) -> float:
+        if self.cold is None:
+            return math.exp(-4 * share_spent)
+        chance = self.cold(share_spent) if callable(self.cold) else self.cold
+        return require_fraction("cold", chance)

@@ -1,1 +1,1 @@
-"""What a search may try: distributions, the tree that nests them, and values as stored text."""
+"""What a search may try: distributions, the tree that nests them, and configurations as text."""

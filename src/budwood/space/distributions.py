@@ -21,59 +21,71 @@ from budwood.validate import require_bool, require_float, require_int
 if TYPE_CHECKING:
     from statistics import NormalDist
 
+STEP_TOLERANCE = 1e-6
+"""A value counts as lying on a step if it is within this share of the step's width."""
+_ROUNDING_SLACK = 1e-9
+"""This keeps a rounding error from costing a range its last step."""
+
 
 class Distribution:
     """The values that one parameter may take."""
 
     mutable: bool
+    """Whether population based training may change the parameter in the middle of training."""
 
     @property
     def size(self) -> float:
-        """How many positions there are; `math.inf` for a continuum."""
+        """The number of positions; `math.inf` for a continuum."""
         raise NotImplementedError
 
     def sample(self, rng: Random) -> Any:
-        """A random position."""
+        """Draw a position at random."""
         raise NotImplementedError
 
     def nth(self, index: int) -> Any:
-        """One of a finite number of positions, counted from the lowest."""
+        """Return a position of a finite distribution by its index, counted from the lowest."""
         raise NotImplementedError
 
     def positions(self) -> Iterator[Any]:
+        """Iterate over every position of a finite distribution."""
         return map(self.nth, range(int(self.size)))
 
 
 class Numeric(Distribution):
-    """A distribution of numbers, which a uniform draw from [0, 1] maps onto."""
+    """A distribution of numbers, onto which a uniform draw from [0, 1] is mapped."""
 
     def from_unit(self, unit: float) -> float:
+        """Return the value at a place in [0, 1]. This is the quantile function."""
         raise NotImplementedError
 
     def to_unit(self, value: float) -> float:
+        """Return the place of a value in [0, 1]. This is the inverse of `from_unit`."""
         raise NotImplementedError
 
     def locate(self, value: Any) -> float | None:
-        """`value` as this distribution would give it, or None if it never would."""
+        """Return `value` exactly as this distribution would give it, or None if it never would."""
         raise NotImplementedError
 
     def sample(self, rng: Random) -> float:
         return self.from_unit(rng.random())
 
 
-def is_number(value: Any) -> bool:
-    if type(value) is float:
+def is_finite_number(value: Any) -> bool:
+    """Return whether `value` is a finite real number. True and False do not count as numbers."""
+    if type(value) is float:  # The usual case is spared the slow check against `numbers.Real`.
         return math.isfinite(value)
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def steps_from(start: float, step: float, count: int) -> float:
-    """In decimal, so that three steps of 0.1 give 0.3 and not 0.30000000000000004."""
+def add_steps(start: float, step: float, count: int) -> float:
+    """Add in decimal, so that three steps of 0.1 give 0.3 and not 0.30000000000000004."""
     return float(Decimal(repr(start)) + count * Decimal(repr(step)))
 
 
 @dataclass(frozen=True, repr=False)
 class Range(Numeric):
+    """The numbers from `low` to `high`, as made by `uniform`, `loguniform` and `integer`."""
+
     low: float
     high: float
     step: float | None
@@ -91,57 +103,72 @@ class Range(Numeric):
             return 1 if self.low == self.high else math.inf
         if self.integer:
             return (self.high - self.low) // self.step + 1
-        return math.floor((self.high - self.low) / self.step + 1e-9) + 1
+        return math.floor((self.high - self.low) / self.step + _ROUNDING_SLACK) + 1
 
     @cached_property
-    def _ends(self) -> tuple[float, float]:
-        """The stretch that [0, 1] covers. Half a step beyond each end gives those their share."""
-        low, high = self.low, self.high
+    def _scaled_bounds(self) -> tuple[float, float]:
+        """The ends onto which 0 and 1 are mapped. On a log scale, they are logarithms."""
+        low = self.low
+        high = self.high
         if self.step is not None:
-            low, high = low - self.step / 2, self.nth(int(self.size) - 1) + self.step / 2
-        return (math.log(max(low, self.low / 2)), math.log(high)) if self.log else (low, high)
+            # Half a step beyond each end gives the first and the last value their full share.
+            low -= self.step / 2
+            high = self.nth(int(self.size) - 1) + self.step / 2
+        if self.log:
+            # Half a step below a small `low` could be zero or less, which has no logarithm.
+            return math.log(max(low, self.low / 2)), math.log(high)
+        return low, high
 
     def nth(self, index: int) -> float:
         if self.step is None:
             return self.low
         if self.integer:
             return self.low + index * self.step
-        return min(steps_from(self.low, self.step, index), self.high)
+        return min(add_steps(self.low, self.step, index), self.high)
 
     def from_unit(self, unit: float) -> float:
-        low, high = self._ends
+        low, high = self._scaled_bounds
         value = low + unit * (high - low)
         if self.log:
             value = math.exp(value)
         if self.step is None:
             return min(max(value, self.low), self.high)
-        return self.nth(min(max(round((value - self.low) / self.step), 0), int(self.size) - 1))
+        index = round((value - self.low) / self.step)
+        return self.nth(min(max(index, 0), int(self.size) - 1))
 
     def to_unit(self, value: float) -> float:
-        low, high = self._ends
+        low, high = self._scaled_bounds
         if low == high:
             return 0.5
-        return ((math.log(value) if self.log else value) - low) / (high - low)
+        scaled = math.log(value) if self.log else value
+        return (scaled - low) / (high - low)
 
     def locate(self, value: Any) -> float | None:
-        if not is_number(value) or not self.low <= value <= self.high:
+        if not is_finite_number(value) or not self.low <= value <= self.high:
             return None
         if self.step is None:
             return float(value)
         if self.integer:
             return int(value) if (value - self.low) % self.step == 0 else None
         nearest = self.nth(round((value - self.low) / self.step))
-        return nearest if abs(nearest - value) <= self.step * 1e-6 else None
+        return nearest if abs(nearest - value) <= self.step * STEP_TOLERANCE else None
 
     def __repr__(self) -> str:
-        name = "integer" if self.integer else "loguniform" if self.log else "uniform"
-        more = "" if self.step == (1 if self.integer else None) else f", step={self.step!r}"
-        more += ", log=True" if self.integer and self.log else ""
-        return f"{name}({self.low!r}, {self.high!r}{more}{_fixed(self)})"
+        arguments = [repr(self.low), repr(self.high)]
+        default_step = 1 if self.integer else None
+        if self.step != default_step:
+            arguments.append(f"step={self.step!r}")
+        if not self.integer:
+            return _format_call("loguniform" if self.log else "uniform", arguments, self.mutable)
+        if self.log:
+            arguments.append("log=True")
+        return _format_call("integer", arguments, self.mutable)
 
 
 @dataclass(frozen=True, repr=False)
 class Normal(Numeric):
+    """A normal distribution, rounded to multiples of `step` if that is given."""
+
     mean: float
     std: float
     step: float | None
@@ -152,33 +179,39 @@ class Normal(Numeric):
         return math.inf
 
     @cached_property
-    def _curve(self) -> NormalDist:
-        from statistics import NormalDist
+    def _normal_dist(self) -> NormalDist:
+        from statistics import NormalDist  # Only a space with a `normal` pays for this import.
 
         return NormalDist(self.mean, self.std)
 
-    def _quantised(self, value: float) -> float:
-        return steps_from(0.0, self.step, round(value / self.step)) if self.step else value
+    def _round_to_step(self, value: float) -> float:
+        return add_steps(0.0, self.step, round(value / self.step)) if self.step else value
 
     def from_unit(self, unit: float) -> float:
-        return self._quantised(self._curve.inv_cdf(min(max(unit, 1e-9), 1 - 1e-9)))
+        # The quantiles at 0 and 1 are infinite.
+        inside = min(max(unit, 1e-9), 1 - 1e-9)
+        return self._round_to_step(self._normal_dist.inv_cdf(inside))
 
     def to_unit(self, value: float) -> float:
-        return self._curve.cdf(value)
+        return self._normal_dist.cdf(value)
 
     def locate(self, value: Any) -> float | None:
-        if not is_number(value):
+        if not is_finite_number(value):
             return None
-        nearest = self._quantised(float(value))
-        return nearest if abs(nearest - value) <= (self.step or 0) * 1e-6 else None
+        nearest = self._round_to_step(float(value))
+        return nearest if abs(nearest - value) <= (self.step or 0) * STEP_TOLERANCE else None
 
     def __repr__(self) -> str:
-        step = f", step={self.step!r}" if self.step else ""
-        return f"normal({self.mean!r}, {self.std!r}{step}{_fixed(self)})"
+        arguments = [repr(self.mean), repr(self.std)]
+        if self.step:
+            arguments.append(f"step={self.step!r}")
+        return _format_call("normal", arguments, self.mutable)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Choice(Distribution):
+    """One of a list of options, as made by `choice` and `grid`."""
+
     options: tuple[Any, ...]
     grid: bool
     mutable: bool
@@ -194,26 +227,32 @@ class Choice(Distribution):
         return index
 
     def __repr__(self) -> str:
-        return f"{'grid' if self.grid else 'choice'}({list(self.options)!r}{_fixed(self)})"
+        name = "grid" if self.grid else "choice"
+        return _format_call(name, [repr(list(self.options))], self.mutable)
 
 
-def _fixed(distribution: Distribution) -> str:
-    return "" if distribution.mutable else ", mutable=False"
+def _format_call(function: str, arguments: list[str], mutable: bool) -> str:
+    """Write a distribution as the call that makes it. A run's record holds this text."""
+    if not mutable:
+        arguments = [*arguments, "mutable=False"]
+    return f"{function}({', '.join(arguments)})"
 
 
-def _range(
+def _checked_range(
     name: str, low: Any, high: Any, step: Any, *, log: bool, integer: bool, mutable: bool
 ) -> Range:
-    number = require_int if integer else require_float
-    low, high = number(f"{name}: low", low), number(f"{name}: high", high)
+    """Make a `Range` from the arguments that the user gave the function called `name`."""
+    require_number = require_int if integer else require_float
+    low = require_number(f"{name}: low", low)
+    high = require_number(f"{name}: high", high)
     if low > high:
         raise ValueError(f"{name}({low!r}, {high!r}): low is above high; swap them")
     if require_bool("log", log) and low <= 0:
         raise ValueError(f"{name}({low!r}, {high!r}): a log scale needs low above 0")
     if step is not None or integer:
-        step = number(f"{name}: step", step)
+        step = require_number(f"{name}: step", step)
         require_float(f"{name}: step", step, above=0)
-        if low < high and step > (high - low) * (1 + 1e-9):
+        if low < high and step > (high - low) * (1 + _ROUNDING_SLACK):
             raise ValueError(f"{name}({low!r}, {high!r}): step={step!r} is wider than the range")
     return Range(low, high, step, log, integer, require_bool("mutable", mutable))
 
@@ -226,7 +265,7 @@ def uniform(
     >>> list(uniform(0, 0.3, step=0.1).positions())
     [0.0, 0.1, 0.2, 0.3]
     """
-    return _range("uniform", low, high, step, log=False, integer=False, mutable=mutable)
+    return _checked_range("uniform", low, high, step, log=False, integer=False, mutable=mutable)
 
 
 def loguniform(
@@ -237,7 +276,7 @@ def loguniform(
     >>> loguniform(1e-4, 1)
     loguniform(0.0001, 1.0)
     """
-    return _range("loguniform", low, high, step, log=True, integer=False, mutable=mutable)
+    return _checked_range("loguniform", low, high, step, log=True, integer=False, mutable=mutable)
 
 
 def integer(
@@ -248,7 +287,7 @@ def integer(
     >>> list(integer(16, 64, step=16).positions())
     [16, 32, 48, 64]
     """
-    return _range("integer", low, high, step, log=log, integer=True, mutable=mutable)
+    return _checked_range("integer", low, high, step, log=log, integer=True, mutable=mutable)
 
 
 def normal(
@@ -267,11 +306,13 @@ def normal(
     )
 
 
-def _options(name: str, options: Any) -> tuple[Any, ...]:
+def _checked_options(name: str, options: Any) -> tuple[Any, ...]:
+    """Return the options that the user gave the function called `name`, as a tuple."""
     if isinstance(options, Set):
         raise TypeError(f"{name} needs a list: a set has no fixed order. Use sorted(...)")
     if isinstance(options, str | bytes | Mapping) or not isinstance(options, Iterable):
         raise TypeError(f"{name} needs a list of options, not {options!r}")
+    # The slice keeps a huge or endless iterable from being read to its end.
     listed = tuple(islice(options, limits.CONFIG_VALUES + 1))
     if len(listed) > limits.CONFIG_VALUES:
         raise ValueError(
@@ -289,7 +330,9 @@ def choice(options: Iterable[Any], *, mutable: bool = True) -> Distribution:
     >>> choice([{"name": "adam"}, {"name": "sgd", "momentum": uniform(0, 1)}]).size
     2
     """
-    return Choice(_options("choice", options), False, require_bool("mutable", mutable))
+    return Choice(
+        _checked_options("choice", options), grid=False, mutable=require_bool("mutable", mutable)
+    )
 
 
 def grid(options: Iterable[Any], *, mutable: bool = True) -> Distribution:
@@ -298,4 +341,6 @@ def grid(options: Iterable[Any], *, mutable: bool = True) -> Distribution:
     >>> grid([0.1, 0.01])
     grid([0.1, 0.01])
     """
-    return Choice(_options("grid", options), True, require_bool("mutable", mutable))
+    return Choice(
+        _checked_options("grid", options), grid=True, mutable=require_bool("mutable", mutable)
+    )

@@ -1,4 +1,8 @@
-"""A distribution given to `bw.suggest`, as text that can leave the worker."""
+"""The distribution and the value of a call of `bw.suggest`, as JSON text.
+
+The text travels between the worker and the driver, and is kept in the record. The driver never has
+the objects that a choice's options may be, so it handles each option as its text.
+"""
 
 from __future__ import annotations
 
@@ -8,46 +12,54 @@ from functools import lru_cache
 from typing import Any
 
 from budwood.space.distributions import Choice, Distribution, Normal, Numeric, Range
-from budwood.space.values import ConfigCodec, bounded
+from budwood.space.values import ConfigCodec, require_within_size_limit
 
 
 def describe(distribution: Distribution) -> str:
-    if isinstance(distribution, Range | Normal):
-        kind = "range" if isinstance(distribution, Range) else "normal"
-        return json.dumps({"kind": kind, **asdict(distribution)})
+    """Return the distribution as JSON text."""
+    if isinstance(distribution, Range):
+        return json.dumps({"kind": "range", **asdict(distribution)})
+    if isinstance(distribution, Normal):
+        return json.dumps({"kind": "normal", **asdict(distribution)})
+
     assert isinstance(distribution, Choice)
-    names = ConfigCodec()
-    options = [names.dumps(option, learn=True) for option in distribution.options]
-    if any(isinstance(value, Distribution) for value in names.objects.values()):
+    codec = ConfigCodec()
+    options = [codec.dumps(option, learn=True) for option in distribution.options]
+    if any(isinstance(value, Distribution) for value in codec.objects.values()):
         raise TypeError("bw.suggest takes no branches: use an `if`, and call bw.suggest inside it")
     fields = {"options": options, "grid": distribution.grid, "mutable": distribution.mutable}
-    return bounded(json.dumps({"kind": "choice", **fields}))
+    return require_within_size_limit(json.dumps({"kind": "choice", **fields}))
 
 
 @lru_cache(maxsize=4096)
 def rebuild(description: str) -> Distribution:
-    """The distribution again. The options of a choice stay as their JSON text."""
+    """Return the distribution that `describe` wrote. The options of a choice stay as JSON text."""
     fields = json.loads(description)
     kind = fields.pop("kind")
     if kind == "choice":
-        return Choice(**{**fields, "options": tuple(fields["options"])})
+        fields["options"] = tuple(fields["options"])
+        return Choice(**fields)
     return Range(**fields) if kind == "range" else Normal(**fields)
 
 
 def text_at(rebuilt: Distribution, position: Any) -> str:
-    return str(rebuilt.options[position]) if isinstance(rebuilt, Choice) else json.dumps(position)
+    """Return the JSON text of the value at a position of a distribution from `rebuild`."""
+    if isinstance(rebuilt, Choice):
+        return str(rebuilt.options[position])
+    return json.dumps(position)
 
 
 def position_of(rebuilt: Distribution, text: str) -> Any:
-    """The inverse of `text_at`; None if the distribution has no such value."""
+    """Return the position of a value from `text_at`, or None if the distribution lacks it."""
     if isinstance(rebuilt, Numeric):
-        return rebuilt.locate(_number(text))
+        return rebuilt.locate(_parse_number(text))
     assert isinstance(rebuilt, Choice)
     return rebuilt.options.index(text) if text in rebuilt.options else None
 
 
-def _number(text: str) -> float | None:
+def _parse_number(text: str) -> float | None:
     try:
+        # A large integer would lose digits as a float.
         return int(text) if text.isdigit() else float(text)
     except ValueError:
         return None

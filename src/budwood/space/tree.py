@@ -1,4 +1,8 @@
-"""A space: constants and distributions, nested in dicts, lists and tuples."""
+"""A search space: constants and distributions, nested in dicts, lists and tuples.
+
+The user's dict is compiled into a tree of nodes, which turns positions into configurations and
+back.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from budwood import limits
 from budwood.errors import did_you_mean
@@ -14,159 +18,38 @@ from budwood.space.distributions import Choice, Distribution, Numeric
 from budwood.space.values import ConfigCodec
 
 Positions = dict[str, Any]
+"""A position for each parameter, by the parameter's name: a number, or the index of an option."""
+
+_FOREIGN_DISTRIBUTION_MODULES = ("scipy.stats", "optuna.distrib", "ray.tune.search")
+
+
+class Branch(NamedTuple):
+    """One option of a choice, inside which there are further parameters."""
+
+    choice: str
+    """The name of the choice."""
+    option: int
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """One distribution of a space. It is active if `branch`, a choice and an option, is taken."""
+    """One distribution of a space. If it has a `branch`, it is active only when that is taken."""
 
     name: str
     distribution: Distribution
-    branch: tuple[str, int] | None = None
+    branch: Branch | None = None
 
 
-Pick = Callable[[Parameter], Any]
-
-
-class _Node:
-    size: float = 1
-
-    def build(self, pick: Pick) -> Any:
-        raise NotImplementedError
-
-    def match(self, value: Any, found: Positions, partial: bool) -> str | None:
-        """Add the positions that give `value` to `found`. Returns what does not fit, if any."""
-        raise NotImplementedError
-
-    def nth(self, index: int) -> Any:
-        raise NotImplementedError
-
-
-class _Constant(_Node):
-    def __init__(self, name: str, value: Any, names: ConfigCodec) -> None:
-        self.name, self.value, self.names = name, value, names
-        names.dumps(value, learn=True)
-        self.key = names.key(value)
-
-    def build(self, pick: Pick) -> Any:
-        return self.value
-
-    def nth(self, index: int) -> Any:
-        return self.value
-
-    def match(self, value: Any, found: Positions, partial: bool) -> str | None:
-        if _key(self.names, value) == self.key or (partial and _same_number(value, self.value)):
-            return None
-        return f"{self.name} is {value!r}, but the space fixes it at {self.value!r}"
-
-
-class _Number(_Node):
-    def __init__(self, parameter: Parameter, distribution: Numeric) -> None:
-        self.parameter, self.distribution, self.size = parameter, distribution, distribution.size
-
-    def build(self, pick: Pick) -> Any:
-        return pick(self.parameter)
-
-    def nth(self, index: int) -> Any:
-        return self.distribution.nth(index)
-
-    def match(self, value: Any, found: Positions, partial: bool) -> str | None:
-        position = self.distribution.locate(value)
-        if position is None:
-            return f"{self.parameter.name} is {value!r}, which is not in {self.distribution!r}"
-        found[self.parameter.name] = position
-        return None
-
-
-class _Options(_Node):
-    def __init__(self, parameter: Parameter, options: list[_Node], names: ConfigCodec) -> None:
-        self.parameter, self.options, self.names = parameter, options, names
-        self.size = sum(option.size for option in options)
-        self.by_key: dict[str | None, int] = {}
-        for index, option in enumerate(options):
-            if isinstance(option, _Constant):
-                self.by_key.setdefault(option.key, index)
-
-    def build(self, pick: Pick) -> Any:
-        return self.options[pick(self.parameter)].build(pick)
-
-    def nth(self, index: int) -> Any:
-        if self.size == len(self.options):
-            return self.options[index].nth(0)
-        for option in self.options:
-            if index < option.size:
-                return option.nth(index)
-            index -= int(option.size)
-        raise IndexError(index)
-
-    def match(self, value: Any, found: Positions, partial: bool) -> str | None:
-        name = self.parameter.name
-        if (known := self.by_key.get(_key(self.names, value))) is not None:
-            found[name] = known
-            return None
-        for index, option in enumerate(self.options):
-            inner: Positions = {}
-            if option.match(value, inner, partial) is None:
-                found.update(inner, **{name: index})
-                return None
-        return f"{name} is {value!r}, which is not in {self.parameter.distribution!r}"
-
-
-class _Container(_Node):
-    def __init__(self, name: str, kind: type, children: dict[Any, _Node]) -> None:
-        self.name, self.kind, self.children = name, kind, children
-        sizes = [child.size for child in children.values()]
-        self.size = math.inf if math.inf in sizes else math.prod(sizes)
-
-    def _wrap(self, items: dict[Any, Any]) -> Any:
-        return items if self.kind is dict else self.kind(items.values())
-
-    def build(self, pick: Pick) -> Any:
-        return self._wrap({key: child.build(pick) for key, child in self.children.items()})
-
-    def nth(self, index: int) -> Any:
-        items = dict.fromkeys(self.children)
-        for key, child in reversed(self.children.items()):
-            index, own = divmod(index, int(child.size))
-            items[key] = child.nth(own)
-        return self._wrap(items)
-
-    def match(self, value: Any, found: Positions, partial: bool) -> str | None:
-        if not isinstance(value, self.kind):
-            return f"{self.name} is {value!r}, but the space has a {self.kind.__name__} there"
-        given: dict[Any, Any] = value if isinstance(value, dict) else dict(enumerate(value))  # type: ignore[arg-type]
-        problem = None
-        for key, item in given.items():
-            if key in self.children:
-                problem = self.children[key].match(item, found, partial) or problem
-            else:
-                hint = did_you_mean(str(key), map(str, self.children))
-                problem = f"the space has no {_join(self.name, key, self.kind)!r}.{hint}"
-        if len(given) < len(self.children) and not (partial and self.kind is dict):
-            return problem or f"{self.name or 'the configuration'} lacks some values"
-        return problem
-
-
-def _key(names: ConfigCodec, value: Any) -> str | None:
-    try:
-        return names.key(value)
-    except ValueError:
-        return None
-
-
-def _same_number(one: Any, other: Any) -> bool:
-    numeric = all(isinstance(v, int | float) and not isinstance(v, bool) for v in (one, other))
-    return numeric and bool(one == other)
-
-
-def _join(parent: str, key: Any, kind: type) -> str:
-    if kind is not dict:
-        return f"{parent}[{key}]"
-    return f"{parent}.{key}" if parent else str(key)
+PickPosition = Callable[[Parameter], Any]
 
 
 class Space:
     """The configurations that a run may try.
+
+    Attributes:
+        parameters: Every distribution, each after the choice that it depends on.
+        size: The number of configurations; `math.inf` if there is a continuum.
+        codec: Turns configurations into text and back. It knows every object of the space.
 
     >>> from budwood import choice, integer
     >>> space = Space({"depth": integer(1, 3), "act": choice(["relu", "tanh"]), "epochs": 9})
@@ -183,131 +66,344 @@ class Space:
                 'for example {"lr": bw.loguniform(1e-4, 1)}'
             )
         self.codec = ConfigCodec()
-        self.parameters: list[Parameter] = []
-        """Every distribution, each after the choice that it depends on."""
-        self._taken: set[str] = set()
-        self._visited = 0
         self._tree = dict(tree or {})
-        self._root = self._compile(self._tree, "", None, 0)
+        compiler = _Compiler(self.codec)
+        self._root = compiler.compile(self._tree, name="", branch=None, depth=0)
+        self.parameters = list(compiler.parameters.values())
         self.size = self._root.size
-        """The number of configurations; `math.inf` if there is a continuum."""
+        # A configuration that is too large to record is refused here, before the run begins.
         self.codec.dumps(self.sample(Random(0)))
 
     def __bool__(self) -> bool:
         return bool(self._tree)
 
-    def build(self, pick: Pick) -> dict[str, Any]:
-        """A configuration, from the position that `pick` gives for each active parameter."""
+    def build(self, pick: PickPosition) -> dict[str, Any]:
+        """Build a configuration from the position that `pick` gives for each active parameter."""
         config: dict[str, Any] = self._root.build(pick)
         return config
 
     def sample(self, rng: Random, fixed: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """A random configuration, with the `fixed` positions if their parameters are active."""
-        given = fixed or {}
-        return self.build(
-            lambda p: given[p.name] if p.name in given else p.distribution.sample(rng)
-        )
+        """Draw a configuration, with the `fixed` positions if their parameters are active."""
+        positions = fixed or {}
+
+        def pick(parameter: Parameter) -> Any:
+            if parameter.name in positions:
+                return positions[parameter.name]
+            return parameter.distribution.sample(rng)
+
+        return self.build(pick)
 
     def nth(self, index: int) -> dict[str, Any]:
-        """One configuration of a finite space, counted with the last parameter varying fastest."""
+        """Return a finite space's configuration by its index. The last parameter varies fastest."""
         config: dict[str, Any] = self._root.nth(index)
         return config
 
     def locate(self, config: Mapping[str, Any]) -> Positions:
-        """The position of each parameter in `config`, less those outside today's space."""
-        found: Positions = {}
-        self._root.match(dict(config), found, False)
-        return found
+        """Return the position of each parameter in `config`.
+
+        A value that lies outside the space, as it may after the space was edited, is left out.
+        """
+        positions: Positions = {}
+        self._root.match(dict(config), positions, by_hand=False)
+        return positions
 
     def require(self, part: Mapping[str, Any]) -> Positions:
-        """Like `locate`, for part of a configuration, all of which must be in the space."""
-        found: Positions = {}
-        if problem := self._root.match(dict(part), found, True):
-            raise ValueError(problem)
-        return found
+        """Like `locate`, for a part of a configuration. Raises unless all of it is in the space."""
+        positions: Positions = {}
+        mismatch = self._root.match(dict(part), positions, by_hand=True)
+        if mismatch:
+            raise ValueError(mismatch)
+        return positions
 
     def describe(self) -> dict[str, str]:
-        """Each entry as text that is the same in every process."""
-        return dict(self._describe(self._tree, ""))
+        """Return each entry, by its dotted name, as text that is the same in every process.
 
-    def _describe(self, value: Any, name: str) -> Iterator[tuple[str, str]]:
-        if type(value) is dict and (value or not name):
-            for key, item in value.items():
-                yield from self._describe(item, _join(name, key, dict))
-        else:
-            yield name, self._text(value)
+        The record holds this description, by which a continued run finds out what has changed.
+        """
+        return dict(self._describe_entries(self._tree, ""))
 
-    def _text(self, value: Any) -> str:
+    def _describe_entries(self, entries: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:
+        for key, value in entries.items():
+            name = _child_name(prefix, key, dict)
+            # An empty dict has no entries to list, so it is described as a value if it has a name.
+            if type(value) is dict and (value or not name):
+                yield from self._describe_entries(value, name)
+            else:
+                yield name, self._describe_value(value)
+
+    def _describe_value(self, value: Any) -> str:
         if isinstance(value, Choice):
-            return f"{'grid' if value.grid else 'choice'}({self._text(list(value.options))})"
-        if type(value) is dict:
-            pairs = (f"{self._text(key)}: {self._text(item)}" for key, item in value.items())
-            return "{" + ", ".join(pairs) + "}"
-        if type(value) in (list, tuple):
-            items = ", ".join(map(self._text, value))
-            return f"[{items}]" if type(value) is list else f"({items})"
+            function = "grid" if value.grid else "choice"
+            return f"{function}({self._describe_value(list(value.options))})"
         if isinstance(value, Distribution):
             return repr(value)
+        if type(value) is dict:
+            pairs = (
+                f"{self._describe_value(key)}: {self._describe_value(item)}"
+                for key, item in value.items()
+            )
+            return "{" + ", ".join(pairs) + "}"
+        if type(value) in (list, tuple):
+            items = ", ".join(map(self._describe_value, value))
+            return f"[{items}]" if type(value) is list else f"({items})"
         encoded = self.codec.encode(value)
-        return str(encoded["name"]) if isinstance(encoded, dict) else repr(encoded)
+        is_named_object = isinstance(encoded, dict)
+        return str(encoded["name"]) if is_named_object else repr(encoded)
 
-    def _compile(self, value: Any, name: str, branch: tuple[str, int] | None, depth: int) -> _Node:
-        self._visited += 1
+
+class _Compiler:
+    """Checks the user's nested values, turns them into nodes, and collects the parameters."""
+
+    def __init__(self, codec: ConfigCodec) -> None:
+        self.parameters: dict[str, Parameter] = {}
+        self._codec = codec
+        self._value_count = 0
+
+    def compile(self, value: Any, name: str, branch: Branch | None, depth: int) -> _Node:
+        self._value_count += 1
         if depth > limits.NESTING:
             raise ValueError(f"a space may be nested {limits.NESTING} levels deep at most")
-        if self._visited > limits.CONFIG_VALUES:
+        if self._value_count > limits.CONFIG_VALUES:
             raise ValueError(
                 f"a space may hold {limits.CONFIG_VALUES:,} values at most; pass data through "
                 "args=, and use bw.integer for a long row of numbers"
             )
         if isinstance(value, Distribution):
             return self._compile_parameter(Parameter(name, value, branch), depth)
-        kind = type(value)
-        if kind not in (dict, list, tuple):
-            _refuse_hidden_distributions(value, name)
-            return _Constant(name, value, self.codec)
-        if kind is dict:
-            self.codec.encode(list(value), learn=True)
-        before = len(self.parameters)
-        children = {
-            key: self._compile(item, _join(name, key, kind), branch, depth + 1)
-            for key, item in (value.items() if kind is dict else enumerate(value))
-        }
-        if depth and kind is not dict and len(self.parameters) == before:
-            return _Constant(name, value, self.codec)
-        return _Container(name, kind, children)
+        if type(value) in (dict, list, tuple):
+            return self._compile_container(value, name, branch, depth)
+        _refuse_hidden_distributions(value, name)
+        return _ConstantNode(name, value, self._codec)
 
     def _compile_parameter(self, parameter: Parameter, depth: int) -> _Node:
-        name, distribution = parameter.name, parameter.distribution
-        if name in self._taken:
+        name = parameter.name
+        distribution = parameter.distribution
+        if name in self.parameters:
             raise ValueError(f"two parameters of the space are both called {name!r}; rename one")
-        self._taken.add(name)
-        self.parameters.append(parameter)
+        self.parameters[name] = parameter
         if isinstance(distribution, Numeric):
-            return _Number(parameter, distribution)
+            return _NumberNode(parameter, distribution)
         assert isinstance(distribution, Choice)
         options = [
-            self._compile(option, f"{name}[{index}]", (name, index), depth + 1)
+            self.compile(option, f"{name}[{index}]", Branch(name, index), depth + 1)
             for index, option in enumerate(distribution.options)
         ]
-        return _Options(parameter, options, self.codec)
+        return _ChoiceNode(parameter, options, self._codec)
+
+    def _compile_container(self, value: Any, name: str, branch: Branch | None, depth: int) -> _Node:
+        kind = type(value)
+        if kind is dict:
+            self._codec.encode(list(value), learn=True)  # The keys may be objects too.
+        count_before = len(self.parameters)
+        children = {
+            key: self.compile(item, _child_name(name, key, kind), branch, depth + 1)
+            for key, item in _as_dict(value).items()
+        }
+        # A list or a tuple of constants is one constant. A dict stays a container, since a
+        # configuration that is written by hand may give only some of its entries.
+        if kind is not dict and len(self.parameters) == count_before:
+            return _ConstantNode(name, value, self._codec)
+        return _ContainerNode(name, kind, children)
 
 
-def _refuse_hidden_distributions(value: Any, name: str) -> None:
-    """Any other object is a constant, so a distribution inside it would never be drawn from."""
-    if isinstance(value, Mapping):
-        inside = list(value.values())
-    else:
-        inside = list(value if isinstance(value, tuple | list) else [])
-    if not isinstance(value, type):
-        inside += getattr(value, "__dict__", {}).values()
-    if any(isinstance(item, Distribution) for item in inside):
+def _refuse_hidden_distributions(constant: Any, name: str) -> None:
+    """Raise if a constant holds a distribution, or is another library's: neither would be drawn."""
+    contents: list[Any] = []
+    if isinstance(constant, Mapping):
+        contents += constant.values()
+    elif isinstance(constant, tuple | list):
+        contents += constant
+    if not isinstance(constant, type):
+        contents += getattr(constant, "__dict__", {}).values()
+
+    if any(isinstance(item, Distribution) for item in contents):
         raise TypeError(
-            f"{name} is a {type(value).__name__} that holds a distribution; "
+            f"{name} is a {type(constant).__name__} that holds a distribution; "
             "distributions can be nested only in plain dicts, lists and tuples"
         )
-    if type(value).__module__.startswith(("scipy.stats", "optuna.distrib", "ray.tune.search")):
+    if type(constant).__module__.startswith(_FOREIGN_DISTRIBUTION_MODULES):
         raise TypeError(
-            f"{name} is another library's distribution ({type(value).__name__}); "
+            f"{name} is another library's distribution ({type(constant).__name__}); "
             "use bw.uniform, bw.loguniform, bw.integer, bw.normal or bw.choice"
         )
+
+
+class _Node:
+    """A part of a space, which gives the same part of each configuration."""
+
+    size: float = 1
+    """The number of values that the node can give."""
+
+    def build(self, pick: PickPosition) -> Any:
+        """Return the node's value, from the position that `pick` gives for each parameter in it."""
+        raise NotImplementedError
+
+    def nth(self, index: int) -> Any:
+        """Return a value of a finite node by its index."""
+        raise NotImplementedError
+
+    def match(self, value: Any, positions: Positions, by_hand: bool) -> str | None:
+        """Add the positions that give `value` to `positions`.
+
+        A value that was written `by_hand` may leave out entries of dicts, and may have 1 for 1.0.
+        Returns a message if any of the value does not fit, and otherwise None.
+        """
+        raise NotImplementedError
+
+
+class _ConstantNode(_Node):
+    """A value that is the same in every configuration."""
+
+    def __init__(self, name: str, value: Any, codec: ConfigCodec) -> None:
+        self._name = name
+        self._value = value
+        self._codec = codec
+        codec.dumps(value, learn=True)
+        self.key = codec.key(value)
+
+    def build(self, pick: PickPosition) -> Any:
+        return self._value
+
+    def nth(self, index: int) -> Any:
+        return self._value
+
+    def match(self, value: Any, positions: Positions, by_hand: bool) -> str | None:
+        if _key_or_none(self._codec, value) == self.key:
+            return None
+        if by_hand and _are_equal_numbers(value, self._value):
+            return None
+        return f"{self._name} is {value!r}, but the space fixes it at {self._value!r}"
+
+
+class _NumberNode(_Node):
+    """A numeric distribution, whose position is the value itself."""
+
+    def __init__(self, parameter: Parameter, distribution: Numeric) -> None:
+        self._parameter = parameter
+        self._distribution = distribution
+        self.size = distribution.size
+
+    def build(self, pick: PickPosition) -> Any:
+        return pick(self._parameter)
+
+    def nth(self, index: int) -> Any:
+        return self._distribution.nth(index)
+
+    def match(self, value: Any, positions: Positions, by_hand: bool) -> str | None:
+        position = self._distribution.locate(value)
+        if position is None:
+            return f"{self._parameter.name} is {value!r}, which is not in {self._distribution!r}"
+        positions[self._parameter.name] = position
+        return None
+
+
+class _ChoiceNode(_Node):
+    """A choice, each of whose options is a node in turn."""
+
+    def __init__(self, parameter: Parameter, options: list[_Node], codec: ConfigCodec) -> None:
+        self._parameter = parameter
+        self._options = options
+        self._codec = codec
+        self.size = sum(option.size for option in options)
+        self._index_by_key: dict[str | None, int] = {}
+        """The options that are constants, which can be found without trying each in turn."""
+        for index, option in enumerate(options):
+            if isinstance(option, _ConstantNode):
+                self._index_by_key.setdefault(option.key, index)
+
+    def build(self, pick: PickPosition) -> Any:
+        return self._options[pick(self._parameter)].build(pick)
+
+    def nth(self, index: int) -> Any:
+        has_one_value_per_option = self.size == len(self._options)
+        if has_one_value_per_option:
+            return self._options[index].nth(0)
+        for option in self._options:
+            if index < option.size:
+                return option.nth(index)
+            index -= int(option.size)
+        raise IndexError(index)
+
+    def match(self, value: Any, positions: Positions, by_hand: bool) -> str | None:
+        name = self._parameter.name
+        if (index := self._index_by_key.get(_key_or_none(self._codec, value))) is not None:
+            positions[name] = index
+            return None
+        for index, option in enumerate(self._options):
+            inside_option: Positions = {}
+            if option.match(value, inside_option, by_hand) is None:
+                positions.update(inside_option)
+                positions[name] = index
+                return None
+        return f"{name} is {value!r}, which is not in {self._parameter.distribution!r}"
+
+
+class _ContainerNode(_Node):
+    """A dict, list or tuple. The children of a list or tuple are held by their indexes."""
+
+    def __init__(self, name: str, kind: type, children: dict[Any, _Node]) -> None:
+        self._name = name
+        self._kind = kind
+        self._children = children
+        sizes = [child.size for child in children.values()]
+        # Multiplying a huge int by infinity would overflow.
+        self.size = math.inf if math.inf in sizes else math.prod(sizes)
+
+    def build(self, pick: PickPosition) -> Any:
+        return self._to_kind({key: child.build(pick) for key, child in self._children.items()})
+
+    def nth(self, index: int) -> Any:
+        # The index is a number in a mixed radix, whose last digit is that of the last child.
+        items = dict.fromkeys(self._children)
+        for key, child in reversed(self._children.items()):
+            index, digit = divmod(index, int(child.size))
+            items[key] = child.nth(digit)
+        return self._to_kind(items)
+
+    def match(self, value: Any, positions: Positions, by_hand: bool) -> str | None:
+        if not isinstance(value, self._kind):
+            return f"{self._name} is {value!r}, but the space has a {self._kind.__name__} there"
+        items = _as_dict(value)
+        # Matching goes on after a mismatch, so that every value which fits gets its position.
+        mismatch = None
+        for key, item in items.items():
+            if key in self._children:
+                mismatch = self._children[key].match(item, positions, by_hand) or mismatch
+            else:
+                hint = did_you_mean(str(key), map(str, self._children))
+                mismatch = f"the space has no {_child_name(self._name, key, self._kind)!r}.{hint}"
+        may_lack_items = by_hand and self._kind is dict
+        if mismatch is None and len(items) < len(self._children) and not may_lack_items:
+            return f"{self._name or 'the configuration'} lacks some values"
+        return mismatch
+
+    def _to_kind(self, items: dict[Any, Any]) -> Any:
+        return items if self._kind is dict else self._kind(items.values())
+
+
+def _as_dict(container: Any) -> dict[Any, Any]:
+    """Return a dict as it is, and a list or a tuple as a dict of its items by index."""
+    return container if isinstance(container, dict) else dict(enumerate(container))
+
+
+def _child_name(parent: str, key: Any, kind: type) -> str:
+    """Return the name of an item: `parent.key` in a dict, and `parent[key]` in a list or tuple."""
+    if kind is not dict:
+        return f"{parent}[{key}]"
+    return f"{parent}.{key}" if parent else str(key)
+
+
+def _key_or_none(codec: ConfigCodec, value: Any) -> str | None:
+    """Return the value's key, or None if the value holds an object that the space does not have."""
+    try:
+        return codec.key(value)
+    except ValueError:
+        return None
+
+
+def _are_equal_numbers(one: Any, other: Any) -> bool:
+    """Return whether both are ints or floats, and are equal. True and False are not numbers."""
+    for value in (one, other):
+        if not isinstance(value, int | float) or isinstance(value, bool):
+            return False
+    return bool(one == other)

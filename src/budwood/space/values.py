@@ -1,8 +1,19 @@
 """Configurations as JSON text, with every value's type kept.
 
-Plain data is written out. Any other object (a class, a function, an instance) is written as a
-name, and a `ConfigCodec` table leads back to it. A reader without the table gets the name, and so
-imports and unpickles nothing.
+Plain data is written out. Whatever JSON has no form for becomes a dict with the key "$":
+
+    {"$": "tuple", "items": [...]}
+    {"$": "dict", "items": [[key, value], ...]}     if a key is not a string, or is "$"
+    {"$": "object", "name": "..."}                  a class, a function or any other object
+
+An object is written only as a name, from which a codec's table leads back to the object. A reader
+without the table gets the name, and so imports and unpickles nothing. A numpy scalar also has its
+plain "value", which such a reader gets in place of the name.
+
+Checkpoints tag their JSON with "$" too, but that is a separate format with another job. A
+checkpoint must restore the whole of a value, so it points into files of tensors and pickles. The
+text here must stand alone in the record, be safe to read, and identify a configuration from one run
+to the next.
 """
 
 from __future__ import annotations
@@ -10,13 +21,14 @@ from __future__ import annotations
 import copy
 import re
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from budwood import jsontext, limits
 
-_PLAIN = frozenset({type(None), bool, int, float, str})
-_TEXT = frozenset({str})
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
+_JSON_KEY_TYPES = frozenset({str})
 _TAG = "$"
+_MAX_NAME_LENGTH = 300
 
 
 class ObjectName(str):
@@ -25,41 +37,43 @@ class ObjectName(str):
     __slots__ = ()
 
 
-def _is_numpy_scalar(value: Any) -> bool:
-    return type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
-
-
-def _name_of(value: Any) -> str:
-    if isinstance(getattr(value, "__qualname__", None), str):
-        module = getattr(value, "__module__", None)
-        local = module in (None, "builtins", "__main__")
-        return str(value.__qualname__ if local else f"{module}.{value.__qualname__}")
-    if isinstance(value, set | frozenset):
-        return "{" + ", ".join(sorted(map(repr, value))) + "}"
-    text = str(value) if hasattr(value, "__fspath__") else repr(value)
-    return " ".join(re.sub(r" at 0x[0-9a-fA-F]+", "", text).split())[:300]
-
-
-def _alike(one: Any, other: Any) -> bool:
-    if type(one) is not type(other):
-        return False
-    try:
-        return bool(one == other)
-    except Exception:  # Arrays, and other types with no single answer.
-        return False
+class _NamedObject(NamedTuple):
+    name: str
+    value: Any
+    """Holding the object keeps its id from being given to another object."""
 
 
 class ConfigCodec:
-    """The objects of a space, under names that stay the same from one process to the next."""
+    """Turns configurations into JSON and back, and holds the table of their objects.
+
+    Attributes:
+        objects: The objects, under names that stay the same from one process to the next.
+    """
 
     def __init__(self, objects: dict[str, Any] | None = None) -> None:
         self.objects: dict[str, Any] = objects or {}
-        self._by_id: dict[int, tuple[str, Any]] = {}
+        self._by_id: dict[int, _NamedObject] = {}
+
+    def dumps(self, value: Any, *, learn: bool = False) -> str:
+        """Return `value` as JSON text. `learn` is as for `encode`."""
+        return require_within_size_limit(jsontext.dumps(self.encode(value, learn=learn)))
+
+    def loads(self, text: str) -> Any:
+        data = jsontext.loads(text)
+        # Most configurations are plain data, which need not be walked.
+        return self.decode(data) if f'"{_TAG}"' in text else data
+
+    def key(self, value: Any) -> str:
+        """Return text that is equal for equal values, whatever the order of their dicts' keys."""
+        return jsontext.dumps(self.encode(value), sort=True)
 
     def encode(self, value: Any, *, learn: bool = False, depth: int = 0) -> Any:
-        """`value` as JSON data. Objects that are new to the table need `learn`."""
+        """Return `value` as JSON data.
+
+        An object that the table lacks is added to it with `learn`, and is an error without.
+        """
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in _PLAIN_TYPES:
             return value
         if depth > limits.NESTING:
             raise ValueError(f"a configuration may be nested {limits.NESTING} levels deep at most")
@@ -68,39 +82,16 @@ class ConfigCodec:
             return items if kind is list else {_TAG: "tuple", "items": items}
         if kind is not dict:
             return self._encode_object(value, learn)
-        if _TAG not in value and _TEXT.issuperset(map(type, value)):
-            if _PLAIN.issuperset(map(type, value.values())):
-                return value
-            return {k: self.encode(v, learn=learn, depth=depth + 1) for k, v in value.items()}
-        pairs = [list(pair) for pair in value.items()]
-        return {_TAG: "dict", "items": self.encode(pairs, learn=learn, depth=depth)}
 
-    def _encode_object(self, value: Any, learn: bool) -> Any:
-        plain = value.item() if _is_numpy_scalar(value) else self
-        if isinstance(value, ObjectName):
-            name = str(value)
-        elif id(value) in self._by_id:
-            name = self._by_id[id(value)][0]
-        elif learn:
-            name = self._learn(value)
-        elif (name := _name_of(value)) not in self.objects:
-            if type(plain) in _PLAIN:
-                return plain
-            raise ValueError(f"{name} is neither plain data nor one of the space's values")
-        described = {_TAG: "object", "name": name}
-        return {**described, "value": plain} if type(plain) in _PLAIN else described
-
-    def _learn(self, value: Any) -> str:
-        name = stem = _name_of(value)
-        count = 1
-        while name in self.objects and not _alike(self.objects[name], value):
-            count += 1
-            name = f"{stem} #{count}"
-        self.objects.setdefault(name, value)
-        self._by_id[id(value)] = name, value  # Holding the object keeps its id from being reused.
-        return name
+        if _TAG in value or not _JSON_KEY_TYPES.issuperset(map(type, value)):
+            pairs = [list(pair) for pair in value.items()]
+            return {_TAG: "dict", "items": self.encode(pairs, learn=learn, depth=depth)}
+        if _PLAIN_TYPES.issuperset(map(type, value.values())):
+            return value
+        return {key: self.encode(item, learn=learn, depth=depth + 1) for key, item in value.items()}
 
     def decode(self, data: Any) -> Any:
+        """Return the value for JSON data from `encode`."""
         kind = type(data)
         if kind is list:
             return [self.decode(item) for item in data]
@@ -110,55 +101,90 @@ class ConfigCodec:
         if tag is None:
             return {key: self.decode(item) for key, item in data.items()}
         if tag == "object":
-            return self._object(data)
+            return self._decode_object(data)
         items = self.decode(data["items"])
         return tuple(items) if tag == "tuple" else dict(items)
 
-    def _object(self, data: dict[str, Any]) -> Any:
-        return self.objects.get(data["name"], data.get("value", ObjectName(data["name"])))
+    def _encode_object(self, value: Any, learn: bool) -> Any:
+        has_plain_value = _is_numpy_scalar(value) and type(value.item()) in _PLAIN_TYPES
+        if isinstance(value, ObjectName):
+            name = str(value)
+        elif id(value) in self._by_id:
+            name = self._by_id[id(value)].name
+        elif learn:
+            name = self._add_to_table(value)
+        else:
+            name = _name_of(value)
+            if name not in self.objects:
+                if has_plain_value:  # A searcher may have computed the number with numpy.
+                    return value.item()
+                raise ValueError(f"{name} is neither plain data nor one of the space's values")
 
-    def dumps(self, value: Any, *, learn: bool = False) -> str:
-        return bounded(jsontext.dumps(self.encode(value, learn=learn)))
+        encoded = {_TAG: "object", "name": name}
+        if has_plain_value:
+            encoded["value"] = value.item()
+        return encoded
 
-    def loads(self, text: str) -> Any:
-        data = jsontext.loads(text)
-        return self.decode(data) if f'"{_TAG}"' in text else data
+    def _add_to_table(self, value: Any) -> str:
+        """Return the object's new name. Unequal objects with one name, as lambdas, are numbered."""
+        base_name = _name_of(value)
+        name = base_name
+        number = 1
+        while name in self.objects and not _are_equal(self.objects[name], value):
+            number += 1
+            name = f"{base_name} #{number}"
+        self.objects.setdefault(name, value)
+        self._by_id[id(value)] = _NamedObject(name, value)
+        return name
 
-    def key(self, value: Any) -> str:
-        """Text that is equal for equal values, whatever the order of their keys."""
-        return jsontext.dumps(self.encode(value), sort=True)
+    def _decode_object(self, data: dict[str, Any]) -> Any:
+        name = data["name"]
+        if name in self.objects:
+            return self.objects[name]
+        return data.get("value", ObjectName(name))
 
 
 class WorkerConfigCodec(ConfigCodec):
-    """For a worker: each trial gets its own copy of an instance, so none sees another's changes."""
+    """Gives each trial its own copy of an instance, so that no trial sees another's changes."""
 
-    def _object(self, data: dict[str, Any]) -> Any:
-        value = super()._object(data)
+    def _decode_object(self, data: dict[str, Any]) -> Any:
+        value = super()._decode_object(data)
+        # A bare `object()` is a sentinel, which is of use only for its identity.
         if isinstance(value, ObjectName) or type(value) is object:
             return value
         try:
             return copy.deepcopy(value)
-        except Exception:  # Modules, and other things of which there can be only one.
+        except Exception:  # Modules, locks and the like cannot be copied, and so are shared.
             return value
 
 
 class ResultConfigCodec(ConfigCodec):
-    """For results. With `objects`, names also lead to what this process has already imported."""
+    """Decodes configurations for the results, where an unknown object becomes a plain string.
+
+    If the table `objects` is given, as it is in the process that ran the search, a name that it
+    lacks is also looked up among the classes and functions that the process has already imported.
+    """
 
     def __init__(self, objects: dict[str, Any] | None = None) -> None:
         super().__init__(objects)
         self._resolves = objects is not None
 
-    def _object(self, data: dict[str, Any]) -> Any:
-        value = super()._object(data)
+    def _decode_object(self, data: dict[str, Any]) -> Any:
+        value = super()._decode_object(data)
         if not isinstance(value, ObjectName):
             return value
-        module, _, attribute = value.rpartition(".")
-        found = getattr(sys.modules.get(module or "__main__"), "__dict__", {}).get(attribute)
-        return found if self._resolves and callable(found) else str(value)
+        if self._resolves:
+            module_name, _, attribute = value.rpartition(".")
+            module = sys.modules.get(module_name or "__main__")
+            # Reading `__dict__` runs no module's `__getattr__`, which could import something.
+            found = getattr(module, "__dict__", {}).get(attribute)
+            if callable(found):
+                return found
+        return str(value)
 
 
-def bounded(text: str) -> str:
+def require_within_size_limit(text: str) -> str:
+    """Return the text of a configuration, or raise if it is too large to record."""
     if len(text) > limits.CONFIG_BYTES:
         raise ValueError(
             f"a configuration of {len(text):,} bytes is over the limit of "
@@ -168,10 +194,39 @@ def bounded(text: str) -> str:
 
 
 def with_value(config: str, name: str, value: str) -> str:
-    """The text of a configuration with one more entry."""
+    """Add an entry to a configuration. `config`, `value` and the result are all JSON text."""
     data = jsontext.loads(config)
     if _TAG in data:
         data["items"].append([name, jsontext.loads(value)])
     else:
         data[name] = jsontext.loads(value)
     return jsontext.dumps(data)
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+
+
+def _name_of(value: Any) -> str:
+    """Return a name for an object that is the same in every process."""
+    if isinstance(getattr(value, "__qualname__", None), str):
+        module = getattr(value, "__module__", None)
+        if module in (None, "builtins", "__main__"):
+            return str(value.__qualname__)
+        return f"{module}.{value.__qualname__}"
+    if isinstance(value, set | frozenset):
+        # The order of a set differs between processes.
+        return "{" + ", ".join(sorted(map(repr, value))) + "}"
+    text = str(value) if hasattr(value, "__fspath__") else repr(value)
+    without_addresses = re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+    on_one_line = " ".join(without_addresses.split())
+    return on_one_line[:_MAX_NAME_LENGTH]
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    try:
+        return bool(one == other)
+    except Exception:  # Comparing arrays, for example, gives no single answer.
+        return False

@@ -1,4 +1,4 @@
-"""Distributions that W&B's sweep files have beyond Budwood's own."""
+"""The distributions that W&B's sweep files have beyond Budwood's own."""
 
 from __future__ import annotations
 
@@ -6,13 +6,26 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
-from budwood.space.distributions import Choice, Normal, Numeric, Range, is_number, steps_from
+from budwood.space.distributions import (
+    STEP_TOLERANCE,
+    Choice,
+    Normal,
+    Numeric,
+    Range,
+    add_steps,
+    is_finite_number,
+)
+
+_MAX_EXPONENT = 700
+"""`math.exp` overflows a little above this."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Weighted(Choice):
+    """A choice whose options are drawn with the given weights."""
+
     weights: tuple[float, ...]
 
     def sample(self, rng: Random) -> int:
@@ -21,6 +34,8 @@ class Weighted(Choice):
 
 @dataclass(frozen=True)
 class LogNormal(Numeric):
+    """The distribution of exp(x), where x is drawn from `exponent`."""
+
     exponent: Normal
     mutable = True
 
@@ -29,17 +44,31 @@ class LogNormal(Numeric):
         return math.inf
 
     def from_unit(self, unit: float) -> float:
-        return math.exp(min(max(self.exponent.from_unit(unit), -700), 700))
+        exponent = self.exponent.from_unit(unit)
+        return math.exp(min(max(exponent, -_MAX_EXPONENT), _MAX_EXPONENT))
 
     def to_unit(self, value: float) -> float:
         return self.exponent.to_unit(math.log(value)) if value > 0 else 0
 
     def locate(self, value: Any) -> float | None:
-        return float(value) if is_number(value) and value > 0 else None
+        return float(value) if is_finite_number(value) and value > 0 else None
+
+
+class _CdfTable(NamedTuple):
+    """A distribution function, as two arrays between whose entries one may interpolate."""
+
+    log_odds: Any
+    probabilities: Any
 
 
 @dataclass(frozen=True)
 class Beta(Numeric):
+    """The beta distribution on [0, 1], with the shape parameters `a` and `b`.
+
+    Its distribution function is tabulated, since the standard library and numpy have none. numpy is
+    slow to import, so it is imported on first use.
+    """
+
     a: float
     b: float
     mutable = True
@@ -49,76 +78,94 @@ class Beta(Numeric):
         return math.inf
 
     @cached_property
-    def _table(self) -> Any:
-        """Log odds, and the share below each. On that scale the density is finite and smooth."""
+    def _cdf(self) -> _CdfTable:
+        """The table is over the log odds, log(x / (1 - x)), whose density is finite and smooth."""
         import numpy as np
 
-        a, b = self.a, self.b
-        spread = math.sqrt(1 / a + 1 / a**2 + 1 / b + 1 / b**2)
-        odds = np.clip(math.log(a / b) + spread * np.linspace(-12, 12, 4001), -700, 700)
-        density = -a * np.logaddexp(0, -odds) - b * np.logaddexp(0, odds)
-        mass = np.exp(density - density.max())
-        return odds, (mass.cumsum() - mass / 2) / mass.sum()
+        # The table reaches 12 standard deviations to each side of the mode.
+        mode = math.log(self.a / self.b)
+        std = math.sqrt(1 / self.a + 1 / self.a**2 + 1 / self.b + 1 / self.b**2)
+        log_odds = np.clip(mode + std * np.linspace(-12, 12, 4001), -_MAX_EXPONENT, _MAX_EXPONENT)
+        # Over the log odds, the density is proportional to x^a (1 - x)^b.
+        log_density = -self.a * np.logaddexp(0, -log_odds) - self.b * np.logaddexp(0, log_odds)
+        mass = np.exp(log_density - log_density.max())
+        return _CdfTable(log_odds, (mass.cumsum() - mass / 2) / mass.sum())
 
     def from_unit(self, unit: float) -> float:
         import numpy as np
 
-        odds, shares = self._table
-        return 1 / (1 + math.exp(-np.interp(unit, shares, odds)))
+        log_odds = np.interp(unit, self._cdf.probabilities, self._cdf.log_odds)
+        return 1 / (1 + math.exp(-log_odds))
 
     def to_unit(self, value: float) -> float:
         import numpy as np
 
         if not 0 < value < 1:
-            return float(value > 0)
-        return float(np.interp(math.log(value / (1 - value)), *self._table))
+            return 1.0 if value > 0 else 0.0
+        log_odds = math.log(value / (1 - value))
+        return float(np.interp(log_odds, self._cdf.log_odds, self._cdf.probabilities))
 
     def locate(self, value: Any) -> float | None:
-        return float(value) if is_number(value) and 0 <= value <= 1 else None
+        return float(value) if is_finite_number(value) and 0 <= value <= 1 else None
+
+
+class _Interval(NamedTuple):
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
 class Rounded(Numeric):
-    """To a multiple of `step`, and of the same type."""
+    """The values of `inner`, rounded to multiples of `step`. They are ints if `step` is an int."""
 
     inner: Numeric
     step: float
     mutable = True
 
     @cached_property
-    def _ends(self) -> tuple[float, float]:
+    def _support(self) -> _Interval:
+        """The interval in which the values of `inner` lie."""
         if isinstance(self.inner, Range):
-            return self.inner.low, self.inner.high
-        low = -math.inf if isinstance(self.inner, Normal) else 0
-        return low, 1 if isinstance(self.inner, Beta) else math.inf
+            return _Interval(self.inner.low, self.inner.high)
+        if isinstance(self.inner, Normal):
+            return _Interval(-math.inf, math.inf)
+        if isinstance(self.inner, Beta):
+            return _Interval(0, 1)
+        return _Interval(0, math.inf)
 
     @cached_property
-    def _counts(self) -> list[float]:
-        """The least and the most steps."""
-        return [round(end / self.step) if math.isfinite(end) else end for end in self._ends]
+    def _multipliers(self) -> _Interval:
+        """The least and the greatest whole number by which `step` is multiplied."""
+        ends = (round(end / self.step) if math.isfinite(end) else end for end in self._support)
+        return _Interval(*ends)
 
     @property
     def size(self) -> float:
-        return self._counts[1] - self._counts[0] + 1
+        return self._multipliers.high - self._multipliers.low + 1
 
-    def _multiple(self, count: int) -> float:
-        return count * self.step if type(self.step) is int else steps_from(0.0, self.step, count)
+    def _multiple(self, multiplier: int) -> float:
+        if type(self.step) is int:
+            return multiplier * self.step
+        return add_steps(0.0, self.step, multiplier)
 
     def nth(self, index: int) -> float:
-        return self._multiple(int(self._counts[0]) + index)
+        return self._multiple(int(self._multipliers.low) + index)
 
     def from_unit(self, unit: float) -> float:
         return self._multiple(round(self.inner.from_unit(unit) / self.step))
 
     def to_unit(self, value: float) -> float:
-        low, high = self._ends
-        edges = (min(max(value + side * self.step / 2, low), high) for side in (-1, 1))
-        return sum(map(self.inner.to_unit, edges)) / 2
+        """Return the middle of the stretch of [0, 1] that is rounded to `value`."""
+        low, high = self._support
+        lower_edge = min(max(value - self.step / 2, low), high)
+        upper_edge = min(max(value + self.step / 2, low), high)
+        return (self.inner.to_unit(lower_edge) + self.inner.to_unit(upper_edge)) / 2
 
     def locate(self, value: Any) -> float | None:
-        if not is_number(value):
+        if not is_finite_number(value):
             return None
-        count = round(value / self.step)
-        is_near = abs(self._multiple(count) - value) <= self.step * 1e-6
-        is_within = self._counts[0] <= count <= self._counts[1]
-        return self._multiple(count) if is_near and is_within else None
+        multiplier = round(value / self.step)
+        nearest = self._multiple(multiplier)
+        is_on_a_step = abs(nearest - value) <= self.step * STEP_TOLERANCE
+        is_within = self._multipliers.low <= multiplier <= self._multipliers.high
+        return nearest if is_on_a_step and is_within else None

@@ -1,30 +1,39 @@
-"""Turning losses into values that a Gaussian process can model, whatever their scale."""
+"""Output warping: turning losses of any scale into values that a Gaussian process can model."""
 
 from __future__ import annotations
 
 import numpy as np
 
-_LARGEST = 1e300
-"""Sums of larger ones would overflow."""
+_LARGEST_LOSS = 1e300
+"""Losses are clipped to this size, since sums of larger numbers would overflow."""
 
 
-def shares(values: np.ndarray) -> np.ndarray:
-    """Each value's rank, between 0 and 1. Equal values share theirs."""
+def fractional_ranks(values: np.ndarray) -> np.ndarray:
+    """Return each value's rank, scaled to lie between 0 and 1. Ties get their average rank.
+
+    >>> fractional_ranks(np.array([9.0, 2.0, 2.0, 5.0])).tolist()
+    [0.875, 0.25, 0.25, 0.625]
+    """
     ordered = np.sort(values)
-    ranks = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")
-    return np.asarray(ranks / (2 * len(values)))
+    count_below = np.searchsorted(ordered, values, "left")
+    count_not_above = np.searchsorted(ordered, values, "right")
+    return np.asarray((count_below + count_not_above) / (2 * len(values)))
 
 
 def warp(losses: np.ndarray) -> np.ndarray:
-    """Ranks, spread like a normal distribution, so that no diverged trial swamps the rest.
+    """Replace losses by the normal quantiles of their ranks, so that no outlier swamps the rest.
 
-    The better half also keeps its distances, which tell a real gain from a tie.
+    The better half of the losses also keep their distances, which tell a real gain from a near tie.
     """
-    share = shares(losses)
-    normal = 4.91 * (share**0.14 - (1 - share) ** 0.14)  # Tukey's stand-in for the quantiles.
-    finite = losses[np.isfinite(losses)].clip(-_LARGEST, _LARGEST)
+    ranks = fractional_ranks(losses)
+    # Tukey's lambda distribution with lambda = 0.14 has nearly the normal distribution's quantiles.
+    quantiles = 4.91 * (ranks**0.14 - (1 - ranks) ** 0.14)
+    finite = losses[np.isfinite(losses)].clip(-_LARGEST_LOSS, _LARGEST_LOSS)
     if not len(finite):
-        return np.asarray(normal)
-    middle = np.median(finite)
-    ahead = np.minimum(losses.clip(-_LARGEST, _LARGEST) - middle, 0) / (middle - finite.min() or 1)
-    return np.asarray(normal + np.where(losses <= middle, 2 * ahead, normal / 2))
+        return np.asarray(quantiles)
+
+    median = np.median(finite)
+    span = (median - finite.min()) or 1
+    # This is -1 for the best loss, and 0 for the median.
+    distances = np.minimum(losses.clip(-_LARGEST_LOSS, _LARGEST_LOSS) - median, 0) / span
+    return np.asarray(quantiles + np.where(losses <= median, 2 * distances, quantiles / 2))

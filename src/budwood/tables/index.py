@@ -1,19 +1,23 @@
-"""A hash index from 64-bit ids to row numbers, for whole arrays of ids at a time."""
+"""A hash index from 64-bit ids to row numbers, which works on whole arrays of ids at a time."""
 
 from __future__ import annotations
 
 import numpy as np
 
 _EMPTY = -1
-_ROOMY_UP_TO = 1 << 22
-"""Rows. A smaller index uses at most a quarter of its slots, which is quicker; a huge one half."""
-_WINDOW = 4
-_CHUNK = 1 << 20
-"""Rows that are moved at once when the index grows, which bounds the temporary arrays."""
+_INITIAL_SLOTS = 1024
+_MAX_ROWS = 2**31
+_SPARSE_UP_TO = 1 << 22
+"""An index with up to so many rows fills at most a quarter of its slots, which makes probing
+quick. A huge index fills up to half of its slots, to save memory."""
+_PROBE_GROWTH = 4
+"""Each pass of `Index.find` probes so many times further than the pass before."""
+_REHASH_CHUNK = 1 << 20
+"""So many rows are placed at once when the index grows, which bounds the temporary arrays."""
 
 
-def scramble(values: np.ndarray) -> np.ndarray:
-    """The finaliser of SplitMix64: each bit of the result depends on every bit of the input."""
+def hash64(values: np.ndarray) -> np.ndarray:
+    """Hash by the finaliser of SplitMix64: each output bit depends on every input bit."""
     values = values.astype(np.uint64)
     values ^= values >> np.uint64(30)
     values *= np.uint64(0xBF58476D1CE4E5B9)
@@ -24,62 +28,88 @@ def scramble(values: np.ndarray) -> np.ndarray:
 
 
 def shard_of(ids: np.ndarray, shards: int) -> np.ndarray:
-    """By the high bits, as the index of each shard uses the low ones."""
-    return np.asarray(scramble(ids) >> np.uint64(40), np.int64) % shards
+    """Return the shard of each id. It uses the hash's high bits, as an index uses the low bits."""
+    return np.asarray(hash64(ids) >> np.uint64(40), np.int64) % shards
 
 
-def with_room(array: np.ndarray, rows: int) -> np.ndarray:
-    """A large array grows in place: the allocator remaps it, so it never exists twice."""
+def ensure_capacity(array: np.ndarray, rows: int) -> np.ndarray:
+    """Return the array, grown with zeros if necessary to have at least so many rows.
+
+    The array grows in place. The allocator remaps a large array, so that it never exists twice.
+    """
     if rows > len(array):
-        array = array if array.flags.owndata else array.copy()
-        array.resize((max(rows, len(array) * 9 // 8), *array.shape[1:]), refcheck=False)
+        if not array.flags.owndata:  # An unpickled array, for example, cannot be resized.
+            array = array.copy()
+        capacity = max(rows, len(array) * 9 // 8)
+        array.resize((capacity, *array.shape[1:]), refcheck=False)
     return array
 
 
 class Index:
-    """Open addressing with linear probing. Rows are numbered in order of arrival."""
+    """A hash table with open addressing and linear probing. Rows are numbered in order of arrival.
+
+    Attributes:
+        count: The number of rows.
+        ids: The id of each row. Entries from `count` on are spare capacity.
+    """
 
     def __init__(self) -> None:
         self.count = 0
+        # The array is never empty, so that `find` may read it at the row number `_EMPTY`.
         self.ids = np.zeros(1, np.int64)
-        self._slots = np.full(1024, _EMPTY, np.int32)
-
-    def _homes(self, ids: np.ndarray) -> np.ndarray:
-        return scramble(ids).view(np.int64) & (len(self._slots) - 1)
+        self._slots = np.full(_INITIAL_SLOTS, _EMPTY, np.int32)
+        """The row in each slot, or `_EMPTY`. The number of slots is a power of two."""
 
     def find(self, ids: np.ndarray) -> np.ndarray:
-        """The row of each id, or -1."""
-        slots = self._homes(ids)
-        found = self._slots.take(slots)
-        where = np.flatnonzero((found != _EMPTY) & (self.ids.take(found) != ids))
-        start = 1
-        while where.size:  # Few are left, so each pass looks at more slots at once.
-            rows = self._slots.take(
-                slots[where, None] + np.arange(start, _WINDOW * start), mode="wrap"
-            )
-            ends = (rows == _EMPTY) | (self.ids.take(rows) == ids[where, None])
-            first = ends.argmax(1) + np.arange(0, ends.size, ends.shape[1])
-            found[where] = rows.take(first)
-            where, start = where[~ends.take(first)], _WINDOW * start
-        return found
-
-    def add(self, ids: np.ndarray) -> slice:
-        """Takes distinct ids that it does not have yet. Returns their rows."""
-        rows = slice(self.count, self.count + len(ids))
-        if rows.stop >= 2**31:
-            raise MemoryError("a table holds at most 2**31 rows on one server: use more servers")
-        self.ids = with_room(self.ids, rows.stop)
-        self.ids[rows], self.count, first = ids, rows.stop, rows.start
-        if (room := 2 * (self.count + min(self.count, _ROOMY_UP_TO))) > len(self._slots):
-            self._slots, first = np.full(1 << room.bit_length(), _EMPTY, np.int32), 0
-        for start in range(first, self.count, _CHUNK):
-            self._place(np.arange(start, min(start + _CHUNK, self.count), dtype=np.int32))
+        """Return the row of each id, or -1 for an id that has no row."""
+        first_slots = self._first_slots(ids)
+        rows = self._slots.take(first_slots)
+        # The search for an id ends at its own row or at an empty slot. `pending` holds the places,
+        # in `ids`, of the searches that have not ended.
+        pending = np.flatnonzero((rows != _EMPTY) & (self.ids.take(rows) != ids))
+        offset = 1
+        while pending.size:
+            # Few searches are left, so each pass probes a wider window of slots at once.
+            window = np.arange(offset, _PROBE_GROWTH * offset)
+            probed_rows = self._slots.take(first_slots[pending, None] + window, mode="wrap")
+            ends_here = (probed_rows == _EMPTY) | (self.ids.take(probed_rows) == ids[pending, None])
+            # This is the first end in each window, as an index into the flattened arrays.
+            first_end = ends_here.argmax(1) + np.arange(0, ends_here.size, len(window))
+            rows[pending] = probed_rows.take(first_end)
+            pending = pending[~ends_here.take(first_end)]
+            offset *= _PROBE_GROWTH
         return rows
 
+    def add(self, ids: np.ndarray) -> slice:
+        """Add ids that are distinct and not yet in the index, and return their rows."""
+        rows = slice(self.count, self.count + len(ids))
+        if rows.stop >= _MAX_ROWS:
+            raise MemoryError("a table holds at most 2**31 rows on one server: use more servers")
+        self.ids = ensure_capacity(self.ids, rows.stop)
+        self.ids[rows] = ids
+        self.count = rows.stop
+
+        first_unplaced = rows.start
+        slots_needed = 2 * (self.count + min(self.count, _SPARSE_UP_TO))
+        if slots_needed > len(self._slots):
+            self._slots = np.full(1 << slots_needed.bit_length(), _EMPTY, np.int32)
+            first_unplaced = 0
+        for start in range(first_unplaced, self.count, _REHASH_CHUNK):
+            stop = min(start + _REHASH_CHUNK, self.count)
+            self._place(np.arange(start, stop, dtype=np.int32))
+        return rows
+
+    def _first_slots(self, ids: np.ndarray) -> np.ndarray:
+        """Return the slot at which probing begins for each id."""
+        return hash64(ids).view(np.int64) & (len(self._slots) - 1)
+
     def _place(self, rows: np.ndarray) -> None:
-        slots = self._homes(self.ids[rows])
+        """Put each row into the first empty slot, counted from the slot of its id."""
+        slots = self._first_slots(self.ids[rows])
         while rows.size:
-            free = self._slots[slots] == _EMPTY
-            self._slots[slots[free]] = rows[free]  # Of several that want one slot, one gets it.
-            left = self._slots[slots] != rows
-            rows, slots = rows[left], (slots[left] + 1) & (len(self._slots) - 1)
+            is_empty = self._slots[slots] == _EMPTY
+            # If several rows want the same slot, one of them gets it, and the others probe on.
+            self._slots[slots[is_empty]] = rows[is_empty]
+            is_unplaced = self._slots[slots] != rows
+            rows = rows[is_unplaced]
+            slots = (slots[is_unplaced] + 1) & (len(self._slots) - 1)

@@ -1,11 +1,11 @@
-"""A trial's scores over its steps, and trials in order of merit."""
+"""A trial's scores over its steps, and the ranking of trials by one objective."""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import Scalar, Scores
@@ -14,114 +14,157 @@ if TYPE_CHECKING:
     from budwood.core.ranking.pareto import ParetoRanking
 
 
-class Curve:
-    """The steps at which one trial reported the objective."""
+class _MetricReport(NamedTuple):
+    step: int
+    value: Scalar
 
-    __slots__ = ("best", "losses", "parts", "scores", "steps")
+
+class Curve:
+    """The learning curve of one trial: the steps that have a score, in order.
+
+    `steps`, `scores` and `losses` each have one entry for each such step.
+    """
+
+    __slots__ = ("_reports_by_metric", "best", "losses", "scores", "steps")
 
     def __init__(self) -> None:
         self.steps: list[int] = []
         self.scores: list[Scores] = []
         self.losses: list[float] = []
         self.best = 0
-        """The index of the first lowest loss."""
-        self.parts: dict[str, list[tuple[int, Scalar]]] | None = None
-        """If a score takes several metrics: the steps that reported each, with the values."""
+        """The index of the lowest loss, or of the first among equal losses."""
+        self._reports_by_metric: dict[str, list[_MetricReport]] | None = None
+        """The values that each of the goal's metrics has had. Only `assemble` needs them."""
 
     def assemble(self, goal: Goal, step: int, metrics: dict[str, Scalar]) -> Scores | None:
-        """A step is scored if it has the first objective. Earlier steps may give the rest."""
-        parts = self.parts = self.parts or {name: [] for name in goal.metrics}
-        for name, values in parts.items():
-            if metrics.get(name) is not None:
-                values.append((step, metrics[name]))
-        if not all(parts.values()):
-            return None
-        # What a function returns after its last report may count as one more step.
-        age = step - parts[goal.objectives[0].metric][-1][0]
-        newest = {name: values[-1][1] for name, values in parts.items()}
-        return goal.scores(metrics, newest) if age <= (not self.steps) else None
+        """Return the scores of a step under a goal with several metrics, or None if it has none.
 
-    def roll_back(self, from_step: int) -> None:
-        self.cut(from_step)
-        for values in (self.parts or {}).values():
-            values[:] = [(step, value) for step, value in values if step < from_step]
+        A step has scores if it reports the first objective. Earlier steps may give the other
+        metrics.
+        """
+        if not self._reports_by_metric:
+            self._reports_by_metric = {name: [] for name in goal.metrics}
+        by_metric = self._reports_by_metric
+        for name, reports in by_metric.items():
+            if metrics.get(name) is not None:
+                reports.append(_MetricReport(step, metrics[name]))
+        if not all(by_metric.values()):
+            return None
+
+        # What a function returns after its last report may count as one more step. So the trial's
+        # first scores may take the first objective from the step before.
+        max_age = 0 if self.steps else 1
+        age = step - by_metric[goal.objectives[0].metric][-1].step
+        if age > max_age:
+            return None
+        newest = {name: reports[-1].value for name, reports in by_metric.items()}
+        return goal.scores(metrics, newest)
 
     def put(self, step: int, scores: Scores, loss: float) -> None:
-        """Add a step, or replace the last one."""
+        """Add the scores of a step, in place of any that the curve has from that step on."""
         if self.steps and self.steps[-1] >= step:
-            self.cut(step)
+            self._truncate(step)
         self.steps.append(step)
         self.scores.append(scores)
         self.losses.append(loss)
         if loss < self.losses[self.best]:
             self.best = len(self.steps) - 1
 
-    def cut(self, from_step: int) -> None:
-        keep = bisect_left(self.steps, from_step)
-        del self.steps[keep:], self.scores[keep:], self.losses[keep:]
-        if self.best >= keep:
-            self.best = self.losses.index(min(self.losses)) if keep else 0
+    def roll_back(self, from_step: int) -> None:
+        """Forget all that was reported from this step on, since those steps will be run again."""
+        self._truncate(from_step)
+        if self._reports_by_metric:
+            for reports in self._reports_by_metric.values():
+                reports[:] = [report for report in reports if report.step < from_step]
 
     def scores_at(self, step: int) -> Scores | None:
-        """The first at or after `step`: not every step need report the objective."""
+        """Return the first scores at or after `step`, since not every step need have scores."""
         index = bisect_left(self.steps, step)
         return self.scores[index] if index < len(self.steps) else None
 
+    def _truncate(self, from_step: int) -> None:
+        kept = bisect_left(self.steps, from_step)
+        del self.steps[kept:]
+        del self.scores[kept:]
+        del self.losses[kept:]
+        if self.best >= kept:
+            self.best = self.losses.index(min(self.losses)) if kept else 0
+
 
 class Ranking:
-    """Trials by their loss. `entries` are pairs of that and a trial's id, best first."""
+    """Keeps trials sorted by their loss.
+
+    Args:
+        scores: Pairs of a trial's id and its scores, to begin with.
+
+    Attributes:
+        losses: The loss of each trial in the ranking, by id.
+        entries: Pairs of a loss and a trial's id, best first.
+    """
 
     def __init__(self, goal: Goal, scores: Iterable[tuple[int, Scores]] = ()) -> None:
         self._goal = goal
-        self.losses = {trial: goal.loss(own) for trial, own in scores}
-        self.entries = sorted((loss, trial) for trial, loss in self.losses.items())
+        self.losses = {trial_id: goal.loss(trial_scores) for trial_id, trial_scores in scores}
+        self.entries = sorted((loss, trial_id) for trial_id, loss in self.losses.items())
 
     def __len__(self) -> int:
         return len(self.entries)
 
-    def set(self, trial: int, scores: Scores | None) -> None:
-        """Move a trial, or with None take it out."""
-        old, loss = self.losses.get(trial), None if scores is None else self._goal.loss(scores)
-        if old == loss:
+    def set(self, trial_id: int, scores: Scores | None) -> None:
+        """Add a trial or move it to the place of its new scores. With None, take the trial out."""
+        old_loss = self.losses.get(trial_id)
+        new_loss = None if scores is None else self._goal.loss(scores)
+        if old_loss == new_loss:
             return
-        if old is not None:
-            del self.entries[bisect_left(self.entries, (old, trial))], self.losses[trial]
-        if loss is not None:
-            self.losses[trial] = loss
-            insort(self.entries, (loss, trial))
+        if old_loss is not None:
+            del self.entries[bisect_left(self.entries, (old_loss, trial_id))]
+            del self.losses[trial_id]
+        if new_loss is not None:
+            self.losses[trial_id] = new_loss
+            insort(self.entries, (new_loss, trial_id))
 
-    def place(self, trial: int) -> int:
-        """How many trials are strictly better."""
-        return bisect_left(self.entries, (self.losses.get(trial, math.inf), -1))
+    def place(self, trial_id: int) -> int:
+        """Return how many trials are strictly better than this trial."""
+        loss = self.losses.get(trial_id, math.inf)
+        # The id -1 sorts before every trial that has the same loss.
+        return bisect_left(self.entries, (loss, -1))
 
 
 def pareto_ranking(goal: Goal, scores: Iterable[tuple[int, Scores]] = ()) -> ParetoRanking:
-    from budwood.core.ranking.pareto import ParetoRanking  # numpy is slow to import.
+    """Make a `ParetoRanking`. Only a run with several objectives pays for its import of numpy."""
+    from budwood.core.ranking.pareto import ParetoRanking
 
     return ParetoRanking(goal, scores)
 
 
 class StepRankings:
-    """Rankings by the scores at one step, each built when first asked for and then kept current."""
+    """The rankings of the trials by their scores at given steps, such as a scheduler's rungs.
+
+    A step's ranking is built when it is first asked for, and is kept up to date from then on.
+    """
 
     def __init__(self, goal: Goal, curves: list[Curve]) -> None:
-        self._goal, self._curves = goal, curves
-        self._steps: list[int] = []
+        self._goal = goal
+        self._curves = curves
         self._rankings: dict[int, Ranking | ParetoRanking] = {}
+        self._sorted_steps: list[int] = []
+        """The keys of `_rankings`."""
 
     def at(self, step: int) -> Ranking | ParetoRanking:
+        """Return the ranking by each trial's first scores at or after `step`."""
         if step not in self._rankings:
-            found = enumerate(curve.scores_at(step) for curve in self._curves)
-            scores = ((trial, own) for trial, own in found if own)
-            kind = pareto_ranking if self._goal.has_front else Ranking
-            self._rankings[step] = kind(self._goal, scores)
-            insort(self._steps, step)
+            by_trial = enumerate(curve.scores_at(step) for curve in self._curves)
+            scored = ((trial_id, scores) for trial_id, scores in by_trial if scores)
+            make_ranking = pareto_ranking if self._goal.has_front else Ranking
+            self._rankings[step] = make_ranking(self._goal, scored)
+            insort(self._sorted_steps, step)
         return self._rankings[step]
 
-    def refresh(self, trial: int, after: float = -1, upto: float = math.inf) -> None:
-        """The trial's curve has changed between these steps."""
-        steps = self._steps
+    def refresh(self, trial_id: int, after: float = -1, upto: float = math.inf) -> None:
+        """Follow a change of a trial's curve, in the rankings with `after` < step <= `upto`."""
+        steps = self._sorted_steps
         index = bisect_right(steps, after)
         while index < len(steps) and steps[index] <= upto:
-            self._rankings[steps[index]].set(trial, self._curves[trial].scores_at(steps[index]))
+            step = steps[index]
+            self._rankings[step].set(trial_id, self._curves[trial_id].scores_at(step))
             index += 1

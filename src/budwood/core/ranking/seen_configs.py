@@ -1,8 +1,8 @@
 """Which configurations have been tried, so that none is repeated and a finite space ends.
 
-The trials form a tree. Its first level is the configuration drawn from the space, and each call
-of `bw.suggest` goes one level down. A node counts as a used-up leaf until a trial that stands on
-it asks for another value.
+The trials form a forest. Each root is a configuration that was drawn from the space, and each call
+of `bw.suggest` leads one level down, to the child for the value that was given. A node counts as a
+leaf, and so as tried, until a trial that stands at the node asks for another value.
 """
 
 from __future__ import annotations
@@ -16,104 +16,167 @@ from budwood.space.distributions import Choice
 from budwood.space.suggested import position_of, rebuild
 from budwood.space.tree import Space
 
-_DRAWS = 200
+_MAX_DRAWS = 200
+"""How many configurations are drawn from an endless space in search of one that is new."""
 
 
 class _Node:
-    __slots__ = ("children", "question", "size", "standing", "visits")
+    """A configuration as far as it is known: one from the space, and the values suggested since."""
+
+    __slots__ = ("children", "claims", "distribution", "name", "value_count", "visits")
 
     def __init__(self) -> None:
-        self.question: tuple[str, str] | None = None
-        self.size: float = 0
         self.children: dict[str, _Node] | None = None
-        self.standing = 0
-        """Unfinished trials that are here. Each has a claim on one free leaf below."""
+        """The child for each value that has been given, by its JSON text. A leaf has None."""
+        self.name: str | None = None
+        """The name that trials at this node give `bw.suggest` next."""
+        self.distribution: str | None = None
+        """The distribution that they give with that name, as JSON text."""
+        self.value_count: float = 0
+        """The number of different values of that distribution."""
+        self.claims = 0
+        """The number of unfinished trials at this node. Each will use up one free leaf below."""
         self.visits = 0
+        """The number of trials that have ever reached this node."""
 
-    def free(self, enough: float = 1) -> float:
-        """The number of unclaimed leaves below, counted only until it is `enough`."""
+    def has_free_leaf(self) -> bool:
+        """Return whether a trial that arrives here could go on to an untried configuration."""
+        return self._count_free_leaves(enough=1) > 0
+
+    def _count_free_leaves(self, enough: float) -> float:
+        """Count the untried and unclaimed leaves below, but stop once there are `enough`."""
         if self.children is None:
             return 0
-        count = self.size - len(self.children) - self.standing
+        count = self.value_count - len(self.children) - self.claims
         for child in self.children.values():
             if count >= enough:
                 break
-            count += child.free(enough - count)
+            count += child._count_free_leaves(enough - count)
         return max(count, 0)
 
     def expand(self, name: str, distribution: str) -> dict[str, _Node]:
-        if self.children is None or self.question != (name, distribution):
-            rebuilt = rebuild(distribution)
-            same_name = self.question is not None and self.question[0] == name
-            old = (self.children or {}) if same_name else {}
-            self.children = {v: n for v, n in old.items() if position_of(rebuilt, v) is not None}
-            self.question = name, distribution
-            self.size = len(set(rebuilt.options)) if isinstance(rebuilt, Choice) else rebuilt.size
+        """Note what a trial at this node asks `bw.suggest` for, and return the node's children."""
+        if self.children is not None and name == self.name and distribution == self.distribution:
+            return self.children
+        # This is the first call here, or the user's code has changed. Earlier values stay tried if
+        # they are for the same name and lie in the new distribution.
+        rebuilt = rebuild(distribution)
+        old_children = self.children if self.children and name == self.name else {}
+        self.children = {
+            value: child
+            for value, child in old_children.items()
+            if position_of(rebuilt, value) is not None
+        }
+        self.name = name
+        self.distribution = distribution
+        if isinstance(rebuilt, Choice):
+            self.value_count = len(set(rebuilt.options))  # Equal options count once.
+        else:
+            self.value_count = rebuilt.size
         return self.children
 
 
 class SeenConfigs:
+    """Follows each trial down the forest, and tells which configurations and values are new.
+
+    A configuration from the space is identified by its `key`, from `ConfigCodec.key`.
+
+    Args:
+        open_ended: Take a configuration to be new again and again, until a call of `bw.suggest`
+            shows how many values there are. This is for a run with a budget but no space.
+    """
+
     def __init__(self, space: Space, open_ended: bool) -> None:
-        """With `open_ended`, there is always more to try until `bw.suggest` shows how much."""
         self._space = space
         self._open_ended = open_ended
         self._roots: dict[str, _Node] = {}
-        self._where: dict[int, _Node] = {}
-        self._passed: list[_Node] = []
-        """The roots of a finite space's first configurations, all of which have been tried."""
-        self._any_asked = self._may_have_changed = False
+        self._node_by_trial: dict[int, _Node] = {}
+        """The node at which each unfinished trial stands."""
+        self._tried_prefix: list[_Node] = []
+        """The roots of a finite space's first configurations, in order. All have been tried, so
+        the search for an untried configuration begins after them."""
+        self._uses_suggest = False
+        self._is_forest_stale = False
 
     def note_code_change(self) -> None:
-        """The code has changed, and only another trial can show what it now asks `bw.suggest`."""
-        self._may_have_changed = self._any_asked
+        """Count everything as new, until a trial shows what the code asks `bw.suggest` for."""
+        self._is_forest_stale = self._uses_suggest
 
     def is_new(self, key: str) -> bool:
-        node = None if self._may_have_changed else self._roots.get(key)
-        return node is None or node.free() > 0 or (self._open_ended and node.children is None)
+        """Return whether a trial with this configuration could differ from every earlier trial."""
+        root = self._roots.get(key)
+        if root is None or self._is_forest_stale:
+            return True
+        if root.children is None:
+            return self._open_ended
+        return root.has_free_leaf()
 
     def untried(self, rng: Random) -> dict[str, Any] | None:
-        """The first configuration that is new, or for an endless space a random one."""
+        """Return the first new configuration, or for an endless space a random new configuration.
+
+        Returns None if the space is used up.
+        """
         space = self._space
         if space.size == math.inf:
-            draws = (space.sample(rng) for _ in range(_DRAWS))
-            return next((c for c in draws if self.is_new(space.codec.key(c))), None)
-        while len(self._passed) < space.size:
-            config = space.nth(len(self._passed))
-            if (key := space.codec.key(config)) not in self._roots:
+            for _ in range(_MAX_DRAWS):
+                config = space.sample(rng)
+                if self.is_new(space.codec.key(config)):
+                    return config
+            return None
+
+        while len(self._tried_prefix) < space.size:
+            config = space.nth(len(self._tried_prefix))
+            root = self._roots.get(space.codec.key(config))
+            if root is None:
                 return config
-            self._passed.append(self._roots[key])
-        if self._may_have_changed or not self._any_asked:
-            return space.nth(0) if self._open_ended or self._may_have_changed else None
-        by_visits = sorted(range(len(self._passed)), key=lambda index: self._passed[index].visits)
-        return next((space.nth(index) for index in by_visits if self._passed[index].free()), None)
+            self._tried_prefix.append(root)
+        return self._config_to_revisit()
 
-    def add(self, trial: int, key: str, answers: tuple[Suggested, ...]) -> None:
-        self._may_have_changed = False
-        self._arrive(trial, self._roots.setdefault(key, _Node()))
-        for suggested in answers:
-            self.descend(trial, suggested)
+    def _config_to_revisit(self) -> dict[str, Any] | None:
+        """Return a tried configuration of a finite space that `bw.suggest` can still make new."""
+        if self._is_forest_stale:
+            return self._space.nth(0)
+        if not self._uses_suggest:
+            return self._space.nth(0) if self._open_ended else None
+        roots = self._tried_prefix
+        for index in sorted(range(len(roots)), key=lambda index: roots[index].visits):
+            if roots[index].has_free_leaf():
+                return self._space.nth(index)
+        return None
 
-    def is_open(self, trial: int, suggested: Suggested) -> bool:
-        """Would this answer lead the trial somewhere that no other has been?"""
-        if (node := self._where.get(trial)) is None:
+    def add(self, trial_id: int, key: str, suggested_values: tuple[Suggested, ...]) -> None:
+        """Enter a trial at its configuration, and follow the values that it has been given."""
+        self._is_forest_stale = False
+        self._arrive(trial_id, self._roots.setdefault(key, _Node()))
+        for suggested in suggested_values:
+            self.descend(trial_id, suggested)
+
+    def is_open(self, trial_id: int, suggested: Suggested) -> bool:
+        """Return whether this value could lead the trial to an untried configuration."""
+        node = self._node_by_trial.get(trial_id)
+        if node is None:
             return True
         child = node.expand(suggested.name, suggested.distribution).get(suggested.value)
-        return child is None or child.free() > 0
+        return child is None or child.has_free_leaf()
 
-    def descend(self, trial: int, suggested: Suggested) -> None:
-        self._any_asked = True
-        if (node := self._where.get(trial)) is None:
+    def descend(self, trial_id: int, suggested: Suggested) -> None:
+        """Move a trial down to the child for the value that `bw.suggest` has given it."""
+        self._uses_suggest = True
+        node = self._node_by_trial.get(trial_id)
+        if node is None:
             return
         children = node.expand(suggested.name, suggested.distribution)
-        self.finish(trial)
-        if node.size < math.inf:
-            self._arrive(trial, children.setdefault(suggested.value, _Node()))
+        self.finish(trial_id)
+        # Below a distribution with endlessly many values, every trial is new, and none is followed.
+        if node.value_count < math.inf:
+            self._arrive(trial_id, children.setdefault(suggested.value, _Node()))
 
-    def finish(self, trial: int) -> None:
-        if (node := self._where.pop(trial, None)) is not None:
-            node.standing -= 1
+    def finish(self, trial_id: int) -> None:
+        """Give up a trial's claim at the node where it stands."""
+        if (node := self._node_by_trial.pop(trial_id, None)) is not None:
+            node.claims -= 1
 
-    def _arrive(self, trial: int, node: _Node) -> None:
-        node.standing += 1
+    def _arrive(self, trial_id: int, node: _Node) -> None:
+        node.claims += 1
         node.visits += 1
-        self._where[trial] = node
+        self._node_by_trial[trial_id] = node
