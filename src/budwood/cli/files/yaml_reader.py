@@ -78,7 +78,7 @@ class _YamlReader:
             entry = self._to_entry(value_node, place, depth + 1)
             if key_node.tag == MERGE_TAG:
                 for mapping in entry.as_list():
-                    merged = mapping.as_dict() | merged  # Of merged mappings, the first wins.
+                    merged = mapping.as_dict() | merged  # The first merged mapping wins.
             elif key in own:
                 entry.refuse(f"{key} is given twice")
             else:
