@@ -4,97 +4,169 @@ import json
 import math
 from collections import Counter
 
+from msgspec.structs import astuple
+
+from budwood.core.ending import EndCause, EndKind
 from budwood.protocol.records import FINISHED
 
 
 def after_event(core):
-    state, plan = core.state, core.plan
-    trials = state.trials
-    assert Counter(t.status for t in trials) == +Counter(state.counts), "the counts are off"
-    live = {n for n, attempt in core.live.items() if not attempt.attempt.is_retraining}
-    assert {t.id for t in trials if t.status == "running"} == live, "running is live"
-    assert live <= state.seated.keys(), "a process has no resources"
-    assert len(state.seated) <= plan.parallel and len(trials) <= plan.trials
-    assert state.steps_done == sum(t.reached - t.first_step for t in trials) <= plan.total_steps
+    """Check the core's state, which must be whole between any two events."""
+    _check_indexes(core.state)
+    _check_slots(core)
+    _check_budgets(core.state, core.plan)
+    _check_checkpoints(core)
+    if core.plan.population:
+        _check_population(core.state, core.plan)
 
-    ranked = sorted((state.loss(t), t.id) for t in trials if t.scores and t.status != "failed")
-    assert state.ranking.entries == ranked and all(math.isfinite(loss) for loss, _ in ranked)
+
+def _check_indexes(state):
+    trials = state.trials
+    statuses = Counter(trial.status for trial in trials)
+    assert statuses == Counter(state.counts), "the counts are off"
+
+    scored = [trial for trial in trials if trial.scores and trial.status != "failed"]
+    ranked = sorted((state.loss(trial), trial.id) for trial in scored)
+    assert state.ranking.entries == ranked, "the ranking is off"
+    assert all(math.isfinite(loss) for loss, _ in ranked), "a score is not finite"
+
     for trial in trials:
-        places = sum(trial.id in line for line in (state.seated, state.queue, state.paused))
-        assert places == (trial.status not in FINISHED), f"trial {trial.id} is in {places} lines"
+        lines = [line for line in (state.allocated, state.queue, state.paused) if trial.id in line]
+        expected = 0 if trial.status in FINISHED else 1
+        assert len(lines) == expected, f"trial {trial.id} is in {len(lines)} lines"
+
+
+def _check_slots(core):
+    state = core.state
+    running = {trial.id for trial in state.trials if trial.status == "running"}
+    live = {trial_id for trial_id, attempt in core.live.items() if not attempt.is_retraining}
+    assert running == live, "the running trials are not those that have an attempt"
+    assert live <= state.allocated.keys(), "a process has no resources"
+    slots = {trial.slot for trial in state.allocated.values()}
+    assert len(slots) == len(state.allocated), "two trials share a slot"
+    assert len(slots) <= core.plan.parallel, "more trials run than parallel allows"
+    if core.groups:
+        assert core.groups.live.keys() <= core.live.keys(), "a group has outlived its attempt"
+
+
+def _check_budgets(state, plan):
+    assert len(state.trials) <= plan.trials, "there are too many trials"
+    steps = sum(trial.furthest_step - trial.first_step for trial in state.trials)
+    assert state.steps_done == steps, "the count of steps is off"
+    assert steps <= plan.total_steps, "too many steps were taken"
+
+
+def _check_population(state, plan):
+    assert len(state.members) <= plan.population, "the population has grown"
+    replaced = [trial for trial in state.trials if trial.id not in state.members]
+    assert all(trial.status in FINISHED for trial in replaced), "a replaced member goes on"
+
+
+def _check_checkpoints(core):
+    state = core.state
     for trial in state.paused.values():
         assert trial.restart_point.step == trial.step, f"paused trial {trial.id} cannot go on"
-    bound = 3 * (len(state.seated) + len(state.queue)) + 2 * len(state.paused)
-    assert len({trial.seat for trial in state.seated.values()}) == len(state.seated)
     assert all(trial.offered for trial in state.donors.values()), "an offer has no checkpoint"
-    held = {c.id for trial in trials for c in (*trial.checkpoints, trial.origin) if c}
+    kept = {checkpoint.id for trial in state.trials for checkpoint in trial.checkpoints}
+    kept |= {trial.origin.id for trial in state.trials if trial.origin}
+    assert len(kept) <= _most_checkpoints(core), f"{len(kept)} checkpoints are kept"
+
+
+def _most_checkpoints(core):
+    """Returns how many checkpoints the rules of retention can keep at this point."""
+    state = core.state
+    plan = core.plan
+    due = len(state.allocated) + len(state.queue)
     if plan.population:
-        assert len(state.members) <= plan.population
-        assert all(t.status in FINISHED for t in trials if t.id not in state.members)
-        bound = (
-            2 * len(state.members) + len(state.seated) + len(state.queue) + 2 * plan.parallel + 1
-        )
+        most = 2 * len(state.members) + due + 2 * plan.parallel + 1
     else:
-        bound += 4 * plan.keep_checkpoints + (6 * plan.parallel if plan.choose_donor else 0)
-    bound += 3 * len(state.failed)
-    if state.finished_pareto:
-        bound += sum(not beaten_by for beaten_by, _ in state.finished_pareto.entries)
+        most = 3 * due + 2 * len(state.paused) + 4 * plan.keep_checkpoints
+        if plan.choose_donor:
+            most += 6 * plan.parallel
+    most += 3 * len(state.failed)
+    most += len(_front(state.finished_pareto))
     if core.groups:
-        bound += 2 * len(state.seated) + len(state.queue)  # Pending, and what the ranks start from.
-        assert core.groups.live.keys() <= core.live.keys()
-    assert len(held) <= bound, f"{len(held)} checkpoints are kept"
+        # A group also has a pending checkpoint, and the checkpoint that its ranks start from.
+        most += 2 * len(state.allocated) + len(state.queue)
+    return most
+
+
+def _front(pareto):
+    """Returns the ids of the trials that no other trial dominates."""
+    if pareto is None:
+        return []
+    return [trial_id for beaten_by, trial_id in pareto.entries if not beaten_by]
 
 
 def of_record(record, announced):
-    """This holds at every instant, because a kill can come at any."""
-    assert sorted(record.trials) == list(range(len(record.trials)))
+    """Check what is committed, which must be whole at every instant, as a kill can come at any.
+
+    `announced` has the status, the scores and the step of each trial whose end the user was told.
+    """
+    assert sorted(record.trials) == list(range(len(record.trials))), "a trial is missing"
     for trial in record.trials.values():
         steps = [report.step for report in record.histories.get(trial.id, [])]
-        assert steps == list(range(trial.first_step + 1, trial.step + 1)), (
-            f"trial {trial.id}: {steps}"
-        )
+        expected_steps = list(range(trial.first_step + 1, trial.step + 1))
+        assert steps == expected_steps, f"trial {trial.id} has reports of the steps {steps}"
         assert not trial.origin or trial.origin.id in record.disk, "a parent's checkpoint is gone"
         for checkpoint in trial.own_checkpoints:
             is_there = checkpoint.id in record.disk
             assert is_there or not checkpoint.committed, f"the checkpoint {checkpoint.id} is gone"
-        assert all(checkpoint.step <= trial.step for checkpoint in trial.checkpoints)
+        for checkpoint in trial.checkpoints:
+            assert checkpoint.step <= trial.step, f"{checkpoint.id} is ahead of its trial"
     for trial_id, result in announced.items():
         trial = record.trials[trial_id]
         assert (trial.status, trial.scores, trial.step) == result, f"trial {trial_id} has changed"
 
 
-def _population_at_end(core):
-    state, plan = core.state, core.plan
-    assert len(state.members) == plan.population and not state.paused
-    if len(state.trials) < plan.trials and "no copy gets any further" not in core.ending.reason:
-        assert all(t.status == "completed" for t in state.members.values()), "it has shrunk"
-    for trial in state.trials:
-        assert trial.first_step < (state.capped(state.max_steps) or math.inf), "a copy at the end"
-
-
 def at_end(core, record, scenario):
-    state, plan = core.state, core.plan
-    assert state.trials == [trial for _, trial in sorted(record.trials.items())]
-    assert len(state.paused) <= plan.max_paused or core.ending.kind != "finished"
-    if core.ending.kind == "finished" and state.steps_done < plan.total_steps:
-        assert not state.seated and not state.queue, "the run ended with work to do"
-        if plan.population:
-            _population_at_end(core)
-        else:
-            assert len(state.trials) == plan.trials or core.ending.reason == "the space is used up"
-
-    whole = [t for t in state.trials if t.suggested or not scenario.function.suggests]
-    configs = Counter(json.dumps(json.loads(t.config), sort_keys=True) for t in whole)
-    most = max(configs.values(), default=0)
-    assert plan.population or most <= plan.repeats, "a configuration was repeated"
-
+    """Check a run that has come to its own end."""
+    state = core.state
+    in_memory = [astuple(trial) for trial in state.trials]
+    committed = [astuple(trial) for _, trial in sorted(record.trials.items())]
+    assert in_memory == committed, "a change of a trial was never committed"
+    if core.ending.kind is EndKind.FINISHED:
+        assert len(state.paused) <= core.plan.max_paused, "too many trials are paused"
+        if state.steps_done < core.plan.total_steps:
+            _check_no_work_is_left(core)
+    if not core.plan.population:
+        _check_no_config_is_repeated(core, scenario.function)
     has_state = scenario.function.style in ("loop", "by hand")
-    if has_state and state.ranking.entries and not scenario.faults.damage:
-        front = (
-            [trial for beaten_by, trial in state.pareto.entries if not beaten_by]
-            if state.pareto
-            else []
-        )
-        for best in (state.trials[n] for n in [state.ranking.entries[0][1], *front]):
-            assert best.at_score, f"the best trial, {best.id}, has no checkpoint"
-            assert record.disk[best.at_score.id] == (best.id, best.score_step)
+    if has_state and not scenario.faults.damage:
+        _check_winners_have_checkpoints(state, record)
+
+
+def _check_no_work_is_left(core):
+    state = core.state
+    plan = core.plan
+    assert not state.allocated and not state.queue, "the run ended with work to do"
+    if not plan.population:
+        is_space_used_up = core.ending.cause is EndCause.SPACE_USED_UP
+        assert len(state.trials) == plan.trials or is_space_used_up, "the run ended early"
+        return
+
+    assert len(state.members) == plan.population, "the population lacks a member"
+    assert not state.paused, "a member is still paused"
+    pbt_gave_up = "no copy gets any further" in core.ending.reason
+    if len(state.trials) < plan.trials and not pbt_gave_up:
+        for member in state.members.values():
+            assert member.status == "completed", f"member {member.id} was not replaced"
+    last_step = state.last_step(state.max_steps) or math.inf
+    for trial in state.trials:
+        assert trial.first_step < last_step, f"trial {trial.id} is a copy with no step to take"
+
+
+def _check_no_config_is_repeated(core, function):
+    # A trial that ended before its call of `bw.suggest` has only a part of a configuration.
+    whole = [trial for trial in core.state.trials if trial.suggested or not function.suggests]
+    configs = Counter(json.dumps(json.loads(trial.config), sort_keys=True) for trial in whole)
+    assert max(configs.values(), default=0) <= core.plan.repeats, "a configuration was repeated"
+
+
+def _check_winners_have_checkpoints(state, record):
+    best_ids = [trial_id for _, trial_id in state.ranking.entries[:1]]
+    for trial_id in best_ids + _front(state.pareto):
+        winner = state.trials[trial_id]
+        assert winner.at_score, f"the best trial, {winner.id}, has no checkpoint"
+        holds = record.disk[winner.at_score.id]
+        assert holds == (winner.id, winner.score_step), f"{winner.at_score.id} holds another state"

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from random import Random
 
 import budwood as bw
@@ -22,14 +23,20 @@ class Function:
     """How the virtual training function behaves."""
 
     style: str
-    """One of: returns (a score), reports (with no state), loop (bw.steps), by hand (saves)."""
+    """How the function gives its results.
+
+    With "returns" it returns a score, and with "reports" it reports steps but has no state. With
+    "loop" it has a `bw.steps` loop, and with "by hand" it saves its own checkpoints.
+    """
     steps: int
     score_every: int
+    """The function reports the objective only every so many steps."""
     suggests: bool
+    """The function calls `bw.suggest`."""
     mishaps: tuple[str, ...]
-    """What befalls some of its trials."""
+    """What befalls some of the function's trials."""
     batches: int = 3
-    """In a step of a group."""
+    """The number of batches in each step of a group."""
     serial: float = 0.2
     """The share of a batch's time that more workers do not shorten."""
     start_seconds: float = 0
@@ -45,98 +52,95 @@ class Function:
 
 @dataclass(frozen=True)
 class Faults:
-    """The chance of each, for every time that it could happen."""
+    """The chance of each kind of fault, at every point where the fault could happen."""
 
     worker_kill: float = 0
     driver_kill: float = 0
     interrupt: float = 0
     duplicate: float = 0
+    """An event arrives a second time."""
     damage: float = 0
+    """The checkpoint that an attempt starts from is damaged."""
     resize: float = 0
     host_loss: float = 0
     refusal: float = 0
     """An I/O error, or an exception of the function, keeps a trial from a whole checkpoint."""
 
 
+_SEARCHERS = {
+    "random": RandomSearch,
+    "grid": GridSearch,
+    "tpe": partial(bw.TPE, min_trials=4),
+    "auto": AutoSearcher,
+}
+
+
 @dataclass(frozen=True)
 class Scenario:
+    """One made-up run: its function, its settings and the faults that befall it."""
+
     seed: int
     function: Function
     faults: Faults
     searcher: str
+    """A key of `_SEARCHERS`."""
     options: dict = field(default_factory=dict)
+    """More arguments for `Plan`."""
 
     def plan(self):
-        """A new one for each driver, as nothing but the record survives a kill."""
-        searchers = {
-            "random": RandomSearch,
-            "grid": GridSearch,
-            "tpe": lambda: bw.TPE(min_trials=4),
-        }
-        searchers["auto"] = AutoSearcher
-        x = bw.uniform(0, 1) if self.searcher in ("tpe", "auto") else bw.uniform(0, 1, step=0.2)
+        """Returns a new plan. Each driver needs its own, as only the record survives a kill."""
+        is_continuous = self.searcher in ("tpe", "auto")
+        x = bw.uniform(0, 1) if is_continuous else bw.uniform(0, 1, step=0.2)
         space = Space({"x": x, "size": bw.choice([1, 2])})
-        return Plan(space, searcher=searchers[self.searcher](), seed=self.seed, **self.options)
-
-
-def _population(rng):
-    pbt = bw.PBT(
-        population=rng.randint(2, 5),
-        interval=rng.randint(1, 3),
-        synchronous=rng.random() < 0.5,
-        **rng.choice([{}, {}, {"copy_values": False}, {"exploit": False}, {"explore": False}]),
-    )
-    options = {"population": pbt.population, "interval": pbt.interval, "schedulers": (pbt,)}
-    trials = rng.choice([math.inf, math.inf, 8])
-    return options | {
-        "trials": trials,
-        "repeats": 1,
-        "max_paused": 32,
-        "failures_in_a_row": math.inf,
-    }
-
-
-def _groups(rng, options):
-    workers = rng.choice([(1, 3), (1, 4), (2, 3), (2, 2)])
-    sizes = {"workers": workers, "measures_growth": options["trials"] > 1 and rng.random() < 0.7}
-    fewer = {} if "population" in options else {"trials": min(options["trials"], 5)}
-    return sizes | fewer | {"resources": Resources(), "patience": 5, "step_timeout": 1000}
-
-
-def _warm_start(rng):
-    warm = bw.WarmStart(rng.choice(["best", "recent"]), among=rng.choice(["all", "own"]))
-    return {"choose_donor": warm.choose}
-
-
-def _cluster(rng, options):
-    if not options["ordered"]:
-        return {"hosts": rng.choice([NODES, ()])}
-    seats = 4 // options.get("workers", (1, 1))[0]
-    fixed = {"resources": Resources(), "parallel": min(options["parallel"], seats)}
-    fixed["measures_growth"] = options["trials"] > 1
-    return fixed | {"hosts": rng.choice([NODES, ()])}
-
-
-def _wider_goal(rng, options):
-    goal, limit = options["goal"], (Constraint("cost", "<=", 0.3),)
-    can_rank = all(isinstance(s, AutoScheduler | bw.ASHA) for s in options["schedulers"])
-    if not can_rank or "choose_donor" in options or rng.random() < 0.3:
-        return Goal(goal.objectives, goal.score, limit)
-    objectives = *goal.objectives, Objective("cost", "minimize")
-    return Goal(objectives, goal.score, rng.choice([limit, ()]))
+        return Plan(space, searcher=_SEARCHERS[self.searcher](), seed=self.seed, **self.options)
 
 
 def invent(seed):
+    """Returns the scenario of this seed. A value that is listed twice is twice as likely."""
     rng = Random(seed)
     ordered = rng.random() < 0.5
+    function = _function(rng)
+    options = _search_options(rng, ordered)
+    if function.style in ("loop", "by hand") and rng.random() < 0.6:
+        options |= _population_options(rng) if rng.random() < 0.7 else _warm_start_options(rng)
+    if function.style == "loop" and rng.random() < 0.25:
+        function = replace(function, steps=min(function.steps, 6), score_every=1, suggests=False)
+        options |= _group_options(rng, options)
+    faults = _faults(rng, ordered)
+    if rng.random() < 0.4:
+        options |= _cluster_options(rng, options)
+        faults = replace(faults, host_loss=rng.choice([0, 0.01, 0.03]))
+    searcher = rng.choice(["random", "grid", "tpe"] * 4 + ["auto"])
+    if rng.random() < 0.25:
+        options["goal"] = _wider_goal(rng, options)
+    if "workers" not in options and rng.random() < 0.2:
+        faults = replace(faults, refusal=0.3)
+    return Scenario(seed, function, faults, searcher, options)
+
+
+def _function(rng):
     mishaps = ["raises", "diverges", "gives up", "hangs"]
-    function = Function(
+    return Function(
         style=rng.choice(["returns", "reports", "loop", "loop", "loop", "by hand"]),
         steps=rng.choice([1, 3, 6, 9]),
         score_every=rng.choice([1, 1, 1, 3]),
         suggests=rng.random() < 0.2,
         mishaps=tuple(mishap for mishap in mishaps if rng.random() < 0.3),
     )
+
+
+def _faults(rng, ordered):
+    return Faults(
+        resize=0 if ordered else rng.choice([0, 0.02]),
+        worker_kill=rng.choice([0, 0.02, 0.1]),
+        driver_kill=rng.choice([0, 0.005, 0.02]),
+        interrupt=rng.choice([0, 0.01, 0.05]),
+        duplicate=rng.choice([0, 0.2]),
+        damage=rng.choice([0, 0, 0, 0.2]),
+    )
+
+
+def _search_options(rng, ordered):
     schedulers = [
         (),
         (AutoScheduler(),),
@@ -146,7 +150,7 @@ def invent(seed):
         (bw.Median(min_trials=2), bw.Plateau(2)),
     ]
     direction = rng.choice(["minimize", "minimize", "maximize"])
-    options = {
+    return {
         "goal": Goal((Objective("loss", direction),), rng.choice(["best", "best", "last"])),
         "schedulers": rng.choice(schedulers),
         "ordered": ordered,
@@ -157,7 +161,7 @@ def invent(seed):
         "repeats": rng.choice([1, 1, 1, 2]),
         "parallel": rng.randint(1, 4),
         "hosts": (Host("a", 4),),
-        "resources": rng.choice([Resources(), Resources(), lambda c: Resources(c["size"])]),
+        "resources": rng.choice([Resources(), Resources(), _resources_by_size]),
         "keep_checkpoints": rng.randint(1, 3),
         "max_paused": rng.choice([0, 2, 32]),
         "step_timeout": 100,
@@ -167,25 +171,68 @@ def invent(seed):
         "retries": rng.choice([0, 0, 1]),
         "first_failures": math.inf,
     }
-    if function.style in ("loop", "by hand") and rng.random() < 0.6:
-        options |= _population(rng) if rng.random() < 0.7 else _warm_start(rng)
-    if function.style == "loop" and rng.random() < 0.25:
-        function = replace(function, steps=min(function.steps, 6), score_every=1, suggests=False)
-        options |= _groups(rng, options)
-    faults = Faults(
-        resize=0 if ordered else rng.choice([0, 0.02]),
-        worker_kill=rng.choice([0, 0.02, 0.1]),
-        driver_kill=rng.choice([0, 0.005, 0.02]),
-        interrupt=rng.choice([0, 0.01, 0.05]),
-        duplicate=rng.choice([0, 0.2]),
-        damage=rng.choice([0, 0, 0, 0.2]),
+
+
+def _resources_by_size(config):
+    return Resources(config["size"])
+
+
+def _population_options(rng):
+    pbt = bw.PBT(
+        population=rng.randint(2, 5),
+        interval=rng.randint(1, 3),
+        synchronous=rng.random() < 0.5,
+        **rng.choice([{}, {}, {"copy_values": False}, {"exploit": False}, {"explore": False}]),
     )
-    if rng.random() < 0.4:
-        options |= _cluster(rng, options)
-        faults = replace(faults, host_loss=rng.choice([0, 0.01, 0.03]))
-    searcher = rng.choice(["random", "grid", "tpe"] * 4 + ["auto"])
-    if rng.random() < 0.25:
-        options["goal"] = _wider_goal(rng, options)
-    if "workers" not in options and rng.random() < 0.2:
-        faults = replace(faults, refusal=0.3)
-    return Scenario(seed, function, faults, searcher, options)
+    return {
+        "population": pbt.population,
+        "interval": pbt.interval,
+        "schedulers": (pbt,),
+        "trials": rng.choice([math.inf, math.inf, 8]),
+        "repeats": 1,
+        "max_paused": 32,
+        "failures_in_a_row": math.inf,
+    }
+
+
+def _warm_start_options(rng):
+    warm_start = bw.WarmStart(rng.choice(["best", "recent"]), among=rng.choice(["all", "own"]))
+    return {"choose_donor": warm_start.choose}
+
+
+def _group_options(rng, options):
+    group_options = {
+        "workers": rng.choice([(1, 3), (1, 4), (2, 3), (2, 2)]),
+        "measures_growth": options["trials"] > 1 and rng.random() < 0.7,
+        "resources": Resources(),
+        "patience": 5,
+        "step_timeout": 1000,
+    }
+    if "population" not in options:  # A group's trial takes many more events to simulate.
+        group_options["trials"] = min(options["trials"], 5)
+    return group_options
+
+
+def _cluster_options(rng, options):
+    """With no hosts in its plan, a run must reserve its room."""
+    cluster_options = {"hosts": rng.choice([NODES, ()])}
+    if options["ordered"]:
+        # An ordered run takes no turn until it has all its slots, so they must all fit at once.
+        least_workers, _ = options.get("workers", (1, 1))
+        slots = sum(node.cpus for node in NODES) // least_workers
+        cluster_options["resources"] = Resources()
+        cluster_options["parallel"] = min(options["parallel"], slots)
+        cluster_options["measures_growth"] = options["trials"] > 1
+    return cluster_options
+
+
+def _wider_goal(rng, options):
+    """Returns the goal with a constraint, or with a second objective, or with both."""
+    goal = options["goal"]
+    constraints = (Constraint("cost", "<=", 0.3),)
+    schedulers = options["schedulers"]
+    can_rank_by_front = all(isinstance(each, AutoScheduler | bw.ASHA) for each in schedulers)
+    if not can_rank_by_front or "choose_donor" in options or rng.random() < 0.3:
+        return Goal(goal.objectives, goal.score, constraints)
+    objectives = (*goal.objectives, Objective("cost", "minimize"))
+    return Goal(objectives, goal.score, rng.choice([constraints, ()]))

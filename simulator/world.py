@@ -9,6 +9,7 @@ from dataclasses import replace
 from random import Random
 from types import SimpleNamespace
 
+from budwood.core.ending import EndCause
 from budwood.core.machine import Core
 from budwood.driver.gc_freezer import GcFreezer
 from budwood.driver.loop import Driver
@@ -247,7 +248,7 @@ def _must_match_an_unbroken_run(scenario, ending):
     if not scenario.options["ordered"]:
         return False
     # Right after a restart, a population that fails as a whole is taken for a typo.
-    if ending.reason == "no member could go on":
+    if ending.cause is EndCause.POPULATION_STRANDED:
         return False
     # A function that never saves breaks a run that needs state, through whichever trial ends first.
     function = scenario.function

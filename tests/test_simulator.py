@@ -19,9 +19,9 @@ def test_the_invariants_hold(first):
     ("owner", "name", "broken"),
     [
         (LiveAttempt, "accepts", lambda self, event: True),
-        (LiveAttempt, "behind", False),
+        (LiveAttempt, "is_redoing_steps", False),
         (RunState, "roll_back", lambda *arguments: None),
-        (Retention, "in_contention", lambda self, trial: False),
+        (Retention, "is_in_contention", lambda self, trial: False),
     ],
 )
 def test_the_simulator_notices_a_broken_core(monkeypatch, owner, name, broken):

@@ -1,6 +1,8 @@
+import io
 import os
 import pty
 import re
+import sys
 import termios
 from contextlib import suppress
 
@@ -51,3 +53,11 @@ def test_a_terminal_gets_the_leaders_and_the_time_left(scripts, monkeypatch):
     assert re.search(r"about [\d.]+ s left", text)
     assert re.search(r"0 +completed +1 +loss=0 +x=0, text='\[/bold\]'", text)
     assert screen.rfind(b"\x1b[?25h") > screen.rfind(b"\x1b[?25l") >= 0  # The cursor is back.
+
+
+def test_a_narrow_encoding_escapes_what_it_lacks_only_while_the_run_lasts(tune, monkeypatch):
+    stdout = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", stdout)
+    tune(lambda config: 0, {"x": bw.grid(["größe"])}, quiet=False, backend="inline")
+    assert rb"Best: trial 0, loss=0  {x='gr\xf6\xdfe'}" in stdout.buffer.getvalue()
+    assert stdout.errors == "strict"

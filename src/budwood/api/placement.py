@@ -97,7 +97,7 @@ class Placement:
             raise ValueError(reason)
 
         pool = Pool(self.hosts, self.servers)
-        slots = pool.seats_for(need, self.workers.least)
+        slots = pool.slots_for(need, self.workers.least)
         if slots < trials:
             problem = (
                 f"parallel={self.parallel} cannot fit: with cpus={need.cpus:g} and "

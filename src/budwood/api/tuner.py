@@ -122,7 +122,7 @@ class Tuner:
             return None
         codec = ResultConfigCodec(self._job.objects)
         reports = partial(read_reports, self._layout)
-        return Trial(record, self._core.state.trials, self._record, self._layout, codec, reports)
+        return Trial(record, self._core.trials, self._record, self._layout, codec, reports)
 
     def report(
         self, trial: Trial | int, metrics: Mapping[str, Any] | float | None = None, /, **more: Any
@@ -152,7 +152,7 @@ class Tuner:
         with self._lock:
             if self._is_closed:
                 return load(self._layout.root)
-            trials = self._core.state.trials
+            trials = self._core.trials
             return Run(self._layout, self._record, trials, self._store.reader, self._job.objects)
 
     def close(self) -> None:
@@ -202,7 +202,7 @@ class Tuner:
                 self._commit()
 
     def _commit(self) -> None:
-        for command in self._core.state.drain():
+        for command in self._core.drain():
             if isinstance(command, Write):
                 self._store.write(command)
         try:
@@ -222,7 +222,7 @@ class Tuner:
         else:
             trial_id = require_int("the trial, or its id,", trial)
 
-        records = self._core.state.trials
+        records = self._core.trials
         if not 0 <= trial_id < len(records) or records[trial_id].status == "pending":
             raise ValueError(f"no trial {trial_id} has been asked for")
         record = records[trial_id]

@@ -20,8 +20,8 @@ class Suggestion:
         inherit: With "weights" the trial begins at step 0, with the donor's tensors that fit.
             With "state" it takes everything, and goes on from the donor's step.
         scored: With False, a trial that never reports the objective is completed, not failed.
-        offer: Whether it joins `run.donors`; by default it does if the run has `warm_start`.
-        keep: Offer its checkpoint, and never remove it.
+        offer: Whether the trial joins `run.donors`. By default it does under `warm_start`.
+        keep: Offer the trial's checkpoint, and never remove that checkpoint.
         memo: Text to record with the trial, for a searcher that has state to recover.
     """
 
@@ -59,20 +59,22 @@ class Decision:
 
     @classmethod
     def pause(cls, reason: str) -> Decision:
-        """Set the trial aside. One that has no state to continue from is stopped."""
+        """Set the trial aside. A trial that has no state to continue from is stopped instead."""
         return cls("pause", reason)
 
     @classmethod
     def stop(cls, reason: str) -> Decision:
+        """End the trial for good."""
         return cls("stop", reason)
 
     @classmethod
     def resume(cls, trial: TrialView, reason: str) -> Decision:
+        """Continue one of `run.paused`."""
         return cls("resume", reason, trial.id)
 
     @classmethod
     def start(cls, suggestion: Suggestion, *, replaces: TrialView | None = None) -> Decision:
-        """Start a new trial, in the place of a member that is paused or has ended."""
+        """Start a new trial. It may replace a population member that is paused or has ended."""
         return cls("start", suggestion.reason, replaces.id if replaces else None, suggestion)
 
     @classmethod
@@ -91,22 +93,22 @@ class Searcher:
         """Raise if the space cannot be searched. This is called before anything is written."""
 
     def start(self, run: RunView) -> None:
-        """Called once, before any trial: the place to clear a cache."""
+        """Prepare for a run, as by clearing a cache. This is called once, before any trial."""
 
     def suggest(self, run: RunView, count: int) -> Sequence[Suggestion]:
-        """New configurations. There is room for `count`, but any number will do.
+        """Returns new configurations. There is room for `count`, but any number will do.
 
-        None means nothing for now; the run ends if no trial is running either.
+        An empty list means that there is nothing for now. The run ends if no trial is running.
         """
         raise NotImplementedError(f"{type(self).__name__} must define suggest(run, count)")
 
     def choose(self, run: RunView, trial: TrialView, parameter: Parameter) -> Any:
-        """The position for a call of `bw.suggest`: a number, or the index of an option."""
+        """Returns the answer to a call of `bw.suggest`: a number, or the index of an option."""
         return parameter.distribution.sample(run.rng)
 
 
 class Scheduler:
-    """Decides which trials go on. Define any of the three questions.
+    """Decides which trials go on. Define any of the methods.
 
     Work from the view and `run.rng` alone, and the scheduler is safe to resume and repeatable.
     """
@@ -116,20 +118,20 @@ class Scheduler:
     interval: int | None = None
     """The members also offer their state every so many steps."""
     needs_score: bool = True
-    """With False, `after_step` is also asked after steps that did not report the objective."""
+    """If this is False, `after_step` is also asked after steps that lack the objective."""
 
     def check(self, space: Space) -> None:
         """Raise if the space will not do. This is called before anything is written."""
 
     def start(self, run: RunView) -> None:
-        """Called once, before any trial."""
+        """Prepare for a run. This is called once, before any trial."""
 
     def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
         """`trial` has reported the objective: pause it, stop it, or with None let it go on."""
         return None
 
     def next_look(self, run: RunView, trial: TrialView) -> float:
-        """The first step at which `after_step` may decide anything.
+        """Returns the first step at which `after_step` may decide anything.
 
         Until then, a trial with very short steps does not wait for the answer to each report.
         """
@@ -140,5 +142,5 @@ class Scheduler:
         return None
 
     def end_reason(self, run: RunView) -> str | None:
-        """Why the whole run should end now, if it should."""
+        """Returns why the whole run should end now, or None if it should go on."""
         return None

@@ -1,34 +1,36 @@
-"""Putting questions to a run's schedulers, and making one answer of theirs."""
+"""Putting questions to all of a run's schedulers, and making one answer out of theirs."""
 
 from __future__ import annotations
 
 import math
 
 from budwood.core.algorithms import Decision, Scheduler
+from budwood.core.ending import Ending, EndKind
+from budwood.core.plan import Plan
 from budwood.core.state import RunState
-from budwood.core.view import RunView, TrialView
+from budwood.core.view import TrialView, ViewProvider
 from budwood.protocol.records import TrialRecord
 
 
-def _says_when_it_looks(scheduler: Scheduler) -> bool:
-    """A subclass with an `after_step` of its own is not bound by its base's `next_look`."""
-    owner = next(c for c in type(scheduler).__mro__ if {"after_step", "next_look"} & vars(c).keys())
-    return owner is not Scheduler and "next_look" in vars(owner)
-
-
 class SchedulerChain:
-    def __init__(self, state: RunState, view: RunView) -> None:
-        self._state, self._view, plan = state, view, state.plan
-        self._all = plan.schedulers
-        self._every_step = [scheduler for scheduler in self._all if not scheduler.needs_score]
-        self._enders = [s for s in self._all if type(s).end_reason is not Scheduler.end_reason]
-        counts_each_step = plan.ordered or plan.total_steps < math.inf or self._enders
-        self._looks_ahead = not counts_each_step and all(map(_says_when_it_looks, self._all))
+    """The schedulers of a run, which the rest of the core asks as if they were one."""
+
+    def __init__(self, plan: Plan, state: RunState, views: ViewProvider) -> None:
+        self._state = state
+        self._views = views
+        self._schedulers = plan.schedulers
+        self._needing_no_score = [each for each in plan.schedulers if not each.needs_score]
+        self._able_to_end_run = [each for each in plan.schedulers if _may_end_run(each)]
+        replies_to_each_step = plan.ordered or plan.total_steps < math.inf or self._able_to_end_run
+        all_look_ahead = all(_tells_its_next_look(each) for each in plan.schedulers)
+        self._may_skip_replies = all_look_ahead and not replies_to_each_step
 
     def after_step(self, trial: TrialRecord, scored: bool) -> Decision | None:
-        """A stop wins over a pause."""
-        run, chosen = self._view._for("step", trial.id, trial.step), None
-        for scheduler in self._all if scored else self._every_step:
+        """Returns the first decision to stop the trial, or else the first decision to pause it."""
+        run = self._views.for_question("step", trial.id, trial.step)
+        schedulers = self._schedulers if scored else self._needing_no_score
+        chosen = None
+        for scheduler in schedulers:
             decision = scheduler.after_step(run, TrialView(self._state, trial))
             if decision is None:
                 continue
@@ -42,23 +44,29 @@ class SchedulerChain:
         return chosen
 
     def next_look(self, trial: TrialRecord) -> float:
-        """The first step at which the trial could be told anything but to go on."""
-        if not self._looks_ahead:
+        """Returns the first step at which the trial could be told anything but to go on."""
+        if not self._may_skip_replies:
             return 0
-        run, view = self._view._for("look", trial.id), TrialView(self._state, trial)
-        looks = [scheduler.next_look(run, view) for scheduler in self._all]
-        return min([*looks, self._state.plan.max_steps or math.inf])
+        run = self._views.for_question("look", trial.id)
+        trial_view = TrialView(self._state, trial)
+        steps = [scheduler.next_look(run, trial_view) for scheduler in self._schedulers]
+        steps.append(self._state.settings.max_steps or math.inf)
+        return min(steps)
 
-    def on_room(self, is_dry: bool = False) -> Decision | None:
-        """The first scheduler that has an answer decides."""
+    def on_room(self, *, searcher_has_nothing: bool = False) -> Decision | None:
+        """Returns what to do with a free slot. The first scheduler that has an answer decides."""
         state = self._state
-        for scheduler in self._all:
-            decision = scheduler.on_room(
-                self._view._for("room", len(state.trials), state.steps_done, is_dry=is_dry)
+        for scheduler in self._schedulers:
+            run = self._views.for_question(
+                "room",
+                len(state.trials),
+                state.steps_done,
+                searcher_has_nothing=searcher_has_nothing,
             )
+            decision = scheduler.on_room(run)
             if decision is None:
                 continue
-            if not self._can_be_done(decision):
+            if not self._is_valid_for_a_free_slot(decision):
                 raise TypeError(
                     f"{type(scheduler).__name__}.on_room must return None, bw.Decision.wait(...), "
                     "bw.Decision.resume(...) of one of run.paused, or bw.Decision.start(...), "
@@ -68,18 +76,42 @@ class SchedulerChain:
             return decision
         return None
 
-    def _can_be_done(self, decision: object) -> bool:
+    def _is_valid_for_a_free_slot(self, decision: object) -> bool:
         match decision:
-            case Decision("resume", _, trial):
-                return trial in self._state.paused
-            case Decision("start", _, int(trial)):
-                return trial in self._state.members and self._state.members[trial].turn is None
-            case Decision(action):
-                return action in ("start", "wait")
+            case Decision(action="resume", trial=resumed):
+                return resumed in self._state.paused
+            case Decision(action="start", trial=int(replaced)):
+                member = self._state.members.get(replaced)
+                return member is not None and member.turn is None
+            case Decision(action="start" | "wait"):
+                return True
         return False
 
     def end_reason(self) -> str | None:
-        for scheduler in self._enders:
-            if reason := scheduler.end_reason(self._view._for("end", self._state.steps_done)):
+        """Returns why the whole run should end now, if any scheduler thinks so."""
+        for scheduler in self._able_to_end_run:
+            reason = scheduler.end_reason(self._views.for_question("end", self._state.steps_done))
+            if reason:
                 return reason
         return None
+
+    def end_run_if_asked(self) -> None:
+        if (reason := self.end_reason()) is not None:
+            self._state.end_run(Ending(EndKind.SCHEDULER, reason))
+
+
+def _may_end_run(scheduler: Scheduler) -> bool:
+    return type(scheduler).end_reason is not Scheduler.end_reason
+
+
+def _tells_its_next_look(scheduler: Scheduler) -> bool:
+    """Returns True if the scheduler has a `next_look` that holds for its `after_step`.
+
+    A subclass with an `after_step` of its own is not bound by the `next_look` of its base.
+    """
+    for cls in type(scheduler).__mro__:
+        if "next_look" in vars(cls):
+            return cls is not Scheduler
+        if "after_step" in vars(cls):
+            return False
+    return False

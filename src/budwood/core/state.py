@@ -1,4 +1,4 @@
-"""The trials of a run and the indexes over them. Every change to a trial's status passes here."""
+"""The state of a run: its trials, and the indexes over them."""
 
 from __future__ import annotations
 
@@ -7,123 +7,186 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable
 from typing import Any
 
-from budwood.core.plan import Plan
+from budwood.core.ending import Ending
+from budwood.core.outbox import Outbox
 from budwood.core.ranking.curves import Curve, Ranking, StepRankings, pareto_ranking
 from budwood.core.ranking.seen_configs import SeenConfigs
+from budwood.core.settings import RunSettings
 from budwood.core.trials.pause_cost import PauseCost
-from budwood.protocol import causes
-from budwood.protocol.commands import Command, Supersede, WriteDecision, WriteTrial
-from budwood.protocol.records import FINISHED, MOVES, Resources, Scalar, Scores, Status, TrialRecord
+from budwood.core.trials.trial_state import TrialState
+from budwood.protocol.causes import Reason
+from budwood.protocol.commands import Supersede
+from budwood.protocol.records import (
+    FINISHED,
+    MOVES,
+    Offer,
+    Resources,
+    Scalar,
+    Scores,
+    Status,
+    TrialRecord,
+)
 
 PastReport = tuple[int, int, dict[str, Scalar]]
-"""A trial's id, a step, and metrics."""
+"""A report as the record has it: a trial's id, a step, and the metrics."""
 
 
 class RunState:
-    def __init__(
-        self, plan: Plan, trials: Iterable[TrialRecord] = (), reports: Iterable[PastReport] = ()
-    ) -> None:
-        self.plan = plan
-        self.trials: list[TrialRecord] = []
-        self.curves: list[Curve] = []
-        self.metrics: list[dict[str, Scalar]] = []
-        """Each trial's newest value of every metric."""
-        self.tried = SeenConfigs(plan.space, open_ended=not plan.space and plan.has_budget)
-        self.counts = dict.fromkeys(MOVES, 0)
-        self.steps_done = 0
-        self.configurations = 0
-        self.max_steps: int | None = None
-        """The longest `bw.steps` loop so far."""
+    """The trials of a run, with indexes that keep each decision quick however many there are.
 
-        self.ranking = Ranking(plan.goal)
-        """Trials that have a score and have not failed."""
-        self.finished = Ranking(plan.goal)
-        """Completed and stopped trials, whose scores can no longer change."""
-        self.pareto = pareto_ranking(plan.goal) if plan.goal.has_front else None
-        self.finished_pareto = pareto_ranking(plan.goal) if plan.goal.has_front else None
-        """The same two by all the objectives, if there are several."""
-        self.by_step = StepRankings(plan.goal, self.curves)
-        self.scoreless: list[int] = []
-        self.failed: list[int] = []
-        self.paused: dict[int, TrialRecord] = {}
-        """Trials that wait for the scheduler's word."""
-        self.queue: dict[int, TrialRecord] = {}
-        """Trials that are due to run and wait for resources, in turn."""
-        self.seated: dict[int, TrialRecord] = {}
-        """Trials that hold resources, in turn."""
-        self.members: dict[int, TrialRecord] = {}
-        """If the run has a population: the trials that no other has replaced."""
-        self.donors: dict[int, TrialRecord] = {}
-        """Trials that have an offer."""
-        self.seconds = plan.seconds_spent
+    Every change of a trial's status, score, offer or place in line passes through this class, so
+    that the indexes stay true. A trial that has not finished is in exactly one of `paused`,
+    `queue` and `allocated`.
+    """
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        outbox: Outbox,
+        trials: Iterable[TrialState] = (),
+        reports: Iterable[PastReport] = (),
+    ) -> None:
+        self.settings = settings
+        self.outbox = outbox
+        self.ending: Ending | None = None
+        """Once this is set, no attempt is launched, and the running attempts are wound down."""
+        self.seconds = settings.seconds_spent
+        """How long the run has lasted, under this driver and all earlier drivers."""
         self.pause_cost = PauseCost()
 
-        self._commands: list[Command] = []
-        self._changed: dict[int, TrialRecord] = {}
-        self._turns = 0
+        self.trials: list[TrialState] = []
+        self.curves: list[Curve] = []
+        """Each trial's scores over its steps."""
+        self.metrics: list[dict[str, Scalar]] = []
+        """Each trial's newest value of every metric."""
+        is_open_ended = not settings.space and settings.has_budget
+        self.seen_configs = SeenConfigs(settings.space, open_ended=is_open_ended)
+        self.counts = dict.fromkeys(MOVES, 0)
+        """The number of trials that have each status."""
+        self.steps_done = 0
+        self.configurations = 0
+        """How many configurations the searcher has given."""
+        self.max_steps: int | None = None
+        """The length of the longest `bw.steps` loop so far."""
+
+        goal = settings.goal
+        self.ranking = Ranking(goal)
+        """The trials that have a score and have not failed."""
+        self.finished = Ranking(goal)
+        """The completed and stopped trials, whose scores cannot change any more."""
+        self.pareto = pareto_ranking(goal) if goal.has_front else None
+        """The trials of `ranking` by all the objectives, if there are several."""
+        self.finished_pareto = pareto_ranking(goal) if goal.has_front else None
+        """The trials of `finished` by all the objectives, if there are several."""
+        self.by_step = StepRankings(goal, self.curves)
+        self.scoreless: list[int] = []
+        """The sorted ids of the trials that failed, or ended without a score that they needed."""
+        self.failed: list[int] = []
+        """The sorted ids of the trials that failed."""
+
+        self.paused: dict[int, TrialState] = {}
+        """The trials that only a scheduler can resume."""
+        self.queue: dict[int, TrialState] = {}
+        """The trials that are due to run and wait for a slot, in turn."""
+        self.allocated: dict[int, TrialState] = {}
+        """The trials that hold a slot, in turn."""
+        self.members: dict[int, TrialState] = {}
+        """If the run has a population: the trials that no other trial has replaced."""
+        self.donors: dict[int, TrialState] = {}
+        """The trials that have an offer."""
+        self._last_turn = 0
+
         self._load(list(trials), reports)
 
-    def _load(self, trials: list[TrialRecord], reports: Iterable[PastReport]) -> None:
+    def _load(self, trials: list[TrialState], reports: Iterable[PastReport]) -> None:
+        """Build the indexes over what earlier drivers recorded."""
         for trial in trials:
-            self.add(trial, self.key(trial))
-            self.steps_done += max(trial.reached - trial.first_step, 0)
-            self.note_max_steps(trial, trial.max_steps)
+            self._register(trial, self.config_key(trial))
+            self.steps_done += max(trial.furthest_step - trial.first_step, 0)
+            if trial.max_steps is not None:
+                self.max_steps = max(self.max_steps or 0, trial.max_steps)
         for trial_id, step, metrics in reports:
             self._extend_curve(trial_id, step, metrics)
+        # No trial holds resources under a new driver. Those that had a slot go first in the queue.
         due = [trial for trial in trials if trial.turn is not None]
-        for trial in sorted(due, key=lambda trial: (not trial.seated, trial.turn)):
+        for trial in sorted(due, key=lambda trial: (not trial.has_slot, trial.turn)):
             self.queue[trial.id] = trial
-            self._turns = max(self._turns, trial.turn or 0)
-        self._changed.clear()
-        if self.plan.code_changed:
-            self.tried.note_code_change()
+            self._last_turn = max(self._last_turn, trial.turn or 0)
+        if self.settings.code_changed:
+            self.seen_configs.note_code_change()
+
+    # The run as a whole.
+
+    def set_seconds(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def end_run(self, ending: Ending) -> None:
+        """Begin to wind the run down, unless it is ending already for as strong a reason."""
+        if self.ending is None or ending.outranks(self.ending):
+            self.ending = ending
+            self.outbox.log_decision(None, "end", ending.reason)
+
+    @property
+    def halt_reason(self) -> str:
+        """Why a trial that could go on is not allowed to."""
+        if self.ending is not None:
+            return self.ending.reason
+        return f"the budget of {self.settings.total_steps} steps is spent"
+
+    # Facts about one trial.
 
     def config(self, trial: TrialRecord) -> dict[str, Any]:
-        config: dict[str, Any] = self.plan.space.codec.loads(trial.config)
+        config: dict[str, Any] = self.settings.space.codec.loads(trial.config)
         return config
 
-    def key(self, trial: TrialRecord) -> str:
-        """What tells its configuration from others, before any call of `bw.suggest`."""
+    def config_key(self, trial: TrialRecord) -> str:
+        """Returns the key of the trial's configuration, without what `bw.suggest` has added."""
         config = self.config(trial)
         for suggested in trial.suggested:
             del config[suggested.name]
-        return self.plan.space.codec.key(config)
+        return self.settings.space.codec.key(config)
 
     def need(self, trial: TrialRecord) -> Resources:
-        """What each of the trial's workers needs."""
-        need = self.plan.resources
-        return need(self.config(trial)) if callable(need) else need
+        """Returns what each of the trial's workers needs."""
+        resources = self.settings.resources
+        return resources(self.config(trial)) if callable(resources) else resources
 
     def loss(self, trial: TrialRecord) -> float:
-        return self.plan.goal.loss(trial.scores)
+        return self.settings.goal.loss(trial.scores)
 
-    def emit(self, command: Command) -> None:
-        self._commands.append(command)
+    def last_step(self, end_of_loop: int | None) -> int | None:
+        """Returns the end of a `bw.steps` loop or the run's `max_steps`, whichever comes first."""
+        cap = self.settings.max_steps
+        if end_of_loop and cap:
+            return min(end_of_loop, cap)
+        return end_of_loop or cap
 
-    def touch(self, trial: TrialRecord) -> None:
-        """Have the trial written to the record."""
-        self._changed[trial.id] = trial
+    def loop_is_over(self, trial: TrialRecord) -> bool:
+        """Returns True if only the code after the trial's `bw.steps` loop is left to run."""
+        if trial.max_steps is None:
+            return False
+        return trial.furthest_step >= min(trial.max_steps, self.settings.max_steps or math.inf)
 
-    def decided(self, trial: TrialRecord | None, action: str, reason: str) -> None:
-        trial_id, step = (trial.id, trial.step) if trial else (None, None)
-        self.emit(WriteDecision(trial_id, step, action, reason))
+    # New trials, and changes of status.
 
-    def drain(self) -> list[Command]:
-        commands, self._commands = self._commands, []
-        while self._changed:
-            commands.append(WriteTrial(self._changed.popitem()[1]))
-        return commands
+    def add(self, record: TrialRecord, config_key: str) -> TrialState:
+        """Add a new trial at the end of the queue."""
+        trial = TrialState.from_record(record, self.outbox)
+        self._register(trial, config_key)
+        self.enqueue(trial)
+        return trial
 
-    def add(self, trial: TrialRecord, key: str) -> None:
+    def _register(self, trial: TrialState, config_key: str) -> None:
         assert trial.id == len(self.trials)
         self.trials.append(trial)
         self.curves.append(Curve())
         self.metrics.append({})
         self.counts[trial.status] += 1
         if trial.repeat_of is None:
-            self.configurations += trial.picked is None
-            self.tried.add(trial.id, key, trial.suggested)
-        if self.plan.population:
+            self.seen_configs.add(trial.id, config_key, trial.suggested)
+            if trial.hand_picked is None:
+                self.configurations += 1
+        if self.settings.population:
             self.members[trial.id] = trial
             if trial.replaces is not None:
                 self.members.pop(trial.replaces, None)
@@ -131,150 +194,154 @@ class RunState:
             self.donors[trial.id] = trial
         self._index(trial)
 
-    def move(self, trial: TrialRecord, status: Status, reason: str | None = None) -> None:
-        if status != trial.status and status not in MOVES[trial.status]:
-            raise AssertionError(f"a {trial.status} trial cannot become {status}: {trial}")
-        if trial.status in FINISHED:
-            _remove(self.scoreless, trial.id)
-            _remove(self.failed, trial.id)
-            self._rank_finished(trial, None)
-        self.counts[trial.status] -= 1
+    def set_status(self, trial: TrialState, status: Status, reason: Reason | None = None) -> None:
+        old_status = trial.status
+        trial.set_status(status, reason)
+        self.counts[old_status] -= 1
         self.counts[status] += 1
-        trial.status, trial.reason = status, reason
-        trial.cause = None if reason is None else causes.cause_of_old_reason(reason)
+        if old_status in FINISHED:
+            _remove_from_sorted(self.scoreless, trial.id)
+            _remove_from_sorted(self.failed, trial.id)
+            self._rank_among_finished(trial, None)
         self._index(trial)
 
-    def _index(self, trial: TrialRecord) -> None:
+    def reopen(self, trial: TrialState, reason: str) -> None:
+        """Queue a finished trial again. The steps after its last checkpoint count as not done."""
+        start = trial.restart_point
+        step = start.step if start else trial.first_step
+        self.steps_done -= trial.furthest_step - step
+        trial.reopen(step)
+        self.enqueue(trial)
+        self.set_status(trial, "pending", Reason(reason))
+        self.outbox.log_decision(trial, "reopen", reason)
+
+    def set_offer(self, trial: TrialState, offer: Offer | None) -> None:
+        trial.set_offer(offer)
+        if offer is None:
+            del self.donors[trial.id]
+        else:
+            self.donors[trial.id] = trial
+
+    def _index(self, trial: TrialState) -> None:
+        """Enter the trial in the indexes that go with its status."""
         self._rank(trial)
         self.paused.pop(trial.id, None)
         if trial.status == "paused" and trial.turn is None:
             self.paused[trial.id] = trial
+        elif trial.status == "failed":
+            self.seen_configs.finish(trial.id)
+            insort(self.scoreless, trial.id)
+            insort(self.failed, trial.id)
         elif trial.status in FINISHED:
-            self.tried.finish(trial.id)
-            if trial.id not in self.ranking.losses and (
-                trial.needs_score or trial.status == "failed"
-            ):
+            self.seen_configs.finish(trial.id)
+            if trial.needs_score and trial.scores is None:
                 insort(self.scoreless, trial.id)
-            if trial.status == "failed":
-                insort(self.failed, trial.id)
-            else:
-                self._rank_finished(trial, trial.scores or (math.inf,))
+            self._rank_among_finished(trial, trial.scores or (math.inf,))
 
-    def _rank(self, trial: TrialRecord) -> None:
+    def _rank(self, trial: TrialState) -> None:
         scores = None if trial.status == "failed" else trial.scores
         self.ranking.set(trial.id, scores)
         if self.pareto is not None:
             self.pareto.set(trial.id, scores)
-        self.touch(trial)
 
-    def _rank_finished(self, trial: TrialRecord, scores: Scores | None) -> None:
+    def _rank_among_finished(self, trial: TrialState, scores: Scores | None) -> None:
         self.finished.set(trial.id, scores)
         if self.finished_pareto is not None:
             self.finished_pareto.set(trial.id, scores)
 
-    def enqueue(self, trial: TrialRecord) -> None:
-        """Make the trial due to run."""
-        self._place(trial, self.queue)
+    # The lines in which trials wait for their turn.
 
-    def seat(self, trial: TrialRecord) -> None:
-        """Put the trial last among those that hold resources."""
-        self._place(trial, self.seated)
+    def enqueue(self, trial: TrialState) -> None:
+        """Put the trial last among the trials that wait for a slot."""
+        self._move_to_line(trial, self.queue)
 
-    def dismiss(self, trial: TrialRecord) -> None:
-        self._place(trial, None)
+    def put_last_among_allocated(self, trial: TrialState) -> None:
+        """Call this when the trial gets a slot, or has used its turn in an ordered run."""
+        self._move_to_line(trial, self.allocated)
 
-    def _place(self, trial: TrialRecord, line: dict[int, TrialRecord] | None) -> None:
-        for other in (self.paused, self.queue, self.seated):
-            other.pop(trial.id, None)
-        self._turns += 1
-        trial.turn, trial.seated = None if line is None else self._turns, line is self.seated
-        if line is not None:
+    def take_out_of_line(self, trial: TrialState) -> None:
+        """Note that the trial is not due to run any more."""
+        self._move_to_line(trial, None)
+
+    def _move_to_line(self, trial: TrialState, line: dict[int, TrialState] | None) -> None:
+        for old_line in (self.paused, self.queue, self.allocated):
+            old_line.pop(trial.id, None)
+        self._last_turn += 1
+        if line is None:
+            trial.set_turn(None, has_slot=False)
+        else:
+            trial.set_turn(self._last_turn, has_slot=line is self.allocated)
             line[trial.id] = trial
-        self.touch(trial)
 
-    def free_seat(self, preferred: int = 0, skip: int = 0) -> int:
-        """`preferred` if that is free; or else the lowest free one, after `skip` others."""
-        taken = {trial.seat for trial in self.seated.values()}
+    def free_slot(self, preferred: int = 0, skip: int = 0) -> int:
+        """Returns `preferred` if it is free, or else the lowest free slot after `skip` others."""
+        taken = {trial.slot for trial in self.allocated.values()}
         if preferred not in taken and not skip:
             return preferred
-        return [seat for seat in range(len(taken) + skip + 1) if seat not in taken][skip]
+        free = [slot for slot in range(len(taken) + skip + 1) if slot not in taken]
+        return free[skip]
 
-    def budgets(self) -> list[tuple[float, float]]:
-        """For trials, steps and seconds: how much is spent, and how much there is."""
-        plan, length = self.plan, self.capped(self.max_steps)
-        if plan.population and length:
-            spent = sum(
-                1 if t.status == "completed" else t.step / length for t in self.members.values()
-            )
-            trials: float = plan.population
-        else:
-            spent = len(self.trials) - len(self.seated) - len(self.queue)
-            spent += sum(trial.step / length for trial in self.seated.values()) if length else 0
-            finite = bool(plan.space) and not (self.trials and self.trials[0].suggested)
-            trials = min(plan.trials, plan.space.size * plan.repeats if finite else math.inf)
-        return [(spent, trials), (self.steps_done, plan.total_steps), (self.seconds, plan.seconds)]
+    # Steps and scores.
 
-    def share_spent(self, by_the_clock: bool) -> float:
-        return min(max(spent / size for spent, size in self.budgets()[: 2 + by_the_clock]), 1)
+    def note_end_of_loop(self, trial: TrialState, max_steps: int) -> None:
+        trial.set_max_steps(max_steps)
+        self.max_steps = max(self.max_steps or 0, max_steps)
 
-    def note_max_steps(self, trial: TrialRecord, max_steps: int | None) -> None:
-        if max_steps is not None:
-            trial.max_steps = max_steps
-            self.max_steps = max(self.max_steps or 0, max_steps)
-
-    def capped(self, max_steps: int | None) -> int | None:
-        """The end of a `bw.steps` loop or the run's `max_steps`, whichever comes first."""
-        cap = self.plan.max_steps
-        return min(max_steps, cap) if max_steps and cap else max_steps or cap
-
-    def add_step(self, trial: TrialRecord, step: int, metrics: dict[str, Scalar]) -> bool:
-        """Take in a report. Returns whether it holds the objective."""
-        trial.step = step
-        if step > trial.reached:
-            self.steps_done += step - trial.reached
-            trial.reached = step
-        self.touch(trial)
-        scored = self._extend_curve(trial.id, step, metrics)
-        if scored:
-            curve = self.curves[trial.id]
-            self.by_step.refresh(trial.id, curve.steps[-2] if len(curve.steps) > 1 else -1, step)
-            self._rescore(trial)
-        return scored
+    def add_step(self, trial: TrialState, step: int, metrics: dict[str, Scalar]) -> bool:
+        """Take in a report. Returns True if the report gives the step a score."""
+        if step > trial.furthest_step:
+            self.steps_done += step - trial.furthest_step
+        trial.advance_to(step)
+        if not self._extend_curve(trial.id, step, metrics):
+            return False
+        scored_steps = self.curves[trial.id].steps
+        previous_step = scored_steps[-2] if len(scored_steps) > 1 else -1
+        self.by_step.refresh(trial.id, previous_step, step)
+        self._rescore(trial)
+        return True
 
     def _extend_curve(self, trial_id: int, step: int, metrics: dict[str, Scalar]) -> bool:
         self.metrics[trial_id].update(metrics)
-        goal, curve = self.plan.goal, self.curves[trial_id]
-        is_simple = goal.is_plain or not goal.objectives
-        scores = goal.scores(metrics) if is_simple else curve.assemble(goal, step, metrics)
-        if scores is not None:
-            curve.put(step, scores, goal.loss(scores))
-        return scores is not None
+        goal = self.settings.goal
+        curve = self.curves[trial_id]
+        if goal.is_plain or not goal.objectives:
+            scores = goal.scores(metrics)
+        else:
+            scores = curve.assemble(goal, step, metrics)
+        if scores is None:
+            return False
+        curve.put(step, scores, goal.loss(scores))
+        return True
 
     def roll_back(
-        self, trial: TrialRecord, step: int | None, before_attempt: int | None = None
+        self, trial: TrialState, step: int | None, before_attempt: int | None = None
     ) -> None:
-        """Forget what the trial reported after `step`, or with None all of it."""
+        """Forget what the trial reported after `step`, or with None all that it reported."""
         from_step = 0 if step is None else step + 1
-        trial.step, trial.returned = trial.first_step if step is None else step, False
-        self.touch(trial)
-        self.emit(Supersede(trial.id, from_step, before_attempt=before_attempt))
+        trial.roll_back_to(step)
+        self.outbox.emit(Supersede(trial.id, from_step, before_attempt=before_attempt))
         self.curves[trial.id].roll_back(from_step)
         self.by_step.refresh(trial.id)
         self._rescore(trial)
 
-    def _rescore(self, trial: TrialRecord) -> None:
+    def _rescore(self, trial: TrialState) -> None:
+        """Give the trial the scores of the step that counts, after a change of its curve."""
         curve = self.curves[trial.id]
-        index = -1 if trial.returned or self.plan.goal.score == "last" else curve.best
-        before = trial.scores
+        last_step_counts = trial.returned or self.settings.goal.score == "last"
+        index = -1 if last_step_counts else curve.best
+        scores: Scores | None = None
+        step = 0
         if curve.steps and curve.losses[index] < math.inf:
-            trial.scores, trial.score_step = curve.scores[index], curve.steps[index]
-        else:
-            trial.scores, trial.score_step = None, 0
-        if trial.scores != before:
+            scores = curve.scores[index]
+            step = curve.steps[index]
+        if scores != trial.scores:
+            trial.set_score(scores, step)
             self._rank(trial)
+        elif step != trial.score_step:
+            trial.set_score(scores, step)
 
 
-def _remove(ids: list[int], trial_id: int) -> None:
+def _remove_from_sorted(ids: list[int], trial_id: int) -> None:
     index = bisect_left(ids, trial_id)
-    if ids[index : index + 1] == [trial_id]:
+    if index < len(ids) and ids[index] == trial_id:
         del ids[index]

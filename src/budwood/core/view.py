@@ -1,4 +1,4 @@
-"""What searchers and schedulers see of a run. Nothing can be changed through it.
+"""What searchers and schedulers see of a run. Nothing can be changed through a view.
 
 A *loss* is a score turned so that lower is better; NaN and infinity become `math.inf`.
 """
@@ -13,7 +13,9 @@ from random import Random
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
+from budwood.core.budgets import share_spent
 from budwood.core.ranking.curves import Ranking
+from budwood.core.settings import RunSettings
 from budwood.core.state import RunState
 from budwood.protocol.causes import Cause
 from budwood.protocol.records import Scalar, Status, TrialRecord
@@ -21,16 +23,17 @@ from budwood.space.suggested import position_of, rebuild
 from budwood.space.tree import Parameter, Space
 
 if TYPE_CHECKING:
-    from budwood.core.ranking.pareto import ParetoRanking
+    from budwood.core.ranking.pareto import ParetoRanking  # It imports numpy, which is slow.
 
 T = TypeVar("T")
 
 
-class _Items(Sequence[T]):
-    """A read-only window on a list that costs nothing to open."""
+class _ListView(Sequence[T]):
+    """A read-only view of a list. It copies nothing, and converts an item only when it is read."""
 
-    def __init__(self, source: Sequence[Any], make: Callable[[Any], T] | None = None) -> None:
-        self._source, self._make = source, make
+    def __init__(self, source: Sequence[Any], convert: Callable[[Any], T] | None = None) -> None:
+        self._source = source
+        self._convert = convert
 
     def __len__(self) -> int:
         return len(self._source)
@@ -41,15 +44,18 @@ class _Items(Sequence[T]):
     def __getitem__(self, index: slice) -> Sequence[T]: ...
     def __getitem__(self, index: int | slice) -> Any:
         found = self._source[index]
-        if self._make is None:
+        if self._convert is None:
             return found
-        return list(map(self._make, found)) if isinstance(index, slice) else self._make(found)
+        if isinstance(index, slice):
+            return list(map(self._convert, found))
+        return self._convert(found)
 
 
 class Standings(Sequence[tuple[float, int]]):
     """Pairs of a loss and a trial's id, best first.
 
-    With several objectives, the number of trials that dominate one stands in for its loss.
+    If there are several objectives, the number of trials that dominate a trial stands in for its
+    loss.
     """
 
     def __init__(self, ranking: Ranking | ParetoRanking) -> None:
@@ -66,7 +72,7 @@ class Standings(Sequence[tuple[float, int]]):
         return self._ranking.entries[index]
 
     def place(self, trial: TrialView) -> int:
-        """How many trials are strictly better than this one."""
+        """Returns how many trials are strictly better than this trial."""
         return self._ranking.place(trial.id)
 
 
@@ -77,6 +83,7 @@ class OfferView:
     step: int
     loss: float
     worker: int
+    """The slot in which the donor ran."""
 
 
 class TrialView:
@@ -85,7 +92,9 @@ class TrialView:
     __slots__ = ("_record", "_state", "id")
 
     def __init__(self, state: RunState, record: TrialRecord) -> None:
-        self._state, self._record, self.id = state, record, record.id
+        self._state = state
+        self._record = record
+        self.id = record.id
 
     @property
     def config(self) -> dict[str, Any]:
@@ -93,52 +102,58 @@ class TrialView:
 
     @property
     def status(self) -> Status:
+        """A trial that is due to run is "running" if it has a slot, and "pending" if it has none.
+
+        So the algorithms see the same status whether or not a crash has cost the trial its process.
+        """
         if self._record.turn is None:
             return self._record.status
-        return "running" if self._record.seated else "pending"
+        return "running" if self._record.has_slot else "pending"
 
     @property
     def step(self) -> int:
-        """The steps done so far."""
+        """The number of steps done so far."""
         return self._record.step
 
     @property
     def first_step(self) -> int:
-        """The steps that it took over with another trial's state."""
+        """The number of steps that the trial took over with another trial's state."""
         return self._record.first_step
 
     @property
     def parent(self) -> TrialView | None:
-        """The trial whose state or weights it started from."""
-        return self._other(self._record.parent)
+        """The trial whose state or weights this trial started from."""
+        return self._view_of(self._record.parent)
 
     @property
     def replaces(self) -> TrialView | None:
-        """The member whose place it took."""
-        return self._other(self._record.replaces)
+        """The population member whose place this trial took."""
+        return self._view_of(self._record.replaces)
 
-    def _other(self, trial: int | None) -> TrialView | None:
-        return None if trial is None else TrialView(self._state, self._state.trials[trial])
+    def _view_of(self, trial_id: int | None) -> TrialView | None:
+        if trial_id is None:
+            return None
+        return TrialView(self._state, self._state.trials[trial_id])
 
     @property
     def died(self) -> bool:
-        """It failed, or was stopped for any reason but to be replaced."""
-        status = self.status
-        return status == "failed" or (
-            status == "stopped" and self._record.cause is not Cause.REPLACED
-        )
+        """True if the trial failed, or was stopped for any reason but to be replaced."""
+        if self.status == "stopped":
+            return self._record.cause is not Cause.REPLACED
+        return self.status == "failed"
 
     @property
     def offer(self) -> OfferView | None:
-        """What a trial that started from this one now would get."""
-        if (offer := self._record.offer) is None:
+        """The checkpoint that a new trial would get if it started from this trial now."""
+        offer = self._record.offer
+        if offer is None:
             return None
-        return OfferView(offer.step, self._state.plan.goal.loss(offer.scores), offer.seat)
+        return OfferView(offer.step, self._state.settings.goal.loss(offer.scores), offer.slot)
 
     @property
     def max_steps(self) -> int | None:
         """The step at which this trial will end, if that is known."""
-        return self._state.capped(self._record.max_steps)
+        return self._state.last_step(self._record.max_steps)
 
     @property
     def score(self) -> float | None:
@@ -151,7 +166,7 @@ class TrialView:
     @property
     def steps(self) -> Sequence[int]:
         """The steps that reported the objective."""
-        return _Items(self._state.curves[self.id].steps)
+        return _ListView(self._state.curves[self.id].steps)
 
     @property
     def previous_step(self) -> int:
@@ -162,38 +177,45 @@ class TrialView:
     @property
     def losses(self) -> Sequence[float]:
         """The loss at each of `steps`."""
-        return _Items(self._state.curves[self.id].losses)
+        return _ListView(self._state.curves[self.id].losses)
 
     @property
     def points(self) -> Sequence[tuple[float, ...]]:
-        """At each of `steps`: every objective, turned so that lower is better and with no regard
-        to constraints; and if there are any, how far beyond them it is (0 or less if within)."""
-        return _Items(self._state.curves[self.id].scores, self._state.plan.goal.point)
+        """A tuple for each of `steps`, with the loss of every objective.
+
+        These losses disregard the constraints. If there are constraints, the tuple ends with how
+        far the step is beyond them, which is 0 or less if it meets them all.
+        """
+        return _ListView(self._state.curves[self.id].scores, self._state.settings.goal.point)
 
     @property
     def score_index(self) -> int | None:
-        """Where in `steps` its score stands, if it has one."""
-        steps = self._state.curves[self.id].steps
-        return bisect_left(steps, self._record.score_step) if self._record.scores else None
+        """The index in `steps` of the step that gave the trial's score, if it has a score."""
+        if not self._record.scores:
+            return None
+        return bisect_left(self._state.curves[self.id].steps, self._record.score_step)
 
     @property
     def pause_steps(self) -> float:
-        """While it runs: how many of its steps take as long as pausing and continuing it would.
+        """How many of a running trial's steps take as long as pausing and continuing it would.
 
-        This is infinite if it has no state to continue from. An ordered run measures no time.
+        This is infinite if the trial has no state to continue from. Otherwise it is 0 in an
+        ordered run, which measures no time.
         """
         if not self._record.resumable:
             return math.inf
-        return 0 if self._state.plan.ordered else self._state.pause_cost.in_steps(self.id)
+        if self._state.settings.ordered:
+            return 0
+        return self._state.pause_cost.in_steps(self.id)
 
     @property
     def memo(self) -> str | None:
-        """That of the suggestion that it came from."""
+        """The memo of the suggestion that the trial came from."""
         return self._record.memo
 
     @property
     def best_index(self) -> int:
-        """Where in `losses` the lowest one first stands."""
+        """The index in `losses` of the first lowest loss."""
         return self._state.curves[self.id].best
 
     @property
@@ -203,49 +225,74 @@ class TrialView:
 
     @property
     def suggested(self) -> list[Parameter]:
-        """What the trial has asked `bw.suggest` for so far."""
-        return [Parameter(s.name, rebuild(s.distribution)) for s in self._record.suggested]
+        """The parameters that the trial has asked `bw.suggest` for so far."""
+        return [
+            Parameter(suggested.name, rebuild(suggested.distribution))
+            for suggested in self._record.suggested
+        ]
 
     def positions(self, parameters: Sequence[Parameter]) -> dict[str, Any]:
-        """What `bw.suggest` gave this trial for these, less any that lie outside them."""
+        """Returns what `bw.suggest` gave this trial for these parameters, by name.
+
+        A value is left out if it lies outside its parameter's distribution.
+        """
         values = {suggested.name: suggested.value for suggested in self._record.suggested}
-        asked = [parameter for parameter in parameters if parameter.name in values]
-        found = {p.name: position_of(p.distribution, values[p.name]) for p in asked}
-        return {name: position for name, position in found.items() if position is not None}
+        positions = {}
+        for parameter in parameters:
+            if parameter.name in values:
+                position = position_of(parameter.distribution, values[parameter.name])
+                if position is not None:
+                    positions[parameter.name] = position
+        return positions
 
     def __repr__(self) -> str:
         return f"<trial {self.id}: {self.status}, step {self.step}, score {self.score}>"
 
 
-class RunView:
-    """The run, as it is now."""
+class Question:
+    """The question that the core is putting to the algorithms, with its own random stream."""
 
-    def __init__(self, state: RunState) -> None:
-        self._state = state
+    def __init__(self, settings: RunSettings) -> None:
+        self._settings = settings
         self._purpose: tuple[object, ...] = ()
         self._rng: Random | None = None
-        self._is_dry = False
+        self.searcher_has_nothing = False
+        """The searcher has just been asked for a configuration in vain."""
 
-    def _for(self, *purpose: object, is_dry: bool = False) -> RunView:
-        """Begin one decision, with a random stream of its own."""
-        self._purpose, self._rng, self._is_dry = purpose, None, is_dry
-        return self
+    def begin(self, purpose: tuple[object, ...], searcher_has_nothing: bool) -> None:
+        self._purpose = purpose
+        self._rng = None
+        self.searcher_has_nothing = searcher_has_nothing
 
     @property
     def rng(self) -> Random:
-        """Seeded by the run and the question at hand, so a continued run draws the same."""
+        """The stream is seeded only when it is first used, because seeding is slow."""
         if self._rng is None:
-            self._rng = Random(self._state.plan.derive_seed(*self._purpose))
+            self._rng = Random(self._settings.derive_seed(*self._purpose))
         return self._rng
+
+
+class RunView:
+    """The run, as it is now."""
+
+    def __init__(self, state: RunState, question: Question) -> None:
+        self._state = state
+        self._settings = state.settings
+        self._question = question
+
+    @property
+    def rng(self) -> Random:
+        """A stream seeded by the run and the question at hand. A continued run draws the same."""
+        return self._question.rng
 
     @property
     def space(self) -> Space:
-        return self._state.plan.space
+        return self._settings.space
 
     @property
     def max_steps(self) -> int | None:
         """The length of a whole trial, if that is known."""
-        return self._state.capped(self._state.max_steps)
+        return self._state.last_step(self._state.max_steps)
 
     @property
     def steps_done(self) -> int:
@@ -253,37 +300,46 @@ class RunView:
 
     @property
     def total_steps(self) -> float:
-        """The run's budget of steps; infinite if it has none."""
-        return self._state.plan.total_steps
+        """The run's budget of steps, which is infinite if the run has none."""
+        return self._settings.total_steps
 
     @property
     def repeats(self) -> int:
-        return self._state.plan.repeats
+        return self._settings.repeats
 
     @property
     def trials_left(self) -> float:
-        """How many more the budget allows; none if the searcher has just had nothing new."""
-        return 0 if self._is_dry else max(self._state.plan.trials - len(self._state.trials), 0)
+        """How many more trials the budget allows; 0 if the searcher has just had nothing new."""
+        if self._question.searcher_has_nothing:
+            return 0
+        return max(self._settings.trials - len(self._state.trials), 0)
 
     @property
     def steps_left(self) -> float:
-        """What `total_steps` allows, or at the pace so far `seconds`, unless the run is ordered."""
-        state, plan = self._state, self._state.plan
-        left = plan.total_steps - state.steps_done
-        if plan.seconds < math.inf and not plan.ordered:
-            pace = max(state.steps_done, 1) / max(state.seconds, 1e-9)
-            left = min(left, pace * (plan.seconds - state.seconds))
-        return max(left, 0)
+        """How many more steps `total_steps` allows, or `seconds` allows at the pace so far.
+
+        An ordered run disregards `seconds`.
+        """
+        state = self._state
+        settings = self._settings
+        steps_left = settings.total_steps - state.steps_done
+        if settings.seconds < math.inf and not settings.ordered:
+            steps_per_second = max(state.steps_done, 1) / max(state.seconds, 1e-9)
+            steps_left = min(steps_left, steps_per_second * (settings.seconds - state.seconds))
+        return max(steps_left, 0)
 
     @property
     def directions(self) -> list[Literal["minimize", "maximize"]]:
-        """That of each objective."""
-        return [objective.direction for objective in self._state.plan.goal.objectives]
+        """The direction of each objective."""
+        return [objective.direction for objective in self._settings.goal.objectives]
 
     @property
     def share_spent(self) -> float:
-        """From 0 to 1, of the budget that is nearest its end. An ordered run leaves out time."""
-        return self._state.share_spent(by_the_clock=not self._state.plan.ordered)
+        """The share, from 0 to 1, that is spent of the budget that is nearest its end.
+
+        An ordered run disregards `seconds`.
+        """
+        return share_spent(self._state, counts_time=not self._settings.ordered)
 
     @property
     def configurations(self) -> int:
@@ -293,54 +349,71 @@ class RunView:
     @property
     def trials(self) -> Sequence[TrialView]:
         """Every trial, by id."""
-        return _Items(self._state.trials, self._view)
+        return _ListView(self._state.trials, self._view_of)
 
     @property
     def running(self) -> list[TrialView]:
         """The trials that are running or about to, by id."""
-        return self._views({**self._state.seated, **self._state.queue})
+        return self._views_by_id(self._state.allocated | self._state.queue)
 
     @property
     def paused(self) -> list[TrialView]:
         """The trials that a scheduler may resume, by id."""
-        return self._views(self._state.paused)
+        return self._views_by_id(self._state.paused)
 
     @property
     def members(self) -> list[TrialView]:
-        """If the run has a population: the trials that no other has replaced, by id."""
-        return self._views(self._state.members)
+        """If the run has a population: the trials that no other trial has replaced, by id."""
+        return self._views_by_id(self._state.members)
 
     @property
     def donors(self) -> list[TrialView]:
-        """The trials that have an `offer`, with the most recent one last."""
-        offers = ((t.offer.number, t.id) for t in self._state.donors.values() if t.offer)
-        return [self._view(self._state.trials[trial]) for _, trial in sorted(offers)]
+        """The trials that have an `offer`, with the most recent offer last."""
+        donors = self._state.donors.values()
+        by_number = {donor.offer.number: donor for donor in donors if donor.offer}
+        return [self._view_of(by_number[number]) for number in sorted(by_number)]
 
     @property
     def scoreless(self) -> Sequence[int]:
-        """The ids of trials that failed, or ended with no finite score."""
-        return _Items(self._state.scoreless)
+        """The ids of the trials that failed, or ended with no finite score."""
+        return _ListView(self._state.scoreless)
 
     def ranking(self, step: int | None = None) -> Standings:
-        """Trials by their score; or with `step`, by their first loss at or after that step."""
+        """Returns the trials by their score; or with `step`, by their first loss from that step."""
         state = self._state
         if step is not None:
             return Standings(state.by_step.at(step))
         return Standings(state.ranking if state.pareto is None else state.pareto)
 
     def loss(self, score: float) -> float:
-        return self._state.plan.goal.loss((score,))
+        return self._settings.goal.loss((score,))
 
     def is_new(self, config: Mapping[str, Any]) -> bool:
-        """Whether trying this would repeat no trial."""
-        return self._state.tried.is_new(self.space.codec.key(config))
+        """Returns True if trying this configuration would repeat no trial."""
+        return self._state.seen_configs.is_new(self.space.codec.key(config))
 
     def untried(self) -> dict[str, Any] | None:
-        """Some new configuration, the first in order if the space is finite; None if used up."""
-        return self._state.tried.untried(self.rng)
+        """Returns a new configuration, or None if the space is used up.
 
-    def _view(self, record: TrialRecord) -> TrialView:
+        If the space is finite, this is the first new configuration in the space's order.
+        """
+        return self._state.seen_configs.untried(self.rng)
+
+    def _view_of(self, record: TrialRecord) -> TrialView:
         return TrialView(self._state, record)
 
-    def _views(self, records: dict[int, TrialRecord]) -> list[TrialView]:
-        return [self._view(records[trial_id]) for trial_id in sorted(records)]
+    def _views_by_id(self, records: Mapping[int, TrialRecord]) -> list[TrialView]:
+        return [self._view_of(records[trial_id]) for trial_id in sorted(records)]
+
+
+class ViewProvider:
+    """Gives the core the run's one `RunView`, each time set up for a new question."""
+
+    def __init__(self, state: RunState) -> None:
+        self._question = Question(state.settings)
+        self._view = RunView(state, self._question)
+
+    def for_question(self, *purpose: object, searcher_has_nothing: bool = False) -> RunView:
+        """`purpose` seeds the view's random stream, so it must be the same in a continued run."""
+        self._question.begin(purpose, searcher_has_nothing)
+        return self._view

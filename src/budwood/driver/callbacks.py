@@ -15,7 +15,7 @@ from budwood.results.trial import Trial, history_entry
 class Callback:
     """Hears of a run's progress, in the driver. Define any of the methods.
 
-    What a callback hears is already in the record. An exception in one ends the run.
+    What a callback hears is already in the record. An exception in a callback ends the run.
 
     >>> class Notify(Callback):
     ...     def on_trial_finish(self, trial):
@@ -23,13 +23,13 @@ class Callback:
     """
 
     def on_worker_start(self, worker: Worker) -> None:
-        """`worker` has `id`, `host` and `pid`."""
+        """A worker has started. `worker` has `id`, `host` and `pid`."""
 
     def on_worker_stop(self, worker: Worker) -> None:
-        pass
+        """A worker has ended."""
 
     def on_trial_start(self, trial: Trial) -> None:
-        """Called for each attempt, so also when a trial is continued."""
+        """An attempt begins. So this is called again whenever the trial is continued."""
 
     def on_report(self, trial: Trial, metrics: dict[str, Any]) -> None:
         """`metrics` is the report as it stands in `trial.history`."""
@@ -41,31 +41,31 @@ class Callback:
         """The trial is completed or stopped."""
 
     def on_trial_fail(self, trial: Trial) -> None:
-        pass
+        """The trial has failed, and is not run again by this call."""
 
     def on_run_end(self, run: Run) -> None:
         """The driver is done, also after a first Ctrl-C. No trial is running any more."""
 
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))
+_TRIAL_HOOKS = {
+    "start": "on_trial_start",
+    "pause": "on_trial_pause",
+    "finish": "on_trial_finish",
+    "fail": "on_trial_fail",
+}
+"""The hook for each kind of `Announce` that is only about a trial."""
 
 
 class CallbackDispatcher:
+    """Calls the hooks that the user's callbacks define, and builds their arguments only then."""
+
     def __init__(
         self, callbacks: Sequence[Any], make_trial: Callable[[TrialRecord], Trial]
     ) -> None:
         self._make_trial = make_trial
-        self._hooks = {
-            name: [
-                getattr(callback, name) for callback in callbacks if defines_hook(callback, name)
-            ]
-            for name in HOOKS
-        }
+        self._hooks = {name: _hooks_named(name, callbacks) for name in HOOKS}
         self.wants_reports = bool(self._hooks["on_report"])
-
-    def tell_end(self, make_run: Callable[[], Run]) -> None:
-        for hook in self._hooks["on_run_end"]:
-            hook(make_run())
 
     def dispatch(self, news: Announce | WorkerNews) -> None:
         if isinstance(news, WorkerNews):
@@ -75,11 +75,20 @@ class CallbackDispatcher:
             for hook in self._hooks["on_report"]:
                 entry = history_entry(news.trial, news.attempt, news.report)
                 hook(self._make_trial(news.trial), entry)
-        else:
-            for hook in self._hooks.get(f"on_trial_{news.what}", ()):
+        elif news.what in _TRIAL_HOOKS:
+            for hook in self._hooks[_TRIAL_HOOKS[news.what]]:
                 hook(self._make_trial(news.trial))
+
+    def dispatch_run_end(self, make_run: Callable[[], Run]) -> None:
+        for hook in self._hooks["on_run_end"]:
+            hook(make_run())
 
 
 def defines_hook(callback: Any, name: str) -> bool:
+    """Returns True if the callback has this method, and has not just inherited the empty one."""
     method = getattr(callback, name, None)
     return method is not None and getattr(method, "__func__", None) is not getattr(Callback, name)
+
+
+def _hooks_named(name: str, callbacks: Sequence[Any]) -> list[Callable[..., object]]:
+    return [getattr(callback, name) for callback in callbacks if defines_hook(callback, name)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -9,24 +11,30 @@ from rich.table import Table
 from rich.text import Text
 
 from budwood import terminal
+from budwood.core.budgets import share_spent
 from budwood.driver.progress import SAVING, Lines
-from budwood.driver.status import STATUS_COLOURS, Status
+from budwood.driver.status import STATUS_COLOURS, RunStatus
 from budwood.protocol.commands import Announce
 from budwood.protocol.records import TrialRecord
 
-_REDRAW_EVERY = 0.2
-_LEADERS, _RUNNING = 5, 8
+_SECONDS_BETWEEN_REDRAWS = 0.2
+_BEST_TRIALS_SHOWN = 5
+_RUNNING_TRIALS_SHOWN = 8
 
 
 class Display(Lines):
-    def __init__(self, status: Status) -> None:
+    """Redraws a table of the best and the running trials, above a progress bar."""
+
+    def __init__(self, status: RunStatus) -> None:
         super().__init__(status)
         self._live = Live(auto_refresh=False)
-        self._drawn = 0.0
+        self._redraw_at = 0.0
         self._notice: Text | None = None
+        """A message that takes the place of the progress bar."""
 
     def _show(self, news: Announce, line: str) -> None:
-        if news.what == "fail" or self._status.single:
+        """The table shows how trials do, so only a failure needs a line. A job has no table."""
+        if news.what == "fail" or self._status.is_job:
             self.say(line)
 
     def say(self, text: str) -> None:
@@ -36,41 +44,55 @@ class Display(Lines):
         self.say(f"budwood: {text}")
 
     def interrupted(self) -> None:
-        self._notice, self._drawn = Text(SAVING, "bold yellow"), 0
+        self._notice = Text(SAVING, "bold yellow")
+        self._redraw_at = 0
 
     def _show_status(self, now: float) -> None:
-        if now >= self._drawn + _REDRAW_EVERY:
-            self._drawn = now
+        if now >= self._redraw_at:
+            self._redraw_at = now + _SECONDS_BETWEEN_REDRAWS
             self._live.start()
             self._live.update(self._render(now), refresh=True)
 
     def close(self) -> None:
         if self._live.is_started:
-            self._live.update(self._table(self._status.leaders(_LEADERS)))
+            self._live.update(self._table(self._status.best_trials(_BEST_TRIALS_SHOWN)))
             self._live.stop()
 
     def _render(self, now: float) -> RenderableType:
-        status = self._status
-        header = Table.grid(padding=(0, 1))
-        header.add_row(
-            ProgressBar(1, status.state.share_spent(True), width=20), Text(status.line(now))
-        )
-        leaders = status.leaders(_LEADERS)
-        running = [t for _, t in sorted(status.state.seated.items()) if t not in leaders]
-        return Group(self._table(leaders, running[:_RUNNING]), self._notice or header)
+        best = self._status.best_trials(_BEST_TRIALS_SHOWN)
+        running = [trial for _, trial in sorted(self._state.allocated.items()) if trial not in best]
+        table = self._table(best, running[:_RUNNING_TRIALS_SHOWN])
+        return Group(table, self._notice or self._progress_bar(now))
 
-    def _table(self, *groups: list[TrialRecord]) -> RenderableType:
-        status = self._status
-        if status.single:
+    def _progress_bar(self, now: float) -> RenderableType:
+        bar = ProgressBar(total=1, completed=share_spent(self._state, counts_time=True), width=20)
+        row = Table.grid(padding=(0, 1))
+        row.add_row(bar, Text(self._status.line(now)))
+        return row
+
+    def _table(
+        self, best: Sequence[TrialRecord], running: Sequence[TrialRecord] = ()
+    ) -> RenderableType:
+        if self._status.is_job:
             return Group()
         table = Table(box=None, header_style="dim", pad_edge=False, expand=True)
-        for title in ("trial", "status", "steps", "score"):
-            table.add_column(title, justify="right" if title in ("trial", "steps") else "left")
+        table.add_column("trial", justify="right")
+        table.add_column("status")
+        table.add_column("steps", justify="right")
+        table.add_column("score")
         table.add_column("configuration", no_wrap=True, overflow="ellipsis", ratio=1)
-        for style, group in zip(("", "dim"), groups, strict=False):
-            for trial in group:
-                state = Text(trial.status, STATUS_COLOURS.get(trial.status, ""))
-                score = Text(terminal.one_line(status.score(trial)))
-                config = Text(terminal.one_line(status.config(trial)[1:-1]))
-                table.add_row(str(trial.id), state, str(trial.step), score, config, style=style)
+        for trial in best:
+            table.add_row(*self._cells(trial))
+        for trial in running:
+            table.add_row(*self._cells(trial), style="dim")
         return table
+
+    def _cells(self, trial: TrialRecord) -> list[RenderableType]:
+        config_without_braces = self._status.config(trial)[1:-1]
+        return [
+            str(trial.id),
+            Text(trial.status, STATUS_COLOURS.get(trial.status, "")),
+            str(trial.step),
+            Text(terminal.one_line(self._status.score(trial))),
+            Text(terminal.one_line(config_without_braces)),
+        ]

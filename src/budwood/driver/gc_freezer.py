@@ -8,16 +8,18 @@ _TRIALS_AT_A_TIME = 1000
 
 
 class GcFreezer:
-    """A full collection walks every trial, so those that are there already get frozen.
+    """Hides the existing trials from the collector, whose full collections would walk them all.
 
     Garbage in a cycle is not freed while it is frozen. So a small run freezes nothing, and neither
-    does one whose trials train in this process.
+    does a run whose trials train in this process.
     """
 
     def __init__(self, *, inline: bool) -> None:
-        self._inline, self._frozen_trials = inline, 0
+        self._inline = inline
+        self._frozen_trials = 0
 
-    def settle(self, trials: int) -> None:
+    def freeze_if_grown(self, trials: int) -> None:
+        """`trials` is the number of trials that the run has now."""
         if not self._inline and trials >= self._frozen_trials + _TRIALS_AT_A_TIME:
             gc.collect()
             gc.freeze()

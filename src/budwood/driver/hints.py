@@ -1,4 +1,4 @@
-"""What to do next, in the words of Python. The command line has its own."""
+"""How the driver's messages name what the user can do next."""
 
 from __future__ import annotations
 
@@ -7,8 +7,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Hints:
+    """Phrases for a user of the Python interface. The command line gives its own phrases."""
+
     go_on: str = "make the same call again with path={path!r}"
+    """How to continue the run."""
     repeats: str = "repeats="
+    """How to run each configuration more than once."""
     retry: str = "retry_failed=True"
+    """How to run the failed trials again."""
     error: str = "run.trials[{trial}].error"
+    """Where to find a trial's error."""
     front: str = "run.front"
+    """Where to find the Pareto front."""

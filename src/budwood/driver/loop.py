@@ -1,10 +1,10 @@
-"""The driver's loop: it feeds the core events, and carries out its commands."""
+"""The driver's loop: it feeds events to the core, and carries out the core's commands."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from budwood.backends.base import Backend, News, Notice, WorkerNews
 from budwood.core.ending import Ending
@@ -24,17 +24,17 @@ from budwood.protocol.events import (
     StepReported,
     Tick,
 )
-from budwood.protocol.records import ASKED_TO_STOP
 from budwood.store.schema import RunRecord
 from budwood.store.writer import Store
 
 _COMMIT_WITHIN = 0.05
-"""Plain reports share a commit: nothing is promised of a step until it has a checkpoint."""
+"""Plain reports share a commit, because nothing is promised of a step until it has a checkpoint."""
 _NOTE_TIME_EVERY = 1.0
+"""The seconds between two updates of the time that the record says the run has taken."""
 _LOOK_FOR_REQUESTS_EVERY = 0.1
-"""A request is a file, as it may come from another machine that shares the folder."""
+"""A user's request is a file, because it may come from another machine that shares the folder."""
 _MAY_BRING_A_CHECKPOINT = (StepReported, CheckpointSaved)
-_TELL_THE_TIME = (StepReported, AttemptEnded)
+_BRING_TIME_SPENT = (StepReported, AttemptEnded)
 
 
 class Clock:
@@ -48,118 +48,170 @@ class Clock:
 
 
 class Driver:
+    """Joins the core to the record, the back end and the user, until the run is over.
+
+    The driver keeps the record ahead of the world. It commits before it launches an attempt,
+    confirms a checkpoint, removes a checkpoint or calls a callback.
+    """
+
     def __init__(
         self,
         core: Core,
-        clock: Clock,
+        clock: Callable[[], float],
         store: Store,
         record: RunRecord,
         backend: Backend,
-        audience: CallbackDispatcher,
+        callbacks: CallbackDispatcher,
         progress: Progress,
         signals: Signals,
-        heap: GcFreezer,
+        gc_freezer: GcFreezer,
     ) -> None:
-        self._core, self._clock, self._store, self._record = core, clock, store, record
-        self._backend, self._audience, self._progress = backend, audience, progress
-        self._signals, self._signal_seen, self._heap = signals, False, heap
+        self._core = core
+        self._clock = clock
+        self._store = store
+        self._record = record
+        self._backend = backend
+        self._callbacks = callbacks
+        self._progress = progress
+        self._signals = signals
+        self._gc_freezer = gc_freezer
+        self._time_accounting = TimeAccounting(record.time_spent)
+        self._has_passed_signal_on = False
+
+        self._now = clock()
+        """When the last news arrived."""
+        self._time_noted_at = self._now
+        self._look_for_requests_at = self._now
         self._commit_by = math.inf
-        self._sheet = TimeAccounting(record.time_spent)
-        self._time_noted = self._now = self._next_look = clock()
+        """When the writes that have been collected must be committed."""
+
+        self._messages: list[ToAttempt] = []
+        """The commands for workers that wait for the commit."""
+        self._deferred: list[Command | WorkerNews | Notice] = []
+        """The news for the user, and the removals of checkpoints, that wait for the commit."""
 
     def run(self) -> Ending:
-        self._backend.demand = self._core.demand
+        core = self._core
+        self._backend.demand = core.demand
         self._deliver([Tick()])
-        core, wait, deliver = self._core, self._backend.wait, self._deliver
         while (ending := core.ending) is None:
-            wait(max(min(core.deadline, self._commit_by) - self._now, 0), deliver)
-        self._record.ending, self._record.reason = ending.kind, ending.reason
+            wake_at = min(core.deadline, self._commit_by)
+            self._backend.wait(max(wake_at - self._now, 0), self._deliver)
+        self._record.ending = ending.kind.value
+        self._record.reason = ending.reason
         self._note_time(self._clock())
         self._store.commit()
         return ending
 
-    def _note_time(self, now: float) -> None:
-        self._record.seconds += now - self._time_noted
-        self._record.time_spent = self._sheet.totals(now - self._time_noted)
-        self._time_noted = now
-        self._store.write_run(self._record)
-
-    def _requests(self) -> Iterator[Event]:
-        if self._store.is_asked_to_stop():
-            yield Interrupted(ASKED_TO_STOP)
-        if self._core.groups and (workers := self._store.take_resize()) is not None:
-            yield Resized(workers)
-
     def _deliver(self, news: Sequence[News]) -> None:
+        """Take in all that has arrived at once, commit if need be, and only then act."""
         now = self._now = self._clock()
-        if self._signals.received and not self._signal_seen:
-            self._signal_seen = True
-            news = [Interrupted(f"interrupted by {self._signals.received.name}"), *news]
-        if now >= self._next_look:
-            self._next_look = now + _LOOK_FOR_REQUESTS_EVERY
-            news = [*news, *self._requests()]
-        messages: list[ToAttempt] = []
-        deeds: list[Command | WorkerNews | Notice] = []
-        must_commit = now >= self._commit_by
-        for item in news or ([Tick()] if now >= self._core.deadline else []):
-            if not isinstance(item, Event):
-                deeds.append(item)
-                continue
-            if isinstance(item, _MAY_BRING_A_CHECKPOINT) and item.checkpoint:
-                must_commit = True
-            if isinstance(item, _TELL_THE_TIME):
-                self._sheet.add(item.spent)
-            for command in self._handle(item, now):
-                if isinstance(command, Write):
-                    self._store.write(command)
-                elif isinstance(command, ToAttempt):
-                    messages.append(command)
-                    if isinstance(command, Launch):
-                        must_commit = True
-                        self._sheet.workers = max(self._sheet.workers, self._core.processes)
-                else:
-                    deeds.append(command)
-                    must_commit = must_commit or not self._is_mere_display(command)
-        self._sheet.deciding += self._clock() - now
-        if now >= self._time_noted + _NOTE_TIME_EVERY:
+        for item in self._with_own_events(news, now):
+            if isinstance(item, Event):
+                self._handle(item, now)
+            else:
+                self._deferred.append(item)
+        self._time_accounting.add_deciding(self._clock() - now)
+
+        if now >= self._time_noted_at + _NOTE_TIME_EVERY:
             self._note_time(now)
-            self._heap.settle(len(self._core.state.trials))
-        if must_commit:
+            self._gc_freezer.freeze_if_grown(len(self._core.state.trials))
+        if now >= self._commit_by:
             self._store.commit()
             self._commit_by = math.inf
         elif self._commit_by == math.inf and self._store.has_changes:
             self._commit_by = now + _COMMIT_WITHIN
-        for message in messages:  # Workers hear first, so that they are busy during the rest.
-            self._backend.send(message)
-        if deeds:
-            self._carry_out(deeds)
+
+        # The workers hear first, so that they are busy while the driver does the rest.
+        if self._messages:
+            self._send_messages()
+        if self._deferred:
+            self._carry_out_deferred()
         self._progress.refresh(now)
 
-    def _handle(self, event: Event, now: float) -> list[Command]:
+    def _with_own_events(self, news: Sequence[News], now: float) -> Sequence[News]:
+        """Returns the back end's news, together with any signal, user's request or due tick."""
+        if self._signals.received and not self._has_passed_signal_on:
+            self._has_passed_signal_on = True
+            news = [Interrupted(f"interrupted by {self._signals.received.name}"), *news]
+        if now >= self._look_for_requests_at:
+            self._look_for_requests_at = now + _LOOK_FOR_REQUESTS_EVERY
+            news = [*news, *self._take_requests()]
+        if not news and now >= self._core.deadline:
+            return [Tick()]
+        return news
+
+    def _take_requests(self) -> list[Event]:
+        requests: list[Event] = []
+        if self._store.is_asked_to_stop():
+            requests.append(Interrupted("it was asked to stop", by_request=True))
+        if self._core.groups and (workers := self._store.take_resize()) is not None:
+            requests.append(Resized(workers))
+        return requests
+
+    def _handle(self, event: Event, now: float) -> None:
+        """Give the event to the core, and sort the commands by when they may be carried out."""
+        if isinstance(event, _MAY_BRING_A_CHECKPOINT) and event.checkpoint:
+            self._commit_by = now
+        if isinstance(event, _BRING_TIME_SPENT):
+            self._time_accounting.add(event.spent)
         try:
-            return self._core.handle(event, now)
+            commands = self._core.handle(event, now)
         except Exception:
-            # The user's searcher or scheduler has raised. A result that came just before is kept.
-            for command in self._core.state.drain():
-                if isinstance(command, Write):
-                    self._store.write(command)
-            self._store.commit()
+            self._save_what_came_before_an_error()
             raise
 
-    def _is_mere_display(self, command: Command) -> bool:
-        is_report = isinstance(command, Announce) and command.what == "report"
-        return is_report and not self._audience.wants_reports
+        for command in commands:
+            if isinstance(command, Write):
+                self._store.write(command)
+            elif isinstance(command, ToAttempt):
+                self._messages.append(command)
+                if isinstance(command, Launch):
+                    self._commit_by = now
+                    self._time_accounting.note_processes(self._core.processes)
+            else:
+                self._deferred.append(command)
+                if not self._is_only_for_display(command):
+                    self._commit_by = now
 
-    def _carry_out(self, deeds: list[Command | WorkerNews | Notice]) -> None:
-        for deed in deeds:
-            if isinstance(deed, Announce):
-                self._progress.announce(deed)
-                self._audience.dispatch(deed)
-            elif isinstance(deed, WorkerNews):
-                self._audience.dispatch(deed)
-            elif isinstance(deed, Notice):
-                self._progress.warn(deed.text)
-        for deed in deeds:
-            if isinstance(deed, Discard):
-                self._store.discard(deed.checkpoint)
-                self._backend.discard(deed.checkpoint)
+    def _save_what_came_before_an_error(self) -> None:
+        """The user's searcher or scheduler has raised. A result that came just before is kept."""
+        for command in self._core.unfinished_commands():
+            if isinstance(command, Write):
+                self._store.write(command)
+        self._store.commit()
+
+    def _is_only_for_display(self, command: Command) -> bool:
+        is_report = isinstance(command, Announce) and command.what == "report"
+        return is_report and not self._callbacks.wants_reports
+
+    def _send_messages(self) -> None:
+        messages = self._messages
+        self._messages = []
+        for message in messages:
+            self._backend.send(message)
+
+    def _carry_out_deferred(self) -> None:
+        deferred = self._deferred
+        self._deferred = []
+        for item in deferred:
+            if isinstance(item, Announce):
+                self._progress.announce(item)
+                self._callbacks.dispatch(item)
+            elif isinstance(item, WorkerNews):
+                self._callbacks.dispatch(item)
+            elif isinstance(item, Notice):
+                self._progress.warn(item.text)
+        # Checkpoints are removed last, so that a callback can still read them.
+        for item in deferred:
+            if isinstance(item, Discard):
+                self._store.discard(item.checkpoint)
+                self._backend.discard(item.checkpoint)
+
+    def _note_time(self, now: float) -> None:
+        elapsed = now - self._time_noted_at
+        self._time_noted_at = now
+        self._time_accounting.add_elapsed(elapsed)
+        self._record.seconds += elapsed
+        self._record.time_spent = self._time_accounting.totals()
+        self._store.write_run(self._record)

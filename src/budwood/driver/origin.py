@@ -24,6 +24,8 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 class Origin:
+    """The checkpoint that the user has given as `start_from`."""
+
     def __init__(self, start_from: object) -> None:
         if not isinstance(start_from, str | os.PathLike):
             raise TypeError(
@@ -37,11 +39,13 @@ class Origin:
                 "for the best one of a run, pass bw.load(path).best.checkpoint"
             )
         manifest = read_manifest(source)
+        # The id depends on the contents, so a continued run finds the copy that it has made.
         digest = blake2b(msgspec.json.encode(manifest), digest_size=6).hexdigest()
         self.record: CheckpointRecord = msgspec.structs.replace(
             manifest.record, id=COPIED_IN + digest, parts=()
         )
         self.seed = manifest.seed
+        """The seed of the trial that wrote the checkpoint."""
 
     def copy_into(self, layout: Layout) -> None:
         target = layout.checkpoint(self.record.id)

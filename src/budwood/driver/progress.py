@@ -1,149 +1,197 @@
-"""Showing a run's progress: nothing, plain lines, or on a terminal a live display."""
+"""Showing a run's progress as plain lines, or with `quiet=True` showing only its warnings."""
 
 from __future__ import annotations
 
+import io
+import math
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TextIO
 
 from budwood import terminal
-from budwood.core.ending import Ending
-from budwood.driver.status import Status, duration
+from budwood.core.ending import EndCause, Ending, EndKind
+from budwood.driver.status import RunStatus, duration
 from budwood.protocol.commands import Announce
+from budwood.protocol.records import TrialRecord
 
-_BURST, _LINES_A_SECOND = 60, 4
-_STATUS_EVERY = 30
 SAVING = "Saving the running trials at their next step. Ctrl-C ends it at once."
+_LINES_IN_A_BURST = 60
+_LINES_PER_SECOND = 4
+"""Once a burst is used up, lines about trials are shown no faster than this."""
+_SECONDS_BETWEEN_STATUS_LINES = 30
+_MOST_LINES_FOR_THE_FRONT = 10
+_STREAM_ERRORS = (OSError, ValueError, AttributeError)
+"""A broken pipe, a closed stream or a missing stream must not end a run."""
 
 
-def write_line(text: str, stream: TextIO) -> None:
-    """A closed pipe or a narrow encoding must not end a run."""
-    text = terminal.lines(text)
-    with suppress(OSError, ValueError, AttributeError):
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+@contextmanager
+def unencodable_text_escaped() -> Iterator[None]:
+    """Within the block, the standard streams escape any character that their encoding lacks."""
+    with ExitStack() as stack:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # Other streams, as in a notebook, take text.
+                stack.callback(_set_error_handler, stream, stream.errors)
+                _set_error_handler(stream, "backslashreplace")
+        yield
 
 
-_FRONT_LINES = 10
+def _set_error_handler(stream: io.TextIOWrapper, errors: str | None) -> None:
+    with suppress(*_STREAM_ERRORS):
+        stream.reconfigure(errors=errors)
+
+
+def _write_line(text: str, stream: TextIO) -> None:
+    with suppress(*_STREAM_ERRORS):
+        print(terminal.lines(text), file=stream, flush=True)
 
 
 class Progress:
-    """What `quiet=True` shows: only warnings."""
+    """What the driver tells the user. This base class, for `quiet=True`, shows only warnings."""
 
     def say(self, text: str) -> None:
-        pass
+        """Show a line of information."""
 
     def warn(self, text: str) -> None:
-        write_line(f"budwood: {text}", sys.stderr)
+        _write_line(f"budwood: {text}", sys.stderr)
 
     def interrupted(self) -> None:
-        """Called in a signal handler, which may have come in the middle of a print."""
+        """A signal handler calls this, and may do so in the middle of a print."""
         with suppress(OSError):
             os.write(2, f"\n{SAVING}\n".encode())
 
     def announce(self, news: Announce) -> None:
+        """Show what has happened to a trial."""
         if news.what == "warning":
             self.warn(f"trial {news.trial.id}: {news.text}")
 
     def refresh(self, now: float) -> None:
-        pass
+        """The driver calls this each time that it wakes."""
 
     def close(self) -> None:
-        pass
+        """The driver calls this when its loop is over, however the loop ended."""
 
     def conclude(self, ending: Ending, now: float, time_spent: dict[str, float]) -> None:
-        pass
+        """Sum up a run that has ended."""
 
 
 class Lines(Progress):
-    """A line for each trial, thinned out when they come faster than anyone reads."""
+    """Shows a line for each trial, but leaves lines out if they come faster than one can read."""
 
-    def __init__(self, status: Status) -> None:
+    def __init__(self, status: RunStatus) -> None:
         self._status = status
-        self._allowance: float = _BURST
-        self._refreshed = self._last_status = status.began
-        self._first_with: dict[str | None, int] = {}
+        self._state = status.state
+        self._settings = status.state.settings
+        self._lines_allowed: float = _LINES_IN_A_BURST
+        self._refreshed_at = status.began_at
+        self._status_shown_at = status.began_at
+        self._first_to_fail: dict[str | None, int] = {}
+        """For each reason of a failure, the first trial that was shown with that reason."""
 
     def say(self, text: str) -> None:
-        write_line(text, sys.stdout)
+        _write_line(text, sys.stdout)
+
+    # While the run lasts.
 
     def announce(self, news: Announce) -> None:
         super().announce(news)
-        status, trial = self._status, news.trial
-        # A population's members pause in every round, which is no news.
-        routine = news.what == "pause" and status.state.plan.population
-        if news.what in ("start", "warning") or routine or self._allowance < 1:
+        if self._lines_allowed < 1 or (text := self._describe(news)) is None:
             return
-        if news.what == "fail":
-            first = self._first_with.setdefault(trial.reason, trial.id)
-            text = f"failed: {trial.reason}" if first == trial.id else f"failed like trial {first}"
-        elif news.what != "report":
-            text = f"{trial.status}: {status.score(trial)}"
-            text += f" ({trial.reason})" if trial.reason else ""
-            has_rivals = not (status.single or status.state.plan.goal.has_front)
-            text += ", the best so far" if has_rivals and status.leaders(1) == [trial] else ""
-        elif status.single and news.report:
-            text = f"step {news.report.step}: {status.metrics(news.report.metrics)}"
-        else:
-            return
-        self._allowance -= 1
-        self._show(
-            news, text if status.single else f"trial {trial.id} {text}  {status.config(trial)}"
-        )
+        self._lines_allowed -= 1
+        if not self._status.is_job:
+            text = f"trial {news.trial.id} {text}  {self._status.config(news.trial)}"
+        self._show(news, text)
+
+    def _describe(self, news: Announce) -> str | None:
+        """Returns None for news that is not worth a line."""
+        match news.what:
+            case "fail":
+                return self._describe_failure(news.trial)
+            case "finish":
+                return self._describe_result(news.trial)
+            case "pause" if not self._settings.population:  # Members pause in every round.
+                return self._describe_result(news.trial)
+            case "report" if self._status.is_job and news.report is not None:
+                return f"step {news.report.step}: {self._status.metrics(news.report.metrics)}"
+        return None
+
+    def _describe_failure(self, trial: TrialRecord) -> str:
+        first = self._first_to_fail.setdefault(trial.reason, trial.id)
+        return f"failed: {trial.reason}" if first == trial.id else f"failed like trial {first}"
+
+    def _describe_result(self, trial: TrialRecord) -> str:
+        status = self._status
+        text = f"{trial.status}: {status.score(trial)}"
+        if trial.reason:
+            text += f" ({trial.reason})"
+        has_one_winner = not (status.is_job or self._settings.goal.has_front)
+        if has_one_winner and status.best_trials(1) == [trial]:
+            text += ", the best so far"
+        return text
 
     def _show(self, news: Announce, line: str) -> None:
         self.say(line)
 
     def refresh(self, now: float) -> None:
-        self._allowance = min(self._allowance + (now - self._refreshed) * _LINES_A_SECOND, _BURST)
-        self._refreshed = now
+        earned = (now - self._refreshed_at) * _LINES_PER_SECOND
+        self._lines_allowed = min(self._lines_allowed + earned, _LINES_IN_A_BURST)
+        self._refreshed_at = now
         self._show_status(now)
 
     def _show_status(self, now: float) -> None:
-        if now >= self._last_status + _STATUS_EVERY:
-            self._last_status = now
+        if now >= self._status_shown_at + _SECONDS_BETWEEN_STATUS_LINES:
+            self._status_shown_at = now
             self.say(self._status.line(now))
 
+    # When the run has ended.
+
     def conclude(self, ending: Ending, now: float, time_spent: dict[str, float]) -> None:
-        status, state, hints = self._status, self._status.state, self._status.hints
-        took = duration(now - status.began)
-        if status.single:
-            job = state.trials[-1] if state.trials else None
-            self.say(f"Ended after {took}: {job.status}, {status.score(job)}." if job else "Ended.")
-            return
-        self.say(f"Ended after {took}, as {ending.reason}: {status.tally() or 'no trials'}.")
-        if ending.reason == "the space is used up" and state.plan.has_budget:
+        status = self._status
+        took = duration(now - status.began_at)
+        if not status.is_job:
+            self.say(f"Ended after {took}, as {ending.reason}: {status.tally() or 'no trials'}.")
+            self._give_advice(ending)
+            self._show_time_spent(time_spent)
+            self._show_winners()
+        elif self._state.trials:
+            job = self._state.trials[-1]
+            self.say(f"Ended after {took}: {job.status}, {status.score(job)}.")
+        else:
+            self.say("Ended.")
+
+    def _give_advice(self, ending: Ending) -> None:
+        state = self._state
+        hints = self._status.hints
+        has_population = bool(self._settings.population)
+        if ending.cause is EndCause.SPACE_USED_UP and self._settings.has_budget:
             self.say(f"To run each configuration more than once, pass {hints.repeats}.")
-        if state.counts["paused"] and not (state.counts["completed"] or state.plan.population):
+        if state.counts["paused"] and not state.counts["completed"] and not has_population:
             self.say("No trial got to its end. With a larger budget, the run goes on.")
-        if state.failed and ending.kind != "broken":
+        if state.failed and ending.kind is not EndKind.BROKEN:
             self.say(f"For the first failure, see {hints.error.format(trial=state.failed[0])}.")
-            if not state.plan.population:
+            if not has_population:
                 self.say(f"After a fix, {hints.retry} runs the failed trials again.")
-        if total := sum(time_spent.values()):
-            shares = (f"{seconds / total:.0%} {name}" for name, seconds in time_spent.items())
+
+    def _show_time_spent(self, time_spent: dict[str, float]) -> None:
+        total = sum(time_spent.values())
+        if total:
+            shares = [f"{seconds / total:.0%} {name}" for name, seconds in time_spent.items()]
             self.say(f"The workers' time: {', '.join(shares)}.")
+
+    def _show_winners(self) -> None:
+        status = self._status
         if front := status.front():
-            self.say(f"The Pareto front, {hints.front}, has {len(front)} of the trials:")
-            for trial in front[:: -(-len(front) // _FRONT_LINES)]:
-                self.say(f"  trial {trial.id}, {status.score(trial)}  {status.config(trial)}")
-        elif leaders := status.leaders(1):
-            best = leaders[0]
-            self.say(f"Best: trial {best.id}, {status.score(best)}  {status.config(best)}")
-        elif state.ranking:
-            nearest = state.trials[state.ranking.entries[0][1]]
-            self.warn(
-                f"no trial met the constraints. Nearest: {nearest.id}, {status.score(nearest)}"
-            )
+            self.say(f"The Pareto front, {status.hints.front}, has {len(front)} of the trials:")
+            stride = math.ceil(len(front) / _MOST_LINES_FOR_THE_FRONT)
+            for trial in front[::stride]:
+                self.say(f"  {self._summary_of(trial)}")
+        elif best := status.best_trials(1):
+            self.say(f"Best: {self._summary_of(best[0])}")
+        elif self._state.ranking:
+            _, nearest_id = self._state.ranking.entries[0]
+            score = status.score(self._state.trials[nearest_id])
+            self.warn(f"no trial met the constraints. Nearest: {nearest_id}, {score}")
 
-
-def choose(status: Status, *, quiet: bool, may_redraw: bool) -> Progress:
-    if quiet:
-        return Progress()
-    on_terminal = getattr(sys.stdout, "isatty", bool)() and os.environ.get("TERM") != "dumb"
-    if on_terminal and may_redraw:
-        from budwood.driver.display import Display
-
-        return Display(status)
-    return Lines(status)
+    def _summary_of(self, trial: TrialRecord) -> str:
+        return f"trial {trial.id}, {self._status.score(trial)}  {self._status.config(trial)}"

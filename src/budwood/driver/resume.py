@@ -11,17 +11,8 @@ from budwood.layout import Layout
 from budwood.store.schema import RunRecord
 
 
-def _edits(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
-    for name in old | new:
-        if name not in old:
-            yield f"{name} was added: {new[name]}"
-        elif name not in new:
-            yield f"{name} was removed"
-        elif old[name] != new[name]:
-            yield f"{name} was {old[name]}, and is now {new[name]}"
-
-
 def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
+    """Raise a `ValueError` if the call differs from the run in a way that is not allowed."""
     where = f"the run at {layout.root}"
     if old.kind != new.kind:
         raise ValueError(f"{where} was made by bw.{old.kind}, not bw.{new.kind}: choose a new path")
@@ -30,27 +21,16 @@ def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
             f"{where} has {old.goal}, but this call has {new.goal}. "
             "A run's objective cannot change: choose a new path"
         )
-    if old.kind == "train" and (edits := list(_edits(old.space, new.space))):
+    if old.kind == "train" and old.space != new.space:
+        edits = "; ".join(_edits(old.space, new.space))
         raise ValueError(
-            f"{where} has another configuration ({'; '.join(edits)}). To go on with this one, "
+            f"{where} has another configuration ({edits}). To go on with this one, "
             "choose a new path and give the job's latest checkpoint as start_from="
         )
 
 
-def remote_folder(old: RunRecord | None, url: str | None, layout: Layout) -> str | None:
-    """Each run has a folder of its own under the URL, so that several can be given the same."""
-    if old is None or old.remote is None:
-        name = re.sub(r"[^\w.-]", "_", layout.root.name)
-        return url and f"{url.removesuffix('/')}/{name}-{os.urandom(4).hex()}"
-    if (recorded := old.remote.rpartition("/")[0]) != (url or "").removesuffix("/"):
-        raise ValueError(
-            f"the run at {layout.root} keeps its checkpoints under {recorded}, so it needs "
-            f"checkpoint_url={recorded!r}, not {url!r}"
-        )
-    return old.remote
-
-
 def changes(old: RunRecord, new: RunRecord) -> Iterator[str]:
+    """Yields a warning for each way in which the call differs from the run, and is allowed to."""
     for edit in _edits(old.space, new.space):
         yield f"the space has changed: {edit}"
     if has_changed(old.code, new.code):
@@ -60,3 +40,33 @@ def changes(old: RunRecord, new: RunRecord) -> Iterator[str]:
         )
     if old.seed != new.seed:
         yield f"the seed has changed from {old.seed} to {new.seed}; it applies to new trials"
+
+
+def _edits(old_space: dict[str, str], new_space: dict[str, str]) -> Iterator[str]:
+    for name in old_space | new_space:
+        if name not in old_space:
+            yield f"{name} was added: {new_space[name]}"
+        elif name not in new_space:
+            yield f"{name} was removed"
+        elif old_space[name] != new_space[name]:
+            yield f"{name} was {old_space[name]}, and is now {new_space[name]}"
+
+
+def remote_folder(old: RunRecord | None, url: str | None, layout: Layout) -> str | None:
+    """Returns the run's folder under `checkpoint_url`, or None if the call gives no URL.
+
+    Each run has a folder of its own, so that several runs can be given the same URL.
+    """
+    base_url = (url or "").removesuffix("/")
+    if old is not None and old.remote is not None:
+        recorded_url, _, _ = old.remote.rpartition("/")
+        if recorded_url != base_url:
+            raise ValueError(
+                f"the run at {layout.root} keeps its checkpoints under {recorded_url}, so it needs "
+                f"checkpoint_url={recorded_url!r}, not {url!r}"
+            )
+        return old.remote
+    if not url:
+        return None
+    name = re.sub(r"[^\w.-]", "_", layout.root.name)
+    return f"{base_url}/{name}-{os.urandom(4).hex()}"

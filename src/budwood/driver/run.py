@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import random
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -12,20 +14,21 @@ from typing import Any
 
 from budwood import terminal
 from budwood.backends.base import Backend
-from budwood.core.ending import Ending
+from budwood.core.ending import EndCause, Ending, EndKind
 from budwood.core.machine import Core
 from budwood.core.plan import Plan
-from budwood.driver import progress, resume
+from budwood.driver import resume
 from budwood.driver.callbacks import CallbackDispatcher
 from budwood.driver.fingerprint import fingerprint, has_changed
 from budwood.driver.gc_freezer import GcFreezer
 from budwood.driver.hints import Hints
 from budwood.driver.loop import Clock, Driver
 from budwood.driver.origin import Origin
+from budwood.driver.progress import Lines, Progress, unencodable_text_escaped
 from budwood.driver.signals import Signals
-from budwood.driver.status import Status
+from budwood.driver.status import RunStatus
 from budwood.errors import BudwoodError, RunFailed, StorageError
-from budwood.protocol.records import ASKED_TO_STOP, TrialRecord
+from budwood.protocol.records import TrialRecord
 from budwood.results.run import Run
 from budwood.results.trial import Trial
 from budwood.space.values import ResultConfigCodec
@@ -40,15 +43,20 @@ class Request:
     """A call, checked and put into the terms of the layers below."""
 
     kind: str
+    """The name of what was called: "tune", "train" or "Tuner"."""
     plan: Plan
+    """What the core needs."""
     job: Job
+    """What the workers need."""
     make_backend: Callable[[], Backend]
     inline: bool
+    """The trials run in the driver's own process."""
     seed: int | None
     origin: Origin | None
     callbacks: Sequence[Any]
     quiet: bool
     notes: Sequence[str]
+    """Lines to show to the user when the run begins."""
     space: dict[str, str]
     """The space in words, to compare with the run that is continued."""
     most_workers: int
@@ -57,153 +65,209 @@ class Request:
 
 
 def new_record(request: Request, old: RunRecord | None) -> RunRecord:
+    """Returns the run's row for this call. `old` is the row of the run that the call continues."""
+    layout = request.job.layout
     seed = request.seed
     if seed is None:
         seed = old.seed if old else random.SystemRandom().getrandbits(32)
     code = fingerprint(request.job.fn, request.job.args)
     record = RunRecord(request.kind, request.plan.goal, seed, request.space, code, time.time())
-    record.workers = (request.plan.workers or (1, 1))[0], request.most_workers
+    record.workers = (request.plan.least_workers, request.most_workers)
     if old is not None:
-        resume.require_same_run(old, record, request.job.layout)
-        record.created, record.seconds = old.created, old.seconds
+        resume.require_same_run(old, record, layout)
+        record.created = old.created
+        record.seconds = old.seconds
         record.time_spent = old.time_spent
-    record.remote = resume.remote_folder(old, request.checkpoint_url, request.job.layout)
+    record.remote = resume.remote_folder(old, request.checkpoint_url, layout)
     return record
 
 
 def execute(request: Request) -> Run:
+    """Begin or continue the run in the request's folder, and return its results."""
     layout = request.job.layout
     require_run_or_empty(layout)
     with ExitStack() as stack:
-        # Before the record is opened: a fork must not inherit an SQLite connection.
+        # The back end comes first, because a fork must not inherit the store's SQLite connection.
         backend = request.make_backend()
         stack.callback(backend.close)
         store = stack.enter_context(closing(Store(layout)))
-        stack.callback(backend.close)  # No worker may outlive the lock.
-        return _Conductor(request, store, backend).execute()
+        stack.callback(backend.close)  # No worker may outlive the store's lock.
+        stack.enter_context(unencodable_text_escaped())
+        return _Execution(request, store, backend).run()
 
 
-class _Conductor:
+class _Execution:
+    """One call's work on a run folder: preparing the core, driving it, and giving the results."""
+
     def __init__(self, request: Request, store: Store, backend: Backend) -> None:
-        self._request, self._store, self._backend = request, store, backend
-        self._layout, self._clock = store.layout, Clock()
-        self._objects = request.job.objects
-        self._audience = CallbackDispatcher(request.callbacks, self._trial)
+        self._request = request
+        self._store = store
+        self._backend = backend
+        self._layout = store.layout
+        self._clock = Clock()
+        self._is_job = request.kind == "train"
+        self._callbacks = CallbackDispatcher(request.callbacks, self._make_trial)
         with storage_errors(self._layout, "read"):
-            self._trials = store.reader.trials()
+            self._trials: Sequence[TrialRecord] = store.reader.trials()
+            """The trials as they were read; and once there is a core, the core's own list."""
             self._old = store.reader.run() if self._trials else None
+            """The run that this call continues. A run with no trials sets no terms for a call."""
         self._record = new_record(request, self._old)
 
-    @property
-    def _code_has_changed(self) -> bool:
-        return self._old is not None and has_changed(self._old.code, self._record.code)
+    def run(self) -> Run:
+        request = self._request
+        set_aside = self._prepare_folder()
+        core = self._make_core()
+        self._trials = core.state.trials
+        status = RunStatus(core.state, self._clock(), is_job=self._is_job, hints=request.hints)
+        progress = _choose_progress(status, quiet=request.quiet, may_redraw=not request.inline)
+        self._introduce(progress, status)
+        _warn_of_set_aside(progress, set_aside)
+        self._store.write_run(self._record)
 
-    def _is_presumably_mended(self) -> bool:
-        """Whether failed trials should run again although the call does not ask for that."""
-        was_broken = self._old is not None and self._old.ending == "broken"
-        if self._request.plan.population:  # It has no other way to get its failed members back.
-            return was_broken or self._code_has_changed
-        return was_broken and not any(t.scores and t.status != "failed" for t in self._trials)
+        signals = Signals(self._backend.wake, progress.interrupted)
+        ending = self._drive(core, progress, signals)
+
+        with suppress(StorageError):  # The next driver tidies too.
+            _warn_of_set_aside(progress, self._store.tidy(self._trials))
+        self._store.flush()
+        make_run = cache(self._make_run)
+        self._callbacks.dispatch_run_end(make_run)
+        self._raise_if_cut_short(ending, progress, signals)
+        progress.conclude(ending, self._clock(), self._record.time_spent)
+        return self._results(make_run(), ending)
+
+    # Before the first event.
+
+    def _prepare_folder(self) -> list[str]:
+        """Clear up after earlier drivers. Returns the checkpoints that were set aside."""
+        if self._record.remote:
+            is_new = not (self._old and self._old.remote)
+            self._store.checkpoints.use_remote(self._record.remote, is_new)
+        return self._store.tidy(self._trials)
 
     def _make_core(self) -> Core:
-        plan, origin = self._request.plan, self._request.origin
-        plan = replace(
+        plan = self._final_plan()
+        with storage_errors(self._layout, "read"):
+            findings = self._store.checkpoints.inspect(self._trials, plan.goal)
+        if self._request.origin is not None:
+            self._request.origin.copy_into(self._layout)
+        self._backend.wait_until_ready()
+        reports = self._store.reader.past_reports()
+        return Core(plan, self._clock(), self._trials, reports, findings)
+
+    def _final_plan(self) -> Plan:
+        """Returns the request's plan, with the settings that depend on the run so far."""
+        plan = self._request.plan
+        origin = self._request.origin
+        return replace(
             plan,
             seed=self._record.seed,
-            code_changed=self._code_has_changed,
-            announce_reports=self._audience.wants_reports or self._request.kind == "train",
+            code_changed=self._has_code_changed(),
+            announce_reports=self._callbacks.wants_reports or self._is_job,
             seconds_spent=self._record.seconds,
             retry_failed=plan.retry_failed or self._is_presumably_mended(),
             origin=origin.record if origin else None,
             origin_seed=origin.seed if origin else plan.origin_seed,
         )
-        if self._record.remote:
-            is_new = not (self._old and self._old.remote)
-            self._store.checkpoints.use_remote(self._record.remote, is_new)
-        self._set_aside = self._store.tidy(self._trials)
-        with storage_errors(self._layout, "read"):
-            findings = self._store.checkpoints.inspect(self._trials, plan.goal)
-        if origin is not None:
-            origin.copy_into(self._layout)
-        self._backend.wait_until_ready()
-        reports = self._store.reader.past_reports()
-        core = Core(plan, self._clock(), self._trials, reports, findings)
-        self._trials = core.state.trials
-        return core
 
-    def execute(self) -> Run:
-        request, store, backend, audience = (
-            self._request,
-            self._store,
-            self._backend,
-            self._audience,
-        )
-        core = self._make_core()
-        status = Status(core.state, self._clock(), request.kind == "train", request.hints)
-        shown = progress.choose(status, quiet=request.quiet, may_redraw=not request.inline)
-        self._introduce(shown, status)
-        store.write_run(self._record)
-        signals, heap = Signals(backend.wake, shown.interrupted), GcFreezer(inline=request.inline)
+    def _has_code_changed(self) -> bool:
+        return self._old is not None and has_changed(self._old.code, self._record.code)
+
+    def _is_presumably_mended(self) -> bool:
+        """Returns True if failed trials should run again although the call does not ask for it."""
+        was_broken = self._old is not None and self._old.ending == EndKind.BROKEN
+        if self._request.plan.population:  # A population has no other way to get members back.
+            return was_broken or self._has_code_changed()
+        if not was_broken:
+            return False
+        return not any(trial.scores and trial.status != "failed" for trial in self._trials)
+
+    def _introduce(self, progress: Progress, status: RunStatus) -> None:
+        if self._old is None:
+            progress.say(f"Run folder: {self._layout.root}")
+        else:
+            progress.say(f"Continuing the run at {self._layout.root}: {status.tally()}")
+            for change in resume.changes(self._old, self._record):
+                progress.warn(change)
+        for note in self._request.notes:
+            progress.say(note)
+
+    # The run itself.
+
+    def _drive(self, core: Core, progress: Progress, signals: Signals) -> Ending:
+        gc_freezer = GcFreezer(inline=self._request.inline)
         driver = Driver(
-            core, self._clock, store, self._record, backend, audience, shown, signals, heap
+            core,
+            self._clock,
+            self._store,
+            self._record,
+            self._backend,
+            self._callbacks,
+            progress,
+            signals,
+            gc_freezer,
         )
         try:
-            with signals, closing(shown), closing(heap):
+            with signals, closing(progress), closing(gc_freezer):
                 ending = driver.run()
-                for news in backend.close():
-                    audience.dispatch(news)
+                for news in self._backend.close():
+                    self._callbacks.dispatch(news)
         except KeyboardInterrupt:
-            shown.warn(self._how_to_continue("ended at once"))
+            progress.warn(self._how_to_continue("ended at once"))
             raise signals.exception() from None
-        with suppress(StorageError):  # The next driver tidies too.
-            self._tell_of_set_aside(shown, store.tidy(core.state.trials))
-        store.flush()
-        make_run = cache(
-            lambda: Run(self._layout, self._record, self._trials, store.reader, self._objects)
-        )
-        audience.tell_end(make_run)
+        return ending
+
+    def _make_trial(self, record: TrialRecord) -> Trial:
+        codec = ResultConfigCodec(self._request.job.objects)
+        reports = partial(read_reports, self._layout)
+        return Trial(record, self._trials, self._record, self._layout, codec, reports)
+
+    # After the last event.
+
+    def _make_run(self) -> Run:
+        objects = self._request.job.objects
+        return Run(self._layout, self._record, self._trials, self._store.reader, objects)
+
+    def _raise_if_cut_short(self, ending: Ending, progress: Progress, signals: Signals) -> None:
         if signals.received:
-            shown.warn(self._how_to_continue("interrupted"))
+            progress.warn(self._how_to_continue("interrupted"))
             raise signals.exception()
-        if ending.kind == "storage":
+        if ending.kind is EndKind.STORAGE:
             raise StorageError(self._how_to_continue(ending.reason))
-        if ending.kind == "interrupted" and ending.reason != ASKED_TO_STOP:
+        if ending.kind is EndKind.INTERRUPTED and ending.cause is not EndCause.ASKED_TO_STOP:
             raise BudwoodError(self._how_to_continue(ending.reason))
-        shown.conclude(ending, self._clock(), self._record.time_spent)
-        return self._results(make_run(), ending)
 
-    def _introduce(self, shown: progress.Progress, status: Status) -> None:
-        if self._old is None:
-            shown.say(f"Run folder: {self._layout.root}")
-        else:
-            shown.say(f"Continuing the run at {self._layout.root}: {status.tally()}")
-            for change in resume.changes(self._old, self._record):
-                shown.warn(change)
-        for note in self._request.notes:
-            shown.say(note)
-        self._tell_of_set_aside(shown, self._set_aside)
-
-    def _tell_of_set_aside(self, shown: progress.Progress, places: list[str]) -> None:
-        if places:
-            shown.warn(
-                f"checkpoints that the record does not know were set aside: {', '.join(places)}. "
-                "Each can be given to a new run as start_from, or be deleted"
-            )
-
-    def _how_to_continue(self, what: str) -> str:
+    def _how_to_continue(self, what_happened: str) -> str:
         how = self._request.hints.go_on.format(path=str(self._layout.root))
-        return terminal.lines(f"{what}. To continue, {how}")
-
-    def _trial(self, record: TrialRecord) -> Trial:
-        names, reports = ResultConfigCodec(self._objects), partial(read_reports, self._layout)
-        return Trial(record, self._trials, self._record, self._layout, names, reports)
+        return terminal.lines(f"{what_happened}. To continue, {how}")
 
     def _results(self, run: Run, ending: Ending) -> Run:
+        """Returns the run, or raises `RunFailed` with it if the function seems to be broken."""
         if self._record.remote and run.best:
-            _ = run.best.checkpoint  # This brings it into the run folder.
-        if ending.culprit is None:
+            _ = run.best.checkpoint  # Reading this property downloads the checkpoint.
+        culprit = ending.culprit
+        if culprit is None:
             return run
-        what = f"{ending.reason}. Trial {ending.culprit.id}"
-        if self._request.kind == "train":
-            what = "the job failed"
-        raise RunFailed(terminal.lines(f"{what}: {ending.culprit.error}"), run)
+        heading = "the job failed" if self._is_job else f"{ending.reason}. Trial {culprit.id}"
+        raise RunFailed(terminal.lines(f"{heading}: {culprit.error}"), run)
+
+
+def _choose_progress(status: RunStatus, *, quiet: bool, may_redraw: bool) -> Progress:
+    if quiet:
+        return Progress()
+    # A program may have no standard output at all, or a stand-in that can only write.
+    is_terminal = hasattr(sys.stdout, "isatty") and sys.stdout.isatty()
+    if may_redraw and is_terminal and os.environ.get("TERM") != "dumb":
+        from budwood.driver.display import Display  # Importing rich is slow.
+
+        return Display(status)
+    return Lines(status)
+
+
+def _warn_of_set_aside(progress: Progress, paths: list[str]) -> None:
+    if paths:
+        progress.warn(
+            f"checkpoints that the record does not know were set aside: {', '.join(paths)}. "
+            "Each can be given to a new run as start_from, or be deleted"
+        )

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP: the first winds the run down, and a Ctrl-C after it ends it."""
+"""Ctrl-C, SIGTERM and SIGHUP. The first signal winds the run down, and a later Ctrl-C ends it."""
 
 from __future__ import annotations
 
@@ -6,41 +6,58 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Self
 
-_AN_ECHO = 0.1
+_DUPLICATE_WITHIN = 0.1
+"""A signal that follows the first within so many seconds counts as the same signal.
+
+Batch systems and wrappers send a signal twice: to the process, and to its process group.
+"""
 
 
 class Signals:
-    def __init__(self, wake: Callable[[], None], notice: Callable[[], None]) -> None:
+    """Catches the signals that would end the program, for as long as its `with` block lasts."""
+
+    def __init__(self, wake_driver: Callable[[], None], tell_user: Callable[[], None]) -> None:
+        """Both functions are called inside the handler of the first signal."""
         self.received: signal.Signals | None = None
-        self._wake, self._notice, self._when = wake, notice, 0.0
-        self._previous: dict[signal.Signals, Any] = {}
+        """The first signal, once one has come."""
+        self._received_at = 0.0
+        self._wake_driver = wake_driver
+        self._tell_user = tell_user
+        self._previous_handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            hangup = getattr(signal, "SIGHUP", None)  # Under nohup it stays ignored.
-            hangups = [hangup] if hangup and signal.getsignal(hangup) == signal.SIG_DFL else []
-            for number in (signal.SIGINT, signal.SIGTERM, *hangups):
-                if signal.getsignal(number) is not None:  # None: set by C code, and not restorable.
-                    self._previous[number] = signal.signal(number, self._handle)
+            for number in _signals_to_catch():
+                self._previous_handlers[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, previous in self._previous.items():
-            signal.signal(number, previous)
+        for number, handler in self._previous_handlers.items():
+            signal.signal(number, handler)
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.received is None:
-            self.received, self._when = signal.Signals(number), time.monotonic()
-            self._notice()
-            self._wake()
-        # Batch systems and wrappers send a signal twice: to the process, and to its group.
-        elif number == signal.SIGINT and time.monotonic() > self._when + _AN_ECHO:
+            self.received = signal.Signals(number)
+            self._received_at = time.monotonic()
+            self._tell_user()
+            self._wake_driver()
+        elif number == signal.SIGINT and time.monotonic() > self._received_at + _DUPLICATE_WITHIN:
             raise KeyboardInterrupt
 
     def exception(self) -> BaseException:
-        """What the signal would have done to the program, had the run not held it up."""
-        if self.received in (None, signal.SIGINT):
+        """Returns what the signal would have done to the program, had the run not caught it."""
+        if self.received is None or self.received == signal.SIGINT:
             return KeyboardInterrupt()
-        return SystemExit(128 + (self.received or 0))
+        return SystemExit(128 + self.received)
+
+
+def _signals_to_catch() -> list[signal.Signals]:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Windows has no SIGHUP, and under nohup it must stay ignored.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        numbers.append(signal.SIGHUP)
+    # Python sees a handler that C code has set as None, and could not restore that handler.
+    return [number for number in numbers if signal.getsignal(number) is not None]

@@ -3,65 +3,102 @@
 from __future__ import annotations
 
 import sys
+from itertools import islice
 
+from budwood.core.budgets import budgets_of
 from budwood.core.state import RunState
 from budwood.driver.hints import Hints
 from budwood.protocol.records import Scalar, TrialRecord
 from budwood.results.trial import short_repr
 
 STATUS_COLOURS = {"running": "cyan", "completed": "green", "paused": "yellow", "failed": "red"}
+_MOST_METRICS_SHOWN = 6
 
 
 def duration(seconds: float) -> str:
+    """Returns the time in the units that suit its size.
+
+    >>> duration(2.54), duration(42), duration(125), duration(7500)
+    ('2.5 s', '42 s', '2 min 5 s', '2 h 5 min')
+    """
+    if seconds < 10:
+        return f"{seconds:.1f} s"
     if seconds < 60:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+        return f"{seconds:.0f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {seconds} s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min"
 
 
-class Status:
-    def __init__(self, state: RunState, now: float, single: bool, hints: Hints) -> None:
-        self.state, self.began, self.single, self.hints = state, now, single, hints
-        self._at_start = state.budgets()
+class RunStatus:
+    """Reads the core's state, and words it for the progress lines and the live display."""
 
-    def seconds_left(self, now: float) -> float | None:
-        """Until the first budget runs out, at the pace so far."""
-        estimates = [
-            max(size - spent, 0) * (now - self.began) / (spent - before)
-            for (spent, size), (before, _) in zip(self.state.budgets(), self._at_start, strict=True)
-            if spent > before and size < sys.maxsize
-        ]
-        return min(estimates, default=None)
+    def __init__(self, state: RunState, now: float, *, is_job: bool, hints: Hints) -> None:
+        self.state = state
+        self.began_at = now
+        self.is_job = is_job
+        """The call is `bw.train`, so the user thinks of one job rather than of trials."""
+        self.hints = hints
+        self._goal = state.settings.goal
+        self._budgets_at_start = budgets_of(state)
+
+    # The run as a whole.
 
     def tally(self) -> str:
-        return ", ".join(f"{n} {status}" for status, n in self.state.counts.items() if n)
+        """Returns how many trials have each status."""
+        counts = self.state.counts.items()
+        return ", ".join(f"{count} {status}" for status, count in counts if count)
 
     def line(self, now: float) -> str:
-        left = self.seconds_left(now)
-        estimate = "" if left is None else f", about {duration(left)} left"
-        return f"{self.tally()}; {duration(now - self.began)} so far{estimate}"
+        """Returns the tally, the time so far and an estimate of the time that is left."""
+        text = f"{self.tally()}; {duration(now - self.began_at)} so far"
+        if (seconds_left := self._seconds_left(now)) is not None:
+            text += f", about {duration(seconds_left)} left"
+        return text
 
-    def leaders(self, count: int) -> list[TrialRecord]:
-        trials = (self.state.trials[trial] for _, trial in self.state.ranking.entries[:count])
-        return [trial for trial in trials if self.state.plan.goal.is_met(trial.scores)]
+    def _seconds_left(self, now: float) -> float | None:
+        """Returns the time until the first budget runs out, at this driver's pace so far."""
+        estimates = []
+        for budget, at_start in zip(budgets_of(self.state), self._budgets_at_start, strict=True):
+            progress = budget.spent - at_start.spent
+            if progress > 0 and budget.size < sys.maxsize:
+                left = max(budget.size - budget.spent, 0)
+                estimates.append(left * (now - self.began_at) / progress)
+        return min(estimates, default=None)
+
+    def best_trials(self, count: int) -> list[TrialRecord]:
+        """Returns up to `count` trials that meet the constraints, best first."""
+        return self._feasible([trial_id for _, trial_id in self.state.ranking.entries[:count]])
 
     def front(self) -> list[TrialRecord]:
-        """Empty unless there are several objectives."""
-        entries = self.state.pareto.entries if self.state.pareto else ()
-        trials = (self.state.trials[trial] for beaten_by, trial in entries if not beaten_by)
-        return [trial for trial in trials if self.state.plan.goal.is_met(trial.scores)]
+        """Returns the Pareto front, which is empty unless there are several objectives."""
+        if self.state.pareto is None:
+            return []
+        entries = self.state.pareto.entries
+        return self._feasible([trial_id for beaten_by, trial_id in entries if not beaten_by])
+
+    def _feasible(self, trial_ids: list[int]) -> list[TrialRecord]:
+        trials = [self.state.trials[trial_id] for trial_id in trial_ids]
+        return [trial for trial in trials if self._goal.is_met(trial.scores)]
+
+    # One trial.
 
     def score(self, trial: TrialRecord) -> str:
         if trial.scores is None:
-            return f"{trial.step} steps" if not self.state.plan.goal.objectives else "no score"
-        goal = self.state.plan.goal
-        scores = dict(zip(goal.metrics, trial.scores, strict=True))
-        step = f" at step {trial.score_step}" if trial.step > 1 else ""
-        step += "" if goal.is_met(trial.scores) else " (infeasible)"
-        return ", ".join(f"{name}={value:.6g}" for name, value in scores.items()) + step
+            return "no score" if self._goal.objectives else f"{trial.step} steps"
+        scores = dict(zip(self._goal.metrics, trial.scores, strict=True))
+        text = ", ".join(f"{name}={value:.6g}" for name, value in scores.items())
+        if trial.step > 1:
+            text += f" at step {trial.score_step}"
+        if not self._goal.is_met(trial.scores):
+            text += " (infeasible)"
+        return text
 
     def config(self, trial: TrialRecord) -> str:
         return short_repr(self.state.config(trial))
 
     def metrics(self, metrics: dict[str, Scalar]) -> str:
-        return ", ".join(f"{name}={short_repr(value)}" for name, value in list(metrics.items())[:6])
+        shown = islice(metrics.items(), _MOST_METRICS_SHOWN)
+        return ", ".join(f"{name}={short_repr(value)}" for name, value in shown)

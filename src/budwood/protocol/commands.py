@@ -1,7 +1,7 @@
-"""What the core asks for: messages to workers, changes to the record, and news for the user.
+"""The commands that the core gives: messages to workers, changes to the record, and news.
 
-The driver carries them out in an order that keeps the record ahead of the world: `Write`s are
-committed before a `Launch`, a `Discard` or an `Announce` that came with them.
+The driver carries commands out in an order that keeps the record ahead of the world: each `Write`
+is committed before any `Launch`, `Discard` or `Announce` that came with it.
 """
 
 from __future__ import annotations
@@ -22,14 +22,18 @@ from budwood.protocol.records import (
 
 
 class Command(Struct, tag=True, array_like=True, gc=False):
-    pass
+    """The base of all commands."""
 
 
-class _ToMember(Command, kw_only=True):
+class _ToProcess(Command, kw_only=True):
+    """This base makes `process_number` a keyword, so that subclasses may add required fields."""
+
     process_number: int = 0
 
 
-class ToAttempt(_ToMember):
+class ToAttempt(_ToProcess):
+    """The base of the commands that the back end delivers to one process of an attempt."""
+
     trial: int
     attempt: int
 
@@ -42,41 +46,50 @@ class Place(Struct, array_like=True):
     fixed: bool
     """The group's size never changes."""
     joining: bool = False
-    """It takes its state from a peer, and not from a checkpoint."""
+    """The process takes its state from a peer, and not from a checkpoint."""
     prologue: bytes = b""
+    """What the group broadcast above its training loop, for a process that is joining."""
     device: int | None = None
-    """Which of the GPUs that it sees is its own."""
+    """The index of the process's own GPU, if it can also see the GPUs of other ranks."""
     hosts: tuple[str, ...] = ()
-    """Those of the first ranks, or those of the servers."""
+    """The hosts of the group's first ranks; or under a parameter server, of its servers."""
     local_rank: int = 0
+    """The process's rank among the workers on its host."""
     master: tuple[str, int] = ("", 0)
     """An address of rank 0, and a port there. The back end fills this in."""
     is_server: bool = False
-    """Of a parameter server. Its `rank` is then its shard, and shard 0 is the sequencer."""
+    """The process is a server. Its `rank` is then its shard, and shard 0 is the coordinator."""
 
 
 class Launch(ToAttempt):
-    """Start this configuration from that checkpoint."""
+    """Start a process that runs this configuration from this checkpoint."""
 
     config: str
+    """JSON text."""
     suggested: tuple[Suggested, ...]
+    """The answers that `bw.suggest` has given to the trial so far."""
     seed: int
     resources: Resources
     gpus: tuple[int, ...]
+    """The indexes of the host's GPUs that the process may see."""
     slot: int
+    """The back end prefers the worker that ran the last attempt of the same slot."""
     checkpoint: CheckpointRecord | None
     inherited: bool
-    """The trial began from another's checkpoint."""
+    """The trial began from another trial's checkpoint, or from `start_from`."""
     own_checkpoint: bool
+    """An earlier attempt of this trial wrote `checkpoint`."""
     heritage: Heritage | None
-    """What to take from the checkpoint, if it is the parent's."""
+    """What to take from `checkpoint`, if that is the donor's."""
     offers: bool
+    """The trial becomes a donor, so the state of its best step must be saved."""
     save_threshold: float
     """A step whose loss is below this might be among the best, so its state must be saved."""
     offer_from: float
-    """The first score at or after this step is saved too, for others to start from."""
+    """The first score at or after this step is saved too, for other trials to start from."""
     host: str
     place: Place | None = None
+    """The process's place in its group. It is None unless the run's trials are groups."""
     is_retraining: bool = False
     """The attempt only trains for a missing checkpoint, and must leave the trial's files alone."""
 
@@ -89,62 +102,84 @@ class Launch(ToAttempt):
 
 
 class StepReply(ToAttempt):
+    """The answer to a `StepReported`."""
+
     go_on: bool
     save: bool = False
+    """Save the state of the reported step, unless it is saved already."""
     save_threshold: float = math.inf
+    """The new value of `Launch.save_threshold`."""
     offer_from: float = math.inf
+    """The new value of `Launch.offer_from`."""
     holds_until: float = 0
-    """Steps before this one need not wait for a verdict of their own."""
+    """The steps before this step need not wait for a reply of their own."""
 
 
 class SuggestReply(ToAttempt):
+    """The answer to a `SuggestRequest`."""
+
     value: str | None
-    """JSON text; None tells the trial to end."""
+    """JSON text. None tells the attempt to end."""
 
 
 class HeartbeatReply(ToAttempt):
+    """The answer to a `Heartbeat`."""
+
     halt: bool
-    """Save now, and end."""
+    """Save a mid-step checkpoint now, and end."""
     regroup: bool = False
-    """A newcomer is waiting."""
+    """A newcomer is waiting, so all ranks should ask for a new membership."""
 
 
 class Membership(ToAttempt):
-    """The group from now on, in order of rank. With no members, the attempt is over."""
+    """The answer to a `MembershipRequest`: who is in the group from now on."""
 
     number: int = 0
+    """The memberships of an attempt are numbered from 1."""
     members: tuple[int, ...] = ()
+    """The process numbers, in order of rank. If there are none, the attempt is over."""
     hosts: tuple[str, ...] = ()
+    """The host of each rank."""
     operations: int = 0
+    """How many collective operations `source` has completed."""
     source: int = 0
-    """It gives its last result to those who are `behind`, and its state to the `newcomers`."""
+    """The process that gives its last result to `behind`, and its state to `newcomers`."""
     behind: tuple[int, ...] = ()
+    """The processes that missed the result of the last operation."""
     newcomers: tuple[int, ...] = ()
+    """The processes that have no state yet."""
 
 
 class Abort(ToAttempt):
-    """End the attempt in mid-step: dump its stack and ask it to, or with `kill` use force."""
+    """End the process in mid-step: ask it to dump its stack and end, or with `kill` use force."""
 
     kill: bool
 
 
 class Write(Command):
-    pass
+    """The base of the commands that change the record."""
 
 
 class WriteTrial(Write):
+    """Store the trial's row as it is at the time of the commit."""
+
     trial: TrialRecord
 
 
 class WriteReport(Write):
+    """Add a report to the trial's history."""
+
     trial: int
     attempt: int
     sequence: int
+    """The reports of one attempt are ordered by this number."""
     report: Report
     rank: int = 0
 
 
 class WriteDecision(Write):
+    """Add a line to the log of what was decided, about a trial or about the whole run."""
+
     trial: int | None
     step: int | None
     action: str
@@ -157,18 +192,25 @@ class Supersede(Write):
     trial: int
     from_step: int
     evaluations: bool = False
-    """It is about the results of monitors, whose steps are versions."""
+    """The command is about the results of monitors, whose steps are versions."""
     before_attempt: int | None = None
-    """If this is given, the reports of this attempt and of later ones stay."""
+    """If this is given, the reports of this attempt and of later attempts stay."""
 
 
 class Discard(Command):
+    """Remove a checkpoint that no trial needs any more."""
+
     checkpoint: str
+    """The checkpoint's id."""
 
 
 class Announce(Command):
+    """Tell the progress display and the user's callbacks what has happened to a trial."""
+
     what: Literal["start", "report", "pause", "finish", "fail", "warning"]
     trial: TrialRecord
     report: Report | None = None
     attempt: int = 0
+    """The attempt that made `report`."""
     text: str = ""
+    """The text of a warning."""

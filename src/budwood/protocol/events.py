@@ -1,4 +1,7 @@
-"""What the core is told. Workers and back ends send these very objects."""
+"""The events that the core is told of. Workers and back ends send these very objects.
+
+Each kind of event needs a handler in the core, which raises an error for an event that has none.
+"""
 
 from __future__ import annotations
 
@@ -12,23 +15,30 @@ from budwood.protocol.records import CheckpointRecord, ProcessRecord, Report, Sc
 
 Outcome = Literal[
     "returned",  # The function came to its end.
-    "obeyed",  # It was told to end, and did.
-    "gave up",  # It called bw.stop.
-    "error",  # It raised, exited or crashed by its own fault.
-    "lost",  # Its process was killed from outside.
-    "damaged checkpoint",  # A part of its checkpoint is missing or fails its checksum.
-    "unreadable checkpoint",  # Reading its checkpoint gave an I/O error.
+    "obeyed",  # The attempt was told to end, and did.
+    "gave up",  # The function called bw.stop.
+    "error",  # The function raised, exited or crashed by its own fault.
+    "lost",  # The process was killed from outside.
+    "damaged checkpoint",  # A part of the checkpoint is missing or fails its checksum.
+    "unreadable checkpoint",  # Reading the checkpoint gave an I/O error.
     "unusable checkpoint",  # The function raised, and might not have from an earlier checkpoint.
-    "misfit",  # It failed at once with a warm start's weights, or in joining midway.
+    "misfit",  # The function failed at once with a warm start's weights, or in joining mid-step.
     "storage",  # The run folder cannot be written.
     "stateless",  # The run passes state from trial to trial, and the function has none.
 ]
+"""How an attempt, or one of its processes, ended. These values are the format on disk."""
+
 TimeSpent = tuple[float, float, float]
-"""Seconds of training, saving and restoring since the attempt's last event."""
+"""The seconds of training, of saving and of restoring since the attempt's last event."""
+
+UNORDERED = -1
+"""The `sequence` of an event that a worker sends from another thread than its main thread."""
+FROM_OUTSIDE = 2**62
+"""The `sequence` of an `AttemptEnded` that a back end sends on behalf of a dead worker."""
 
 
 class Event(Struct, tag=True, array_like=True, gc=False):
-    pass
+    """The base of all events."""
 
 
 class Tick(Event):
@@ -36,24 +46,29 @@ class Tick(Event):
 
 
 class DriverStalled(Event):
-    """The driver itself was held up, as by Ctrl-Z. No trial is to blame for that time."""
+    """The driver itself was held up, as by Ctrl-Z. That time counts against no trial's limits."""
 
     seconds: float
 
 
 class Interrupted(Event):
+    """The run is to wind down, so that a later call can continue it."""
+
     reason: str
     by_storage: bool = False
+    """The run folder or the checkpoints' URL cannot be used."""
+    by_request: bool = False
+    """The user asked the run to stop, so the call returns its results rather than raise."""
 
 
 class CapacityChanged(Event):
-    """What the run may now use of these hosts."""
+    """These are the amounts of these hosts that the run may use from now on."""
 
     hosts: tuple[Host, ...]
 
 
 class HostLost(Event):
-    """An `AttemptEnded` follows for each process that it had."""
+    """A host is gone. An `AttemptEnded` follows for each process that the host had."""
 
     host: str
 
@@ -65,24 +80,32 @@ class Resized(Event):
 
 
 class AttemptEvent(Event):
-    """Dropped unless it is from a process of the current attempt, and new by its `sequence`."""
+    """The base of the events that come from one process of an attempt.
+
+    The core drops such an event unless it is from the trial's current attempt, and is newer by its
+    `sequence` than the process's earlier events.
+    """
 
     trial: int
     attempt: int
     process_number: int
-    """A group numbers its processes, and never uses a number again."""
+    """A group numbers its processes, and never uses a number again. A lone process is 0."""
     sequence: int
 
 
 class AttemptStarted(AttemptEvent):
+    """A process has begun to work on the attempt."""
+
     members: tuple[ProcessRecord, ...]
+    """The process, as the record is to have it."""
 
 
 class SuggestRequest(AttemptEvent):
-    """A call of `bw.suggest`. The worker waits for an `SuggestReply`."""
+    """The function has called `bw.suggest`. The worker waits for a `SuggestReply`."""
 
     name: str
     distribution: str
+    """JSON text."""
 
 
 class StepReported(AttemptEvent):
@@ -93,106 +116,121 @@ class StepReported(AttemptEvent):
     can_save: bool = False
     """The state of this step is saved, or still could be."""
     resumable: bool = False
+    """The function can go on from a checkpoint."""
     max_steps: int | None = None
     """Where the `bw.steps` loop ends, if there is one."""
     spent: TimeSpent = (0, 0, 0)
     waits: bool = True
-    """For a `StepReply`. It need not, if the last one covers this step too."""
+    """The worker waits for a `StepReply`. It need not if the last reply covers this step too."""
     is_left_unsaved: bool = False
     """The step may be the best, but saving it would have held training up for too long."""
 
 
 class CheckpointSaved(AttemptEvent):
-    """A checkpoint that a verdict asked for, that was pending, or that was taken in mid-step."""
+    """A checkpoint is written that came with no report.
+
+    A step reply asked for the checkpoint, or it was pending, or it was taken in mid-step.
+    """
 
     checkpoint: CheckpointRecord
 
 
 class WeightsInherited(AttemptEvent):
-    """The trial has taken up another's checkpoint."""
+    """The trial has loaded weights from its donor's checkpoint."""
 
     taken: tuple[str, ...]
+    """The names of the weights that fitted."""
 
 
 class WarningIssued(AttemptEvent):
-    """Something for the user, who is told each text once."""
+    """A warning for the user, who is shown each text only once."""
 
     text: str
 
 
 class TransferDelayed(AttemptEvent):
-    """A process has been waiting for files to come or go. It is not to blame for that time."""
+    """A process has been waiting for files to come or go. That time counts against no limit."""
 
     seconds: float
 
 
 class MonitorReported(AttemptEvent):
-    """The result of a monitor. The report's step is the version that was scored."""
+    """A monitor has a result. The report's step is the version that was scored."""
 
     report: Report
 
 
 class WorkersChanged(AttemptEvent):
-    """From the sequencer: the workers that it has, in order of rank, and those that hang."""
+    """The coordinator of a parameter server tells which workers it has."""
 
     members: tuple[int, ...]
+    """The workers' process numbers, in order of rank."""
     hung: tuple[int, ...] = ()
+    """The process numbers of the workers that hang, and are to be ended."""
 
 
 class RankReported(AttemptEvent):
-    """A step's metrics from a rank other than 0. Nothing waits for it."""
+    """A rank other than the leader has a step's metrics. The worker waits for no reply."""
 
     rank: int
     report: Report
 
 
 class Heartbeat(AttemptEvent):
-    """Sent now and then between two batches, by rank 0. It waits for a `HeartbeatReply`."""
+    """The leader sends this now and then between two batches, and waits for a `HeartbeatReply`."""
 
     elastic: bool
+    """The group could go on with other workers."""
     samples: int
-    """How many this process has seen go by, in all."""
+    """How many samples this process has seen its group train on, in all."""
     seconds: float
-    """The time that those took."""
+    """The time that those samples took."""
     in_step: bool = True
-    """As opposed to between two steps."""
+    """True in the middle of a step, and False between two steps."""
 
 
 class MembershipRequest(AttemptEvent):
-    """A process has no working connections to its peers. It waits for a `Membership`."""
+    """A process has no working connections to its peers, and waits for a `Membership`."""
 
     operations: int | None
-    """The collective operations that it has completed; None from a newcomer, which has no state."""
+    """How many collective operations the process has completed.
+
+    A newcomer sends None, because it has no state yet.
+    """
     elastic: bool = False
-    """It could go on with other peers."""
+    """The process could go on with other peers."""
     at_gap: bool = False
-    """It stands between two batches, where its state can be handed to a newcomer."""
+    """The process stands between two batches, where its state can be handed to a newcomer."""
     waited: float = 0
+    """The seconds for which the process has already waited for its peers."""
     prologue: bytes = b""
-    """What was broadcast above the loop, which a newcomer needs before it can join."""
+    """What was broadcast above the training loop, which a newcomer needs before it can join."""
 
 
 class AttemptEnded(AttemptEvent):
-    """The attempt is over, and its resources are free. It may bring one last report."""
+    """The attempt is over, and its resources are free. The event may bring one last report.
+
+    In a group, each process sends this event, and the group makes one event out of them all.
+    """
 
     outcome: Outcome
     reason: str | None = None
+    """One line for the user."""
     error: str | None = None
+    """A traceback, or the stack of a process that was aborted."""
     report: Report | None = None
     checkpoint: CheckpointRecord | None = None
     returned_score: bool = False
+    """The function returned the objective."""
     resumable: bool = False
+    """The function can go on from a checkpoint."""
     spent: TimeSpent = (0, 0, 0)
     value: dict[str, Scalar] | None = None
-    """What the function returned."""
+    """What the function returned, if the process is part of a group."""
     by_network: bool = False
     """A fault of the network lost the process, which uses up none of the trial's `restarts`."""
     cause: Cause | None = None
-    """`Cause.REACHED_MAX_STEPS` if the function returned because the run's `max_steps` ended its
-    loop. The core makes the text, so `reason` is then None."""
+    """`Cause.REACHED_MAX_STEPS` if the run's `max_steps` ended the function's loop.
 
-
-UNORDERED = -1
-"""The `sequence` of an event from another thread."""
-FROM_OUTSIDE = 2**62
-"""The `sequence` of an `AttemptEnded` that speaks for a dead worker."""
+    The core makes the text from the cause, so `reason` is then None.
+    """

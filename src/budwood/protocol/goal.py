@@ -1,4 +1,7 @@
-"""What makes one trial better than another. These field names are the format on disk."""
+"""What makes one trial better than another. The names of the fields are the format on disk.
+
+A *loss* is a score turned so that lower is better.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,19 @@ from typing import Literal
 from budwood.protocol.records import Row, Scalar, Scores
 
 INFEASIBLE = 1e100
-"""Losses from here up stand for a broken constraint, and grow with the excess. So whatever ranks
-trials puts the feasible ones first, and then those that are nearest to being so."""
+"""Losses from here up stand for a broken constraint, and grow with the excess.
+
+So whatever ranks trials puts the feasible trials first, and then the nearly feasible ones.
+"""
+_EXCESS_SCALE = 1e20
+"""This factor makes even a tiny excess change a loss that is as large as `INFEASIBLE`."""
+_LEAST_EXCESS = 1e-18
+"""The excess of a value that is exactly on a strict bound."""
 
 
 class Objective(Row):
+    """A metric to minimize or to maximize."""
+
     metric: str
     direction: Literal["minimize", "maximize"]
 
@@ -25,6 +36,8 @@ class Objective(Row):
 
 
 class Constraint(Row):
+    """A bound that a metric must keep to."""
+
     metric: str
     relation: Literal["<=", ">=", "<", ">"]
     bound: float
@@ -33,38 +46,56 @@ class Constraint(Row):
         return f"{self.metric} {self.relation} {self.bound:.15g}"
 
     def excess(self, value: float) -> float:
-        """How far beyond the bound `value` is, as a share of that; 0 or less if it is within."""
-        over = value - self.bound if "<" in self.relation else self.bound - value
-        return over / (abs(self.bound) or 1) if over or "=" in self.relation else 1e-18
+        """Returns how far `value` is beyond the bound, as a share of the bound.
+
+        The result is 0 or less if the value meets the constraint.
+        """
+        is_upper_bound = self.relation in ("<", "<=")
+        distance = value - self.bound if is_upper_bound else self.bound - value
+        if distance == 0 and self.relation in ("<", ">"):
+            return _LEAST_EXCESS
+        return distance / (abs(self.bound) or 1)
 
 
 class Goal(Row):
+    """The objectives and constraints of a run, and which step of a trial counts."""
+
     objectives: tuple[Objective, ...]
     score: Literal["best", "last"]
     constraints: tuple[Constraint, ...] = ()
 
     def __str__(self) -> str:
-        parts = [*map(str, self.objectives), f"score={self.score!r}"]
-        parts += [f"constraints={list(map(str, self.constraints))}"] * bool(self.constraints)
-        return ", ".join(parts) if self.objectives else "no objective"
+        if not self.objectives:
+            return "no objective"
+        parts = [str(objective) for objective in self.objectives]
+        parts.append(f"score={self.score!r}")
+        if self.constraints:
+            parts.append(f"constraints={[str(constraint) for constraint in self.constraints]}")
+        return ", ".join(parts)
 
     @property
     def metrics(self) -> list[str]:
-        """The names of what `Scores` holds."""
-        return [o.metric for o in self.objectives] + [c.metric for c in self.constraints]
+        """The names of the metrics that make up a trial's `Scores`, in the same order."""
+        return [part.metric for part in self.objectives + self.constraints]
 
     @property
     def has_front(self) -> bool:
+        """True if there are several objectives, and so a Pareto front."""
         return len(self.objectives) > 1
 
     @property
     def is_plain(self) -> bool:
+        """True if a score is a single number."""
         return len(self.objectives) == 1 and not self.constraints
 
     def scores(
         self, metrics: Mapping[str, Scalar], newest: Mapping[str, Scalar] | None = None
     ) -> Scores | None:
-        """What a report scores, if it has any of the metrics. The `newest` values fill it up."""
+        """Returns the scores of a report, or None if it has none of the goal's metrics.
+
+        A score may take several metrics. `newest` holds the newest value of each metric, so that
+        earlier reports can supply the metrics that this report lacks.
+        """
         if self.is_plain:
             value = metrics.get(self.objectives[0].metric)
             return None if value is None else (float(value),)
@@ -75,28 +106,34 @@ class Goal(Row):
         return tuple(float(value) for value in values if value is not None)
 
     def excess(self, scores: Scores) -> float:
-        """That of the constraint which is broken furthest, or is nearest to it."""
+        """Returns the largest excess over any of the constraints."""
         values = scores[len(self.objectives) :]
         return max(map(Constraint.excess, self.constraints, values), default=0)
 
     def loss(self, scores: Scores | None) -> float:
-        """The first objective, turned so that lower is better. NaN and infinity are last."""
+        """Returns the loss of the first objective. Missing or non-finite scores give infinity."""
         if scores is None or not all(map(math.isfinite, scores)):
             return math.inf
-        if self.constraints and (excess := self.excess(scores)) > 0:
-            return INFEASIBLE * (1 + 1e20 * excess)
+        if self.constraints:
+            excess = self.excess(scores)
+            if excess > 0:
+                return INFEASIBLE * (1 + _EXCESS_SCALE * excess)
         return self.objectives[0].loss(scores[0])
 
     def losses(self, scores: Scores | None) -> tuple[float, ...]:
-        """The same for each objective."""
-        if (first := self.loss(scores)) >= INFEASIBLE or scores is None:
-            return (first,) * len(self.objectives)
+        """Returns the loss of each objective. A broken constraint makes them all equally bad."""
+        first_loss = self.loss(scores)
+        if scores is None or first_loss >= INFEASIBLE:
+            return (first_loss,) * len(self.objectives)
         return tuple(map(Objective.loss, self.objectives, scores))
 
     def point(self, scores: Scores) -> tuple[float, ...]:
+        """Returns each objective's loss with no regard to constraints, and then any excess."""
         losses = tuple(map(Objective.loss, self.objectives, scores))
-        return (*losses, self.excess(scores)) if self.constraints else losses
+        if self.constraints:
+            return (*losses, self.excess(scores))
+        return losses
 
     def is_met(self, scores: Scores | None) -> bool:
-        """Whether there are scores, and they break no constraint."""
+        """Returns True if there are scores and they break no constraint."""
         return scores is not None and self.excess(scores) <= 0

@@ -1,10 +1,14 @@
-"""What the record holds. These field names are the format on disk: add, but never rename."""
+"""The rows of the record.
+
+The names of the fields are the format on disk. A new field needs a default, and a renamed field
+keeps its old name on disk through `field(name=...)`.
+"""
 
 from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from budwood.protocol.causes import Cause, cause_of_old_reason
 
@@ -13,26 +17,26 @@ Scalar = bool | int | float | str | None
 Scores = tuple[float, ...]
 """One value for each objective, and then one for each constraint."""
 
-NO_STEP_LEFT = "no step was left to run"
 DRIVER_KILLED = "its driver was killed"
-ASKED_TO_STOP = "it was asked to stop"
+"""The reason shown for a trial that the record has as running although the run has no driver."""
 EVALUATIONS = -1
 """The rank under which the results of monitors are recorded."""
 COPIED_IN = "start-"
-"""Begins the id of a checkpoint that `start_from` has brought into the run."""
+"""The prefix of the id of a checkpoint that `start_from` has brought into the run."""
 FINISHED = frozenset({"completed", "stopped", "failed"})
 MOVES: dict[Status, frozenset[str]] = {
     "pending": frozenset({"running", "paused"}) | FINISHED,
     "running": frozenset({"pending", "paused"}) | FINISHED,
     "paused": frozenset({"pending", "running"}) | FINISHED,
-    "completed": frozenset({"pending"}),  # max_steps was raised
-    "failed": frozenset({"pending"}),  # run again after a fix
+    "completed": frozenset({"pending"}),  # A later call may raise max_steps.
+    "failed": frozenset({"pending"}),  # A later call may run the trial again after a fix.
     "stopped": frozenset(),
 }
+"""For each status, the statuses that a trial may change to."""
 
 
 class Row(Struct, omit_defaults=True, gc=False):
-    pass
+    """The base of all that is stored as JSON. Fields that have their default are left out."""
 
 
 class Resources(Row):
@@ -46,10 +50,11 @@ class Position(Row, order=True):
     """Where in a trial a checkpoint was taken."""
 
     step: int
-    """The steps done."""
+    """The number of steps done."""
     call: int = 0
-    """In mid-step: which of the next step's Budwood calls was under way, counted from 1."""
+    """Which of the next step's Budwood calls was under way, from 1. It is 0 at a step's end."""
     batch: int = 0
+    """How many batches of that call were done."""
 
 
 class Part(Row):
@@ -61,14 +66,19 @@ class Part(Row):
 
 
 class CheckpointRecord(Row):
+    """What the record knows of one checkpoint."""
+
     id: str
+    """The trial, the attempt and a count, joined by hyphens. It names the checkpoint's folder."""
     position: Position
     host: str
     seconds: float
-    """The trial's total time when it was taken."""
+    """The trial's total time when the checkpoint was taken."""
     committed: bool
+    """False while the worker is still writing the checkpoint, which is then called pending."""
     parts: tuple[Part, ...] = ()
     version: int = 0
+    """Under a parameter server, the version of the model that the checkpoint holds."""
     caveat: str | None = None
     """Why this is not quite the state that gave its step's score, if it is not."""
 
@@ -78,13 +88,18 @@ class CheckpointRecord(Row):
 
     @property
     def size(self) -> int:
-        """The bytes of its files."""
+        """The number of bytes in the checkpoint's files."""
         return sum(part.size for part in self.parts)
 
 
 def author_of(checkpoint_id: str) -> int:
-    """The trial that wrote a checkpoint. An id is the trial, the attempt and a count."""
+    """Returns the id of the trial that wrote a checkpoint."""
     return int(checkpoint_id.partition("-")[0])
+
+
+def attempt_of(checkpoint_id: str) -> int:
+    """Returns the number of the attempt that wrote a checkpoint."""
+    return int(checkpoint_id.split("-")[1])
 
 
 class ProcessRecord(Row):
@@ -93,26 +108,30 @@ class ProcessRecord(Row):
     host: str
     pid: int
     number: int = 0
+    """The process's number within its attempt."""
     left: float | None = None
+    """When the process ended, if it was part of a group."""
     is_server: bool = False
     joined: float | None = None
-    """When it came, if the group was there before it."""
+    """When the process started, if its group was there before it."""
     outcome: str | None = None
 
 
 class Attempt(Row):
-    """One start of a trial: a group of processes. Any change of the group raises `membership`."""
+    """One start of a trial's function, in one process or in a group of processes."""
 
     number: int
     membership: int = 1
+    """The generation of the group. It goes up whenever a worker joins or leaves."""
     members: tuple[ProcessRecord, ...] = ()
+    """All the processes that the attempt has ever had."""
     from_step: int = 0
-    """The steps of the history that earlier attempts made."""
+    """How many steps of the history come from earlier attempts."""
     began: float | None = None
     ended: float | None = None
     outcome: str | None = None
     is_retraining: bool = False
-    """It only trained for a checkpoint that the trial lacked, and added nothing to the history."""
+    """The attempt only trained for a missing checkpoint, and added nothing to the history."""
 
 
 class Report(Row):
@@ -125,10 +144,11 @@ class Report(Row):
     timestamp: float
 
 
-class Ruling(Row):
-    """A decision to pause or end a trial, kept until it has been carried out."""
+class PendingDecision(Row):
+    """A decision to pause or end a trial. The record keeps it until it has been carried out."""
 
     status: Literal["paused", "stopped", "completed"]
+    """The status that the trial is to get. Only `max_steps` leads to "completed"."""
     reason: str
 
 
@@ -141,26 +161,35 @@ class Suggested(Row):
 
 
 class Heritage(Row):
-    """What a trial takes from its parent's checkpoint."""
+    """What a trial inherits from its parent's checkpoint."""
 
     what: Literal["state", "weights"]
     seed: int | None
-    """For its random streams. With None it carries the parent on: its streams and private state."""
+    """The seed of the trial's random streams.
+
+    With None the trial carries its parent on, with the parent's streams and private state.
+    """
     taken: tuple[str, ...] = ()
     """The names of the weights that fitted."""
 
 
 class Offer(Row):
-    """One of a trial's checkpoints, from which others may start."""
+    """One of a trial's checkpoints, from which other trials may start. The trial is a donor."""
 
     step: int
     scores: Scores | None
     number: int
     """Later offers have higher numbers."""
-    seat: int
+    slot: int = field(name="seat")
+    """The slot that the donor held when it made the offer."""
 
 
 class TrialRecord(Row):
+    """All that is stored about one trial, apart from its reports and decisions.
+
+    The core changes a trial only through the methods of the subclass `TrialState`.
+    """
+
     id: int
     config: str
     """JSON text. It never changes, except that `bw.suggest` adds to it."""
@@ -168,62 +197,83 @@ class TrialRecord(Row):
     """The seed of the trial's first ancestor."""
     status: Status = "pending"
     reason: str | None = None
+    """Why the trial has its status, as a text for the user. Code tests `cause` instead."""
+    cause: Cause | None = None
     error: str | None = None
+
+    # Where the trial comes from.
     parent: int | None = None
+    """The donor whose checkpoint the trial inherits."""
     origin: CheckpointRecord | None = None
-    """The checkpoint that it starts from. A parent's is let go once it is no longer needed."""
+    """The checkpoint that the trial starts from. A parent's is released once it is not needed."""
     heritage: Heritage | None = None
     first_step: int = 0
+    """The steps that the trial took over with the state in `origin`."""
     replaces: int | None = None
-    """The member of the population whose place it took."""
-    picked: str | None = None
-    """The hand-picked configuration that this trial stands for."""
+    """The population member whose place the trial took."""
+    hand_picked: str | None = field(default=None, name="picked")
+    """The key of the configuration in `first=` that the trial stands for."""
     repeat_of: int | None = None
+    """The first trial of the same configuration, if this trial is one of its `repeats`."""
     suggested: tuple[Suggested, ...] = ()
     needs_score: bool = True
+    """The trial fails if it never reports the objective."""
     offers: bool = False
-    keeps: bool = False
-    """Its offer stands for as long as the run does."""
+    """The trial becomes a donor when it pauses or ends."""
+    keeps_offer: bool = field(default=False, name="keeps")
+    """The trial's offer stands for as long as the run does."""
     memo: str | None = None
-    """What its searcher wanted kept."""
+    """A text that the searcher wanted kept with the trial."""
 
+    # How far the trial has got.
     scores: Scores | None = None
     score_step: int = 0
     returned: bool = False
     """The function returned the objective, which overrides the scores of the steps."""
     values: tuple[tuple[int, str], ...] = ()
-    """For a group: each rank with the metrics that it returned, as JSON text."""
+    """In a group: each rank, paired with the metrics that it returned as JSON text."""
     step: int = 0
     """The last step of the history."""
-    reached: int = 0
-    """The furthest step that was ever decided on; after a crash it may be beyond `step`."""
+    furthest_step: int = field(default=0, name="reached")
+    """The furthest step that was ever decided on. After a crash it may be beyond `step`."""
     max_steps: int | None = None
+    """Where the function's `bw.steps` loop ends, if it has one."""
     cap: int | None = None
-    """The run's `max_steps`, when it last started."""
+    """The run's `max_steps` when the trial was last started."""
     reopened_at: int | None = None
-    """It had been completed at this step, and is again if it fails to get any further."""
+    """The step at which the trial had been completed before `max_steps` was raised.
+
+    If the trial fails without getting any further, it counts as completed again.
+    """
+
+    # Its checkpoints.
     resumable: bool = False
+    """The function can go on from a checkpoint."""
     checkpoints: tuple[CheckpointRecord, ...] = ()
     skipped: tuple[CheckpointRecord, ...] = ()
-    """It went back to a step before these. Each is kept until the trial has got as far again."""
+    """The trial went back to a step before these. Each is kept until the trial gets as far."""
     may_lack_checkpoint: bool = False
     """A step that should have a checkpoint may have none: it was not saved, or was damaged."""
     offer: Offer | None = None
 
+    # How it is run.
     attempts: tuple[Attempt, ...] = ()
-    ruling: Ruling | None = None
+    decision: PendingDecision | None = field(default=None, name="ruling")
     turn: int | None = None
-    """Set while the trial is due to run, with no need of the scheduler's word. Lower is sooner."""
-    seated: bool = False
-    """Its turn comes with a share of the resources, although it may have no process right now."""
-    seat: int = 0
-    """The seat that it holds or last held. The trials of one seat follow each other in a worker."""
-    granted: bool = False
-    """One step of `total_steps` is set aside for it."""
+    """The trial's place in line while it is due to run, lowest first.
+
+    It is None once the trial has finished, and while only a scheduler can resume the trial.
+    """
+    has_slot: bool = field(default=False, name="seated")
+    """The trial holds resources, although it may have no process right now."""
+    slot: int = field(default=0, name="seat")
+    """The slot that the trial holds or last held. The trials of a slot share a worker in turn."""
+    has_reserved_step: bool = field(default=False, name="granted")
+    """One step of `total_steps` is set aside for the trial."""
     restarts: int = 0
+    """How often the trial's process was lost since its last checkpoint."""
     retries: int = 0
-    cause: Cause | None = None
-    """The typed form of `reason`."""
+    """How often the trial was run again after an error."""
 
     def __post_init__(self) -> None:
         if self.cause is None and self.reason is not None:
@@ -235,19 +285,36 @@ class TrialRecord(Row):
 
     @property
     def named_checkpoints(self) -> tuple[CheckpointRecord, ...]:
-        """Its own checkpoints, and the one that it starts from."""
-        return (*self.own_checkpoints, self.origin) if self.origin else self.own_checkpoints
+        """The trial's own checkpoints, and the checkpoint that it starts from."""
+        if self.origin is None:
+            return self.own_checkpoints
+        return (*self.own_checkpoints, self.origin)
 
     def checkpoint_before(self, position: Position) -> CheckpointRecord | None:
-        """The last checkpoint from the end of an earlier step, if the trial can go on from one."""
+        """Returns the last checkpoint from the end of an earlier step, if the trial can use it."""
         if not self.resumable:
             return None
-        earlier = (c for c in reversed(self.checkpoints) if c.position < position)
-        return next((c for c in earlier if c.committed and not c.position.call), None)
+        for checkpoint in reversed(self.checkpoints):
+            is_mid_step = checkpoint.position.call > 0
+            if checkpoint.position < position and checkpoint.committed and not is_mid_step:
+                return checkpoint
+        return None
+
+    def at_step(self, step: int) -> CheckpointRecord | None:
+        """Returns the committed checkpoint from the end of this step, if there is one."""
+        position = Position(step)
+        for checkpoint in self.checkpoints:
+            if checkpoint.position == position and checkpoint.committed:
+                return checkpoint
+        return None
 
     @property
     def latest(self) -> CheckpointRecord | None:
-        return next((c for c in reversed(self.checkpoints) if c.committed), None)
+        """The last committed checkpoint."""
+        for checkpoint in reversed(self.checkpoints):
+            if checkpoint.committed:
+                return checkpoint
+        return None
 
     @property
     def at_score(self) -> CheckpointRecord | None:
@@ -256,28 +323,29 @@ class TrialRecord(Row):
 
     @property
     def offered(self) -> CheckpointRecord | None:
+        """The checkpoint of the trial's offer."""
         return self.at_step(self.offer.step) if self.offer else None
-
-    def at_step(self, step: int) -> CheckpointRecord | None:
-        end = Position(step)
-        return next((c for c in self.checkpoints if c.position == end and c.committed), None)
 
     @property
     def by_version(self) -> dict[int, CheckpointRecord]:
         """The last checkpoint of each version, oldest first."""
-        return {c.version: c for c in self.checkpoints if c.committed}
+        committed = (checkpoint for checkpoint in self.checkpoints if checkpoint.committed)
+        return {checkpoint.version: checkpoint for checkpoint in committed}
 
     @property
     def pending(self) -> CheckpointRecord | None:
-        """The checkpoint that its worker is still writing, or was when it died."""
-        return next((c for c in self.checkpoints if not c.committed), None)
+        """The checkpoint that the worker is still writing, or was writing when it died."""
+        for checkpoint in self.checkpoints:
+            if not checkpoint.committed:
+                return checkpoint
+        return None
 
     @property
     def restart_point(self) -> CheckpointRecord | None:
-        """The checkpoint of its own that the next attempt would start from."""
+        """The trial's own checkpoint that its next attempt would start from."""
         return self.latest if self.resumable else None
 
     @property
     def idle_status(self) -> Status:
-        """Its status while it is due to run but has no process."""
+        """The status that the trial has while it is due to run but has no process."""
         return "paused" if self.resumable else "pending"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,7 +43,7 @@ class Run:
         self,
         layout: Layout,
         run: RunRecord,
-        records: list[TrialRecord],
+        records: Sequence[TrialRecord],
         reader: Reader,
         objects: dict[str, Any] | None = None,
     ) -> None:

@@ -14,7 +14,7 @@ import os
 import re
 import shutil
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -176,7 +176,7 @@ class CheckpointStore:
 
     # When a driver starts or ends.
 
-    def clear_unknown(self, trials: list[TrialRecord]) -> list[str]:
+    def clear_unknown(self, trials: Sequence[TrialRecord]) -> list[str]:
         """Remove unfinished checkpoints, and set aside the whole ones that the record lacks.
 
         A whole checkpoint is never removed here, because a power cut may have cost the record the
@@ -216,7 +216,7 @@ class CheckpointStore:
             target = self._layout.set_aside / f"{folder.name}.{number}"
         return folder.rename(target)
 
-    def inspect(self, trials: list[TrialRecord], goal: Goal) -> Findings:
+    def inspect(self, trials: Sequence[TrialRecord], goal: Goal) -> Findings:
         """Compare the checkpoints that the record lists with the disk, as a run is continued."""
         named = {
             checkpoint.id: checkpoint
@@ -300,7 +300,7 @@ def _remove_damaged(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _best_checkpoint(trials: list[TrialRecord], goal: Goal) -> CheckpointRecord | None:
+def _best_checkpoint(trials: Sequence[TrialRecord], goal: Goal) -> CheckpointRecord | None:
     """Return the checkpoint of the best score or, with no scores, the last trial's latest."""
     scored = [trial for trial in trials if trial.scores and trial.status != "failed"]
     if scored:

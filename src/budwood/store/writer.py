@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sqlite3
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -137,7 +138,7 @@ class Store:
                 f"BEGIN; {MIGRATIONS[version]} PRAGMA user_version = {version + 1}; COMMIT;"
             )
 
-    def tidy(self, trials: list[TrialRecord]) -> list[str]:
+    def tidy(self, trials: Sequence[TrialRecord]) -> list[str]:
         """Clear up after killed processes. Returns the places of checkpoints set aside."""
         with storage_errors(self.layout, "write to"):
             shutil.rmtree(self.layout.scratch, ignore_errors=True)

@@ -1,35 +1,60 @@
-"""Finding how many workers speed a trial up, by trying one more at a time."""
+"""Finding how many workers speed a trial up, by trying one more worker at a time."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from budwood.protocol.events import Heartbeat
 
 _WINDOW_SECONDS = 0.5
 """The seconds of training over which a speed is measured."""
 _LEAST_GAIN = 0.15
-"""The share of a worker's full worth that one more must add."""
+"""One more worker must add this share of what each of the other workers contributes."""
+
+
+class _WindowStart(NamedTuple):
+    """The first heartbeat that a group sent with these ranks."""
+
+    ranks: tuple[int, ...]
+    heartbeat: Heartbeat
 
 
 class Autoscaler:
-    def __init__(self, least: int, most: int) -> None:
-        self.size, self._most = least, most
-        """How many workers the trial should have."""
-        self._speeds: dict[int, float] = {}
-        self._since: tuple[tuple[int, ...], Heartbeat] | None = None
+    """Measures one group's speed at each size, and stops its growth when that no longer pays."""
 
-    def note(self, ranks: list[int], pulse: Heartbeat) -> None:
-        size = len(ranks)
-        if self._since is None or self._since[0] != tuple(ranks):
-            self._since = tuple(ranks), pulse
-            return
-        seconds = pulse.seconds - self._since[1].seconds
-        if seconds < _WINDOW_SECONDS or size in self._speeds:
-            return
-        self._speeds[size] = (pulse.samples - self._since[1].samples) / seconds
-        before = self._speeds.get(size - 1)
-        if before is not None and self._speeds[size] < before * (1 + _LEAST_GAIN / (size - 1)):
-            self.size = self._most = size - 1
+    def __init__(self, least: int, most: int) -> None:
+        self.size = least
+        """How many workers the trial should have."""
+        self._most = most
+        self._speeds: dict[int, float] = {}
+        """The samples per second at each size that has been measured."""
+        self._window_start: _WindowStart | None = None
 
     @property
     def wants_more(self) -> bool:
+        """True if the present size has been measured, and a larger size is worth a try."""
         return self.size in self._speeds and self.size < self._most
+
+    def grow(self) -> None:
+        self.size += 1
+
+    def shrink_to(self, size: int) -> None:
+        """Give workers back to the run. The group may grow again later."""
+        self.size = size
+
+    def note_heartbeat(self, ranks: list[int], heartbeat: Heartbeat) -> None:
+        start = self._window_start
+        if start is None or start.ranks != tuple(ranks):
+            self._window_start = _WindowStart(tuple(ranks), heartbeat)
+            return
+        size = len(ranks)
+        seconds = heartbeat.seconds - start.heartbeat.seconds
+        if seconds < _WINDOW_SECONDS or size in self._speeds:
+            return
+        speed = (heartbeat.samples - start.heartbeat.samples) / seconds
+        self._speeds[size] = speed
+
+        smaller = size - 1
+        if smaller in self._speeds and speed < self._speeds[smaller] * (1 + _LEAST_GAIN / smaller):
+            self.size = smaller
+            self._most = smaller

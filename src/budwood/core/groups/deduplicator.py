@@ -1,66 +1,86 @@
-"""A group's questions to the core: one at a time, and none twice, whichever process asks."""
+"""A group's requests to the core: one at a time, and none twice, whichever process sends them."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from budwood.core.state import RunState
 from budwood.protocol.commands import StepReply, SuggestReply, ToAttempt
 from budwood.protocol.events import StepReported, SuggestRequest
 from budwood.protocol.records import CheckpointRecord, TrialRecord
 
+Request = StepReported | SuggestRequest
+Reply = StepReply | SuggestReply
+
+
+class _AnsweredStep(NamedTuple):
+    """A step, with the reply that the core gave to it."""
+
+    request: StepReported
+    reply: StepReply
+
 
 class RequestDeduplicator:
+    """Queues the requests of a group's processes, and answers a repeated request by itself."""
+
     def __init__(
-        self, state: RunState, trial: TrialRecord, keep: Callable[[CheckpointRecord], None]
+        self,
+        trial: TrialRecord,
+        send: Callable[[ToAttempt], None],
+        keep_checkpoint: Callable[[CheckpointRecord], None],
     ) -> None:
-        self._state, self._trial, self._keep = state, trial, keep
-        self._questions: deque[StepReported | SuggestRequest] = deque()
-        self._is_out = False
-        self._last: tuple[StepReported, StepReply] | None = None
+        self._trial = trial
+        self._send = send
+        self._keep_checkpoint = keep_checkpoint
+        self._requests: deque[Request] = deque()
+        self._awaits_reply = False
+        """The core has been given the first of `_requests`, and has not yet replied."""
+        self._last_step: _AnsweredStep | None = None
 
     @property
-    def is_busy(self) -> bool:
-        return bool(self._questions)
+    def has_open_requests(self) -> bool:
+        return bool(self._requests)
 
-    def hear(self, question: StepReported | SuggestRequest) -> None:
-        self._questions.append(question)
+    def add(self, request: Request) -> None:
+        self._requests.append(request)
 
-    def next_question(self) -> StepReported | SuggestRequest | None:
-        """The one to put to the core now. Those whose answers are known are answered here."""
-        while self._questions and not self._is_out:
-            question = self._questions[0]
-            if (answer := self._known(question)) is None:
-                self._is_out = True
-                return question
-            self._questions.popleft()
-            self._state.emit(replace(answer, process_number=question.process_number))
+    def next_request(self) -> Request | None:
+        """Returns the request to give to the core now, after answering any repeated requests."""
+        while self._requests and not self._awaits_reply:
+            request = self._requests[0]
+            reply = self._known_reply(request)
+            if reply is None:
+                self._awaits_reply = True
+                return request
+            self._requests.popleft()
+            if isinstance(request, StepReported) and request.checkpoint is not None:
+                self._keep_checkpoint(request.checkpoint)
+            self._send(replace(reply, process_number=request.process_number))
         return None
 
-    def _known(self, question: StepReported | SuggestRequest) -> ToAttempt | None:
-        if isinstance(question, SuggestRequest):
-            values = [s.value for s in self._trial.suggested if s.name == question.name]
-            return SuggestReply(question.trial, question.attempt, values[0]) if values else None
-        if self._last is None:
-            return None
-        asked, verdict = self._last
-        # A rank 0 that dies before it has passed a verdict on leaves its heir to ask again.
-        if (
-            asked.process_number == question.process_number
-            or asked.report.step != question.report.step
-        ):
-            return None
-        if question.checkpoint:
-            self._keep(question.checkpoint)
-        return verdict
+    def pass_on(self, reply: Reply) -> None:
+        """Send the core's reply to the process that asked."""
+        request = self._requests.popleft()
+        self._awaits_reply = False
+        if isinstance(request, StepReported) and isinstance(reply, StepReply):
+            # Only a reply takes a request off the queue, so each step must wait for its own.
+            reply = replace(reply, holds_until=0)
+            self._last_step = _AnsweredStep(request, reply)
+        self._send(replace(reply, process_number=request.process_number))
 
-    def answered(self, answer: StepReply | SuggestReply) -> ToAttempt:
-        """The core's answer, addressed to whoever asked."""
-        question, self._is_out = self._questions.popleft(), False
-        if isinstance(question, StepReported) and isinstance(answer, StepReply):
-            answer.holds_until = 0
-            self._last = question, answer
-        return replace(answer, process_number=question.process_number)
+    def _known_reply(self, request: Request) -> Reply | None:
+        if isinstance(request, SuggestRequest):
+            for suggested in self._trial.suggested:
+                if suggested.name == request.name:
+                    return SuggestReply(request.trial, request.attempt, suggested.value)
+            return None
+        if self._last_step is None:
+            return None
+        # If a leader dies before it has passed a reply on, the next leader reports the step again.
+        earlier = self._last_step.request
+        is_same_step = request.report.step == earlier.report.step
+        is_new_leader = request.process_number != earlier.process_number
+        return self._last_step.reply if is_same_step and is_new_leader else None

@@ -1,152 +1,212 @@
-"""The groups of a run: turning commands for attempts into commands for processes, and sizing them.
+"""The groups of a run: routing their events and commands, and giving each group its size.
 
-A trial's seat holds the least number of workers. Any more are on loan, and a trial that is due to
-run gets them back.
+A trial's slot holds the least number of workers. Any more workers are *on loan*, and a trial that
+is due to run gets their room back.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 
 from budwood.core.groups.allreduce import AllReduceGroup
 from budwood.core.groups.autoscale import Autoscaler
 from budwood.core.groups.base import Group
 from budwood.core.groups.parameter_server import ParameterServerGroup
-from budwood.core.resources.pool import Share
+from budwood.core.resources.pool import Placement, Pool
+from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
-from budwood.core.trials.lifecycle import Lifecycle
+from budwood.core.trials.steps import StepHandler
 from budwood.protocol.commands import Command, Launch, ToAttempt
 from budwood.protocol.events import AttemptEnded, AttemptEvent, Heartbeat
-from budwood.protocol.records import Resources
+from budwood.protocol.records import CheckpointRecord, Resources
 
 
 class GroupManager:
-    def __init__(self, state: RunState, life: Lifecycle) -> None:
-        self._state, self._life, self._pool = state, life, life.pool
-        self._least, self._most = state.plan.workers or (1, 1)
-        self._wanted = None if state.plan.measures_growth else self._most
-        """The size for every group, unless each is to find its own."""
-        self.live: dict[int, Group] = {}
-        self._growth: dict[int, Autoscaler] = {}
-        self._unpin: dict[int, Callable[[], None]] = {}
-        self._ready: list[Command] = []
+    """Stands between the driver and the rest of the core, in a run whose trials are groups."""
 
-    def resize(self, workers: int) -> None:
-        self._wanted = min(max(workers, self._least), self._most)
-        self._state.decided(None, "resize", f"{self._wanted} workers were asked for")
+    def __init__(
+        self, state: RunState, pool: Pool, retention: Retention, steps: StepHandler
+    ) -> None:
+        self._state = state
+        self._settings = settings = state.settings
+        self._pool = pool
+        self._retention = retention
+        self._steps = steps
+        self._least = settings.least_workers
+        self._most = settings.most_workers
+        self._common_size = None if settings.measures_growth else self._most
+        """The size for every group. With None, each group's autoscaler finds its size."""
+        self.live: dict[int, Group] = {}
+        """The group of each live attempt, by the id of its trial."""
+        self._autoscalers: dict[int, Autoscaler] = {}
+        self._pinned: dict[int, CheckpointRecord] = {}
+        """The checkpoint that each group starts from, if retention could otherwise remove it."""
+        self._routed: list[Command] = []
+        """The commands for the driver. Each `ToAttempt` here is addressed to one process."""
 
     @property
     def deadline(self) -> float:
+        """When `adjust` must be called next."""
         return min((group.deadline for group in self.live.values()), default=math.inf)
 
     @property
-    def on_loan(self) -> int:
-        if self._wanted is not None:
+    def processes(self) -> int:
+        return sum(len(group.processes) for group in self.live.values())
+
+    # Events go up.
+
+    def receive(self, event: AttemptEvent, now: float) -> AttemptEvent | None:
+        """Take in a process's event. Returns the attempt's event that follows from it, if any."""
+        group = self.live.get(event.trial)
+        if group is None:
+            return None
+        passed_on = group.receive(event, now)
+        if isinstance(event, AttemptEnded):
+            self._return_vacant_loans(group)
+        if isinstance(passed_on, Heartbeat):
+            self._autoscalers[event.trial].note_heartbeat(group.ranks, passed_on)
+        elif isinstance(passed_on, AttemptEnded):
+            self._remove_group(event.trial)
+        return passed_on
+
+    def next_request(self) -> AttemptEvent | None:
+        """Returns a step or a call of `bw.suggest` that the core is to answer now, if any."""
+        for group in self.live.values():
+            if (request := group.next_request()) is not None:
+                return request
+        return None
+
+    def _remove_group(self, trial_id: int) -> None:
+        del self.live[trial_id]
+        del self._autoscalers[trial_id]
+        if trial_id in self._pinned:
+            self._retention.release(self._pinned.pop(trial_id))
+
+    # Commands go down.
+
+    def route_commands(self, now: float) -> None:
+        """Give each command that the core has addressed to an attempt to that attempt's group."""
+        for command in self._state.outbox.drain():
+            if isinstance(command, Launch):
+                self._start_group(command)
+            elif not isinstance(command, ToAttempt):
+                self._routed.append(command)
+            elif command.trial in self.live:
+                self.live[command.trial].pass_down(command, now)
+
+    def drain(self) -> list[Command]:
+        """Returns all the commands for the driver that have been collected since the last call."""
+        commands = self._routed + self._state.outbox.drain()
+        self._routed.clear()  # The groups append to this very list.
+        return commands
+
+    def _start_group(self, launch: Launch) -> None:
+        trial = self._state.trials[launch.trial]
+        allocation = self._pool.allocation_of(trial.id)
+        while len(allocation.workers) < self.initial_size:
+            if not self._pool.grow(trial.id):
+                break
+        if launch.checkpoint and (launch.own_checkpoint or trial.parent is not None):
+            # The leader waits for nobody. It may have saved newer checkpoints before another rank
+            # has read this one.
+            self._retention.pin(launch.checkpoint)
+            self._pinned[trial.id] = launch.checkpoint
+
+        group_class = ParameterServerGroup if self._settings.servers else AllReduceGroup
+        keep_checkpoint = partial(self._steps.checkpoint_saved, trial)
+        group = group_class(self._state, launch, self._routed.append, keep_checkpoint)
+        group.start(allocation)
+        self.live[trial.id] = group
+        # A size that came from measuring time would make an ordered run unrepeatable.
+        most = self._least if self._settings.ordered else self._most
+        self._autoscalers[trial.id] = Autoscaler(self._least, most)
+
+    # Sizes.
+
+    @property
+    def initial_size(self) -> int:
+        """The number of workers with which a new group starts, if there is room for them."""
+        return self._common_size or self._least
+
+    @property
+    def workers_on_loan(self) -> int:
+        """The number of workers that would make way for a trial that is due to run."""
+        if self._common_size is not None:
             return 0
         return sum(max(len(group.workers) - self._least, 0) for group in self.live.values())
 
-    @property
-    def first_size(self) -> int:
-        return self._wanted or self._least
-
-    def wanted(self, has_no_other_use: bool) -> list[Resources]:
-        """The workers that running groups would take on."""
+    def wanted_workers(self, may_try_more: bool) -> list[Resources]:
+        """Returns the needs of the workers that the running groups would take on."""
         needs = []
-        for trial, group in self.live.items():
-            growth, holding = self._growth[trial], self._pool.held(trial)
-            size = self._wanted or growth.size + (has_no_other_use and growth.wants_more)
-            if group.is_open and group.failed_joins <= self._state.plan.restarts:
-                needs += [holding.need] * (size - len(holding.workers))
+        for trial_id, group in self.live.items():
+            if not (group.is_open and group.may_try_a_new_worker):
+                continue
+            autoscaler = self._autoscalers[trial_id]
+            size = self._common_size or autoscaler.size
+            if self._common_size is None and may_try_more and autoscaler.wants_more:
+                size += 1
+            allocation = self._pool.allocation_of(trial_id)
+            needs += [allocation.need] * (size - len(allocation.workers))
         return needs
 
-    def receive(self, event: AttemptEvent, now: float) -> AttemptEvent | None:
-        """Returns what the rest of the core is to hear of a process's event."""
-        if (group := self.live.get(event.trial)) is None:
-            return None
-        heard = self._apart(partial(group.receive, event, now))
-        if isinstance(heard, Heartbeat):
-            self._growth[event.trial].note(group.ranks, heard)
-        if isinstance(event, AttemptEnded):
-            on_loan = len(self._pool.held(event.trial).workers) - self._least
-            for share in self._vacant(group)[: max(on_loan, 0)]:
-                self._pool.give_back(event.trial, share)
-        if isinstance(heard, AttemptEnded):
-            del self.live[event.trial], self._growth[event.trial]
-            self._unpin.pop(event.trial, lambda: None)()
-        return heard
+    def resize(self, workers: int) -> None:
+        """Give every group this size from now on, as far as the run's range of sizes allows."""
+        self._common_size = min(max(workers, self._least), self._most)
+        reason = f"{self._common_size} workers were asked for"
+        self._state.outbox.log_decision(None, "resize", reason)
 
-    def _vacant(self, group: Group) -> list[Share]:
-        used = Counter(process.share for process in group.workers.values())
-        return list((Counter(self._pool.held(group.trial.id).workers) - used).elements())
-
-    def _apart(self, action: Callable[[], AttemptEvent | None]) -> AttemptEvent | None:
-        """What a group emits is addressed already, so it must not come back to the group."""
-        heard = action()
-        self._ready += self._state.drain()
-        return heard
-
-    def route(self, now: float) -> AttemptEvent | None:
-        """Pass on what the core has emitted. Returns the next question for the core, if any."""
-        for command in self._state.drain():
-            if isinstance(command, Launch):
-                self._launch(command)
-            elif not isinstance(command, ToAttempt):
-                self._ready.append(command)
-            elif group := self.live.get(command.trial):
-                group.pass_down(command, now)
-            self._ready += self._state.drain()
-        for group in self.live.values():
-            if question := self._apart(group.next_question):
-                return question
-        return None
-
-    def _launch(self, launch: Launch) -> None:
-        trial, holding = self._state.trials[launch.trial], self._pool.held(launch.trial)
-        while len(holding.workers) < self.first_size and self._pool.grow(trial.id):
-            pass
-        if launch.checkpoint and (launch.own_checkpoint or trial.parent is not None):
-            # Rank 0 waits for nobody, and may be far ahead before another has read it.
-            self._unpin[trial.id] = self._life.retention.pin(trial, launch.checkpoint)
-        kind = ParameterServerGroup if self._state.plan.servers else AllReduceGroup
-        self.live[trial.id] = kind(self._state, launch, holding, partial(self._life.saved, trial))
-        self._growth[trial.id] = Autoscaler(
-            self._least, self._least if self._state.plan.ordered else self._most
-        )
-
-    def finish(self, now: float) -> list[Command]:
-        """Resize the groups, enforce their limits, and give all the commands."""
+    def adjust(self, now: float) -> None:
+        """Bring each group nearer to its size, and abort the processes whose time has come."""
         state = self._state
-        is_wanted_back = bool(state.queue) and len(state.seated) < state.plan.parallel
-        leaders = sorted(self.live.values(), key=lambda g: (state.loss(g.trial), g.trial.id))
-        if is_wanted_back and self._wanted is None:
-            self._recall(leaders)
-        for group in leaders:
-            if group.is_open and not self._life.ending:
-                self._size(group, now, may_take=not is_wanted_back)
+        lacks_room = bool(state.queue) and len(state.allocated) < self._settings.parallel
+        best_first = sorted(
+            self.live.values(), key=lambda group: (state.loss(group.trial), group.trial.id)
+        )
+        if lacks_room and self._common_size is None:
+            self._recall_one_worker(best_first)
+        for group in best_first:
+            if group.is_open and state.ending is None:
+                self._resize_group(group, now, may_borrow=not lacks_room)
             group.enforce_limits(now)
-        ready, self._ready = self._ready + state.drain(), []
-        return ready
 
-    def _recall(self, leaders: list[Group]) -> None:
-        if all(len(group.staying) == len(group.workers) for group in leaders):
-            for group in reversed(leaders):
-                if group.is_open and len(group.staying) > self._least:
-                    self._growth[group.trial.id].size = len(group.staying) - 1
-                    return
+    def _recall_one_worker(self, best_first: list[Group]) -> None:
+        """Shrink the worst group that has a worker on loan, unless a worker is leaving already."""
+        if any(len(group.staying) < len(group.workers) for group in best_first):
+            return
+        for group in reversed(best_first):
+            if group.is_open and len(group.staying) > self._least:
+                self._autoscalers[group.trial.id].shrink_to(len(group.staying) - 1)
+                return
 
-    def _size(self, group: Group, now: float, may_take: bool) -> None:
-        trial, growth = group.trial.id, self._growth[group.trial.id]
-        need = self._pool.held(trial).need
-        has_all = len(group.ranks) == len(group.workers) == growth.size
-        if may_take and has_all and growth.wants_more and self._pool.room_for(need):
-            growth.size += 1
-        size = self._wanted or growth.size
-        for member in group.staying[size:]:
-            group.dismiss(member, now)
-        while len(group.staying) < size and group.failed_joins <= self._state.plan.restarts:
-            if not (self._vacant(group) or (may_take and self._pool.grow(trial))):
+    def _resize_group(self, group: Group, now: float, may_borrow: bool) -> None:
+        trial_id = group.trial.id
+        autoscaler = self._autoscalers[trial_id]
+        all_have_joined = len(group.ranks) == len(group.workers) == autoscaler.size
+        wants_to_grow = may_borrow and all_have_joined and autoscaler.wants_more
+        if wants_to_grow and self._pool.room_for(self._pool.allocation_of(trial_id).need):
+            autoscaler.grow()
+
+        size = self._common_size or autoscaler.size
+        for number in group.staying[size:]:
+            group.abort_process(number, now)
+        while len(group.staying) < size and group.may_try_a_new_worker:
+            if may_borrow and not self._vacant_placements(group):
+                self._pool.grow(trial_id)
+            vacant = self._vacant_placements(group)
+            if not vacant:
                 break
-            group.add(self._vacant(group)[0])
+            group.add_worker(vacant[0])
+
+    def _vacant_placements(self, group: Group) -> list[Placement]:
+        """Returns the room for workers that the group's trial holds and no process uses."""
+        held = Counter(self._pool.allocation_of(group.trial.id).workers)
+        used = Counter(process.placement for process in group.workers.values())
+        return list((held - used).elements())
+
+    def _return_vacant_loans(self, group: Group) -> None:
+        trial_id = group.trial.id
+        on_loan = max(len(self._pool.allocation_of(trial_id).workers) - self._least, 0)
+        for placement in self._vacant_placements(group)[:on_loan]:
+            self._pool.give_back(trial_id, placement)

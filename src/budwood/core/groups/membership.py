@@ -1,19 +1,22 @@
-"""The rule by which the processes of a group, all waiting, go on together.
+"""The rule by which the processes of an all-reduce group, once they all wait, go on together.
 
 Every collective operation needs a message from every rank, so no process is ever more than one
-operation ahead of another. Whoever is behind gets that operation's result from a peer, and all
-redo the next one.
+operation ahead of another. A process that is behind gets that operation's result from a peer, and
+all processes redo the next operation.
+
+A *veteran* is a process that has the state. A *newcomer* has yet to get the state from a peer.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from budwood.protocol.events import MembershipRequest
 
 
-@dataclass(frozen=True)
-class Formation:
+class NextMembership(NamedTuple):
+    """Who goes on, and who helps whom. The command `Membership` explains the fields."""
+
     members: tuple[int, ...]
     operations: int
     source: int
@@ -21,19 +24,40 @@ class Formation:
     newcomers: tuple[int, ...]
 
 
-def form(waiting: list[MembershipRequest], least: int, lost_one: bool) -> Formation | str:
-    """The next group, or why there can be none. `waiting` is in order of rank, newcomers last."""
-    veterans = [w for w in waiting if w.operations is not None]
-    if len(veterans) < least:
-        return f"fewer than {least} workers are left" if veterans else "no worker has the state"
-    if lost_one and not all(w.elastic for w in veterans):
+def why_none_can_form(
+    requests: list[MembershipRequest], least_workers: int, has_lost_a_rank: bool
+) -> str | None:
+    """Returns why the waiting processes cannot go on together, or None if they can."""
+    veterans = _veterans(requests)
+    if not veterans:
+        return "no worker has the state"
+    if len(veterans) < least_workers:
+        return f"fewer than {least_workers} workers are left"
+    if has_lost_a_rank and not all(veteran.elastic for veteran in veterans):
         return "a worker was lost outside the loop"
-    source = max(veterans, key=lambda w: (w.operations, w.at_gap))
-    newcomers = tuple(w.process_number for w in waiting if w.operations is None and source.at_gap)
-    return Formation(
-        (*(w.process_number for w in veterans), *newcomers),
-        source.operations or 0,
-        source.process_number,
-        tuple(w.process_number for w in veterans if w.operations != source.operations),
-        newcomers,
+    return None
+
+
+def next_membership(requests: list[MembershipRequest]) -> NextMembership:
+    """The requests must be in order of rank, with those of newcomers last."""
+    veterans = _veterans(requests)
+    source = max(veterans, key=lambda veteran: (veteran.operations, veteran.at_gap))
+    behind = [veteran for veteran in veterans if veteran.operations != source.operations]
+    newcomers = []
+    if source.at_gap:  # Only between two batches can the state be handed to a newcomer.
+        newcomers = [request for request in requests if request.operations is None]
+    return NextMembership(
+        members=_process_numbers(veterans + newcomers),
+        operations=source.operations or 0,
+        source=source.process_number,
+        behind=_process_numbers(behind),
+        newcomers=_process_numbers(newcomers),
     )
+
+
+def _veterans(requests: list[MembershipRequest]) -> list[MembershipRequest]:
+    return [request for request in requests if request.operations is not None]
+
+
+def _process_numbers(requests: list[MembershipRequest]) -> tuple[int, ...]:
+    return tuple(request.process_number for request in requests)

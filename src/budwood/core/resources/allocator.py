@@ -1,6 +1,7 @@
-"""Giving trials their resources, while hosts come and go.
+"""Giving trials their slots, while hosts come and go.
 
-A trial keeps its seat when its host is lost. It is then *displaced*, and comes before the queue.
+A *slot* is the room for one trial: its least number of workers, and its servers. A trial keeps its
+slot when its host is lost. The trial is then *displaced*, and gets new room before the queue does.
 """
 
 from __future__ import annotations
@@ -11,138 +12,216 @@ from itertools import islice
 from budwood.core.groups.manager import GroupManager
 from budwood.core.resources.pool import Pool, why_it_cannot_fit
 from budwood.core.state import RunState
-from budwood.core.trials.lifecycle import Lifecycle
-from budwood.protocol.events import CapacityChanged, HostLost
+from budwood.core.trials.launcher import Launcher
+from budwood.core.trials.settlement import Settlement
+from budwood.core.trials.starting_points import StartingPoints
+from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.hosts import Demand, Host
-from budwood.protocol.records import Resources, TrialRecord
+from budwood.protocol.records import Resources
 
 _ANY_ROOM = Resources(cpus=0.01)
-_AHEAD = 16
-"""The seats that a run with no `parallel` asks for, beyond those that it has."""
-_QUEUED = 4
-"""Trials that are made ahead, where only a configuration tells what to ask an engine for."""
+"""This stands for the need of a trial that is not yet made, if needs depend on configurations."""
+_SLOTS_ASKED_AHEAD = 16
+"""The slots that a run with no `parallel` asks an engine for, beyond the slots that it has."""
+_TRIALS_MADE_AHEAD = 4
+"""The trials that are queued ahead, if only a configuration tells what to ask an engine for."""
 
 
 class Allocator:
-    def __init__(self, state: RunState, life: Lifecycle, groups: GroupManager | None) -> None:
-        self._state, self._plan, self._life, self._groups = state, state.plan, life, groups
-        self._pool, self._least = life.pool, state.plan.workers[0] if state.plan.workers else 1
-        self._displaced: dict[int, TrialRecord] = {}
-        self._asks_ahead = callable(state.plan.resources) and not state.plan.hosts
-        self._usual = _ANY_ROOM if callable(state.plan.resources) else state.plan.resources
-        self.is_sated = False
-        """It had room to spare, and no attempt has ended since."""
-        self.holds_order_up = state.plan.ordered and not state.plan.hosts
-        """An ordered run depends on its number of seats, so it takes no turn while it lacks one."""
+    """Gives queued trials their slots, and tells an engine what more the run could use."""
 
-    def change(self, event: CapacityChanged | HostLost) -> None:
-        plan, pool = self._plan, self._pool
-        if isinstance(event, HostLost):
-            self._displaced |= {n: self._state.trials[n] for n in pool.lose(event.host)}
+    def __init__(
+        self,
+        state: RunState,
+        pool: Pool,
+        starting_points: StartingPoints,
+        launcher: Launcher,
+        settlement: Settlement,
+        groups: GroupManager | None,
+    ) -> None:
+        self._state = state
+        self._settings = settings = state.settings
+        self._pool = pool
+        self._starting_points = starting_points
+        self._live = launcher.live
+        self._settlement = settlement
+        self._groups = groups
+        self._least_workers = settings.least_workers
+        self._usual_need = _ANY_ROOM if callable(settings.resources) else settings.resources
+        self._makes_trials_ahead = callable(settings.resources) and not settings.hosts
+        self._displaced: dict[int, TrialState] = {}
+        self._has_had_spare_room = False
+        """The run had a slot that it found no use for, and no attempt has ended since."""
+        self.lacks_slots_for_order = settings.ordered and not settings.hosts
+        """An ordered run depends on its number of slots, so it takes no turn while it lacks one."""
+
+    # Hosts come and go.
+
+    def change_capacity(self, hosts: tuple[Host, ...]) -> None:
+        for host in hosts:
+            self._pool.resize(host)
+        self._check_slots_for_order()
+
+    def lose_host(self, name: str) -> None:
+        for trial_id in self._pool.remove_host(name):
+            self._displaced[trial_id] = self._state.trials[trial_id]
+        self._check_slots_for_order()
+
+    def _check_slots_for_order(self) -> None:
+        settings = self._settings
+        if not settings.ordered:
+            return
+        if settings.hosts:
+            self.lacks_slots_for_order = len(self._pool.hosts) < len(settings.hosts)
         else:
-            for host in event.hosts:
-                pool.resize(host)
-        if plan.ordered and plan.hosts:
-            self.holds_order_up = len(pool.hosts) < len(plan.hosts)
-        elif plan.ordered:
-            whole = Pool(pool.hosts.values(), plan.servers)
-            self.holds_order_up = whole.seats_for(self._usual, self._least) < plan.parallel
+            empty_pool = Pool(self._pool.hosts.values(), settings.servers)
+            slots = empty_pool.slots_for(self._usual_need, self._least_workers)
+            self.lacks_slots_for_order = slots < settings.parallel
 
-    def _take(self, trial: TrialRecord, need: Resources) -> bool:
-        start = trial.restart_point or trial.origin
-        return self._pool.take(trial.id, need, self._least, start.host if start else None)
+    def is_displaced(self, trial: TrialState) -> bool:
+        return trial.id in self._displaced
 
-    def _homeless(self) -> list[TrialRecord]:
-        waiting = (t for t in self._displaced.values() if t.id not in self._life.live)
-        return [trial for trial in waiting if trial.seated]
+    def _trials_awaiting_new_room(self) -> list[TrialState]:
+        displaced = self._displaced.values()
+        return [trial for trial in displaced if trial.has_slot and trial.id not in self._live]
 
-    def can_launch(self, trial: TrialRecord) -> bool:
-        return trial.id not in self._displaced
-
-    def _rehouse(self) -> bool:
+    def _place_displaced_trials(self) -> None:
         for trial in list(self._displaced.values()):
-            if trial.id in self._life.live:
-                continue  # A group may outlive the loss.
-            if trial.seated and not self._pool.has_all(trial.id, self._least):
-                # Or two groups might each hold half of what one needs.
+            if trial.id in self._live:
+                continue  # A group may outlive the loss of a host.
+            if trial.has_slot and not self._pool.has_all(trial.id, self._least_workers):
+                # If they kept what they have left, two groups might each hold half of one slot.
                 self._pool.release(trial.id)
-                if not self._take(trial, self._state.need(trial)):
+                if not self._take_room(trial, self._state.need(trial)):
                     continue
             del self._displaced[trial.id]
-        return not self._homeless()
 
-    def seat_queue(self) -> None:
-        state, plan = self._state, self._plan
-        if self._displaced and not self._rehouse():
-            return
+    # Giving out slots.
+
+    def allocate_queue(self) -> None:
+        """Give slots to the queued trials, in turn, for as long as there is room."""
+        state = self._state
+        if self._displaced:
+            self._place_displaced_trials()
+            if self._trials_awaiting_new_room():
+                return
         passed_over = 0
-        while len(state.queue) > passed_over and len(state.seated) < plan.parallel:
+        while len(state.queue) > passed_over and len(state.allocated) < self._settings.parallel:
             trial = next(islice(state.queue.values(), passed_over, None))
-            need = self._state.need(trial)
-            reason = callable(plan.resources) and why_it_cannot_fit(
-                need, plan.hosts, self._least, plan.servers
-            )
-            if reason:
-                self._life.settle(trial, "failed", reason)
-            elif not self._life.find_start(trial):
-                reason = f"it has no checkpoint left, and that of trial {trial.parent} is gone too"
-                self._life.settle(trial, "failed", reason)
-            elif self._take(trial, need):
-                trial.seat = state.free_seat(trial.seat)
-                state.seat(trial)
-            elif self._asks_ahead and passed_over < _AHEAD:
-                passed_over += 1  # The engine holds its place in line.
+            need = state.need(trial)
+            if (problem := self._why_it_cannot_start(trial, need)) is not None:
+                self._settlement.fail(trial, problem)
+            elif self._take_room(trial, need):
+                trial.set_slot(state.free_slot(preferred=trial.slot))
+                state.put_last_among_allocated(trial)
+            elif self._makes_trials_ahead and passed_over < _SLOTS_ASKED_AHEAD:
+                passed_over += 1  # The trial's request keeps its place in line at the engine.
             else:
                 break
 
-    def room(self) -> int:
-        """How many more trials to ask the algorithms for."""
-        state = self._state
-        if self._asks_ahead:
-            return int(len(state.queue) < min(self._plan.parallel - len(state.seated), _QUEUED))
-        # With no host at all, one is still asked for: the answer may be that the run is over.
-        return 0 if state.queue else self.free_seats() or int(not state.seated)
+    def _why_it_cannot_start(self, trial: TrialState, need: Resources) -> str | None:
+        settings = self._settings
+        if callable(settings.resources):  # A fixed need was checked before the run began.
+            misfit = why_it_cannot_fit(need, settings.hosts, self._least_workers, settings.servers)
+            if misfit is not None:
+                return misfit
+        if not self._starting_points.ensure_start(trial):
+            return f"it has no checkpoint left, and that of trial {trial.parent} is gone too"
+        return None
 
-    def free_seats(self) -> int:
-        plan = self._plan
-        if (free := plan.parallel - len(self._state.seated)) < 1:
+    def _take_room(self, trial: TrialState, need: Resources) -> bool:
+        """The host that has the trial's checkpoint is preferred."""
+        start = trial.restart_point or trial.origin
+        near = start.host if start else None
+        return self._pool.take(trial.id, need, self._least_workers, near)
+
+    def free_slots(self) -> int:
+        """Returns how many more trials would get a slot now."""
+        allowed = self._settings.parallel - len(self._state.allocated)
+        if allowed < 1 or (self._displaced and self._trials_awaiting_new_room()):
             return 0
-        if self._displaced and self._homeless():
+        on_loan = self._groups.workers_on_loan if self._groups else 0
+        fitting = self._pool.slots_for(self._usual_need, self._least_workers, on_loan)
+        return int(min(fitting, allowed))
+
+    def trials_to_ask_for(self) -> int:
+        """Returns how many more trials the algorithms should be asked for."""
+        state = self._state
+        if self._makes_trials_ahead:
+            allowed = self._settings.parallel - len(state.allocated)
+            return 1 if len(state.queue) < min(allowed, _TRIALS_MADE_AHEAD) else 0
+        if state.queue:
             return 0
-        on_loan = self._groups.on_loan if self._groups else 0
-        return int(min(self._pool.seats_for(self._usual, self._least, on_loan), free))
+        if not state.allocated:
+            # Even with no host at all, one is asked for: the answer may be that the run is over.
+            return max(self.free_slots(), 1)
+        return self.free_slots()
 
     @property
-    def is_waiting(self) -> bool:
-        """With nothing running: whether there is work that only lacks a host."""
-        state = self._state
-        return bool(self.holds_order_up or self._homeless() or (state.queue and not state.seated))
+    def is_waiting_for_room(self) -> bool:
+        """True if there is work that only lacks a host. This is asked when nothing is running."""
+        if self.lacks_slots_for_order or self._trials_awaiting_new_room():
+            return True
+        return bool(self._state.queue) and not self._state.allocated
+
+    # What to ask an engine for.
+
+    def note_spare_room(self) -> None:
+        """Call this after all work that there is has been started."""
+        if self._has_had_spare_room or self._state.queue or not self._asks_for_more:
+            return
+        self._has_had_spare_room = self.free_slots() > 0
+
+    def note_attempt_ended(self) -> None:
+        """The algorithms may have more work now that they know another result."""
+        self._has_had_spare_room = False
+
+    @property
+    def _has_all_slots_for_order(self) -> bool:
+        return self._settings.ordered and not self.lacks_slots_for_order
+
+    @property
+    def _asks_for_more(self) -> bool:
+        return self._state.ending is None and not self._has_all_slots_for_order
 
     def demand(self) -> Demand:
-        plan, spare = self._plan, self._pool.free
-        if plan.ordered and not self.holds_order_up:
+        """Returns what more the run could use, and what it could give back. Nothing is changed."""
+        spare = self._pool.free
+        if self._has_all_slots_for_order:  # An ordered run keeps even the slots that are idle.
             return Demand([], {name: Host(name, 0) for name in spare})
-        if self._life.ending:
+        if self._state.ending is not None:
             return Demand([], spare)
-        self.is_sated |= not self._state.queue and self.free_seats() > 0
-        workers, wanted = self._groups.first_size if self._groups else 1, []
-        for need in self._seats_wanted():
-            wanted += [need] * workers + [Resources(need.cpus)] * plan.servers
+        workers = self._groups.initial_size if self._groups else 1
+        wanted = []
+        for need in self._needs_of_wanted_slots():
+            wanted += self._pool.needs_of_one_trial(need, workers)
         if self._groups:
-            wanted += self._groups.wanted(self.is_sated)
-        return Demand(wanted, spare, self.holds_order_up)
+            wanted += self._groups.wanted_workers(may_try_more=self._has_had_spare_room)
+        return Demand(wanted, spare, is_held_up=self.lacks_slots_for_order)
 
-    def _seats_wanted(self) -> list[Resources]:
-        state, plan = self._state, self._plan
-        free = _AHEAD if plan.parallel == math.inf else int(plan.parallel) - len(state.seated)
-        if plan.ordered:
-            lacking = sum(not self._pool.has_all(trial, self._least) for trial in state.seated)
-            return [self._usual] * (free + lacking)
-        trials = [*self._homeless(), *islice(state.queue.values(), free)]
-        needs = [self._state.need(trial) for trial in trials]
-        if self.is_sated or self._asks_ahead:
+    def _needs_of_wanted_slots(self) -> list[Resources]:
+        """Returns, for each slot that the run wants, what each of the slot's workers needs."""
+        state = self._state
+        settings = self._settings
+        if settings.parallel == math.inf:
+            open_slots = _SLOTS_ASKED_AHEAD
+        else:
+            open_slots = int(settings.parallel) - len(state.allocated)
+
+        if settings.ordered:
+            incomplete = [
+                trial_id
+                for trial_id in state.allocated
+                if not self._pool.has_all(trial_id, self._least_workers)
+            ]
+            return [self._usual_need] * (open_slots + len(incomplete))
+
+        waiting = [*self._trials_awaiting_new_room(), *islice(state.queue.values(), open_slots)]
+        needs = [state.need(trial) for trial in waiting]
+        if self._has_had_spare_room or self._makes_trials_ahead:
             return needs
-        # The algorithms are asked only once there is room, so this is what they might start.
-        left = plan.trials - len(state.trials) + len(state.paused)
-        members = (plan.population or math.inf) - len(state.seated) - len(state.queue)
-        return needs + [self._usual] * int(min(free - len(state.queue), left, members))
+        # The algorithms are asked only once there is room, so this counts what they might start.
+        within_budget = settings.trials - len(state.trials) + len(state.paused)
+        idle_members = (settings.population or math.inf) - len(state.allocated) - len(state.queue)
+        possible = int(min(open_slots - len(state.queue), within_budget, idle_members))
+        return needs + [self._usual_need] * possible

@@ -1,4 +1,4 @@
-"""The cores and GPUs of a run's hosts, and which trial holds which."""
+"""The cores and GPUs of a run's hosts, and which trial holds which of them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from budwood.protocol.hosts import SLACK, Host
 from budwood.protocol.records import Resources
 
 
-class Share(NamedTuple):
+class Placement(NamedTuple):
     """Where one process runs."""
 
     host: str
@@ -19,149 +19,199 @@ class Share(NamedTuple):
 
 
 @dataclass
-class Holding:
+class Allocation:
+    """All that one trial holds: a placement for each of its processes."""
+
     need: Resources
-    """Of each worker. A server takes as many cores, and no GPU."""
-    workers: list[Share] = field(default_factory=list)
-    servers: list[Share] = field(default_factory=list)
+    """What each worker needs. A server takes as many cores as a worker, and no GPU."""
+    workers: list[Placement] = field(default_factory=list)
+    servers: list[Placement] = field(default_factory=list)
 
 
 def why_it_cannot_fit(
     need: Resources, hosts: Sequence[Host], workers: int = 1, servers: int = 0
 ) -> str | None:
-    """Why a request can never be met, if it cannot. With no hosts, any may yet come."""
-    if not hosts or (workers + servers == 1 and hosts[0].room_for(need)):
+    """Returns why a trial can never get these resources, or None if it can.
+
+    If no hosts are known, an engine may yet grant anything.
+    """
+    if not hosts:
         return None
-    cpus, gpus = max(host.cpus for host in hosts), max(len(host.gpus) for host in hosts)
-    who = "this process" if len(hosts) == 1 else "the largest host"
-    if need.cpus > cpus + SLACK:
-        return f"cpus={need.cpus:g} cannot fit: {who} may use {cpus:g}"
-    if need.gpus > gpus:
-        return f"gpus={need.gpus:g} cannot fit: {who} can see {gpus}"
-    if (room := Pool(hosts, servers).most_workers(need)) < workers:
+    if workers + servers == 1 and hosts[0].room_for(need):
+        return None
+    largest = "this process" if len(hosts) == 1 else "the largest host"
+    most_cpus = max(host.cpus for host in hosts)
+    if need.cpus > most_cpus + SLACK:
+        return f"cpus={need.cpus:g} cannot fit: {largest} may use {most_cpus:g}"
+    most_gpus = max(len(host.gpus) for host in hosts)
+    if need.gpus > most_gpus:
+        return f"gpus={need.gpus:g} cannot fit: {largest} can see {most_gpus}"
+    room = Pool(hosts, servers).most_workers(need)
+    if room < workers:
+        beside_servers = f" beside servers={servers}" if servers else ""
         return (
-            f"workers={workers} cannot fit{f' beside servers={servers}' if servers else ''}: with "
-            f"cpus={need.cpus:g} and gpus={need.gpus:g} for each, there is room for {room}"
+            f"workers={workers} cannot fit{beside_servers}: with cpus={need.cpus:g} and "
+            f"gpus={need.gpus:g} for each, there is room for {room}"
         )
     return None
 
 
+def _server_need(worker_need: Resources) -> Resources:
+    return Resources(worker_need.cpus)
+
+
 class Pool:
+    """Keeps count of what is free on each host, and places processes there."""
+
     def __init__(self, hosts: Iterable[Host], servers: int = 0) -> None:
         """Each trial has `servers` processes beside its workers."""
         self._servers = servers
         self.hosts: dict[str, Host] = {}
+        """All that the run may use of each host."""
         self.free: dict[str, Host] = {}
-        """Below zero where a host has shrunk under its trials."""
-        self._open: dict[str, Host] = {}
-        """Those of `free` that have any core left, which in a busy run are few."""
-        self._held: dict[int, Holding] = {}
+        """What no trial holds. An amount is below zero if a host has shrunk under its trials."""
+        self._with_free_cores: dict[str, Host] = {}
+        """The items of `free` that have any core left, which in a busy run are few."""
+        self._allocations: dict[int, Allocation] = {}
         for host in hosts:
             self.resize(host)
 
+    # Hosts come and go.
+
     def resize(self, host: Host) -> None:
-        """A host's list of GPUs only ever gets longer."""
+        """Add a host, or change its amount. A host's list of GPUs only ever gets longer."""
         old = self.hosts.get(host.name) or Host(host.name, 0)
         free = self.free.setdefault(host.name, Host(host.name, 0))
-        used = [had - left for had, left in zip(old.gpus, free.gpus, strict=True)]
-        used += [0] * (len(host.gpus) - len(used))
-        free.gpus = tuple(has - taken for has, taken in zip(host.gpus, used, strict=True))
+        in_use = [whole - left for whole, left in zip(old.gpus, free.gpus, strict=True)]
+        in_use += [0] * (len(host.gpus) - len(in_use))
+        free.gpus = tuple(whole - used for whole, used in zip(host.gpus, in_use, strict=True))
         self.hosts[host.name] = host
         self._add_cpus(free, host.cpus - old.cpus)
 
-    def lose(self, name: str) -> list[int]:
-        """Returns the trials that held a part of it."""
-        for hosts in (self.hosts, self.free, self._open):
+    def remove_host(self, name: str) -> list[int]:
+        """Returns the ids of the trials that held a part of the host."""
+        for hosts in (self.hosts, self.free, self._with_free_cores):
             hosts.pop(name, None)
-        losers = []
-        for trial, holding in self._held.items():
-            for shares in (holding.workers, holding.servers):
-                if any(share.host == name for share in shares):
-                    shares[:] = [share for share in shares if share.host != name]
-                    losers.append(trial)
-        return losers
+        affected = []
+        for trial_id, allocation in self._allocations.items():
+            if any(each.host == name for each in allocation.workers + allocation.servers):
+                allocation.workers = [each for each in allocation.workers if each.host != name]
+                allocation.servers = [each for each in allocation.servers if each.host != name]
+                affected.append(trial_id)
+        return affected
+
+    # How much would fit.
 
     def room_for(self, need: Resources) -> int:
-        """How many such processes would fit now."""
-        return sum([host.room_for(need) for host in self._open.values()])
+        """Returns how many such processes would fit now."""
+        return sum([host.room_for(need) for host in self._with_free_cores.values()])
 
     def most_workers(self, need: Resources) -> int:
-        """Of one more trial."""
-        beside_servers = self.room_for(Resources(need.cpus)) - self._servers
+        """Returns how many workers one more trial could have, beside its servers."""
+        beside_servers = self.room_for(_server_need(need)) - self._servers
         return max(min(self.room_for(need), beside_servers), 0)
 
-    def seats_for(self, need: Resources, workers: int, on_loan: int = 0) -> int:
-        """How many more trials would fit, if `on_loan` shares came back."""
-        seats = (self.room_for(need) + on_loan) // workers
+    def slots_for(self, need: Resources, workers: int, on_loan: int = 0) -> int:
+        """Returns how many more trials would fit, if `on_loan` workers gave their room back."""
+        slots = (self.room_for(need) + on_loan) // workers
         if not self._servers:
-            return seats
-        by_cores = (self.room_for(Resources(need.cpus)) + on_loan) // (workers + self._servers)
-        return min(seats, by_cores)
+            return slots
+        by_cores = (self.room_for(_server_need(need)) + on_loan) // (workers + self._servers)
+        return min(slots, by_cores)
 
-    def take(self, trial: int, need: Resources, workers: int, near: str | None = None) -> bool:
-        """Take all the shares of a trial, or none. It goes to the host `near`, if it fits there."""
-        if not self.seats_for(need, workers):
+    def needs_of_one_trial(self, need: Resources, workers: int) -> list[Resources]:
+        """Returns the need of each of a trial's processes, with its servers last."""
+        return [need] * workers + [_server_need(need)] * self._servers
+
+    # What trials hold.
+
+    def allocation_of(self, trial_id: int) -> Allocation:
+        return self._allocations[trial_id]
+
+    def has_all(self, trial_id: int, workers: int) -> bool:
+        """Returns True if the trial holds room for all its servers and for so many workers."""
+        allocation = self._allocations.get(trial_id)
+        if allocation is None:
             return False
-        holding, first = self._held.setdefault(trial, Holding(need)), self._open.get(near or "")
-        near = near if first and first.room_for(need) >= workers else None
-        for shares, own, count in (
-            (holding.workers, need, workers),
-            (holding.servers, Resources(need.cpus), self._servers),
-        ):
-            for _ in range(count):
-                shares.append(self._take_one(own, [near]))
-                near = shares[-1].host
+        return len(allocation.workers) >= workers and len(allocation.servers) == self._servers
+
+    def take(self, trial_id: int, need: Resources, workers: int, near: str | None = None) -> bool:
+        """Place all the processes of a trial, or none. Returns True if they are placed.
+
+        The trial goes to the host `near` if all its workers fit there. Each further process goes
+        to the host of the process before it, if it can.
+        """
+        if not self.slots_for(need, workers):
+            return False
+        allocation = self._allocations.setdefault(trial_id, Allocation(need))
+        preferred = []
+        if near in self._with_free_cores and self._with_free_cores[near].room_for(need) >= workers:
+            preferred = [near]
+        for _ in range(workers):
+            allocation.workers.append(self._place(need, preferred))
+            preferred = [allocation.workers[-1].host]
+        for _ in range(self._servers):
+            allocation.servers.append(self._place(_server_need(need), preferred))
+            preferred = [allocation.servers[-1].host]
         return True
 
-    def grow(self, trial: int) -> bool:
-        """Take the share of one more worker."""
-        holding = self._held[trial]
-        if not self.room_for(holding.need):
+    def grow(self, trial_id: int) -> bool:
+        """Place one more worker of the trial. Returns True if there was room."""
+        allocation = self._allocations[trial_id]
+        if not self.room_for(allocation.need):
             return False
-        near = [share.host for share in (*holding.workers, *holding.servers)]
-        holding.workers.append(self._take_one(holding.need, near))
+        preferred = [placement.host for placement in allocation.workers + allocation.servers]
+        allocation.workers.append(self._place(allocation.need, preferred))
         return True
 
-    def _take_one(self, need: Resources, near: Sequence[str | None]) -> Share:
-        known = (self._open.get(name or "") for name in near)
-        host = next((host for host in known if host and host.room_for(need)), None)
-        host = host or max(self._open.values(), key=lambda host: host.room_for(need))
-        # The fullest GPU that fits goes first, which leaves whole ones for whole requests.
-        least = min(need.gpus, 1) - SLACK
-        fitting = sorted([(free, gpu) for gpu, free in enumerate(host.gpus) if free >= least])
-        share = Share(host.name, tuple([gpu for _, gpu in fitting[: math.ceil(need.gpus)]]))
-        self._adjust(need, share, -1)
-        return share
+    def give_back(self, trial_id: int, worker: Placement) -> None:
+        """Free the room of one of the trial's workers."""
+        allocation = self._allocations[trial_id]
+        allocation.workers.remove(worker)
+        self._change_free(allocation.need, worker, sign=+1)
 
-    def held(self, trial: int) -> Holding:
-        return self._held[trial]
+    def release(self, trial_id: int) -> None:
+        """Free all that the trial holds, if it holds anything."""
+        if (allocation := self._allocations.pop(trial_id, None)) is not None:
+            for placement in allocation.workers + allocation.servers:
+                self._change_free(allocation.need, placement, sign=+1)
 
-    def has_all(self, trial: int, workers: int) -> bool:
-        holding = self._held.get(trial)
-        if holding is None:
-            return False
-        return len(holding.workers) >= workers and len(holding.servers) == self._servers
+    def _place(self, need: Resources, preferred_hosts: Sequence[str]) -> Placement:
+        host = self._choose_host(need, preferred_hosts)
+        placement = Placement(host.name, _choose_gpus(host, need))
+        self._change_free(need, placement, sign=-1)
+        return placement
 
-    def give_back(self, trial: int, share: Share) -> None:
-        holding = self._held[trial]
-        holding.workers.remove(share)
-        self._adjust(holding.need, share, +1)
+    def _choose_host(self, need: Resources, preferred_hosts: Sequence[str]) -> Host:
+        """Returns the first preferred host that has room, or else the host with the most room."""
+        for name in preferred_hosts:
+            host = self._with_free_cores.get(name)
+            if host is not None and host.room_for(need):
+                return host
+        return max(self._with_free_cores.values(), key=lambda host: host.room_for(need))
 
-    def release(self, trial: int) -> None:
-        if holding := self._held.pop(trial, None):
-            for share in (*holding.workers, *holding.servers):
-                self._adjust(holding.need, share, +1)
-
-    def _adjust(self, need: Resources, share: Share, sign: int) -> None:
-        free = self.free[share.host]
+    def _change_free(self, need: Resources, placement: Placement, sign: int) -> None:
+        free = self.free[placement.host]
         self._add_cpus(free, sign * need.cpus)
-        if share.gpus:
-            change = sign * min(need.gpus, 1)
-            free.gpus = tuple(left + change * (n in share.gpus) for n, left in enumerate(free.gpus))
+        if placement.gpus:
+            shares = list(free.gpus)
+            for gpu in placement.gpus:
+                shares[gpu] += sign * min(need.gpus, 1)
+            free.gpus = tuple(shares)
 
     def _add_cpus(self, free: Host, cpus: float) -> None:
         free.cpus += cpus
         if free.cpus > SLACK:
-            self._open[free.name] = free
+            self._with_free_cores[free.name] = free
         else:
-            self._open.pop(free.name, None)
+            self._with_free_cores.pop(free.name, None)
+
+
+def _choose_gpus(free: Host, need: Resources) -> tuple[int, ...]:
+    """The fullest GPU that fits goes first, which leaves whole GPUs for whole requests."""
+    if not need.gpus:
+        return ()
+    least_share = min(need.gpus, 1) - SLACK
+    fitting = [gpu for gpu, share in enumerate(free.gpus) if share >= least_share]
+    fitting.sort(key=lambda gpu: free.gpus[gpu])
+    return tuple(fitting[: math.ceil(need.gpus)])

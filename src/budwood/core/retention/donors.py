@@ -1,75 +1,88 @@
 """Which checkpoints other trials may start from.
 
-An offer never depends on what a timer happened to save, or an ordered run could not repeat. A
-member of a population offers its state at each interval and pause. Any other trial that offers
-does so when it pauses or ends, with the state at its score.
+A trial that makes such an *offer* is a *donor*. An offer never depends on what a timer happened to
+save, because an ordered run could then not be repeated. A population member offers its state at
+each interval and at each pause. Any other donor offers the state at its score, when it pauses or
+ends.
 """
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from budwood.core.state import RunState
-from budwood.protocol.records import FINISHED, Offer, Scores, TrialRecord
+from budwood.core.trials.trial_state import TrialState
+from budwood.protocol.records import FINISHED, Offer, Scores
+
+
+class _Donor(NamedTuple):
+    """A trial, with the offer that it is known to have."""
+
+    trial: TrialState
+    offer: Offer
 
 
 class Donors:
+    """Makes and withdraws the offers of a run's trials."""
+
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._count = max((t.offer.number for t in state.donors.values() if t.offer), default=0)
+        numbers = [trial.offer.number for trial in state.donors.values() if trial.offer]
+        self._last_number = max(numbers, default=0)
 
-    def due_from(self, trial: TrialRecord) -> float:
-        """The trial offers its first score at or after this step."""
-        if (interval := self._state.plan.interval) is None:
-            return math.inf
-        steps = self._state.curves[trial.id].steps
-        return ((steps[-1] if steps else trial.first_step) // interval + 1) * interval
+    def offer_current_state(self, member: TrialState) -> None:
+        """Offer a population member as it is now, unless its last score is not finite."""
+        curve = self._state.curves[member.id]
+        if not curve.steps:
+            self._offer(member, member.step, None)
+        elif curve.losses[-1] < math.inf:
+            self._offer(member, member.step, curve.scores[-1])
 
-    def offer_state(self, trial: TrialRecord) -> None:
-        """Offer a member as it is now."""
-        curve = self._state.curves[trial.id]
-        if not curve.steps or curve.losses[-1] < math.inf:
-            self._make(trial, trial.step, curve.scores[-1] if curve.steps else None)
-
-    def settled(self, trial: TrialRecord) -> None:
-        ever_scored = bool(self._state.curves[trial.id].steps)
+    def trial_settled(self, trial: TrialState) -> None:
+        """Make or withdraw the offer of a trial that has paused or finished."""
         if trial.status == "failed":
             self.withdraw(trial)
-        elif self._state.plan.population:
+        elif self._state.settings.population:
             if trial.status == "paused":
-                self.offer_state(trial)
+                self.offer_current_state(trial)
         elif trial.offers and trial.scores is not None:
-            self._make(trial, trial.score_step, trial.scores)
-        elif trial.offers and trial.status == "completed" and trial.latest and not ever_scored:
-            self._make(trial, trial.latest.step, None)
+            self._offer(trial, trial.score_step, trial.scores)
+        elif trial.offers and trial.status == "completed":
+            # A trial that needs no score offers its last state. One that diverged offers nothing.
+            has_ever_scored = bool(self._state.curves[trial.id].steps)
+            if trial.latest is not None and not has_ever_scored:
+                self._offer(trial, trial.latest.step, None)
 
-    def _make(self, trial: TrialRecord, step: int, scores: Scores | None) -> None:
-        is_new = trial.offer is None or (trial.offer.step, trial.offer.scores) != (step, scores)
-        if is_new and trial.at_step(step):
-            self._count += 1
-            trial.offer = Offer(step, scores, self._count, trial.seat)
-            self._state.donors[trial.id] = trial
-            self._state.touch(trial)
+    def _offer(self, trial: TrialState, step: int, scores: Scores | None) -> None:
+        old = trial.offer
+        is_new = old is None or old.step != step or old.scores != scores
+        if is_new and trial.at_step(step) is not None:
+            self._last_number += 1
+            self._state.set_offer(trial, Offer(step, scores, self._last_number, trial.slot))
 
-    def withdraw(self, trial: TrialRecord) -> None:
-        if self._state.donors.pop(trial.id, None):
-            trial.offer = None
-            self._state.touch(trial)
+    def withdraw(self, trial: TrialState) -> None:
+        if trial.offer is not None:
+            self._state.set_offer(trial, None)
+
+    def withdraw_if_checkpoint_is_gone(self, trial: TrialState) -> None:
+        if trial.offered is None:
+            self.withdraw(trial)
 
     def thin_out(self) -> None:
-        """Of the finished trials' offers, each seat's best and most recent stay."""
+        """Withdraw the offers of finished trials, except each slot's best and most recent offer."""
         state = self._state
-        by_seat: dict[int, list[tuple[Offer, TrialRecord]]] = {}
+        by_slot: dict[int, list[_Donor]] = {}
         for trial in list(state.donors.values()):
-            if trial.keeps or trial.offer is None or trial.status not in FINISHED:
+            if trial.keeps_offer or trial.offer is None or trial.status not in FINISHED:
                 continue
-            if state.plan.population and trial.id not in state.members:
+            if state.settings.population and trial.id not in state.members:
                 self.withdraw(trial)
             else:
-                by_seat.setdefault(trial.offer.seat, []).append((trial.offer, trial))
-        for offers in by_seat.values():
-            offers.sort(key=lambda pair: pair[0].number)
-            best, _ = min(offers, key=lambda pair: state.plan.goal.loss(pair[0].scores))
-            for offer, trial in offers[:-1]:
-                if offer is not best:
-                    self.withdraw(trial)
+                by_slot.setdefault(trial.offer.slot, []).append(_Donor(trial, trial.offer))
+        for donors in by_slot.values():
+            donors.sort(key=lambda donor: donor.offer.number)
+            best = min(donors, key=lambda donor: state.settings.goal.loss(donor.offer.scores))
+            for donor in donors[:-1]:
+                if donor is not best:
+                    self.withdraw(donor.trial)

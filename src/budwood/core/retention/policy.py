@@ -1,236 +1,303 @@
 """Which checkpoints are worth writing and keeping.
 
-With k = `keep_checkpoints`, a run holds at most: three for each running or failed trial, two for
-each paused one, and two for each of the k best finished trials. To these come the Pareto front's,
-the offers, the versions that a parameter server is to keep, a parent's checkpoint for as long as
-its child has none of its own, and a skipped checkpoint until its trial has got as far again.
+A run holds at most three checkpoints for each running or failed trial, two for each paused trial,
+and two for each of the `keep_checkpoints` best finished trials. Beyond those it keeps:
+
+- the checkpoints of the Pareto front, and the offers;
+- the versions that a parameter server is to keep;
+- a parent's checkpoint, for as long as its child has none of its own;
+- a skipped checkpoint, until its trial has got as far again.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
 
 from budwood.core.retention.donors import Donors
 from budwood.core.state import RunState
+from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.commands import Discard
-from budwood.protocol.records import FINISHED, CheckpointRecord, Offer, Position, TrialRecord
+from budwood.protocol.records import FINISHED, CheckpointRecord, Offer, Position
 
 
 class Retention:
+    """Counts the references to each checkpoint, and has it removed when none is left."""
+
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._keep = state.plan.keep_checkpoints
-        self.offers = Donors(state)
-        self._holders: dict[int, TrialRecord] = {}
+        self._settings = state.settings
+        self._donors = Donors(state)
         self._references: Counter[str] = Counter()
-        self._swept_at, self._swept_offers = math.inf, dict[int, Offer | None]()
+        """For each checkpoint's id, how many trials and groups need the checkpoint."""
+        self._holders: dict[int, TrialState] = {}
+        """The trials that may yet give up a checkpoint. A sweep looks at no others."""
+        self._cutoff_at_last_sweep = math.inf
+        self._offers_at_last_sweep: dict[int, Offer | None] = {}
+        """The offer of each running trial that has been swept since the cutoff last changed."""
         for trial in state.trials:
             self.hold_origin(trial)
-            self._hold(trial, *trial.own_checkpoints)
+            for checkpoint in trial.own_checkpoints:
+                self._hold(trial, checkpoint)
 
-    def hold_origin(self, trial: TrialRecord) -> None:
+    # What is worth writing.
+
+    def _cutoff(self) -> float:
+        """Returns the loss to beat for a place among the best trials.
+
+        Only finished trials count. A trial that may still fail or be rolled back cannot be relied
+        on to hold the best checkpoint.
+        """
+        finished = self._state.finished.entries
+        places = self._settings.keep_checkpoints
+        if len(finished) < places:
+            return math.inf
+        loss, _ = finished[places - 1]
+        return loss
+
+    def save_threshold(self, trial: TrialState) -> float:
+        """Returns the loss below which the trial's next step must be saved."""
+        goal = self._settings.goal
+        if trial.offers or goal.has_front:
+            threshold = math.inf
+        else:
+            # Ties go to the lower id, so a loss that equals the cutoff may still take the place.
+            threshold = math.nextafter(self._cutoff(), math.inf)
+        if goal.score == "best":
+            return min(threshold, self._state.ranking.losses.get(trial.id, math.inf))
+        return threshold
+
+    def next_offer_from(self, trial: TrialState) -> float:
+        """Returns the step from which a population member is to save and offer its next score."""
+        interval = self._settings.interval
+        if interval is None:
+            return math.inf
+        scored_steps = self._state.curves[trial.id].steps
+        last_step = scored_steps[-1] if scored_steps else trial.first_step
+        return (last_step // interval + 1) * interval
+
+    def is_in_contention(self, trial: TrialState) -> bool:
+        """Returns True if the trial's best checkpoint would be kept, were the trial to end now."""
+        if trial.offers or self._state.loss(trial) <= self._cutoff():
+            return True
+        return self._is_on_front(trial)
+
+    def _is_on_front(self, trial: TrialState) -> bool:
+        finished = self._state.finished_pareto
+        if finished is None or trial.scores is None:
+            return False
+        return not finished.is_dominated(trial.id, trial.scores)
+
+    # References.
+
+    def hold_origin(self, trial: TrialState) -> None:
+        """Keep the parent's checkpoint for the trial. That of `start_from` is always kept."""
         if trial.parent is not None and trial.origin is not None:
             self._hold(trial, trial.origin)
 
-    def _hold(self, trial: TrialRecord, *checkpoints: CheckpointRecord) -> None:
-        for checkpoint in checkpoints:
-            self._references[checkpoint.id] += 1
-            self._holders[trial.id] = trial
+    def drop_origin(self, trial: TrialState) -> None:
+        if trial.parent is not None and trial.origin is not None:
+            self.release(trial.origin)
+            trial.set_origin(None)
 
-    def _let_go(self, trial: TrialRecord, checkpoint: CheckpointRecord) -> None:
-        self._state.touch(trial)
+    def pin(self, checkpoint: CheckpointRecord) -> None:
+        """Keep one of the run's checkpoints until a call of `release`, whatever its trial does."""
+        self._references[checkpoint.id] += 1
+
+    def release(self, checkpoint: CheckpointRecord) -> None:
         self._references[checkpoint.id] -= 1
         if not self._references[checkpoint.id]:
             del self._references[checkpoint.id]
-            self._state.emit(Discard(checkpoint.id))
+            self._state.outbox.emit(Discard(checkpoint.id))
 
-    def drop_origin(self, trial: TrialRecord) -> None:
-        if trial.parent is not None and trial.origin is not None:
-            origin, trial.origin = trial.origin, None
-            self._let_go(trial, origin)
+    def _hold(self, trial: TrialState, checkpoint: CheckpointRecord) -> None:
+        self.pin(checkpoint)
+        self._holders[trial.id] = trial
 
-    def _cutoff(self) -> float:
-        """The loss to beat for a place among the best.
+    def _drop(self, trial: TrialState, unwanted: list[CheckpointRecord]) -> None:
+        """Take these of the trial's own checkpoints away from it."""
+        if unwanted:
+            for checkpoint in unwanted:
+                self.release(checkpoint)
+            trial.remove_checkpoints(unwanted)
 
-        Only finished trials count: one that may still fail or be rolled back cannot be relied on
-        to hold the best checkpoint.
-        """
-        entries = self._state.finished.entries
-        return entries[self._keep - 1][0] if len(entries) >= self._keep else math.inf
+    # What happens to a trial's checkpoints.
 
-    def save_threshold(self, trial: TrialRecord) -> float:
-        """The trial's next step must be saved if its loss is below this."""
-        # Ties go to the lower id, so an equal loss may still take the place.
-        any_may_count = trial.offers or self._state.plan.goal.has_front
-        cutoff = math.inf if any_may_count else math.nextafter(self._cutoff(), math.inf)
-        own = self._state.ranking.losses.get(trial.id, math.inf)
-        return own if own < cutoff and self._state.plan.goal.score == "best" else cutoff
-
-    def in_contention(self, trial: TrialRecord) -> bool:
-        return trial.offers or self._state.loss(trial) <= self._cutoff() or self._on_front(trial)
-
-    def _on_front(self, trial: TrialRecord) -> bool:
-        finished, scores = self._state.finished_pareto, trial.scores
-        if finished is None or scores is None:
-            return False
-        return not finished.is_dominated(trial.id, scores)
-
-    def add(self, trial: TrialRecord, checkpoint: CheckpointRecord) -> None:
-        others = [c for c in trial.checkpoints if c.committed]
-        if checkpoint.committed:
-            others = [c for c in others if c.position != checkpoint.position]
-            trial.restarts = 0
-        trial.checkpoints += (checkpoint,)
+    def add(self, trial: TrialState, checkpoint: CheckpointRecord) -> None:
+        """Add a checkpoint. It replaces a pending one, and if committed, any at its position."""
+        replaced = [
+            old
+            for old in trial.checkpoints
+            if not old.committed or (checkpoint.committed and old.position == checkpoint.position)
+        ]
+        # A pending checkpoint has the same id when it is committed, and must not be removed.
         self._hold(trial, checkpoint)
-        self._state.touch(trial)
-        self.keep_only(trial, [*others, checkpoint])
-        trial.checkpoints = tuple(sorted(trial.checkpoints, key=lambda c: c.position))
+        self._drop(trial, replaced)
+        trial.add_checkpoint(checkpoint)
+        if checkpoint.committed:
+            trial.forget_restarts()
         self._trim(trial)
 
-    def drop_pending(self, trial: TrialRecord) -> None:
-        if trial.checkpoints:
-            self.keep_only(trial, [c for c in trial.checkpoints if c.committed])
+    def drop_pending(self, trial: TrialState) -> None:
+        """Give up the checkpoint that the trial's worker did not finish, if there is one."""
+        if (pending := trial.pending) is not None:
+            self._drop(trial, [pending])
 
-    def pin(self, trial: TrialRecord, checkpoint: CheckpointRecord) -> Callable[[], None]:
-        """Keep one of the run's checkpoints until the function that is returned is called."""
-        self._references[checkpoint.id] += 1
-        return lambda: self._let_go(trial, checkpoint)
-
-    def skip_later_than(self, trial: TrialRecord, start: CheckpointRecord | None) -> None:
+    def skip_later_than(self, trial: TrialState, start: CheckpointRecord | None) -> None:
         """The trial goes back to `start`. Its later checkpoints stay until they are replaced."""
         self.drop_pending(trial)
-        earlier = tuple(c for c in trial.checkpoints if start and c.position <= start.position)
-        trial.skipped += trial.checkpoints[len(earlier) :]
-        trial.checkpoints = earlier
-        self._state.touch(trial)
-        if trial.offered is None:
-            self.offers.withdraw(trial)
+        trial.skip_checkpoints_after(start)
+        self._donors.withdraw_if_checkpoint_is_gone(trial)
 
-    def drop_damaged(self, trial: TrialRecord, start: CheckpointRecord | None) -> None:
+    def drop_damaged(self, trial: TrialState, start: CheckpointRecord | None) -> None:
         """`start` is the trial's own checkpoint that was damaged. With None it was the parent's."""
-        owner, damaged = trial, start
-        if damaged is None and trial.parent is not None:
-            owner, damaged = self._state.trials[trial.parent], trial.origin
-            self.drop_origin(trial)
-        if owner is trial or owner.status in FINISHED:
-            owner.may_lack_checkpoint = True
-            self._state.touch(owner)
-            self.keep_only(owner, [c for c in owner.checkpoints if c != damaged])
-        elif owner.offered == damaged:  # If it is to go on from there, it finds out for itself.
-            self.offers.withdraw(owner)
+        if start is not None or trial.parent is None:
+            self._drop_own_damaged(trial, start)
+            return
+        parent = self._state.trials[trial.parent]
+        damaged = trial.origin
+        self.drop_origin(trial)
+        if parent.status in FINISHED:
+            self._drop_own_damaged(parent, damaged)
+        elif parent.offered == damaged:
+            # If the parent is to go on from that checkpoint, it finds the damage for itself.
+            self._donors.withdraw(parent)
+
+    def _drop_own_damaged(self, trial: TrialState, damaged: CheckpointRecord | None) -> None:
+        trial.note_missing_checkpoint()
+        self._drop(trial, [each for each in trial.checkpoints if each == damaged])
+        self._donors.withdraw_if_checkpoint_is_gone(trial)
+
+    def offer_current_state(self, member: TrialState) -> None:
+        """Let other trials start from a population member as it is now."""
+        self._donors.offer_current_state(member)
+        self.sweep()
+
+    def trial_settled(self, trial: TrialState) -> None:
+        """Call this when the trial has finished or paused."""
+        if trial.named_checkpoints:
+            self._holders[trial.id] = trial
+        self._donors.trial_settled(trial)
+        self.sweep()
+
+    # What is worth keeping.
 
     def sweep(self) -> None:
-        """Apply the rules to every trial: one that has ended may have pushed another out."""
+        """Apply the rules to every trial, because a trial that has ended may push another out."""
         if self._state.donors:
-            self.offers.thin_out()
-        if (cutoff := self._cutoff()) != self._swept_at:
-            self._swept_at, self._swept_offers = cutoff, {}
+            self._donors.thin_out()
+        cutoff = self._cutoff()
+        if cutoff != self._cutoff_at_last_sweep:
+            self._cutoff_at_last_sweep = cutoff
+            self._offers_at_last_sweep = {}
         # A running trial is trimmed at each save. In between, only the cutoff and its offer matter.
-        seen = self._swept_offers
+        swept = self._offers_at_last_sweep
         for trial in list(self._holders.values()):
             if trial.status != "running":
                 self._trim(trial)
-                seen.pop(trial.id, None)
-            elif trial.id not in seen or seen[trial.id] != trial.offer:
+                swept.pop(trial.id, None)
+            elif trial.id not in swept or swept[trial.id] != trial.offer:
                 self._trim(trial)
-                seen[trial.id] = trial.offer
+                swept[trial.id] = trial.offer
 
-    def keep_only(self, trial: TrialRecord, wanted: list[CheckpointRecord]) -> None:
-        if len(wanted) == len(trial.checkpoints):
-            return
-        for checkpoint in trial.checkpoints:
-            if checkpoint not in wanted:
-                self._let_go(trial, checkpoint)
-        trial.checkpoints = tuple(wanted)
-        if trial.offered is None:
-            self.offers.withdraw(trial)
-
-    def settled(self, trial: TrialRecord) -> None:
-        """The trial has finished or paused."""
-        if trial.named_checkpoints:
-            self._holders[trial.id] = trial
-        self.offers.settled(trial)
-        self.sweep()
-
-    def _trim(self, trial: TrialRecord) -> None:
+    def _trim(self, trial: TrialState) -> None:
+        """Drop the checkpoints that the trial has no more use for."""
         if trial.pending:
-            return  # If that one is never finished, the others are needed as they are.
+            return  # If the pending checkpoint is never finished, all the others are needed.
         wanted = self._wanted(trial)
-        if self._state.plan.keep_versions and trial.latest in wanted:
-            every, count = self._state.plan.keep_versions
-            wanted += [c for v, c in trial.by_version.items() if v and v % every == 0][-count:]
+        if self._settings.keep_versions and trial.latest in wanted:
+            wanted += _versions_to_keep(trial, *self._settings.keep_versions)
         wanted.append(trial.offered)
-        self.keep_only(trial, [c for c in trial.checkpoints if c in wanted])
+        self._drop(trial, [each for each in trial.checkpoints if each not in wanted])
         if trial.skipped:
-            self._drop_replaced(trial)
-        has_whole_step = trial.resumable and any(not c.position.call for c in trial.checkpoints)
-        if has_whole_step or not self._may_run_again(trial):
+            self._drop(trial, _obsolete_skipped(trial))
+        if trial.origin is not None and not self._needs_origin(trial):
             self.drop_origin(trial)
-        holds_any = trial.own_checkpoints or (trial.origin and trial.parent is not None)
+
+        holds_origin = trial.origin is not None and trial.parent is not None
+        holds_any = bool(trial.own_checkpoints) or holds_origin
         if not holds_any or trial.status == "failed":  # What a failed trial keeps never changes.
             self._holders.pop(trial.id, None)
 
-    def _may_run_again(self, trial: TrialRecord) -> bool:
+    def _wanted(self, trial: TrialState) -> list[CheckpointRecord | None]:
+        """Returns the checkpoints that the trial's status and rank call for.
+
+        An item is None if the trial has no such checkpoint.
+        """
+        best = _for_the_best_step(trial)
+        if trial.status == "failed":  # An error of the function must not cost the trial its work.
+            return [trial.latest, _spare(trial), best]
+
+        is_member = trial.id in self._state.members
+        if self._settings.population and not is_member:
+            return [best] if self._is_among_best_finished(trial, places=1) else []
+
+        wanted: list[CheckpointRecord | None] = []
+        if trial.status in FINISHED:
+            is_among_best = self._is_among_best_finished(trial, self._settings.keep_checkpoints)
+            if is_among_best or is_member:  # A later call may raise max_steps.
+                wanted.append(trial.latest)
+            if is_among_best or self._is_on_front(trial):
+                wanted.append(best)
+            return wanted
+
+        wanted.append(trial.latest)
+        # In case the latest checkpoint is of no use, a trial that is due to run keeps an earlier
+        # one too. A population member's offer serves as that.
+        if trial.turn is not None and not (is_member and trial.offer):
+            wanted.append(_spare(trial))
+        if self.is_in_contention(trial):
+            wanted.append(best)
+        return wanted
+
+    def _is_among_best_finished(self, trial: TrialState, places: int) -> bool:
+        return trial.id in [trial_id for _, trial_id in self._state.finished.entries[:places]]
+
+    def _needs_origin(self, trial: TrialState) -> bool:
+        """Returns True if the trial may run again, and has no step's end to go on from."""
+        if trial.resumable and any(not each.position.call for each in trial.checkpoints):
+            return False
         if trial.status == "failed":
-            return not self._state.plan.population or trial.id in self._state.members
+            return not self._settings.population or trial.id in self._state.members
         return trial.status not in FINISHED
 
-    def _wanted(self, trial: TrialRecord) -> list[CheckpointRecord | None]:
-        state = self._state
-        best = _for_the_best_step(trial)
-        if trial.status == "failed":  # An error of the function must not cost its work.
-            return [trial.latest, _spare(trial), best]
-        leaders = [trial_id for _, trial_id in state.finished.entries[: self._keep]]
-        is_member = trial.id in state.members
-        if state.plan.population and not is_member:
-            return [best] if trial.id in leaders[:1] else []
-        if trial.status in FINISHED:
-            wanted = [trial.latest, best] if trial.id in leaders else []
-            wanted.append(trial.latest if is_member else None)  # max_steps may be raised.
-            wanted.append(best if self._on_front(trial) else None)
-            return wanted
-        # In case the latest is of no use, a trial that is due to run also keeps an earlier one.
-        needs_spare = trial.turn is not None and not (is_member and trial.offer)
-        return [
-            trial.latest,
-            _spare(trial) if needs_spare else None,
-            best if self.in_contention(trial) else None,
-        ]
 
-    def _drop_replaced(self, trial: TrialRecord) -> None:
-        latest = trial.latest
-        is_over = trial.status in ("completed", "stopped")
-        for checkpoint in trial.skipped:
-            if is_over or (latest is not None and latest.position >= checkpoint.position):
-                trial.skipped = tuple(c for c in trial.skipped if c is not checkpoint)
-                self._let_go(trial, checkpoint)
+def _spare(trial: TrialState) -> CheckpointRecord | None:
+    """Returns a checkpoint before the latest, and by preference one from the end of a step."""
 
-    def least_promising(self) -> TrialRecord | None:
-        """The paused trial to give up, if there are too many: the one most others beat."""
-        state = self._state
-        if len(state.paused) <= state.plan.max_paused:
-            return None
+    def preference(checkpoint: CheckpointRecord) -> tuple[bool, Position]:
+        is_from_a_step_end = checkpoint.position.call == 0
+        return is_from_a_step_end, checkpoint.position
 
-        def hopelessness(trial: TrialRecord) -> tuple[float, int, int]:
-            steps = state.curves[trial.id].steps
-            ranking = state.by_step.at(steps[-1] if steps else trial.step)
-            return ranking.place(trial.id) / max(len(ranking), 1), -trial.step, trial.id
-
-        return max(state.paused.values(), key=hopelessness)
-
-
-def _spare(trial: TrialRecord) -> CheckpointRecord | None:
-    """A checkpoint before the latest. One from a step's end needs no step to be entered midway."""
     earlier = trial.checkpoints[:-1]
-    return max(earlier, key=lambda c: (not c.position.call, c.position), default=None)
+    return max(earlier, key=preference) if earlier else None
 
 
-def _for_the_best_step(trial: TrialRecord) -> CheckpointRecord | None:
-    """The checkpoint of the step that gave the score, or else the one to retrain that step from."""
+def _for_the_best_step(trial: TrialState) -> CheckpointRecord | None:
+    """Returns the checkpoint of the step that gave the score, or one to retrain that step from."""
     if trial.scores is None:
         return None
-    if trial.at_score is None and trial.may_lack_checkpoint:
+    checkpoint = trial.at_score
+    if checkpoint is None and trial.may_lack_checkpoint:
         return trial.checkpoint_before(Position(trial.score_step))
-    return trial.at_score
+    return checkpoint
+
+
+def _versions_to_keep(trial: TrialState, every: int, count: int) -> list[CheckpointRecord]:
+    """Returns the checkpoints of the last `count` versions that are multiples of `every`."""
+    multiples = [
+        checkpoint
+        for version, checkpoint in trial.by_version.items()
+        if version > 0 and version % every == 0
+    ]
+    return multiples[-count:]
+
+
+def _obsolete_skipped(trial: TrialState) -> list[CheckpointRecord]:
+    """Returns the skipped checkpoints that the trial has caught up with, or will never reach."""
+    if trial.status in ("completed", "stopped"):
+        return list(trial.skipped)
+    latest = trial.latest
+    if latest is None:
+        return []
+    return [each for each in trial.skipped if each.position <= latest.position]

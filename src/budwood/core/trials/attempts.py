@@ -1,95 +1,129 @@
-"""What the core knows about an attempt while it has processes. None of it is recorded."""
+"""What the core knows about an attempt while it has processes. None of this is recorded."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
 
-from budwood.core.plan import Plan
-from budwood.core.trials.stall_detector import StallDetector
+from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.events import UNORDERED, AttemptEvent, StepReported
-from budwood.protocol.records import Attempt, CheckpointRecord, TrialRecord
+from budwood.protocol.records import CheckpointRecord
 
 KILL_AFTER = 2.0
-"""Seconds from asking an attempt to end in mid-step until it is killed."""
+"""The seconds from asking a process to end in mid-step until it is killed."""
 
 
 @dataclass(slots=True)
 class LiveAttempt:
-    trial: TrialRecord
-    attempt: Attempt
+    """An attempt that has been launched and has not yet ended."""
+
+    trial: TrialState
+    number: int
     start: CheckpointRecord | None
-    """The trial's own checkpoint from which it began, if it began from one."""
-    pace: StallDetector
+    """The trial's own checkpoint from which the attempt began, if it began from one."""
+    is_retraining: bool = False
+    last_sequence: int = -1
+
     must_rewind: bool = False
-    """It began before the trial's latest checkpoint, and has made no progress yet."""
+    """The attempt began before the trial's latest checkpoint, and has made no progress yet."""
     set_up_reports: list[StepReported] = field(default_factory=list)
-    """While it must rewind: the reports that show no progress, and so are not yet recorded."""
-    sequence: int = -1
-    began: float = math.inf
-    heard: float = math.inf
-    held: AttemptEvent | None = None
-    """An event that waits for the trial's turn."""
+    """While the attempt must rewind: the reports that show no progress, and are not recorded."""
+
+    began_at: float = math.inf
+    """When the attempt began, moved later by any time that counts against no limit."""
+    last_heard_at: float = math.inf
+    """When the current step began, moved in the same way."""
+
+    held_event: AttemptEvent | None = None
+    """In an ordered run: the event that waits for the trial's turn."""
     held_since: float = 0
-    ending: bool = False
-    """It has been told to end, and takes no more steps."""
-    ruled: bool = False
-    """The reason is the trial's ruling."""
-    breach: str | None = None
-    """The limit that it broke."""
+
+    is_ending: bool = False
+    """The attempt has been told to end, and takes no more steps."""
+    ends_by_decision: bool = False
+    """The attempt was told to end because of the trial's pending decision."""
+    is_aborted: bool = False
+    """The attempt has been told to end in mid-step."""
     kill_at: float = math.inf
-    aborted: bool = False
+    broken_limit: str | None = None
+    """If the attempt was aborted for taking too long: which limit it broke, for the user."""
 
     @property
     def first_step(self) -> int:
+        """The number of steps that were done when the attempt began."""
         return self.start.step if self.start else self.trial.first_step
 
     @property
-    def spent(self) -> float:
-        """Seconds that earlier attempts took to get this far."""
+    def earlier_seconds(self) -> float:
+        """The seconds that earlier attempts took to get to where this attempt began."""
         return self.start.seconds if self.start else 0
 
     @property
-    def behind(self) -> bool:
-        """It is redoing steps on which the decisions are already made."""
+    def is_redoing_steps(self) -> bool:
+        """True while the attempt does steps again on which the decisions are already made."""
         step = self.first_step if self.must_rewind else self.trial.step
-        return step < self.trial.reached
+        return step < self.trial.furthest_step
 
     @property
-    def suspended(self) -> bool:
-        """It was told to end only because the run cannot go on; the trial keeps its seat."""
-        return self.ending and not self.ruled
+    def is_suspended(self) -> bool:
+        """True if the attempt was told to end although its trial is to keep its slot."""
+        return self.is_ending and not self.ends_by_decision
 
     def accepts(self, event: AttemptEvent) -> bool:
-        if event.attempt != self.attempt.number or UNORDERED < event.sequence <= self.sequence:
+        """Returns False for an event of an older attempt, and for a duplicate."""
+        if event.attempt != self.number:
             return False
-        self.sequence = max(event.sequence, self.sequence)
+        if event.sequence == UNORDERED:
+            return True
+        if event.sequence <= self.last_sequence:
+            return False
+        self.last_sequence = event.sequence
         return True
 
+    def note_started(self, now: float) -> None:
+        self.began_at = now
+        self.last_heard_at = now
+
+    def note_heard(self, now: float) -> None:
+        self.last_heard_at = now
+
     def excuse(self, seconds: float, now: float) -> None:
-        """These count against no limit."""
-        if self.began < math.inf:
-            self.began, self.heard = min(self.began + seconds, now), min(self.heard + seconds, now)
+        """Let so many of the past seconds count against no limit."""
+        if self.began_at < math.inf:
+            self.began_at = min(self.began_at + seconds, now)
+            self.last_heard_at = min(self.last_heard_at + seconds, now)
 
-    @property
-    def _paced(self) -> float:
-        is_after_the_loop = self.trial.step in (self.trial.max_steps, self.trial.cap)
-        return math.inf if is_after_the_loop else self.pace.limit(self.trial.step)
+    def defer_report(self, event: StepReported) -> None:
+        self.set_up_reports.append(event)
 
-    def deadline(self, plan: Plan) -> float:
-        if self.held is not None:
-            return math.inf
-        if self.aborted:
-            return self.kill_at
-        for_a_step = min(plan.step_timeout, self._paced)
-        return min(self.began + plan.timeout - self.spent, self.heard + for_a_step)
+    def note_rewound(self) -> None:
+        self.must_rewind = False
 
-    def broken_limit(self, plan: Plan, now: float) -> str:
-        if now >= self.heard + plan.step_timeout:
-            return f"no step ended for {plan.step_timeout:g} s (step_timeout)"
-        if now >= self.heard + (limit := self._paced):
-            return (
-                f"no step ended for {limit:.0f} s, far longer than any other member has needed; "
-                "if that is as it should be, set a higher step_timeout"
-            )
-        return f"timed out after {plan.timeout:g} s (timeout)"
+    def hold(self, event: AttemptEvent, now: float) -> None:
+        """Keep the event until the trial's turn."""
+        self.held_event = event
+        self.held_since = now
+
+    def take_held_event(self) -> AttemptEvent | None:
+        event = self.held_event
+        self.held_event = None
+        return event
+
+    def excuse_wait_for_turn(self, now: float) -> None:
+        self.began_at += now - self.held_since
+
+    def note_told_to_go_on(self) -> None:
+        self.is_ending = False
+
+    def note_told_to_end(self, *, by_decision: bool = False) -> None:
+        self.is_ending = True
+        if by_decision:
+            self.ends_by_decision = True
+
+    def note_aborted(self, now: float, broken_limit: str | None) -> None:
+        """The first abort starts the wait for the kill, and the second abort is the kill."""
+        self.kill_at = math.inf if self.is_aborted else now + KILL_AFTER
+        self.is_ending = True
+        self.is_aborted = True
+        if self.broken_limit is None:
+            self.broken_limit = broken_limit

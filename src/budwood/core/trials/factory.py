@@ -1,144 +1,200 @@
-"""Where new trials and suggested values come from."""
+"""Where new trials come from, and the values that `bw.suggest` gives them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from budwood.core.algorithms import Suggestion
+from budwood.core.ending import Ending, EndKind
+from budwood.core.plan import Plan
 from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
-from budwood.core.view import RunView, TrialView
+from budwood.core.trials.trial_state import TrialState
+from budwood.core.view import RunView, TrialView, ViewProvider
 from budwood.protocol.records import FINISHED, Heritage, Suggested, TrialRecord
 from budwood.space.distributions import Choice, Numeric
 from budwood.space.suggested import position_of, rebuild, text_at
 from budwood.space.tree import Parameter
-from budwood.space.values import with_value
 
-_REPEATED_SUGGESTIONS = 100
-_REPEATED_VALUES = 8
+_TRIES_FOR_A_NEW_CONFIG = 100
+"""A searcher that repeats known configurations is asked so many times before it is given up."""
+_TRIES_FOR_A_NEW_VALUE = 8
+"""The same limit for one call of `bw.suggest`."""
 
 
 class TrialFactory:
-    def __init__(self, state: RunState, view: RunView, retention: Retention) -> None:
-        self._state, self._view, self._plan = state, view, state.plan
+    """Makes trials out of hand-picked configurations and of the algorithms' suggestions."""
+
+    def __init__(
+        self, plan: Plan, state: RunState, views: ViewProvider, retention: Retention
+    ) -> None:
+        self._plan = plan
+        self._space = plan.space
+        self._state = state
+        self._views = views
         self._retention = retention
-        self._space = state.plan.space
-        self._picked = list(self._picks_left())
-        self.dry_reason = "the space is used up"
-        """Why the last call of `create` made nothing."""
+        self._hand_picked = self._find_unused_hand_picks()
+        self.why_no_trial = Ending.space_used_up()
+        """How the run ends if nothing is running after `create` or `create_one` made no trial."""
 
-    def _picks_left(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        used = {trial.picked for trial in self._state.trials}
-        for part in self._plan.first:
-            if (key := self._space.codec.key(part)) not in used:
-                used.add(key)
-                yield key, part
+    def _find_unused_hand_picks(self) -> dict[str, dict[str, Any]]:
+        """Returns the configurations of `first=` that no trial stands for yet, by their keys."""
+        used = {trial.hand_picked for trial in self._state.trials}
+        unused: dict[str, dict[str, Any]] = {}
+        for config in self._plan.first:
+            key = self._space.codec.key(config)
+            if key not in used:
+                unused.setdefault(key, config)
+        return unused
 
-    def create(self, room: int) -> bool:
-        """Queue at least one new trial, if the budget and the searcher allow."""
-        before = len(self._state.trials)
-        if self._budget_is_spent():
+    def create(self, free_slots: int) -> bool:
+        """Queue new trials, if the budget and the searcher allow. Returns True if they do."""
+        if not self._check_budget():
             return False
-        run = self._view._for("suggest", before)
-        while self._picked:
-            key, part = self._picked.pop(0)
-            whole = self._space.sample(run.rng, self._space.require(part)) if self._space else part
-            if self._admit(Suggestion(whole, "hand-picked"), picked=key):
-                return True
-        searcher = self._plan.searcher
-        for _ in range(_REPEATED_SUGGESTIONS):
-            suggestions = searcher.suggest(run, int(min(room, self._plan.trials - before)))
-            if not isinstance(suggestions, list | tuple) or not all(
-                isinstance(s, Suggestion) and isinstance(s.config, dict) for s in suggestions
-            ):
-                raise TypeError(
-                    f"{type(searcher).__name__}.suggest must return a list of "
-                    f"bw.Suggestion(config, reason), not {suggestions!r}"
-                )
-            if sum(map(self._admit, suggestions)):
-                return True
-            if not suggestions:
-                break
-        used_up = run.untried() is None
-        self.dry_reason = "the space is used up" if used_up else "the searcher has nothing new"
+        run = self._views.for_question("suggest", len(self._state.trials))
+        if self._create_hand_picked(run) or self._create_suggested(run, free_slots):
+            return True
+        if run.untried() is None:
+            self.why_no_trial = Ending.space_used_up()
+        else:
+            self.why_no_trial = Ending(EndKind.FINISHED, "the searcher has nothing new")
         return False
 
-    def _budget_is_spent(self) -> bool:
-        if spent := len(self._state.trials) >= self._plan.trials:
-            spent_ones = f"the budget of {self._plan.trials} trials is spent"
-            self.dry_reason = "its one trial is over" if self._plan.trials == 1 else spent_ones
-        return spent
-
-    def _admit(self, suggestion: Suggestion, picked: str | None = None) -> bool:
-        state, plan = self._state, self._plan
-        key, first_id = self._space.codec.key(suggestion.config), len(state.trials)
-        # From other weights, the same configuration is another experiment.
-        if not (state.tried.is_new(key) or isinstance(suggestion.start_from, TrialView)):
-            return False
-        for trial_id in range(first_id, int(min(first_id + plan.repeats, plan.trials))):
-            trial = self._new_trial(suggestion)
-            trial.picked, trial.repeat_of = picked, first_id if trial_id > first_id else None
-            self._queue(trial, key, suggestion.reason)
-        return len(state.trials) > first_id
-
-    def start(self, suggestion: Suggestion, replaces: int | None) -> TrialRecord | None:
+    def create_one(self, suggestion: Suggestion, replaces: int | None) -> TrialState | None:
         """Queue a trial that a scheduler has asked for, if the budget allows."""
-        if self._budget_is_spent():
+        if not self._check_budget():
             return None
-        trial = self._new_trial(suggestion, replaces)
-        self._queue(trial, self._state.key(trial), suggestion.reason)
+        record = self._new_record(suggestion)
+        record.replaces = replaces
+        self._inherit(record, suggestion)
+        return self._enqueue(record, self._state.config_key(record), suggestion.reason)
+
+    def _check_budget(self) -> bool:
+        """Returns True if the budget allows another trial."""
+        budget = self._plan.trials
+        if len(self._state.trials) < budget:
+            return True
+        if budget == 1:
+            self.why_no_trial = Ending(EndKind.FINISHED, "its one trial is over")
+        else:
+            self.why_no_trial = Ending(EndKind.FINISHED, f"the budget of {budget} trials is spent")
+        return False
+
+    def _create_hand_picked(self, run: RunView) -> bool:
+        while self._hand_picked:
+            key = next(iter(self._hand_picked))
+            config = self._hand_picked.pop(key)
+            if self._space:  # The parameters that the user left out are drawn at random.
+                config = self._space.sample(run.rng, self._space.require(config))
+            if self._create_repeats(Suggestion(config, "hand-picked"), hand_picked=key):
+                return True
+        return False
+
+    def _create_suggested(self, run: RunView, free_slots: int) -> bool:
+        count = int(min(free_slots, self._plan.trials - len(self._state.trials)))
+        for _ in range(_TRIES_FOR_A_NEW_CONFIG):
+            suggestions = self._ask_searcher(run, count)
+            if not suggestions:
+                return False
+            created = [self._create_repeats(suggestion) for suggestion in suggestions]
+            if any(created):
+                return True
+        return False
+
+    def _ask_searcher(self, run: RunView, count: int) -> Sequence[Suggestion]:
+        searcher = self._plan.searcher
+        suggestions = searcher.suggest(run, count)
+        if not isinstance(suggestions, list | tuple) or not all(map(_is_suggestion, suggestions)):
+            raise TypeError(
+                f"{type(searcher).__name__}.suggest must return a list of "
+                f"bw.Suggestion(config, reason), not {suggestions!r}"
+            )
+        return suggestions
+
+    def _create_repeats(self, suggestion: Suggestion, hand_picked: str | None = None) -> bool:
+        """Queue `repeats` trials of a new configuration. Returns True if any trial was queued."""
+        state = self._state
+        key = self._space.codec.key(suggestion.config)
+        # From a donor's weights, a known configuration is another experiment.
+        has_donor = isinstance(suggestion.start_from, TrialView)
+        if not state.seen_configs.is_new(key) and not has_donor:
+            return False
+        first_id = len(state.trials)
+        count = int(min(self._plan.repeats, self._plan.trials - first_id))
+        for repeat in range(count):
+            record = self._new_record(suggestion)
+            record.hand_picked = hand_picked
+            record.repeat_of = first_id if repeat > 0 else None
+            self._inherit(record, suggestion)
+            self._enqueue(record, key, suggestion.reason)
+        return count > 0
+
+    def _enqueue(self, record: TrialRecord, config_key: str, reason: str) -> TrialState:
+        record.step = record.first_step
+        record.furthest_step = record.first_step
+        trial = self._state.add(record, config_key)
+        self._retention.hold_origin(trial)
+        self._state.outbox.log_decision(trial, "create", reason)
         return trial
 
-    def _queue(self, trial: TrialRecord, key: str, reason: str) -> None:
-        trial.step = trial.reached = trial.first_step
-        self._state.add(trial, key)
-        self._retention.hold_origin(trial)
-        self._state.enqueue(trial)
-        self._state.decided(trial, "create", reason)
-
-    def _new_trial(self, suggestion: Suggestion, replaces: int | None = None) -> TrialRecord:
-        state, plan, trial_id = self._state, self._plan, len(self._state.trials)
-        seed = plan.derive_seed("trial", trial_id)
-        trial = TrialRecord(
+    def _new_record(self, suggestion: Suggestion) -> TrialRecord:
+        """Returns a draft of the next trial, which is no part of the run until it is queued."""
+        plan = self._plan
+        trial_id = len(self._state.trials)
+        has_warm_start = plan.choose_donor is not None
+        offers = has_warm_start if suggestion.offer is None else suggestion.offer
+        return TrialRecord(
             trial_id,
             self._space.codec.dumps(suggestion.config),
-            seed if plan.origin_seed is None else plan.origin_seed,
+            seed=self._own_seed(trial_id) if plan.origin_seed is None else plan.origin_seed,
             origin=plan.origin,
             first_step=plan.origin.step if plan.origin else 0,
-            replaces=replaces,
             needs_score=suggestion.scored,
-            offers=plan.choose_donor is not None if suggestion.offer is None else suggestion.offer,
-            keeps=suggestion.keep,
+            offers=offers or suggestion.keep,
+            keeps_offer=suggestion.keep,
             memo=suggestion.memo,
         )
-        trial.offers |= trial.keeps
-        donor, what = suggestion.start_from, suggestion.inherit
+
+    def _own_seed(self, trial_id: int) -> int:
+        return self._plan.derive_seed("trial", trial_id)
+
+    def _inherit(self, draft: TrialRecord, suggestion: Suggestion) -> None:
+        """Give the draft the donor that its suggestion names, or that the warm start chooses."""
+        state = self._state
+        plan = self._plan
+        donor = suggestion.start_from
+        what = suggestion.inherit
         if donor is None and plan.choose_donor is not None:
-            trial.seat = state.free_seat(skip=len(state.queue))
-            donor, what = (
-                plan.choose_donor(self._view._for("donor", trial_id), trial.seat),
-                "weights",
-            )
+            # This is the slot that the trial will get after the trials that are ahead of it.
+            draft.slot = state.free_slot(skip=len(state.queue))
+            donor = plan.choose_donor(self._views.for_question("donor", draft.id), draft.slot)
+            what = "weights"
         if donor is None or donor == "scratch":
-            return trial
+            return
+
         parent = state.donors.get(donor.id) if isinstance(donor, TrialView) else None
-        if parent is None or (origin := parent.offered) is None:
+        origin = parent.offered if parent else None
+        if parent is None or origin is None:
             raise ValueError(
                 f'a Suggestion\'s start_from must be "scratch" or one of run.donors, not {donor!r}'
                 "; a trial becomes a donor by Suggestion(offer=True), once it has saved a result"
             )
-        trial.parent, trial.origin, trial.seed = parent.id, origin, parent.seed
-        trial.first_step = origin.step if what == "state" else 0
-        carries_on = what == "state" and parent.id == replaces
-        recorded = plan.heritages[trial_id] if trial_id < len(plan.heritages) else None
-        trial.heritage = recorded or Heritage(what, None if carries_on else seed)
+        draft.parent = parent.id
+        draft.origin = origin
+        draft.seed = parent.seed
+        draft.first_step = origin.step if what == "state" else 0
+        carries_parent_on = what == "state" and parent.id == draft.replaces
+        replayed = plan.heritages[draft.id] if draft.id < len(plan.heritages) else None
+        seed = None if carries_parent_on else self._own_seed(draft.id)
+        draft.heritage = replayed or Heritage(what, seed)
         if what == "state":
-            trial.suggested = tuple(self._passed_on(parent, suggestion.config))
-        return trial
+            draft.suggested = tuple(self._inherit_suggested(parent, suggestion.config))
 
-    def _passed_on(self, parent: TrialRecord, config: dict[str, Any]) -> Iterator[Suggested]:
+    def _inherit_suggested(
+        self, parent: TrialRecord, config: dict[str, Any]
+    ) -> Iterator[Suggested]:
         """What the parent asked of `bw.suggest` stays a parameter, with the child's value."""
         for asked in parent.suggested:
             if asked.name in config:
@@ -146,51 +202,56 @@ class TrialFactory:
                 if position_of(rebuild(asked.distribution), value) is not None:
                     yield Suggested(asked.name, asked.distribution, value)
 
-    def answer(self, trial: TrialRecord, name: str, distribution: str) -> str:
+    # Calls of `bw.suggest`.
+
+    def answer(self, trial: TrialState, name: str, distribution: str) -> str:
         """Choose the value for a call of `bw.suggest`, and add it to the configuration."""
+        state = self._state
         if not self._plan.has_budget and rebuild(distribution).size == math.inf:
             raise ValueError(
                 f"bw.suggest({name!r}, {rebuild(distribution)!r}) makes the space endless, "
                 "so the run needs a budget: give trials=, total_steps= or seconds="
             )
-        if known := next((s for s in trial.suggested if s.name == name), None):
-            return known.value
-        # Repeats of one configuration share whatever the first of them to ask is given.
-        first = trial.id if trial.repeat_of is None else trial.repeat_of
-        tried, has_left = self._state.tried, self._state.trials[first].status in FINISHED
-        if has_left:
-            tried.add(first, self._state.key(trial), trial.suggested)
-        value = self._choose(trial, first, name, distribution)
-        suggested = Suggested(name, distribution, value)
-        tried.descend(first, suggested)
-        if has_left:
-            tried.finish(first)
-        for other in self._state.trials[first : first + self._plan.repeats]:
-            if other.id == first or (other.repeat_of == first and other.status not in FINISHED):
-                other.suggested += (suggested,)
-                other.config = with_value(other.config, name, value)
-                self._state.touch(other)
-        return value
+        for suggested in trial.suggested:
+            if suggested.name == name:
+                return suggested.value
 
-    def _choose(self, trial: TrialRecord, owner: int, name: str, distribution: str) -> str:
-        run = self._view._for("choose", trial.id, name)
+        # The repeats of a configuration share whatever the first of them to ask is given. The
+        # first trial stands for them all among the seen configurations, even after it has ended.
+        first_id = trial.id if trial.repeat_of is None else trial.repeat_of
+        first_has_ended = state.trials[first_id].status in FINISHED
+        if first_has_ended:
+            state.seen_configs.add(first_id, state.config_key(trial), trial.suggested)
+        suggested = self._choose(trial, first_id, name, distribution)
+        state.seen_configs.descend(first_id, suggested)
+        if first_has_ended:
+            state.seen_configs.finish(first_id)
+
+        for other in state.trials[first_id : first_id + self._plan.repeats]:
+            is_unfinished_repeat = other.repeat_of == first_id and other.status not in FINISHED
+            if other.id == first_id or is_unfinished_repeat:
+                other.add_suggested(suggested)
+        return suggested.value
+
+    def _choose(self, trial: TrialState, first_id: int, name: str, distribution: str) -> Suggested:
+        """Returns the first candidate that repeats no trial, or else the last candidate."""
         parameter = Parameter(name, rebuild(distribution))
-
-        def candidates() -> Iterator[Any]:
-            for _ in range(_REPEATED_VALUES):
-                chosen = self._plan.searcher.choose(run, run.trials[trial.id], parameter)
-                yield self._checked(parameter, chosen)
-            if parameter.distribution.size < math.inf:
-                yield from parameter.distribution.positions()
-
-        value = ""
-        for position in candidates():
-            value = text_at(parameter.distribution, position)
-            if self._state.tried.is_open(owner, Suggested(name, distribution, value)):
+        for position in self._candidates(trial, parameter):
+            suggested = Suggested(name, distribution, text_at(parameter.distribution, position))
+            if self._state.seen_configs.is_open(first_id, suggested):
                 break
-        return value
+        return suggested
 
-    def _checked(self, parameter: Parameter, chosen: Any) -> Any:
+    def _candidates(self, trial: TrialState, parameter: Parameter) -> Iterator[Any]:
+        """Yields a few choices of the searcher, and then all values of a finite distribution."""
+        run = self._views.for_question("choose", trial.id, parameter.name)
+        for _ in range(_TRIES_FOR_A_NEW_VALUE):
+            chosen = self._plan.searcher.choose(run, run.trials[trial.id], parameter)
+            yield self._require_position(parameter, chosen)
+        if parameter.distribution.size < math.inf:
+            yield from parameter.distribution.positions()
+
+    def _require_position(self, parameter: Parameter, chosen: Any) -> Any:
         distribution = parameter.distribution
         if isinstance(distribution, Numeric) and distribution.locate(chosen) is not None:
             return distribution.locate(chosen)
@@ -200,3 +261,7 @@ class TrialFactory:
             f"{type(self._plan.searcher).__name__}.choose gave {chosen!r} for {parameter.name!r}, "
             "which is no position in its distribution"
         )
+
+
+def _is_suggestion(value: object) -> bool:
+    return isinstance(value, Suggestion) and isinstance(value.config, dict)

@@ -1,73 +1,100 @@
 """Telling a broken program from a space that merely has a bad region.
 
 Failures are counted in the order in which trials were started. The order in which they end would
-mislead, because trials that fail tend to do so much sooner than good ones finish.
+mislead, because trials that fail tend to do so much sooner than good trials finish.
 """
 
 from __future__ import annotations
 
 import math
 
+from budwood.core.ending import Ending, EndKind
 from budwood.core.state import RunState
 from budwood.protocol.records import FINISHED, TrialRecord
 
+_SUSPICIOUS_SHARE = 0.8
+"""If this share of `first_failures` has failed, no more trials start until the others end."""
+
 
 class FailureWatch:
+    """Watches how this driver's trials end, and says when the function seems to be broken."""
+
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._order: dict[int, int] = {}
+        self._settings = state.settings
+        self._start_order: dict[int, int] = {}
+        """For each trial's id, how many trials this driver started before that trial."""
         self._failed: set[int] = set()
-        self._any_good = (
-            bool(state.finished.entries or state.paused) and not state.plan.code_changed
-        )
-        self._last_failure: TrialRecord | None = None
+        """The places in the start order of the trials that failed."""
+        worked_before = bool(state.finished.entries or state.paused)
+        self._has_worked = worked_before and not state.settings.code_changed
         self._has_seen_a_step = False
+        self._last_failure: TrialRecord | None = None
 
-    def started(self, trial: TrialRecord) -> None:
-        self._order.setdefault(trial.id, len(self._order))
+    def note_start(self, trial: TrialRecord) -> None:
+        self._start_order.setdefault(trial.id, len(self._start_order))
 
-    def stepped(self) -> None:
+    def note_step(self) -> None:
         self._has_seen_a_step = True
 
-    def settled(self, trial: TrialRecord, has_failed: bool) -> str | None:
-        """Note how a trial ended or paused. Returns why the run should stop, if it should."""
-        if not has_failed:
-            self._any_good |= trial.id in self._order
-            return None
+    def note_success(self, trial: TrialRecord) -> None:
+        """A trial has ended or paused without failing. That counts only if this driver ran it."""
+        if trial.id in self._start_order:
+            self._has_worked = True
+
+    def note_failure(self, trial: TrialRecord) -> str | None:
+        """Returns why the whole run should end after this failure, if it should."""
         self._last_failure = trial
-        self.started(trial)
-        low = high = self._order[trial.id]
-        self._failed.add(low)
-        while low - 1 in self._failed:
-            low -= 1
-        while high + 1 in self._failed:
-            high += 1
-        count, plan = high - low + 1, self._state.plan
-        if low == 0 and not self._any_good and count >= plan.first_failures:
-            return f"the first {count} trials all failed"
-        return f"{count} trials in a row failed" if count >= plan.failures_in_a_row else None
+        self.note_start(trial)  # A trial can fail before it is started.
+        place = self._start_order[trial.id]
+        self._failed.add(place)
+        first = last = place
+        while first - 1 in self._failed:
+            first -= 1
+        while last + 1 in self._failed:
+            last += 1
+        in_a_row = last - first + 1
+        if first == 0 and not self._has_worked and in_a_row >= self._settings.first_failures:
+            return f"the first {in_a_row} trials all failed"
+        if in_a_row >= self._settings.failures_in_a_row:
+            return f"{in_a_row} trials in a row failed"
+        return None
 
-    def only_failed(self) -> TrialRecord | None:
-        """The last failure, if the function has changed and nothing has worked since."""
-        plan = self._state.plan
-        watched = plan.code_changed and plan.first_failures < math.inf
-        return self._last_failure if watched and not self._any_good else None
+    def ending_if_nothing_worked(self) -> Ending | None:
+        """Returns how a run that has no more work ends, if it has only failures to show."""
+        trials = self._state.trials
+        if trials and self._state.counts["failed"] == len(trials):
+            if len(trials) == 1:
+                return Ending(EndKind.BROKEN, "the only trial failed", trials[0])
+            return Ending(EndKind.BROKEN, f"all {len(trials)} trials failed", trials[-1])
 
-    def stranded_population(self) -> TrialRecord | None:
-        """The last failure, if a continued population has failed without taking a single step.
+        members = self._state.members
+        if members and all(member.status == "failed" for member in members.values()):
+            return Ending(EndKind.BROKEN, "every member failed", trials[max(members)])
 
-        Its members would now be replaced by fresh draws, and so lose all their training to what is
+        is_watched = self._settings.code_changed and self._settings.first_failures < math.inf
+        if is_watched and not self._has_worked and self._last_failure is not None:
+            reason = "every trial of the changed function failed"
+            return Ending(EndKind.BROKEN, reason, self._last_failure)
+        return None
+
+    def failure_of_stranded_population(self) -> TrialRecord | None:
+        """Returns the last failure, if a continued population has failed without taking a step.
+
+        The members would now be replaced by fresh draws, and so lose all their training to what is
         most likely a typo.
         """
         members = self._state.members.values()
         if self._has_seen_a_step or not all(member.status in FINISHED for member in members):
             return None
-        failed = (member for member in members if member.status == "failed")
+        failed = [member for member in members if member.status == "failed"]
         has_trained = any(member.restart_point or member.parent is not None for member in failed)
         return self._last_failure if has_trained else None
 
     @property
-    def in_doubt(self) -> bool:
-        """Nearly all of the first trials have failed: start no more until the rest have spoken."""
-        limit = self._state.plan.first_failures
-        return not self._any_good and len(self._order) >= limit and len(self._failed) >= 0.8 * limit
+    def is_in_doubt(self) -> bool:
+        """True if nearly all of the first trials have failed, and none has worked yet."""
+        limit = self._settings.first_failures
+        if self._has_worked or len(self._start_order) < limit:
+            return False
+        return len(self._failed) >= _SUSPICIOUS_SHARE * limit

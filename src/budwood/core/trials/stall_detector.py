@@ -1,23 +1,32 @@
-"""Telling a hung member of a population from a slow one, with no `step_timeout` to go by."""
+"""Telling a hung population member from a slow one, with no `step_timeout` to go by."""
 
 from __future__ import annotations
 
 import math
 
 LEAST_SECONDS = 30.0
+"""No step is taken for a hang before it has lasted this long."""
 _TIMES_THE_SLOWEST = 20
 
 
 class StallDetector:
-    def __init__(self) -> None:
-        self._passed: set[int] = set()
-        self._slowest = 0.0
+    """Learns how long steps take, and sets a generous limit from the slowest step so far."""
 
-    def note(self, after_step: int, seconds: float) -> None:
-        self._passed.add(after_step)
-        self._slowest = max(self._slowest, seconds)
+    def __init__(self) -> None:
+        self._steps_passed: set[int] = set()
+        self._slowest_seconds = 0.0
+
+    def note_step(self, after_step: int, seconds: float) -> None:
+        """A trial took so many seconds for the step that follows `after_step`."""
+        self._steps_passed.add(after_step)
+        self._slowest_seconds = max(self._slowest_seconds, seconds)
 
     def limit(self, after_step: int) -> float:
-        """The seconds that the next step may take. One that no trial has done may be special."""
-        usual = max(LEAST_SECONDS, _TIMES_THE_SLOWEST * self._slowest) if self._passed else math.inf
-        return usual if after_step in self._passed else usual * _TIMES_THE_SLOWEST
+        """Returns the seconds that the step after this step may take."""
+        if not self._steps_passed:
+            return math.inf
+        usual_limit = max(LEAST_SECONDS, _TIMES_THE_SLOWEST * self._slowest_seconds)
+        if after_step in self._steps_passed:
+            return usual_limit
+        # A step that no trial has done yet may have special work, such as a long evaluation.
+        return usual_limit * _TIMES_THE_SLOWEST

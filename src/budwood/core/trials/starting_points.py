@@ -1,9 +1,9 @@
 """Which checkpoint a trial's next attempt starts from, and what the trial gives up for that.
 
-An attempt normally starts from the latest checkpoint. If that cannot be read, or the function
-raises while it takes the checkpoint up, the next attempt starts from an earlier one. The trial
-*rewinds* to that earlier point only once the attempt has made progress. So an attempt that fails
-first, as one with a typo does, leaves the trial's history and checkpoints as they were.
+An attempt normally starts from the latest checkpoint. If that checkpoint cannot be read, or the
+function raises while it loads the checkpoint, the next attempt starts from an earlier checkpoint.
+The trial *rewinds* to that earlier point only once the attempt has made progress. So an attempt
+that fails first, as one with a typo does, leaves the trial's history and checkpoints as they were.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from collections import Counter
 from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
+from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.commands import Supersede
 from budwood.protocol.events import StepReported
-from budwood.protocol.records import CheckpointRecord, Position, TrialRecord
+from budwood.protocol.records import CheckpointRecord, Position
 
 _READS_OF_ONE_CHECKPOINT = 3
 _MOST_SET_UP_REPORTS = 3
@@ -30,13 +31,27 @@ class StartingPoints:
         self._start_before: dict[int, Position] = {}
         self._failed_reads: Counter[int] = Counter()
 
-    def next_for(self, trial: TrialRecord) -> CheckpointRecord | None:
-        """A checkpoint of the trial's own. With None, the trial starts as it did at first."""
+    def next_for(self, trial: TrialState) -> CheckpointRecord | None:
+        """Returns a checkpoint of the trial's own, or None if it starts as it did at first."""
         if trial.id in self._start_before:
             return trial.checkpoint_before(self._start_before[trial.id])
         return trial.restart_point
 
+    def ensure_start(self, trial: TrialState) -> bool:
+        """Returns True if the trial has anything to start from.
+
+        A trial that has lost its donor's weights is made to start from scratch. A trial that has
+        lost its donor's whole state cannot start at all.
+        """
+        if trial.heritage is None or trial.origin or trial.restart_point:
+            return True
+        if trial.heritage.what == "weights":
+            trial.forget_donor()
+            return True
+        return False
+
     def can_start_earlier(self, live: LiveAttempt) -> bool:
+        """Returns True if the next attempt could start before the checkpoint that this one had."""
         trial = live.trial
         if live.start is None:
             return False
@@ -49,7 +64,10 @@ class StartingPoints:
         self._start_before[live.trial.id] = live.start.position
 
     def note_failed_read(self, live: LiveAttempt) -> bool:
-        """After a few tries, an earlier checkpoint is tried. Returns False if there is none."""
+        """Returns True if another attempt is worthwhile after an I/O error.
+
+        The same checkpoint is tried a few times, and then an earlier checkpoint if there is one.
+        """
         trial = live.trial
         self._failed_reads[trial.id] += 1
         if self._failed_reads[trial.id] < _READS_OF_ONE_CHECKPOINT:
@@ -60,25 +78,29 @@ class StartingPoints:
         self.start_earlier(live)
         return True
 
-    def forget(self, trial: TrialRecord) -> None:
-        """The trial has made progress, or has ended."""
+    def forget(self, trial: TrialState) -> None:
+        """Call this when the trial has made progress, or has ended."""
         self._start_before.pop(trial.id, None)
         self._failed_reads.pop(trial.id, None)
 
     def is_set_up_report(self, live: LiveAttempt, event: StepReported) -> bool:
-        """Whether the report may come from above the function's own loop, and so is no progress."""
+        """Returns True if the report may come from above the training loop, as no progress."""
         report = event.report
-        has_score = not report.metrics.keys().isdisjoint(self._state.plan.goal.metrics)
+        has_score = not report.metrics.keys().isdisjoint(self._state.settings.goal.metrics)
         if has_score or event.checkpoint or event.max_steps is not None:
             return False
-        is_a_new_step = report.step > max(live.trial.reached, live.first_step)
+        is_a_new_step = report.step > max(live.trial.furthest_step, live.first_step)
         return not is_a_new_step and len(live.set_up_reports) < _MOST_SET_UP_REPORTS
 
-    def roll_back(self, trial: TrialRecord, start: CheckpointRecord | None, attempt: int) -> None:
-        """Take all that came after `start` out of the history. `attempt` begins there."""
+    def roll_back(self, trial: TrialState, start: CheckpointRecord | None, attempt: int) -> None:
+        """Take all that came after `start` out of the history. `attempt` begins at `start`."""
         state = self._state
         self._retention.skip_later_than(trial, start)
-        if start is None or start.step < trial.step:
-            state.roll_back(trial, start.step if start else None, attempt)
+        if start is None:
+            state.roll_back(trial, None, before_attempt=attempt)
+        elif start.step < trial.step:
+            state.roll_back(trial, start.step, before_attempt=attempt)
         first_version = start.version + 1 if start else 0
-        state.emit(Supersede(trial.id, first_version, evaluations=True, before_attempt=attempt))
+        state.outbox.emit(
+            Supersede(trial.id, first_version, evaluations=True, before_attempt=attempt)
+        )

@@ -1,0 +1,206 @@
+"""Taking in the steps and checkpoints of a running attempt, and replying to each step."""
+
+from __future__ import annotations
+
+import math
+
+from budwood.core.algorithms import Decision
+from budwood.core.budgets import StepBudget
+from budwood.core.retention.policy import Retention
+from budwood.core.scheduler_chain import SchedulerChain
+from budwood.core.state import RunState
+from budwood.core.trials.attempts import LiveAttempt
+from budwood.core.trials.failures import FailureWatch
+from budwood.core.trials.starting_points import StartingPoints
+from budwood.core.trials.trial_state import TrialState
+from budwood.protocol import causes
+from budwood.protocol.commands import Announce, Discard, StepReply, WriteReport
+from budwood.protocol.events import AttemptEnded, StepReported
+from budwood.protocol.records import CheckpointRecord, PendingDecision
+
+
+class StepHandler:
+    """Records each step, asks the schedulers about it, and tells the worker what to do next."""
+
+    def __init__(
+        self,
+        state: RunState,
+        schedulers: SchedulerChain,
+        step_budget: StepBudget,
+        retention: Retention,
+        starting_points: StartingPoints,
+        failures: FailureWatch,
+    ) -> None:
+        self._state = state
+        self._settings = state.settings
+        self._outbox = state.outbox
+        self._schedulers = schedulers
+        self._step_budget = step_budget
+        self._retention = retention
+        self._starting_points = starting_points
+        self._failures = failures
+
+    def step_reported(self, live: LiveAttempt, event: StepReported) -> None:
+        trial = live.trial
+        step = event.report.step
+        is_new_step = step > trial.furthest_step
+        is_redone = not is_new_step and live.is_redoing_steps
+        # This depends on the trial's last score, so it must be known before the step is recorded.
+        is_offer_due = self._settings.interval and step >= self._retention.next_offer_from(trial)
+
+        self._note_progress(trial, event, is_new_step)
+        scored = self.record(trial, event)
+        if event.is_left_unsaved and trial.score_step == trial.step:
+            trial.note_missing_checkpoint()
+        if is_offer_due and scored and not self._is_at_last_step(trial):
+            self._retention.offer_current_state(trial)
+
+        # The decisions about a step that is redone were made the first time.
+        if not is_redone:
+            self._decide(trial, scored)
+            if scored:
+                self._schedulers.end_run_if_asked()
+
+        if event.waits:
+            self._outbox.emit(self._reply(live, event))
+            if self._settings.ordered and is_new_step and not live.ends_by_decision:
+                self._state.put_last_among_allocated(trial)
+
+    def _note_progress(self, trial: TrialState, event: StepReported, is_new_step: bool) -> None:
+        state = self._state
+        if is_new_step and trial.has_reserved_step:
+            trial.release_reserved_step()
+        if event.resumable != trial.resumable:
+            trial.set_resumable(event.resumable)
+        if event.max_steps is not None and event.max_steps != trial.max_steps:
+            state.note_end_of_loop(trial, event.max_steps)
+        steps_taken = event.report.step - trial.step
+        if steps_taken > 0:
+            seconds = event.report.step_seconds
+            state.pause_cost.stepped(trial.id, state.seconds, steps_taken, seconds)
+        self._starting_points.forget(trial)
+        self._failures.note_step()
+
+    def record(self, trial: TrialState, event: StepReported | AttemptEnded) -> bool:
+        """Record the event's report and checkpoint. Returns True if the report has a score."""
+        report = event.report
+        scored = False
+        if report is not None and (report.metrics or report.step > trial.step):
+            scored = self._state.add_step(trial, report.step, report.metrics)
+            self._outbox.emit(WriteReport(trial.id, event.attempt, event.sequence, report))
+            if self._settings.announce_reports:
+                self._outbox.emit(Announce("report", trial, report, event.attempt))
+        if event.checkpoint is not None:
+            self._retention.add(trial, event.checkpoint)
+        return scored
+
+    def checkpoint_saved(self, trial: TrialState, checkpoint: CheckpointRecord) -> None:
+        """Take in a checkpoint that came with no report."""
+        if checkpoint.step > trial.step:  # The checkpoint's step was turned away.
+            self._outbox.emit(Discard(checkpoint.id))
+            return
+        is_mid_step = checkpoint.position.call > 0
+        if is_mid_step:
+            trial.set_resumable(True)
+        self._retention.add(trial, checkpoint)
+
+    def _is_at_last_step(self, trial: TrialState) -> bool:
+        return trial.step >= (self._state.last_step(trial.max_steps) or math.inf)
+
+    # Deciding.
+
+    def _decide(self, trial: TrialState, scored: bool) -> None:
+        """Give the trial a pending decision, if `max_steps` or a scheduler calls for one."""
+        if self._state.loop_is_over(trial):
+            return
+        if trial.step >= (self._settings.max_steps or math.inf):
+            trial.set_decision(PendingDecision("completed", causes.reached_max_steps().text))
+        elif trial.decision is None:
+            decision = self._schedulers.after_step(trial, scored)
+            if decision is not None:
+                self._accept(trial, decision)
+
+    def _accept(self, trial: TrialState, decision: Decision) -> None:
+        """A trial that is to be paused but has no state to continue from is stopped."""
+        if decision.action == "pause" and trial.resumable:
+            trial.set_decision(PendingDecision("paused", decision.reason))
+            self._outbox.log_decision(trial, "pause", decision.reason)
+        elif decision.action == "pause" and self._settings.population:
+            return  # A member that has shown no state yet may still be above its training loop.
+        else:
+            trial.set_decision(PendingDecision("stopped", decision.reason))
+            self._outbox.log_decision(trial, "stop", decision.reason)
+
+    # Replying.
+
+    def _reply(self, live: LiveAttempt, event: StepReported) -> StepReply:
+        """Returns the reply of the first rule that applies."""
+        trial = live.trial
+        ending = self._state.ending
+        # A trial that saves only now and then goes on until it has something to continue from.
+        awaits_checkpoint = trial.resumable and not event.can_save
+
+        if trial.decision is not None and not live.is_redoing_steps:
+            puts_off_pause = trial.decision.status == "paused" and awaits_checkpoint
+            if not puts_off_pause:
+                return self._end_by_decision(live)
+
+        is_within_budget = self._step_budget.reserve_step(trial)
+        if is_within_budget and (ending is None or awaits_checkpoint):
+            return self._go_on(live)
+        if self._state.loop_is_over(trial):
+            return self._go_on(live)
+
+        # The run is ending or out of steps. A trial with no state can only start again from its
+        # beginning, which is worthwhile only if the run was cut short.
+        is_cut_short = is_within_budget and ending is not None and not ending.is_final
+        if trial.resumable or is_cut_short:
+            return self._suspend(live)
+        trial.set_decision(PendingDecision("stopped", self._state.halt_reason))
+        return self._end_by_decision(live)
+
+    def _go_on(self, live: LiveAttempt) -> StepReply:
+        trial = live.trial
+        live.note_told_to_go_on()
+        may_end_soon = trial.decision is not None or self._state.ending is not None
+        return StepReply(
+            trial.id,
+            live.number,
+            go_on=True,
+            save_threshold=self._retention.save_threshold(trial),
+            offer_from=self._retention.next_offer_from(trial),
+            holds_until=0 if may_end_soon else self._schedulers.next_look(trial),
+        )
+
+    def _suspend(self, live: LiveAttempt) -> StepReply:
+        live.note_told_to_end()
+        return StepReply(live.trial.id, live.number, go_on=False, save=live.trial.resumable)
+
+    def _end_by_decision(self, live: LiveAttempt) -> StepReply:
+        trial = live.trial
+        assert trial.decision is not None
+        live.note_told_to_end(by_decision=True)
+        save = trial.decision.status == "paused" or self._retention.is_in_contention(trial)
+        return StepReply(trial.id, live.number, go_on=False, save=save)
+
+    # Rewinding, which `starting_points` explains.
+
+    def put_off_rewinding(self, live: LiveAttempt, event: StepReported) -> bool:
+        """Hold a report back if it shows no progress. Returns True if it was held back."""
+        if not self._starting_points.is_set_up_report(live, event):
+            return False
+        live.defer_report(event)
+        if event.waits:
+            self._outbox.emit(StepReply(event.trial, event.attempt, go_on=True))
+        return True
+
+    def rewind(self, live: LiveAttempt) -> None:
+        """Give up the trial's steps after the attempt's start, now that the attempt progresses."""
+        trial = live.trial
+        live.note_rewound()
+        trial.note_attempt_rewound(from_step=live.first_step)
+        self._starting_points.forget(trial)
+        self._starting_points.roll_back(trial, live.start, live.number)
+        self._starting_points.ensure_start(trial)
+        for event in live.set_up_reports:
+            self.record(trial, event)

@@ -1,0 +1,61 @@
+"""Picking up the trials that an earlier driver left behind, or that new settings reopen."""
+
+from __future__ import annotations
+
+import math
+
+from budwood.core.budgets import StepBudget
+from budwood.core.retention.policy import Retention
+from budwood.core.state import RunState
+from budwood.core.trials.settlement import Settlement
+from budwood.core.trials.trial_state import TrialState
+from budwood.protocol.causes import Cause
+from budwood.protocol.records import DRIVER_KILLED
+
+
+def take_over(
+    state: RunState, step_budget: StepBudget, retention: Retention, settlement: Settlement
+) -> None:
+    """Call this once, before the first event."""
+    settings = state.settings
+    # Reopening one trial changes the ranking, so this is found out for all trials beforehand.
+    lost_their_end = {
+        trial.id for trial in state.trials if _may_have_lost_last_checkpoint(trial, retention)
+    }
+    for trial in state.trials:
+        was_replaced = settings.population and trial.id not in state.members
+        if trial.status == "running":
+            settlement.await_next_attempt(trial, DRIVER_KILLED)
+        elif was_replaced:
+            continue
+        elif trial.status == "failed" and settings.retry_failed:
+            state.reopen(trial, "it is run again after a failure")
+        elif _was_cut_short_by_a_lower_limit(trial, settings.max_steps):
+            start = trial.restart_point
+            has_last_checkpoint = start is not None and start.step == trial.furthest_step
+            if has_last_checkpoint or trial.id in lost_their_end:
+                state.reopen(trial, "max_steps was raised")
+                trial.remember_completion()
+
+    step_budget.release_excess()
+    for trial in list(state.queue.values()):
+        if settlement.can_carry_out_decision(trial):
+            settlement.carry_out_decision(trial)
+
+
+def _was_cut_short_by_a_lower_limit(trial: TrialState, max_steps: int | None) -> bool:
+    was_cut_short = trial.status == "completed" and trial.cause is Cause.REACHED_MAX_STEPS
+    return was_cut_short and trial.furthest_step < (max_steps or math.inf)
+
+
+def _may_have_lost_last_checkpoint(trial: TrialState, retention: Retention) -> bool:
+    """Returns True if the run would keep the trial's last checkpoint, which may have been damaged.
+
+    Such a trial goes on from an earlier point. A trial whose checkpoints were removed because it
+    is not among the best stays as it is.
+    """
+    if not (trial.may_lack_checkpoint and trial.resumable):
+        return False
+    if trial.restart_point is not None:
+        return True
+    return trial.heritage is None and retention.is_in_contention(trial)

@@ -1,0 +1,221 @@
+"""A trial's record as the core holds it, with a method for each way in which it changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+from msgspec.structs import astuple, replace
+
+from budwood.core.outbox import Outbox
+from budwood.protocol.causes import Reason
+from budwood.protocol.records import (
+    MOVES,
+    Attempt,
+    CheckpointRecord,
+    Offer,
+    PendingDecision,
+    ProcessRecord,
+    Scores,
+    Status,
+    Suggested,
+    TrialRecord,
+)
+from budwood.space.values import with_value
+
+_set_field = TrialRecord.__setattr__
+
+
+class TrialState(TrialRecord, dict=True, gc=True):
+    """A trial's record that has itself saved whenever it changes.
+
+    Any assignment to a field tells the outbox, so no change can be left out of the next commit.
+    For the same reason the methods replace nested rows, such as attempts, and never change them in
+    place. Other code reads the fields, but changes a trial only through these methods.
+
+    `RunState` keeps indexes by status, score and place in line, so it alone calls the methods
+    that change those.
+    """
+
+    @classmethod
+    def from_record(cls, record: TrialRecord, outbox: Outbox) -> Self:
+        trial = cls(*astuple(record))
+        vars(trial)["_outbox"] = outbox  # This is no field, so it is not stored.
+        return trial
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _set_field(self, name, value)
+        self.__dict__["_outbox"].note_change(self)
+
+    # Status and place in line.
+
+    def set_status(self, status: Status, reason: Reason | None) -> None:
+        if status != self.status and status not in MOVES[self.status]:
+            raise AssertionError(f"a {self.status} trial cannot become {status}: {self}")
+        self.status = status
+        self.reason = reason.text if reason else None
+        self.cause = reason.cause if reason else None
+
+    def set_error(self, text: str) -> None:
+        self.error = text
+
+    def set_turn(self, turn: int | None, *, has_slot: bool) -> None:
+        self.turn = turn
+        self.has_slot = has_slot
+
+    def set_slot(self, slot: int) -> None:
+        self.slot = slot
+
+    def set_decision(self, decision: PendingDecision | None) -> None:
+        self.decision = decision
+
+    def reserve_step(self) -> None:
+        self.has_reserved_step = True
+
+    def release_reserved_step(self) -> None:
+        if self.has_reserved_step:
+            self.has_reserved_step = False
+
+    def reopen(self, step: int) -> None:
+        """Make a finished trial ready to go on from this step, with its failures forgotten."""
+        self.furthest_step = step
+        self.returned = False
+        self.error = None
+        self.restarts = 0
+        self.retries = 0
+
+    def remember_completion(self) -> None:
+        """Let a reopened trial fall back to being completed if it fails to get any further."""
+        self.reopened_at = self.step
+
+    # Configuration and inheritance.
+
+    def add_suggested(self, suggested: Suggested) -> None:
+        self.suggested += (suggested,)
+        self.config = with_value(self.config, suggested.name, suggested.value)
+
+    def set_origin(self, checkpoint: CheckpointRecord | None) -> None:
+        self.origin = checkpoint
+
+    def note_inherited_weights(self, names: tuple[str, ...]) -> None:
+        if self.heritage is not None:
+            self.heritage = replace(self.heritage, taken=names)
+
+    def forget_donor(self) -> None:
+        """Turn a warm start into a start from scratch."""
+        self.parent = None
+        self.heritage = None
+
+    # Steps and scores.
+
+    def advance_to(self, step: int) -> None:
+        self.step = step
+        if step > self.furthest_step:
+            self.furthest_step = step
+
+    def roll_back_to(self, step: int | None) -> None:
+        """Go back to the end of this step, or with None to where the trial began."""
+        self.step = self.first_step if step is None else step
+        self.returned = False
+
+    def set_score(self, scores: Scores | None, step: int) -> None:
+        self.scores = scores
+        self.score_step = step
+
+    def set_returned(self, has_returned_the_objective: bool) -> None:
+        self.returned = has_returned_the_objective
+
+    def set_max_steps(self, end_of_loop: int) -> None:
+        self.max_steps = end_of_loop
+
+    def set_cap(self, max_steps_of_run: int | None) -> None:
+        self.cap = max_steps_of_run
+
+    def add_returned_value(self, rank: int, metrics_as_json: str) -> None:
+        self.values += ((rank, metrics_as_json),)
+
+    def forget_returned_values(self) -> None:
+        self.values = ()
+
+    # Attempts and their processes.
+
+    def begin_attempt(self, *, is_retraining: bool = False) -> int:
+        """Add an attempt, and return its number."""
+        number = len(self.attempts) + 1
+        self.attempts += (Attempt(number, from_step=self.step, is_retraining=is_retraining),)
+        return number
+
+    def note_attempt_started(self, now: float, processes: tuple[ProcessRecord, ...]) -> None:
+        self._update_attempt(replace(self.attempts[-1], began=now, members=processes))
+
+    def note_attempt_rewound(self, from_step: int) -> None:
+        self._update_attempt(replace(self.attempts[-1], from_step=from_step))
+
+    def end_attempt(self, now: float, outcome: str | None) -> None:
+        self._update_attempt(replace(self.attempts[-1], ended=now, outcome=outcome))
+
+    def add_process(self, process: ProcessRecord) -> None:
+        attempt = self.attempts[-1]
+        self._update_attempt(replace(attempt, members=(*attempt.members, process)))
+
+    def end_process(self, number: int, now: float, outcome: str) -> None:
+        attempt = self.attempts[-1]
+        processes = tuple(
+            replace(process, left=now, outcome=outcome) if process.number == number else process
+            for process in attempt.members
+        )
+        self._update_attempt(replace(attempt, members=processes))
+
+    def note_new_generation(self) -> None:
+        """Note that a worker has joined or left the current attempt's group."""
+        attempt = self.attempts[-1]
+        self._update_attempt(replace(attempt, membership=attempt.membership + 1))
+
+    def _update_attempt(self, attempt: Attempt) -> None:
+        self.attempts = (*self.attempts[:-1], attempt)
+
+    def count_restart(self) -> None:
+        self.restarts += 1
+
+    def count_retry(self) -> None:
+        self.retries += 1
+
+    # Checkpoints. `Retention` counts the references to each, so changes go through it.
+
+    def set_resumable(self, resumable: bool) -> None:
+        self.resumable = resumable
+
+    def add_checkpoint(self, checkpoint: CheckpointRecord) -> None:
+        """Add the checkpoint, in order of position."""
+        checkpoints = sorted([*self.checkpoints, checkpoint], key=lambda each: each.position)
+        self.checkpoints = tuple(checkpoints)
+
+    def remove_checkpoints(self, unwanted: Iterable[CheckpointRecord]) -> None:
+        """Take these out of the trial's own checkpoints, be they skipped or not."""
+        removed = list(unwanted)
+        self.checkpoints = tuple(each for each in self.checkpoints if each not in removed)
+        if self.skipped:
+            self.skipped = tuple(each for each in self.skipped if each not in removed)
+
+    def skip_checkpoints_after(self, start: CheckpointRecord | None) -> None:
+        """Set aside the checkpoints that are later than `start`, or with None all of them."""
+        kept = tuple(each for each in self.checkpoints if start and each.position <= start.position)
+        self.skipped += self.checkpoints[len(kept) :]
+        self.checkpoints = kept
+
+    def set_caveat(self, checkpoint: CheckpointRecord, caveat: str | None) -> None:
+        self.checkpoints = tuple(
+            replace(each, caveat=caveat) if each is checkpoint else each
+            for each in self.checkpoints
+        )
+
+    def note_missing_checkpoint(self) -> None:
+        self.may_lack_checkpoint = True
+
+    def forget_restarts(self) -> None:
+        """Note that the trial has made lasting progress, so that it has all its restarts again."""
+        if self.restarts:
+            self.restarts = 0
+
+    def set_offer(self, offer: Offer | None) -> None:
+        self.offer = offer
