@@ -20,7 +20,7 @@ def test_the_invariants_hold(first):
     [
         (LiveAttempt, "accepts", lambda self, event: True),
         (LiveAttempt, "is_redoing_steps", False),
-        (RunState, "roll_back", lambda *arguments: None),
+        (RunState, "roll_back", lambda *arguments, **keywords: None),
         (Retention, "is_in_contention", lambda self, trial: False),
     ],
 )
