@@ -10,7 +10,8 @@ from torch import nn
 
 import budwood as bw
 from budwood.backends.host import visible_gpus
-from budwood.torch import backward, evaluate, process_groups
+from budwood.torch import backward, evaluate
+from budwood.torch.reducers import process_groups
 from tests.helpers import PauseEveryStep, column, first_time, note, notes
 from tests.parallel.training import X, Y, flat, network
 from tests.servers import recommender
@@ -109,7 +110,7 @@ def test_code_for_torchrun_gets_its_device_and_nccl(train):
 def as_a_host_of_its_own(config):
     """NCCL refuses two ranks on one GPU, unless it takes them for two hosts."""
     os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    process_groups.Nccl.bucket_bytes = 64
+    process_groups.NcclReducer.bucket_bytes = 64
     on_gpu(config)
 
 

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import budwood as bw
-from budwood.torch import backward, evaluate, process_groups
+from budwood.torch import backward, evaluate
+from budwood.torch.reducers import process_groups
 from tests.helpers import column
 from tests.parallel.training import X, Y, network
 
@@ -39,7 +40,7 @@ class Awkward(nn.Module):
 @pytest.mark.parametrize("micro", [None, 2])
 @pytest.mark.parametrize(("workers", "transport"), SETUPS)
 def test_the_gradient_is_the_whole_batchs(train, monkeypatch, workers, transport, micro):
-    monkeypatch.setattr(process_groups.Gloo, "bucket_bytes", 1)
+    monkeypatch.setattr(process_groups.GlooReducer, "bucket_bytes", 1)
 
     def fn(config):
         model, reference = Awkward(), Awkward()

@@ -1,23 +1,22 @@
-"""Metrics over a whole data set, whichever workers share it."""
+"""`evaluate` and `monitor`: metrics over a whole data set, whichever workers share it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from budwood.data.sources import Collate, Source
-from budwood.torch import replicas
-from budwood.torch.weighing import mean_and_weight
-from budwood.transport.communicator import Communicator
+from budwood.protocol.records import Scalar
+from budwood.torch.inference import make_scorer, run_scorer
+from budwood.torch.weighted_means import mean_and_weight
 from budwood.trial import calls
 from budwood.trial.metrics import to_metrics
 from budwood.trial.scorer import Cadence, Monitor, Scorer
-from budwood.trial.state import rng
 from budwood.trial.step_loop import Phase
 from budwood.validate import require_float, require_int
 
@@ -31,14 +30,14 @@ def evaluate(
     combine: Callable[[Any], Any] | None = None,
     collate: Collate | None = None,
 ) -> Any:
-    """Metrics over all of `data`, each sample once, in eval mode and with no gradients.
+    """Compute metrics over all of `data`, each sample once, in eval mode and with no gradients.
 
     `score(data)` returns a dict, in which each metric is a mean, or `(mean, weight)`. The data is
     cut into the same batches however many workers there are, so the result is the same too.
 
     For a metric that needs all the outputs, such as AUC, give `combine`. Then `score` returns
-    tensors with a row for each sample, alone or in a tuple or dict. They are joined in the data's
-    order, and `combine` of that is returned.
+    tensors with a row for each sample, alone or in a tuple or dict. These tensors are joined in the
+    data's order and passed to `combine`, whose result is returned.
 
     >>> model = torch.nn.Identity()
     >>> evaluate(model, lambda x: {"mean": x.mean()}, torch.tensor([1.0, 2.0, 6.0]), batch_size=2)
@@ -46,7 +45,8 @@ def evaluate(
     >>> evaluate(model, model, torch.tensor([1, 2, 6]), combine=torch.median)
     tensor(2)
     """
-    return run("evaluate", _for_metrics(model, score, Source(data, collate), batch_size, combine))
+    scorer = _metrics_scorer(model, score, Source(data, collate), batch_size, combine)
+    return run_scorer("evaluate", scorer)
 
 
 def monitor(
@@ -69,112 +69,108 @@ def monitor(
     """
     if (versions is None) == (seconds is None):
         raise TypeError("monitor needs either versions= or seconds=, to say how often")
-    cadence = Cadence(
-        None if versions is None else require_int("versions", versions, least=1),
-        None if seconds is None else require_float("seconds", seconds, above=0),
-    )
-    scorer = _for_metrics(model, score, Source(data, collate), batch_size, combine)
+    if versions is not None:
+        versions = require_int("versions", versions, least=1)
+    if seconds is not None:
+        seconds = require_float("seconds", seconds, above=0)
+    scorer = _metrics_scorer(model, score, Source(data, collate), batch_size, combine)
 
-    def merge(parts: list[Any]) -> Any:
-        if not isinstance(result := scorer.merge(parts), Mapping):
+    def merge_to_metrics(scores: list[Any]) -> dict[str, Scalar]:
+        result = scorer.merge(scores)
+        if not isinstance(result, Mapping):
             raise TypeError(f"a monitor's combine must return a dict, not {type(result).__name__}")
-        return to_metrics(result, None)
+        return to_metrics(result, goal=None)
 
-    if (session := calls.running_session("monitor")) is not None:
-        if session.parts.loop.phase is not Phase.BEFORE_LOOP:
-            raise RuntimeError("call monitor once, above the loop over bw.steps")
-        session.parts.monitors.add(Monitor(replace(scorer, merge=merge), cadence))
-
-
-def run(call: str, scorer: Scorer) -> Any:
-    session = calls.running_session(call)
+    session = calls.running_session("monitor")
     if session is None:
-        return scorer.together(Communicator())
-    return session.strategy.evaluate(scorer)
+        return
+    if session.parts.loop.phase is not Phase.BEFORE_LOOP:
+        raise RuntimeError("call monitor once, above the loop over bw.steps")
+    cadence = Cadence(versions, seconds)
+    session.parts.monitors.add(Monitor(replace(scorer, merge=merge_to_metrics), cadence))
 
 
-def scorer_for(
-    model: Any,
-    source: Source,
-    batch_size: int,
-    score: Callable[[Any, range], Any],
-    merge: Callable[[list[Any]], Any],
-) -> Scorer:
-    """`score` gets a batch and its ids, in eval mode and with no gradients."""
-    modules, size = replicas.parts_of(model)[0], require_int("batch_size", batch_size, least=1)
-
-    def score_batches(numbers: Iterable[int]) -> list[Any]:
-        parts = []
-        with _eval_mode(modules), rng.apart(rng.own_seed()) as seed_for, torch.no_grad():
-            for number in numbers:
-                ids = range(source.length)[number * size : (number + 1) * size]
-                seed_for(ids.start)
-                parts.append(score(source.load(np.arange(ids.start, ids.stop)), ids))
-        return parts
-
-    return Scorer(source, size, score_batches, merge)
-
-
-@contextmanager
-def _eval_mode(modules: list[Any]) -> Iterator[None]:
-    modes = [(layer, layer.training) for layer in replicas.layers_of(modules)]
-    try:
-        for module in modules:
-            module.eval()
-        yield
-    finally:
-        for layer, mode in modes:
-            if layer.training != mode:  # Parents come first, and set their children too.
-                layer.train(mode)
-
-
-def _for_metrics(
+def _metrics_scorer(
     model: Any,
     score: Callable[[Any], Any],
     source: Source,
-    size: int,
+    batch_size: int,
     combine: Callable[[Any], Any] | None,
 ) -> Scorer:
     if combine is None:
-        return scorer_for(model, source, size, lambda d, ids: _sums(score(d), len(ids)), _means)
-    return scorer_for(
-        model, source, size, lambda d, _: _on_cpu(score(d)), lambda parts: combine(_joined(parts))
+        return make_scorer(
+            model,
+            source,
+            batch_size,
+            score=lambda data, ids: _weighted_sums(score(data), len(ids)),
+            merge=_overall_means,
+        )
+    return make_scorer(
+        model,
+        source,
+        batch_size,
+        score=lambda data, ids: _copy_to_cpu(score(data)),
+        merge=lambda batches: combine(_concatenate(batches)),
     )
 
 
-def _sums(scored: Any, count: int) -> dict[str, tuple[float, float]]:
-    if not isinstance(scored, Mapping):
+# Without `combine`, the score of a batch is a mean for each metric.
+
+
+class _WeightedSum(NamedTuple):
+    """One metric of one batch."""
+
+    total: float
+    """The mean times its weight."""
+    weight: float
+
+
+def _weighted_sums(means: Any, sample_count: int) -> dict[str, _WeightedSum]:
+    if not isinstance(means, Mapping):
         raise TypeError(
-            f'score must return a dict such as {{"accuracy": ...}}, not {type(scored).__name__}; '
+            f'score must return a dict such as {{"accuracy": ...}}, not {type(means).__name__}; '
             "to collect outputs, give combine="
         )
-    pairs = {name: mean_and_weight(value, count, repr(name)) for name, value in scored.items()}
-    return {name: (float(mean) * w if w else 0, w) for name, (mean, w) in pairs.items()}
+    sums = {}
+    for name, value in means.items():
+        mean, weight = mean_and_weight(value, sample_count, repr(name))
+        # A mean over no samples is NaN, and must not spoil the other batches' means.
+        total = float(mean) * weight if weight > 0 else 0
+        sums[name] = _WeightedSum(total, weight)
+    return sums
 
 
-def _means(batches: list[dict[str, tuple[float, float]]]) -> dict[str, float]:
+def _overall_means(batches: list[dict[str, _WeightedSum]]) -> dict[str, float]:
+    sums_by_name = defaultdict(list)
+    for batch in batches:
+        for name, weighted_sum in batch.items():
+            sums_by_name[name].append(weighted_sum)
     means = {}
-    for name in dict.fromkeys(name for sums in batches for name in sums):
-        total, weight = map(
-            sum, zip(*(sums[name] for sums in batches if name in sums), strict=True)
-        )
-        means[name] = total / weight if weight else float("nan")
+    for name, sums in sums_by_name.items():
+        total = sum(each.total for each in sums)
+        weight = sum(each.weight for each in sums)
+        means[name] = total / weight if weight > 0 else math.nan
     return means
 
 
-def _on_cpu(outputs: Any) -> Any:
+# With `combine`, the score of a batch is its outputs.
+
+
+def _copy_to_cpu(outputs: Any) -> Any:
     if isinstance(outputs, Mapping):
-        return {name: _on_cpu(item) for name, item in outputs.items()}
+        return {name: _copy_to_cpu(item) for name, item in outputs.items()}
     if isinstance(outputs, tuple | list):
-        return tuple(map(_on_cpu, outputs))
+        return tuple(_copy_to_cpu(item) for item in outputs)
     if not getattr(outputs, "shape", None):
         raise TypeError(f"with combine, score must return a row for each sample, not {outputs!r}")
-    return torch.as_tensor(outputs).to("cpu", copy=True)  # A view would be sent with all its base.
+    # Without the copy, a view would be sent with the whole tensor that it is a view of.
+    return torch.as_tensor(outputs).to("cpu", copy=True)
 
 
-def _joined(batches: list[Any]) -> Any:
-    if isinstance(first := batches[0], dict):
-        return {name: _joined([outputs[name] for outputs in batches]) for name in first}
+def _concatenate(batches: list[Any]) -> Any:
+    first = batches[0]
+    if isinstance(first, dict):
+        return {name: _concatenate([outputs[name] for outputs in batches]) for name in first}
     if isinstance(first, tuple):
-        return tuple(_joined(list(column)) for column in zip(*batches, strict=True))
+        return tuple(_concatenate(list(column)) for column in zip(*batches, strict=True))
     return torch.cat(batches)

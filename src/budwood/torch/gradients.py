@@ -1,44 +1,27 @@
-"""The gradient of a global batch, whichever workers share it."""
+"""`backward`: the gradient of a global batch, whichever workers share the batch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from budwood.tables.table import SparseGradient, weighted_sum
-from budwood.torch import replicas
-from budwood.torch.embedding import Embedding, embeddings_in
-from budwood.torch.reducers import Reducer, reducer_for
-from budwood.torch.weighing import mean_and_weight
+from budwood.torch.embedding import embeddings_in
+from budwood.torch.model_parts import ModelParts, parts_of
+from budwood.torch.reducers.base import Contribution, Reducer
+from budwood.torch.reducers.selection import reducer_for
+from budwood.torch.replicas import BufferValues, Replica
+from budwood.torch.weighted_means import mean_and_weight
 from budwood.transport.communicator import Communicator, GroupCommunicator
 from budwood.trial import calls
 from budwood.trial.batch_loop import Batch
 from budwood.trial.loading import pieces
+from budwood.trial.session import Session
 from budwood.trial.state import rng
 from budwood.validate import require_int
-
-
-@dataclass(slots=True)
-class _Share:
-    """What one rank has computed. Its gradients are its weighted sums, divided by `divisor`."""
-
-    loss: float = 0
-    weight: float = 0
-    divisor: float = 0
-    has_graph: bool = False
-
-
-@dataclass(slots=True)
-class _Result:
-    loss: float
-    gradients: list[Any] | None = None
-    """None if they are in place already."""
-    buffers: Any = None
-    rows: list[SparseGradient | None] | None = None
-    """For each `Embedding`."""
 
 
 def backward(
@@ -75,116 +58,220 @@ def backward(
     if micro_batch_size is not None:
         require_int("micro_batch_size", micro_batch_size, least=1)
     session = calls.running_session("backward")
-    team = Communicator() if session is None else session.strategy.communicator
-    modules, parameters = replicas.parts_of(model)
+    computation = _BatchGradient(session, parts_of(model), loss, batch, micro_batch_size, scaler)
     batch._loader.micro_batch_size = micro_batch_size
     batch._backward_calls += 1
     if session is not None:
         session.strategy.before_backward()
+    return torch.scalar_tensor(computation.run(), dtype=torch.float64)
 
-    def operation() -> _Result:
-        for parameter in parameters:
+
+@dataclass(slots=True)
+class _SliceTotals:
+    """What one rank has computed for its slice of the batch, beside the gradients."""
+
+    weighted_loss: float = 0
+    """The sum of each micro-batch's mean loss times its weight."""
+    weight: float = 0
+    divisor: float = 0
+    """The rank's gradients are those of `weighted_loss / divisor`."""
+    has_graph: bool = False
+    """The loss of at least one micro-batch depends on a parameter that is trained."""
+
+
+class _RankMessage(NamedTuple):
+    """What each rank sends to its peers once it has computed its slice."""
+
+    totals: _SliceTotals
+    contribution: Contribution
+    checksum: str
+    buffers: BufferValues
+    embedding_gradients: list[SparseGradient | None]
+
+
+class _GroupSums(NamedTuple):
+    """What every rank of a group puts into its model."""
+
+    gradients: list[Any]
+    embedding_gradients: list[SparseGradient | None]
+    leaders_buffers: BufferValues
+
+
+class _Result(NamedTuple):
+    """The result of the collective operation. A rank that missed it gets a peer's result."""
+
+    loss: float
+    sums: _GroupSums | None
+    """This is None for a worker that is alone, whose gradients are in place already."""
+
+
+class _BatchGradient:
+    """One call of `backward`, as a collective operation that may run again with other ranks."""
+
+    def __init__(
+        self,
+        session: Session | None,
+        model: ModelParts,
+        loss: Callable[[Any], Any],
+        batch: Batch,
+        micro_batch_size: int | None,
+        scaler: Any,
+    ) -> None:
+        self._session = session
+        self._communicator = Communicator() if session is None else session.strategy.communicator
+        self._model = model
+        self._loss = loss
+        self._batch = batch
+        self._micro_batch_size = micro_batch_size
+        self._scaler = scaler
+
+    def run(self) -> float:
+        """Set the gradients, and return the batch's loss."""
+        result = self._communicator.run(self._compute)
+        if result.sums is not None:
+            self._put_into_model(result.sums)
+        return result.loss
+
+    def _compute(self) -> _Result:
+        for parameter in self._model.parameters:
             parameter.grad = None
-        if team.size == 1:
-            share = _accumulate(loss, batch, micro_batch_size, scaler, None)
-            _require_a_graph([share])
-            if share.weight != share.divisor:
-                for gradient in (p.grad for p in parameters if p.grad is not None):
-                    gradient.mul_(share.divisor / share.weight)
-            batch._weight = share.weight
-            return _Result(share.loss / (share.weight or 1))
-        assert session is not None and isinstance(team, GroupCommunicator)
-        reducer = reducer_for(team, modules, parameters)
-        share = _accumulate(loss, batch, micro_batch_size, scaler, reducer)
-        known = [*modules, *session.tracked_modules()]
-        replica = replicas.Replica(team, known, parameters)
-        return _combine(team, reducer, share, batch, replica, embeddings_in(parameters))
+        if self._communicator.size == 1:
+            return self._compute_alone()
+        return self._compute_in_group()
 
-    result = team.run(operation)
-    for parameter, gradient in zip(parameters, result.gradients or (), strict=False):
-        _assign(parameter, gradient)
-    for layer, rows in (
-        zip(embeddings_in(parameters), result.rows, strict=True) if result.rows else ()
-    ):
-        layer._set_gradient(rows)
-    if result.buffers is not None and session is not None:
-        known = [*modules, *session.tracked_modules()]
-        replicas.set_buffers(known, result.buffers)
-    return torch.scalar_tensor(result.loss, dtype=torch.float64)
+    def _compute_alone(self) -> _Result:
+        totals = self._compute_slice(reducer=None)
+        _require_a_graph([totals])
+        if totals.weight != totals.divisor:
+            for parameter in self._model.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(totals.divisor / totals.weight)
+        self._batch._weight = totals.weight
+        return _Result(totals.weighted_loss / (totals.weight or 1), sums=None)
+
+    def _compute_in_group(self) -> _Result:
+        communicator = self._communicator
+        assert isinstance(communicator, GroupCommunicator)
+        reducer = reducer_for(communicator, self._model)
+        totals = self._compute_slice(reducer)
+        replica = self._replica()
+        embeddings = embeddings_in(self._model.parameters)
+        own_message = _RankMessage(
+            totals=totals,
+            contribution=reducer.contribute(self._prescale(totals)),
+            checksum=replica.checksum(),
+            buffers=replica.changed_buffers(),
+            embedding_gradients=[layer._take_gradient() for layer in embeddings],
+        )
+        messages = communicator.gather(f"backward of batch {self._batch.index}", own_message)
+        replica.require_same([message.checksum for message in messages])
+        return self._sum_over_ranks(messages, reducer)
+
+    def _sum_over_ranks(self, messages: list[_RankMessage], reducer: Reducer) -> _Result:
+        all_totals = [message.totals for message in messages]
+        _require_a_graph(all_totals)
+        batch_weight = sum(totals.weight for totals in all_totals) or 1
+        batch_loss = sum(totals.weighted_loss for totals in all_totals) / batch_weight
+        factors = [totals.divisor / batch_weight for totals in all_totals]
+
+        contributions = [message.contribution for message in messages]
+        gradients = reducer.reduce(contributions, factors, len(self._batch) / batch_weight)
+        by_embedding = zip(*(message.embedding_gradients for message in messages), strict=True)
+        embedding_gradients = [
+            weighted_sum(zip(by_rank, factors, strict=True)) for by_rank in by_embedding
+        ]
+        return _Result(batch_loss, _GroupSums(gradients, embedding_gradients, messages[0].buffers))
+
+    def _prescale(self, totals: _SliceTotals) -> float:
+        """Returns this rank's factor in the sum, if the batch's weight is its number of samples."""
+        return totals.divisor / len(self._batch)
+
+    def _compute_slice(self, reducer: Reducer | None) -> _SliceTotals:
+        """Accumulate the gradients of this rank's slice, one micro-batch at a time."""
+        batch = self._batch
+        own_slice = batch.part
+        micro_batches = pieces(own_slice, self._micro_batch_size)
+        if self._scaler is not None and not micro_batches:
+            _start_scaler(self._scaler)
+
+        totals = _SliceTotals()
+        with rng.apart(rng.own_seed()) as reseed:
+            try:
+                for micro_batch in micro_batches:
+                    mean, weight = self._loss_of(micro_batch, reseed)
+                    if weight == 0:
+                        continue
+                    if totals.divisor == 0:
+                        # A guess at the slice's weight keeps the gradients near their final size.
+                        totals.divisor = weight * _length(own_slice) / _length(micro_batch)
+                    if reducer is not None and micro_batch is micro_batches[-1]:
+                        reducer.begin_overlap(self._prescale(totals))
+                    self._backpropagate(mean, weight, totals)
+            finally:
+                batch._micro_batch = None
+                if reducer is not None:
+                    reducer.end_overlap()
+        return totals
+
+    def _loss_of(self, micro_batch: slice, reseed: Callable[..., None]) -> tuple[Any, float]:
+        """Returns the micro-batch's mean loss, and the weight of that mean."""
+        batch = self._batch
+        batch._micro_batch = micro_batch
+        data = batch.data
+        reseed(batch.index, batch._backward_calls, micro_batch.start + batch._offset)
+        return mean_and_weight(self._loss(data), _length(micro_batch), "loss", must_be_tensor=True)
+
+    def _backpropagate(self, mean: Any, weight: float, totals: _SliceTotals) -> None:
+        totals.weighted_loss += mean.item() * weight
+        totals.weight += weight
+        loss = mean if weight == totals.divisor else mean * (weight / totals.divisor)
+        if not loss.requires_grad:
+            return
+        totals.has_graph = True
+        if self._scaler is not None:
+            loss = self._scaler.scale(loss)
+        loss.backward()
+
+    def _put_into_model(self, sums: _GroupSums) -> None:
+        parameters = self._model.parameters
+        for parameter, gradient in zip(parameters, sums.gradients, strict=False):
+            _copy_gradient(parameter, gradient)
+        if sums.embedding_gradients:
+            layers = embeddings_in(parameters)
+            for layer, gradient in zip(layers, sums.embedding_gradients, strict=True):
+                layer._set_gradient(gradient)
+        if sums.leaders_buffers:
+            self._replica().set_buffers(sums.leaders_buffers)
+
+    def _replica(self) -> Replica:
+        """The replica also covers the modules of `bw.steps` that `backward` was not given."""
+        assert self._session is not None
+        modules = [*self._model.modules, *self._session.tracked_modules()]
+        return Replica(self._communicator, modules, self._model.parameters)
 
 
-def _accumulate(
-    loss: Callable[[Any], Any], batch: Batch, size: int | None, scaler: Any, reducer: Reducer | None
-) -> _Share:
-    own, share = batch.part, _Share()
-    micro_batches = pieces(own, size)
-    if scaler is not None and not micro_batches:
-        scaler.scale(torch.zeros((), device=getattr(scaler, "_device", "cpu")))  # It starts lazily.
-    with rng.apart(rng.own_seed()) as seed_for:
-        try:
-            for piece in micro_batches:
-                batch._micro_batch, count = piece, piece.stop - piece.start
-                data = batch.data
-                seed_for(batch.index, batch._backward_calls, piece.start + batch._offset)
-                mean, weight = mean_and_weight(loss(data), count, "loss")
-                if not weight:
-                    continue
-                # A guess at the slice's weight keeps its gradients near their final size.
-                share.divisor = share.divisor or weight * (own.stop - own.start) / count
-                share.loss += mean.item() * weight
-                share.weight += weight
-                scaled = mean if weight == share.divisor else mean * (weight / share.divisor)
-                if reducer is not None and piece is micro_batches[-1]:
-                    reducer.overlap(share.divisor / len(batch))
-                share.has_graph |= scaled.requires_grad
-                if scaled.requires_grad:
-                    (scaled if scaler is None else scaler.scale(scaled)).backward()
-        finally:
-            batch._micro_batch = None
-            if reducer is not None:
-                reducer.end_overlap()
-    return share
+def _length(samples: slice) -> int:
+    return int(samples.stop - samples.start)
 
 
-def _combine(
-    team: GroupCommunicator,
-    reducer: Reducer,
-    share: _Share,
-    batch: Batch,
-    replica: replicas.Replica,
-    tables: list[Embedding],
-) -> _Result:
-    note = reducer.contribute(share.divisor / len(batch))
-    own = (
-        share,
-        note,
-        replica.checksum(),
-        replica.buffers(),
-        [each._take_gradient() for each in tables],
-    )
-    shares, notes, checksums, buffers, rows = zip(
-        *team.gather(f"backward of batch {batch.index}", own), strict=True
-    )
-    replica.require_same(checksums)
-    _require_a_graph(shares)
-    total = sum(each.weight for each in shares) or 1
-    factors = [each.divisor / total for each in shares]
-    gradients = reducer.reduce(factors, len(batch) / total, notes)
-    merged = [weighted_sum(zip(own, factors, strict=True)) for own in zip(*rows, strict=True)]
-    return _Result(sum(each.loss for each in shares) / total, gradients, buffers[0], merged)
+def _start_scaler(scaler: Any) -> None:
+    """A scaler refuses to step before it has scaled something, as on a rank with no samples."""
+    scaler.scale(torch.zeros((), device=getattr(scaler, "_device", "cpu")))
 
 
-def _require_a_graph(shares: Sequence[_Share]) -> None:
-    if any(share.weight for share in shares) and not any(share.has_graph for share in shares):
+def _require_a_graph(all_totals: Sequence[_SliceTotals]) -> None:
+    if any(totals.has_graph for totals in all_totals):
+        return
+    if any(totals.weight > 0 for totals in all_totals):
         raise RuntimeError("the loss does not require grad: is it detached, or the model frozen?")
 
 
-def _assign(parameter: Any, gradient: Any) -> None:
-    """Always as a copy: the result must stay as it is, for a peer that may have missed it."""
-    own = parameter.grad
+def _copy_gradient(parameter: Any, gradient: Any) -> None:
+    """The parameter gets a copy, since the result must stay as it is for a peer that missed it."""
+    current = parameter.grad
     if gradient is None:
         parameter.grad = None
-    elif own is None or own.is_sparse or gradient.is_sparse:
+    elif current is None or current.is_sparse or gradient.is_sparse:
         parameter.grad = gradient.to(parameter.device, copy=True)
     else:
-        own.copy_(gradient)
+        current.copy_(gradient)

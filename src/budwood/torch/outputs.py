@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,24 +17,9 @@ from budwood.checkpoints.checkpoint import read_state
 from budwood.data.sources import Collate, Source
 from budwood.errors import did_you_mean
 from budwood.files import AnyPath, StagedPath, write_atomically
-from budwood.torch import evaluation
 from budwood.torch.embedding import for_plain_torch
+from budwood.torch.inference import make_scorer, run_scorer
 from budwood.torch.packing import to_array
-
-
-def _target(path: AnyPath) -> Path:
-    """Return the absolute path of an output file, and make its folder."""
-    final = Path(path).expanduser().absolute()
-    if final.is_dir():
-        raise IsADirectoryError(f"{final} is a folder; name a file")
-    final.parent.mkdir(parents=True, exist_ok=True)
-    return final
-
-
-def _holds(path: Path, start: int, size: int, checksum: int) -> bool:
-    with suppress(FileNotFoundError), open(path, "rb") as file:
-        return zlib.crc32(os.pread(file.fileno(), size, start)) == checksum
-    return False
 
 
 def predict(
@@ -49,7 +34,7 @@ def predict(
     """Write `outputs(batch)` for all of `data` to the `.npy` file `path`, in the data's order.
 
     `outputs` returns a tensor with a row for each sample. The workers share the data, as in
-    `evaluate`, and each writes its own rows, so they need not fit into memory.
+    `evaluate`, and each writes its own rows, so the rows need not fit into memory.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -60,39 +45,89 @@ def predict(
     if Path(path).suffix != ".npy":
         raise ValueError(f"predict writes a .npy file, so the path must end in that: {str(path)!r}")
     source = Source(data, collate)
-    final = _target(path)
-    staged = StagedPath.beside(final)
-    here = socket.gethostname(), str(final)
+    file = _PredictionFile(_prepare_path(path), source.length)
 
-    def write(batch: Any, ids: range) -> tuple[Any, ...]:
-        given = outputs(batch)
-        if not torch.is_tensor(given) or given.shape[:1] != (len(ids),):
-            what = tuple(given.shape) if torch.is_tensor(given) else type(given).__name__
+    def write_batch(batch: Any, ids: range) -> _WrittenRows:
+        rows = outputs(batch)
+        if not torch.is_tensor(rows) or rows.shape[:1] != (len(ids),):
+            what = tuple(rows.shape) if torch.is_tensor(rows) else type(rows).__name__
             raise TypeError(f"outputs must return a tensor with {len(ids)} rows, not {what}")
-        rows = to_array(given)
-        shape = (source.length, *rows.shape[1:])
+        return file.write(to_array(rows), first_row=ids.start)
+
+    scorer = make_scorer(model, source, batch_size, score=write_batch, merge=file.finish)
+    run_scorer("predict", scorer)
+
+
+class _Location(NamedTuple):
+    """The file that one worker writes to. Workers on other hosts may or may not share it."""
+
+    host: str
+    path: str
+
+
+class _WrittenRows(NamedTuple):
+    """A worker's account of one batch that it has written."""
+
+    row_format: tuple[Any, ...]
+    """The name of the dtype, followed by the shape of a row."""
+    location: _Location
+    offset: int
+    size: int
+    checksum: int
+
+    def is_in(self, path: Path) -> bool:
+        try:
+            with open(path, "rb") as file:
+                data = os.pread(file.fileno(), self.size, self.offset)
+        except FileNotFoundError:
+            return False
+        return zlib.crc32(data) == self.checksum
+
+
+class _PredictionFile:
+    """A `.npy` file that several workers write at once. It gets its name when it is complete."""
+
+    def __init__(self, path: Path, row_count: int) -> None:
+        self._path = path
+        self._row_count = row_count
+        self._staged = StagedPath.beside(path)
+        self._location = _Location(socket.gethostname(), str(path))
+
+    def write(self, rows: np.ndarray, first_row: int) -> _WrittenRows:
+        row_shape = rows.shape[1:]
+        row_bytes = rows[:1].nbytes
+        shape = (self._row_count, *row_shape)
         header = {"descr": rows.dtype.str, "fortran_order": False, "shape": shape}
-        # Every worker writes the same header and length, so none has to be the first.
-        with open(os.open(staged.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        data = rows.tobytes()
+        # Every worker writes the same header and sets the same length, so none has to be the first.
+        with open(os.open(self._staged.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             np.lib.format.write_array_header_1_0(file, header)
-            file.truncate(file.tell() + source.length * rows[:1].nbytes)
-            start = file.seek(ids.start * rows[:1].nbytes, os.SEEK_CUR)
-            file.write(data := rows.tobytes())
-        return (rows.dtype.name, *shape[1:]), here, (start, len(data), zlib.crc32(data))
+            file.truncate(file.tell() + self._row_count * row_bytes)
+            offset = file.seek(first_row * row_bytes, os.SEEK_CUR)
+            file.write(data)
+        row_format = (rows.dtype.name, *row_shape)
+        return _WrittenRows(row_format, self._location, offset, len(data), zlib.crc32(data))
 
-    def finish(written: list[Any]) -> None:
-        if len(forms := {form for form, _, _ in written}) > 1:
-            raise ValueError(f"the rows of outputs must be alike, but are {sorted(forms)[:3]}")
-        samples = {place: sample for _, place, sample in written if place != here}
-        if not all(_holds(staged.path, *own) or _holds(final, *own) for own in samples.values()):
-            raise ValueError(
-                f"workers on several hosts each wrote a part of {final}, but to different disks: "
-                "give predict a path on a file system that they share"
-            )
-        with suppress(FileNotFoundError):  # Another worker has done it.
-            staged.publish(final)
+    def finish(self, batches: list[_WrittenRows]) -> None:
+        row_formats = {written.row_format for written in batches}
+        if len(row_formats) > 1:
+            examples = sorted(row_formats)[:3]
+            raise ValueError(f"the rows of outputs must be alike, but are {examples}")
+        self._require_shared_disk(batches)
+        # The staged file is gone if another worker has published it.
+        with suppress(FileNotFoundError):
+            self._staged.publish(self._path)
 
-    evaluation.run("predict", evaluation.scorer_for(model, source, batch_size, write, finish))
+    def _require_shared_disk(self, batches: list[_WrittenRows]) -> None:
+        """Check that this worker can see one batch from each other location."""
+        last_batches = {written.location: written for written in batches}
+        last_batches.pop(self._location, None)
+        for written in last_batches.values():
+            if not (written.is_in(self._staged.path) or written.is_in(self._path)):
+                raise ValueError(
+                    f"workers on several hosts each wrote a part of {self._path}, but to different "
+                    "disks: give predict a path on a file system that they share"
+                )
 
 
 def export(checkpoint: AnyPath, path: AnyPath, *, name: str = "model") -> None:
@@ -111,11 +146,20 @@ def export(checkpoint: AnyPath, path: AnyPath, *, name: str = "model") -> None:
     """
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"export takes a checkpoint or its path, not {type(checkpoint).__name__}")
-    values = read_state(Path(checkpoint).expanduser())[0]
+    values, _ = read_state(Path(checkpoint).expanduser())
     if not isinstance(values.get(name), Mapping):
         raise ValueError(
             f"the checkpoint has no state dict named {name!r}; it holds: {', '.join(values)}."
             + did_you_mean(name, values.keys() - {name}, 'name="{}"')
         )
-    with write_atomically(_target(path)) as temporary:
+    with write_atomically(_prepare_path(path)) as temporary:
         torch.save(for_plain_torch(values[name]), temporary)
+
+
+def _prepare_path(path: AnyPath) -> Path:
+    """Returns the absolute path of an output file, and makes its folder."""
+    absolute = Path(path).expanduser().absolute()
+    if absolute.is_dir():
+        raise IsADirectoryError(f"{absolute} is a folder; name a file")
+    absolute.parent.mkdir(parents=True, exist_ok=True)
+    return absolute

@@ -1,107 +1,100 @@
-"""Keeping the ranks' models the same, and noticing when they are not."""
+"""Keeping the ranks' replicas of a model the same, and noticing when they are not."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from budwood.torch.model_parts import layers_of
 from budwood.transport.communicator import Communicator
 
-_SAMPLE = 256
-_ALWAYS_SENT = 1 << 16
-"""Elements. Batch norm changes its buffers with no trace, so small ones go unexamined."""
-_versions = WeakIdKeyDictionary()
+_CHECKSUM_SAMPLE_SIZE = 256
+_LARGEST_BUFFER_ALWAYS_SENT = 1 << 16
+"""Batch norm changes its buffers without a trace, so a buffer of so few elements is always sent."""
+_last_seen_versions = WeakIdKeyDictionary()
+"""For each buffer, torch's count of its changes at the last call of `may_have_changed`."""
 
-
-def parts_of(model: Any) -> tuple[list[Any], list[Any]]:
-    """Its modules, and the parameters that are trained, each once."""
-    if isinstance(model, torch.nn.Module):
-        modules, loose = [model], []
-    else:
-        items = (
-            list(model) if isinstance(model, Iterable) and not torch.is_tensor(model) else [model]
-        )
-        if not all(isinstance(item, torch.nn.Module | torch.Tensor) for item in items):
-            raise TypeError(
-                "model must be a module, or a list of modules or parameters, "
-                f"not {type(model).__name__}"
-            )
-        modules = [item for item in items if isinstance(item, torch.nn.Module)]
-        loose = [item for item in items if torch.is_tensor(item)]
-    found = [p for layer in layers_of(modules) for p in layer._parameters.values()] + loose
-    return modules, list({id(p): p for p in found if p is not None and p.requires_grad}.values())
-
-
-def layers_of(modules: list[Any]) -> list[Any]:
-    """Parents first, each once. Torch's own walk builds names too, which shows in every batch."""
-    found, rest = dict[int, Any](), modules[::-1]
-    while rest:
-        if (layer := rest.pop()) is not None and id(layer) not in found:
-            found[id(layer)] = layer
-            rest += reversed(list(layer._modules.values()))
-    return list(found.values())
-
-
-def _buffers(modules: list[Any]) -> list[Any]:
-    """Those that are state. The others are caches, which each rank fills as it needs."""
-    return [
-        buffer
-        for layer in layers_of(modules)
-        for name, buffer in layer._buffers.items()
-        if buffer is not None and name not in layer._non_persistent_buffers_set
-    ]
-
-
-def set_buffers(modules: list[Any], values: dict[int, bytes]) -> None:
-    buffers = _buffers(modules)
-    for index, data in values.items():
-        own = buffers[index]
-        own.data.copy_(torch.frombuffer(bytearray(data), dtype=own.dtype).view(own.shape))
+BufferValues = dict[int, bytes]
+"""The contents of some buffers, by each buffer's index among those of the model."""
 
 
 def may_have_changed(buffer: Any) -> bool:
-    """Since the last call."""
-    seen, _versions[buffer] = _versions.get(buffer), buffer._version
-    return bool(buffer.numel() <= _ALWAYS_SENT or seen != buffer._version)
+    """Returns whether the buffer may have changed since the last call for it."""
+    last_seen = _last_seen_versions.get(buffer)
+    _last_seen_versions[buffer] = buffer._version
+    return bool(buffer.numel() <= _LARGEST_BUFFER_ALWAYS_SENT or last_seen != buffer._version)
 
 
 def checksum(parameter: Any) -> str:
+    """Returns the sum of a sample of the elements. The sum is text, so that NaN equals NaN."""
     flat = parameter.detach().reshape(-1)
-    return repr(flat[:: len(flat) // _SAMPLE + 1].double().sum().item())
+    stride = len(flat) // _CHECKSUM_SAMPLE_SIZE + 1
+    return repr(flat[::stride].double().sum().item())
 
 
 class Replica:
-    def __init__(self, team: Communicator, modules: list[Any], parameters: list[Any]) -> None:
-        self._team, self._modules, self._parameters = team, modules, parameters
+    """One rank's copy of the model, which must stay the same as the leader's copy."""
 
-    def _watched(self) -> tuple[str, Any]:
-        """Each operation looks at another parameter."""
-        modules = dict.fromkeys(self._modules)
-        named = [pair for module in modules for pair in module.named_parameters()]
-        named = named or [("a parameter", parameter) for parameter in self._parameters]
-        return named[hash((self._team.operations,)) % len(named)] if named else ("", torch.zeros(1))
+    def __init__(
+        self, communicator: Communicator, modules: list[Any], parameters: list[Any]
+    ) -> None:
+        self._communicator = communicator
+        self._modules = modules
+        self._parameters = parameters
 
     def checksum(self) -> str:
-        return checksum(self._watched()[1])
+        """Returns the checksum of one parameter, which is another in each collective operation."""
+        _, parameter = self._parameter_to_compare()
+        return checksum(parameter)
 
     def require_same(self, checksums: Sequence[str]) -> None:
-        if len(set(checksums)) > 1:
-            rank = next(rank for rank, own in enumerate(checksums) if own != checksums[0])
-            raise RuntimeError(
-                f"the replicas differ: {self._watched()[0]} is not the same on ranks 0 and {rank}. "
-                "Give every trained module to backward, give all state to bw.steps, and let no "
-                "change of the model depend on the rank, the time or a worker's own slice"
-            )
+        """Raise unless every rank's result of `checksum` is the same."""
+        for rank, ranks_checksum in enumerate(checksums):
+            if ranks_checksum != checksums[0]:
+                name, _ = self._parameter_to_compare()
+                raise RuntimeError(
+                    f"the replicas differ: {name} is not the same on ranks 0 and {rank}. "
+                    "Give every trained module to backward, give all state to bw.steps, and let no "
+                    "change of the model depend on the rank, the time or a worker's own slice"
+                )
 
-    def buffers(self) -> dict[int, bytes] | None:
-        """From rank 0: those that its slice may have changed, for all to take."""
+    def _parameter_to_compare(self) -> tuple[str, Any]:
+        distinct_modules = dict.fromkeys(self._modules)
+        named = [pair for module in distinct_modules for pair in module.named_parameters()]
+        if not named:
+            named = [("a parameter", parameter) for parameter in self._parameters]
+        if not named:
+            return "", torch.zeros(1)
+        # Unlike the count itself, its hash cannot fall into step with the operations of a batch.
+        return named[hash((self._communicator.operations,)) % len(named)]
+
+    def changed_buffers(self) -> BufferValues:
+        """Returns the buffers that the leader's slice may have changed. Other ranks return none."""
         changed = {}
-        for index, buffer in enumerate(_buffers(self._modules)):
-            is_due = may_have_changed(buffer)
-            if is_due and self._team.rank == 0 and not buffer.is_sparse and buffer.numel():
+        is_leader = self._communicator.rank == 0
+        for index, buffer in enumerate(self._persistent_buffers()):
+            # Every rank keeps track of the changes, since it may become the leader.
+            is_changed = may_have_changed(buffer)
+            if is_changed and is_leader and not buffer.is_sparse and buffer.numel() > 0:
                 flat = buffer.detach().cpu().contiguous().view(-1)
                 changed[index] = flat.view(torch.uint8).numpy().tobytes()
-        return changed or None
+        return changed
+
+    def set_buffers(self, values: BufferValues) -> None:
+        buffers = self._persistent_buffers()
+        for index, data in values.items():
+            buffer = buffers[index]
+            flat = torch.frombuffer(bytearray(data), dtype=buffer.dtype)
+            buffer.data.copy_(flat.view(buffer.shape))
+
+    def _persistent_buffers(self) -> list[Any]:
+        """The other buffers are caches, which each rank fills as it needs them."""
+        return [
+            buffer
+            for layer in layers_of(self._modules)
+            for name, buffer in layer._buffers.items()
+            if buffer is not None and name not in layer._non_persistent_buffers_set
+        ]

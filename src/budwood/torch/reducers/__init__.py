@@ -1,0 +1,1 @@
+"""All-reduce for gradients: a *reducer* sums the ranks' gradients through one transport."""
