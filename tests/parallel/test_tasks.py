@@ -6,7 +6,7 @@ from collections import Counter
 import budwood as bw
 from budwood.data.order import Order
 from budwood.data.position import Cursor
-from budwood.strategies.parameter_server.coordinator.training import Progress, Training
+from budwood.strategies.parameter_server.coordinator.training_work import Progress, TrainingWork
 
 
 def strategy_for(rng):
@@ -23,7 +23,7 @@ def test_each_record_is_in_one_update_of_each_pass():
         length, size, passes = rng.randint(1, 90), rng.randint(1, 12), rng.randint(1, 3)
         order = Order((0, *sorted(rng.sample(range(1, length), min(3, length - 1))), length), seed)
         batches = -(-length // size)
-        training = Training(
+        training = TrainingWork(
             Progress("", order, size, passes * batches, Cursor()), strategy_for(rng)
         )
         updates, indexes, holding, now = [], [], {}, 0
@@ -31,7 +31,7 @@ def test_each_record_is_in_one_update_of_each_pass():
             worker, draw, now = rng.randrange(4), rng.random(), now + rng.expovariate(1)
             assert now < 1e5, f"seed {seed} is stuck"
             if draw < 0.01:  # A server is killed, just after a checkpoint.
-                training, holding = Training(training.state(), strategy_for(rng)), {}
+                training, holding = TrainingWork(training.progress_to_save(), strategy_for(rng)), {}
             elif draw < 0.1:
                 training.tasks.release(worker)
                 holding.pop(worker, None)
@@ -39,13 +39,13 @@ def test_each_record_is_in_one_update_of_each_pass():
                 if lease := training.lease(worker, now):
                     lease.version, holding[worker] = len(updates), training.progress.epoch
                 else:
-                    training.tasks.take_over(now + 100 * (draw < 0.2))
+                    training.tasks.release_overdue(now + 100 * (draw < 0.2))
             else:
-                epoch, lease = holding.pop(worker), training.tasks.redeem(worker, now)
+                epoch, lease = holding.pop(worker), training.tasks.finish_lease(worker, now)
                 if lease and not training.accepts(lease, len(updates)):
                     training.tasks.give_back(lease)
                 elif lease and (update := training.stage(lease, epoch)):
-                    indexes.append(lease.index)
+                    indexes.append(lease.batch_index)
                     updates.append([(e, i) for own, e in update for i in order.ids(e, *own.ranges)])
         assert sorted(indexes) == list(range(passes * batches)), seed
         applied = Counter(record for update in updates for record in update)

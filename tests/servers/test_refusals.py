@@ -6,7 +6,7 @@ import torch
 
 import budwood as bw
 from budwood.strategies.parameter_server.messages import Push
-from budwood.strategies.parameter_server.shard.gradient_checks import Rejected, check
+from budwood.strategies.parameter_server.shard.gradient_checks import Rejected, check_push
 from budwood.torch import Embedding, backward, evaluate
 from tests.helpers import first_time
 from tests.parallel.training import X, network
@@ -107,4 +107,4 @@ def test_bad_settings_are_refused_before_any_work(train, settings, options, mess
 )
 def test_a_bad_gradient_is_named(push, message):
     with pytest.raises(Rejected, match=message):
-        check(push, {"w": (3, 2)}, {"t": 4})
+        check_push(push, {"w": (3, 2)}, {"t": 4})

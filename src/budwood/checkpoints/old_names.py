@@ -23,19 +23,21 @@ _MOVED_MODULES = {
     "budwood.parallel.sources": "budwood.data.sources",
     "budwood.parallel.strategy": "budwood.strategies.settings",
     "budwood.search.warm": "budwood.search.warm_start",
+    "budwood.servers.parts": "budwood.strategies.parameter_server.pickling",
     "budwood.space.shapes": "budwood.space.wandb_distributions",
     "budwood.trial.objects": "budwood.trial.state.objects",
     "budwood.trial.ranks": "budwood.trial.collective_calls",
     "budwood.trial.schedules": "budwood.trial.inherit.lr_schedules",
 }
 _RENAMED_CLASSES = {
+    ("budwood.servers.parts", "_rebuild"): "rebuild_tensor",
     ("budwood.space.values", "Named"): "ObjectName",
     ("budwood.space.values", "Names"): "ConfigCodec",
     ("budwood.space.values", "ResultNames"): "ResultConfigCodec",
     ("budwood.tables.rules", "Rule"): "SGD",
     ("budwood.tables.table", "Form"): "TableSpec",
 }
-"""The new name of a class, by its old module and its old name."""
+"""The new name of a class or a function, by its old module and its old name."""
 
 
 def current_name(module: str, name: str) -> tuple[str, str]:

@@ -239,4 +239,4 @@ class Reply:
     """The version is an earlier one, which the servers hold for a monitor."""
     tensors: Tensors
     settings: Settings
-    schedules: list[dict[str, Any]]
+    scheduler_states: list[dict[str, Any]]

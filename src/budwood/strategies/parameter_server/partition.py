@@ -1,13 +1,10 @@
-"""Sorting the objects of `bw.steps`: what the servers hold, and which server holds what."""
+"""Sorting the objects of `bw.steps`: what the servers hold, and which shard holds what."""
 
 from __future__ import annotations
 
-import copyreg
-import io
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 
 from budwood.errors import UnsupportedByParameterServer
@@ -17,165 +14,232 @@ from budwood.torch.packing import to_array
 from budwood.trial.inherit.optimizer_settings import is_lr_scheduler
 from budwood.trial.state.objects import Objects
 
-Trained = dict[str, tuple[Any, list[Any]]]
-"""Parameters by name, each with the state that each optimizer has for it."""
+
+class ParameterState(NamedTuple):
+    """All that training has made of one parameter."""
+
+    values: Any
+    optimizer_states: list[Any]
+    """The state that each optimizer has for the parameter, or None where it has no state."""
 
 
-def _distinct(values: Iterator[Any]) -> list[Any]:
-    return list({id(value): value for value in values}.values())
+ParameterStates = dict[str, ParameterState]
+
+
+class _BufferPlace(NamedTuple):
+    """Where a buffer is kept. The tensor itself is not remembered, as its layer may replace it."""
+
+    layer: Any
+    key: str
 
 
 class ModelPartition:
-    """The servers hold the optimizers, their schedulers, and every module that those train."""
+    """Names the tensors and tables that the servers hold, and assigns each tensor to a shard.
 
-    def __init__(self, objects: Objects, shards: int) -> None:
-        found = objects.all_values()
-        self.optimizers = _distinct(v for _, v in found if isinstance(v, torch.optim.Optimizer))
-        self.schedulers = _distinct(value for _, value in found if is_lr_scheduler(value))
+    The servers hold the optimizers, their schedulers, and every module that an optimizer trains.
+    Each process of a trial builds this from its own copy of the objects, and gets the same names.
+
+    Attributes:
+        served: The objects that the servers hold.
+        parameters: The parameters of those objects by name, whether or not they are trained.
+        tables: The `Embedding` layers by name. The rows of each are spread over all shards.
+        trained_by: For each optimizer, the names of its parameters and tables, each with the
+            number of its parameter group.
+        shard_of: The number of the shard that holds each parameter and each buffer.
+    """
+
+    def __init__(self, objects: Objects, shard_count: int) -> None:
+        named_values = objects.all_values()
+        values = _distinct(value for _, value in named_values)
+        self.optimizers = [value for value in values if isinstance(value, torch.optim.Optimizer)]
+        self.schedulers = [value for value in values if is_lr_scheduler(value)]
         self.served = [*self.optimizers, *self.schedulers]
         self.parameters: dict[str, Any] = {}
         self.tables: dict[str, Embedding] = {}
-        self._buffers: dict[str, tuple[Any, str]] = {}
-        self._names: dict[int, str] = {}
-        trained = [id(p) for o in self.optimizers for g in o.param_groups for p in g["params"]]
-        for name, value in found:
-            self._consider(name, value, set(trained))
-        self._check(trained)
-        self.trained_by = [
-            {self._names[id(p)]: g for g, own in enumerate(o.param_groups) for p in own["params"]}
-            for o in self.optimizers
-        ]
-        """For each optimizer: its parameters and tables, each with the number of its group."""
-        self.shard_of, loads = dict.fromkeys(self._buffers, 0), [0] * shards
-        for name, parameter in sorted(self.parameters.items(), key=lambda p: -p[1].numel()):
-            self.shard_of[name] = lightest = loads.index(min(loads))
-            loads[lightest] += parameter.numel()
+        self._buffers: dict[str, _BufferPlace] = {}
+        self._names_by_id: dict[int, str] = {}
 
-    def _consider(self, name: str, value: Any, trained: set[int]) -> None:
-        if torch.is_tensor(value) and id(value) in trained:
-            self.served.append(value)
-            self._add(name, value, self.parameters, value)
-        if not isinstance(value, torch.nn.Module):
-            return
-        has_a_table = any(isinstance(layer, Embedding) for layer in value.modules())
-        if trained and not has_a_table and trained.isdisjoint(map(id, value.parameters())):
-            return
-        self.served.append(value)
-        for path, layer in value.named_modules(prefix=name):
-            if isinstance(layer, Embedding):
-                self._add(path, layer.anchor, self.tables, layer)
-            for key, parameter in layer.named_parameters(recurse=False):
-                if torch.nn.parameter.is_lazy(parameter):
-                    raise UnsupportedByParameterServer(
-                        f"{path} has no shape yet", "call it once above bw.steps"
-                    )
-                self._add(f"{path}.{key}", parameter, self.parameters, parameter)
-            for key, buffer in layer.named_buffers(recurse=False):
-                if key not in layer._non_persistent_buffers_set and not buffer.is_sparse:
-                    self._add(f"{path}.{key}", buffer, self._buffers, (layer, key))
+        trained_ids = {id(parameter) for parameter in self._trained_parameters()}
+        for name, value in named_values:
+            if torch.is_tensor(value) and id(value) in trained_ids:
+                self._add_tensor(name, value)
+            elif isinstance(value, torch.nn.Module) and _is_served(value, trained_ids):
+                self._add_module(name, value)
+        self._check_optimizers()
+        self._check_schedulers()
+        self.trained_by = [self._group_numbers(optimizer) for optimizer in self.optimizers]
+        self.shard_of = self._assign_shards(shard_count)
 
-    def _add(self, name: str, tensor: Any, into: dict[str, Any], value: Any) -> None:
-        if id(tensor) not in self._names:
-            self._names[id(tensor)], into[name] = name, value
+    # Building the partition.
 
-    def _check(self, trained: list[int]) -> None:
+    def _trained_parameters(self) -> list[Any]:
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return [parameter for group in groups for parameter in group["params"]]
+
+    def _add_tensor(self, name: str, tensor: Any) -> None:
+        self.served.append(tensor)
+        if self._give_name(tensor, name):
+            self.parameters[name] = tensor
+
+    def _add_module(self, name: str, module: Any) -> None:
+        self.served.append(module)
+        for path, layer in module.named_modules(prefix=name):
+            self._add_layer(path, layer)
+
+    def _add_layer(self, path: str, layer: Any) -> None:
+        # An optimizer holds a table by its anchor, so the anchor gets the table's name.
+        if isinstance(layer, Embedding) and self._give_name(layer.anchor, path):
+            self.tables[path] = layer
+        for key, parameter in layer.named_parameters(recurse=False):
+            if torch.nn.parameter.is_lazy(parameter):
+                raise UnsupportedByParameterServer(
+                    f"{path} has no shape yet", "call it once above bw.steps"
+                )
+            if self._give_name(parameter, f"{path}.{key}"):
+                self.parameters[f"{path}.{key}"] = parameter
+        for key, buffer in layer.named_buffers(recurse=False):
+            if key in layer._non_persistent_buffers_set or buffer.is_sparse:
+                continue
+            if self._give_name(buffer, f"{path}.{key}"):
+                self._buffers[f"{path}.{key}"] = _BufferPlace(layer, key)
+
+    def _give_name(self, tensor: Any, name: str) -> bool:
+        """Returns False if the tensor has a name already, as tied weights do."""
+        if id(tensor) in self._names_by_id:
+            return False
+        self._names_by_id[id(tensor)] = name
+        return True
+
+    def _check_optimizers(self) -> None:
         if not self.served:
             raise UnsupportedByParameterServer(
                 "bw.steps has no torch model", "give it the model and the optimizer"
             )
-        if not self._names.keys() >= set(trained):
+        trained = self._trained_parameters()
+        if any(id(parameter) not in self._names_by_id for parameter in trained):
             raise UnsupportedByParameterServer(
                 "an optimizer has parameters of a module that bw.steps was not given", "give it"
             )
-        if len(set(trained)) < len(trained):
+        if len(_distinct(trained)) < len(trained):
             raise UnsupportedByParameterServer(
                 "two optimizers share a parameter", "give each its own"
             )
+
+    def _check_schedulers(self) -> None:
         scheduled = [scheduler.optimizer for scheduler in self.schedulers]
         if any(optimizer not in self.optimizers for optimizer in scheduled):
             raise UnsupportedByParameterServer(
                 "a scheduler's optimizer was not given to bw.steps", "give it"
             )
         for optimizer in self.optimizers:
-            if hasattr(optimizer.step, "_wrapped_by_lr_sched") and optimizer not in scheduled:
+            has_a_scheduler = hasattr(optimizer.step, "_wrapped_by_lr_sched")
+            if has_a_scheduler and optimizer not in scheduled:
                 raise UnsupportedByParameterServer(
                     "an LR scheduler was not given to bw.steps",
                     "give it, or each worker would count only its own batches",
                 )
 
+    def _group_numbers(self, optimizer: Any) -> dict[str, int]:
+        return {
+            self._names_by_id[id(parameter)]: number
+            for number, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+        }
+
+    def _assign_shards(self, shard_count: int) -> dict[str, int]:
+        """Shard 0 gets all buffers. Each parameter, largest first, goes to the emptiest shard."""
+        shard_of = dict.fromkeys(self._buffers, 0)
+        sizes = {name: parameter.numel() for name, parameter in self.parameters.items()}
+        loads = [0] * shard_count
+        for name in sorted(sizes, key=lambda name: -sizes[name]):
+            emptiest = loads.index(min(loads))
+            shard_of[name] = emptiest
+            loads[emptiest] += sizes[name]
+        return shard_of
+
+    # Reading and changing this process's copy of the objects.
+
     @property
     def buffers(self) -> dict[str, Any]:
-        """Looked up each time, as a layer may replace one."""
         return {name: layer._buffers[key] for name, (layer, key) in self._buffers.items()}
 
-    def put(self, name: str, rows: Any, values: Any) -> None:
-        """Set a parameter or a buffer, or those rows of it."""
-        if name in self._buffers:
-            layer, key = self._buffers[name]
-            own = layer._buffers[key]
-            own.data = torch.tensor(values).to(own)
-        elif rows is None:
-            self.parameters[name].detach().copy_(torch.from_numpy(values))
-        else:
-            own = self.parameters[name].detach()
-            own[torch.from_numpy(rows)] = torch.from_numpy(values).to(own)
-
-    def trained(self, shard: int) -> Trained:
+    def parameters_of(self, shard: int) -> dict[str, Any]:
         return {
-            name: (to_array(own), [optimizer.state.get(own) for optimizer in self.optimizers])
-            for name, own in self.parameters.items()
+            name: parameter
+            for name, parameter in self.parameters.items()
             if self.shard_of[name] == shard
         }
 
-    def set_trained(self, trained: Trained) -> None:
-        for name, (values, states) in trained.items():
-            self.put(name, None, values)
-            for optimizer, state in zip(self.optimizers, states, strict=True):
+    def set_tensor(self, name: str, rows: Any, values: Any) -> None:
+        """Set a buffer or a parameter from an array. With `rows`, only those rows are set."""
+        if name in self._buffers:
+            layer, key = self._buffers[name]
+            buffer = layer._buffers[key]
+            buffer.data = torch.tensor(values).to(buffer)
+            return
+        parameter = self.parameters[name].detach()
+        if rows is None:
+            parameter.copy_(torch.from_numpy(values))
+        else:
+            parameter[torch.from_numpy(rows)] = torch.from_numpy(values).to(parameter)
+
+    def parameter_states(self, shard: int) -> ParameterStates:
+        states = {}
+        for name, parameter in self.parameters_of(shard).items():
+            optimizer_states = [optimizer.state.get(parameter) for optimizer in self.optimizers]
+            states[name] = ParameterState(to_array(parameter), optimizer_states)
+        return states
+
+    def set_parameter_states(self, states: ParameterStates) -> None:
+        for name, (values, optimizer_states) in states.items():
+            self.set_tensor(name, None, values)
+            for optimizer, state in zip(self.optimizers, optimizer_states, strict=True):
                 if state is not None:
                     optimizer.state[self.parameters[name]] = state
 
     def settings(self) -> Settings:
-        return {
-            (o, g, key): value.item() if torch.is_tensor(value) else value
-            for o, optimizer in enumerate(self.optimizers)
-            for g, group in enumerate(optimizer.param_groups)
-            for key, value in group.items()
-            if isinstance(value, int | float | tuple) or getattr(value, "shape", None) == ()
-        }
+        """Returns the numbers and tuples in the optimizers' parameter groups."""
+        settings: Settings = {}
+        for optimizer_number, optimizer in enumerate(self.optimizers):
+            for group_number, group in enumerate(optimizer.param_groups):
+                for key, value in group.items():
+                    if isinstance(value, int | float | tuple):
+                        settings[optimizer_number, group_number, key] = value
+                    elif getattr(value, "shape", None) == ():
+                        number = value.item() if torch.is_tensor(value) else value
+                        settings[optimizer_number, group_number, key] = number
+        return settings
 
     def set_settings(self, settings: Settings) -> None:
-        for (o, g, key), value in settings.items():
-            group = self.optimizers[o].param_groups[g]
-            group[key] = group[key].fill_(value) if torch.is_tensor(group.get(key)) else value
+        for (optimizer_number, group_number, key), value in settings.items():
+            group = self.optimizers[optimizer_number].param_groups[group_number]
+            if torch.is_tensor(group.get(key)):
+                group[key].fill_(value)
+            else:
+                group[key] = value
 
-    def schedules(self) -> list[dict[str, Any]]:
-        """What workers are told of each scheduler."""
+    def scheduler_states(self) -> list[dict[str, Any]]:
+        """Returns the attributes of each scheduler that the function on a worker may read."""
         return [
-            {k: v for k, v in vars(own).items() if isinstance(v, int | float) or k == "_last_lr"}
-            for own in self.schedulers
+            {
+                name: value
+                for name, value in vars(scheduler).items()
+                if isinstance(value, int | float) or name == "_last_lr"
+            }
+            for scheduler in self.schedulers
         ]
 
-
-def _rebuild(array: Any, dtype: Any, requires_grad: bool, is_parameter: bool) -> Any:
-    tensor = torch.from_numpy(array).to(dtype)
-    if is_parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_(requires_grad)
+    def set_scheduler_states(self, states: list[dict[str, Any]]) -> None:
+        for scheduler, state in zip(self.schedulers, states, strict=True):
+            vars(scheduler).update(state)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
-            facts = value.dtype, value.requires_grad, type(value) is torch.nn.Parameter
-            return _rebuild, (to_array(value), *facts)
-        if isinstance(value, torch.optim.Optimizer):  # By itself, it would drop its attributes.
-            state = {name: item for name, item in vars(value).items() if name != "step"}
-            return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
-        return super().reducer_override(value)
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return list({id(value): value for value in values}.values())
 
 
-def dumps(value: Any) -> bytes:
-    """For a process that has no GPU."""
-    file = io.BytesIO()
-    _Pickler(file, protocol=5).dump(value)
-    return file.getvalue()
+def _is_served(module: Any, trained_ids: set[int]) -> bool:
+    """If no parameter is trained at all, the servers hold every module."""
+    if not trained_ids or any(isinstance(layer, Embedding) for layer in module.modules()):
+        return True
+    return any(id(parameter) in trained_ids for parameter in module.parameters())

@@ -1,9 +1,9 @@
-"""Calling the methods of all the shards at once."""
+"""Calling a method of `Shard` on several shards at once, wherever those shards are."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,12 +12,17 @@ from budwood.strategies.parameter_server.shard.model_shard import Shard
 from budwood.tables.index import shard_of
 from budwood.transport.connections import ServerConnection
 
+T = TypeVar("T")
+
 
 class Call(NamedTuple):
+    """The message that asks a server to call a method of its shard."""
+
     method: str
     args: tuple[Any, ...]
 
     def on(self, shard: Shard) -> Any:
+        """Make the call. A rejection is returned rather than raised, as it is for the caller."""
         try:
             return getattr(shard, self.method)(*self.args)
         except Rejected as rejected:
@@ -25,33 +30,49 @@ class Call(NamedTuple):
 
 
 class ShardClient:
-    def __init__(self, ends: Sequence[ServerConnection | Shard]) -> None:
-        self.ends = ends
+    """Calls the shards by their numbers. The length of this object is the number of shards."""
+
+    def __init__(self, shards: Sequence[ServerConnection | Shard]) -> None:
+        """A shard that is in this process is given as itself, and any other by its connection."""
+        self._shards = shards
 
     def __len__(self) -> int:
-        return len(self.ends)
+        return len(self._shards)
 
-    def each(self, method: str, args: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Call some of them, each with its own arguments. They work at the same time."""
-        calls = [(n, self.ends[n], Call(method, own)) for n, own in args.items()]
-        for _, end, call in calls:
-            if isinstance(end, ServerConnection):
-                end.send(call)
-        results = {
-            n: end.receive() if isinstance(end, ServerConnection) else call.on(end)
-            for n, end, call in calls
-        }
+    def call(
+        self, method: Callable[..., T], args_by_shard: dict[int, tuple[Any, ...]]
+    ) -> dict[int, T]:
+        """Call some shards, each with arguments of its own. Returns the result of each shard."""
+        calls = {number: Call(method.__name__, args) for number, args in args_by_shard.items()}
+        # All calls are sent before any result is awaited, so that the shards work at the same time.
+        for number, call in calls.items():
+            shard = self._shards[number]
+            if isinstance(shard, ServerConnection):
+                shard.send(call)
+        results = {}
+        for number, call in calls.items():
+            shard = self._shards[number]
+            if isinstance(shard, ServerConnection):
+                results[number] = shard.receive()
+            else:
+                results[number] = call.on(shard)
+        # A rejection is raised only now, so that no connection is left with an unread result.
         for result in results.values():
             if isinstance(result, Rejected):
                 raise result
         return results
 
-    def all(self, method: str, *args: Any) -> list[Any]:
-        return list(self.each(method, dict.fromkeys(range(len(self)), args)).values())
+    def call_one(self, number: int, method: Callable[..., T], *args: Any) -> T:
+        return self.call(method, {number: args})[number]
+
+    def call_all(self, method: Callable[..., T], *args: Any) -> list[T]:
+        """Call every shard with the same arguments."""
+        return list(self.call(method, dict.fromkeys(range(len(self)), args)).values())
 
     def split(self, ids: np.ndarray) -> dict[int, Any]:
-        """For each shard that has some of these ids, an index that picks them."""
+        """For each shard that holds the rows of some of the ids, returns an index of those ids."""
         if len(self) == 1:
             return {0: slice(None)}
         owners = shard_of(ids, len(self))
-        return {n: own for n in range(len(self)) if (own := np.flatnonzero(owners == n)).size}
+        indexes = {number: np.flatnonzero(owners == number) for number in range(len(self))}
+        return {number: index for number, index in indexes.items() if index.size > 0}

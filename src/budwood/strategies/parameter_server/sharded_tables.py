@@ -10,75 +10,94 @@ import numpy as np
 
 from budwood.checkpoints.streamed import StreamedTensor
 from budwood.errors import UnsupportedByParameterServer
+from budwood.strategies.parameter_server.shard.model_shard import Shard
 from budwood.strategies.parameter_server.shard_client import ShardClient
 from budwood.tables.table import TableSpec
 
 
-class Spread:
-    """A worker reads rows through it, and the sequencer saves and loads them in pieces."""
+class ShardedTable:
+    """A table whose rows are on the shards. The coordinator saves and loads it in pieces."""
+
+    def __init__(self, name: str, spec: TableSpec, shards: ShardClient) -> None:
+        self.spec = spec
+        self._name = name
+        self._shards = shards
+
+    def __reduce__(self) -> NoReturn:
+        self._refuse("cannot be copied or pickled")
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise UnsupportedByParameterServer(
+            f"the Embedding {self._name} {problem}",
+            "its rows are on the servers. The trial's checkpoints have them",
+        )
+
+    def lookup(self, ids: np.ndarray) -> np.ndarray:
+        return self._lookup(ids, held_version=None)
+
+    def _lookup(self, ids: np.ndarray, held_version: int | None) -> np.ndarray:
+        indexes = self._shards.split(ids)
+        args = {shard: (self._name, ids[index], held_version) for shard, index in indexes.items()}
+        rows_by_shard = self._shards.call(Shard.lookup, args)
+        if len(rows_by_shard) == 1:
+            (rows,) = rows_by_shard.values()
+            return rows
+        rows = np.empty((len(ids), self.spec.dim), self.spec.dtype)
+        for shard, index in indexes.items():
+            rows[index] = rows_by_shard[shard]
+        return rows
+
+    def update(self, ids: np.ndarray, gradient: np.ndarray, lr: float) -> None:
+        self._refuse("is updated by an optimizer that bw.steps was not given")
+
+    def dump(self) -> dict[str, Any]:
+        """Returns tensors that fetch their rows only while they are written to a checkpoint."""
+        spec = self.spec
+        row_counts = self._shards.call_all(Shard.count_rows, self._name)
+
+        def streamed(field: str, row_shape: tuple[int, ...], dtype: str) -> StreamedTensor:
+            pieces = partial(self._fetch_pieces, field, row_counts)
+            return StreamedTensor((sum(row_counts), *row_shape), dtype, pieces)
+
+        return {
+            "ids": streamed("ids", (), "int64"),
+            "weight": streamed("weight", (spec.dim,), spec.dtype),
+            "state": streamed("state", (spec.rule.width(spec.dim),), spec.dtype),
+        }
+
+    def _fetch_pieces(self, field: str, row_counts: list[int]) -> Iterator[np.ndarray]:
+        for shard, row_count in enumerate(row_counts):
+            for piece in self.spec.pieces(row_count):
+                yield self._shards.call_one(shard, Shard.read_rows, self._name, field, piece)
+
+    def load(self, spec: TableSpec, ids: Any, weight: Any, state: Any = None) -> None:
+        self.spec = spec
+        self._shards.call_all(Shard.clear_table, self._name, spec)
+        arrays = (ids, weight) if state is None else (ids, weight, state)
+        for piece in spec.pieces(len(ids)):
+            args = {
+                shard: (self._name, *(array[piece][index] for array in arrays))
+                for shard, index in self._shards.split(ids[piece]).items()
+            }
+            self._shards.call(Shard.add_rows, args)
+
+
+class WorkerTable(ShardedTable):
+    """A sharded table on a worker, which may look rows up but never has the whole table."""
 
     def __init__(
         self,
         name: str,
         spec: TableSpec,
         shards: ShardClient,
-        held: Callable[[], int | None] = lambda: None,
+        held_version: Callable[[], int | None],
     ) -> None:
-        self._name, self.spec, self._shards, self._held = name, spec, shards, held
-
-    def __reduce__(self) -> NoReturn:
-        self._refuse("cannot be copied or pickled")
-
-    def _refuse(self, what: str) -> NoReturn:
-        raise UnsupportedByParameterServer(
-            f"the Embedding {self._name} {what}",
-            "its rows are on the servers. The trial's checkpoints have them",
-        )
+        """`held_version` returns the version that the worker scores for a monitor, if any."""
+        super().__init__(name, spec, shards)
+        self._held_version = held_version
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
-        split, held = self._shards.split(ids), self._held()
-        found = self._shards.each(
-            "lookup", {n: (self._name, ids[i], held) for n, i in split.items()}
-        )
-        if len(found) == 1:
-            return next(iter(found.values()))  # type: ignore[no-any-return]
-        values = np.empty((len(ids), self.spec.dim), self.spec.dtype)
-        for n, own in split.items():
-            values[own] = found[n]
-        return values
-
-    def update(self, ids: np.ndarray, gradient: np.ndarray, lr: float) -> None:
-        self._refuse("is updated by an optimizer that bw.steps was not given")
-
-    def dump(self) -> dict[str, Any]:
-        spec, counts = self.spec, self._shards.all("ask_table", self._name, "count")
-
-        def pieces(field: str) -> Iterator[np.ndarray]:
-            for n, count in enumerate(counts):
-                for rows in spec.pieces(count):
-                    yield self._shards.each("ask_table", {n: (self._name, "read", field, rows)})[n]
-
-        kinds = {
-            "ids": ((), "int64"),
-            "weight": ((spec.dim,), spec.dtype),
-            "state": ((spec.rule.width(spec.dim),), spec.dtype),
-        }
-        return {
-            field: StreamedTensor((sum(counts), *shape), dtype, partial(pieces, field))
-            for field, (shape, dtype) in kinds.items()
-        }
-
-    def load(self, spec: TableSpec, ids: Any, weight: Any, state: Any = None) -> None:
-        self.spec, arrays = spec, (ids, weight) if state is None else (ids, weight, state)
-        self._shards.all("begin_table", self._name, spec)
-        for rows in spec.pieces(len(ids)):
-            split = self._shards.split(ids[rows]).items()
-            added = {n: (self._name, "add", *(a[rows][own] for a in arrays)) for n, own in split}
-            self._shards.each("ask_table", added)
-
-
-class Remote(Spread):
-    """A worker never gets the table whole."""
+        return self._lookup(ids, self._held_version())
 
     def dump(self) -> NoReturn:
         self._refuse("has no state_dict on a worker")

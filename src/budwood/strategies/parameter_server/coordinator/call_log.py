@@ -8,8 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from budwood.errors import UnsupportedByParameterServer
-from budwood.strategies.parameter_server.coordinator.scoring import Scoring
-from budwood.strategies.parameter_server.coordinator.training import Training
+from budwood.strategies.parameter_server.coordinator.scoring_work import ScoringWork
+from budwood.strategies.parameter_server.coordinator.training_work import TrainingWork
 from budwood.strategies.parameter_server.messages import (
     BEFORE_LOOP,
     BatchesCall,
@@ -19,7 +19,7 @@ from budwood.strategies.parameter_server.messages import (
     SharedCall,
 )
 
-Work = Training | Scoring
+Work = TrainingWork | ScoringWork
 _NAMES_FOR_USERS = {
     BatchesCall: "bw.batches",
     EvaluateCall: "evaluate",
@@ -54,9 +54,9 @@ class CallLog:
         return self.calls[-1].work if self.calls else None
 
     @property
-    def open_training(self) -> Training | None:
+    def open_training(self) -> TrainingWork | None:
         work = self.open_work
-        return work if isinstance(work, Training) else None
+        return work if isinstance(work, TrainingWork) else None
 
     def begin_step(self, step: int, steps_in_use: set[int]) -> None:
         logs = self._calls_by_step.items()

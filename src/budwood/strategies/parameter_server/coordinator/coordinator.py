@@ -10,7 +10,7 @@ from budwood.strategies.parameter_server.coordinator.mid_step import UnfinishedS
 from budwood.strategies.parameter_server.coordinator.monitors import Monitors
 from budwood.strategies.parameter_server.coordinator.registry import WorkerRegistry, WorkerState
 from budwood.strategies.parameter_server.coordinator.service import WorkerService
-from budwood.strategies.parameter_server.coordinator.versions import Versions
+from budwood.strategies.parameter_server.coordinator.versioned_model import VersionedModel
 from budwood.strategies.parameter_server.local_state import LocalState
 from budwood.strategies.parameter_server.messages import (
     ModelSpec,
@@ -35,15 +35,15 @@ _LONGEST_WAIT_SECONDS = 60
 class _ServedModel:
     """The `ShardedModel` that the checkpointer saves."""
 
-    versions: Versions
+    model: VersionedModel
     monitors: Monitors
 
     @property
     def version(self) -> int:
-        return self.versions.current
+        return self.model.version
 
     def gather(self) -> Notes:
-        self.versions.gather()
+        self.model.gather()
         if self.monitors.pending:
             return Notes(monitors=self.monitors.state())
         return Notes()
@@ -86,38 +86,38 @@ class Coordinator:
         """Ask the first worker for the model, and the next worker if that one dies."""
         asked = None
         while True:
-            model = None
+            spec = None
             for connection, message in server.wait(_LONGEST_WAIT_SECONDS):
                 if isinstance(message, WorkerArrived):
                     self._workers.add(WorkerState(message.process_number, connection, 0))
                 elif isinstance(message, ModelSpec):
-                    model = message
+                    spec = message
                 elif message is None and (worker := self._workers.find(connection)) is not None:
                     self._workers.remove(worker)
-            if model is not None:
-                return model
+            if spec is not None:
+                return spec
             if self._workers and asked not in list(self._workers):
                 asked = next(iter(self._workers))
                 asked.connection.send(ModelWanted())
 
     def _set_up(
-        self, server: Server, model: ModelSpec
+        self, server: Server, spec: ModelSpec
     ) -> tuple[WorkerService, UnfinishedStep | None]:
         """Build the model on all servers, and restore it. Returns any step to go on with too."""
         parts = self._parts
         launch = parts.launch
-        versions = Versions(model.objects, self._network.connect(first_server=1), self._settings)
-        local_state = LocalState(versions.objects, versions.parts)
-        parts.config.update(pickle.loads(model.suggested))
-        rng.restore(model.rng_state)
+        model = VersionedModel(spec.objects, self._network.connect(first_server=1), self._settings)
+        local_state = LocalState(model.objects, model.partition)
+        parts.config.update(pickle.loads(spec.suggested))
+        rng.restore(spec.rng_state)
 
         parts.loop.enter()
-        parts.checkpointer.track(versions.objects)
+        parts.checkpointer.track(model.objects)
         notes = parts.checkpointer.restore()
-        mid_step = parts.plan_loop(model.steps, notes, has_servers=True)
-        versions.start(launch.continues_from.version if launch.continues_from else 0)
-        monitors = Monitors(model.monitors, versions)
-        parts.checkpointer.track_sharded_model(_ServedModel(versions, monitors))
+        mid_step = parts.plan_loop(spec.steps, notes, has_servers=True)
+        model.start(launch.continues_from.version if launch.continues_from else 0)
+        monitors = Monitors(spec.monitors, model)
+        parts.checkpointer.track_sharded_model(_ServedModel(model, monitors))
 
         # Another trial's unfinished work is not taken over: this trial begins that step anew.
         unfinished = None
@@ -130,7 +130,7 @@ class Coordinator:
             settings=self._settings,
             server=server,
             workers=self._workers,
-            versions=versions,
+            model=model,
             monitors=monitors,
             local_state=local_state,
         )

@@ -18,11 +18,15 @@ from budwood.strategies.parameter_server.coordinator.failed_records import (
 from budwood.strategies.parameter_server.coordinator.mid_step import UnfinishedStep
 from budwood.strategies.parameter_server.coordinator.monitors import Monitors
 from budwood.strategies.parameter_server.coordinator.registry import WorkerRegistry, WorkerState
-from budwood.strategies.parameter_server.coordinator.scoring import Scoring
+from budwood.strategies.parameter_server.coordinator.scoring_work import ScoringWork
 from budwood.strategies.parameter_server.coordinator.step_counts import StepCounts
-from budwood.strategies.parameter_server.coordinator.tasks import Lease
-from budwood.strategies.parameter_server.coordinator.training import Progress, Training, Update
-from budwood.strategies.parameter_server.coordinator.versions import Versions
+from budwood.strategies.parameter_server.coordinator.task_queue import Lease
+from budwood.strategies.parameter_server.coordinator.training_work import (
+    Progress,
+    TrainingWork,
+    Update,
+)
+from budwood.strategies.parameter_server.coordinator.versioned_model import VersionedModel
 from budwood.strategies.parameter_server.messages import (
     BatchesCall,
     BatchJob,
@@ -56,7 +60,7 @@ class Dispatcher:
         settings: ParameterServer,
         driver: DriverClient,
         data_position: DataPosition,
-        versions: Versions,
+        model: VersionedModel,
         monitors: Monitors,
         workers: WorkerRegistry,
         on_new_version: Callable[[], None],
@@ -64,7 +68,7 @@ class Dispatcher:
         self._settings = settings
         self._driver = driver
         self._data_position = data_position
-        self._versions = versions
+        self._model = model
         self._monitors = monitors
         self._workers = workers
         self._on_new_version = on_new_version
@@ -78,13 +82,13 @@ class Dispatcher:
     def take_step_metrics(self, seconds: float) -> dict[str, Scalar]:
         counts = self._counts
         self._counts = StepCounts()
-        return counts.metrics(self._versions.current, seconds, may_skip=self._settings.skip_failed)
+        return counts.metrics(self._model.version, seconds, may_skip=self._settings.skip_failed)
 
     def unfinished_step(self) -> UnfinishedStep:
         """The step as it stands, in a loop over batches."""
         training = self.call_log.open_training
         assert training is not None
-        return UnfinishedStep(self.call_log.calls, training.state(), self._counts)
+        return UnfinishedStep(self.call_log.calls, training.progress_to_save(), self._counts)
 
     def resume_step(self, step: UnfinishedStep) -> None:
         self.call_log.calls.extend(step.calls)
@@ -106,29 +110,29 @@ class Dispatcher:
         """Returns None if the worker must wait."""
         logged = self.call_log.find(request) or self._open_call(request)
         broke_off = isinstance(request.call, BatchesCall) and request.call.broke_off
-        if broke_off and isinstance(logged.work, Training):
+        if broke_off and isinstance(logged.work, TrainingWork):
             self._apply(logged.work, logged.work.break_off())
 
         work = logged.work
         if work is None:
             return Proceed(logged.result)
-        if isinstance(work, Training) and self._is_held_up(work):
+        if isinstance(work, TrainingWork) and self._is_held_up(work):
             return None
         lease = self._lease(work, worker, now)
         if lease is None:
             return None
-        if isinstance(work, Scoring):
+        if isinstance(work, ScoringWork):
             return _score_job(work, lease)
-        batches_before_call = self._data_position.batches - work.progress.done
+        batches_before_call = self._data_position.batches - work.progress.batches_done
         return BatchJob(
             lease=lease.number,
-            index=batches_before_call + lease.index,
-            share=work.share,
+            index=batches_before_call + lease.batch_index,
+            share=work.place_of_newest_lease,
             epoch=work.progress.epoch,
             positions=lease.ranges,
         )
 
-    def _is_held_up(self, training: Training) -> bool:
+    def _is_held_up(self, training: TrainingWork) -> bool:
         """Training waits for the monitors, and for a worker that may have ended it by `break`."""
         if self._monitors.is_behind:
             return True
@@ -137,13 +141,13 @@ class Dispatcher:
     def _open_call(self, request: Request) -> LoggedCall:
         call = request.call
         assert isinstance(call, SharedCall)
-        self._versions.parts.set_settings(request.changed_settings)
+        self._model.partition.set_settings(request.changed_settings)
         logged = LoggedCall(call)
         self.call_log.calls.append(logged)
         if isinstance(call, SchedulerStep):
-            self._versions.tick(call)
+            self._model.step_scheduler(call)
         elif isinstance(call, EvaluateCall):
-            logged.work = Scoring(call.batches, self._versions.current)
+            logged.work = ScoringWork(call.batches, self._model.version)
         else:
             self._begin_training(self._plan_training(call))
         return logged
@@ -159,21 +163,21 @@ class Dispatcher:
         return Progress(key, order, call.batch_size, batches, Cursor(*position.cursors[key]))
 
     def _begin_training(self, progress: Progress) -> None:
-        training = Training(progress, self._settings)
+        training = TrainingWork(progress, self._settings)
         self.call_log.calls[-1].work = training
         self._apply(training, None)
 
     def _lease(self, work: Work, worker: WorkerState, now: float) -> Lease | None:
         """If no job is free, the worker takes over one that is overdue."""
         lease = work.lease(worker.process_number, now)
-        if lease is None and (stalled_worker := work.tasks.take_over(now)) is not None:
+        if lease is None and (stalled_worker := work.tasks.release_overdue(now)) is not None:
             self._workers.demote(stalled_worker)
             lease = work.lease(worker.process_number, now)
         if lease is None:
             return None
         worker.work = work
         lease.number = next(self._lease_numbers)
-        lease.version = work.version if isinstance(work, Scoring) else self._versions.current
+        lease.version = work.version if isinstance(work, ScoringWork) else self._model.version
         return lease
 
     # Taking results.
@@ -182,28 +186,28 @@ class Dispatcher:
         """Raises `Rejected`, with nothing changed, if the gradient is no good."""
         work = worker.work
         assert work is not None
-        open_lease = work.tasks.out.get(worker.process_number)
+        open_lease = work.tasks.leases.get(worker.process_number)
         if open_lease is not None and isinstance(result, BatchResult) and result.push:
-            self._versions.own.stage(open_lease.number, result.push)
+            self._model.local_shard.stage(open_lease.number, result.push)
         worker.work = None
-        lease = work.tasks.redeem(worker.process_number, now)
-        if isinstance(work, Training) and isinstance(result, BatchResult):
+        lease = work.tasks.finish_lease(worker.process_number, now)
+        if isinstance(work, TrainingWork) and isinstance(result, BatchResult):
             if lease is not None:
                 worker.last_training = work
             self._take_batch(work, lease, result)
-        elif isinstance(work, Scoring) and isinstance(result, bytes) and lease is not None:
+        elif isinstance(work, ScoringWork) and isinstance(result, bytes) and lease is not None:
             self._take_score(work, lease, result)
 
-    def _take_batch(self, training: Training, lease: Lease | None, result: BatchResult) -> None:
+    def _take_batch(self, training: TrainingWork, lease: Lease | None, result: BatchResult) -> None:
         """`lease` is None if it has been revoked."""
-        if lease is None or not training.accepts(lease, self._versions.current):
+        if lease is None or not training.accepts(lease, self._model.version):
             if result.optimizers:
                 self._counts.refused += 1
             if lease is not None:
                 training.tasks.give_back(lease)
             return
         if result.optimizers:
-            self._count_gradient(result, staleness=self._versions.current - lease.version)
+            self._count_gradient(result, staleness=self._model.version - lease.version)
         self._counts.samples += lease.size
         self._driver.count_samples(lease.size)
         self.jobs_done += 1
@@ -218,20 +222,20 @@ class Dispatcher:
             self._driver.warn(_SET_BY_HAND)
             self._has_warned_of_settings = True
 
-    def _apply(self, training: Training, update: Update | None) -> None:
+    def _apply(self, training: TrainingWork, update: Update | None) -> None:
         """Commit the update if there is one, and finish the call if it has no work left."""
         self._data_position.cursors[training.progress.key] = training.progress.cursor
         if update is not None:
             self._data_position.batches += 1
-            if self._versions.commit(update, training.open_leases):
-                self._monitors.on_version()
+            if self._model.commit(update, training.open_leases):
+                self._monitors.on_new_version()
                 self._on_new_version()
         if training.is_over:
             self._workers.promote_those_who_trained(training)
             self.call_log.calls[-1].work = None
 
-    def _take_score(self, scoring: Scoring, lease: Lease, result: bytes) -> None:
-        scoring.take(lease, result)
+    def _take_score(self, scoring: ScoringWork, lease: Lease, result: bytes) -> None:
+        scoring.take_result(lease, result)
         self.jobs_done += 1
         if scoring.result is None:
             return
@@ -250,7 +254,7 @@ class Dispatcher:
         work = worker.work
         lease = None
         if work is not None and not isinstance(worker.last_message, WorkerLeaving):
-            lease = work.tasks.out.pop(worker.process_number, None)
+            lease = work.tasks.leases.pop(worker.process_number, None)
         for open_work in (*self._monitors.pending, self.call_log.open_work):
             if open_work is not None:
                 open_work.tasks.release(worker.process_number)
@@ -260,12 +264,12 @@ class Dispatcher:
         return True
 
     def _retry_or_skip(self, work: Work, lease: Lease, cause: str, traceback: str | None) -> None:
-        failures = work.tasks.failed(lease)
+        failures = work.tasks.count_failure(lease)
         if failures <= self._settings.batch_retries:
             work.tasks.give_back(lease)
             return
         problem = f"{self._describe_job(work, lease)} failed {failures} times, last by: {cause}"
-        if isinstance(work, Scoring):
+        if isinstance(work, ScoringWork):
             raise RemoteError(problem, traceback)
         if not self._settings.skip_failed:
             advice = "To leave such records out, give skip_failed=True"
@@ -283,15 +287,15 @@ class Dispatcher:
         self._apply(work, work.stage(lease, None))
 
     def _describe_job(self, work: Work, lease: Lease) -> str:
-        if isinstance(work, Scoring) and work.monitor is not None:
-            return describe_scoring_job(lease, self._monitors.data[work.monitor])
+        if isinstance(work, ScoringWork) and work.monitor is not None:
+            return describe_scoring_job(lease, self._monitors.calls[work.monitor])
         call = self.call_log.calls[-1].call
-        if isinstance(work, Training):
+        if isinstance(work, TrainingWork):
             assert isinstance(call, BatchesCall)
             return describe_training_job(lease, work.progress, call.data)
         assert isinstance(call, EvaluateCall)
         return describe_scoring_job(lease, call)
 
 
-def _score_job(scoring: Scoring, lease: Lease) -> ScoreJob:
-    return ScoreJob(scoring.monitor, lease.ranges[0].start, scoring.to_merge(lease))
+def _score_job(scoring: ScoringWork, lease: Lease) -> ScoreJob:
+    return ScoreJob(scoring.monitor, lease.first_position, scoring.scores_to_merge(lease))

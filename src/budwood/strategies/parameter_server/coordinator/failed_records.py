@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from budwood.strategies.parameter_server.coordinator.tasks import Lease
-from budwood.strategies.parameter_server.coordinator.training import Progress
+from budwood.strategies.parameter_server.coordinator.task_queue import Lease
+from budwood.strategies.parameter_server.coordinator.training_work import Progress
 from budwood.strategies.parameter_server.messages import EvaluateCall
 
 _MOST_IDS_SHOWN = 20
@@ -15,7 +15,7 @@ def describe_training_job(lease: Lease, progress: Progress, data: str) -> str:
 
 
 def describe_scoring_job(lease: Lease, call: EvaluateCall) -> str:
-    first = lease.ranges[0].start * call.batch_size
+    first = lease.first_position * call.batch_size
     ids = list(range(first, min(first + call.batch_size, call.records)))
     if not ids:
         return f"combining the scores of {call.data}"

@@ -8,7 +8,7 @@ from budwood.data.order import Order
 from budwood.data.position import Cursor
 from budwood.strategies.parameter_server.coordinator.call_log import LoggedCall
 from budwood.strategies.parameter_server.coordinator.step_counts import StepCounts
-from budwood.strategies.parameter_server.coordinator.training import Progress
+from budwood.strategies.parameter_server.coordinator.training_work import Progress
 from budwood.strategies.parameter_server.messages import (
     BatchesCall,
     EvaluateCall,
@@ -33,7 +33,7 @@ class UnfinishedStep(NamedTuple):
             "counts": self.counts.to_json_data(),
         }
         finished = [FinishedCall(logged.result, rng_after={}) for logged in self.calls[:-1]]
-        return MidStepState({}, finished, self.progress.done, {}, coordinator)
+        return MidStepState({}, finished, self.progress.batches_done, {}, coordinator)
 
     @classmethod
     def from_mid_step_state(cls, state: MidStepState) -> UnfinishedStep:
@@ -70,12 +70,12 @@ def _progress_to_data(progress: Progress) -> dict[str, Any]:
         "edges": progress.order.edges,
         "seed": progress.order.seed,
         "batch_size": progress.batch_size,
-        "batches": progress.batches,
+        "batches": progress.later_batches,
         "cursor": progress.cursor,
         "epoch": progress.epoch,
-        "left": [(positions.start, positions.stop) for positions in progress.left],
+        "left": [(positions.start, positions.stop) for positions in progress.unfinished],
         "next_index": progress.next_index,
-        "early": sorted(progress.early),
+        "early": sorted(progress.done_early),
     }
 
 
@@ -84,10 +84,10 @@ def _progress_from_data(data: dict[str, Any]) -> Progress:
         key=data["key"],
         order=Order(tuple(data["edges"]), data["seed"]),
         batch_size=data["batch_size"],
-        batches=data["batches"],
+        later_batches=data["batches"],
         cursor=Cursor(*data["cursor"]),
         epoch=data["epoch"],
-        left=[range(start, stop) for start, stop in data["left"]],
+        unfinished=[range(start, stop) for start, stop in data["left"]],
         next_index=data["next_index"],
-        early=set(data["early"]),
+        done_early=set(data["early"]),
     )

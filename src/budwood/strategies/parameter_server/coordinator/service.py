@@ -10,8 +10,8 @@ from budwood.strategies.parameter_server.coordinator.dispatcher import Dispatche
 from budwood.strategies.parameter_server.coordinator.mid_step import UnfinishedStep
 from budwood.strategies.parameter_server.coordinator.monitors import Monitors
 from budwood.strategies.parameter_server.coordinator.registry import WorkerRegistry, WorkerState
-from budwood.strategies.parameter_server.coordinator.scoring import Scoring
-from budwood.strategies.parameter_server.coordinator.versions import Versions
+from budwood.strategies.parameter_server.coordinator.scoring_work import ScoringWork
+from budwood.strategies.parameter_server.coordinator.versioned_model import VersionedModel
 from budwood.strategies.parameter_server.coordinator.worker_losses import WorkerLosses
 from budwood.strategies.parameter_server.local_state import LocalState
 from budwood.strategies.parameter_server.messages import (
@@ -53,7 +53,7 @@ class WorkerService:
         settings: ParameterServer,
         server: Server,
         workers: WorkerRegistry,
-        versions: Versions,
+        model: VersionedModel,
         monitors: Monitors,
         local_state: LocalState,
     ) -> None:
@@ -62,14 +62,14 @@ class WorkerService:
         self._settings = settings
         self._server = server
         self._workers = workers
-        self._versions = versions
+        self._model = model
         self._monitors = monitors
         self._local_state = local_state
         self._dispatcher = Dispatcher(
             settings=settings,
             driver=parts.driver,
             data_position=parts.data_position,
-            versions=versions,
+            model=model,
             monitors=monitors,
             workers=workers,
             on_new_version=self._save_version_if_due,
@@ -111,12 +111,12 @@ class WorkerService:
             if self._call_log.open_training is not None and self._call_log.step != AFTER_LOOP:
                 self._check_in_with_driver()
             self._answer_waiting_workers()
-            self._versions.own.settle()
+            self._model.local_shard.apply_deferred_updates()
             if (end := find_end()) is not None:
                 return end
             for connection, message in self._server.wait(_LONGEST_WAIT_SECONDS):
                 self._receive(connection, message)
-            if self._versions.is_asked_to_leave:
+            if self._model.has_terminated_server:
                 self._parts.exit_state.note_sigterm()
             self._losses.give_up_hung_workers(self._now())
 
@@ -132,7 +132,7 @@ class WorkerService:
 
     def _save_version_if_due(self) -> None:
         every = self._settings.save_every
-        if every and self._versions.current % every == 0 and self._call_log.open_training:
+        if every and self._model.version % every == 0 and self._call_log.open_training:
             self._parts.reporter.save_mid_step(self._mid_step_state(), may_defer=True)
 
     def _mid_step_state(self) -> MidStepState:
@@ -143,7 +143,7 @@ class WorkerService:
     def _receive(self, connection: ClientConnection, message: Any) -> None:
         worker = self._workers.find(connection)
         if isinstance(message, Call):
-            connection.send(message.on(self._versions.own))
+            connection.send(message.on(self._model.local_shard))
         elif isinstance(message, WorkerArrived):
             self._workers.add(WorkerState(message.process_number, connection, self._now()))
             self._parts.driver.report_workers(self._workers.process_numbers(), hung=())
@@ -231,9 +231,9 @@ class WorkerService:
 
     def _reply(self, worker: WorkerState, request: Request, instruction: Instruction) -> None:
         held_version = None
-        if isinstance(worker.work, Scoring) and worker.work.monitor is not None:
+        if isinstance(worker.work, ScoringWork) and worker.work.monitor is not None:
             held_version = worker.work.version
-        version, tensors = self._versions.own.pull(request.known_version, held_version)
+        version, tensors = self._model.local_shard.pull(request.known_version, held_version)
         reply = Reply(
             instruction=instruction,
             rank=self._workers.rank_of(worker),
@@ -241,8 +241,8 @@ class WorkerService:
             version=version,
             is_held=held_version is not None,
             tensors=tensors,
-            settings=self._versions.parts.settings(),
-            schedules=self._versions.parts.schedules(),
+            settings=self._model.partition.settings(),
+            scheduler_states=self._model.partition.scheduler_states(),
         )
         worker.request = None
         worker.last_contact = self._now()
@@ -262,7 +262,7 @@ class WorkerService:
             return None
         request = leader.request
         assert request is not None and isinstance(request.call, StepEnd)
-        self._versions.parts.set_settings(request.changed_settings)
+        self._model.partition.set_settings(request.changed_settings)
         return request.call
 
     def _find_end_of_function(self) -> FunctionEnd | None:

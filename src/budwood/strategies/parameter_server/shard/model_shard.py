@@ -1,187 +1,254 @@
-"""One server's part of the model. It stages gradients, and applies those that are committed."""
+"""One server's part of the model.
+
+An update has two phases. First, workers *stage* their gradients on each shard, which checks them.
+Then the coordinator *commits* some of those gradients on all shards, which makes the next version.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from budwood.strategies.parameter_server.messages import Push, Settings, Tensors
-from budwood.strategies.parameter_server.partition import ModelPartition, Trained
-from budwood.strategies.parameter_server.shard.gradient_checks import check
-from budwood.tables.rules import SGD
+from budwood.strategies.parameter_server.partition import ModelPartition, ParameterStates
+from budwood.strategies.parameter_server.shard.gradient_checks import check_push
+from budwood.strategies.parameter_server.shard.held_version import HeldVersion, SavedVersion
 from budwood.tables.table import SparseGradient, Table, TableSpec, weighted_sum
 from budwood.torch import packing
+
+_ROW_WISE_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
+"""Without momentum, these optimizers change only the rows that a sparse gradient has."""
 
 
 @dataclass
 class Commit:
-    shares: dict[int, float]
-    """For each lease that is in the update."""
+    """The coordinator's order to make the next version from staged gradients."""
+
+    factors: dict[int, float]
+    """For the number of each lease that is in the update, the factor of its gradient."""
     optimizers: list[int]
+    """The optimizers that take a step."""
     settings: Settings
-    divisor: int
-    """Of the rates."""
-    still_open: set[int]
-    """What is staged under any other lease is dropped."""
+    lr_divisor: int
+    """The learning rates are divided by this for one update, to damp a stale gradient."""
+    open_leases: set[int]
+    """The leases that may be in a later update. What is staged under any other is dropped."""
 
 
-@dataclass
-class _Held:
-    """A past version: its tensors, and the rows of the tables that have been changed since."""
+class _WeightedPush(NamedTuple):
+    """A staged gradient, and its factor in an update."""
 
-    tensors: dict[str, np.ndarray]
-    rows: dict[str, Table]
+    push: Push
+    factor: float
+
+
+class _TableUpdate(NamedTuple):
+    """A committed update of a table's rows that has not been applied yet."""
+
+    name: str
+    gradient: SparseGradient
+    lr: float
 
 
 class Shard:
-    def __init__(self, parts: ModelPartition, index: int) -> None:
-        self._parts, self._index, self.version = parts, index, 0
-        self._own = {n: p for n, p in parts.parameters.items() if parts.shard_of[n] == index}
-        self._shapes = {name: tuple(parameter.shape) for name, parameter in self._own.items()}
-        self.tables = {name: Table(layer.table.spec) for name, layer in parts.tables.items()}
+    """Holds some of the parameters and some rows of each table. Shard 0 also holds all buffers.
+
+    Other processes call the public methods through a `ShardClient`.
+    """
+
+    def __init__(self, partition: ModelPartition, number: int) -> None:
+        self.version = 0
+        self._partition = partition
+        self._number = number
+        self._parameters = partition.parameters_of(number)
+        self._shapes = {name: tuple(each.shape) for name, each in self._parameters.items()}
+        self._tables = {name: Table(layer.table.spec) for name, layer in partition.tables.items()}
         self._staged: dict[int, Push] = {}
-        self._held: dict[int, _Held] = {}
-        self._due: list[tuple[str, SparseGradient, float]] = []
-        self._changed = dict[str, int]()
-        """The version in which each tensor was last changed, other than row by row."""
-        self._rows_changed: dict[str, np.ndarray] = {}
+        """The gradients that wait for a commit, by the number of their lease."""
+        self._deferred_updates: list[_TableUpdate] = []
+        self._held: dict[int, HeldVersion] = {}
+        self._changed_at: dict[str, int] = {}
+        """For each tensor, the version in which it last changed as a whole."""
+        self._rows_changed_at: dict[str, np.ndarray] = {}
+        """For each parameter that is updated by rows, the version of each row's last change."""
+
+    def start(self, version: int, states: ParameterStates) -> None:
+        """Begin at this version, with the parameters that the coordinator has restored."""
+        self._partition.set_parameter_states(states)
+        self.version = version
+        self._changed_at = dict.fromkeys(self._tensors(), version)
 
     def _tensors(self) -> dict[str, Any]:
-        return self._own if self._index else self._own | self._parts.buffers
+        if self._number == 0:
+            return self._parameters | self._partition.buffers
+        return self._parameters
 
-    def start(self, version: int, trained: Trained) -> None:
-        self._parts.set_trained(trained)
-        self.version, self._changed = version, dict.fromkeys(self._tensors(), version)
+    # Reading, for workers.
 
-    def pull(self, have: int, held: int | None) -> tuple[int, Tensors]:
-        """The current version or a held one, as far as it differs from the version `have`."""
-        past = None if held is None else self._held.get(held)
-        version = self.version if past is None or held is None else held
-        since, found = min(have, version), Tensors()
+    def pull(self, known_version: int, held_version: int | None) -> tuple[int, Tensors]:
+        """Returns the held or else the current version, and how it differs from the known one."""
+        held = None
+        version = self.version
+        if held_version is not None and held_version in self._held:
+            held = self._held[held_version]
+            version = held_version
+
+        older_version = min(known_version, version)
+        changes: Tensors = {}
         for name, tensor in self._tensors().items():
-            rows = None
-            if self._changed[name] <= since:
-                if name not in self._rows_changed:
-                    continue
-                rows = np.flatnonzero(self._rows_changed[name] > since)
-            values = past.tensors[name] if past else packing.to_array(tensor)
-            found[name] = rows, values if rows is None else values[rows]
-        return version, found
+            has_changed_whole = self._changed_at[name] > older_version
+            if not has_changed_whole and name not in self._rows_changed_at:
+                continue
+            values = packing.to_array(tensor) if held is None else held.tensors[name]
+            if has_changed_whole:
+                changes[name] = (None, values)
+            else:
+                rows = np.flatnonzero(self._rows_changed_at[name] > older_version)
+                changes[name] = (rows, values[rows])
+        return version, changes
 
-    def lookup(self, name: str, ids: np.ndarray, held: int | None) -> np.ndarray:
-        self.settle()
-        values = self.tables[name].lookup(ids)
-        if held in self._held:
-            before = self._held[held].rows[name]
-            changed = np.flatnonzero(before.find(ids) >= 0)
-            values[changed] = before.lookup(ids[changed])
+    def lookup(self, name: str, ids: np.ndarray, held_version: int | None) -> np.ndarray:
+        """Returns rows of a table, in the held or else the current version."""
+        self.apply_deferred_updates()
+        values = self._tables[name].lookup(ids)
+        if held_version in self._held:
+            self._held[held_version].roll_back(name, ids, values)
         return values
 
+    # Updating.
+
     def stage(self, lease: int, push: Push) -> None:
-        check(push, self._shapes, {name: table.spec.dim for name, table in self.tables.items()})
+        """Keep a gradient for a later commit. Raises `Rejected` if it could not be applied."""
+        dims = {name: table.spec.dim for name, table in self._tables.items()}
+        check_push(push, self._shapes, dims)
         self._staged[lease] = push
 
     def commit(self, commit: Commit) -> None:
-        pushes = [(self._staged[lease], share) for lease, share in commit.shares.items()]
-        self._staged = {n: push for n, push in self._staged.items() if n in commit.still_open}
+        """Make the next version. The tables are updated later, by `apply_deferred_updates`."""
+        pushes = [
+            _WeightedPush(self._staged[lease], factor) for lease, factor in commit.factors.items()
+        ]
+        self._drop_staged_except(commit.open_leases)
         self.version += 1
-        rates = {key: lr / commit.divisor for key, lr in commit.settings.items() if key[2] == "lr"}
-        self._parts.set_settings(commit.settings | rates)
+
+        rates = {key: value for key, value in commit.settings.items() if key[-1] == "lr"}
+        damped_rates = {key: rate / commit.lr_divisor for key, rate in rates.items()}
+        self._partition.set_settings(commit.settings | damped_rates)
         for number in commit.optimizers:
-            optimizer = self._parts.optimizers[number]
-            for name, g in self._parts.trained_by[number].items():
-                group = optimizer.param_groups[g]
-                if name in self._own:
-                    self._gather(name, pushes, _touches_only_given_rows(optimizer, group))
-                elif name in self.tables:
-                    rate = self._parts.tables[name]._learning_rate(commit.settings[number, g, "lr"])
-                    rows = weighted_sum((push.rows.get(name), share) for push, share in pushes)
-                    self._due += [(name, rows, rate / commit.divisor)] if rows else []
-            if not self._own.keys().isdisjoint(self._parts.trained_by[number]):
-                optimizer.step()
-            for parameter in self._own.values():
-                parameter.grad = None
-        self._parts.set_settings({key: commit.settings[key] for key in rates})
-        self._put_buffers(pushes[-1][0], self.version)
+            self._step_optimizer(number, pushes, commit)
+        self._partition.set_settings(rates)
+        self._set_buffers(pushes[-1].push, self.version)
 
-    def commit_buffers(self, lease: int, still_open: set[int]) -> None:
-        """Of a batch that made no version. Until the next one, every pull gets them."""
-        self._put_buffers(self._staged[lease], self.version + 1)
-        self._staged = {n: push for n, push in self._staged.items() if n in still_open}
+    def commit_buffers(self, lease: int, open_leases: set[int]) -> None:
+        """Take the buffers of a batch in which no optimizer took a step.
 
-    def _put_buffers(self, push: Push, version: int) -> None:
-        for name, packed in push.buffers.items():
-            self._parts.put(name, *packed)
-            self._changed[name] = version
+        The buffers count as changed in the next version, so every pull gets them until then.
+        """
+        self._set_buffers(self._staged[lease], self.version + 1)
+        self._drop_staged_except(open_leases)
 
-    def _gather(self, name: str, pushes: list[tuple[Push, float]], by_rows: bool) -> None:
-        parameter, total = self._own[name], None
-        for push, share in pushes:
+    def _drop_staged_except(self, leases: set[int]) -> None:
+        self._staged = {lease: push for lease, push in self._staged.items() if lease in leases}
+
+    def _set_buffers(self, push: Push, changed_at: int) -> None:
+        for name, (rows, values) in push.buffers.items():
+            self._partition.set_tensor(name, rows, values)
+            self._changed_at[name] = changed_at
+
+    def _step_optimizer(self, number: int, pushes: list[_WeightedPush], commit: Commit) -> None:
+        optimizer = self._partition.optimizers[number]
+        trains_own_parameters = False
+        for name, group_number in self._partition.trained_by[number].items():
+            if name in self._parameters:
+                trains_own_parameters = True
+                is_row_wise = _is_row_wise(optimizer, optimizer.param_groups[group_number])
+                self._set_gradient(name, pushes, is_row_wise)
+            elif name in self._tables:
+                group_lr = commit.settings[number, group_number, "lr"]
+                lr = self._partition.tables[name]._learning_rate(group_lr)
+                self._defer_table_update(name, pushes, lr / commit.lr_divisor)
+        if trains_own_parameters:
+            optimizer.step()
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
+    def _set_gradient(self, name: str, pushes: list[_WeightedPush], is_row_wise: bool) -> None:
+        """Give the parameter the sum of its gradients, and note what the step will change."""
+        parameter = self._parameters[name]
+        total = None
+        for push, factor in pushes:
             if name in push.gradients:
-                total = packing.add(total, push.gradients[name], share, parameter)
+                total = packing.add(total, push.gradients[name], factor, parameter)
         if total is None:
             return
         parameter.grad = total
-        if by_rows and total.is_sparse:
-            if name not in self._rows_changed:
-                self._rows_changed[name] = np.full(len(parameter), -1)
-            self._rows_changed[name][total.indices()[0].numpy()] = self.version
-        else:
-            self._changed[name] = self.version
+        if not (is_row_wise and total.is_sparse):
+            self._changed_at[name] = self.version
+            return
+        if name not in self._rows_changed_at:
+            self._rows_changed_at[name] = np.full(len(parameter), -1)
+        rows = total.indices()[0].numpy()
+        self._rows_changed_at[name][rows] = self.version
 
-    def settle(self) -> None:
-        """Committed rows are updated once the workers have been answered, or before any read."""
-        due, self._due = self._due, []
-        for name, (ids, gradient), rate in due:
-            table = self.tables[name]
-            for before in (held.rows[name] for held in self._held.values()):
-                first = ids[before.find(ids) < 0]
-                before.add(first, table.lookup(first))
-            table.update(ids, gradient, rate)
+    def _defer_table_update(self, name: str, pushes: list[_WeightedPush], lr: float) -> None:
+        gradient = weighted_sum((push.rows.get(name), factor) for push, factor in pushes)
+        if gradient is not None:
+            self._deferred_updates.append(_TableUpdate(name, gradient, lr))
 
-    def hold(self, version: int, saved: dict[str, Any] | None = None) -> None:
-        """Keep the current version readable, or else one that `held` has given."""
-        self.settle()
-        tensors = (
-            saved["tensors"]
-            if saved
-            else {
-                name: packing.to_array(tensor, copy=True)
-                for name, tensor in self._tensors().items()
-            }
-        )
-        rows = {name: Table(replace(t.spec, rule=SGD())) for name, t in self.tables.items()}
-        for name, (ids, weight) in saved["rows"].items() if saved else ():
-            rows[name].add(ids, weight)
-        self._held[version] = _Held(tensors, rows)
+    def apply_deferred_updates(self) -> None:
+        """Update the tables. This is put off until the workers have been answered, or a read."""
+        updates = self._deferred_updates
+        self._deferred_updates = []
+        for name, (ids, gradient), lr in updates:
+            table = self._tables[name]
+            for held in self._held.values():
+                held.keep_rows(name, table, ids)
+            table.update(ids, gradient, lr)
 
-    def held(self, version: int) -> dict[str, Any]:
-        self.settle()
-        held = self._held[version]
-        rows = {name: table.dump() for name, table in held.rows.items()}
-        return {
-            "tensors": held.tensors,
-            "rows": {n: (r["ids"], r["weight"]) for n, r in rows.items()},
-        }
+    # Holding versions for monitors.
+
+    def hold(self) -> None:
+        """Keep the current version readable until it is released."""
+        self.apply_deferred_updates()
+        copies = {name: packing.to_array(each, copy=True) for name, each in self._tensors().items()}
+        self._held[self.version] = HeldVersion(copies, self._tables)
 
     def release(self, version: int) -> None:
         del self._held[version]
 
-    def trained(self) -> Trained:
-        return self._parts.trained(self._index)
+    def save_held(self, version: int) -> SavedVersion:
+        self.apply_deferred_updates()
+        return self._held[version].to_saved()
 
-    def begin_table(self, name: str, spec: TableSpec) -> None:
-        self.tables[name] = Table(spec)
+    def restore_held(self, version: int, saved: SavedVersion) -> None:
+        self.apply_deferred_updates()
+        self._held[version] = HeldVersion.from_saved(saved, self._tables)
 
-    def ask_table(self, name: str, what: str, *args: Any) -> Any:
-        self.settle()
-        found = getattr(self.tables[name], what)
-        return found(*args) if args else found
+    # Saving and loading the model.
+
+    def parameter_states(self) -> ParameterStates:
+        return self._partition.parameter_states(self._number)
+
+    def count_rows(self, name: str) -> int:
+        self.apply_deferred_updates()
+        return self._tables[name].count
+
+    def read_rows(self, name: str, field: str, rows: slice) -> np.ndarray:
+        self.apply_deferred_updates()
+        return self._tables[name].read(field, rows)
+
+    def clear_table(self, name: str, spec: TableSpec) -> None:
+        self._tables[name] = Table(spec)
+
+    def add_rows(
+        self, name: str, ids: np.ndarray, weight: np.ndarray, state: np.ndarray | None = None
+    ) -> None:
+        self.apply_deferred_updates()
+        self._tables[name].add(ids, weight, state)
 
 
-def _touches_only_given_rows(optimizer: Any, group: dict[str, Any]) -> bool:
-    kinds = torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam
-    return type(optimizer) in kinds and not group.get("momentum")
+def _is_row_wise(optimizer: Any, group: dict[str, Any]) -> bool:
+    return type(optimizer) in _ROW_WISE_OPTIMIZERS and not group.get("momentum")

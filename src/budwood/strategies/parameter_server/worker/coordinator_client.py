@@ -22,7 +22,7 @@ from budwood.strategies.parameter_server.messages import (
     WorkerFailed,
     WorkerLeaving,
 )
-from budwood.strategies.parameter_server.partition import dumps
+from budwood.strategies.parameter_server.pickling import dumps
 from budwood.strategies.parameter_server.shard.gradient_checks import Rejected
 from budwood.strategies.parameter_server.worker.replica import WorkerReplica
 from budwood.transport.connections import ServerConnection
@@ -67,8 +67,8 @@ class CoordinatorClient:
             step=self.step,
             call_number=self._call_number,
             call=call,
-            changed_settings=replica.changed_settings(),
-            known_version=replica.have[0],
+            changed_settings=replica.take_changed_settings(),
+            known_version=replica.known_versions[0],
             job_result=result,
         )
         while True:
@@ -76,7 +76,7 @@ class CoordinatorClient:
             if not isinstance(instruction, ScoreJob):
                 return instruction
             request.job_result = self._do_score_job(instruction, scorer)
-            request.known_version = replica.have[0]
+            request.known_version = replica.known_versions[0]
 
     def wait_for(self, call: SharedCall | StepEnd, scorer: Scorer | None = None) -> Proceed:
         """Make a call that has no batches to train on."""

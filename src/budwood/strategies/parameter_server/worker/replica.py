@@ -18,118 +18,159 @@ from budwood.strategies.parameter_server.messages import (
     Reply,
     SchedulerStep,
     Settings,
+    Tensors,
 )
 from budwood.strategies.parameter_server.partition import ModelPartition
+from budwood.strategies.parameter_server.shard.model_shard import Shard
 from budwood.strategies.parameter_server.shard_client import ShardClient
-from budwood.strategies.parameter_server.sharded_tables import Remote
+from budwood.strategies.parameter_server.sharded_tables import WorkerTable
+from budwood.strategies.parameter_server.worker.change_detector import ChangeDetector
 from budwood.tables.table import SparseGradient
-from budwood.torch import packing, replicas
+from budwood.torch import packing
+from budwood.torch.replicas import may_have_changed
+
+_NO_VERSION = -1
 
 
 class WorkerReplica:
+    """Patches the function's objects, so that their steps are recorded for the servers to take.
+
+    Attributes:
+        known_versions: For each shard, the version of the shard's tensors that the worker has.
+    """
+
     def __init__(
         self,
-        parts: ModelPartition,
+        partition: ModelPartition,
         shards: ShardClient,
-        tick: Callable[[SchedulerStep], object],
-        exits: ExitStack,
+        step_scheduler: Callable[[SchedulerStep], object],
+        undo_patches: ExitStack,
     ) -> None:
-        """`tick` takes a scheduler's step outside a batch. `exits` puts the objects back."""
-        self._parts, self._shards, self._tick_outside = parts, shards, tick
-        self.have = [-1] * len(shards)
-        self._held: int | None = None
-        self._told: Settings = parts.settings()
-        self._groups = [len(optimizer.param_groups) for optimizer in parts.optimizers]
+        """`step_scheduler` is called for a scheduler's step that comes outside a batch."""
+        self.known_versions = [_NO_VERSION] * len(shards)
+        self._partition = partition
+        self._shards = shards
+        self._step_scheduler_outside_batch = step_scheduler
+        self._held_version: int | None = None
+        """The earlier version that the worker scores for a monitor, if any."""
+        self._known_settings = partition.settings()
+        """The optimizers' settings, as they last went to or came from the coordinator."""
+        self._group_counts = self._count_groups()
+        self._change_detector = ChangeDetector(partition.parameters)
         self._batch: BatchResult | None = None
+        """What the loop's body has done with the open batch so far. None between batches."""
         self._pushes: list[Push] = []
-        self._named, self._looks = list(parts.parameters.items()), 0
-        self._look(False)
-        self._take_over(exits)
+        """Each shard's part of the open batch's gradient."""
+        self._patch_objects(undo_patches)
 
-    def _take_over(self, exits: ExitStack) -> None:
-        def swap(target: Any, name: str, value: Any) -> None:
-            exits.callback(setattr, target, name, getattr(target, name, False))
+    def _patch_objects(self, undo_patches: ExitStack) -> None:
+        def patch(target: Any, name: str, value: Any) -> None:
+            # The only attribute that may be missing is a flag, which then counts as False.
+            undo_patches.callback(setattr, target, name, getattr(target, name, False))
             setattr(target, name, value)
 
-        for n, optimizer in enumerate(self._parts.optimizers):
-            swap(optimizer, "step", partial(self._step, n))
-            swap(optimizer, "_step_supports_amp_scaling", False)  # A scaler must unscale here.
-        for n, scheduler in enumerate(self._parts.schedulers):
-            # Not an attribute, which would be part of its state_dict.
-            kind, step = type(scheduler), staticmethod(partial(self._tick, n))
-            swap(scheduler, "__class__", type(kind.__name__, (kind,), {"step": step}))
-        for name, layer in self._parts.tables.items():
-            swap(layer, "table", Remote(name, layer.table.spec, self._shards, lambda: self._held))
-        exits.enter_context(register_optimizer_step_pre_hook(self._refuse_stranger))
+        for number, optimizer in enumerate(self._partition.optimizers):
+            patch(optimizer, "step", partial(self._on_optimizer_step, number))
+            # A scaler must unscale the gradients on the worker, and not leave that to `step`.
+            patch(optimizer, "_step_supports_amp_scaling", False)
+        for number, scheduler in enumerate(self._partition.schedulers):
+            # A subclass gets the method, since an attribute would be in the scheduler's state dict.
+            step = staticmethod(partial(self._on_scheduler_step, number))
+            cls = type(scheduler)
+            patch(scheduler, "__class__", type(cls.__name__, (cls,), {"step": step}))
+        for name, layer in self._partition.tables.items():
+            table = WorkerTable(name, layer.table.spec, self._shards, lambda: self._held_version)
+            patch(layer, "table", table)
+        undo_patches.enter_context(register_optimizer_step_pre_hook(self._on_unpatched_step))
 
-    def _refuse_stranger(self, *_: Any) -> None:
-        if self._batch is not None:
-            raise UnsupportedByParameterServer(
-                "an optimizer that bw.steps was not given took a step",
-                "give it to bw.steps itself, or in a list or a dict",
-            )
+    # Following the servers.
 
     def refresh(self, reply: Reply) -> None:
-        self._held = reply.version if reply.is_held else None
-        behind = {n: (v, self._held) for n, v in enumerate(self.have) if n and v != reply.version}
-        pulled = {0: (reply.version, reply.tensors)} | self._shards.each("pull", behind)
-        for n, (version, tensors) in pulled.items():
-            self.have[n] = version
-            for name, packed in tensors.items():
-                try:
-                    self._parts.put(name, *packed)
-                except (KeyError, RuntimeError) as error:
-                    raise UnsupportedByParameterServer(
-                        f"{name} of the first worker does not fit this one's model ({error!r})",
-                        "all must build the same",
-                    ) from None
-        if reply.settings != self._parts.settings():
-            self._parts.set_settings(reply.settings)
-        self._told = reply.settings
-        for scheduler, told in zip(self._parts.schedulers, reply.schedules, strict=True):
-            vars(scheduler).update(told)
-        self._look(at_all=isinstance(reply.instruction, Proceed))
+        """Bring the objects to the reply's version. The reply itself holds shard 0's tensors."""
+        self._held_version = reply.version if reply.is_held else None
+        pull_args = {
+            shard: (known_version, self._held_version)
+            for shard, known_version in enumerate(self.known_versions)
+            if shard != 0 and known_version != reply.version
+        }
+        pulled = self._shards.call(Shard.pull, pull_args)
+        self._set_tensors(0, reply.version, reply.tensors)
+        for shard, (version, tensors) in pulled.items():
+            self._set_tensors(shard, version, tensors)
 
-    def _look(self, at_all: bool) -> None:
-        """A change through `.data` shows only in a checksum. A batch pays for one of those."""
-        self._looks += 1
-        watched = (
-            self._named if at_all else self._named[self._looks % (len(self._named) or 1) :][:1]
-        )
-        self._sums = [(name, own, replicas.checksum(own)) for name, own in watched]
-        self._versions = [parameter._version for _, parameter in self._named]
+        if reply.settings != self._partition.settings():
+            self._partition.set_settings(reply.settings)
+        self._known_settings = reply.settings
+        self._partition.set_scheduler_states(reply.scheduler_states)
+        self._change_detector.remember(all_checksums=isinstance(reply.instruction, Proceed))
+
+    def _set_tensors(self, shard: int, version: int, tensors: Tensors) -> None:
+        self.known_versions[shard] = version
+        for name, (rows, values) in tensors.items():
+            try:
+                self._partition.set_tensor(name, rows, values)
+            except (KeyError, RuntimeError) as error:
+                raise UnsupportedByParameterServer(
+                    f"{name} of the first worker does not fit this one's model ({error!r})",
+                    "all must build the same",
+                ) from None
+
+    # Noticing what the function has changed.
 
     def require_unchanged(self) -> None:
-        seen = zip(self._named, self._versions, strict=True)
-        changed = [name for (name, own), version in seen if own._version != version]
-        for name in changed or [n for n, own, was in self._sums if replicas.checksum(own) != was]:
-            raise UnsupportedByParameterServer(
-                f"the function changed {name} by itself",
-                "only an optimizer that is given to bw.steps can change the servers' model",
-            )
+        """Raise if the function has changed a parameter since the last refresh."""
+        self._change_detector.require_unchanged()
 
-    def changed_settings(self) -> Settings:
-        now, told = self._parts.settings(), self._told
-        if [len(optimizer.param_groups) for optimizer in self._parts.optimizers] != self._groups:
+    def take_changed_settings(self) -> Settings:
+        """Returns the optimizers' settings that the coordinator has yet to be told."""
+        if self._count_groups() != self._group_counts:
             raise UnsupportedByParameterServer(
                 "an optimizer has got a new group", "add it above bw.steps"
             )
-        self._told = now
-        return {} if now == told else {k: v for k, v in now.items() if told.get(k) != v}
+        known = self._known_settings
+        current = self._partition.settings()
+        self._known_settings = current
+        if current == known:
+            return {}
+        return {key: value for key, value in current.items() if known.get(key) != value}
+
+    def _count_groups(self) -> list[int]:
+        return [len(optimizer.param_groups) for optimizer in self._partition.optimizers]
+
+    # Recording a batch.
 
     @property
     def has_stepped(self) -> bool:
-        return bool(self._batch and self._batch.optimizers)
+        """An optimizer's `step` has been called in the open batch."""
+        return self._batch is not None and bool(self._batch.optimizers)
 
     def begin_batch(self) -> None:
-        self._batch, self._pushes = BatchResult(None), [Push() for _ in self.have]
+        self._batch = BatchResult(push=None)
+        self._pushes = [Push() for _ in range(len(self._shards))]
 
-    def _step(self, number: int, closure: Any = None) -> None:
+    def end_batch(self, lease: int, weight: float) -> BatchResult:
+        """Stage the gradient on all shards but shard 0, whose part goes with the result."""
+        batch = self._batch
+        assert batch is not None
+        self._batch = None
+        batch.weight = weight
+        batch.settings_at_end = self.take_changed_settings()
+        batch.push = self._pushes[0]
+        for name, buffer in self._partition.buffers.items():
+            if may_have_changed(buffer):
+                batch.push.buffers[name] = (None, packing.to_array(buffer))
+        if batch.optimizers:
+            args = {shard: (lease, self._pushes[shard]) for shard in range(1, len(self._shards))}
+            self._shards.call(Shard.stage, args)
+        return batch
+
+    def _on_optimizer_step(self, number: int, closure: Any = None) -> None:
+        batch = self._batch
         if closure is not None:
             raise UnsupportedByParameterServer(
                 "step() takes no closure", "the optimizer runs on the servers"
             )
-        if (batch := self._batch) is None:
+        if batch is None:
             raise UnsupportedByParameterServer(
                 "step() needs a batch", "call it in a loop over bw.batches"
             )
@@ -138,38 +179,47 @@ class WorkerReplica:
                 "an optimizer took two steps in one batch", "a batch is one gradient"
             )
         batch.optimizers.append(number)
-        batch.settings_at_step |= self.changed_settings()
-        parts = self._parts
-        for name, g in parts.trained_by[number].items():
-            if name not in parts.tables:
-                if (gradient := parts.parameters[name].grad) is not None:
-                    self._pushes[parts.shard_of[name]].gradients[name] = packing.pack(gradient)
-            elif rows := parts.tables[name]._take_gradient(
-                parts.optimizers[number].param_groups[g]
-            ):
-                for n, own in self._shards.split(rows.ids).items():
-                    self._pushes[n].rows[name] = SparseGradient(rows.ids[own], rows.values[own])
+        batch.settings_at_step |= self.take_changed_settings()
+        groups = self._partition.optimizers[number].param_groups
+        for name, group_number in self._partition.trained_by[number].items():
+            if name in self._partition.tables:
+                self._record_table_gradient(name, groups[group_number])
+            else:
+                self._record_parameter_gradient(name)
 
-    def _tick(self, number: int, *args: Any, **kwargs: Any) -> None:
-        def plain(value: Any) -> Any:
-            return value.item() if torch.is_tensor(value) else value
+    def _record_parameter_gradient(self, name: str) -> None:
+        gradient = self._partition.parameters[name].grad
+        if gradient is not None:
+            shard = self._partition.shard_of[name]
+            self._pushes[shard].gradients[name] = packing.pack(gradient)
 
-        tick = SchedulerStep(
-            number, tuple(map(plain, args)), {k: plain(v) for k, v in kwargs.items()}
+    def _record_table_gradient(self, name: str, group: dict[str, Any]) -> None:
+        gradient = self._partition.tables[name]._take_gradient(group)
+        if gradient is None:
+            return
+        ids, values = gradient
+        for shard, index in self._shards.split(ids).items():
+            self._pushes[shard].rows[name] = SparseGradient(ids[index], values[index])
+
+    def _on_scheduler_step(self, number: int, *args: Any, **kwargs: Any) -> None:
+        step = SchedulerStep(
+            scheduler=number,
+            args=tuple(_without_tensor(value) for value in args),
+            kwargs={name: _without_tensor(value) for name, value in kwargs.items()},
         )
-        self._tick_outside(tick) if self._batch is None else self._batch.scheduler_steps.append(
-            tick
-        )
+        if self._batch is None:
+            self._step_scheduler_outside_batch(step)
+        else:
+            self._batch.scheduler_steps.append(step)
 
-    def end_batch(self, lease: int, weight: float) -> BatchResult:
-        """Stages the gradient on the other shards. The sequencer's part goes with the outcome."""
-        batch, self._batch = self._batch, None
-        assert batch is not None
-        batch.settings_at_end, batch.weight = self.changed_settings(), weight
-        batch.push, *others = self._pushes
-        for name, own in self._parts.buffers.items():
-            if replicas.may_have_changed(own):
-                batch.push.buffers[name] = None, packing.to_array(own)
-        if batch.optimizers:
-            self._shards.each("stage", {n: (lease, push) for n, push in enumerate(others, 1)})
-        return batch
+    def _on_unpatched_step(self, *_: Any) -> None:
+        """torch calls this before the `step` of any optimizer that the servers do not hold."""
+        if self._batch is not None:
+            raise UnsupportedByParameterServer(
+                "an optimizer that bw.steps was not given took a step",
+                "give it to bw.steps itself, or in a list or a dict",
+            )
+
+
+def _without_tensor(value: Any) -> Any:
+    return value.item() if torch.is_tensor(value) else value

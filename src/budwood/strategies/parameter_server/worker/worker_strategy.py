@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple, NoReturn
 
+from budwood.checkpoints import old_names
 from budwood.errors import UnsupportedByParameterServer
 from budwood.protocol.records import Scalar
 from budwood.strategies.parameter_server.local_state import LocalState
@@ -26,7 +26,8 @@ from budwood.strategies.parameter_server.messages import (
     WorkerLeaving,
 )
 from budwood.strategies.parameter_server.network import Network
-from budwood.strategies.parameter_server.partition import ModelPartition, dumps
+from budwood.strategies.parameter_server.partition import ModelPartition
+from budwood.strategies.parameter_server.pickling import dumps
 from budwood.strategies.parameter_server.shard_client import ShardClient
 from budwood.strategies.parameter_server.worker.coordinator_client import CoordinatorClient
 from budwood.strategies.parameter_server.worker.leased_batches import LeasedBatches
@@ -215,7 +216,8 @@ class ParameterServerStrategy(Strategy):
         coordinator = self._settle_before("evaluate").coordinator
         result = coordinator.wait_for(_evaluate_call(scorer), scorer).result
         assert result is not None
-        return pickle.loads(result)
+        # The result may come from a mid-step checkpoint of an earlier release.
+        return old_names.loads(result)
 
     def broadcast(self, call: str, value: Any) -> NoReturn:
         raise UnsupportedByParameterServer(f"{call} cannot work", _NO_FIXED_RANKS)
