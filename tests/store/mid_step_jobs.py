@@ -81,6 +81,23 @@ def with_server_calls(config, on_batch, on_monitor):
         bw.report(before=before, rate=optimizer.param_groups[0]["lr"])
 
 
+def with_a_tensor_result(config, on_batch, on_monitor):
+    """The servers keep a result of `evaluate` as a pickle, which names our code for a tensor."""
+    model = nn.Linear(1, 1).double()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def outputs(ids):
+        return model(ids[:, None].double() / 12)
+
+    for _ in bw.steps(2, model=model, optimizer=optimizer):
+        median = evaluate(model, outputs, IDS, combine=torch.median)
+        for batch in bw.batches(IDS, batch_size=2):
+            on_batch(batch)
+            backward(model, lambda ids: outputs(ids).square().mean(), batch)
+            optimizer.step()
+        bw.report(median=median)
+
+
 def with_objects_of_ours(config, on_batch, on_monitor):
     """A user's plain object is pickled with all that it holds, and that may be Budwood's own."""
     np.save("records.npy", np.arange(12.0))
@@ -117,6 +134,7 @@ JOBS = {
         with_server_calls,
         {"strategy": bw.ParameterServer(evaluators=1), "workers": 2},
     ),
+    "tensor-result": (with_a_tensor_result, {"strategy": bw.ParameterServer()}),
     "held-objects": (with_objects_of_ours, {}),
 }
 
