@@ -1,8 +1,10 @@
 """The fixtures that all tests share. Each test runs in an empty folder of its own."""
 
+import importlib
 import itertools
 import os
 import signal
+import sys
 
 import pytest
 
@@ -49,6 +51,9 @@ def tune(tmp_path):
 @pytest.fixture
 def train(tmp_path):
     """bw.train in a new folder, quiet and seeded. The call returns the job, and not the run."""
+    if "torch" in sys.modules:
+        # Each run's fork server would otherwise import this anew, which takes seconds.
+        importlib.import_module("torch._dynamo")
     numbers = itertools.count()
 
     def call(fn, config=None, **options):

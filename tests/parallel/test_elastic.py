@@ -46,6 +46,10 @@ def sizes():
     return [size for size, before in zip(seen, [0, *seen], strict=False) if size != before]
 
 
+def batch_indexes():
+    return [line.partition(" ")[0] for line in notes("sizes")]
+
+
 def pids():
     return {line.split()[2] for line in notes("sizes")}
 
@@ -59,13 +63,13 @@ def test_any_number_of_workers_equals_a_plain_loop(train, loop, workers):
 
 @pytest.mark.parametrize("transport", ["shared", "gloo"])
 @pytest.mark.parametrize("loop", LOOPS)
-def test_so_do_workers_that_are_killed_stopped_and_joined_at_random(train, slowly, loop, transport):
+def test_random_kills_stops_and_joins_still_equal_a_plain_loop(train, slowly, loop, transport):
     options = {
         "restarts": 1000,
         "checkpoint_every": 0.2,
         "strategy": bw.AllReduce(transport=transport),
     }
-    with chaos("job", seed=len(loop)) as harm:
+    with chaos("job", seed=len(loop), batch_indexes=batch_indexes) as harm:
         job = train(*LOOPS[loop], path="job", callbacks=[harm], **ELASTIC, **options)
     assert_like_a_plain_loop(*LOOPS[loop], job)
     assert column(job, "step") == list(range(1, LOOPS[loop][1]["steps"] + 1)) and len(pids()) > 3

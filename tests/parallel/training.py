@@ -159,32 +159,56 @@ class Workers(bw.Callback):
         self.pids.remove(worker.pid)
 
 
+class Chaos(Workers):
+    """Kills, stops and resizes a run's processes at random, from a thread of the driver."""
+
+    MOST_HARMS_WITHOUT_PROGRESS = 4
+    """Without this limit, a busy machine would lose its processes faster than it starts them."""
+
+    def __init__(self, path, seed, batch_indexes):
+        super().__init__()
+        self._path = path
+        self._random = random.Random(seed)
+        self._batch_indexes = batch_indexes
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._run)
+
+    def on_trial_start(self, trial):
+        # With a thread running any earlier, the driver could not fork its fork server.
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def stop(self):
+        self._done.set()
+        self._thread.join()
+
+    def _run(self):
+        batches_reached = 0
+        harms_without_progress = 0
+        while not self._done.wait(self._random.uniform(0.02, 0.25)):
+            batches = len(set(self._batch_indexes()))
+            if batches > batches_reached:
+                batches_reached = batches
+                harms_without_progress = 0
+            if harms_without_progress < self.MOST_HARMS_WITHOUT_PROGRESS:
+                harms_without_progress += 1
+                with suppress(ProcessLookupError, IndexError, bw.BudwoodError):
+                    self._harm()
+
+    def _harm(self):
+        draw = self._random.random()
+        if draw < 0.25:
+            bw.resize(self._path, self._random.randint(2, 3))
+        else:
+            how = signal.SIGSTOP if draw < 0.3 else signal.SIGKILL
+            os.kill(self._random.choice(self.pids), how)
+
+
 @contextmanager
-def chaos(path, seed, most=3):
-    """Kills, stops and resizes at random. It begins once the run has forked its template."""
-    rng, done = random.Random(seed), threading.Event()
-
-    class Chaos(Workers):
-        harms = 0
-
-        def on_trial_start(self, trial):
-            if thread.ident is None:
-                thread.start()
-
-    def harm():
-        while not done.wait(rng.uniform(0.02, 0.25)):
-            workers.harms += 1
-            with suppress(ProcessLookupError, IndexError, bw.BudwoodError):
-                if (draw := rng.random()) < 0.25:
-                    bw.resize(path, rng.randint(2, most))
-                else:
-                    os.kill(
-                        rng.choice(workers.pids), signal.SIGSTOP if draw < 0.3 else signal.SIGKILL
-                    )
-
-    workers, thread = Chaos(), threading.Thread(target=harm)
+def chaos(path, seed, batch_indexes):
+    """Gives a `Chaos` callback. `batch_indexes` returns those of the batches begun so far."""
+    callback = Chaos(path, seed, batch_indexes)
     try:
-        yield workers
+        yield callback
     finally:
-        done.set()
-        thread.join()
+        callback.stop()

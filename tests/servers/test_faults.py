@@ -57,11 +57,12 @@ def assert_each_once(job, epochs):
 def test_random_kills_stops_and_resizes_of_workers_and_servers(train, mode):
     def each(batch):
         note("pids", os.getpid())
+        note("indexes", batch.index)
         time.sleep(0.015)
 
     strategy = PS(mode=mode, servers=2, save_every=3, task_size=9, batch_retries=99)
     options = {"workers": (1, 3), "restarts": 1000, "args": {"each": each}, **SMALL}
-    with chaos("job", seed=len(mode)) as harm:
+    with chaos("job", seed=len(mode), batch_indexes=lambda: notes("indexes")) as harm:
         job = train(
             counting, {"steps": 4}, strategy=strategy, path="job", callbacks=[harm], **options
         )
@@ -188,7 +189,7 @@ def test_records_that_keep_failing_fail_the_job_by_name(train, each, cause):
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_or_are_skipped_if_that_is_asked_for(train, capsys, mode):
+def test_records_that_keep_failing_are_skipped_if_that_is_asked_for(train, capsys, mode):
     options = {"workers": 2, "strategy": PS(mode=mode, skip_failed=True, batch_retries=1), **SMALL}
     job = train(counting, {"steps": 1}, args={"each": poison}, **options)
     found = counts(job)

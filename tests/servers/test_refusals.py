@@ -68,7 +68,7 @@ def test_what_cannot_work_is_refused(train, place, code, message):
         train(fn, workers=2, strategy=PS(), **SMALL)
 
 
-def test_so_is_a_function_with_no_model(train):
+def test_a_function_with_no_model_is_refused(train):
     for fn in (lambda c: 1, lambda c: list(bw.steps(1, state={}))):
         with pytest.raises(bw.RunFailed, match=r"give it the model and (the )?optimizer"):
             train(fn, strategy=PS(), **SMALL)

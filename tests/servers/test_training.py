@@ -205,7 +205,7 @@ def test_state_that_the_body_changes_is_warned_of(train, capsys):
     ],
     ids=["ASHA", "PBT", "warm"],
 )
-def test_such_trials_are_tuned_like_any_other(tune, options):
+def test_trials_with_servers_are_tuned_like_any_other(tune, options):
     space, options = (
         {"lr": bw.loguniform(0.001, 0.1)},
         options | SMALL | {"ordered": True, "parallel": 2},

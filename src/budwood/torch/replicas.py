@@ -63,7 +63,9 @@ class Replica:
 
     def _parameter_to_compare(self) -> tuple[str, Any]:
         distinct_modules = dict.fromkeys(self._modules)
-        named = [pair for module in distinct_modules for pair in module.named_parameters()]
+        named: list[tuple[str, Any]] = [
+            pair for module in distinct_modules for pair in module.named_parameters()
+        ]
         if not named:
             named = [("a parameter", parameter) for parameter in self._parameters]
         if not named:

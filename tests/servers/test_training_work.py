@@ -1,4 +1,4 @@
-"""The ledger's leases, under any order of events."""
+"""The leases of one loop over batches, under any order of events."""
 
 import random
 from collections import Counter
