@@ -86,7 +86,7 @@ def test_the_type_of_a_column_comes_from_all_of_it():
         (PLAIN.encode("utf-16"), "not UTF-8"),
     ],
 )
-def test_or_it_is_refused_with_the_cause(content, message):
+def test_a_bad_csv_file_is_refused_with_the_cause(content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
 

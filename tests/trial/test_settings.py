@@ -85,7 +85,7 @@ def warm_up(optimizer, steps):
         (lambda o, steps: lrs.LambdaLR(o, lambda step: min((step + 1) / steps, 1)), 2, 4),
     ],
 )
-def test_so_it_is_when_the_schedule_itself_changes(train, switch, build, old, new):
+def test_the_rate_is_the_new_ones_when_the_schedule_itself_changes(train, switch, build, old, new):
     def fn(config):
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.1)
         scheduler = build(optimizer, config["x"])
@@ -197,7 +197,7 @@ def test_an_overwritten_value_is_pointed_out(switch, capsys):
 
 
 @pytest.mark.parametrize("mended", [False, True])
-def test_so_is_one_that_a_restore_by_hand_brings_back(switch, capsys, mended):
+def test_a_value_that_a_restore_by_hand_brings_back_is_pointed_out(switch, capsys, mended):
     def fn(config):
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(2))], lr=config["lr"])
         if saved := bw.last_checkpoint():
