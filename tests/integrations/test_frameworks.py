@@ -36,6 +36,7 @@ def check(scripts, request):
 def test_lightning(check):
     source = """
     import lightning, torch
+    from lightning.pytorch.plugins.environments import LightningEnvironment
     from budwood.integrations.lightning import fit
 
     METRIC = "val_loss"
@@ -63,7 +64,10 @@ def test_lightning(check):
         data = torch.utils.data.DataLoader(torch.rand(16, 2), 4, shuffle=True)
         off = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         every = config.get("every", 1)
-        trainer = lightning.Trainer(max_epochs=4, check_val_every_n_epoch=every, **off)
+        # Lightning would start MPI to look for a cluster, and the driver could then not fork.
+        trainer = lightning.Trainer(
+            max_epochs=4, check_val_every_n_epoch=every, plugins=LightningEnvironment(), **off
+        )
         fit(trainer, Net(config["lr"]), data, torch.utils.data.DataLoader(data.dataset, 16))
     """
     then = """

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # The fork server of each run would otherwise spend seconds on this import.
 
 import budwood as bw
 from budwood.store.schema import FORMAT

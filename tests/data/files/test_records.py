@@ -1,3 +1,4 @@
+import csv
 import re
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch._dynamo  # The fork server of each run would otherwise spend seconds on this import.
 
 import budwood as bw
 from budwood.data.files import binary, blocks, delimited
@@ -32,6 +34,7 @@ def read(content, **options):
     [
         PLAIN,
         "\ufeff" + PLAIN,
+        "\ufeff\ufeff" + PLAIN,
         SEMICOLONS,
         "\ufeffsep=;\n" + SEMICOLONS,
         SEMICOLONS.replace(";", "\t"),
@@ -84,11 +87,24 @@ def test_the_type_of_a_column_comes_from_all_of_it():
         (f"a,b\n{2**60},1\n,2\n", "line 3: .* would lose digits"),
         ("a\né\n".encode("cp1252"), "line 2: the text is not UTF-8"),
         (PLAIN.encode("utf-16"), "not UTF-8"),
+        ("a,b\n1,2".encode("utf-16-le"), "not UTF-8"),
     ],
 )
 def test_a_bad_csv_file_is_refused_with_the_cause(content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
+
+
+def test_a_byte_that_is_not_utf_8_is_found_far_into_the_file():
+    with pytest.raises(ValueError, match="line 5002: the text is not UTF-8"):
+        read(("a,b\r\n" + "x,1\r\n" * 5000 + "é,1\r\n").encode("cp1252"))
+
+
+def test_a_long_cell_is_read_and_the_csv_module_keeps_its_limit():
+    limit = csv.field_size_limit()
+    cell = "x" * (limit + 1)
+    assert read(f"a\n{cell}\n") == {"a": [cell]}
+    assert csv.field_size_limit() == limit
 
 
 def write(kind, ids, name="data"):
