@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple, NoReturn
 
-from budwood.checkpoints import old_names
+from budwood.checkpoints import pickling
 from budwood.errors import UnsupportedByParameterServer
 from budwood.protocol.records import Scalar
 from budwood.strategies.parameter_server.local_state import LocalState
@@ -217,7 +217,7 @@ class ParameterServerStrategy(Strategy):
         result = coordinator.wait_for(_evaluate_call(scorer), scorer).result
         assert result is not None
         # The result may come from a mid-step checkpoint of an earlier release.
-        return old_names.loads(result)
+        return pickling.loads(result)
 
     def broadcast(self, call: str, value: Any) -> NoReturn:
         raise UnsupportedByParameterServer(f"{call} cannot work", _NO_FIXED_RANKS)
