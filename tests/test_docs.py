@@ -57,6 +57,20 @@ def test_links_lead_somewhere():
             assert anchor in ["", *anchors(target)], f"{page.name} links to {file}#{anchor}"
 
 
+def test_the_architecture_names_only_code_that_exists():
+    package = ROOT / "src/budwood"
+    source = "\n".join(file.read_text() for file in package.rglob("*.py"))
+    text = (ROOT / "docs/architecture.md").read_text()
+    for path in re.findall(r"`(\w+/[\w/.]*)`", text):
+        assert (package / path).exists() or (ROOT / path).exists(), path
+    for class_name, method in re.findall(r"`([A-Z]\w+)(?:\.(\w+))?`", text):
+        definition = re.search(
+            rf"^(class {class_name}\b|{class_name} =)(.*\n)(\s.*\n|\n)*", source, re.M
+        )
+        assert definition, class_name
+        assert not method or f"def {method}(" in definition[0], f"{class_name}.{method}"
+
+
 def test_the_reference_has_every_argument():
     text = (ROOT / "docs/reference.md").read_text()
     tune_options = list(inspect.signature(bw.tune).parameters)[2:]

@@ -25,14 +25,14 @@ from budwood.files import sync_file
 
 _WEIGHTS = {
     "killed drivers": 3,
-    "killed templates": 1,
+    "killed fork servers": 1,
     "killed workers": 4,
     "errors in the user's code": 3,
     "I/O errors": 3,
     "power cuts": 3,
 }
 FAULTS = tuple(_WEIGHTS)
-DRIVER, TEMPLATE, WORKER, TYPO, IO, POWER = FAULTS
+DRIVER, FORK_SERVER, WORKER, TYPO, IO, POWER = FAULTS
 _FAULTS_IN_A_RUN = 50
 _SECONDS_TO_END = 240
 _EXPECTED_ERROR = 3
@@ -197,7 +197,7 @@ class Ordeal:
         self._faults[IO] = self._noted("io")
 
     def _kill(self, generation):
-        """The driver's child is the template, whose children are the workers."""
+        """The driver's child is the fork server, whose children are the workers."""
         with suppress(psutil.NoSuchProcess):
             family = [psutil.Process(self._driver)]
             for _ in range(generation):

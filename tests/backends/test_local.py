@@ -16,7 +16,7 @@ import budwood as bw
 from tests.helpers import note, notes, statuses, wait_for
 
 GRID = {"x": bw.grid(range(6))}
-# Another thread makes the driver unsafe to fork, so the template is a new interpreter.
+# Another thread makes the driver unsafe to fork, so the fork server is a new interpreter.
 both_templates = pytest.mark.parametrize(
     "preamble",
     ["", "import threading; threading.Thread(target=time.sleep, args=(999,), daemon=True).start()"],

@@ -7,11 +7,6 @@ hold needs an entry here when it moves, and must keep the names of its attribute
 
 from __future__ import annotations
 
-import io
-import pickle
-from collections.abc import Mapping
-from typing import Any
-
 _MOVED_MODULES = {
     "budwood.parallel.files.binary": "budwood.data.files.binary",
     "budwood.parallel.files.blocks": "budwood.data.files.blocks",
@@ -43,24 +38,3 @@ _RENAMED_CLASSES = {
 def current_name(module: str, name: str) -> tuple[str, str]:
     """The module and the name under which a class or function of any release is found today."""
     return _MOVED_MODULES.get(module, module), _RENAMED_CLASSES.get((module, name), name)
-
-
-_StandIns = Mapping[tuple[str, str], type]
-
-
-class _AliasingUnpickler(pickle.Unpickler):
-    """Finds each class under its current name, unless it has a stand-in."""
-
-    def __init__(self, data: bytes, stand_ins: _StandIns) -> None:
-        super().__init__(io.BytesIO(data))
-        self._stand_ins = stand_ins
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in self._stand_ins:
-            return self._stand_ins[module, name]
-        return super().find_class(*current_name(module, name))
-
-
-def loads(data: bytes, stand_ins: _StandIns | None = None) -> Any:
-    """Unpickle what any release has written. `stand_ins` replace classes, by module and name."""
-    return _AliasingUnpickler(data, stand_ins or {}).load()

@@ -9,6 +9,8 @@ from budwood.trial.exit_state import ExitState
 
 
 class AttemptResult(NamedTuple):
+    """How one process of an attempt ended."""
+
     event: AttemptEnded
     error: BaseException | None
     """The exception that ended the attempt, if one did."""

@@ -11,6 +11,8 @@ Clock = Callable[[], float]
 
 
 class Activity(IntEnum):
+    """What an attempt is doing during a lap."""
+
     TRAINING = 0
     SAVING = 1
     RESTORING = 2

@@ -12,7 +12,7 @@ _SYSTEM_FAULTS = (*DISK_FAULTS, errno.ESTALE, errno.EMFILE, errno.ENFILE)
 
 
 def is_storage_fault(error: OSError, layout: Layout) -> bool:
-    """For an error that was raised while a checkpoint was written or read."""
+    """Whether the storage is to blame for an error in writing or reading a checkpoint."""
     if isinstance(error, shutil.Error):  # Copying a folder gives one text for each failed file.
         return any(f"[Errno {number}]" in str(error) for number in _SYSTEM_FAULTS)
     is_about_a_checkpoint = str(error.filename).startswith(str(layout.checkpoints))
