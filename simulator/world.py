@@ -38,6 +38,8 @@ class DriverKilled(BaseException):
 
 
 class _SilentProgress(Progress):
+    """Shows nothing, not even warnings."""
+
     def warn(self, text):
         pass
 

@@ -39,6 +39,8 @@ class Environment:
 
 
 class _VirtualLink:
+    """The `Link` to the driver, which the simulator carries."""
+
     def __init__(self, suspender):
         self._suspender = suspender
 

@@ -11,6 +11,8 @@ from budwood.core.view import RunView, TrialView
 
 
 class _Entry(NamedTuple):
+    """One configuration of a schedule, and the step from which it holds."""
+
     from_step: int
     config: dict[str, Any]
 

@@ -38,6 +38,8 @@ class TrainingData:
 
 
 class _Observation(NamedTuple):
+    """One result of a trial that the Gaussian process may learn from."""
+
     trial_id: int
     time: float
     point: tuple[float, ...]

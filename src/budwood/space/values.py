@@ -38,6 +38,8 @@ class ObjectName(str):
 
 
 class _NamedObject(NamedTuple):
+    """An object of the space, and the name that stands for it in JSON."""
+
     name: str
     value: Any
     """Holding the object keeps its id from being given to another object."""

@@ -110,6 +110,8 @@ class Beta(Numeric):
 
 
 class _Interval(NamedTuple):
+    """A range of real numbers."""
+
     low: float
     high: float
 

@@ -24,6 +24,8 @@ from threadpoolctl import ThreadpoolController
 
 
 class _LogNormalPrior(NamedTuple):
+    """A belief about one hyperparameter of the kernel."""
+
     median: float
     log_std: float
     """The standard deviation of the logarithm."""
@@ -193,6 +195,8 @@ def _priors(parameter_count: int) -> list[_LogNormalPrior]:
 
 
 class _Matern(NamedTuple):
+    """The values of a Matérn kernel, with what its gradient needs."""
+
     kernel: np.ndarray
     slope: np.ndarray
     """Multiplied by the squared distance along one column, this is the kernel's derivative by the

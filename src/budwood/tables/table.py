@@ -114,6 +114,8 @@ class RowStore(Protocol):
 
 
 class _Lookup(NamedTuple):
+    """The result of looking ids up, kept so that the update need not look again."""
+
     ids: np.ndarray
     rows: np.ndarray
     """The row number of each id, or -1 if the id had no row at the time."""

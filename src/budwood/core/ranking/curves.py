@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class _MetricReport(NamedTuple):
+    """One value of a metric, and the step that reported it."""
+
     step: int
     value: Scalar
 
