@@ -8,23 +8,24 @@ from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-_NAMES = ("chromium", "chromium-browser", "google-chrome")
+_BROWSER_NAMES = ("chromium", "chromium-browser", "google-chrome")
 _NO_NETWORK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
 
 
 @contextmanager
 def chromium():
-    path = next(filter(None, map(shutil.which, _NAMES)), None)
-    assert path, f"none of {_NAMES} is on the PATH"
+    """Yield a headless browser that can reach only this machine."""
+    path = next(filter(None, map(shutil.which, _BROWSER_NAMES)), None)
+    assert path, f"none of {_BROWSER_NAMES} is on the PATH"
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=[_NO_NETWORK])
 
 
 @contextmanager
 def dashboard(folder, python=sys.executable):
-    """Gives its URL."""
-    line = [python, "-m", "budwood", "dashboard", folder, "--port", "0"]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as server:
+    """Serve the dashboard of a run folder, and yield its URL."""
+    command = [python, "-m", "budwood", "dashboard", folder, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield re.search(r"http://\S+", server.stdout.readline())[0]
         finally:

@@ -1,11 +1,11 @@
-"""On a Ray cluster of two nodes with a core each; and with its costs, on a thousand workers."""
+"""Budwood on a Ray cluster of two one-core nodes, and on virtual workers with the same costs."""
 
 import os
 from contextlib import closing
 from unittest.mock import patch
 
 from benchmarks import many_workers, overhead
-from benchmarks.compare import compare
+from benchmarks.compare import Comparison, compare
 from benchmarks.launch import Launch
 from benchmarks.ray_cluster import RayCluster
 
@@ -15,9 +15,9 @@ def main(rounds):
         for _ in range(2):
             cluster.add(num_cpus=1)
         title = "Empty trials a second, on one Ray cluster"
-        compare(overhead.empty, title, ["Budwood on Ray", "Ray Tune"], rounds)
+        compare(Comparison(overhead.empty, title, ["Budwood on Ray", "Ray Tune"]), rounds)
         with Launch() as launch:
             launch.start("tools.with_budwood", "costs")
             launch.finish()
-            round_trip, processor = launch.numbers("out")
-    many_workers.main(round_trip, processor)
+            round_trip_seconds, cpu_seconds = launch.numbers("out")
+    many_workers.main(round_trip_seconds, cpu_seconds)

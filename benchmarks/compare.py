@@ -1,20 +1,41 @@
 """Running one case for several tools."""
 
+from collections.abc import Callable
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks.launch import Launch
 
 
-def compare(case, title, tools, rounds):
-    """The tools take turns within each round, so that a drift of the machine hits them alike."""
-    print(f"\n{title}", flush=True)
-    figures = {tool: [] for tool in tools}
+class Comparison(NamedTuple):
+    """A case that gives one figure for each tool. The first tool is the baseline of the ratios."""
+
+    measure: Callable[[Launch, str], float]
+    """Runs the named tool once, and returns its figure."""
+    title: str
+    tools: list[str]
+
+    @property
+    def name(self):
+        """The case's name on the command line."""
+        return self.measure.__name__
+
+
+def compare(comparison, rounds):
+    """Print each tool's median figure, its range, and its ratio to the baseline.
+
+    The tools take turns within each round, so that a drift of the machine hits them alike.
+    """
+    print(f"\n{comparison.title}", flush=True)
+    figures = {tool: [] for tool in comparison.tools}
     for _ in range(rounds):
-        for tool in tools:
+        for tool in comparison.tools:
             with Launch() as launch:
-                figures[tool].append(case(launch, tool))
+                figures[tool].append(comparison.measure(launch, tool))
+
+    baseline = comparison.tools[0]
     for tool, values in figures.items():
-        ratios = [value / first for value, first in zip(values, figures[tools[0]], strict=True)]
+        ratios = [value / base for value, base in zip(values, figures[baseline], strict=True)]
         spread = f"({min(values):.5g} to {max(values):.5g})"
-        ratio = f"{median(ratios):8.3f} x {tools[0]}"
+        ratio = f"{median(ratios):8.3f} x {baseline}"
         print(f"  {tool:22}{median(values):10.5g}  {spread:26}{ratio}", flush=True)

@@ -7,7 +7,8 @@ from statistics import median
 
 import budwood as bw
 
-TRIALS, STEPS = 10_000, 10
+TRIALS = 10_000
+STEPS = 10
 _TABS = ("Trials", "Parameters", "Timeline")
 
 
@@ -17,28 +18,32 @@ def _train(config):
         bw.report(loss=loss, accuracy=1 / (1 + loss))
 
 
-def _round(browser, folder):
+def _time_one_visit(browser, folder):
+    """Return the seconds that each of a user's actions takes, by the action's description."""
     from benchmarks.browser import dashboard, settled
 
-    def lap(name):
+    seconds = {}
+
+    def end_action(description):
         nonlocal began
         settled(page)
-        seconds[name], began = time.monotonic() - began, time.monotonic()
+        seconds[description] = time.monotonic() - began
+        began = time.monotonic()
 
     page = browser.new_page()
     time.sleep(2)  # A user's browser is open already, and at rest.
-    seconds, began = {}, time.monotonic()
+    began = time.monotonic()
     with page, dashboard(folder) as url:
         page.goto(url, wait_until="commit")
         page.wait_for_selector("#leaders tbody tr")
-        lap("from the command to the whole overview")
+        end_action("from the command to the whole overview")
         for tab in _TABS:
             page.get_by_role("link", name=tab, exact=True).click()
             page.wait_for_selector(f'nav [aria-current]:text("{tab}")')
-            lap(f"the tab {tab}")
+            end_action(f"the tab {tab}")
         page.get_by_label("Filter").fill("lr < 0.01")
         page.keyboard.press("Enter")
-        lap("a filter")
+        end_action("a filter")
     return seconds
 
 
@@ -46,12 +51,14 @@ def main(rounds):
     from benchmarks.browser import chromium
 
     space = {name: bw.uniform(0, 1) for name in "abcde"}
-    space |= {"lr": bw.loguniform(1e-4, 1), "depth": bw.integer(1, 8), "kind": bw.choice([*"xyz"])}
+    space["lr"] = bw.loguniform(1e-4, 1)
+    space["depth"] = bw.integer(1, 8)
+    space["kind"] = bw.choice(["x", "y", "z"])
     options = {"searcher": "random", "scheduler": None, "seed": 0, "quiet": True}
     with tempfile.TemporaryDirectory() as folder:
         bw.tune(_train, space, minimize="loss", trials=TRIALS, path=folder, **options)
         with chromium() as browser:
-            results = [_round(browser, folder) for _ in range(rounds)]
+            results = [_time_one_visit(browser, folder) for _ in range(rounds)]
     print(f"\nThe dashboard of {TRIALS:,} trials of {STEPS} steps, in Chromium (s)")
     for name in results[0]:
         print(f"  {name:42}{median(result[name] for result in results):6.2f}", flush=True)

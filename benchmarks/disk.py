@@ -8,9 +8,12 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-_SHUT_DOWN, _WITHOUT_FLUSHING = 0x8004587D, 2
-_NEW_MOUNTS = 0x20000
-_SIZE = 4 << 30
+# These three constants have the names and the values of Linux's headers.
+_EXT4_IOC_SHUTDOWN = 0x8004587D
+_EXT4_GOING_FLAGS_NOLOGFLUSH = 2
+_CLONE_NEWNS = 0x20000
+
+_IMAGE_BYTES = 4 << 30
 
 
 class NoDisk(Exception):
@@ -23,21 +26,21 @@ def _run(*command):
 
 @cache
 def _keep_mounts_private():
-    """The kernel then unmounts the disk when this process and its children are gone."""
-    if ctypes.CDLL(None).unshare(_NEW_MOUNTS) != 0:
+    """Enter a mount namespace, so that the disk goes away with this process and its children."""
+    if ctypes.CDLL(None).unshare(_CLONE_NEWNS) != 0:
         raise NoDisk("a private mount namespace needs root")
     _run("mount", "--make-rprivate", "/")
 
 
 class Disk:
-    """It is mounted at `folder`/disk, where only this process and its children see it."""
+    """A file system at `folder`/disk, which only this process and its children see."""
 
     def __init__(self, folder):
         self.path = Path(folder, "disk").absolute()
         self._image = Path(folder, "disk.img").absolute()
         self.path.mkdir()
         with open(self._image, "wb") as image:
-            image.truncate(_SIZE)
+            image.truncate(_IMAGE_BYTES)
         try:
             _keep_mounts_private()
             _run("mkfs.ext4", "-q", "-b", "4096", "-E", "lazy_journal_init=1", self._image)
@@ -52,7 +55,9 @@ class Disk:
         """Drop all that was not synced, and mount the disk again. No process may be using it."""
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            fcntl.ioctl(descriptor, _SHUT_DOWN, struct.pack("I", _WITHOUT_FLUSHING))
+            fcntl.ioctl(
+                descriptor, _EXT4_IOC_SHUTDOWN, struct.pack("I", _EXT4_GOING_FLAGS_NOLOGFLUSH)
+            )
         finally:
             os.close(descriptor)
         _run("umount", self.path)

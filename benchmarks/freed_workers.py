@@ -1,4 +1,4 @@
-"""A search on 64 virtual workers, through the real core: freed workers joining, and not."""
+"""A search on 64 virtual workers and the real core: what freed workers save by joining."""
 
 from statistics import mean
 
@@ -11,18 +11,26 @@ from simulator.world import World
 SEEDS = range(3)
 
 
-class _Slow(Function):
+class _SlowFunction(Function):
+    """A training function whose batches take a hundred times as long as the simulator's usual."""
+
     def batch_seconds(self, workers):
         return 100 * super().batch_seconds(workers)
 
 
 def seconds(workers, serial, seed):
-    function = _Slow("loop", 27, 1, False, (), batches=5, serial=serial, start_seconds=10)
-    options = {"goal": Goal((Objective("loss", "minimize"),), "best"), "schedulers": (bw.ASHA(),)}
-    options |= {"trials": 128, "hosts": (Host("a", 64),), "max_paused": 128, "workers": workers}
-    world = World(
-        Scenario(seed, function, Faults(), "tpe", options | {"measures_growth": True}), checks=False
-    )
+    """Return the virtual seconds of one search. `serial` is the share of a batch that is serial."""
+    function = _SlowFunction("loop", 27, 1, False, (), batches=5, serial=serial, start_seconds=10)
+    options = {
+        "goal": Goal((Objective("loss", "minimize"),), "best"),
+        "schedulers": (bw.ASHA(),),
+        "trials": 128,
+        "hosts": (Host("a", 64),),
+        "max_paused": 128,
+        "workers": workers,
+        "measures_growth": True,
+    }
+    world = World(Scenario(seed, function, Faults(), "tpe", options), checks=False)
     world.run()
     return world.now
 

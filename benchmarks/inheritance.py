@@ -2,6 +2,7 @@
 
 import tempfile
 from statistics import mean, stdev
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,7 @@ from benchmarks import small_net
 from examples import fashion_data
 
 SEEDS = range(5)
+TOTAL_STEPS = 240
 SPACE = small_net.space(bw)
 METHODS = {
     "Random search": {"trials": 8},
@@ -26,31 +28,49 @@ def train(config, data):
         bw.report(accuracy=small_net.step(model, optimizer, data))
 
 
-def measure(options, seed, data, test):
-    """The test accuracy of the checkpoint that did best on the validation set, and the steps."""
-    defaults = {"searcher": "random", "scheduler": None, "parallel": 2, "ordered": True}
-    defaults["max_steps"] = small_net.STEPS
+class Outcome(NamedTuple):
+    """What one search has found, and what it has spent."""
+
+    test_percent: float
+    """The test accuracy of the checkpoint that did best on the validation set."""
+    steps: int
+
+
+def measure(method_options, seed, data, test_data):
+    options = {"searcher": "random", "scheduler": None} | method_options
     with tempfile.TemporaryDirectory() as path:
-        more = {"args": {"data": data}, "seed": seed, "path": path, "quiet": True}
         run = bw.tune(
-            train, SPACE, maximize="accuracy", total_steps=240, **defaults | options | more
+            train,
+            SPACE,
+            maximize="accuracy",
+            total_steps=TOTAL_STEPS,
+            max_steps=small_net.STEPS,
+            parallel=2,
+            ordered=True,
+            args={"data": data},
+            seed=seed,
+            path=path,
+            quiet=True,
+            **options,
         )
         model, _ = small_net.make(run.best.config)
         model.load_state_dict(run.best.checkpoint.load()["model"])
-        return 100 * small_net.accuracy(model, test), sum(
-            len(trial.history) for trial in run.trials
-        )
+        steps = sum(len(trial.history) for trial in run.trials)
+        return Outcome(100 * small_net.accuracy(model, test_data), steps)
 
 
 def main(folder, methods=METHODS, seeds=SEEDS):
     torch.set_num_threads(1)
-    data, test = fashion_data.load(folder), fashion_data.read_set("t10k", folder)
-    print(f"\nFashion-MNIST test accuracy (%) in 240 steps: mean, deviation, {len(seeds)} seeds")
+    data = fashion_data.load(folder)
+    test_data = fashion_data.read_set("t10k", folder)
+    print(
+        f"\nFashion-MNIST test accuracy (%) in {TOTAL_STEPS} steps: "
+        f"mean, deviation, {len(seeds)} seeds"
+    )
     for name, options in methods.items():
-        scores, steps = zip(*(measure(options, seed, data, test) for seed in seeds), strict=True)
-        spread = f"{mean(scores):.2f}  {stdev(scores):.2f}"
-        each = " ".join(f"{score:.2f}" for score in scores)
-        print(
-            f"  {name:36}{spread}  ({each})  {mean(steps):.0f} steps",
-            flush=True,
-        )
+        outcomes = [measure(options, seed, data, test_data) for seed in seeds]
+        scores = [outcome.test_percent for outcome in outcomes]
+        steps = mean(outcome.steps for outcome in outcomes)
+        summary = f"{mean(scores):.2f}  {stdev(scores):.2f}"
+        by_seed = " ".join(f"{score:.2f}" for score in scores)
+        print(f"  {name:36}{summary}  ({by_seed})  {steps:.0f} steps", flush=True)

@@ -14,6 +14,11 @@ ROOT = Path(__file__).parent.parent
 
 
 class Launch:
+    """The processes of one measurement, and the folder in which they write their figures.
+
+    Leaving the `with` block kills the processes and their descendants, and removes the folder.
+    """
+
     def __init__(self):
         self._scratch = tempfile.TemporaryDirectory(prefix="bench")
         self.folder = Path(self._scratch.name)
@@ -27,6 +32,7 @@ class Launch:
         self._scratch.cleanup()
 
     def start(self, module, *arguments):
+        """Run a module of this package. It prints into the files "out" and "errors"."""
         settings = {
             "BENCHMARK_FOLDER": str(self.folder),
             "RAY_TMPDIR": os.environ.get("RAY_TMPDIR", str(self.folder)),
@@ -44,11 +50,16 @@ class Launch:
         return process
 
     def finish(self):
+        """Wait for every process that was started, and raise if one has failed."""
         while self.started:
             if self.started.pop().wait() != 0:
-                raise RuntimeError((self.folder / "errors").read_text()[-3000:])
+                raise self._failure()
+
+    def _failure(self):
+        return RuntimeError((self.folder / "errors").read_text()[-3000:])
 
     def lines(self, name):
+        """Return the lines that have been written so far to a file of the folder."""
         path = self.folder / name
         return path.read_text().splitlines() if path.exists() else []
 
@@ -58,12 +69,16 @@ class Launch:
     def wait_for(self, condition, seconds=300):
         deadline = time.monotonic() + seconds
         while not condition():
-            if time.monotonic() > deadline or any(process.poll() for process in self.started):
-                raise RuntimeError((self.folder / "errors").read_text()[-3000:])
+            has_failed = any(process.poll() not in (None, 0) for process in self.started)
+            if has_failed or time.monotonic() > deadline:
+                raise self._failure()
             time.sleep(0.01)
 
     def processes(self):
-        """Ray's workers overwrite their environment with their title, so children count too."""
+        """Return every process that has this launch's folder in its environment.
+
+        Ray's workers overwrite their environment with their title, so children count too.
+        """
         found = set()
         for process in psutil.process_iter():
             with suppress(psutil.Error):

@@ -16,9 +16,16 @@ from functools import cache
 from pathlib import Path
 
 _MARK = "BUDWOOD_OFFLINE"
-_NEW_MOUNTS, _NEW_NETWORK = 0x20000, 0x40000000
-_BIND, _PRIVATE_THROUGHOUT = 0x1000, 0x44000
-_SET_FLAGS, _UP_AND_RUNNING = 0x8914, 0x41
+
+# These constants have the names and the values of Linux's headers.
+_CLONE_NEWNS = 0x20000
+_CLONE_NEWNET = 0x40000000
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_PRIVATE = 0x40000
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 0x1
+_IFF_RUNNING = 0x40
 
 
 def require_offline():
@@ -28,7 +35,7 @@ def require_offline():
 
 @cache
 def go_offline():
-    """Returns the environment that Ray's processes need. Root also leaves the network for good."""
+    """Return the environment that Ray's processes need. Root also leaves the network for good."""
     home = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     # A provider that is named in this file is not probed for.
@@ -39,7 +46,7 @@ def go_offline():
         _MARK: "1",
         "HOME": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes 127.0.0.1 its address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This makes 127.0.0.1 Ray's address.
         "GLOO_SOCKET_IFNAME": "lo",
     }
 
@@ -47,13 +54,20 @@ def go_offline():
 def _leave_the_network(folder):
     """This thread and its children get loopback alone, and names from /etc/hosts alone."""
     libc = ctypes.CDLL(None, use_errno=True)
-    if not hasattr(libc, "unshare") or libc.unshare(_NEW_MOUNTS | _NEW_NETWORK) != 0:
+    if not hasattr(libc, "unshare") or libc.unshare(_CLONE_NEWNS | _CLONE_NEWNET) != 0:
         return  # The root of a container may lack the right.
     with socket.socket() as sock:
-        fcntl.ioctl(sock, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP_AND_RUNNING))
-    lookups = Path("/etc/nsswitch.conf")
-    kept = [line for line in lookups.read_text().splitlines() if not line.startswith("hosts:")]
-    (replacement := folder / lookups.name).write_text("\n".join([*kept, "hosts: files", ""]))
-    for source, target, flags in ((b"", b"/", _PRIVATE_THROUGHOUT), (replacement, lookups, _BIND)):
-        if libc.mount(bytes(source), bytes(target), None, ctypes.c_ulong(flags), None) != 0:
-            raise OSError(ctypes.get_errno(), f"cannot mount {target}")
+        fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP | _IFF_RUNNING))
+    name_services = Path("/etc/nsswitch.conf")
+    lines = name_services.read_text().splitlines()
+    kept = [line for line in lines if not line.startswith("hosts:")]
+    replacement = folder / name_services.name
+    replacement.write_text("\n".join([*kept, "hosts: files", ""]))
+    # The mounts are made private first, so that the rest of the machine keeps its own file.
+    _mount(libc, b"", b"/", _MS_REC | _MS_PRIVATE)
+    _mount(libc, replacement, name_services, _MS_BIND)
+
+
+def _mount(libc, source, target, flags):
+    if libc.mount(bytes(source), bytes(target), None, ctypes.c_ulong(flags), None) != 0:
+        raise OSError(ctypes.get_errno(), f"cannot mount {target}")

@@ -10,6 +10,7 @@ from statistics import median
 import psutil
 
 from benchmarks import work
+from benchmarks.compare import Comparison
 
 TOOLS = {
     "Budwood": [("with_budwood",)],
@@ -24,16 +25,18 @@ TOOLS = {
     "Disk alone": [("disk_floor", number, "cached") for number in (0, 1)],
     "Disk alone, fsync": [("disk_floor", number, "fsync") for number in (0, 1)],
 }
+"""For each tool, the processes to start: a module of `benchmarks.tools`, and its arguments."""
 ALONE = ["Budwood", "Ray Tune", "Optuna", "Rustuna"]
 TWO_AT_ONCE = ["Budwood", "Ray Tune", "Optuna, threads", "Optuna, processes", "Rustuna, processes"]
 
 
-def start(launch, tool, case, *more):
+def start(launch, tool, case, *case_arguments):
+    """Start the processes in which a tool runs a case."""
     for module, *arguments in TOOLS[tool]:
-        launch.start(f"tools.{module}", case, *arguments, *more)
+        launch.start(f"tools.{module}", case, *arguments, *case_arguments)
 
 
-def _whole_process(launch, tool, case):
+def _seconds_to_exit(launch, tool, case):
     began = time.monotonic()
     start(launch, tool, case)
     launch.finish()
@@ -41,7 +44,8 @@ def _whole_process(launch, tool, case):
 
 
 def _rate(launch, tool, case, count):
-    _whole_process(launch, tool, case)
+    """Return the calls of `work.stamp` in a second, from the first of them to the last."""
+    _seconds_to_exit(launch, tool, case)
     stamps = launch.numbers("stamps")
     assert len(stamps) == count, f"{tool} did {len(stamps)} of {count}"
     return (count - 1) / (max(stamps) - min(stamps))
@@ -56,10 +60,11 @@ def reports(launch, tool):
 
 
 def one(launch, tool):
-    return _whole_process(launch, tool, "one")
+    return _seconds_to_exit(launch, tool, "one")
 
 
 def memory(launch, tool):
+    """Return the proportional set size of all the processes, in MB, while two trials run."""
     start(launch, tool, "memory")
     launch.wait_for(lambda: len(launch.lines("stamps")) == 2)
     time.sleep(1)
@@ -73,6 +78,7 @@ def memory(launch, tool):
 
 
 def suggestion(launch, tool):
+    """Return the milliseconds of a suggestion. "TOOL at N" sets the number of earlier trials."""
     tool, _, history = tool.partition(" at ")
     start(launch, tool, "suggestion", *history.split())
     launch.finish()
@@ -80,17 +86,17 @@ def suggestion(launch, tool):
 
 
 def fashion(launch, tool):
-    seconds = _whole_process(launch, tool, "fashion")
+    seconds = _seconds_to_exit(launch, tool, "fashion")
     accuracies = [float(line.split()[1]) for line in launch.lines("accuracies")]
     assert len(accuracies) == len(work.FASHION) and max(accuracies) > 0.8
     return seconds
 
 
 def restart(launch, tool):
-    """From starting the program again, after a kill -9 of its driver, to the first trial."""
+    """Return the seconds from starting the program again, after a kill -9, to its first trial."""
     start(launch, tool, "restart")
     launch.wait_for(lambda: len(launch.lines("stamps")) >= 14)
-    if tool == "Ray Tune":  # It cannot continue until it has written its first snapshot.
+    if tool == "Ray Tune":  # Ray Tune cannot continue before its first snapshot.
         launch.wait_for(lambda: list(launch.folder.glob("run/experiment_state*")))
     launch.kill_all()
     time.sleep(1)
@@ -103,20 +109,22 @@ def restart(launch, tool):
 
 
 def population(launch, tool):
-    began, most = time.monotonic(), 0
+    began = time.monotonic()
+    peak_checkpoints = 0
     start(launch, tool, "population")
     pattern = "run/checkpoints/*" if tool == "Budwood" else "run/*/checkpoint_*"
     while any(process.poll() is None for process in launch.started):
-        most = max(most, len(glob(pattern, root_dir=launch.folder)))
+        peak_checkpoints = max(peak_checkpoints, len(glob(pattern, root_dir=launch.folder)))
         time.sleep(0.01)
     seconds = time.monotonic() - began
     launch.finish()
-    if most:
-        print(f"    {tool}: at most {most} checkpoints on disk", flush=True)
+    if peak_checkpoints:
+        print(f"    {tool}: at most {peak_checkpoints} checkpoints on disk", flush=True)
     return seconds
 
 
 def scale(launch, setting):
+    """Return the microseconds for each trial. `setting` is a searcher and a number of trials."""
     start(launch, "Budwood", "scale", *setting.split())
     launch.finish()
     seconds, kilobytes = launch.numbers("out")
@@ -124,23 +132,34 @@ def scale(launch, setting):
     return seconds * 1e6
 
 
-CASES = {
-    empty: ("Empty trials a second, 2 at once", TWO_AT_ONCE),
-    reports: ("Reports a second, scheduler deciding", [*TWO_AT_ONCE[:-1], "Budwood, median rule"]),
-    one: ("Whole process, one empty trial (s)", ALONE),
-    memory: ("Memory of the process tree, 2 trials at once (MB)", TWO_AT_ONCE),
-    suggestion: (
+CASES = [
+    Comparison(empty, "Empty trials a second, 2 at once", TWO_AT_ONCE),
+    Comparison(
+        reports,
+        "Reports a second, scheduler deciding",
+        ["Budwood", "Ray Tune", "Optuna, threads", "Optuna, processes", "Budwood, median rule"],
+    ),
+    Comparison(one, "Whole process, one empty trial (s)", ALONE),
+    Comparison(memory, "Memory of the process tree, 2 trials at once (MB)", TWO_AT_ONCE),
+    Comparison(
+        suggestion,
         "One TPE suggestion at 5,000 trials (ms)",
-        ["Budwood", "Budwood at 1000", *ALONE[2:]],
+        ["Budwood", "Budwood at 1000", "Optuna", "Rustuna"],
     ),
-    fashion: ("32 Fashion-MNIST trials, whole process (s)", [*ALONE[:2], "Optuna, processes"]),
-    restart: ("From restart to work (s)", ALONE[:2]),
-    population: (
+    Comparison(
+        fashion,
+        "32 Fashion-MNIST trials, whole process (s)",
+        ["Budwood", "Ray Tune", "Optuna, processes"],
+    ),
+    Comparison(restart, "From restart to work (s)", ["Budwood", "Ray Tune"]),
+    Comparison(
+        population,
         "PBT, 8 members, 10 rounds, 20 MB, whole process (s)",
-        [*ALONE[:2], "Disk alone", "Disk alone, fsync"],
+        ["Budwood", "Ray Tune", "Disk alone", "Disk alone, fsync"],
     ),
-    scale: (
+    Comparison(
+        scale,
         "Time per trial, in one round (us)",
-        [f"{s} {n}" for s in ("random", "auto") for n in (10_000, 100_000)],
+        ["random 10000", "random 100000", "auto 10000", "auto 100000"],
     ),
-}
+]

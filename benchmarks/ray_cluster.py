@@ -16,16 +16,20 @@ from benchmarks.offline import go_offline
 
 def kill_tree(pid):
     with suppress(psutil.Error):
-        for each in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
+        for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
             with suppress(psutil.Error):
-                each.kill()
+                process.kill()
 
 
 class RayCluster:
-    """A process of its own holds it, as Ray's threads would keep later tests from forking."""
+    """A cluster to which nodes can be added, and from which they can be removed.
+
+    A separate process holds the cluster, as Ray's threads would keep later tests from forking.
+    """
 
     def __init__(self):
-        self._folder = tempfile.mkdtemp(prefix="ray")  # Short, for the paths of its sockets.
+        # The name is short, since the paths of Ray's sockets have a limit.
+        self._folder = tempfile.mkdtemp(prefix="ray")
         self.env = go_offline() | {"RAY_TMPDIR": self._folder, "PYTHONPATH": str(ROOT)}
         self.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
         self._holder = subprocess.Popen(
@@ -35,23 +39,27 @@ class RayCluster:
             stdout=subprocess.PIPE,
             text=True,
         )
-        self.env["RAY_ADDRESS"] = self._answer()
+        self.env["RAY_ADDRESS"] = self._read_answer()
         self.nodes = []
-        """The process id of each one's raylet."""
+        """The process id of each node's raylet."""
 
-    def _answer(self):
-        return next(line for line in self._holder.stdout if line[0] == "=")[1:].strip()
+    def _read_answer(self):
+        """Read the holder's next answer. A leading "=" tells it from Ray's own output."""
+        return next(line for line in self._holder.stdout if line.startswith("="))[1:].strip()
 
     def add(self, **options):
+        """Start a node with the options of Ray's `add_node`, and return its raylet's id."""
         print(json.dumps({"num_cpus": 2} | options), file=self._holder.stdin, flush=True)
-        self.nodes.append(int(self._answer()))
+        self.nodes.append(int(self._read_answer()))
         return self.nodes[-1]
 
     def node_of(self, pid):
-        return next(own.pid for own in psutil.Process(pid).parents() if own.pid in self.nodes)
+        """Return the node on which a process runs."""
+        ancestors = psutil.Process(pid).parents()
+        return next(ancestor.pid for ancestor in ancestors if ancestor.pid in self.nodes)
 
     def remove(self, node):
-        """As a power cut would."""
+        """End a node without warning, as a power cut would."""
         self.nodes.remove(node)
         kill_tree(node)
 
@@ -62,7 +70,10 @@ class RayCluster:
 
 
 def _hold_a_cluster():
-    """The head has no cores, so that any node that works can be removed."""
+    """Start a cluster, and add a node for each line of input.
+
+    The head has no cores, so that any node that runs trials can be removed.
+    """
     from ray.cluster_utils import Cluster
 
     small = {"object_store_memory": 200_000_000, "include_dashboard": False}

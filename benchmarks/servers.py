@@ -3,6 +3,7 @@
 import os
 
 from benchmarks import training
+from benchmarks.compare import Comparison
 
 TOOLS = {
     "Budwood": "budwood",
@@ -11,6 +12,7 @@ TOOLS = {
     "Ray, hash": "ray_hash",
     "Ray, hash, waits": "ray_hash waits",
 }
+"""For each tool, the arguments of `benchmarks.tools.servers`."""
 
 
 def _figure(launch, case):
@@ -35,14 +37,14 @@ def uneven(launch, tool):
         del os.environ["BENCHMARK_SLOW"]
 
 
-CASES = {
-    embeddings: (
-        "Embedding ids a second, pulled and pushed",
-        list(TOOLS),
+CASES = [
+    Comparison(embeddings, "Embedding ids a second, pulled and pushed", list(TOOLS)),
+    Comparison(
+        rows, "A server's peak memory for 10 million rows, over their raw bytes", ["Budwood"]
     ),
-    rows: ("A server's peak memory for 10 million rows, over their raw bytes", ["Budwood"]),
-    uneven: (
+    Comparison(
+        uneven,
         "Samples a second, with one of two workers 4x slower",
         ["Budwood, async", "DDP on gloo", "DDP on gloo, tuned"],
     ),
-}
+]

@@ -3,7 +3,9 @@
 import torch
 from torch import nn
 
-STEPS, SAMPLES_A_STEP, BATCH = 30, 12_800, 128
+STEPS = 30
+SAMPLES_A_STEP = 12_800
+BATCH = 128
 RANGES = {
     "lr": (1e-3, 1, "log"),
     "momentum": (0, 0.95, "linear"),
@@ -13,29 +15,34 @@ RANGES = {
 
 
 def space(tool):
-    """For a module that has `uniform` and `loguniform`."""
+    """Return the space in the terms of `tool`, a module that has `uniform` and `loguniform`."""
     kinds = {"log": tool.loguniform, "linear": tool.uniform}
     return {name: kinds[scale](low, high) for name, (low, high, scale) in RANGES.items()}
 
 
 def make(config):
+    """Return a model and its optimizer."""
     layers = nn.Linear(784, 128), nn.ReLU(), nn.Dropout(config["dropout"]), nn.Linear(128, 10)
     model = nn.Sequential(*layers)
-    settings = config["lr"], config["momentum"]
-    return model, torch.optim.SGD(model.parameters(), *settings, weight_decay=config["decay"])
+    optimizer = torch.optim.SGD(
+        model.parameters(), config["lr"], config["momentum"], weight_decay=config["decay"]
+    )
+    return model, optimizer
 
 
 @torch.no_grad()
 def accuracy(model, data):
-    return (model.eval()(data[0]).argmax(1) == data[1]).double().mean().item()
+    images, labels = data
+    model.eval()
+    return (model(images).argmax(1) == labels).double().mean().item()
 
 
 def step(model, optimizer, data):
-    """Returns the accuracy on the validation set."""
-    (x, y), valid = data
+    """Train for one step, and return the accuracy on the validation set."""
+    (images, labels), valid_data = data
     model.train()
-    for batch in torch.randperm(len(y))[:SAMPLES_A_STEP].split(BATCH):
+    for batch in torch.randperm(len(labels))[:SAMPLES_A_STEP].split(BATCH):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
         optimizer.step()
-    return accuracy(model, valid)
+    return accuracy(model, valid_data)

@@ -9,18 +9,24 @@ import time
 
 FOLDER = os.environ.get("BENCHMARK_FOLDER", ".")
 EMPTY_TRIALS = 2000
-REPORTING_TRIALS, REPORTS = 40, 100
+REPORTING_TRIALS = 40
+REPORTS = 100
 HISTORY = 5000
-FOUR, EIGHT = "abcd", "abcdefgh"
+"""The number of trials that a run has had when its suggestions are timed."""
+FOUR_PARAMETERS = "abcd"
+EIGHT_PARAMETERS = "abcdefgh"
 FASHION = [
     {"lr": lr, "momentum": momentum}
     for lr, momentum in itertools.product([0.003 * 2**n for n in range(8)], [0, 0.5, 0.8, 0.9])
 ]
+MEMBERS = 8
+ROUNDS = 10
+STATE_FLOATS = 2_500_000
 
 
 @functools.cache
-def _stamps(worker):
-    """The first trial of each worker waits for the other, so that both are surely at work."""
+def _open_stamps(worker):
+    """Open the file of time stamps once both workers have a trial, and so are surely at work."""
     os.makedirs(f"{FOLDER}/workers/{worker}")
     while len(os.listdir(f"{FOLDER}/workers")) < 2:
         time.sleep(0.001)
@@ -29,7 +35,7 @@ def _stamps(worker):
 
 def stamp():
     """Note the time. Rates come from these stamps, and so leave out each tool's start-up."""
-    os.write(_stamps(threading.get_native_id()), b"%f\n" % time.monotonic())
+    os.write(_open_stamps(threading.get_native_id()), b"%f\n" % time.monotonic())
     return 0.0
 
 
@@ -71,21 +77,21 @@ def fashion_model():
 
 
 def fashion(config, data):
-    """One epoch of a 784-512-256-10 network, in batches of 256."""
+    """Train a 784-512-256-10 network for one epoch in batches of 256, and return its accuracy."""
     import torch
     from torch import nn
 
-    (x, y), (valid_x, valid_y) = data
+    (images, labels), (valid_images, valid_labels) = data
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = fashion_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"], momentum=config["momentum"])
-    for batch in torch.randperm(len(y)).split(256):
+    for batch in torch.randperm(len(labels)).split(256):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
         optimizer.step()
     with torch.no_grad():
-        accuracy = (model(valid_x).argmax(1) == valid_y).double().mean().item()
+        accuracy = (model(valid_images).argmax(1) == valid_labels).double().mean().item()
     return note_accuracy(accuracy)
 
 
@@ -95,16 +101,14 @@ def note_accuracy(value):
     return value
 
 
-MEMBERS, ROUNDS, STATE_FLOATS = 8, 10, 2_500_000
-
-
 def population_state():
-    """20 MB. The step is empty but for one number, so that the scores differ."""
+    """Return a population member's 20 MB of weights."""
     import numpy as np
 
     return np.ones(STATE_FLOATS)
 
 
 def population_step(weights, config):
+    """Change just one weight, so that the scores differ, and return the loss."""
     weights[0] += config["a"] + random.random()
     return -float(weights[0])

@@ -48,6 +48,5 @@ options = parser.parse_args()
 run = bw.tune(train, space, maximize="accuracy", trials=options.trials, path=options.path)
 
 best_model = run.best.checkpoint.load()["model"]
-print(
-    f"Reloaded from its checkpoint, the best model scores {best_model.score(valid_x, valid_y):.6g}."
-)
+accuracy = best_model.score(valid_x, valid_y)
+print(f"Reloaded from its checkpoint, the best model scores {accuracy:.6g}.")

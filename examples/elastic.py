@@ -12,20 +12,21 @@ from budwood.torch import backward, evaluate
 
 
 def train(config, train_data, valid_data):
-    layers = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 10)
-    model = nn.Sequential(*layers)
+    model = nn.Sequential(
+        nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 10)
+    )
     optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"], momentum=0.9)
     batches = bw.batches(train_data, batch_size=256)
     updates = config["epochs"] * len(batches)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
 
     def loss(data):
-        x, y = data
-        return nn.functional.cross_entropy(model(x), y)
+        images, labels = data
+        return nn.functional.cross_entropy(model(images), labels)
 
     def score(data):
-        x, y = data
-        return {"accuracy": (model(x).argmax(1) == y).double().mean()}
+        images, labels = data
+        return {"accuracy": (model(images).argmax(1) == labels).double().mean()}
 
     for _epoch in bw.steps(config["epochs"], model=model, optimizer=optimizer, schedule=schedule):
         for batch in batches:

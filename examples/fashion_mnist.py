@@ -20,22 +20,22 @@ def make_model(config):
 
 @torch.no_grad()
 def accuracy(model, data):
-    x, y = data
+    images, labels = data
     model.eval()
-    return (model(x).argmax(1) == y).double().mean().item()
+    return (model(images).argmax(1) == labels).double().mean().item()
 
 
 def train(config, train_data, valid_data):
-    x, y = train_data
+    images, labels = train_data
     model = make_model(config)
     optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"], momentum=config["momentum"])
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)
 
     for _epoch in bw.steps(9, model=model, optimizer=optimizer, schedule=schedule):
         model.train()
-        for batch in torch.randperm(len(y)).split(128):
+        for batch in torch.randperm(len(labels)).split(128):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+            nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
         schedule.step()
         bw.report(accuracy=accuracy(model, valid_data))
@@ -65,5 +65,5 @@ run = bw.tune(
 
 model = make_model(run.best.config)
 model.load_state_dict(run.best.checkpoint.load()["model"])
-torch.set_num_threads(1)  # As in the trial: the number of threads changes the rounding.
+torch.set_num_threads(1)  # The trial had one thread, and the number changes the rounding.
 print(f"Reported accuracy {run.best.score}, reloaded {accuracy(model, valid_data)}")

@@ -1,4 +1,4 @@
-"""For the examples that show that a kill does no harm."""
+"""A callback for the examples that show that a kill does no harm."""
 
 import os
 import random
@@ -10,15 +10,18 @@ import budwood as bw
 
 
 class Killer(bw.Callback):
-    """Sends SIGKILL to one of the job's processes, now and then."""
+    """Sends SIGKILL to one of the job's processes, every so many `seconds`."""
 
     def __init__(self, seconds):
-        self.seconds, self.pids, self.kills = seconds, set(), 0
-        self.done, self.thread = threading.Event(), threading.Thread(target=self.kill, daemon=True)
+        self.seconds = seconds
+        self.pids = set()
+        self.kills = 0
+        self.done = threading.Event()
+        self.thread = threading.Thread(target=self.kill_until_done, daemon=True)
 
     def on_worker_start(self, worker):
         self.pids.add(worker.pid)
-        if self.thread.ident is None:
+        if self.thread.ident is None:  # The thread has not been started yet.
             self.thread.start()
 
     def on_worker_stop(self, worker):
@@ -27,8 +30,9 @@ class Killer(bw.Callback):
     def on_trial_finish(self, trial):
         self.done.set()
 
-    def kill(self):
+    def kill_until_done(self):
         while not self.done.wait(self.seconds):
+            # There may be no process just now, or the chosen process may have just ended.
             with suppress(IndexError, ProcessLookupError):
                 os.kill(random.choice(list(self.pids)), signal.SIGKILL)
                 self.kills += 1

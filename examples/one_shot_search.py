@@ -12,45 +12,62 @@ from torch import nn
 
 import budwood as bw
 
-OPERATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "skip": None}
+OPERATIONS = ["relu", "tanh", "skip"]
 LAYERS = 3
+TRAINING_IMAGES = 1400
 
 
-class Shared(nn.Module):
+def make_layer():
+    return nn.ModuleDict(
+        {
+            "relu": nn.Sequential(nn.Linear(64, 64), nn.ReLU()),
+            "tanh": nn.Sequential(nn.Linear(64, 64), nn.Tanh()),
+            "skip": nn.Identity(),
+        }
+    )
+
+
+class SharedNetwork(nn.Module):
+    """Holds every operation of every layer. An architecture names one operation for each layer."""
+
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(
-            nn.ModuleDict(
-                {
-                    name: nn.Sequential(nn.Linear(64, 64), kind()) if kind else nn.Identity()
-                    for name, kind in OPERATIONS.items()
-                }
-            )
-            for _ in range(LAYERS)
-        )
+        self.layers = nn.ModuleList(make_layer() for _ in range(LAYERS))
         self.head = nn.Linear(64, 10)
 
-    def forward(self, x, architecture):
-        for layer, name in zip(self.layers, architecture, strict=True):
-            x = layer[name](x)
-        return self.head(x)
+    def forward(self, features, architecture):
+        for layer, operation in zip(self.layers, architecture, strict=True):
+            features = layer[operation](features)
+        return self.head(features)
 
 
-def trial(config, x, y):
-    model = Shared()
-    if "architecture" in config:
-        for _ in bw.steps(1, model=model):  # It arrives with the shared weights.
-            with torch.no_grad():
-                logits = model(x[1400:], config["architecture"])
-            bw.report(loss=nn.functional.cross_entropy(logits, y[1400:]))
-        return
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01 / config["stage"])
+def train_shared_weights(stage, images, labels):
+    model = SharedNetwork()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01 / stage)
     for _ in bw.steps(10, model=model, optimizer=optimizer):
-        for batch in torch.randperm(1400).split(32):
-            picks = [list(OPERATIONS)[i] for i in torch.randint(len(OPERATIONS), (LAYERS,))]
+        for batch in torch.randperm(len(labels)).split(32):
+            picks = torch.randint(len(OPERATIONS), (LAYERS,))
+            architecture = [OPERATIONS[index] for index in picks]
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x[batch], picks), y[batch]).backward()
+            logits = model(images[batch], architecture)
+            nn.functional.cross_entropy(logits, labels[batch]).backward()
             optimizer.step()
+
+
+def score_architecture(architecture, images, labels):
+    model = SharedNetwork()
+    for _ in bw.steps(1, model=model):  # This loads the shared weights into the model.
+        with torch.no_grad():
+            logits = model(images, architecture)
+        bw.report(loss=nn.functional.cross_entropy(logits, labels))
+
+
+def trial(config, images, labels):
+    cut = TRAINING_IMAGES
+    if "architecture" in config:
+        score_architecture(config["architecture"], images[cut:], labels[cut:])
+    else:
+        train_shared_weights(config["stage"], images[:cut], labels[:cut])
 
 
 class OneShot(bw.Searcher):
@@ -72,14 +89,16 @@ class OneShot(bw.Searcher):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--path", default="runs/one-shot")
-x, y = load_digits(return_X_y=True)
+options = parser.parse_args()
+
+images, labels = load_digits(return_X_y=True)
 run = bw.tune(
     trial,
-    {"architecture": [bw.choice(list(OPERATIONS)) for _ in range(LAYERS)]},
+    {"architecture": [bw.choice(OPERATIONS) for _ in range(LAYERS)]},
     minimize="loss",
     searcher=OneShot(),
     scheduler=None,
-    args={"x": torch.tensor(x / 16, dtype=torch.float32), "y": torch.tensor(y)},
-    path=parser.parse_args().path,
+    args={"images": torch.tensor(images / 16, dtype=torch.float32), "labels": torch.tensor(labels)},
+    path=options.path,
 )
 print(f"The best architecture is {run.best.config['architecture']}")

@@ -21,7 +21,8 @@ MODES = {
 
 
 def train(config):
-    theta, h = np.array([0.9, 0.9]), np.array([config["h0"], config["h1"]])
+    theta = np.array([0.9, 0.9])
+    h = np.array([config["h0"], config["h1"]])
     for _ in bw.steps(100, theta=theta):
         theta -= 0.05 * 2 * h * theta
         bw.report(score=1.2 - theta @ theta, a=theta[0], b=theta[1])
@@ -46,14 +47,15 @@ def plot(runs, file):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 5.4), layout="constrained")
-    for (mode, run), (plane, curve) in zip(
-        runs.items(), figure.subplots(2, 4, sharex="row", sharey="row").T, strict=True
-    ):
+    planes, curves = figure.subplots(2, 4, sharex="row", sharey="row")
+    for (mode, run), plane, curve in zip(runs.items(), planes, curves, strict=True):
         grid = np.linspace(0, 1, 50)
         plane.contour(grid, grid, grid**2 + grid[:, None] ** 2, colors="0.88", linewidths=0.7)
         colours = {}
         for trial in run.trials:
-            colour = colours[trial.id] = colours.get(trial.replaces, f"C{trial.id}")
+            # A trial takes the colour of the member that it replaces.
+            colour = colours.get(trial.replaces, f"C{trial.id}")
+            colours[trial.id] = colour
             rows = {key: [row[key] for row in trial.history] for key in ("step", "score", "a", "b")}
             plane.plot(rows["a"], rows["b"], ".", color=colour, markersize=4, alpha=0.7)
             curve.plot(rows["step"], rows["score"], color=colour)

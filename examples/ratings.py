@@ -15,43 +15,49 @@ from budwood.torch import Embedding, backward, evaluate, export
 
 
 class Factors(nn.Module):
-    """The first number of a row is a bias, and the others are factors."""
+    """Matrix factorisation. The first number of a row is a bias, and the others are factors."""
 
     def __init__(self, factors):
         super().__init__()
-        self.users, self.items = (Embedding(1 + factors, optimizer="adagrad") for _ in range(2))
+        self.users = Embedding(1 + factors, optimizer="adagrad")
+        self.items = Embedding(1 + factors, optimizer="adagrad")
         self.mean = nn.Parameter(torch.zeros(()))
 
     def forward(self, users, items):
-        """The ratings, and the size of the rows that gave them."""
-        user, item = self.users(users), self.items(items)
+        """Return the predicted ratings, and the squared norms of the factors that gave them."""
+        user = self.users(users)
+        item = self.items(items)
         ratings = self.mean + user[:, 0] + item[:, 0] + (user[:, 1:] * item[:, 1:]).sum(1)
         return ratings, user[:, 1:].square().sum(1) + item[:, 1:].square().sum(1)
+
+
+def hold_out(users, items):
+    """Pick a tenth of the pairs by a hash, so that they are the same in whichever batch."""
+    hashes = (users.long() * 1_000_003 + items.long()) * 2_654_435_761 % 1_000_033
+    return hashes % 10 == 0
 
 
 def train(config, data):
     model = Factors(config["factors"])
     optimizer = torch.optim.Adagrad(model.parameters(), lr=config["lr"])
 
-    def unpack(rows):
-        """A hash holds a tenth of the pairs out, whichever batch they come in."""
-        users, items, ratings = rows.values()
-        is_held_out = (
-            users.long() * 1_000_003 + items.long()
-        ) * 2_654_435_761 % 1_000_033 % 10 == 0
-        return *model(users, items), ratings - config["liked"], is_held_out
-
+    # The model predicts how far a rating lies above the lowest rating that is a like.
     def loss(rows):
-        predicted, size, ratings, is_held_out = unpack(rows)
-        errors = nn.functional.smooth_l1_loss(predicted, ratings.float(), reduction="none")
-        return (errors + config["decay"] * size)[~is_held_out].mean(), (~is_held_out).sum()
+        users, items, ratings = rows.values()
+        predicted, squared_norms = model(users, items)
+        targets = (ratings - config["liked"]).float()
+        errors = nn.functional.smooth_l1_loss(predicted, targets, reduction="none")
+        losses = errors + config["decay"] * squared_norms
+        is_trained_on = ~hold_out(users, items)
+        return losses[is_trained_on].mean(), is_trained_on.sum()
 
     def outputs(rows):
-        predicted, _, ratings, is_held_out = unpack(rows)
-        return predicted, ratings >= 0, is_held_out
+        users, items, ratings = rows.values()
+        predicted, _ = model(users, items)
+        return predicted, ratings >= config["liked"], hold_out(users, items)
 
-    def auc(everything):
-        predicted, liked, is_held_out = everything
+    def auc(all_outputs):
+        predicted, liked, is_held_out = all_outputs
         return roc_auc_score(liked[is_held_out], predicted[is_held_out])
 
     for _epoch in bw.steps(config["epochs"], model=model, optimizer=optimizer):

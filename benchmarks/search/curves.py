@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,8 @@ DIVERGED = 1000.0
 
 @dataclass(frozen=True)
 class Axis:
+    """One hyperparameter and its range, in a form that every tool's space can be made from."""
+
     name: str
     low: float
     high: float
@@ -26,10 +29,45 @@ def _arrays(path):
         return dict(file)
 
 
-class LCBench:
+class Curve(NamedTuple):
+    """What training one configuration gives."""
+
+    losses: list[float]
+    step_seconds: float
+
+
+class Task:
+    """One task of a set of curves.
+
+    Attributes:
+        file: The name of the set's file.
+        task_count: The number of tasks in the set.
+        axes: The hyperparameters.
+    """
+
+    _best_loss: float
+    _median_loss: float
+
+    def curve(self, config, claim):
+        """Return a configuration's `Curve`.
+
+        A set of measured curves gives each curve to one trial only. `claim(row)` takes a row for
+        this trial, and returns False if another trial has it.
+        """
+        raise NotImplementedError
+
+    def regret(self, losses):
+        """Scale the best loss so far: 0 is the task's best, 1 its median, and 2 the most given."""
+        best_so_far = np.minimum.accumulate(losses)
+        regret = (best_so_far - self._best_loss) / (self._median_loss - self._best_loss)
+        return np.minimum(regret, 2)
+
+
+class LCBench(Task):
     """A network that predicts the accuracy and the seconds of each epoch, for 17 tasks."""
 
-    file, tasks = "lcbench_surrogate.npz", 17
+    file = "lcbench_surrogate.npz"
+    task_count = 17
     axes = (
         Axis("batch_size", 16, 512, log=True, integer=True),
         Axis("learning_rate", 1e-4, 0.1, log=True),
@@ -41,34 +79,38 @@ class LCBench:
     )
 
     def __init__(self, folder, task):
-        self._path, self._task = Path(folder, self.file), task
+        self._path = Path(folder, self.file)
+        self._task = task
         reference = _arrays(self._path)["ref_val_accuracy"][task]
-        self._best, self._median = -reference[-1], -reference[1]
+        self._best_loss = -reference[-1]
+        self._median_loss = -reference[1]
 
     def curve(self, config, claim):
-        """The loss at each step, and the seconds that one takes."""
+        """Run the network, a stack of gated residual blocks, with one input row for each epoch."""
         net = _arrays(self._path)
-        x = np.array([[0, *(config[axis.name] for axis in self.axes)]] * STEPS, np.float32)
-        x[:, 0] = np.arange(2, STEPS + 2)  # Epoch 1 is the untrained model.
-        x[:, net["in_log"]] = np.log(x[:, net["in_log"]])
-        h = (x - net["in_shift"]) / net["in_scale"] @ net["w_in"] + net["task_bias"][self._task]
+        inputs = np.array([[0, *(config[axis.name] for axis in self.axes)]] * STEPS, np.float32)
+        inputs[:, 0] = np.arange(2, STEPS + 2)  # Epoch 1 is the untrained model.
+        inputs[:, net["in_log"]] = np.log(inputs[:, net["in_log"]])
+        inputs = (inputs - net["in_shift"]) / net["in_scale"]
+
+        hidden = inputs @ net["w_in"] + net["task_bias"][self._task]
         for w1, b1, w2, b2 in zip(net["w1"], net["b1"], net["w2"], net["b2"], strict=True):
-            value, gate = np.hsplit(h @ w1 + b1, 2)
-            h = h + value * np.maximum(gate, 0) @ w2 + b2
-        y = np.maximum(h * net["norm_scale"] + net["norm_shift"], 0) @ net["w_out"] + net["b_out"]
-        y = net["out_scale"] / (1 + np.exp(-y.astype(float))) + net["out_shift"]
-        return (-np.exp(y[:, 1])).tolist(), y[-1, 0] / (STEPS + 1)
+            value, gate = np.hsplit(hidden @ w1 + b1, 2)
+            hidden = hidden + value * np.maximum(gate, 0) @ w2 + b2
+        hidden = np.maximum(hidden * net["norm_scale"] + net["norm_shift"], 0)
 
-    def regret(self, losses):
-        return np.minimum(
-            (np.minimum.accumulate(losses) - self._best) / (self._median - self._best), 2
-        )
+        logits = hidden @ net["w_out"] + net["b_out"]
+        outputs = net["out_scale"] / (1 + np.exp(-logits.astype(float))) + net["out_shift"]
+        accuracies = np.exp(outputs[:, 1])
+        total_seconds = outputs[-1, 0]
+        return Curve((-accuracies).tolist(), step_seconds=total_seconds / (STEPS + 1))
 
 
-class TaskSet(LCBench):
+class TaskSet(Task):
     """Measured curves of 1,000 settings of Adam, for six text classifiers."""
 
-    file, tasks = "taskset_rnn.npz", 6
+    file = "taskset_rnn.npz"
+    task_count = 6
     axes = (
         Axis("learning_rate", 1e-8, 10, log=True),
         Axis("one_minus_beta1", 1e-4, 1, log=True),
@@ -87,22 +129,24 @@ class TaskSet(LCBench):
         self._points = self._unit(settings)
         self._losses = np.fmin(table["valid_loss"][task, :, 1:], DIVERGED)
         bests = self._losses.min(1)
-        self._best, self._median = bests.min(), np.median(bests)
+        self._best_loss = bests.min()
+        self._median_loss = np.median(bests)
 
     def _unit(self, values):
         low, high = np.log([[axis.low, axis.high] for axis in self.axes]).T
         return (np.log(values) - low) / (high - low)
 
     def curve(self, config, claim):
-        """That of the nearest row that `claim(row)` finds unused."""
+        """Return the measured curve of the nearest setting that no other trial has had."""
         point = self._unit([config[axis.name] for axis in self.axes])
         nearest = np.argsort(((self._points - point) ** 2).sum(1))
-        return self._losses[next(filter(claim, nearest.tolist()))].tolist(), 1.0
+        row = next(row for row in nearest.tolist() if claim(row))
+        return Curve(self._losses[row].tolist(), step_seconds=1.0)
 
 
 SETS = {"LCBench": LCBench, "TaskSet": TaskSet}
 
 
 def is_held_out(task):
-    """The defaults were chosen on the other tasks alone."""
+    """Return whether a task played no part in the choice of Budwood's defaults."""
     return task % 2 == 1

@@ -17,30 +17,36 @@ SETTINGS = {
 
 
 def space_of(axes):
-    def one(axis):
+    def distribution_of(axis):
         if axis.integer:
             return bw.integer(axis.low, axis.high, log=axis.log)
-        return (bw.loguniform if axis.log else bw.uniform)(axis.low, axis.high)
+        if axis.log:
+            return bw.loguniform(axis.low, axis.high)
+        return bw.uniform(axis.low, axis.high)
 
-    return {axis.name: one(axis) for axis in axes}
+    return {axis.name: distribution_of(axis) for axis in axes}
 
 
 def _train(config, task, folder, has_state):
-    own = str(bw.context().trial_id)
+    trial_id = str(bw.context().trial_id)
 
     def claim(row):
-        """Through files, as the trials may be in several processes."""
-        if not os.path.lexists(path := f"{folder}/{row}"):
+        """Claim a row by making a file, as the trials may be in several processes."""
+        path = f"{folder}/{row}"
+        if not os.path.lexists(path):
             with suppress(FileExistsError):
-                os.symlink(own, path)
-        return os.readlink(path) == own
+                os.symlink(trial_id, path)
+        return os.readlink(path) == trial_id
 
     losses, seconds = task.curve(config, claim)
-    for step in bw.steps(STEPS, **{"state": {}} if has_state else {}):
+    objects = {"state": {}} if has_state else {}
+    for step in bw.steps(STEPS, **objects):
         bw.report(loss=losses[step], seconds=seconds)
 
 
-class _Steps(bw.Callback):
+class _StepLog(bw.Callback):
+    """Notes the loss and the seconds of each step, in the order of their reports."""
+
     def __init__(self):
         self.done = []
 
@@ -49,15 +55,17 @@ class _Steps(bw.Callback):
 
 
 def search(setting, task, seed, parallel, budget):
-    """The loss and the seconds of each step. With `ordered`, the trials take turns."""
-    options, steps = dict(SETTINGS[setting]), _Steps()
+    """Return the loss and the seconds of each step. With `ordered`, the trials take turns."""
+    options = dict(SETTINGS[setting])
+    has_state = options.pop("has_state", True)
+    steps = _StepLog()
     with tempfile.TemporaryDirectory() as folder:
         bw.tune(
             _train,
             space_of(task.axes),
             minimize="loss",
             total_steps=budget,
-            args={"task": task, "folder": folder, "has_state": options.pop("has_state", True)},
+            args={"task": task, "folder": folder, "has_state": has_state},
             parallel=parallel,
             backend="inline" if parallel == 1 else "local",
             ordered=True,

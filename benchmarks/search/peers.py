@@ -9,9 +9,11 @@ import logging
 import math
 import random
 from collections import deque
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,24 +21,32 @@ from benchmarks.search.curves import STEPS
 
 
 def _draw(axes, rng):
-    def one(axis):
-        low, high = (axis.low - 0.5, axis.high + 0.5) if axis.integer else (axis.low, axis.high)
+    def draw_value(axis):
+        # The margin gives the lowest and the highest integer their full share.
+        margin = 0.5 if axis.integer else 0
+        low = axis.low - margin
+        high = axis.high + margin
         value = math.exp(rng.uniform(*np.log([low, high]))) if axis.log else rng.uniform(low, high)
         return round(value) if axis.integer else value
 
-    return {axis.name: one(axis) for axis in axes}
+    return {axis.name: draw_value(axis) for axis in axes}
 
 
 def random_search(axes, seed):
     rng = random.Random(seed)
-    return lambda: (_draw(axes, rng), lambda step, loss: False)
+
+    def start():
+        return _draw(axes, rng), lambda step, loss: False
+
+    return start
 
 
 def ray_asha(axes, seed, **options):
     from ray.tune.schedulers import ASHAScheduler
 
     scheduler = ASHAScheduler(metric="loss", mode="min", max_t=STEPS, **options)
-    rng, numbers = random.Random(seed), itertools.count()
+    rng = random.Random(seed)
+    numbers = itertools.count()
 
     def start():
         trial = SimpleNamespace(trial_id=next(numbers))
@@ -58,11 +68,12 @@ def optuna_tpe(axes, seed, pruner=None, **options):
     study = optuna.create_study(
         study_name=str(seed),  # Hyperband deals trials to its brackets by the name.
         sampler=optuna.samplers.TPESampler(seed=seed),
-        pruner=pruner and getattr(optuna.pruners, pruner)(**options),
+        pruner=getattr(optuna.pruners, pruner)(**options) if pruner else None,
     )
 
     def start():
-        trial, losses = study.ask(), []
+        trial = study.ask()
+        losses = []
 
         def report(step, loss):
             losses.append(loss)
@@ -75,35 +86,41 @@ def optuna_tpe(axes, seed, pruner=None, **options):
             return False
 
         def suggest(axis):
-            of_kind = trial.suggest_int if axis.integer else trial.suggest_float
-            return of_kind(axis.name, axis.low, axis.high, log=axis.log)
+            suggest_number = trial.suggest_int if axis.integer else trial.suggest_float
+            return suggest_number(axis.name, axis.low, axis.high, log=axis.log)
 
         return {axis.name: suggest(axis) for axis in axes}, report
 
     return start
 
 
-def _hurry_boosting():
-    """CQR spends two thirds of its hours on scikit-learn's checks. No result changes."""
+def _speed_up_boosting():
+    """Skip scikit-learn's checks, which take two thirds of CQR's hours and change no result."""
     import sklearn.ensemble
 
-    def of_equal_weights(values, weights, percent):
+    def unweighted_percentile(values, weights, percent):
         return np.sort(values)[max(math.ceil(percent / 100 * len(values)) - 1, 0)]
 
-    sklearn._loss.loss._weighted_percentile = of_equal_weights
+    sklearn._loss.loss._weighted_percentile = unweighted_percentile
     sklearn.tree._classes._check_sample_weight = lambda weights, *_, **__: weights
     sklearn.tree.DecisionTreeRegressor._validate_params = lambda self: None
 
 
 def syne_tune_cqr(axes, seed):
-    from syne_tune import config_space as kinds
+    from syne_tune import config_space
     from syne_tune.backend.trial_status import Trial
     from syne_tune.optimizer.baselines import ASHACQR
 
-    floats, integers = (kinds.uniform, kinds.loguniform), (kinds.randint, kinds.lograndint)
-    space = {a.name: (integers if a.integer else floats)[a.log](a.low, a.high) for a in axes}
+    def distribution_of(axis):
+        if axis.integer:
+            make = config_space.lograndint if axis.log else config_space.randint
+        else:
+            make = config_space.loguniform if axis.log else config_space.uniform
+        return make(axis.low, axis.high)
+
+    space = {axis.name: distribution_of(axis) for axis in axes}
     logging.getLogger("syne_tune").setLevel(logging.ERROR)
-    _hurry_boosting()
+    _speed_up_boosting()
     np.random.seed(seed)
     scheduler = ASHACQR(space, "loss", "step", STEPS, random_seed=seed)
     numbers = itertools.count()
@@ -111,12 +128,11 @@ def syne_tune_cqr(axes, seed):
     def start():
         trial = Trial(next(numbers), scheduler.suggest().config, datetime.now())
         scheduler.on_trial_add(trial)
-        return (
-            trial.config,
-            lambda step, loss: (
-                scheduler.on_trial_result(trial, {"step": step, "loss": loss}) == "STOP"
-            ),
-        )
+
+        def report(step, loss):
+            return scheduler.on_trial_result(trial, {"step": step, "loss": loss}) == "STOP"
+
+        return trial.config, report
 
     return start
 
@@ -134,23 +150,42 @@ PEERS = {
 }
 
 
+class _RunningTrial(NamedTuple):
+    report: Callable[[int, float], bool]
+    steps: Iterator[tuple[int, float]]
+    """The number and the loss of each step that is still to come."""
+    step_seconds: float
+
+
 def search(peer, task, seed, parallel, budget):
-    """The loss and the seconds of each step. The trials that run at once take turns."""
-    start, used, running, done = PEERS[peer](task.axes, seed), set(), deque(), []
+    """Return the loss and the seconds of each step. The trials that run at once take turns."""
+    start = PEERS[peer](task.axes, seed)
+    claimed_rows = set()
+
+    def claim(row):
+        if row in claimed_rows:
+            return False
+        claimed_rows.add(row)
+        return True
+
+    running = deque()
+    done = []
     while len(done) < budget:
         while len(running) < parallel:
             config, report = start()
-            losses, seconds = task.curve(config, lambda row: row not in used and not used.add(row))
-            running.append((report, enumerate(losses, 1), seconds))
-        report, steps, seconds = trial = running.popleft()
-        step, loss = next(steps)
-        done.append((loss, seconds))
-        if not report(step, loss) and step < STEPS:
+            curve = task.curve(config, claim)
+            running.append(_RunningTrial(report, enumerate(curve.losses, 1), curve.step_seconds))
+        trial = running.popleft()
+        step, loss = next(trial.steps)
+        done.append((loss, trial.step_seconds))
+        must_end = trial.report(step, loss)
+        if not must_end and step < STEPS:
             running.append(trial)
     return done
 
 
 def usual_seconds(task):
-    """Those of a step, for the median configuration."""
+    """Return the seconds that a step of the task's median configuration takes."""
     rng = random.Random(0)
-    return np.median([task.curve(_draw(task.axes, rng), lambda row: True)[1] for _ in range(100)])
+    curves = [task.curve(_draw(task.axes, rng), lambda row: True) for _ in range(100)]
+    return np.median([curve.step_seconds for curve in curves])

@@ -3,6 +3,7 @@
 import random
 import tempfile
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,86 +15,134 @@ from budwood.surrogates.warp import fractional_ranks
 
 TRIALS = 100
 TOOLS = ("Budwood", "Optuna default", "Random search")
-_MOST_SIZE = 1.5
+_MAX_SIZE = 1.5
+
+
+class _Trial(NamedTuple):
+    config: dict
+    metrics: dict
 
 
 def _search(tool, space, fn, seed, objectives=("loss",), constraints=()):
-    """Each trial's configuration and metrics."""
-    done = []
+    """Run one search, and return its trials."""
+    trials = []
 
-    def noted(config):
-        done.append((config, metrics := fn(config)))
+    def evaluate(config):
+        metrics = fn(config)
+        trials.append(_Trial(config, metrics))
         return metrics
 
-    if tool != "Optuna default":
-        with tempfile.TemporaryDirectory() as path:
-            options = {"minimize": objectives, "constraints": constraints, "trials": TRIALS}
-            options |= {"searcher": "auto" if tool == "Budwood" else "random", "seed": seed}
-            bw.tune(noted, space, path=path, backend="inline", quiet=True, **options)
-        return done
+    if tool == "Optuna default":
+        _search_with_optuna(evaluate, space, seed, objectives, has_constraint=bool(constraints))
+        return trials
+    with tempfile.TemporaryDirectory() as path:
+        bw.tune(
+            evaluate,
+            space,
+            minimize=objectives,
+            constraints=constraints,
+            trials=TRIALS,
+            searcher="auto" if tool == "Budwood" else "random",
+            seed=seed,
+            path=path,
+            backend="inline",
+            quiet=True,
+        )
+    return trials
 
+
+def _search_with_optuna(evaluate, space, seed, objectives, has_constraint):
     import optuna
 
-    def objective(trial, tree=Space(space)):  # noqa: B008
-        metrics = noted(tree.build(lambda p: OptunaDistribution(p.distribution).ask(trial, p.name)))
-        if constraints:
-            trial.set_constraint("size", metrics["size"] - _MOST_SIZE)
+    compiled_space = Space(space)
+
+    def objective(trial):
+        def ask(parameter):
+            return OptunaDistribution(parameter.distribution).ask(trial, parameter.name)
+
+        metrics = evaluate(compiled_space.build(ask))
+        if has_constraint:
+            trial.set_constraint("size", metrics["size"] - _MAX_SIZE)
         return [metrics[name] for name in objectives]
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     sampler = optuna.samplers.TPESampler(seed=seed)
     study = optuna.create_study(directions=["minimize"] * len(objectives), sampler=sampler)
     study.optimize(objective, TRIALS)
-    return done
 
 
-def _best(tool, seed, space, fn, noise=0):
+def _loss_of_best(tool, seed, problem):
+    """Return the loss, without noise, of the trial that seemed best."""
     rng = random.Random(seed)
-    done = _search(tool, space, lambda config: {"loss": fn(config) + rng.gauss(0, noise)}, seed)
-    return fn(min(done, key=lambda pair: pair[1]["loss"])[0])
+
+    def noisy_loss(config):
+        return {"loss": problem.loss(config) + rng.gauss(0, problem.noise)}
+
+    trials = _search(tool, problem.space, noisy_loss, seed)
+    best = min(trials, key=lambda trial: trial.metrics["loss"])
+    return problem.loss(best.config)
 
 
-def _uncovered(tool, seed, power):
-    """The area below (1.1, 1.1) that the true front dominates, and the trials do not."""
+def _uncovered_area(tool, seed, power):
+    """Return the area below (1.1, 1.1) that the true front dominates, and the trials do not."""
     fn = partial(problems.zdt, power=power)
-    done = _search(tool, problems.FRONT_SPACE, fn, seed, ("a", "b"))
-    a, b = np.array(sorted((metrics["a"], metrics["b"]) for _, metrics in done)).T
-    covered = np.diff(a, append=1.1) @ np.maximum(1.1 - np.minimum.accumulate(b), 0)
-    return 1.21 - power / (power + 1) - covered
+    trials = _search(tool, problems.FRONT_SPACE, fn, seed, ("a", "b"))
+    points = sorted((trial.metrics["a"], trial.metrics["b"]) for trial in trials)
+    first_losses, second_losses = np.array(points).T
+    widths = np.diff(first_losses, append=1.1)
+    heights = np.maximum(1.1 - np.minimum.accumulate(second_losses), 0)
+    true_area = 1.21 - power / (power + 1)
+    return true_area - widths @ heights
 
 
-def _constrained(tool, seed):
-    limit = [f"size <= {_MOST_SIZE}"]
-    done = _search(tool, problems.FRONT_SPACE, problems.cut_hartmann, seed, ("a",), limit)
-    return min((metrics["a"] for _, metrics in done if metrics["size"] <= _MOST_SIZE), default=0)
+def _best_feasible_loss(tool, seed):
+    constraints = [f"size <= {_MAX_SIZE}"]
+    fn = problems.constrained_hartmann
+    trials = _search(tool, problems.FRONT_SPACE, fn, seed, ("a",), constraints)
+    feasible = [trial for trial in trials if trial.metrics["size"] <= _MAX_SIZE]
+    return min((trial.metrics["a"] for trial in feasible), default=0)
 
 
-def _kinds():
-    def plain(table):
-        return {name: lambda *how, row=row: _best(*how, *row) for name, row in table.items()}
+def _cases_by_kind():
+    """Return the cases by kind and by name. A case maps a tool and a seed to a loss."""
+
+    def cases_for(by_name):
+        return {name: partial(_loss_of_best, problem=problem) for name, problem in by_name.items()}
 
     return {
-        "Test functions": plain(problems.FUNCTIONS),
-        "scikit-learn": plain(problems.MODELS),
-        "Noisy": plain(problems.NOISY),
-        "Two objectives": {n: partial(_uncovered, power=p) for n, p in problems.FRONTS.items()},
-        "A constraint": {"Hartmann 6, constrained": _constrained},
+        "Test functions": cases_for(problems.FUNCTIONS),
+        "scikit-learn": cases_for(problems.MODELS),
+        "Noisy": cases_for(problems.NOISY),
+        "Two objectives": {
+            name: partial(_uncovered_area, power=power) for name, power in problems.FRONTS.items()
+        },
+        "A constraint": {"Hartmann 6, constrained": _best_feasible_loss},
     }
+
+
+def _losses(results, name, case, seeds):
+    """Return a row for each seed, and a column for each tool."""
+    return np.array(
+        [
+            [results.get(tool, (name, seed), partial(case, tool, seed)) for tool in TOOLS]
+            for seed in seeds
+        ]
+    )
 
 
 def main(results, seeds):
     print(f"\nThe median loss after {TRIALS} trials, and the mean rank, over {len(seeds)} seeds")
     print(f"  {'':26}{''.join(f'{tool:>22}' for tool in TOOLS)}")
-    for kind, cases in _kinds().items():
+    for kind, cases in _cases_by_kind().items():
         all_ranks = []
         for name, case in cases.items():
-            losses = np.array(
-                [[results.get(t, (name, s), partial(case, t, s)) for t in TOOLS] for s in seeds]
-            )
+            losses = _losses(results, name, case, seeds)
             ranks = np.array([fractional_ranks(row) * len(TOOLS) + 0.5 for row in losses])
-            cells = zip(np.median(losses, 0), ranks.mean(0), strict=True)
-            print(f"  {name:26}{''.join(f'{a:15.5g} ({b:.2f})' for a, b in cells)}", flush=True)
+            by_tool = zip(np.median(losses, 0), ranks.mean(0), strict=True)
+            cells = "".join(f"{loss:15.5g} ({rank:.2f})" for loss, rank in by_tool)
+            print(f"  {name:26}{cells}", flush=True)
             all_ranks += list(ranks)
-        doubts = 1.96 * np.std(all_ranks, 0) / len(all_ranks) ** 0.5
-        cells = zip(np.mean(all_ranks, 0), doubts, strict=True)
-        print(f"{kind + ', mean rank':28}{''.join(f'{a:15.2f} ± {b:.2f}' for a, b in cells)}")
+        margins = 1.96 * np.std(all_ranks, 0) / len(all_ranks) ** 0.5  # These span 95% intervals.
+        by_tool = zip(np.mean(all_ranks, 0), margins, strict=True)
+        cells = "".join(f"{rank:15.2f} ± {margin:.2f}" for rank, margin in by_tool)
+        print(f"{kind + ', mean rank':28}{cells}")

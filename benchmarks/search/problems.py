@@ -1,12 +1,23 @@
-"""Problems with no steps. Each is a space, and a function that gives the loss."""
+"""Problems with no steps: the usual test functions, and small models of scikit-learn."""
 
 import functools
 import math
 import warnings
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 import budwood as bw
+
+
+class Problem(NamedTuple):
+    """A space, and the loss to minimise over it."""
+
+    space: dict
+    loss: Callable[[dict], float]
+    noise: float = 0
+    """The deviation of the noise that a search sees. Its pick is judged without the noise."""
 
 
 def _box(size, low, high):
@@ -14,6 +25,7 @@ def _box(size, low, high):
 
 
 def _of_vector(fn):
+    """Turn a function of a vector into a function of a configuration."""
     return lambda config: float(fn(np.array(list(config.values()))))
 
 
@@ -35,9 +47,26 @@ def ackley(x):
     return 20 + math.e - 20 * np.exp(-0.2 * np.sqrt((x**2).mean())) - ripples
 
 
+def rosenbrock(x):
+    return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+
+def rastrigin(x):
+    return (x**2 + 10 - 10 * np.cos(2 * math.pi * x)).sum()
+
+
+def styblinski_tang(x):
+    return (x**4 - 16 * x**2 + 5 * x).sum() / 2
+
+
+def sphere(x):
+    return (x**2).sum()
+
+
 def branches(config):
     """Only one branch and one option lead to 0."""
-    kind, bowl = config["kind"], (math.log10(config["rate"]) + 2) ** 2 / 4
+    kind = config["kind"]
+    bowl = (math.log10(config["rate"]) + 2) ** 2 / 4
     inner = sum((value - 0.7) ** 2 for value in kind.values() if not isinstance(value, str))
     base = {"a": 0.4, "b": 0, "c": 0.2}[kind["name"]] + 0.1 * "wxyz".index(config["option"])
     return base + inner + bowl + abs(config["depth"] - 6) / 20
@@ -53,30 +82,20 @@ _BRANCHES = {
 _BRANIN = {"x0": bw.uniform(-5, 10), "x1": bw.uniform(0, 15)}
 # No optimum lies in the middle of its box.
 FUNCTIONS = {
-    "Branin 2": (_BRANIN, _of_vector(branin)),
-    "Hartmann 6": (_box(6, 0, 1), _of_vector(hartmann)),
-    "Rosenbrock 4": (
-        _box(4, -5, 10),
-        _of_vector(lambda x: (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()),
-    ),
-    "Ackley 5": (_box(5, -15, 30), _of_vector(ackley)),
-    "Rastrigin 5": (
-        _box(5, -3.5, 5.12),
-        _of_vector(lambda x: (x**2 + 10 - 10 * np.cos(2 * math.pi * x)).sum()),
-    ),
-    "Styblinski-Tang 8": (
-        _box(8, -5, 5),
-        _of_vector(lambda x: (x**4 - 16 * x**2 + 5 * x).sum() / 2),
-    ),
-    "Sphere 20": (_box(20, -3, 5), _of_vector(lambda x: (x**2).sum())),
-    "Branches": (_BRANCHES, branches),
+    "Branin 2": Problem(_BRANIN, _of_vector(branin)),
+    "Hartmann 6": Problem(_box(6, 0, 1), _of_vector(hartmann)),
+    "Rosenbrock 4": Problem(_box(4, -5, 10), _of_vector(rosenbrock)),
+    "Ackley 5": Problem(_box(5, -15, 30), _of_vector(ackley)),
+    "Rastrigin 5": Problem(_box(5, -3.5, 5.12), _of_vector(rastrigin)),
+    "Styblinski-Tang 8": Problem(_box(8, -5, 5), _of_vector(styblinski_tang)),
+    "Sphere 20": Problem(_box(20, -3, 5), _of_vector(sphere)),
+    "Branches": Problem(_BRANCHES, branches),
 }
 NOISY = {
-    "Branin 2, noisy": (*FUNCTIONS["Branin 2"], 2),
-    "Hartmann 6, noisy": (*FUNCTIONS["Hartmann 6"], 0.2),
-    "Branches, noisy": (*FUNCTIONS["Branches"], 0.1),
+    "Branin 2, noisy": FUNCTIONS["Branin 2"]._replace(noise=2),
+    "Hartmann 6, noisy": FUNCTIONS["Hartmann 6"]._replace(noise=0.2),
+    "Branches, noisy": FUNCTIONS["Branches"]._replace(noise=0.1),
 }
-"""With the deviation of the noise. A search is judged by the true loss of its pick."""
 
 
 @functools.cache
@@ -88,15 +107,16 @@ def _split(name):
     return model_selection.train_test_split(x, y, train_size=min(len(y) // 2, 400), random_state=0)
 
 
-def _fitted(data, module, name, metric, **fixed):
+def _model_loss(data, module, name, metric, **fixed):
+    """Return the function that fits `sklearn.<module>.<name>` and gives its validation loss."""
+
     def loss(config):
         import sklearn
 
         x, valid_x, y, valid_y = _split(data)
         settings = {key: value for key, value in config.items() if key != "branch"}
-        model = getattr(getattr(sklearn, module), name)(
-            **fixed | settings | config.get("branch", {})
-        )
+        model_class = getattr(getattr(sklearn, module), name)
+        model = model_class(**fixed | settings | config.get("branch", {}))
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             model.fit(x, y)
             return -sklearn.metrics.get_scorer(metric)(model, valid_x, valid_y)
@@ -124,27 +144,28 @@ _NETWORK = {
     "learning_rate_init": bw.loguniform(1e-4, 1),
     "batch_size": bw.choice([32, 64, 128]),
 }
-_ERROR, _LOG_LOSS = "neg_mean_squared_error", "neg_log_loss"
+_SQUARED_ERROR = "neg_mean_squared_error"
+_LOG_LOSS = "neg_log_loss"
 MODELS = {
-    "SVM, digits": (_SVM, _fitted("digits", "svm", "SVC", "accuracy", max_iter=2000)),
-    "SVM, diabetes": (
+    "SVM, digits": Problem(_SVM, _model_loss("digits", "svm", "SVC", "accuracy", max_iter=2000)),
+    "SVM, diabetes": Problem(
         _SVM | {"epsilon": bw.loguniform(0.01, 100)},
-        _fitted("diabetes", "svm", "SVR", _ERROR, max_iter=20_000),
+        _model_loss("diabetes", "svm", "SVR", _SQUARED_ERROR, max_iter=20_000),
     ),
-    "Boosting, diabetes": (
+    "Boosting, diabetes": Problem(
         _BOOSTING,
-        _fitted(
+        _model_loss(
             "diabetes",
             "ensemble",
             "GradientBoostingRegressor",
-            _ERROR,
+            _SQUARED_ERROR,
             n_estimators=25,
             random_state=0,
         ),
     ),
-    "Forest, breast cancer": (
+    "Forest, breast cancer": Problem(
         _TREES | {"criterion": bw.choice(["gini", "entropy"])},
-        _fitted(
+        _model_loss(
             "breast_cancer",
             "ensemble",
             "ExtraTreesClassifier",
@@ -153,23 +174,27 @@ MODELS = {
             random_state=0,
         ),
     ),
-    "Network, digits": (
+    "Network, digits": Problem(
         _NETWORK,
-        _fitted("digits", "neural_network", "MLPClassifier", _LOG_LOSS, max_iter=8, random_state=0),
+        _model_loss(
+            "digits", "neural_network", "MLPClassifier", _LOG_LOSS, max_iter=8, random_state=0
+        ),
     ),
 }
 
 
 def zdt(config, power):
+    """Return two losses in the manner of ZDT. Their front is b = 1 - a^power."""
     first, *rest = config.values()
     far = 1 + 9 * np.mean((np.array(rest) - 0.3) ** 2)
     return {"a": first, "b": far * (1 - (first / far) ** power)}
 
 
-def cut_hartmann(config):
+def constrained_hartmann(config):
     x = np.array(list(config.values()))
     return {"a": float(hartmann(x)), "size": float(x.sum())}
 
 
 FRONTS = {"Convex front": 0.5, "Concave front": 2}
+"""The `power` of `zdt` for each shape of front."""
 FRONT_SPACE = _box(6, 0, 1)

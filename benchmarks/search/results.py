@@ -8,27 +8,35 @@ import numpy as np
 
 import budwood
 
-_DECIDING = ("core/*.py", "search/*.py", "schedule/*.py", "surrogates/*.py")
+_SEARCH_SOURCES = ("core/**/*.py", "search/*.py", "schedule/*.py", "surrogates/*.py")
 
 
 class Results:
-    def __init__(self, folder, sources=_DECIDING):
-        """Budwood's results are kept only for as long as the files in `sources` stay the same."""
+    """A cache of results on disk, with a folder for each tool.
+
+    Budwood's results are used only for as long as its files that match `sources` stay the same.
+    """
+
+    def __init__(self, folder, sources=_SEARCH_SOURCES):
         self._folder = Path(folder)
         package = Path(budwood.__file__).parent
         files = sorted(file for pattern in sources for file in package.glob(pattern))
-        self._version = f"{zlib.crc32(b''.join(map(Path.read_bytes, files))):08x}"
+        source_code = b"".join(file.read_bytes() for file in files)
+        self._version = f"{zlib.crc32(source_code):08x}"
 
     def get(self, tool, key, compute):
-        """What `compute` gives, as an array. It is called only if no file has the answer."""
+        """Return the array for the tuple `key`. `compute` is called only if no file has it."""
         if tool.startswith("Budwood"):
             tool += f" {self._version}"
-        path = self._folder.joinpath(
-            *(re.sub(r"\W+", "-", name) for name in (tool, f"{key}"[1:-1].strip("'")))
-        )
-        path = path.with_suffix(".npy")
+        key_text = str(key)[1:-1].strip("'")
+        path = self._folder / _file_name(tool) / f"{_file_name(key_text)}.npy"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            np.save(partial := path.with_suffix(".partial.npy"), np.array(compute(), float))
+            partial = path.with_suffix(".partial.npy")
+            np.save(partial, np.array(compute(), float))
             partial.rename(path)
         return np.load(path)
+
+
+def _file_name(text):
+    return re.sub(r"\W+", "-", text)

@@ -1,6 +1,7 @@
 """Regret against training, on the two sets of curves."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,59 +10,81 @@ from benchmarks.search import curves, ours, peers
 BUDGET = 1000
 _RESAMPLES = 1000
 _TIMES = np.geomspace(0.5, 20, 60)
-"""In whole trainings of a task's median configuration."""
+"""The times at which regret is taken, in whole trainings of a task's median configuration."""
 _ONLY_HELD_OUT = ("Syne Tune ASHA + CQR", "Budwood, no state")
-"""To save hours. With four trials at once, this goes for every tool."""
+"""These tools run only on the held-out tasks, to save hours. With four trials at once, all do."""
+_INTERVAL = [0.025, 0.975]
 
 
-def _collect(results, data, name, tasks, seeds, parallel):
-    """For each tool, the regret by task, seed and step; and the same by time."""
-    by_step, by_time = {}, {}
-    made = {number: curves.SETS[name](data, number) for number in tasks}
+class _Regrets(NamedTuple):
+    """For each tool, an array of regrets whose first two axes are the task and the seed."""
+
+    by_step: dict[str, np.ndarray]
+    by_time: dict[str, np.ndarray]
+
+
+class _Panel(NamedTuple):
+    """One chart of the picture."""
+
+    title: str
+    x_label: str
+    x_values: np.ndarray
+    regrets: dict[str, np.ndarray]
+
+
+def _collect(results, folder, set_name, task_numbers, seeds, parallel):
+    """Run every tool's searches on some tasks of a set, unless `results` has them already."""
+    regrets = _Regrets(by_step={}, by_time={})
+    tasks = {number: curves.SETS[set_name](folder, number) for number in task_numbers}
     for tool in (*ours.SETTINGS, *peers.PEERS):
-        if tool in _ONLY_HELD_OUT and not all(map(curves.is_held_out, tasks)):
+        if tool in _ONLY_HELD_OUT and not all(map(curves.is_held_out, task_numbers)):
             continue
         if tool == "Budwood, no state" and parallel > 1:
             continue
         search = ours.search if tool in ours.SETTINGS else peers.search
-        by_step[tool] = np.empty((len(tasks), len(seeds), BUDGET))
-        by_time[tool] = np.empty((len(tasks), len(seeds), len(_TIMES)))
-        for row, (number, task) in enumerate(made.items()):
-            unit = curves.STEPS * peers.usual_seconds(task)
+        by_step = np.empty((len(tasks), len(seeds), BUDGET))
+        by_time = np.empty((len(tasks), len(seeds), len(_TIMES)))
+        for row, (number, task) in enumerate(tasks.items()):
+            training_seconds = curves.STEPS * peers.usual_seconds(task)
             for column, seed in enumerate(seeds):
                 compute = partial(search, tool, task, 1000 * number + seed, parallel, BUDGET)
-                losses, seconds = results.get(tool, (name, number, seed, parallel), compute).T
-                by_step[tool][row, column] = regret = task.regret(losses)
-                done = np.searchsorted(np.cumsum(seconds), _TIMES * unit, "right")
-                by_time[tool][row, column] = np.append(2, regret)[done]
-    return by_step, by_time
+                losses, seconds = results.get(tool, (set_name, number, seed, parallel), compute).T
+                regret = task.regret(losses)
+                by_step[row, column] = regret
+                steps_done = np.searchsorted(np.cumsum(seconds), _TIMES * training_seconds, "right")
+                # Before the first step, the regret has its highest value.
+                by_time[row, column] = np.append(2, regret)[steps_done]
+        regrets.by_step[tool] = by_step
+        regrets.by_time[tool] = by_time
+    return regrets
 
 
 def _resampled(regrets, rng):
-    """Mean curves, with the seeds of each task drawn anew. The tasks stay as they are."""
+    """Return many mean curves, each with the seeds drawn anew. The tasks stay as they are."""
     tasks, seeds, _ = regrets.shape
     counts = rng.multinomial(seeds, [1 / seeds] * seeds, (_RESAMPLES, tasks))
     return counts.reshape(_RESAMPLES, -1) @ regrets.reshape(tasks * seeds, -1) / (tasks * seeds)
 
 
-def _speed_up(own, goal):
-    """How many times fewer steps it takes to reach this regret; 0 if it never does."""
-    reached = own <= np.asarray(goal)[..., None]
-    return reached.any(-1) * BUDGET / (reached.argmax(-1) + 1)
+def _speed_up(regrets, goal):
+    """Return the budget divided by the steps to reach the regret `goal`; 0 if that is never."""
+    has_reached = regrets <= np.asarray(goal)[..., None]
+    steps_needed = has_reached.argmax(-1) + 1
+    return np.where(has_reached.any(-1), BUDGET / steps_needed, 0)
 
 
-def _table(title, regrets):
+def _print_table(title, regrets):
     rng = np.random.default_rng(0)
-    means = {tool: own.mean((0, 1)) for tool, own in regrets.items()}
-    drawn = {tool: _resampled(own, rng) for tool, own in regrets.items()}
+    means = {tool: array.mean((0, 1)) for tool, array in regrets.items()}
+    drawn = {tool: _resampled(array, rng) for tool, array in regrets.items()}
     print(f"\n{title}: regret at 100, 333 and 1,000 steps; Budwood's speed-up to the last")
     for tool, mean in means.items():
         cells = [
-            f"{mean[n - 1]:6.3f} ± {1.96 * drawn[tool][:, n - 1].std():.3f}"
-            for n in (100, 333, BUDGET)
+            f"{mean[step - 1]:6.3f} ± {1.96 * drawn[tool][:, step - 1].std():.3f}"
+            for step in (100, 333, BUDGET)
         ]
         if not tool.startswith("Budwood"):
-            low, high = np.quantile(_speed_up(drawn["Budwood"], drawn[tool][:, -1]), [0.025, 0.975])
+            low, high = np.quantile(_speed_up(drawn["Budwood"], drawn[tool][:, -1]), _INTERVAL)
             cells.append(f"{_speed_up(means['Budwood'], mean[-1]):5.1f}x ({low:.1f} to {high:.1f})")
         print(f"  {tool:24}{'  '.join(cells)}", flush=True)
 
@@ -69,39 +92,53 @@ def _table(title, regrets):
 def _plot(panels, path):
     from matplotlib.figure import Figure
 
-    figure, rng = Figure((13, 7.5), layout="constrained"), np.random.default_rng(0)
-    colours = {tool: f"C{n}" for n, tool in enumerate([*peers.PEERS, *ours.SETTINGS])}
-    colours |= {"Budwood": "black", "Budwood, no state": "grey"}
-    *frames, corner = figure.subplots(2, 3).ravel()
-    for frame, (title, label, x, regrets) in zip(frames, panels, strict=True):
-        for tool, own in regrets.items():
-            band = np.quantile(_resampled(own, rng), [0.025, 0.975], 0)
-            frame.fill_between(x, *band, color=colours[tool], alpha=0.15, linewidth=0)
-            width = 2.5 if tool == "Budwood" else 1.2
-            frame.plot(x, own.mean((0, 1)), color=colours[tool], label=tool, linewidth=width)
-        frame.set(title=title, xlabel=label, ylabel="mean regret", xscale="log")
-        frame.set(xlim=(max(x[0], x[-1] / 50), x[-1]), ylim=(None, 1.1))
-        ticks = (d * 10**n for n in range(4) for d in (1, 2, 5))
-        frame.set_xticks(shown := [t for t in ticks if x[-1] / 50 <= t <= x[-1]], map(str, shown))
-        frame.minorticks_off()
-        frame.grid(alpha=0.3, which="both")
-    corner.legend(*frames[0].get_legend_handles_labels(), loc="center", frameon=False)
-    corner.axis("off")
+    figure = Figure((13, 7.5), layout="constrained")
+    rng = np.random.default_rng(0)
+    *charts, legend_corner = figure.subplots(2, 3).ravel()
+    for chart, panel in zip(charts, panels, strict=True):
+        _draw_panel(chart, panel, rng)
+    legend_corner.legend(*charts[0].get_legend_handles_labels(), loc="center", frameon=False)
+    legend_corner.axis("off")
     figure.savefig(path, dpi=90)
 
 
-def main(results, data, seeds, picture):
-    panels, steps = [], np.arange(1, BUDGET + 1)
+def _draw_panel(chart, panel, rng):
+    colours = {tool: f"C{index}" for index, tool in enumerate([*peers.PEERS, *ours.SETTINGS])}
+    colours |= {"Budwood": "black", "Budwood, no state": "grey"}
+    x_values = panel.x_values
+    for tool, regrets in panel.regrets.items():
+        band = np.quantile(_resampled(regrets, rng), _INTERVAL, 0)
+        chart.fill_between(x_values, *band, color=colours[tool], alpha=0.15, linewidth=0)
+        width = 2.5 if tool == "Budwood" else 1.2
+        chart.plot(x_values, regrets.mean((0, 1)), color=colours[tool], label=tool, linewidth=width)
+
+    right = x_values[-1]
+    chart.set(title=panel.title, xlabel=panel.x_label, ylabel="mean regret", xscale="log")
+    chart.set(xlim=(max(x_values[0], right / 50), right), ylim=(None, 1.1))
+    round_numbers = (digit * 10**power for power in range(4) for digit in (1, 2, 5))
+    ticks = [number for number in round_numbers if right / 50 <= number <= right]
+    chart.set_xticks(ticks, map(str, ticks))
+    chart.minorticks_off()
+    chart.grid(alpha=0.3, which="both")
+
+
+def main(results, folder, seeds, picture):
+    steps = np.arange(1, BUDGET + 1)
+    panels = []
     for parallel in (1, 4):
-        for name, kind in curves.SETS.items():
-            held_out = list(filter(curves.is_held_out, range(kind.tasks)))
-            by_step, by_time = _collect(results, data, name, held_out, seeds, parallel)
-            _table(f"{name}, {len(held_out)} held-out tasks, {parallel} at once", by_step)
-            panels.append((f"{name}, {parallel} at once", "steps", steps, by_step))
+        for name, task_class in curves.SETS.items():
+            all_tasks = range(task_class.task_count)
+            held_out = [number for number in all_tasks if curves.is_held_out(number)]
+            regrets = _collect(results, folder, name, held_out, seeds, parallel)
+            title = f"{name}, {len(held_out)} held-out tasks, {parallel} at once"
+            _print_table(title, regrets.by_step)
+            panels.append(_Panel(f"{name}, {parallel} at once", "steps", steps, regrets.by_step))
             if parallel == 1:
-                everything, _ = _collect(results, data, name, range(kind.tasks), seeds, parallel)
-                _table(f"{name}, all {kind.tasks} tasks", everything)
-            if (name, parallel) == ("LCBench", 1):
+                on_all_tasks = _collect(results, folder, name, all_tasks, seeds, parallel)
+                _print_table(f"{name}, all {len(all_tasks)} tasks", on_all_tasks.by_step)
+            if parallel == 1 and name == "LCBench":
                 label = "seconds / those of a median whole trial"
-                panels.append((f"{name}, 1 at once, by time", label, _TIMES, by_time))
-    _plot([panels[n] for n in (0, 2, 1, 3, 4)], picture)
+                time_panel = _Panel(f"{name}, 1 at once, by time", label, _TIMES, regrets.by_time)
+    # The picture's first row has the searches with one trial at once.
+    panels.insert(len(curves.SETS), time_panel)
+    _plot(panels, picture)

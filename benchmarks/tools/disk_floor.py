@@ -6,12 +6,12 @@ import zlib
 
 from benchmarks import work
 
-_, part, sync = sys.argv[1:]
+_case, process_number, sync = sys.argv[1:]
 weights = work.population_state()
-for turn in range(work.ROUNDS):
+for round_ in range(work.ROUNDS):
     for member in range(work.MEMBERS // 2):
-        name = f"{work.FOLDER}/{part}-{member}"
-        if turn:
+        name = f"{work.FOLDER}/{process_number}-{member}"
+        if round_ > 0:
             with open(name, "rb", buffering=0) as file:
                 file.readinto(weights)
             zlib.crc32(weights)
@@ -20,6 +20,6 @@ for turn in range(work.ROUNDS):
             file.write(weights)
             if sync == "fsync":
                 os.fsync(file.fileno())
-        if turn:
+        if round_ > 0:
             os.remove(name)  # Renaming over a file would make ext4 flush it.
         os.rename(f"{name}.partial", name)

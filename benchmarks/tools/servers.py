@@ -9,37 +9,44 @@ import numpy as np
 
 from benchmarks import work
 
-ROWS, DIM, IDS, STEPS, RATE = 1_000_000, 16, 4096, 600, 0.1
+ROWS = 1_000_000
+DIM = 16
+IDS_A_STEP = 4096
+STEPS = 600
+LEARNING_RATE = 0.1
 SPREAD = 0x9E3779B97F4A7C1
-"""Makes ids of all sizes out of 0, 1, 2..."""
+"""Multiplying by this makes ids of all sizes out of 0, 1, 2 and so on."""
 
 
 def workload():
-    """All the ids, with which the table is filled first, and those of the timed steps."""
+    """Return all the ids, with which the table is filled first, and the ids of the timed steps."""
     keys = np.arange(ROWS) * SPREAD
-    return keys, keys[np.random.default_rng(0).integers(0, ROWS, STEPS * IDS)]
+    return keys, keys[np.random.default_rng(0).integers(0, ROWS, STEPS * IDS_A_STEP)]
 
 
-def tell(figure):
+def write_figure(figure):
     Path(work.FOLDER, "figure").write_text(str(figure))
 
 
 def train(config, passes):
-    """The whole of a training loop, torch's forward and backward included."""
+    """Time the last pass of a whole training loop, torch's forward and backward included.
+
+    Each of the `passes` is a pair of ids and a batch size.
+    """
     import torch
 
     import budwood as bw
     from budwood.torch import Embedding, backward
 
     table = Embedding(DIM, optimizer="sgd")
-    optimizer = torch.optim.SGD(table.parameters(), RATE)
+    optimizer = torch.optim.SGD(table.parameters(), LEARNING_RATE)
     for _ in bw.steps(1, table=table, optimizer=optimizer):
         for ids, size in passes:
             began = time.perf_counter()
             for batch in bw.batches(ids, batch_size=size, shuffle=False):
-                backward(table, lambda own: table(own).sum(), batch)
+                backward(table, lambda batch_ids: table(batch_ids).sum(), batch)
                 optimizer.step()
-        tell(len(ids) / (time.perf_counter() - began))
+        write_figure(len(ids) / (time.perf_counter() - began))
 
 
 def _run(passes, *callbacks):
@@ -51,34 +58,41 @@ def _run(passes, *callbacks):
 
 def budwood():
     keys, timed = workload()
-    _run([(keys, 50_000), (timed, IDS)])
+    _run([(keys, 50_000), (timed, IDS_A_STEP)])
 
 
 def memory():
     import budwood as bw
 
-    def status(pid, field):
-        return 1024 * int(
-            re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]
-        )
+    def status_bytes(pid, field):
+        status = Path(f"/proc/{pid}/status").read_text()
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
 
-    class Peaks(bw.Callback):
+    class PeakMemory(bw.Callback):
+        """Finds the most that any process of the job has grown by, which is the server's growth."""
+
         def __init__(self):
-            self.before = {}
+            self.bytes_at_start = {}
 
         def on_worker_start(self, worker):
-            self.before[worker.pid] = status(worker.pid, "VmRSS")
+            self.bytes_at_start[worker.pid] = status_bytes(worker.pid, "VmRSS")
 
         def on_trial_finish(self, trial):
-            self.most = max(status(pid, "VmHWM") - own for pid, own in self.before.items())
+            self.growth = max(
+                status_bytes(pid, "VmHWM") - at_start
+                for pid, at_start in self.bytes_at_start.items()
+            )
 
-    count, peaks = 10 * ROWS, Peaks()
-    job = _run([(np.arange(count) * SPREAD, 20_000)], peaks)
-    assert job.checkpoint.load()["table"]["weight"].shape == (count, DIM)
-    tell(peaks.most / (count * DIM * 4))
+    row_count = 10 * ROWS
+    peak = PeakMemory()
+    job = _run([(np.arange(row_count) * SPREAD, 20_000)], peak)
+    assert job.checkpoint.load()["table"]["weight"].shape == (row_count, DIM)
+    write_figure(peak.growth / (row_count * DIM * 4))
 
 
-class Dict:
+class DictTable:
+    """A table as a user might first write it, with a Python dict of rows."""
+
     def __init__(self):
         self.rows = {}
 
@@ -93,8 +107,11 @@ class Dict:
             self.rows[key] -= step
 
 
-def _ray(kind, *arguments):
-    """The same loop by hand. Unless it is to wait, a push goes on beside the next step."""
+def _ray(table_class, *arguments):
+    """Time the same loop with the table in a Ray actor.
+
+    A push goes on beside the next step, unless the command line has the word "waits".
+    """
     from benchmarks import offline
 
     offline.require_offline()
@@ -102,26 +119,26 @@ def _ray(kind, *arguments):
     import torch
 
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
-    table = ray.remote(kind).remote(*arguments)
-    for ids, size in zip(workload(), (50_000, IDS), strict=True):
+    table = ray.remote(table_class).remote(*arguments)
+    for ids, size in zip(workload(), (50_000, IDS_A_STEP), strict=True):
         began = time.perf_counter()
         for start in range(0, len(ids), size):
-            own, places = np.unique(ids[start : start + size], return_inverse=True)
-            rows = torch.tensor(ray.get(table.lookup.remote(own)), requires_grad=True)
-            rows.index_select(0, torch.from_numpy(places)).sum().backward()
-            done = table.update.remote(own, rows.grad.numpy(), RATE)
+            distinct_ids, inverse = np.unique(ids[start : start + size], return_inverse=True)
+            rows = torch.tensor(ray.get(table.lookup.remote(distinct_ids)), requires_grad=True)
+            rows.index_select(0, torch.from_numpy(inverse)).sum().backward()
+            done = table.update.remote(distinct_ids, rows.grad.numpy(), LEARNING_RATE)
             if "waits" in sys.argv:
                 ray.get(done)
         ray.get(done)
-    tell(len(ids) / (time.perf_counter() - began))
+    write_figure(len(ids) / (time.perf_counter() - began))
 
 
 def ray_dict():
-    _ray(Dict)
+    _ray(DictTable)
 
 
 def ray_hash():
-    """With Budwood's own table."""
+    """Put Budwood's own table into the actor."""
     from budwood.tables.rules import SGD
     from budwood.tables.table import Table, TableSpec
 

@@ -12,119 +12,156 @@ from torch import nn
 from benchmarks import work
 
 BATCH = 256
-CHECKPOINT_EVERY = 195
-"""Updates: an epoch."""
-TURN = 10
+UPDATES_IN_AN_EPOCH = 195
+UPDATES_IN_A_TURN = 10
 UPDATES = int(os.environ["BENCHMARK_UPDATES"])
 
 
-def parts():
+def make_model_and_optimizer():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = work.fashion_model()
     return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 
 
-def begin(rank):
+def start_logging(should_log):
+    """Note this process's id, and return the function to call after each update.
+
+    `should_log` is asked at each update, since a process's rank may change.
+    """
     with open(f"{work.FOLDER}/pids", "a") as file:
         print(os.getpid(), file=file)
-    diary = os.open(f"{work.FOLDER}/updates", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    log = os.open(f"{work.FOLDER}/updates", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     if os.path.exists(f"{work.FOLDER}/turn-plain"):
-        return taking_turns(
-            *(("plain", "budwood") if sys.argv[2] == "plain" else ("budwood", "plain"))
-        )
-    return lambda update: rank() or os.write(diary, b"%d %f\n" % (update, time.monotonic()))
+        if sys.argv[2] == "plain":
+            return start_taking_turns("plain", other_name="budwood")
+        return start_taking_turns("budwood", other_name="plain")
+
+    def after_update(update):
+        if should_log():
+            os.write(log, b"%d %f\n" % (update, time.monotonic()))
+
+    return after_update
 
 
-def taking_turns(own, other):
-    """Two loops run in turn on one core, and each notes how long its turns take."""
-    mine, theirs = (os.open(f"{work.FOLDER}/turn-{name}", os.O_RDWR) for name in (own, other))
+def start_taking_turns(own_name, other_name):
+    """Return the function by which two loops take turns on one core, and time their turns.
+
+    A loop waits for its turn by reading from its own pipe. The plain loop gives the first signal.
+    """
+    own_pipe = os.open(f"{work.FOLDER}/turn-{own_name}", os.O_RDWR)
+    other_pipe = os.open(f"{work.FOLDER}/turn-{other_name}", os.O_RDWR)
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     began = None
 
-    def noted(update):
+    def after_update(update):
         nonlocal began
-        if update % TURN == 0:
-            if began is not None:
-                with open(f"{work.FOLDER}/{own}", "a") as file:
-                    print(time.perf_counter() - began, file=file)
-            if began is not None or own == "plain":
-                os.write(theirs, b"!")
-            if update + TURN < UPDATES:
-                os.read(mine, 1)
-            began = time.perf_counter()
+        if update % UPDATES_IN_A_TURN != 0:
+            return
+        if began is not None:
+            with open(f"{work.FOLDER}/{own_name}", "a") as file:
+                print(time.perf_counter() - began, file=file)
+        if began is not None or own_name == "plain":
+            os.write(other_pipe, b"!")
+        if update + UPDATES_IN_A_TURN < UPDATES:
+            os.read(own_pipe, 1)
+        began = time.perf_counter()
 
-    return noted
+    return after_update
 
 
-def lag(rank, data, samples):
-    """The seconds by which the second worker's forward and backward are drawn out, if at all."""
+def extra_seconds(rank, data, samples):
+    """Return the seconds by which a rank's forward and backward are drawn out.
+
+    Only rank 1 is slowed, and only if BENCHMARK_SLOW gives the factor.
+    """
     if rank != 1 or "BENCHMARK_SLOW" not in os.environ:
         return 0
-    model, (x, y) = work.fashion_model(), (part[:samples] for part in data)
+    model = work.fashion_model()
+    images, labels = (tensor[:samples] for tensor in data)
 
-    def once():
+    def forward_and_backward():
         model.zero_grad()
-        nn.functional.cross_entropy(model(x), y).backward()
+        nn.functional.cross_entropy(model(images), labels).backward()
 
-    usual = median(timeit.repeat(once, number=1, repeat=25))
-    return (float(os.environ["BENCHMARK_SLOW"]) - 1) * usual
+    usual_seconds = median(timeit.repeat(forward_and_backward, number=1, repeat=25))
+    return (float(os.environ["BENCHMARK_SLOW"]) - 1) * usual_seconds
 
 
-def by_hand(data, rank=0, size=1, load=None, save=None):
-    """The plain loop, and with `size` above 1 the usual one for DDP."""
-    (x, y), (model, optimizer), noted = data, parts(), begin(lambda: rank)
-    first, delay = 0, lag(rank, data, BATCH // size)
-    if load and (state := load()):
+def train_by_hand(rank=0, world_size=1, load=None, save=None):
+    """Run the plain loop, or with a `world_size` above 1 the usual loop for DDP.
+
+    `save` is given the state after each epoch, and `load` returns the last such state or None.
+    """
+    data = work.fashion_data()[0]
+    images, labels = data
+    model, optimizer = make_model_and_optimizer()
+    after_update = start_logging(lambda: rank == 0)
+    delay = extra_seconds(rank, data, BATCH // world_size)
+    first_update = 0
+    state = load() if load else None
+    if state is not None:
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
-        first = state["update"]
-    ddp = nn.parallel.DistributedDataParallel
-    trained = ddp(model, gradient_as_bucket_view=True) if size > 1 else model
-    for update in range(first, UPDATES):
-        epoch, index = divmod(update, CHECKPOINT_EVERY)
-        if index == 0 or update == first:
-            order = torch.randperm(len(y), generator=torch.Generator().manual_seed(epoch))
-        ids = order[index * BATCH : (index + 1) * BATCH].chunk(size)[rank]
+        first_update = state["update"]
+    wrapped = model
+    if world_size > 1:
+        wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+    for update in range(first_update, UPDATES):
+        epoch, index = divmod(update, UPDATES_IN_AN_EPOCH)
+        if index == 0 or update == first_update:
+            order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(epoch))
+        ids = order[index * BATCH : (index + 1) * BATCH].chunk(world_size)[rank]
         optimizer.zero_grad()
-        delay and time.sleep(delay)
-        logits = trained(x.index_select(0, ids))
-        nn.functional.cross_entropy(logits, y.index_select(0, ids)).backward()
+        if delay:
+            time.sleep(delay)
+        logits = wrapped(images.index_select(0, ids))
+        nn.functional.cross_entropy(logits, labels.index_select(0, ids)).backward()
         optimizer.step()
-        noted(update)
-        if save and index + 1 == CHECKPOINT_EVERY:
+        after_update(update)
+        if save and index + 1 == UPDATES_IN_AN_EPOCH:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
             save(state | {"update": update + 1})
 
 
 def plain():
-    by_hand(work.fashion_data()[0])
+    train_by_hand()
 
 
-def budwood(workers, mode=None):
+def budwood(workers, server_mode=None):
     import budwood as bw
     from budwood.torch import backward
 
+    def should_log():
+        # Under a parameter server, each worker makes updates of its own.
+        return server_mode is not None or bw.context().world_rank == 0
+
     def train(config, data):
-        (model, optimizer), noted = parts(), begin(lambda: not mode and bw.context().world_rank)
-        delay = lag(bw.context().world_rank, data, BATCH)
+        model, optimizer = make_model_and_optimizer()
+        after_update = start_logging(should_log)
+        delay = extra_seconds(bw.context().world_rank, data, BATCH)
 
-        def loss(data):
-            delay and time.sleep(delay)
-            return nn.functional.cross_entropy(model(data[0]), data[1])
+        def loss(batch_data):
+            if delay:
+                time.sleep(delay)
+            images, labels = batch_data
+            return nn.functional.cross_entropy(model(images), labels)
 
-        for _ in bw.steps(UPDATES // CHECKPOINT_EVERY, model=model, optimizer=optimizer):
+        for _ in bw.steps(UPDATES // UPDATES_IN_AN_EPOCH, model=model, optimizer=optimizer):
             for batch in bw.batches(data, batch_size=BATCH):
                 backward(model, loss, batch)
                 optimizer.step()
-                noted(batch.index)
+                after_update(batch.index)
 
-    data = tuple(part[: CHECKPOINT_EVERY * BATCH] for part in work.fashion_data()[0])
-    workers = 1 if workers == "1" else (1, int(workers))
-    how = (
-        {"workers": 2, "strategy": bw.ParameterServer(mode=mode)} if mode else {"workers": workers}
-    )
-    bw.train(train, args={"data": data}, path=f"{work.FOLDER}/run", quiet=True, **how)
+    data = tuple(tensor[: UPDATES_IN_AN_EPOCH * BATCH] for tensor in work.fashion_data()[0])
+    if server_mode is not None:
+        options = {"workers": 2, "strategy": bw.ParameterServer(mode=server_mode)}
+    elif workers == "1":
+        options = {"workers": 1}
+    else:
+        options = {"workers": (1, int(workers))}
+    bw.train(train, args={"data": data}, path=f"{work.FOLDER}/run", quiet=True, **options)
 
 
 def torchrun(*tuned):
@@ -132,32 +169,32 @@ def torchrun(*tuned):
 
     options = ["--nproc-per-node=2", "--max-restarts=100", "--master-addr=127.0.0.1"]
     options += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    main([*options, "--module", "benchmarks.tools.training", "training", "rank", *tuned])
+    main([*options, "--module", "benchmarks.tools.training", "training", "ddp_rank", *tuned])
 
 
-def rank(tuned=""):
+def ddp_rank(tuned=""):
+    """Run one of the processes that `torchrun` starts."""
     import torch.distributed as dist
 
     if tuned:  # Gloo's threads then do not push each other off the cores.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    path, (own, size) = (
-        f"{work.FOLDER}/state.pt",
-        (int(os.environ[n]) for n in ("RANK", "WORLD_SIZE")),
-    )
-    # Under a prefix, or after a restart gloo would read the addresses of the dead ranks.
-    store = dist.PrefixStore(
-        os.environ["TORCHELASTIC_RESTART_COUNT"], next(dist.rendezvous("env://"))[0]
-    )
-    dist.init_process_group("gloo", store=store, rank=own, world_size=size)
+    path = f"{work.FOLDER}/state.pt"
+    rank = int(os.environ["RANK"])
+    world_size = int(os.environ["WORLD_SIZE"])
+    # Without a new prefix after each restart, gloo would read the addresses of the dead ranks.
+    shared_store, _, _ = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], shared_store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+
+    def load():
+        return torch.load(path) if os.path.exists(path) else None
 
     def save(state):
-        if own == 0:
+        if rank == 0:
             torch.save(state, f"{path}.partial")
             os.rename(f"{path}.partial", path)
 
-    by_hand(
-        work.fashion_data()[0], own, size, lambda: os.path.exists(path) and torch.load(path), save
-    )
+    train_by_hand(rank, world_size, load, save)
     dist.destroy_process_group()
 
 
@@ -172,46 +209,50 @@ def ray_train():
     from ray.train.torch import TorchTrainer
 
     def loop():
-        own = train.get_context().get_world_rank()
+        rank = train.get_context().get_world_rank()
 
         def load():
-            return (last := train.get_checkpoint()) and torch.load(f"{last.path}/state.pt")
+            checkpoint = train.get_checkpoint()
+            return torch.load(f"{checkpoint.path}/state.pt") if checkpoint else None
 
         def save(state):
             with tempfile.TemporaryDirectory() as folder:
-                if own == 0:
+                checkpoint = None
+                if rank == 0:
                     torch.save(state, f"{folder}/state.pt")
-                train.report({}, None if own else train.Checkpoint.from_directory(folder))
+                    checkpoint = train.Checkpoint.from_directory(folder)
+                train.report({}, checkpoint)
 
-        by_hand(work.fashion_data()[0], own, 2, load, save)
+        train_by_hand(rank, 2, load, save)
 
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
-    where = train.RunConfig(
+    run_config = train.RunConfig(
         storage_path=work.FOLDER, failure_config=train.FailureConfig(max_failures=-1)
     )
-    TorchTrainer(loop, scaling_config=train.ScalingConfig(num_workers=2), run_config=where).fit()
+    scaling_config = train.ScalingConfig(num_workers=2)
+    TorchTrainer(loop, scaling_config=scaling_config, run_config=run_config).fit()
 
 
 def stall(tool):
-    """Prints how long each of several saves of 100 MB holds the loop up."""
+    """Note how long each of several saves of 100 MB holds the loop up."""
     import budwood as bw
 
     def train(config):
         model = nn.Sequential(*(nn.Linear(1581, 1581, bias=False) for _ in range(10)))
-        objects, ended = {"model": model} if tool == "budwood" else {}, None
+        objects = {"model": model} if tool == "budwood" else {}
+        ended = None
         for step in bw.steps(9, **objects):
             began = time.perf_counter()
             if ended and step > 1:
                 with open(f"{work.FOLDER}/stalls", "a") as file:
                     print(began - ended, file=file)
-            longest = 0
-            while (
-                now := time.perf_counter()
-            ) < began + 0.6:  # Also finds a writer that hogs the GIL.
+            # A background writer that hogs the GIL makes a sleep overrun, which counts as a stall.
+            longest_overrun = 0
+            while (now := time.perf_counter()) < began + 0.6:
                 time.sleep(0.001)
-                longest = max(longest, time.perf_counter() - now - 0.001)
-            ended = time.perf_counter() - longest
-            if not objects:
+                longest_overrun = max(longest_overrun, time.perf_counter() - now - 0.001)
+            ended = time.perf_counter() - longest_overrun
+            if tool != "budwood":
                 torch.save(model.state_dict(), f"{work.FOLDER}/state-{step}.pt")
 
     bw.train(train, checkpoint_every=0, path=f"{work.FOLDER}/run", quiet=True)

@@ -1,3 +1,5 @@
+"""The cases of `benchmarks.overhead` and `benchmarks.search.timed`, written for Budwood."""
+
 import gc
 import sys
 import time
@@ -5,7 +7,7 @@ import time
 import budwood as bw
 from benchmarks import work
 
-SPACE = {name: bw.uniform(0, 1) for name in work.FOUR}
+SPACE = {name: bw.uniform(0, 1) for name in work.FOUR_PARAMETERS}
 
 
 def tune(fn, space=SPACE, **options):
@@ -24,10 +26,12 @@ def empty(backend="local"):
 
 
 def costs():
-    """On Ray: the seconds of a round trip to the driver, and the driver's processor time for it."""
+    """Print the seconds of a round trip to the driver on Ray, and the driver's CPU seconds."""
     marks = []
 
-    class Asks(bw.Scheduler):
+    class Timer(bw.Scheduler):
+        """Notes the clocks at each report, which waits for this scheduler's decision."""
+
         def after_step(self, run, trial):
             marks.append((time.perf_counter(), time.process_time()))
 
@@ -35,7 +39,7 @@ def costs():
         for _ in range(2000):
             bw.report(loss=0)
 
-    tune(fn, trials=1, scheduler=Asks(), backend="ray")
+    tune(fn, trials=1, scheduler=Timer(), backend="ray")
     for first, last in zip(marks[0], marks[-1], strict=True):
         print((last - first) / (len(marks) - 1))
 
@@ -57,9 +61,11 @@ def restart():
 
 
 def suggestion(history=work.HISTORY):
-    """Timed inside a real run, so with taking in the trial that has just ended."""
+    """Print the seconds of suggestions in a real run, which include taking in the last result."""
 
-    class Timed(bw.TPE):
+    class TimedTPE(bw.TPE):
+        """Times each suggestion after the first `history` trials."""
+
         def suggest(self, run, count):
             began = time.perf_counter()
             suggestions = super().suggest(run, count)
@@ -67,8 +73,9 @@ def suggestion(history=work.HISTORY):
                 print(time.perf_counter() - began)
             return suggestions
 
-    space = {name: bw.uniform(0, 1) for name in work.EIGHT}
-    tune(lambda c: work.bowl(c.values()), space, trials=int(history) + 100, searcher=Timed())
+    space = {name: bw.uniform(0, 1) for name in work.EIGHT_PARAMETERS}
+    trials = int(history) + 100
+    tune(lambda config: work.bowl(config.values()), space, trials=trials, searcher=TimedTPE())
 
 
 def fashion():
@@ -83,43 +90,51 @@ def race(seed):
     def fn(config, data):
         model, optimizer = small_net.make(config)
         for _ in bw.steps(small_net.STEPS, model=model, optimizer=optimizer):
-            bw.report(loss=-work.note_accuracy(small_net.step(model, optimizer, data)))
+            accuracy = work.note_accuracy(small_net.step(model, optimizer, data))
+            bw.report(loss=-accuracy)
 
     options = {"searcher": "auto", "scheduler": "auto", "seconds": 3600, "seed": int(seed)}
     tune(fn, small_net.space(bw), args={"data": work.fashion_data()}, **options)
 
 
 def decisions(kind):
-    """The driver's seconds for each event of a default search, with the count of trials so far.
+    """Print the count of trials and the driver's seconds, for each event of a default search.
 
-    Each garbage collection is timed too, as it may fall between events.
+    `kind` begins with the number of trials, and may have the words "steps" and "objectives". Each
+    garbage collection is timed too, as it may fall between events.
     """
+    import numpy.random  # Importing this later would count as a decision.
+
     from budwood.core.machine import Core
 
-    handle, count = Core.handle, int(kind.split()[0])
+    trial_count = int(kind.split()[0])
+    handle = Core.handle
+    gc_times = []  # Each collection adds its start and its end.
+    gc_times_in_run = 0
 
-    def timed(self, event, now):
-        nonlocal during
+    def timed_handle(self, event, now):
+        nonlocal gc_times_in_run
         began = time.perf_counter()
         commands = handle(self, event, now)
-        during = len(marks)
+        gc_times_in_run = len(gc_times)
         print(len(self.state.trials), time.perf_counter() - began)
         return commands
 
     def fn(config):
-        loss, other = work.bowl(config.values()), work.bowl(1 - x for x in config.values())
-        for step in bw.steps(27, state={}) if "steps" in kind else [0]:
+        loss = work.bowl(config.values())
+        other = work.bowl(1 - value for value in config.values())
+        steps = bw.steps(27, state={}) if "steps" in kind else [0]
+        for step in steps:
             bw.report(loss=loss * (1 + 1 / (step + 1)), other=other)
 
-    import numpy.random  # Its import would count as a decision.
-
-    Core.handle, marks, during = timed, [], 0
-    gc.callbacks.append(lambda *_: marks.append(time.perf_counter()))
-    space = {name: bw.uniform(0, 1) for name in work.EIGHT}
+    Core.handle = timed_handle
+    gc.callbacks.append(lambda *_: gc_times.append(time.perf_counter()))
+    space = {name: bw.uniform(0, 1) for name in work.EIGHT_PARAMETERS}
     options = {"minimize": ["loss", "other"] if "objectives" in kind else "loss", "parallel": 1}
-    tune(fn, space, trials=count, searcher="auto", scheduler="auto", **options)
+    tune(fn, space, trials=trial_count, searcher="auto", scheduler="auto", **options)
+    gc_seconds = numpy.diff(gc_times[:gc_times_in_run])[::2]
     with open(f"{work.FOLDER}/collection", "w") as file:
-        print(max(numpy.diff(marks[:during])[::2]), file=file)
+        print(max(gc_seconds), file=file)
 
 
 def population():
@@ -133,6 +148,7 @@ def population():
 
 
 def scale(searcher, trials):
+    """Print the seconds for each trial, and the driver's peak memory in KiB."""
     began = time.perf_counter()
     tune(lambda config: work.bowl(config.values()), trials=int(trials), searcher=searcher)
     print((time.perf_counter() - began) / int(trials))

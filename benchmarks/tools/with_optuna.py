@@ -25,14 +25,15 @@ def study(**options):
 
 def optimize(fn, trials, **options):
     def objective(trial):
-        for name in work.FOUR:
+        for name in work.FOUR_PARAMETERS:
             trial.suggest_float(name, 0, 1)
         return fn(trial)
 
     if MODE == ["threads"]:
         study(**options).optimize(objective, trials, n_jobs=2)
         return
-    time.sleep(0.3 * (MODE == ["1"]))  # The first makes the study. Rates leave start-up out.
+    if MODE == ["1"]:
+        time.sleep(0.3)  # The first process makes the study. Rates leave start-up out.
     study(**options).optimize(objective, trials // 2 if MODE else trials)
 
 
@@ -61,19 +62,19 @@ def memory():
 
 
 def suggestion():
-    """In memory, so with no record to pay for."""
+    """Print the seconds of suggestions in a study that is in memory, and so pays for no record."""
     import random
 
     timed = tool.create_study(sampler=tool.samplers.TPESampler())
-    ranges = {name: tool.distributions.FloatDistribution(0, 1) for name in work.EIGHT}
+    ranges = {name: tool.distributions.FloatDistribution(0, 1) for name in work.EIGHT_PARAMETERS}
     for _ in range(work.HISTORY):
-        params = {name: random.random() for name in work.EIGHT}
+        params = {name: random.random() for name in work.EIGHT_PARAMETERS}
         value = work.bowl(params.values())
         timed.add_trial(tool.create_trial(params=params, distributions=ranges, value=value))
     for _ in range(20):
         began = time.perf_counter()
         trial = timed.ask()
-        values = [trial.suggest_float(name, 0, 1) for name in work.EIGHT]
+        values = [trial.suggest_float(name, 0, 1) for name in work.EIGHT_PARAMETERS]
         print(time.perf_counter() - began)
         timed.tell(trial if NAME == "optuna" else trial.number, work.bowl(values))
 
@@ -88,8 +89,10 @@ def race():
     from benchmarks import small_net
 
     def fn(trial):
-        ranges = small_net.RANGES.items()
-        config = {n: trial.suggest_float(n, a, b, log=kind == "log") for n, (a, b, kind) in ranges}
+        config = {
+            name: trial.suggest_float(name, low, high, log=scale == "log")
+            for name, (low, high, scale) in small_net.RANGES.items()
+        }
         model, optimizer = small_net.make(config)
         for step in range(1, small_net.STEPS + 1):
             loss = -work.note_accuracy(small_net.step(model, optimizer, data))
@@ -98,7 +101,8 @@ def race():
                 raise tool.TrialPruned
         return loss
 
-    data, (process, seed) = work.fashion_data(), map(int, MODE)
+    data = work.fashion_data()
+    process, seed = map(int, MODE)
     sampler = tool.samplers.TPESampler(seed=2 * seed + process)
     pruner = tool.pruners.SuccessiveHalvingPruner(min_resource=1)
     study(sampler=sampler, pruner=pruner).optimize(fn)

@@ -11,18 +11,18 @@ os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
 import ray  # noqa: E402
 from ray import tune  # noqa: E402
 
-SPACE = {name: tune.uniform(0, 1) for name in work.FOUR}
+SPACE = {name: tune.uniform(0, 1) for name in work.FOUR_PARAMETERS}
 if "RAY_ADDRESS" in os.environ:
     work.join_ray()
 else:
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
 
 
-def fit(fn, trials, space=SPACE, scheduler=None, **more):
+def fit(fn, trials, space=SPACE, scheduler=None, **run_options):
     settings = tune.TuneConfig(
         metric="loss", mode="min", num_samples=trials, reuse_actors=True, scheduler=scheduler
     )
-    where = tune.RunConfig(name="run", storage_path=work.FOLDER, verbose=0, **more)
+    where = tune.RunConfig(name="run", storage_path=work.FOLDER, verbose=0, **run_options)
     results = tune.Tuner(fn, param_space=space, tune_config=settings, run_config=where).fit()
     assert not results.errors
 
@@ -52,7 +52,8 @@ def restart():
     def fn(config):
         return {"loss": work.nap()}
 
-    if tune.Tuner.can_restore(path := f"{work.FOLDER}/run"):
+    path = f"{work.FOLDER}/run"
+    if tune.Tuner.can_restore(path):
         tune.Tuner.restore(path, fn).fit()
     else:
         fit(fn, 10_000)
@@ -71,11 +72,14 @@ def population():
     import numpy as np
 
     class Member(tune.Trainable):
+        """One member of the population."""
+
         def setup(self, config):
             self.weights = work.population_state()
 
         def reset_config(self, config):
-            self.config, self.weights = config, work.population_state()
+            self.config = config
+            self.weights = work.population_state()
             return True
 
         def step(self):
@@ -110,10 +114,12 @@ def race(seed):
         data = [[torch.from_numpy(array) for array in pair] for pair in arrays]
         model, optimizer = small_net.make(config)
         for _ in range(small_net.STEPS):
-            tune.report({"loss": -work.note_accuracy(small_net.step(model, optimizer, data))})
+            accuracy = work.note_accuracy(small_net.step(model, optimizer, data))
+            tune.report({"loss": -accuracy})
 
     np.random.seed(int(seed))
-    arrays = [[tensor.numpy() for tensor in pair] for pair in work.fashion_data()]  # Never copied.
+    # Ray shares numpy arrays between its workers without copying them.
+    arrays = [[tensor.numpy() for tensor in pair] for pair in work.fashion_data()]
     asha = tune.schedulers.ASHAScheduler(max_t=small_net.STEPS)
     fit(tune.with_parameters(fn, arrays=arrays), -1, small_net.space(tune), asha)
 
