@@ -63,10 +63,14 @@ def test_running_trials_count_against_their_neighbourhood(tune, monkeypatch):
 def test_the_work_for_a_suggestion_does_not_grow_with_the_run(tune, monkeypatch):
     """Work is counted in kernels evaluated and rows encoded. The benchmarks have the seconds."""
     work, propose, append = {}, parzen.propose, ConfigMatrix.append
+    early = range(950, 1050)
+    late = range(4900, 5000)
 
     def count_kernels(matrix, good, bad, *rest):
         work[len(matrix)] = work.get(len(matrix), 0) + len(good) + len(bad)
-        return propose(matrix, good, bad, *rest)
+        if len(matrix) in early or len(matrix) in late:
+            return propose(matrix, good, bad, *rest)
+        return iter([{}])  # The other trials only fill the history, so they are drawn at random.
 
     def count_rows(self, positions):
         append(self, positions)
@@ -76,4 +80,4 @@ def test_the_work_for_a_suggestion_does_not_grow_with_the_run(tune, monkeypatch)
     monkeypatch.setattr(ConfigMatrix, "append", count_rows)
     run = tune(bowl, SPACE, trials=5000, searcher="tpe")
     assert len(run.trials) == 5000
-    assert sum(work[n] for n in range(4900, 5000)) < 1.3 * sum(work[n] for n in range(950, 1050))
+    assert sum(work[n] for n in late) < 1.3 * sum(work[n] for n in early)
