@@ -78,7 +78,7 @@ def test_random_kills_stops_and_joins_still_equal_a_plain_loop(train, slowly, lo
 @pytest.mark.parametrize("transport", ["shared", "gloo"])
 @pytest.mark.parametrize("rank", [0, 1, 2])
 def test_survivors_go_on_in_their_processes_and_a_newcomer_joins(
-    train, slowly, capsys, rank, transport
+    train, slowly, monkeypatch, capsys, rank, transport
 ):
     config, attempts = {"steps": 5}, []
 
@@ -91,6 +91,7 @@ def test_survivors_go_on_in_their_processes_and_a_newcomer_joins(
     assert_like_a_plain_loop(classifier, config, job)
     assert attempts == [0] and len(pids()) == 4 and sizes()[-1] == 3
     assert f"rank {rank}: its process was killed by SIGKILL" in capsys.readouterr().err
+    monkeypatch.delenv("TEST_BATCH_SECONDS")
     alone = train(classifier, config)
     for name in ("before", "loss", "epochs", "accuracy"):
         assert column(job, name) == pytest.approx(column(alone, name), abs=1e-9)
@@ -140,17 +141,17 @@ bw.train(classifier, config, workers=(1, 2), cpus=0.5, path="job", checkpoint_ev
 
 
 @pytest.mark.parametrize(("how", "every"), [(signal.SIGKILL, 0.1), (signal.SIGINT, 1000)])
-def test_it_survives_the_driver_in_one_huge_step(scripts, request, how, every):
-    arguments = scripts.write(SCRIPT), request.config.rootpath, every
-    process = scripts.start(*arguments)
+def test_it_survives_the_driver_in_one_huge_step(scripts, request, train, how, every):
+    process = scripts.start(scripts.write(SCRIPT), request.config.rootpath, every)
     wait_for(lambda: len(notes("sizes")) > 80)
     process.send_signal(how)
     scripts.finish(process, -how)
     wait_for(lambda: not scripts.alive(), 5)
     before = len(notes("sizes"))
-    scripts.finish(scripts.start(*arguments))
-    assert len(notes("sizes")) - before < 2 * 75
     config = {"steps": 1, "count": 100, "size": 2}
+    options = {"workers": (1, 2), "cpus": 0.5, "checkpoint_every": every, "seed": None}
+    train(classifier, config, path="job", **options)
+    assert len(notes("sizes")) - before < 2 * 75
     assert_like_a_plain_loop(classifier, config, bw.load("job").best)
 
 
