@@ -14,7 +14,7 @@ class Record:
     def __init__(self, maybe_kill_driver):
         self._maybe_kill_driver = maybe_kill_driver
         self.disk = {}
-        """For each checkpoint's id, the trial and the step whose state the checkpoint holds."""
+        """The trial and the step whose state each checkpoint holds, by its id."""
         self.trials = {}
         """The committed trials, by id."""
         self.histories = {}

@@ -52,6 +52,12 @@ class Ending:
         return cls(EndKind.FINISHED, "the space is used up", cause=EndCause.SPACE_USED_UP)
 
     @classmethod
+    def trials_spent(cls, budget: float) -> Ending:
+        if budget == 1:
+            return cls(EndKind.FINISHED, "its one trial is over")
+        return cls(EndKind.FINISHED, f"the budget of {budget} trials is spent")
+
+    @classmethod
     def population_stranded(cls, culprit: TrialRecord) -> Ending:
         return cls(EndKind.BROKEN, "no member could go on", culprit, EndCause.POPULATION_STRANDED)
 

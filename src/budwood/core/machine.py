@@ -180,10 +180,10 @@ class Core:
             self._process_through_groups(self.groups, event, now)
         if not self._is_fully_busy:
             self._allocator.note_spare_room()
-        return self._outbox.drain() if self.groups is None else self.groups.drain()
+        return self.take_commands()
 
-    def unfinished_commands(self) -> list[Command]:
-        """Returns the commands that `handle` had collected before an algorithm raised an error."""
+    def take_commands(self) -> list[Command]:
+        """Returns the commands collected so far. The driver needs this only if `handle` raises."""
         return self._outbox.drain() if self.groups is None else self.groups.drain()
 
     def _process_through_groups(self, groups: GroupManager, event: Event, now: float) -> None:

@@ -23,7 +23,7 @@ from budwood.space.suggested import position_of, rebuild
 from budwood.space.tree import Parameter, Space
 
 if TYPE_CHECKING:
-    from budwood.core.ranking.pareto import ParetoRanking  # It imports numpy, which is slow.
+    from budwood.core.ranking.pareto import ParetoRanking  # Importing numpy is slow.
 
 T = TypeVar("T")
 

@@ -176,7 +176,7 @@ class Driver:
 
     def _save_what_came_before_an_error(self) -> None:
         """The user's searcher or scheduler has raised. A result that came just before is kept."""
-        for command in self._core.unfinished_commands():
+        for command in self._core.take_commands():
             if isinstance(command, Write):
                 self._store.write(command)
         self._store.commit()

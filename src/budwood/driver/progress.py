@@ -87,7 +87,7 @@ class Lines(Progress):
         self._refreshed_at = status.began_at
         self._status_shown_at = status.began_at
         self._first_to_fail: dict[str | None, int] = {}
-        """For each reason of a failure, the first trial that was shown with that reason."""
+        """The first trial that was shown as having failed for each reason."""
 
     def say(self, text: str) -> None:
         _write_line(text, sys.stdout)

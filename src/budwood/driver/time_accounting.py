@@ -39,7 +39,7 @@ class TimeAccounting:
         self._deciding += seconds
 
     def add_elapsed(self, seconds: float) -> None:
-        """So many seconds have passed for each of the workers."""
+        """Count these seconds once for each of the workers."""
         self._total += seconds * self._workers
 
     def totals(self) -> dict[str, float]:

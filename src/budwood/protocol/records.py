@@ -32,7 +32,7 @@ MOVES: dict[Status, frozenset[str]] = {
     "failed": frozenset({"pending"}),  # A later call may run the trial again after a fix.
     "stopped": frozenset(),
 }
-"""For each status, the statuses that a trial may change to."""
+"""The statuses that a trial may change to from each status."""
 
 
 class Row(Struct, omit_defaults=True, gc=False):

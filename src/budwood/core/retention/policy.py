@@ -29,7 +29,7 @@ class Retention:
         self._settings = state.settings
         self._donors = Donors(state)
         self._references: Counter[str] = Counter()
-        """For each checkpoint's id, how many trials and groups need the checkpoint."""
+        """The number of trials and groups that need each checkpoint, by its id."""
         self._holders: dict[int, TrialState] = {}
         """The trials that may yet give up a checkpoint. A sweep looks at no others."""
         self._cutoff_at_last_sweep = math.inf

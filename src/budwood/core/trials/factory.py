@@ -36,6 +36,7 @@ class TrialFactory:
         self._views = views
         self._retention = retention
         self._hand_picked = self._find_unused_hand_picks()
+        self._budget_spent = Ending.trials_spent(plan.trials)
         self.why_no_trial = Ending.space_used_up()
         """How the run ends if nothing is running after `create` or `create_one` made no trial."""
 
@@ -73,13 +74,9 @@ class TrialFactory:
 
     def _check_budget(self) -> bool:
         """Returns True if the budget allows another trial."""
-        budget = self._plan.trials
-        if len(self._state.trials) < budget:
+        if len(self._state.trials) < self._plan.trials:
             return True
-        if budget == 1:
-            self.why_no_trial = Ending(EndKind.FINISHED, "its one trial is over")
-        else:
-            self.why_no_trial = Ending(EndKind.FINISHED, f"the budget of {budget} trials is spent")
+        self.why_no_trial = self._budget_spent
         return False
 
     def _create_hand_picked(self, run: RunView) -> bool:

@@ -23,7 +23,7 @@ class FailureWatch:
         self._state = state
         self._settings = state.settings
         self._start_order: dict[int, int] = {}
-        """For each trial's id, how many trials this driver started before that trial."""
+        """The place of each trial, by id, in the order in which this driver started trials."""
         self._failed: set[int] = set()
         """The places in the start order of the trials that failed."""
         worked_before = bool(state.finished.entries or state.paused)
