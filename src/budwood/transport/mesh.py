@@ -18,9 +18,9 @@ from typing import Any
 from budwood.transport.framing import (
     DONT_WAIT,
     NO_SIGPIPE,
-    Bytes,
     ConnectionClosed,
     IncomingFrame,
+    encode_header,
     frame,
     frame_pieces,
     receive_frame,
@@ -66,6 +66,7 @@ class Mesh:
         """The functions that `close` calls, last first."""
         self._outgoing: dict[int, socket.socket] = {}
         self._incoming: dict[int, socket.socket] = {}
+        self._send_queues: dict[int, SendQueue] = {}
 
     def connect(
         self,
@@ -81,6 +82,7 @@ class Mesh:
             for peer in self.peers:
                 sock = dial(peer)
                 self._outgoing[peer] = sock
+                self._send_queues[peer] = SendQueue(sock)
                 sock.send(greeting, DONT_WAIT | NO_SIGPIPE)
                 poller.register(sock, select.POLLIN)
             poller.register(listener, select.POLLIN)
@@ -114,22 +116,23 @@ class Mesh:
 
         All of the messages move at the same time, so that no two ranks can block each other.
         """
-        frames = {peer: frame_pieces([message]) for peer, message in outgoing.items()}
-        return self._transfer(frames, senders, timeout)
+        for peer, message in outgoing.items():
+            self._send_queues[peer].add((encode_header(len(message)), message))
+        return self._transfer(list(outgoing), senders, timeout)
 
     def send_in_pieces(self, peers: list[int], pieces: list[Any], timeout: float) -> None:
         """Send the peers one message, given as flat buffers of bytes, without copying it."""
-        self._transfer(dict.fromkeys(peers, frame_pieces(pieces)), (), timeout)
+        for peer in peers:
+            self._send_queues[peer].add(frame_pieces(pieces))
+        self._transfer(peers, (), timeout)
 
     def _transfer(
-        self, outgoing: Mapping[int, list[Bytes]], senders: Iterable[int], timeout: float
+        self, receivers: list[int], senders: Iterable[int], timeout: float
     ) -> dict[int, bytearray]:
-        queues = {}
-        for peer, pieces in outgoing.items():
-            queues[peer] = SendQueue(self._outgoing[peer])
-            queues[peer].add(pieces)
+        """Empty the send queues of `receivers`, and return a message from each of `senders`."""
+        queues = self._send_queues
         frames = {peer: IncomingFrame() for peer in senders}
-        unsent = list(queues)
+        unsent = receivers
         unread = list(frames)
         try:
             while True:
