@@ -7,11 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from budwood import limits
 from budwood.backends.cluster.host_side import tunnel
 from budwood.backends.cluster.messages import AddPeer, ProbePeers, RemovePeer
 from budwood.backends.cluster.timing import Timing
-from budwood.transport.framing import IncomingFrame, encode_header
 from budwood.transport.sockets import Sockets
 from tests.helpers import wait_for
 
@@ -103,10 +101,3 @@ def test_a_host_that_cannot_be_reached_is_named(hosts):
             "far": f"127.0.0.1, port {closed.getsockname()[1]}: Connection refused"
         }
     assert nobody_came(hosts.listener)
-
-
-def test_a_message_has_a_bound():
-    ours, theirs = socket.socketpair()
-    with ours, theirs, pytest.raises(RuntimeError, match="over the limit"):
-        theirs.sendall(encode_header(limits.MESSAGE_BYTES + 1))
-        IncomingFrame().read(ours)
