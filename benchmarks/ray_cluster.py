@@ -13,6 +13,18 @@ import psutil
 from benchmarks.launch import ROOT
 from benchmarks.offline import go_offline
 
+LEAN_VARIABLES = {
+    # Ray's workers would give way to every other process, and tests have short time limits.
+    "RAY_worker_niceness": "0",
+    # Each idle worker takes a second of a core to start, for each driver and on each node.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+"""Settings that spare a small machine the parts of Ray which no test looks at."""
+LEAN_HEAD_OPTIONS = {"include_log_monitor": False, "no_monitor": True}
+
 
 def kill_tree(pid):
     with suppress(psutil.Error):
@@ -27,13 +39,18 @@ class RayCluster:
     A separate process holds the cluster, as Ray's threads would keep later tests from forking.
     """
 
-    def __init__(self):
+    def __init__(self, lean=False):
+        """A `lean` cluster is for tests. A benchmark measures Ray with its own defaults."""
         # The name is short, since the paths of Ray's sockets have a limit.
         self._folder = tempfile.mkdtemp(prefix="ray")
         self.env = go_offline() | {"RAY_TMPDIR": self._folder, "PYTHONPATH": str(ROOT)}
         self.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
+        head_options = {}
+        if lean:
+            self.env |= LEAN_VARIABLES
+            head_options = LEAN_HEAD_OPTIONS
         self._holder = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-m", __name__, json.dumps(head_options)],
             env=os.environ | self.env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -69,7 +86,7 @@ class RayCluster:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _hold_a_cluster():
+def _hold_a_cluster(head_options):
     """Start a cluster, and add a node for each line of input.
 
     The head has no cores, so that any node that runs trials can be removed.
@@ -77,7 +94,7 @@ def _hold_a_cluster():
     from ray.cluster_utils import Cluster
 
     small = {"object_store_memory": 200_000_000, "include_dashboard": False}
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, **small})
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, **small, **head_options})
     print(f"={cluster.address}", flush=True)
     for line in sys.stdin:
         node = cluster.add_node(wait=False, **small | json.loads(line))
@@ -85,4 +102,4 @@ def _hold_a_cluster():
 
 
 if __name__ == "__main__":
-    _hold_a_cluster()
+    _hold_a_cluster(json.loads(sys.argv[1]))

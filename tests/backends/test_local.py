@@ -17,7 +17,7 @@ from tests.helpers import note, notes, statuses, wait_for
 
 GRID = {"x": bw.grid(range(6))}
 # Another thread makes the driver unsafe to fork, so the fork server is a new interpreter.
-both_templates = pytest.mark.parametrize(
+both_fork_servers = pytest.mark.parametrize(
     "preamble",
     ["", "import threading; threading.Thread(target=time.sleep, args=(999,), daemon=True).start()"],
     ids=["forked", "spawned"],
@@ -60,7 +60,7 @@ def test_each_trial_has_its_own_log(tune, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@both_templates
+@both_fork_servers
 def test_an_ordinary_script_works_unchanged(scripts, preamble):
     Path("data.txt").write_text("40")
     Path("sibling.py").write_text("def add(a, b):\n    return a + b\n")
@@ -140,7 +140,7 @@ def test_a_trial_can_hold_a_run_of_its_own(tune):
     assert [trial.score for trial in tune(outer, {"x": bw.grid([5, 7])}).trials] == [5, 7]
 
 
-@both_templates
+@both_fork_servers
 def test_torch_works_after_the_driver_has_used_its_threads(scripts, two_cores, preamble):
     output = scripts.run(f"""
         {preamble}
@@ -195,7 +195,7 @@ def test_exit_functions_run_once_and_where_they_were_registered(scripts):
     assert notes("said") == ["worker", "driver"]
 
 
-@both_templates
+@both_fork_servers
 def test_args_are_sent_once(scripts, preamble):
     scripts.run(f"""
         {preamble}

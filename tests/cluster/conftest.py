@@ -8,6 +8,7 @@ from benchmarks.launch import ROOT
 from benchmarks.offline import go_offline
 from benchmarks.ray_cluster import RayCluster
 from budwood.api.backend_factory import BackendFactory
+from budwood.backends.cluster import user_modules
 from budwood.backends.cluster.engines.base import HostSpec
 from budwood.backends.cluster.engines.local_engine import LocalEngine
 from budwood.protocol.hosts import Host
@@ -16,9 +17,19 @@ MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "-n", "3"]
 TWO_MPI_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 
 
+@pytest.fixture(autouse=True)
+def _repository_counts_as_installed(monkeypatch):
+    """Spares each run in this process from sending its hosts the repository's hundreds of files."""
+
+    def holds_installed_packages(root, original=user_modules._holds_installed_packages):
+        return root == ROOT or original(root)
+
+    monkeypatch.setattr(user_modules, "_holds_installed_packages", holds_installed_packages)
+
+
 @pytest.fixture(scope="session")
 def _ray_head():
-    cluster = RayCluster()
+    cluster = RayCluster(lean=True)
     yield cluster
     cluster.close()
 

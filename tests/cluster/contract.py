@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import budwood as bw
+from tests.cluster.trials import go_on_as_the_driver_alone
 from tests.helpers import checkpoints_on_disk, column, first_time, note, notes, statuses, wait_for
 
 BACKEND = sys.argv[-1]
@@ -90,7 +91,9 @@ def population():
 
 def group():
     """Elastic, with a kill; and then code for torchrun, at a fixed size."""
-    import torch
+    go_on_as_the_driver_alone(BACKEND)
+    # The plain loop needs this module anyway, and now a forked fork server inherits it.
+    import torch._dynamo
 
     from tests.parallel import training
 
@@ -115,6 +118,7 @@ def group():
 
 
 def servers():
+    go_on_as_the_driver_alone(BACKEND)
     from tests.servers.test_faults import RECORDS, counting, counts
 
     def each(batch):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.launch import ROOT
 from benchmarks.offline import go_offline
+from benchmarks.ray_cluster import LEAN_HEAD_OPTIONS, LEAN_VARIABLES
 
 HOSTS = ("head", "north", "south")
 """The driver runs on the first. Each has two cores to offer."""
@@ -54,7 +55,7 @@ class RayNodes:
         self._env = _environment(network) | {
             "RAY_TMPDIR": str(network.folder),
             "RAY_health_check_failure_threshold": "1000",
-            "RAY_worker_niceness": "0",  # The tests' limits are short, and the machine may be busy.
+            **LEAN_VARIABLES,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": os.urandom(32).hex(),
         }
@@ -99,8 +100,7 @@ def _start_a_ray_node(address):
         num_cpus=2,
         object_store_memory=100_000_000,
         include_dashboard=False,
-        include_log_monitor=False,
-        no_monitor=True,
+        **LEAN_HEAD_OPTIONS,
     )
     Node(parameters, head=head is None, shutdown_at_exit=False, spawn_reaper=False)
 

@@ -10,6 +10,7 @@ import time
 
 import budwood as bw
 from budwood import limits
+from tests.cluster.trials import go_on_as_the_driver_alone
 from tests.helpers import note
 
 SEARCH_STEPS = 200
@@ -38,6 +39,7 @@ def search(**options):
 
 
 def elastic_job(**options):
+    go_on_as_the_driver_alone(options["backend"])
     from tests.parallel.training import Budwood, classifier
 
     class Slowly(Budwood):

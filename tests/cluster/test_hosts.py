@@ -15,19 +15,8 @@ import pytest
 import budwood as bw
 from budwood import limits
 from budwood.backends.cluster import folder_transfer, relay, user_modules
+from tests.cluster.trials import counter, own_agent
 from tests.helpers import PauseEveryStep, column, first_time, note, notes, wait_for
-
-
-def own_agent():
-    return psutil.Process().parent().parent()
-
-
-def counter(config, each=lambda step: None):
-    state = {"sum": np.zeros(config.get("size", 1))}
-    for step in bw.steps(4, state=state):
-        each(step)
-        state["sum"] += 1
-        bw.report(loss=-state["sum"].mean())
 
 
 def test_a_trial_goes_on_where_its_checkpoint_is(tune, two_hosts):
@@ -204,7 +193,7 @@ def test_only_the_users_own_code_is_sent(monkeypatch, tmp_path):
 def test_a_host_that_differs_is_named_before_any_trial(tune, two_hosts, theirs, message):
     with pytest.MonkeyPatch.context() as patch:
         Path("sitecustomize.py").write_text(theirs)
-        patch.setenv("PYTHONPATH", os.getcwd())
+        patch.setenv("PYTHONPATH", os.getcwd(), prepend=os.pathsep)
         with pytest.raises(bw.BudwoodError, match=f"(?s)on the host \\w+th, .*{message}"):
             tune(lambda config: note("ran", np.pi), **two_hosts)
     assert not notes("ran")

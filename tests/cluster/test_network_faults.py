@@ -20,6 +20,7 @@ from budwood.backends.cluster.host_side.link_health import LinkHealth
 from budwood.backends.cluster.messages import AddPeer
 from budwood.backends.cluster.timing import Timing
 from budwood.protocol.hosts import Host
+from tests.cluster.trials import meeting
 from tests.helpers import column, first_time, note, notes, wait_for
 
 DEFAULT = Timing(limits.HOST_SILENCE)
@@ -48,11 +49,6 @@ def three_hosts(two_hosts, monkeypatch):
     sites = [HostSpec(Host(name, 1), "127.0.0.1") for name in ("north", "south", "west")]
     monkeypatch.setattr(BackendFactory, "_find_host_specs", lambda self: sites)
     return two_hosts
-
-
-def meeting(config):
-    bw.barrier()
-    return 1
 
 
 @pytest.mark.parametrize("first_pause", [0.2, 0.21, 0.235, 0.25, 0.3, 0.5, 1])

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import psutil
@@ -82,7 +83,9 @@ def test_training_outlives_a_node_and_takes_in_a_new_one(start, scripts, ray_clu
     """)
 
     def size():
-        return int(notes("sizes")[-1].split()[1]) if notes("sizes") else 0
+        time.sleep(0.05)  # The nodes need the cores more than this poll does.
+        lines = notes("sizes")
+        return int(lines[-1].split()[1]) if lines else 0
 
     wait_for(lambda: size() == 4 and column(trials_at("job")[0], "pid"))
     ray_cluster.remove(ray_cluster.node_of(column(trials_at("job")[0], "pid")[0]))

@@ -7,7 +7,7 @@ import pytest
 
 import budwood as bw
 from budwood.backends.host import free_port
-from tests.cluster.test_hosts import counter, own_agent
+from tests.cluster.trials import counter, own_agent
 from tests.helpers import PauseEveryStep, checkpoints_on_disk, column, first_time, wait_for
 
 
@@ -104,7 +104,7 @@ def test_on_s3(on, scripts):
     wait_for(lambda: "Running on" in Path("server.log").read_text())
     program = scripts.write("""
         import fsspec
-        from tests.cluster.test_hosts import counter
+        from tests.cluster.trials import counter
 
         pbt = bw.PBT(population=4, interval=2, synchronous=True, copy_values=False)
         space = {"size": 1_500_000, "x": bw.uniform(0, 1)}
