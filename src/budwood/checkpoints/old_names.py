@@ -18,7 +18,7 @@ _MOVED_MODULES = {
     "budwood.parallel.sources": "budwood.data.sources",
     "budwood.parallel.strategy": "budwood.strategies.settings",
     "budwood.search.warm": "budwood.search.warm_start",
-    "budwood.servers.parts": "budwood.strategies.parameter_server.pickling",
+    "budwood.servers.parts": "budwood.strategies.parameter_server.cpu_pickling",
     "budwood.space.shapes": "budwood.space.wandb_distributions",
     "budwood.trial.objects": "budwood.trial.state.objects",
     "budwood.trial.ranks": "budwood.trial.collective_calls",

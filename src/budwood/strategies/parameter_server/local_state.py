@@ -11,8 +11,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from budwood.strategies.parameter_server.cpu_pickling import dumps
 from budwood.strategies.parameter_server.partition import ModelPartition
-from budwood.strategies.parameter_server.pickling import dumps
 from budwood.trial.state import rng
 from budwood.trial.state.objects import Objects
 

@@ -6,6 +6,7 @@ import pickle
 from contextlib import suppress
 
 from budwood.errors import TrialEnded
+from budwood.strategies.parameter_server.cpu_pickling import dumps
 from budwood.strategies.parameter_server.messages import (
     AFTER_LOOP,
     BEFORE_LOOP,
@@ -22,7 +23,6 @@ from budwood.strategies.parameter_server.messages import (
     WorkerFailed,
     WorkerLeaving,
 )
-from budwood.strategies.parameter_server.pickling import dumps
 from budwood.strategies.parameter_server.shard.gradient_checks import Rejected
 from budwood.strategies.parameter_server.worker.replica import WorkerReplica
 from budwood.transport.connections import ServerConnection

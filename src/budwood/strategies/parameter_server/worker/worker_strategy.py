@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from budwood.checkpoints import pickling
 from budwood.errors import UnsupportedByParameterServer
 from budwood.protocol.records import Scalar
+from budwood.strategies.parameter_server.cpu_pickling import dumps
 from budwood.strategies.parameter_server.local_state import LocalState
 from budwood.strategies.parameter_server.messages import (
     AFTER_LOOP,
@@ -27,7 +28,6 @@ from budwood.strategies.parameter_server.messages import (
 )
 from budwood.strategies.parameter_server.network import Network
 from budwood.strategies.parameter_server.partition import ModelPartition
-from budwood.strategies.parameter_server.pickling import dumps
 from budwood.strategies.parameter_server.shard_client import ShardClient
 from budwood.strategies.parameter_server.worker.coordinator_client import CoordinatorClient
 from budwood.strategies.parameter_server.worker.leased_batches import LeasedBatches
