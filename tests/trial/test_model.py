@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+import torch._dynamo  # The fork server of each run would otherwise spend seconds on this import.
 
 import budwood as bw
 from tests.helpers import PauseEveryStep, column, note, notes
