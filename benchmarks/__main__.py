@@ -17,7 +17,7 @@ from benchmarks import (
     servers,
     training,
 )
-from benchmarks.compare import compare
+from benchmarks.compare import compare, compare_checkouts
 from benchmarks.search import plain, timed, with_steps
 from benchmarks.search.results import Results
 
@@ -41,6 +41,7 @@ def parse_arguments():
     add("--curves", help="the folder of the learning curves, for the case curves")
     add("--seeds", type=int, default=10, help="for curves and plain; race has half")
     add("--results", default="benchmark-results", help="where long cases keep theirs")
+    add("--against", type=Path, help="a checkout of Budwood to compare with, in place of the peers")
     options = parser.parse_args()
 
     if "curves" in options.cases and not options.curves:
@@ -50,12 +51,19 @@ def parse_arguments():
     unknown = [name for name in options.cases if name not in CASE_NAMES]
     if unknown:
         parser.error(f"there is no case {unknown[0]!r}")
+    if options.against:
+        if not (options.against / "src/budwood").is_dir():
+            parser.error(f"{options.against} is no checkout of Budwood: it has no src/budwood")
+        if not options.cases or not set(options.cases) <= set(COMPARISONS):
+            parser.error(f"--against needs some of the cases {', '.join(COMPARISONS)}")
     return options
 
 
 def run_case(name, options, results):
     seeds = range(options.seeds)
-    if name == "chaos":
+    if options.against:
+        compare_checkouts(COMPARISONS[name], options.rounds, options.against.resolve())
+    elif name == "chaos":
         chaos.main(options.results, options.faults)
     elif name == "large":
         large_state.main(options.rounds)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.launch import Launch
+from benchmarks.launch import ROOT, Launch
 
 
 class Comparison(NamedTuple):
@@ -32,8 +32,25 @@ def compare(comparison, rounds):
         for tool in comparison.tools:
             with Launch() as launch:
                 figures[tool].append(comparison.measure(launch, tool))
+    _print_figures(figures)
 
-    baseline = comparison.tools[0]
+
+def compare_checkouts(comparison, rounds, other_checkout):
+    """Measure only Budwood: that of this checkout, with that of the other as the baseline."""
+    print(f"\n{comparison.title}", flush=True)
+    checkouts = {"the other checkout": other_checkout, "this checkout": ROOT}
+    figures = {name: [] for name in checkouts}
+    order = list(checkouts)
+    for _ in range(rounds):
+        for name in order:
+            with Launch(checkouts[name]) as launch:
+                figures[name].append(comparison.measure(launch, comparison.tools[0]))
+        order.reverse()  # Neither checkout should always run on the heels of the other.
+    _print_figures(figures)
+
+
+def _print_figures(figures):
+    baseline = next(iter(figures))
     for tool, values in figures.items():
         ratios = [value / base for value, base in zip(values, figures[baseline], strict=True)]
         spread = f"({min(values):.5g} to {max(values):.5g})"

@@ -19,7 +19,9 @@ class Launch:
     Leaving the `with` block kills the processes and their descendants, and removes the folder.
     """
 
-    def __init__(self):
+    def __init__(self, checkout=ROOT):
+        """The processes import Budwood from `checkout`, and the benchmarks from this checkout."""
+        self._python_path = os.pathsep.join([str(ROOT), str(Path(checkout, "src"))])
         self._scratch = tempfile.TemporaryDirectory(prefix="bench")
         self.folder = Path(self._scratch.name)
         self.started = []
@@ -36,7 +38,7 @@ class Launch:
         settings = {
             "BENCHMARK_FOLDER": str(self.folder),
             "RAY_TMPDIR": os.environ.get("RAY_TMPDIR", str(self.folder)),
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": self._python_path,
             "OMP_NUM_THREADS": "1",
         }
         with open(self.folder / "out", "a") as out, open(self.folder / "errors", "a") as errors:

@@ -5,6 +5,7 @@ are averaged only at the end of a step.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -42,18 +43,6 @@ class LocalSGDStrategy(ReplicatedStrategy):
         )
 
     @property
-    def rank(self):
-        return self._group.rank
-
-    @property
-    def world_size(self):
-        return self._group.size
-
-    @property
-    def local_rank(self):
-        return self._group.local_rank
-
-    @property
     def communicator(self):
         return self._group
 
@@ -61,7 +50,7 @@ class LocalSGDStrategy(ReplicatedStrategy):
         """The copies differ inside a step, so there is no state to save."""
 
     def settle_step(self, metrics):
-        self._group.run(self._average_the_copies)
+        self._average_the_copies()
         reporter = self.parts.reporter
         reply = reporter.submit(metrics) if self.is_leader else None
         reporter.obey(self._group.broadcast("the step reply", reply))
@@ -72,4 +61,5 @@ class LocalSGDStrategy(ReplicatedStrategy):
     def _average_the_copies(self):
         for name, value in self.parts.checkpointer.objects.all_values():
             if isinstance(value, np.ndarray):
-                value[...] = np.mean(self._group.gather(name, value), axis=0)
+                copies = self._group.run(partial(self._group.gather, name, value))
+                value[...] = np.mean(copies, axis=0)

@@ -7,8 +7,9 @@ import os
 import re
 import socket
 import sys
+from typing import get_args
 
-from budwood.api.options import Options
+from budwood.api.options import BackendName, Options
 from budwood.backends import host
 from budwood.backends.base import Backend
 from budwood.backends.cluster.engines.base import Engine, HostSpec
@@ -18,7 +19,7 @@ from budwood.protocol.hosts import Host
 from budwood.trial.job import Job
 from budwood.validate import require_bool, require_float
 
-_BACKENDS = ("local", "inline", "ray", "mpi")
+_BACKENDS = get_args(BackendName)
 _NEED_WORKER_PROCESSES = (
     "timeout",
     "step_timeout",
@@ -76,6 +77,7 @@ class BackendFactory:
             with needs("mpi", 'backend="mpi"'):
                 from budwood.backends.cluster.engines.mpi_world import join
             return join().host_specs()
+        assert self._backend in ("local", "inline"), f"{self._backend} has no way to find hosts"
         gpus = tuple(host.visible_gpus())
         this_host = Host(socket.gethostname(), host.usable_cpus(), (1,) * len(gpus))
         return [HostSpec(this_host, host.LOOPBACK, gpus)]
@@ -89,6 +91,7 @@ class BackendFactory:
             from budwood.backends.cluster.engines.mpi_engine import MpiEngine
 
             return MpiEngine(self.host_specs)
+        assert self._backend == "local", f"{self._backend} has no engine"
         from budwood.backends.cluster.engines.local_engine import LocalEngine
 
         return LocalEngine(self.host_specs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from budwood.api.options import Amount, Options, Schedulers
+from budwood.api.options import Amount, BackendName, Options, Schedulers
 from budwood.api.request import job_request, search_request
 from budwood.core.algorithms import Searcher
 from budwood.driver.callbacks import Callback
@@ -58,7 +58,7 @@ def tune(
     checkpoint_url: str | None = None,
     keep_checkpoints: int = 3,
     max_paused: int = 32,
-    backend: Literal["local", "inline", "ray", "mpi"] = "local",
+    backend: BackendName = "local",
     reuse_workers: bool = True,
     callbacks: Iterable[Callback] = (),
     seed: int | None = None,
@@ -190,7 +190,7 @@ def train(
     path: AnyPath | None = None,
     checkpoint_every: float = 30,
     checkpoint_url: str | None = None,
-    backend: Literal["local", "inline", "ray", "mpi"] = "local",
+    backend: BackendName = "local",
     reuse_workers: bool = True,
     callbacks: Iterable[Callback] = (),
     seed: int | None = None,

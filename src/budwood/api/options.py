@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 Amount = float | Callable[[dict[str, Any]], float]
 """A number of cores or GPUs, or a function that computes the number from a configuration."""
+BackendName = Literal["local", "inline", "ray", "mpi"]
 Schedulers = Scheduler | str | Sequence[Scheduler | str] | None
 
 
@@ -59,7 +60,7 @@ class Options:
     ordered: bool = False
 
     # Where trials run, and with how many processes.
-    backend: Literal["local", "inline", "ray", "mpi"] = "local"
+    backend: BackendName = "local"
     parallel: int | None = None
     workers: int | tuple[int, int] = 1
     strategy: StrategySettings | None = None

@@ -56,6 +56,10 @@ class Position(Row, order=True):
     batch: int = 0
     """How many batches of that call were done."""
 
+    @property
+    def is_mid_step(self) -> bool:
+        return self.call > 0
+
 
 class Part(Row):
     """One file of a checkpoint."""
@@ -295,7 +299,7 @@ class TrialRecord(Row):
         if not self.resumable:
             return None
         for checkpoint in reversed(self.checkpoints):
-            is_mid_step = checkpoint.position.call > 0
+            is_mid_step = checkpoint.position.is_mid_step
             if checkpoint.position < position and checkpoint.committed and not is_mid_step:
                 return checkpoint
         return None

@@ -94,7 +94,7 @@ class Trial:
         self._created = run.created
         """The time at which the run was made, which tells that run from any other."""
         self._layout = layout
-        self._names = codec
+        self._codec = codec
         self._reports = reports
         """Takes a trial's id, and returns that trial's reports."""
 
@@ -121,13 +121,13 @@ class Trial:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The trial's configuration, including the values that it got from `bw.suggest`."""
-        config: dict[str, Any] = self._names.loads(self._record.config)
+        config: dict[str, Any] = self._codec.loads(self._record.config)
         return config
 
     @property
     def schedule(self) -> list[tuple[int, dict[str, Any]]]:
         """The configurations of the trial's ancestors and its own, each with its first step."""
-        return Schedule(self._record, self._records, self._names, self._goal)
+        return Schedule(self._record, self._records, self._codec, self._goal)
 
     @property
     def status(self) -> Status:

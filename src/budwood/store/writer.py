@@ -125,6 +125,7 @@ class Store:
             # In this mode a commit does not wait for the disk. The syncer syncs the log later.
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
+            # Folding the log into the record does wait for the disk, so it is done seldom.
             self._db.execute("PRAGMA wal_autocheckpoint = 4000")
         else:
             # A write-ahead log needs memory that all readers share, which hosts cannot have.

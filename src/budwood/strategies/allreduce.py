@@ -92,6 +92,8 @@ class AllReduceStrategy(ReplicatedStrategy):
         self._next_heartbeat_between_steps = 0.0
         parts.driver.set_heartbeat_interval(_HEARTBEAT_SECONDS)
 
+    # A new worker has its place in the group even before it has the group's communicator.
+
     @property
     def rank(self) -> int:
         return self._group.rank

@@ -26,13 +26,28 @@ Restore = Callable[[], Notes]
 class ReplicatedStrategy(Strategy, BatchHooks):
     """Runs the steps and the batches of one worker. Only the leader, rank 0, reports and saves.
 
-    A subclass gives the worker's ranks and communicator, and says in `settle_step` how the
-    workers end a step.
+    Every worker is restored from the leader's checkpoint, so the workers must hold the same state
+    whenever the leader may save: at the end of each step, and in `between_batches`.
+
+    A subclass gives the `communicator`, and says in `settle_step` how the workers end a step. If
+    the workers' states differ within a step, it overrides `between_batches` to do nothing.
     """
 
     def __init__(self, parts: AttemptParts) -> None:
         self.parts = parts
         self._manual_steps = ManualSteps(parts)
+
+    @property
+    def rank(self) -> int:
+        return self.communicator.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.communicator.size
+
+    @property
+    def local_rank(self) -> int:
+        return self.communicator.local_rank
 
     @property
     def is_leader(self) -> bool:

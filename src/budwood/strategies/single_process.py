@@ -10,9 +10,6 @@ from budwood.transport.communicator import Communicator
 class SingleProcess(ReplicatedStrategy):
     """The only worker is the leader, and takes each batch whole."""
 
-    rank = 0
-    world_size = 1
-    local_rank = 0
     communicator = Communicator()
 
     def settle_step(self, metrics: dict[str, Scalar]) -> None:

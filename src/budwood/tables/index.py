@@ -35,7 +35,8 @@ def shard_of(ids: np.ndarray, shards: int) -> np.ndarray:
 def ensure_capacity(array: np.ndarray, rows: int) -> np.ndarray:
     """Return the array, grown with zeros if necessary to have at least so many rows.
 
-    The array grows in place. The allocator remaps a large array, so that it never exists twice.
+    An array that owns its data grows in place, and the allocator remaps it so that it never exists
+    twice. Its memory may move, so the caller must not keep any view of the array.
     """
     if rows > len(array):
         if not array.flags.owndata:  # An unpickled array, for example, cannot be resized.

@@ -1,7 +1,8 @@
 """One process's view of its group: collective operations that are finished whoever dies.
 
 An operation is a function. If the group changes while it runs, it is run again with the new
-ranks, unless a peer had completed it: then that peer's result is taken.
+ranks, unless a peer had completed it: then that peer's result is taken. So an operation must be
+safe to run twice, and must return the same result on every rank.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ class Communicator:
 
     rank = 0
     size = 1
+    local_rank = 0
     operations = 0
     """The number of operations that are complete."""
     is_elastic = False

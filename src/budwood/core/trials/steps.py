@@ -96,11 +96,11 @@ class StepHandler:
 
     def checkpoint_saved(self, trial: TrialState, checkpoint: CheckpointRecord) -> None:
         """Take in a checkpoint that came with no report."""
-        if checkpoint.step > trial.step:  # The checkpoint's step was turned away.
+        if checkpoint.step > trial.step:
+            # The step's report came after the attempt was told to end, and so was not recorded.
             self._outbox.emit(Discard(checkpoint.id))
             return
-        is_mid_step = checkpoint.position.call > 0
-        if is_mid_step:
+        if checkpoint.position.is_mid_step:
             trial.set_resumable(True)
         self._retention.add(trial, checkpoint)
 

@@ -10,7 +10,7 @@ from budwood.backends.cluster.engines.local_engine import LocalEngine
 from budwood.backends.cluster.engines.mpi_relay import (
     AGENT_NUMBERS,
     DRIVER_RANK,
-    PAUSE_WITH_AGENT,
+    SLEEP_WITH_AGENT,
     Kind,
     Tag,
 )
@@ -25,7 +25,7 @@ class MpiEngine(LocalEngine):
         self.driver_address = hosts[0].address
         self._world = mpi_world.join()
         self._transport = self._world.transport
-        self._backoff = Backoff(PAUSE_WITH_AGENT)
+        self._backoff = Backoff(SLEEP_WITH_AGENT)
         self._other_hosts = {
             name: host for name, host in self._world.hosts.items() if host.rank != DRIVER_RANK
         }

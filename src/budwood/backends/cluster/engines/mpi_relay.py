@@ -15,9 +15,9 @@ from budwood.backends.local import processes
 DRIVER_RANK = 0
 AGENT_NUMBERS = 8000
 """The numbers of a host's agents wrap around here, which keeps every tag within MPI's range."""
-PAUSE_WITH_AGENT = 0.01
-"""The longest pause between two polls of MPI while a run is under way."""
-PAUSE_WITHOUT_AGENT = 0.05
+SLEEP_WITH_AGENT = 0.01
+"""The longest sleep between two polls of MPI while a run is under way."""
+SLEEP_WITHOUT_AGENT = 0.05
 _THIS_HOST = ""
 
 
@@ -59,7 +59,7 @@ class RelayRank:
     def __init__(self, transport: MpiTransport) -> None:
         self._transport = transport
         self._local_engine = LocalEngine()
-        self._backoff = Backoff(PAUSE_WITH_AGENT)
+        self._backoff = Backoff(SLEEP_WITH_AGENT)
         self._agent_number: int | None = None
 
     def serve(self) -> NoReturn:
@@ -73,7 +73,7 @@ class RelayRank:
             if self._transport.advance_sends():
                 self._backoff.reset()
             if self._agent_number is None:
-                time.sleep(PAUSE_WITHOUT_AGENT)
+                time.sleep(SLEEP_WITHOUT_AGENT)
             elif self._transport.has_unsent(DRIVER_RANK):
                 time.sleep(self._backoff.pause)  # Reading on would only pile bytes up here.
             else:
@@ -84,6 +84,7 @@ class RelayRank:
         if tag.kind is Kind.DATA:
             self._local_engine.send(_THIS_HOST, message.data)
             return
+        # START, STOP and QUIT all begin by stopping the agent, and STOP asks for nothing more.
         self._local_engine.disconnect(_THIS_HOST)
         self._agent_number = None
         if tag.kind is Kind.START:

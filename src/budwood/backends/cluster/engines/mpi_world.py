@@ -18,7 +18,7 @@ from budwood.backends.cluster.engines.exit_status import ExitStatus
 from budwood.backends.cluster.engines.mpi_library import MPI, set_abort_status
 from budwood.backends.cluster.engines.mpi_relay import (
     DRIVER_RANK,
-    PAUSE_WITHOUT_AGENT,
+    SLEEP_WITHOUT_AGENT,
     Kind,
     RelayRank,
     Tag,
@@ -114,7 +114,7 @@ def join() -> MpiWorld:
 
 
 def _wait_for_all_ranks() -> None:
-    backoff = Backoff(PAUSE_WITHOUT_AGENT)
+    backoff = Backoff(SLEEP_WITHOUT_AGENT)
     barrier = MPI.COMM_WORLD.Ibarrier()
     explain_at = time.monotonic() + _SECONDS_BEFORE_EXPLAINING
     may_explain = MPI.COMM_WORLD.rank == DRIVER_RANK

@@ -212,9 +212,11 @@ class FileTransfer:
         checkpoint = checkpoint_of(event)
         if checkpoint is not None and checkpoint.committed:
             path = self._layout.checkpoint(checkpoint.id)
+            # Only the thread that writes in the background sends its events out of order.
+            is_from_background = isinstance(event, CheckpointSaved) and event.sequence == UNORDERED
             if has_all_parts(path, checkpoint):
                 self._upload_checkpoint(event, path)
-            elif isinstance(event, CheckpointSaved) and event.sequence == UNORDERED:
+            elif is_from_background:
                 pass  # The core discarded the checkpoint while it was being written.
             else:
                 raise StorageError(
