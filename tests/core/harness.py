@@ -70,7 +70,7 @@ class Harness:
         self._sequences = itertools.count()
         self._begin_driver()
 
-    def _begin_driver(self):
+    def _begin_driver(self, findings=None):
         space = Space({"x": bw.grid(range(self._values))})
         goal = Goal((Objective("loss", "minimize"),), "best")
         plan = Plan(space, goal, searcher=GridSearch(), **self._settings)
@@ -80,13 +80,13 @@ class Harness:
             for trial_id, history in self._reports.items()
             for report in history
         ]
-        self.core = Core(plan, self.now, records, reports)
+        self.core = Core(plan, self.now, records, reports, findings)
         self.first_commands = self.send(Tick())
 
-    def continue_run(self, **changed_settings):
+    def continue_run(self, findings=None, **changed_settings):
         """Begin a new driver on what has been written. Returns its first commands."""
         self._settings |= changed_settings
-        self._begin_driver()
+        self._begin_driver(findings)
         return self.first_commands
 
     def trial(self, trial_id=0):

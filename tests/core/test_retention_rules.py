@@ -4,9 +4,10 @@ import math
 
 from msgspec.structs import replace
 
+from budwood.core.retention.repair import Findings
 from budwood.protocol.commands import Launch
 from budwood.protocol.events import CheckpointSaved
-from tests.core.harness import Harness, launched, the
+from tests.core.harness import Harness, discarded, launched, the
 
 
 def test_a_running_trial_keeps_its_best_its_latest_and_one_to_fall_back_on():
@@ -78,3 +79,25 @@ def test_a_winner_whose_best_step_was_not_saved_is_trained_up_to_that_step_again
     assert (trial.status, trial.at_score.id, trial.at_score.caveat) == ("completed", "0-2-2", None)
     assert run.steps_in_history() == [1, 2, 3]
     assert run.core.ending is not None
+
+
+def test_a_skipped_checkpoint_outlives_a_successor_that_a_power_cut_has_damaged():
+    run = Harness()
+    run.start()
+    run.step(0, 1, loss=2)
+    run.step(0, 2, loss=1)
+    unreadable = run.trial().latest
+    for _ in range(3):  # The trial goes back to an earlier checkpoint only after several tries.
+        commands = run.end(0, "unreadable checkpoint", reason="I/O error", resumable=True)
+        run.start()
+    assert the(commands, Launch).checkpoint.step == 1
+    run.step(0, 2, loss=1)
+    successor = run.trial().latest
+    assert unreadable.id not in run.kept
+
+    findings = Findings(
+        damaged=frozenset([successor.id]), whole=(unreadable,), released=frozenset([unreadable.id])
+    )
+    assert discarded(run.continue_run(findings)) == [successor.id]
+    run.start()
+    assert unreadable.id in discarded(run.send(run.step_event(0, 2, loss=1)))

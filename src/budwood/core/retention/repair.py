@@ -43,6 +43,10 @@ def repair(trials: Sequence[TrialState], findings: Findings, outbox: Outbox) -> 
             )
             author.add_checkpoint(checkpoint)
             changed[author.id] = author
+    for checkpoint in findings.whole:
+        author = trials[author_of(checkpoint.id)]
+        if author.id in changed and _has_no_successor(author, checkpoint):
+            author.add_skipped(checkpoint)
     for trial in changed.values():
         if trial.offered is None:
             trial.set_offer(None)
@@ -73,6 +77,17 @@ def _can_adopt(trial: TrialState, checkpoint: CheckpointRecord) -> bool:
         return False
     taken = [each.position for each in trial.checkpoints if each.committed]
     return checkpoint.position not in taken
+
+
+def _has_no_successor(trial: TrialState, checkpoint: CheckpointRecord) -> bool:
+    """Returns True for a released checkpoint that is further on than any that the trial has left.
+
+    Such a checkpoint is from a history that the trial gave up, and so cannot be adopted. It stays
+    as a skipped checkpoint, until the trial has caught up with it again.
+    """
+    if any(each.id == checkpoint.id for each in trial.own_checkpoints):
+        return False
+    return trial.latest is None or trial.latest.position < checkpoint.position
 
 
 def _restore_origin(trial: TrialState, trials: Sequence[TrialState]) -> None:

@@ -203,6 +203,9 @@ class TrialState(TrialRecord, dict=True, gc=True):
         self.skipped += self.checkpoints[len(kept) :]
         self.checkpoints = kept
 
+    def add_skipped(self, checkpoint: CheckpointRecord) -> None:
+        self.skipped += (checkpoint,)
+
     def set_caveat(self, checkpoint: CheckpointRecord, caveat: str | None) -> None:
         self.checkpoints = tuple(
             replace(each, caveat=caveat) if each is checkpoint else each
