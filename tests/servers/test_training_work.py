@@ -6,7 +6,10 @@ from collections import Counter
 import budwood as bw
 from budwood.data.order import Order
 from budwood.data.position import Cursor
-from budwood.strategies.parameter_server.coordinator.training_work import Progress, TrainingWork
+from budwood.strategies.parameter_server.coordinator.training_work import (
+    TrainingProgress,
+    TrainingWork,
+)
 
 
 def strategy_for(rng):
@@ -24,7 +27,7 @@ def test_each_record_is_in_one_update_of_each_pass():
         order = Order((0, *sorted(rng.sample(range(1, length), min(3, length - 1))), length), seed)
         batches = -(-length // size)
         training = TrainingWork(
-            Progress("", order, size, passes * batches, Cursor()), strategy_for(rng)
+            TrainingProgress("", order, size, passes * batches, Cursor()), strategy_for(rng)
         )
         updates, indexes, holding, now = [], [], {}, 0
         while not training.is_over:

@@ -27,7 +27,7 @@ class WorkerRange(NamedTuple):
     most: int
 
 
-class Placement:
+class RunPlacement:
     """How many trials and processes run at once, on which hosts, and with which resources."""
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:

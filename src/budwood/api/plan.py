@@ -10,14 +10,14 @@ from budwood.api.algorithms import choose_algorithms
 from budwood.api.call import Call
 from budwood.api.goal import make_goal
 from budwood.api.inheritance import with_inheritance
-from budwood.api.placement import Placement
+from budwood.api.placement import RunPlacement
 from budwood.api.strategy import kept_versions
 from budwood.core.plan import Plan
 from budwood.space.tree import Space
 from budwood.validate import require_bool, require_float, require_int
 
 
-def make_plan(call: Call, placement: Placement) -> Plan:
+def make_plan(call: Call, placement: RunPlacement) -> Plan:
     """Returns the settings of the run as the core needs them."""
     options = call.options
     space = Space(call.space)

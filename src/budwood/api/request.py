@@ -16,12 +16,12 @@ from budwood.api.algorithms import check_callbacks
 from budwood.api.call import Call
 from budwood.api.function import check_function, check_wrap, unwrap_partial
 from budwood.api.options import Options
-from budwood.api.placement import Placement
+from budwood.api.placement import RunPlacement
 from budwood.api.plan import make_plan
 from budwood.api.replay import ScheduleEntries, ScheduleReplay
 from budwood.core.plan import Plan
 from budwood.driver.origin import Origin
-from budwood.driver.run import Request
+from budwood.driver.run import RunRequest
 from budwood.errors import BudwoodError, about_argument
 from budwood.files import AnyPath
 from budwood.layout import Layout
@@ -35,7 +35,7 @@ def search_request(
     space: Mapping[str, Any] | None,
     options: Options,
     needs_objective: bool = True,
-) -> Request:
+) -> RunRequest:
     """Returns the request for a search, as `bw.tune` and `budwood run` start it."""
     call = Call(kind="tune", fn=fn, space=space, options=options, needs_objective=needs_objective)
     return make_request(call)
@@ -46,7 +46,7 @@ def job_request(
     config: Mapping[str, Any] | None,
     options: Options,
     schedule: ScheduleEntries | None = None,
-) -> Request:
+) -> RunRequest:
     """Returns the request for one job, as `bw.train` and `budwood train` start it."""
     # A job is a run of one trial, which the next call takes up again if it has failed.
     options = replace(options, trials=1, parallel=1, searcher="random", retry_failed=True)
@@ -62,14 +62,14 @@ def job_request(
     )
 
 
-def make_request(call: Call) -> Request:
+def make_request(call: Call) -> RunRequest:
     """Check every argument of a call. Nothing is written, and no process is started."""
     options = call.options
     _refuse_reimported_script()
     args = check_function(call.fn, options.args)
     check_wrap(options.wrap)
 
-    placement = Placement(call.fn, options)
+    placement = RunPlacement(call.fn, options)
     plan = make_plan(call, placement)
     job = _make_job(call, args, plan, placement)
     if options.backend == "local":
@@ -81,7 +81,7 @@ def make_request(call: Call) -> Request:
         space_description |= call.replay.describe(plan.space)
         call.replay.check_entries(first_step=origin.record.step if origin else 0)
 
-    return Request(
+    return RunRequest(
         kind=call.kind,
         plan=plan,
         job=job,
@@ -98,7 +98,7 @@ def make_request(call: Call) -> Request:
     )
 
 
-def _make_job(call: Call, args: dict[str, Any], plan: Plan, placement: Placement) -> Job:
+def _make_job(call: Call, args: dict[str, Any], plan: Plan, placement: RunPlacement) -> Job:
     """Collect what every worker needs to know."""
     fn = call.fn
     close_worker = None
@@ -133,7 +133,7 @@ def _refuse_reimported_script() -> None:
         )
 
 
-def _require_enough_open_files(plan: Plan, placement: Placement) -> None:
+def _require_enough_open_files(plan: Plan, placement: RunPlacement) -> None:
     from budwood.backends.open_files import require_room_for
 
     most_trials = min(plan.trials, plan.population or math.inf)

@@ -20,7 +20,7 @@ from budwood.core.algorithms import Searcher
 from budwood.core.ask_tell import AskTellCore
 from budwood.driver import resume
 from budwood.driver.progress import Progress
-from budwood.driver.run import Request, new_record
+from budwood.driver.run import RunRequest, new_record
 from budwood.errors import BudwoodError
 from budwood.files import AnyPath
 from budwood.protocol.commands import Write
@@ -170,7 +170,7 @@ class Tuner:
     def _is_closed(self) -> bool:
         return not self._close_store.alive
 
-    def _open_run(self, request: Request) -> None:
+    def _open_run(self, request: RunRequest) -> None:
         """Begin the run in the folder, or continue the run that the folder holds."""
         reader = self._store.reader
         with storage_errors(self._layout, "read"):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from budwood.cli.files.entry import Entry, Place
+from budwood.cli.files.entry import Entry, SourceLocation
 from budwood.cli.files.scalars import parse_scalar
 from budwood.cli.files.yaml_reader import parse_yaml_value
 from budwood.cli.notation import DISTRIBUTION_NAMES, to_space
@@ -66,7 +66,9 @@ def _parse_params(params: Iterable[str]) -> dict[str, Entry]:
     entries = {}
     for param in params:
         name, equals_sign, text = (part.strip() for part in param.partition("="))
-        entry = Entry(parse_scalar(text) if text else "", Place(f"--param {param}"), written=text)
+        entry = Entry(
+            parse_scalar(text) if text else "", SourceLocation(f"--param {param}"), written=text
+        )
         if not (name and equals_sign):
             entry.refuse("write it as NAME=VALUE")
         if name in entries:

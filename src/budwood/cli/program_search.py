@@ -16,12 +16,12 @@ from budwood.api.request import search_request
 from budwood.cli.files import run_file, sweep_file
 from budwood.cli.files.description import RunDescription
 from budwood.cli.files.document import read_document
-from budwood.cli.files.entry import Entry, Place, normalize_keyword
+from budwood.cli.files.entry import Entry, SourceLocation, normalize_keyword
 from budwood.cli.flags import RUN_FILE_SUFFIXES
 from budwood.cli.params import add_to_space
-from budwood.driver.run import Request
+from budwood.driver.run import RunRequest
 from budwood.errors import argument_of
-from budwood.programs.command import Command
+from budwood.programs.command import CommandTemplate
 from budwood.programs.output import compile_patterns
 from budwood.programs.program import Program
 from budwood.results.table import flatten
@@ -36,7 +36,7 @@ _LONGEST_NAME = 40
 
 def program_request(
     arguments: Sequence[str], params: Sequence[str], flags: Mapping[str, Any]
-) -> Request:
+) -> RunRequest:
     """Returns the request for `budwood run [FILE] [COMMAND...]`, with its params and flags."""
     description = _describe_run(arguments, params, flags)
     space = Space(description.space)
@@ -80,7 +80,7 @@ def _describe_run(
         description = _read_file(arguments[0])
         arguments = arguments[1:]
     if arguments:
-        place = Place("the command")
+        place = SourceLocation("the command")
         description.command = [Entry(argument, place, written=argument) for argument in arguments]
         description.has_sweep_command = False
     if not description.command:
@@ -108,7 +108,9 @@ def _read_file(name: str) -> RunDescription:
 
 def _make_program(description: RunDescription, space: Space) -> Program:
     command = _make_command(description, space)
-    pattern_entry = description.setting_entries.get("pattern", Entry(None, Place("--pattern")))
+    pattern_entry = description.setting_entries.get(
+        "pattern", Entry(None, SourceLocation("--pattern"))
+    )
     with pattern_entry.locating_errors():
         patterns = compile_patterns(description.settings.pattern)
     name = _program_name(description, command)
@@ -116,8 +118,8 @@ def _make_program(description: RunDescription, space: Space) -> Program:
         return Program(name, command, patterns, description.settings.real_wandb)
 
 
-def _make_command(description: RunDescription, space: Space) -> Command:
-    command = Command(
+def _make_command(description: RunDescription, space: Space) -> CommandTemplate:
+    command = CommandTemplate(
         _names_in_every_config(space),
         is_sweep=description.has_sweep_command,
         program=description.program,
@@ -139,7 +141,7 @@ def _names_in_every_config(space: Space) -> list[str]:
     return [name for name in samples[0] if all(name in sample for sample in samples)]
 
 
-def _program_name(description: RunDescription, command: Command) -> str:
+def _program_name(description: RunDescription, command: CommandTemplate) -> str:
     """Returns what the default run folder is named after: the sweep, the script or the program."""
     scripts = [text for text in command.fixed if text and text.endswith((".py", ".sh"))]
     file = scripts[-1] if scripts else description.command[0].as_text()

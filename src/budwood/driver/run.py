@@ -39,7 +39,7 @@ from budwood.trial.job import Job
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     """A call, checked and put into the terms of the layers below."""
 
     kind: str
@@ -64,7 +64,7 @@ class Request:
     hints: Hints = field(default_factory=Hints)
 
 
-def new_record(request: Request, old: RunRecord | None) -> RunRecord:
+def new_record(request: RunRequest, old: RunRecord | None) -> RunRecord:
     """Returns the run's row for this call. `old` is the row of the run that the call continues."""
     layout = request.job.layout
     seed = request.seed
@@ -82,7 +82,7 @@ def new_record(request: Request, old: RunRecord | None) -> RunRecord:
     return record
 
 
-def execute(request: Request) -> Run:
+def execute(request: RunRequest) -> Run:
     """Begin or continue the run in the request's folder, and return its results."""
     layout = request.job.layout
     require_run_or_empty(layout)
@@ -99,7 +99,7 @@ def execute(request: Request) -> Run:
 class _Execution:
     """One call's work on a run folder: preparing the core, driving it, and giving the results."""
 
-    def __init__(self, request: Request, store: Store, backend: Backend) -> None:
+    def __init__(self, request: RunRequest, store: Store, backend: Backend) -> None:
         self._request = request
         self._store = store
         self._backend = backend

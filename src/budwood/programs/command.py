@@ -69,12 +69,12 @@ _Token = tuple[str | _Macro, ...]
 """One word of the command as the user wrote it, cut into plain text and macros."""
 
 
-class Command:
+class CommandTemplate:
     """A command line to be filled in. Each word becomes one argument, or several.
 
     No shell ever reads the arguments.
 
-    >>> command = Command(["lr", "depth"])
+    >>> command = CommandTemplate(["lr", "depth"])
     >>> for word in ("./train", "-r{lr}", "{args_no_equals}"):
     ...     command.add(word)
     >>> command.build({"lr": 0.1, "depth": 2}, Context())

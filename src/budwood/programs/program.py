@@ -22,7 +22,7 @@ import psutil
 
 from budwood import limits
 from budwood.errors import RemoteError
-from budwood.programs.command import ENV, Command
+from budwood.programs.command import ENV, CommandTemplate
 from budwood.programs.listener import Listener, MaxStepsExceeded
 from budwood.transport import framing
 from budwood.trial import calls, program_client
@@ -48,7 +48,11 @@ class Program:
     """
 
     def __init__(
-        self, name: str, command: Command, patterns: Sequence[re.Pattern[str]], real_wandb: bool
+        self,
+        name: str,
+        command: CommandTemplate,
+        patterns: Sequence[re.Pattern[str]],
+        real_wandb: bool,
     ) -> None:
         self.__name__ = name
         self._command = command

@@ -7,13 +7,13 @@ import re
 import signal
 from typing import NamedTuple
 
-from budwood.backends.local.worker import Worker
+from budwood.backends.local.worker import WorkerLoop
 from budwood.protocol.events import Outcome
 from budwood.trial.tracebacks import PACKAGE
 
 _SIGNALS_FROM_OUTSIDE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _STACK_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_WORKER_MAIN_LOOP = Worker.serve.__code__
+_WORKER_MAIN_LOOP = WorkerLoop.serve.__code__
 
 
 class ExitCause(NamedTuple):

@@ -31,7 +31,7 @@ from budwood.backends.local import forking, processes
 from budwood.backends.local.channel import TO_FORK_SERVER, Channel, JobLoaded, WorkerExited
 from budwood.backends.local.job_pickling import pack
 from budwood.backends.local.setup import Setup
-from budwood.backends.local.worker import Worker
+from budwood.backends.local.worker import WorkerLoop
 from budwood.backends.threads import ThreadPools, thread_count_variables
 from budwood.files import anonymous_file
 from budwood.layout import Layout
@@ -97,7 +97,7 @@ def worker_main(
 
     def serve() -> None:
         job = _read_job_file(job_file, setup)
-        Worker(job, setup, channel, stack_dump, ThreadPools()).serve()
+        WorkerLoop(job, setup, channel, stack_dump, ThreadPools()).serve()
 
     forking.run_and_exit(serve)
 
@@ -229,7 +229,7 @@ class ForkServer:
             os.set_inheritable(descriptor, False)
         atexit._clear()  # The inherited exit functions are the driver's to run.
         forking.unshare_read_positions()
-        worker = Worker(
+        worker = WorkerLoop(
             self._job, self._setup, descriptors.channel, descriptors.stack_dump, self._thread_pools
         )
         worker.serve()

@@ -52,7 +52,7 @@ class _ChannelLink:
         return reply
 
 
-class Worker:
+class WorkerLoop:
     """The main loop of a worker process, with its signals, its log files and its exit."""
 
     def __init__(

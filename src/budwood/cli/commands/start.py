@@ -21,7 +21,7 @@ from budwood.errors import BudwoodError, did_you_mean
 
 if TYPE_CHECKING:
     from budwood.driver.hints import Hints
-    from budwood.driver.run import Request
+    from budwood.driver.run import RunRequest
     from budwood.strategies.settings import ParameterServer
 
 
@@ -151,7 +151,7 @@ def _import_module(name: str, folder: str) -> ModuleType:
         raise click.ClickException(f"importing {name} failed:\n{traceback or reason}") from None
 
 
-def _execute(request: Request, as_json: bool) -> None:
+def _execute(request: RunRequest, as_json: bool) -> None:
     """Carry out the run, with all advice in the words of the command line."""
     from budwood.driver.run import execute
 

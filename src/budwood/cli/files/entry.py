@@ -18,7 +18,7 @@ def normalize_keyword(word: str) -> str:
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLocation:
     """Where the user typed something: in a file, perhaps at a known line, or in a flag."""
 
     source: str
@@ -34,7 +34,7 @@ class Entry:
 
     value: Any
     """A scalar, a list of entries, or a dict of entries."""
-    place: Place
+    place: SourceLocation
     written: str | None = None
     """The text of a scalar as it was typed, without quotes. None for a list or a dict."""
     is_quoted: bool = False

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from budwood.cli.files.entry import Entry, Place
+from budwood.cli.files.entry import Entry, SourceLocation
 from budwood.cli.input_error import InputError
 
 _KeyPath = tuple[str | int, ...]
@@ -36,14 +36,14 @@ def parse_toml_file(text: str, name: str) -> Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _TomlPlace(Place):
+class _TomlPlace(SourceLocation):
     """The place of a value in a TOML file. Its line is looked up only if an error shows it."""
 
     text: str
     path: _KeyPath
 
     def __str__(self) -> str:
-        return str(Place(self.source, _find_line(self.text, self.path)))
+        return str(SourceLocation(self.source, _find_line(self.text, self.path)))
 
 
 def _find_line(text: str, path: _KeyPath) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import yaml
 
 from budwood import limits
-from budwood.cli.files.entry import Entry, Place
+from budwood.cli.files.entry import Entry, SourceLocation
 from budwood.cli.files.scalars import MERGE_TAG, TAG_PREFIX, TEXT_TAG, SchemaLoader, parse_scalar
 from budwood.cli.input_error import InputError
 
@@ -16,10 +16,12 @@ _QUOTES = ("'", '"')
 
 def parse_yaml_file(text: str, name: str) -> Entry:
     """Parse the text of the file `name`. Each entry knows its line."""
-    return _YamlReader(Place(name), lambda mark: Place(name, mark.line + 1)).read(text)
+    return _YamlReader(SourceLocation(name), lambda mark: SourceLocation(name, mark.line + 1)).read(
+        text
+    )
 
 
-def parse_yaml_value(text: str, place: Place) -> Entry:
+def parse_yaml_value(text: str, place: SourceLocation) -> Entry:
     """Parse YAML that is part of one value, such as a flag's. All entries are at `place`."""
     return _YamlReader(place, lambda mark: place).read(text)
 
@@ -27,7 +29,9 @@ def parse_yaml_value(text: str, place: Place) -> Entry:
 class _YamlReader:
     """Turns the nodes that PyYAML has composed into entries."""
 
-    def __init__(self, source: Place, locate: Callable[[yaml.Mark], Place]) -> None:
+    def __init__(
+        self, source: SourceLocation, locate: Callable[[yaml.Mark], SourceLocation]
+    ) -> None:
         self._source = source
         self._locate = locate
         self._entry_count = 0
@@ -50,7 +54,7 @@ class _YamlReader:
             raise InputError(f"{self._source} holds several documents")
         return self._to_entry(documents[0], self._locate(documents[0].start_mark), depth=0)
 
-    def _to_entry(self, node: yaml.Node, place: Place, depth: int) -> Entry:
+    def _to_entry(self, node: yaml.Node, place: SourceLocation, depth: int) -> Entry:
         # Through aliases, a short file can hold itself or expand to billions of values.
         self._entry_count += 1
         if depth > limits.NESTING or self._entry_count > limits.CONFIG_VALUES:

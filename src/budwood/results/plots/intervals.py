@@ -16,7 +16,7 @@ _MAX_GAP_SECONDS = 60
 """A longer time with no process at work is taken for the time between two drivers."""
 
 
-class Ending(StrEnum):
+class IntervalEnd(StrEnum):
     """How an interval ended: with one of a trial's statuses, or with the loss of its process."""
 
     COMPLETED = "completed"
@@ -31,11 +31,11 @@ class Ending(StrEnum):
 
 
 _ENDING_BY_OUTCOME = {
-    "error": Ending.FAILED,
-    "obeyed": Ending.PAUSED,
-    "lost": Ending.KILLED,
-    "unreadable checkpoint": Ending.KILLED,
-    None: Ending.KILLED,  # The driver was killed before it could record an outcome.
+    "error": IntervalEnd.FAILED,
+    "obeyed": IntervalEnd.PAUSED,
+    "lost": IntervalEnd.KILLED,
+    "unreadable checkpoint": IntervalEnd.KILLED,
+    None: IntervalEnd.KILLED,  # The driver was killed before it could record an outcome.
 }
 
 
@@ -57,7 +57,7 @@ class Interval:
     process: ProcessRecord
     start: float
     end: float
-    ending: Ending
+    ending: IntervalEnd
     lane: Lane = Lane("", "", 0)  # noqa: RUF009
     """`_assign_lanes` sets the lane, once all the intervals are known."""
 
@@ -79,7 +79,7 @@ def intervals_of(trials: list[Trial], is_live: bool) -> list[Interval]:
 def _intervals_of_attempt(trial: Trial, attempt: Attempt, now: float | None) -> list[Interval]:
     attempt_ending = _ending_of_attempt(trial, attempt)
     attempt_end = attempt.ended or _last_sign_of_life(trial, attempt)
-    if now is not None and attempt_ending is Ending.RUNNING and not attempt.outcome:
+    if now is not None and attempt_ending is IntervalEnd.RUNNING and not attempt.outcome:
         attempt_end = now
     intervals = []
     for process in attempt.members or [ProcessRecord(host="", pid=0)]:
@@ -88,25 +88,25 @@ def _intervals_of_attempt(trial: Trial, attempt: Attempt, now: float | None) -> 
         if process.outcome in ("lost", "error"):
             ending = _ENDING_BY_OUTCOME[process.outcome]
         elif process.outcome == "obeyed" and end < attempt_end - 1:
-            ending = Ending.LEFT
+            ending = IntervalEnd.LEFT
         else:
             ending = attempt_ending
         intervals.append(Interval(trial, attempt, process, start, max(end, start), ending))
     return intervals
 
 
-def _ending_of_attempt(trial: Trial, attempt: Attempt) -> Ending:
+def _ending_of_attempt(trial: Trial, attempt: Attempt) -> IntervalEnd:
     """Return how an attempt ended. The trial's status tells this only for the last attempt."""
     later_attempts = trial._record.attempts[attempt.number :]
     is_last = all(later.is_retraining for later in later_attempts)
     if is_last and trial.status == "running" and not attempt.outcome:
-        return Ending.RUNNING
+        return IntervalEnd.RUNNING
     if attempt.outcome == "returned":
-        ending = Ending.COMPLETED
+        ending = IntervalEnd.COMPLETED
     else:
-        ending = _ENDING_BY_OUTCOME.get(attempt.outcome, Ending.FAILED)
-    if is_last and ending is not Ending.KILLED and trial.status != "pending":
-        return Ending(trial.status)
+        ending = _ENDING_BY_OUTCOME.get(attempt.outcome, IntervalEnd.FAILED)
+    if is_last and ending is not IntervalEnd.KILLED and trial.status != "pending":
+        return IntervalEnd(trial.status)
     return ending
 
 

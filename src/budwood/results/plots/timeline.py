@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from budwood.results.plots import style
 from budwood.results.plots.context import PlotContext
-from budwood.results.plots.intervals import Ending, Interval, Lane, intervals_of
+from budwood.results.plots.intervals import Interval, IntervalEnd, Lane, intervals_of
 from budwood.results.plots.style import Axis, Figure, Point, Trace
 
 _MAX_INTERVALS = 1500
 _MAX_LANE_LABELS = 32
-_COLOURS = style.STATUS_COLOURS | {Ending.KILLED: style.RED, Ending.LEFT: style.VIOLET}
-_END_SYMBOLS = {Ending.KILLED: "x", Ending.FAILED: "x", Ending.LEFT: "triangle-down"}
+_COLOURS = style.STATUS_COLOURS | {IntervalEnd.KILLED: style.RED, IntervalEnd.LEFT: style.VIOLET}
+_END_SYMBOLS = {IntervalEnd.KILLED: "x", IntervalEnd.FAILED: "x", IntervalEnd.LEFT: "triangle-down"}
 
 # A place along an interval is given as a share of the interval's length.
 _START = 0

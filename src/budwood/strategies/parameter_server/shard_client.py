@@ -15,7 +15,7 @@ from budwood.transport.connections import ServerConnection
 T = TypeVar("T")
 
 
-class Call(NamedTuple):
+class ShardCall(NamedTuple):
     """The message that asks a server to call a method of its shard."""
 
     method: str
@@ -43,7 +43,7 @@ class ShardClient:
         self, method: Callable[..., T], args_by_shard: dict[int, tuple[Any, ...]]
     ) -> dict[int, T]:
         """Call some shards, each with arguments of its own. Returns the result of each shard."""
-        calls = {number: Call(method.__name__, args) for number, args in args_by_shard.items()}
+        calls = {number: ShardCall(method.__name__, args) for number, args in args_by_shard.items()}
         # All calls are sent before any result is awaited, so that the shards work at the same time.
         for number, call in calls.items():
             shard = self._shards[number]

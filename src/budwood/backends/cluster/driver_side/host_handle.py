@@ -34,7 +34,7 @@ from budwood.backends.cluster.messages import (
     Subfolder,
     Symlink,
 )
-from budwood.backends.cluster.outbox import Outbox
+from budwood.backends.cluster.stream_queue import StreamQueue
 from budwood.checkpoints.manifest import DamagedCheckpoint, read_manifest
 from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import StorageError
@@ -59,7 +59,7 @@ class HostHandle:
         """`worker_ids` numbers the workers of the whole run."""
         self.name = spec.host.name
         self.address = spec.address
-        self.outbox = Outbox()
+        self.stream_queue = StreamQueue()
 
         self.has_greeted = False
         self.is_ready = False
@@ -96,7 +96,7 @@ class HostHandle:
         self.offered = spec
         if spec.gpus:
             withdrawn = tuple(index for index, share in enumerate(spec.host.gpus) if share < SLACK)
-            self.outbox.put(SetGpus(spec.gpus, withdrawn))
+            self.stream_queue.put(SetGpus(spec.gpus, withdrawn))
 
     def note_launch(self, launch: Launch) -> None:
         self.launches[process_key(launch)] = launch
@@ -129,8 +129,8 @@ class HostHandle:
             self.error = HostError(problem)
         elif not self.is_closing:
             self.last_round_trip_at = self.last_heard_at
-            self.outbox.put(self._config)
-            self.outbox.put_folder(read_folder(self._layout, JOB_FOLDER))
+            self.stream_queue.put(self._config)
+            self.stream_queue.put_folder(read_folder(self._layout, JOB_FOLDER))
         return rest
 
     def _handle(self, message: Any) -> News | None:
@@ -151,7 +151,7 @@ class HostHandle:
             case HostError():
                 self.error = message
             case FetchFolder():
-                self.outbox.put_folder(read_folder(self._layout, message.folder))
+                self.stream_queue.put_folder(read_folder(self._layout, message.folder))
             case LogChunk() | FileChunk() | Subfolder() | Symlink() | FolderEnd():
                 self._write_to_run_folder(message)
         return None

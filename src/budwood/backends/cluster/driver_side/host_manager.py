@@ -116,17 +116,17 @@ class HostManager:
 
     def queue(self, handle: HostHandle, message: Struct) -> None:
         """Queue a message, which goes at the next `flush` or `exchange`."""
-        handle.outbox.put(message)
+        handle.stream_queue.put(message)
         self._unflushed.add(handle)
 
     def flush(self, handle: HostHandle) -> None:
         """Give the engine as much of the host's outbox as the engine takes."""
         with storage_errors(self._layout, "read"):
-            while not handle.outbox.is_empty and self._engine.can_send(handle.name):
-                data = handle.outbox.take()
+            while not handle.stream_queue.is_empty and self._engine.can_send(handle.name):
+                data = handle.stream_queue.take()
                 if data:
                     self._engine.send(handle.name, data)
-        if handle.outbox.is_empty:
+        if handle.stream_queue.is_empty:
             self._unflushed.discard(handle)
 
     def exchange(self, timeout: float) -> None:
@@ -149,7 +149,7 @@ class HostManager:
             if isinstance(item, AttemptEnded):
                 del self.running[item.trial, item.process_number]
                 self.network.excuse_if_caused_by_outage(handle, item)
-        if not handle.outbox.is_empty:
+        if not handle.stream_queue.is_empty:
             self._unflushed.add(handle)
         if handle.error is not None:
             self._on_host_error(handle, handle.error)

@@ -11,7 +11,7 @@ from budwood.backends.cluster.engines.mpi_relay import (
     AGENT_NUMBERS,
     DRIVER_RANK,
     SLEEP_WITH_AGENT,
-    Kind,
+    MessageKind,
     Tag,
 )
 from budwood.backends.cluster.engines.mpi_transport import Backoff
@@ -32,7 +32,7 @@ class MpiEngine(LocalEngine):
         self._connected_hosts_by_rank: dict[int, str] = {}
         self._world.exit_status.stop_watching()
 
-    def _send_to_rank(self, host: str, kind: Kind, data: bytes = b"") -> None:
+    def _send_to_rank(self, host: str, kind: MessageKind, data: bytes = b"") -> None:
         other = self._other_hosts[host]
         self._transport.send(other.rank, Tag(other.agent_number, kind).encode(), data)
         self._backoff.reset()
@@ -44,14 +44,14 @@ class MpiEngine(LocalEngine):
         other = self._other_hosts[host]
         other.agent_number = (other.agent_number + 1) % AGENT_NUMBERS
         self._connected_hosts_by_rank[other.rank] = host
-        self._send_to_rank(host, Kind.START)
+        self._send_to_rank(host, MessageKind.START)
 
     def disconnect(self, host: str) -> None:
         if host not in self._other_hosts:
             super().disconnect(host)
             return
         del self._connected_hosts_by_rank[self._other_hosts[host].rank]
-        self._send_to_rank(host, Kind.STOP)
+        self._send_to_rank(host, MessageKind.STOP)
 
     def can_send(self, host: str) -> bool:
         if host not in self._other_hosts:
@@ -63,7 +63,7 @@ class MpiEngine(LocalEngine):
         if host not in self._other_hosts:
             super().send(host, data)
             return
-        self._send_to_rank(host, Kind.DATA, data)
+        self._send_to_rank(host, MessageKind.DATA, data)
 
     def wait(self, seconds: float) -> list[Arrival]:
         """Poll MPI once and pause once, rather than loop, so that the driver acts on signals."""
@@ -83,7 +83,7 @@ class MpiEngine(LocalEngine):
             host = self._connected_hosts_by_rank.get(message.rank)
             if host is None or tag.agent_number != self._other_hosts[host].agent_number:
                 continue  # The message is from an agent that has been given up.
-            if tag.kind is Kind.DATA:
+            if tag.kind is MessageKind.DATA:
                 arrivals.append(AgentData(host, message.data))
             else:
                 arrivals.append(AgentGone(host, message.data.decode()))

@@ -21,7 +21,7 @@ SLEEP_WITHOUT_AGENT = 0.05
 _THIS_HOST = ""
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
     """The kinds of message between rank 0 and another rank."""
 
     START = 0
@@ -34,7 +34,7 @@ class Kind(IntEnum):
     """Rank 0 is about to exit."""
 
 
-_KINDS = tuple(Kind)
+_KINDS = tuple(MessageKind)
 
 
 class Tag(NamedTuple):
@@ -42,7 +42,7 @@ class Tag(NamedTuple):
 
     agent_number: int
     """The agents of a host are numbered, so that the late bytes of an old agent are told apart."""
-    kind: Kind
+    kind: MessageKind
 
     def encode(self) -> int:
         return self.agent_number * len(_KINDS) + self.kind
@@ -81,15 +81,15 @@ class RelayRank:
 
     def _handle(self, message: MpiMessage) -> None:
         tag = Tag.decode(message.tag)
-        if tag.kind is Kind.DATA:
+        if tag.kind is MessageKind.DATA:
             self._local_engine.send(_THIS_HOST, message.data)
             return
         # START, STOP and QUIT all begin by stopping the agent, and STOP asks for nothing more.
         self._local_engine.disconnect(_THIS_HOST)
         self._agent_number = None
-        if tag.kind is Kind.START:
+        if tag.kind is MessageKind.START:
             self._start_agent(tag.agent_number)
-        elif tag.kind is Kind.QUIT:
+        elif tag.kind is MessageKind.QUIT:
             raise SystemExit(0)
 
     def _start_agent(self, agent_number: int) -> None:
@@ -97,15 +97,15 @@ class RelayRank:
         try:
             self._local_engine.connect(_THIS_HOST)
         except OSError as error:
-            self._send(Tag(agent_number, Kind.STOP), str(error).encode())
+            self._send(Tag(agent_number, MessageKind.STOP), str(error).encode())
 
     def _forward_from_agent(self, agent_number: int) -> None:
         for arrival in self._local_engine.wait(self._backoff.pause):
             self._backoff.reset()
             if isinstance(arrival, AgentData):
-                self._send(Tag(agent_number, Kind.DATA), arrival.data)
+                self._send(Tag(agent_number, MessageKind.DATA), arrival.data)
             else:
-                self._send(Tag(agent_number, Kind.STOP), arrival.reason.encode())
+                self._send(Tag(agent_number, MessageKind.STOP), arrival.reason.encode())
                 self._local_engine.disconnect(_THIS_HOST)
 
     def _send(self, tag: Tag, data: bytes) -> None:

@@ -19,7 +19,7 @@ from budwood.backends.cluster.engines.mpi_library import MPI, set_abort_status
 from budwood.backends.cluster.engines.mpi_relay import (
     DRIVER_RANK,
     SLEEP_WITHOUT_AGENT,
-    Kind,
+    MessageKind,
     RelayRank,
     Tag,
 )
@@ -74,7 +74,7 @@ class MpiWorld:
         transport = self.transport
         for rank in range(1, self._size):
             transport.ping(rank)
-            transport.send(rank, Tag(0, Kind.QUIT).encode())
+            transport.send(rank, Tag(0, MessageKind.QUIT).encode())
         deadline = time.monotonic() + _SECONDS_TO_QUIT
         while transport.is_busy and time.monotonic() < deadline:
             transport.advance_sends()

@@ -10,8 +10,8 @@ from contextlib import suppress
 import msgspec
 
 from budwood.backends.cluster.messages import FolderMessage, KeepAlive
-from budwood.backends.cluster.outbox import Outbox
 from budwood.backends.cluster.relay import CHUNK_BYTES
+from budwood.backends.cluster.stream_queue import StreamQueue
 
 _BATCHING_SECONDS = 0.005
 """A message that is not urgent waits this long, so that it may travel with the next message."""
@@ -28,7 +28,7 @@ class Uplink:
         self.keep_alive_interval = 0.5
         """The most seconds between two messages."""
         self._socket = sock
-        self._outbox = Outbox()
+        self._stream_queue = StreamQueue()
         self._changed = threading.Condition()
         self._is_urgent = False
         self._is_closing = False
@@ -39,12 +39,12 @@ class Uplink:
     def is_congested(self) -> bool:
         """True if messages are piling up, so that whatever can wait should not be sent yet."""
         with self._changed:
-            return self._outbox.message_bytes > CHUNK_BYTES
+            return self._stream_queue.message_bytes > CHUNK_BYTES
 
     def send(self, message: msgspec.Struct, urgent: bool = True) -> None:
         """Queue a message. Pass `urgent=False` if no process is waiting for the reply."""
         with self._changed:
-            self._outbox.put(message)
+            self._stream_queue.put(message)
             if urgent:
                 self._is_urgent = True
             self._changed.notify()
@@ -52,7 +52,7 @@ class Uplink:
     def send_folder(self, messages: Iterator[FolderMessage]) -> None:
         """Queue a folder. The sending thread runs the iterator."""
         with self._changed:
-            self._outbox.put_folder(messages)
+            self._stream_queue.put_folder(messages)
             self._is_urgent = True
             self._changed.notify()
 
@@ -66,19 +66,19 @@ class Uplink:
 
     def _run(self) -> None:
         with suppress(OSError):
-            while not (self._is_closing and self._outbox.is_empty):
+            while not (self._is_closing and self._stream_queue.is_empty):
                 self._socket.sendall(self._wait_for_bytes())
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def _has_work(self) -> bool:
-        return self._is_closing or not self._outbox.is_empty
+        return self._is_closing or not self._stream_queue.is_empty
 
     def _wait_for_bytes(self) -> bytes:
         with self._changed:
             if not self._changed.wait_for(self._has_work, self.keep_alive_interval):
-                self._outbox.put(KeepAlive())
+                self._stream_queue.put(KeepAlive())
             self._changed.wait_for(lambda: self._is_urgent, _BATCHING_SECONDS)
-            data = self._outbox.take()
+            data = self._stream_queue.take()
             self._is_urgent = self._has_work()
         return data

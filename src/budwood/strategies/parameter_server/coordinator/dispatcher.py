@@ -22,7 +22,7 @@ from budwood.strategies.parameter_server.coordinator.scoring_work import Scoring
 from budwood.strategies.parameter_server.coordinator.step_counts import StepCounts
 from budwood.strategies.parameter_server.coordinator.task_queue import Lease
 from budwood.strategies.parameter_server.coordinator.training_work import (
-    Progress,
+    TrainingProgress,
     TrainingWork,
     Update,
 )
@@ -152,7 +152,7 @@ class Dispatcher:
             self._begin_training(self._plan_training(call))
         return logged
 
-    def _plan_training(self, call: BatchesCall) -> Progress:
+    def _plan_training(self, call: BatchesCall) -> TrainingProgress:
         position = self._data_position
         key = position.open(*call.name)
         batches = call.count
@@ -160,9 +160,11 @@ class Dispatcher:
             position.begin_pass(key)
             batches = math.ceil(call.records / call.batch_size)
         order = position.order(call.edges, call.shuffle)
-        return Progress(key, order, call.batch_size, batches, Cursor(*position.cursors[key]))
+        return TrainingProgress(
+            key, order, call.batch_size, batches, Cursor(*position.cursors[key])
+        )
 
-    def _begin_training(self, progress: Progress) -> None:
+    def _begin_training(self, progress: TrainingProgress) -> None:
         training = TrainingWork(progress, self._settings)
         self.call_log.calls[-1].work = training
         self._apply(training, None)

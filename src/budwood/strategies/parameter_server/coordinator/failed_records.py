@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from budwood.strategies.parameter_server.coordinator.task_queue import Lease
-from budwood.strategies.parameter_server.coordinator.training_work import Progress
+from budwood.strategies.parameter_server.coordinator.training_work import TrainingProgress
 from budwood.strategies.parameter_server.messages import EvaluateCall
 
 _MOST_IDS_SHOWN = 20
 
 
-def describe_training_job(lease: Lease, progress: Progress, data: str) -> str:
+def describe_training_job(lease: Lease, progress: TrainingProgress, data: str) -> str:
     ids = progress.order.ids(progress.epoch, *lease.ranges)
     return _describe(sorted(ids.tolist()), data)
 

@@ -8,7 +8,7 @@ from budwood.data.order import Order
 from budwood.data.position import Cursor
 from budwood.strategies.parameter_server.coordinator.call_log import LoggedCall
 from budwood.strategies.parameter_server.coordinator.step_counts import StepCounts
-from budwood.strategies.parameter_server.coordinator.training_work import Progress
+from budwood.strategies.parameter_server.coordinator.training_work import TrainingProgress
 from budwood.strategies.parameter_server.messages import (
     BatchesCall,
     EvaluateCall,
@@ -22,7 +22,7 @@ class UnfinishedStep(NamedTuple):
     """A step whose last call is a loop over batches that is under way."""
 
     calls: list[LoggedCall]
-    progress: Progress
+    progress: TrainingProgress
     counts: StepCounts
 
     def to_mid_step_state(self) -> MidStepState:
@@ -64,7 +64,7 @@ def _call_from_data(data: dict[str, Any]) -> SharedCall:
     )
 
 
-def _progress_to_data(progress: Progress) -> dict[str, Any]:
+def _progress_to_data(progress: TrainingProgress) -> dict[str, Any]:
     return {
         "key": progress.key,
         "edges": progress.order.edges,
@@ -79,8 +79,8 @@ def _progress_to_data(progress: Progress) -> dict[str, Any]:
     }
 
 
-def _progress_from_data(data: dict[str, Any]) -> Progress:
-    return Progress(
+def _progress_from_data(data: dict[str, Any]) -> TrainingProgress:
+    return TrainingProgress(
         key=data["key"],
         order=Order(tuple(data["edges"]), data["seed"]),
         batch_size=data["batch_size"],

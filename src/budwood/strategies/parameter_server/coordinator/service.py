@@ -30,7 +30,7 @@ from budwood.strategies.parameter_server.messages import (
     WorkerLeaving,
 )
 from budwood.strategies.parameter_server.shard.gradient_checks import Rejected
-from budwood.strategies.parameter_server.shard_client import Call
+from budwood.strategies.parameter_server.shard_client import ShardCall
 from budwood.strategies.settings import ParameterServer
 from budwood.transport.connections import ClientConnection, Server
 from budwood.trial.checkpointing.mid_step import MidStepState
@@ -142,7 +142,7 @@ class WorkerService:
 
     def _receive(self, connection: ClientConnection, message: Any) -> None:
         worker = self._workers.find(connection)
-        if isinstance(message, Call):
+        if isinstance(message, ShardCall):
             connection.send(message.on(self._model.local_shard))
         elif isinstance(message, WorkerArrived):
             self._workers.add(WorkerState(message.process_number, connection, self._now()))

@@ -23,7 +23,7 @@ _MOST_TASKS = 4096
 
 
 @dataclass
-class Progress:
+class TrainingProgress:
     """How far the call has got. A checkpoint needs nothing else to go on with the call."""
 
     key: str
@@ -72,7 +72,7 @@ class TrainingWork:
     A pass is finished before the next begins, so only the last batch of a pass can be smaller.
     """
 
-    def __init__(self, progress: Progress, settings: ParameterServer) -> None:
+    def __init__(self, progress: TrainingProgress, settings: ParameterServer) -> None:
         self.progress = progress
         self.tasks = TaskQueue(progress.unfinished)
         self._settings = settings
@@ -93,7 +93,7 @@ class TrainingWork:
         leased = {lease.number for lease in self.tasks.leases.values()}
         return leased | {staged.lease.number for staged in self._staged}
 
-    def progress_to_save(self) -> Progress:
+    def progress_to_save(self) -> TrainingProgress:
         """A gradient that is staged is not in the model yet, so its samples count as unfinished."""
         staged = [positions for each in self._staged for positions in each.lease.ranges]
         self.progress.unfinished = staged + self.tasks.unfinished()

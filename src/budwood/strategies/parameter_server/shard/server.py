@@ -14,7 +14,7 @@ from budwood.protocol.events import AttemptEnded
 from budwood.strategies.parameter_server.network import Network
 from budwood.strategies.parameter_server.partition import ModelPartition
 from budwood.strategies.parameter_server.shard.model_shard import Shard
-from budwood.strategies.parameter_server.shard_client import Call
+from budwood.strategies.parameter_server.shard_client import ShardCall
 from budwood.strategies.settings import ParameterServer
 from budwood.transport.connections import ClientConnection
 from budwood.trial.exit_state import ExitState
@@ -64,7 +64,7 @@ class ShardServer:
         server = self._network.listen()
         while True:
             for client, message in server.wait(_LONGEST_WAIT_SECONDS):
-                if isinstance(message, Call):
+                if isinstance(message, ShardCall):
                     self._answer(client, message)
                 elif isinstance(message, bytes):  # The coordinator's first message is the model.
                     self._coordinator = client
@@ -72,7 +72,7 @@ class ShardServer:
                 elif client is self._coordinator:  # It has closed its connection.
                     return
 
-    def _answer(self, client: ClientConnection, call: Call) -> None:
+    def _answer(self, client: ClientConnection, call: ShardCall) -> None:
         assert self._shard is not None
         result = call.on(self._shard)
         if call.method == "commit":

@@ -12,7 +12,7 @@ from budwood.backends.cluster.relay import CHUNK_BYTES
 from budwood.backends.local.channel import frame_message
 
 
-class Outbox:
+class StreamQueue:
     """The messages and folders that wait for their turn on a connection.
 
     Messages go at the next `take`. Folders go one after another, a part at each `take`, and are
