@@ -79,7 +79,7 @@ def repeatable_metrics(job):
     return [{k: v for k, v in entry.items() if k not in varying} for entry in job.history]
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("kind", mid_step_jobs.JOBS)
 def test_a_mid_step_checkpoint_goes_on_exactly_from_its_batch(version, kind):
     shutil.copytree(FIXTURES / f"format-{version}-mid-step" / kind, "continued")
@@ -144,3 +144,4 @@ def test_a_folder_of_format_2_opens_and_continues(train):
 
 def test_the_newest_format_has_a_fixture():
     assert (FIXTURES / f"format-{FORMAT}").is_dir()
+    assert (FIXTURES / f"format-{FORMAT}-mid-step").is_dir()
