@@ -16,7 +16,7 @@ from benchmarks.offline import go_offline
 LEAN_VARIABLES = {
     # Ray's workers would give way to every other process, and tests have short time limits.
     "RAY_worker_niceness": "0",
-    # Each idle worker takes a second of a core to start, for each driver and on each node.
+    # Ray would start idle workers for each driver, and each takes a second of a core.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
@@ -39,11 +39,11 @@ class RayCluster:
     A separate process holds the cluster, as Ray's threads would keep later tests from forking.
     """
 
-    def __init__(self, lean=False):
+    def __init__(self, lean=False, python_path=ROOT):
         """A `lean` cluster is for tests. A benchmark measures Ray with its own defaults."""
         # The name is short, since the paths of Ray's sockets have a limit.
         self._folder = tempfile.mkdtemp(prefix="ray")
-        self.env = go_offline() | {"RAY_TMPDIR": self._folder, "PYTHONPATH": str(ROOT)}
+        self.env = go_offline() | {"RAY_TMPDIR": self._folder, "PYTHONPATH": str(python_path)}
         self.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
         head_options = {}
         if lean:

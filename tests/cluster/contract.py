@@ -92,7 +92,7 @@ def population():
 def group():
     """Elastic, with a kill; and then code for torchrun, at a fixed size."""
     go_on_as_the_driver_alone(BACKEND)
-    # The plain loop needs this module anyway, and now a forked fork server inherits it.
+    # The plain loop needs this module anyway, and a local run's fork server then inherits it.
     import torch._dynamo
 
     from tests.parallel import training

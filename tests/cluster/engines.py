@@ -12,12 +12,19 @@ from benchmarks.ray_cluster import LEAN_HEAD_OPTIONS, LEAN_VARIABLES
 
 HOSTS = ("head", "north", "south")
 """The driver runs on the first. Each has two cores to offer."""
+WITHOUT_COMPILER = str(Path(__file__).with_name("without_compiler"))
+"""A folder for PYTHONPATH that halves the time which a host takes to import torch."""
+HOSTS_PYTHON_PATH = os.pathsep.join([str(ROOT), WITHOUT_COMPILER])
 _BIN = Path(sys.executable).parent
 _RAY_PORT = 6379
 
 
 def _environment(network):
-    own = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "eth0", "TMPDIR": str(network.folder)}
+    own = {
+        "PYTHONPATH": HOSTS_PYTHON_PATH,
+        "GLOO_SOCKET_IFNAME": "eth0",
+        "TMPDIR": str(network.folder),
+    }
     return go_offline() | own
 
 
