@@ -51,7 +51,7 @@ class CheckpointWriter:
         self,
         pending: CheckpointRecord,
         seed: int,
-        runtime: dict[str, Any],
+        notes: dict[str, Any],
         previous: PreviousCheckpoint | None,
     ) -> CheckpointRecord:
         """Write the remaining files, give the folder its name, and return the completed record.
@@ -59,7 +59,7 @@ class CheckpointWriter:
         Args:
             pending: The checkpoint's record, which has no parts yet.
             seed: The seed for the manifest.
-            runtime: The notes, as JSON data, that a trial needs to continue. Users never see them.
+            notes: What a trial needs to continue, as JSON data. Users never see them.
             previous: The checkpoint whose files are shared wherever a tensor has not changed.
         """
         folder = self._staged.path
@@ -67,7 +67,7 @@ class CheckpointWriter:
             "values": list(self._encoded_values.items()),
             "own_files": self.tensors.own_files(),
             "buffers": self._encoder.buffer_keys,
-            "runtime": runtime,
+            "runtime": notes,
         }
         (folder / STATE).write_text(json.dumps(state))
         tensor_parts = [*self._encoder.streamed_parts, *self.tensors.write(folder, previous)]

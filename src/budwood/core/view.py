@@ -250,7 +250,7 @@ class TrialView:
 
 
 class Question:
-    """The question that the core is putting to the algorithms, with its own random stream."""
+    """The question that the core is putting to the algorithms, with its own random draws."""
 
     def __init__(self, settings: RunSettings) -> None:
         self._settings = settings
@@ -414,6 +414,6 @@ class ViewProvider:
         self._view = RunView(state, self._question)
 
     def for_question(self, *purpose: object, searcher_has_nothing: bool = False) -> RunView:
-        """`purpose` seeds the view's random stream, so it must be the same in a continued run."""
+        """`purpose` seeds the view's generator, so it must be the same in a continued run."""
         self._question.begin(purpose, searcher_has_nothing)
         return self._view

@@ -103,14 +103,18 @@ class Listener:
             # No next step has come, so these metrics join the last step.
             step = max(self._session.step, 1) if self._loop is None else None
             calls.report(self._metrics_for_next_step, step=step)
-        if self._objective and not self._source_of_metric:
+        if self._objective and not self._has_any_metric:
             if self._patterns:
                 raise RemoteError(_NO_MATCH, None)
             example = json.dumps({self._objective: 0.25})
             raise RemoteError(_NO_RESULT.format(line=example), None)
 
+    @property
+    def _has_any_metric(self) -> bool:
+        return bool(self._source_of_metric)
+
     def _warn_of_unsaved_state(self, has_state: bool) -> None:
-        if has_state and not self._source_of_metric:
+        if has_state and not self._has_any_metric:
             self._session.warn(_NO_STATE)
 
     def _log_summary(self, values: dict[str, Any]) -> None:

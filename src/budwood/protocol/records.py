@@ -169,9 +169,9 @@ class Heritage(Row):
 
     what: Literal["state", "weights"]
     seed: int | None
-    """The seed of the trial's random streams.
+    """The seed of the trial's random number generators.
 
-    With None the trial carries its parent on, with the parent's streams and private state.
+    With None the trial carries its parent on, with the parent's generators and private state.
     """
     taken: tuple[str, ...] = ()
     """The names of the weights that fitted."""

@@ -48,7 +48,11 @@ class _Observation(NamedTuple):
 
 def collect_training_data(run: RunView, rng: np.random.Generator) -> TrainingData:
     """Choose the observations and transform them. Some trial of the run must have a score."""
-    trial_ids, times, points = map(np.array, zip(*_choose_observations(run, rng), strict=True))
+    observations = _choose_observations(run, rng)
+    trial_ids = np.array([observation.trial_id for observation in observations])
+    times = np.array([observation.time for observation in observations])
+    points = np.array([observation.point for observation in observations])
+    # One value that is not finite makes the whole observation the worst.
     points[~np.isfinite(points).all(1)] = math.inf
     losses, violations = np.hsplit(points, [len(run.directions)])
     is_feasible = np.asarray((violations <= 0).all(1))

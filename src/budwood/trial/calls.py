@@ -137,7 +137,7 @@ def steps(n: int, /, **objects: Any) -> Steps:
 def last_checkpoint() -> dict[str, Any] | None:
     """The trial's newest checkpoint, or None. Calling this promises that the trial can continue.
 
-    The first call also restores the global random streams, so make it just above the loop.
+    The first call also restores the random number generators, so make it just above the loop.
 
     >>> saved = last_checkpoint() or {"epoch": 0}
     """

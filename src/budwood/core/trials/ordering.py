@@ -106,11 +106,15 @@ class TurnOrder:
         return None
 
     def _turn_away_held_events(self, now: float) -> None:
-        """These turns will never come. A later call redoes the steps, and has the same events."""
+        """Drop the events that wait for a turn, as those turns will never come.
+
+        A later call redoes the steps, and has the same events.
+        """
         for live in list(self._live.values()):
             event = live.take_held_event()
             if event is not None:
                 self._launcher.turn_away(live, event)
             if isinstance(event, AttemptEnded):
+                # The real outcome must not count out of turn, so the attempt counts as cut short.
                 self._launcher.close(live, "obeyed", now)
                 self._settlement.await_next_attempt(live.trial, self._state.halt_reason)
