@@ -55,7 +55,7 @@ class _Node:
     last_used_at: float = math.inf
     relay: RelayClient | None = None
     is_set_aside: bool = False
-    """The network has cut the node off from others. It keeps its agent, to see if that mends."""
+    """The network has cut the node off. It stays among the hosts, so that it can come back."""
 
 
 class _Grant(NamedTuple):
