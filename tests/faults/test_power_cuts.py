@@ -3,14 +3,24 @@
 import os
 import shutil
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import budwood as bw
 from benchmarks.launch import ROOT
 from budwood import files
+from budwood.checkpoints.manifest import read_manifest
+from budwood.core.outbox import Outbox
+from budwood.core.retention.repair import repair
+from budwood.core.trials.trial_state import TrialState
+from budwood.layout import Layout
+from budwood.protocol.goal import Goal
+from budwood.protocol.records import Heritage, Position
 from budwood.store import syncer
+from budwood.store.writer import Store
 from tests.helpers import (
     Scripts,
     checkpoints_on_disk,
@@ -92,6 +102,38 @@ def test_an_io_error_that_hides_damage_costs_no_earlier_checkpoint(train):
     manifest.unlink()
     train(counting, {"die_at": 8}, path="job")
     assert "".join(notes("steps")) == "01234567" + "789"
+
+
+@pytest.mark.usefixtures("killed_job")
+def test_an_io_error_that_hides_the_last_whole_checkpoint_does_not_cost_it(train):
+    lose_contents("job/checkpoints/0-1-8")
+    lose_contents("job/checkpoints/0-1-7")
+    manifest = Path("job/checkpoints/0-1-6/checkpoint.json")
+    intact = manifest.rename("intact.json")
+    manifest.symlink_to(manifest.name)
+    with pytest.raises(bw.StorageError, match="a trial may need this one"):
+        train(counting, {"die_at": 8}, path="job")
+
+    intact.replace(manifest)
+    train(counting, {"die_at": 8}, path="job")
+    assert "".join(notes("steps")) == "01234567" + "6789"
+
+
+@pytest.mark.usefixtures("killed_job")
+@pytest.mark.parametrize("parents_step", [8, 3])
+def test_a_copy_that_lost_its_checkpoints_gets_back_the_origin_that_a_sibling_holds(parents_step):
+    origin = read_manifest(Path("job/checkpoints/0-1-5")).record
+    lost = replace(origin, id="2-1-1", position=Position(6))
+    parent = replace(bw.load("job").trials[0]._record, step=parents_step, checkpoints=())
+    heritage = Heritage("state", seed=1)
+    sibling = replace(parent, id=1, parent=0, heritage=heritage, first_step=5, origin=origin)
+    copy = replace(sibling, id=2, step=6, origin=None, checkpoints=(lost,))
+    outbox = Outbox()
+    trials = [TrialState.from_record(record, outbox) for record in (parent, sibling, copy)]
+
+    with closing(Store(Layout(Path("job")))) as store:
+        repair(trials, store.checkpoints.inspect(trials, Goal((), "best")), outbox)
+    assert (trials[2].checkpoints, trials[2].origin) == ((), origin)
 
 
 @pytest.mark.usefixtures("killed_job")

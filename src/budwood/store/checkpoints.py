@@ -45,6 +45,10 @@ _MUST_BE_CHECKED = (
     "checked before earlier ones are removed. Make the call again once it can be read, or move "
     "it away to go on from the checkpoint before it"
 )
+_MAY_BE_NEEDED = (
+    "A later checkpoint is damaged, so a trial may need this one. Make the call again once it can "
+    "be read, or move it away to go on without it"
+)
 _LIST = "INSERT OR IGNORE INTO checkpoints VALUES (?, 0)"
 _MARK_SYNCED = "UPDATE checkpoints SET is_synced = 1 WHERE id = ?"
 _UNLIST = "DELETE FROM checkpoints WHERE id = ?"
@@ -232,12 +236,14 @@ class CheckpointStore:
         committed = [checkpoint for checkpoint in written if checkpoint.committed]
         damaged = self._find_damaged(committed, _best_checkpoint(trials, goal), bool(released))
 
-        # A pending checkpoint may have been finished just before the last driver ended, and a
-        # released checkpoint may take the place of a damaged one.
-        candidates = [checkpoint.id for checkpoint in written if not checkpoint.committed]
+        # A pending checkpoint may have been finished just before the last driver ended.
+        whole = self._find_whole([each.id for each in written if not each.committed])
         if damaged:
-            candidates += sorted(released)
-        return Findings(damaged, self._find_whole(candidates), released)
+            # A checkpoint that its own trial has let go of may take the place of a damaged one. It
+            # is either released, or still named as the origin of another trial.
+            let_go = self._listed_sizes.keys() - {checkpoint.id for checkpoint in written}
+            whole += self._find_whole(sorted(let_go))
+        return Findings(damaged, whole, released)
 
     def _list_again(self, checkpoint: CheckpointRecord) -> None:
         """Note a checkpoint's size, and sync it if the last driver ended before it could."""
@@ -276,7 +282,9 @@ class CheckpointStore:
                 record = read_manifest(self._layout.checkpoint(checkpoint_id)).record
             except DamagedCheckpoint:
                 continue
-            except UnreadableCheckpoint:
+            except UnreadableCheckpoint as error:
+                if checkpoint_id in self._listed_sizes:
+                    raise StorageError(f"{error}. {_MAY_BE_NEEDED}") from error
                 self._never_remove.add(checkpoint_id)
                 continue
             if checkpoint_id in self._listed_sizes:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from budwood.core.outbox import Outbox
 from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.commands import Discard, WriteDecision
-from budwood.protocol.records import CheckpointRecord, attempt_of, author_of
+from budwood.protocol.records import CheckpointRecord, Position, attempt_of, author_of
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Findings:
     damaged: frozenset[str] = frozenset()
     """The record names these, but a part is missing or fails its checksum."""
     whole: tuple[CheckpointRecord, ...] = ()
-    """These are whole, although the record has them as pending or has released them."""
+    """These are whole, although their trials have them as pending or have let go of them."""
     released: frozenset[str] = frozenset()
     """The record has released these, but its driver ended before it could remove them."""
 
@@ -51,7 +51,7 @@ def repair(trials: Sequence[TrialState], findings: Findings, outbox: Outbox) -> 
         if trial.offered is None:
             trial.set_offer(None)
         if trial.restart_point is None:
-            _restore_origin(trial, trials)
+            _restore_origin(trial, trials, findings)
 
     needed = {checkpoint.id for trial in trials for checkpoint in trial.named_checkpoints}
     for checkpoint_id in sorted((findings.damaged | findings.released) - needed):
@@ -90,9 +90,15 @@ def _has_no_successor(trial: TrialState, checkpoint: CheckpointRecord) -> bool:
     return trial.latest is None or trial.latest.position < checkpoint.position
 
 
-def _restore_origin(trial: TrialState, trials: Sequence[TrialState]) -> None:
+def _restore_origin(trial: TrialState, trials: Sequence[TrialState], findings: Findings) -> None:
     """A copy that has lost its own checkpoints needs its parent's checkpoint again."""
     if trial.origin is not None or trial.parent is None or trial.heritage is None:
         return
-    if trial.heritage.what == "state":
-        trial.set_origin(trials[trial.parent].at_step(trial.first_step))
+    if trial.heritage.what != "state":
+        return
+    # The parent may have gone back to an earlier step, and then has not adopted the checkpoint.
+    found = [each for each in findings.whole if author_of(each.id) == trial.parent]
+    for checkpoint in [*trials[trial.parent].checkpoints, *found]:
+        if checkpoint.committed and checkpoint.position == Position(trial.first_step):
+            trial.set_origin(checkpoint)
+            return
