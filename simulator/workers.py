@@ -56,6 +56,8 @@ class Workers:
         refusal = None
         if launch.own_checkpoint and self._happens(self._faults.refusal):
             refusal = self._rng.choice(_REFUSALS)
+        if launch.is_retraining and refusal == "unusable checkpoint":
+            refusal = None  # A function that raises is rightly not retrained, and keeps no winner.
         network = self._network_of(launch) if launch.place else None
         running = _Running(VirtualProcess(launch, self._environment, network, refusal), network)
         self._running[launch.trial, launch.process_number] = running

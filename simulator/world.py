@@ -9,7 +9,7 @@ from dataclasses import replace
 from random import Random
 from types import SimpleNamespace
 
-from budwood.core.ending import EndCause
+from budwood.core.ending import EndCause, EndKind
 from budwood.core.machine import Core
 from budwood.driver.gc_freezer import GcFreezer
 from budwood.driver.loop import Driver
@@ -254,11 +254,11 @@ def _must_match_an_unbroken_run(scenario, ending):
         return False
     # A function that never saves breaks a run that needs state, through whichever trial ends first.
     function = scenario.function
-    if (
-        ending.kind == "broken"
-        and function.style == "by hand"
-        and function.steps < function.score_every
-    ):
+    never_saves = function.style == "by hand" and function.steps < function.score_every
+    if never_saves and ending.kind is EndKind.BROKEN:
+        return False
+    # With no grace, the trials that are running when a scheduler ends the run lose unsaved steps.
+    if ending.kind is EndKind.SCHEDULER and scenario.options["grace"] == 0:
         return False
     # A trial that started from another's checkpoint cannot redo its steps once that is gone.
     inherits = "population" in scenario.options or "choose_donor" in scenario.options
