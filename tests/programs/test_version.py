@@ -1,13 +1,13 @@
 from pathlib import Path
 
-from budwood.programs.command import Command
+from budwood.programs.command import CommandTemplate
 from budwood.programs.output import compile_patterns
 from budwood.programs.program import Program
 
 
 def test_the_version_has_the_form_that_run_folders_hold():
     Path("train.sh").write_text("echo loss=1")
-    command = Command(["lr"])
+    command = CommandTemplate(["lr"])
     for word in ("sh", "train.sh", "-r{lr}{{x}}", "{args}"):
         command.add(word)
     program = Program("train", command, compile_patterns(["loss=(.)"]), real_wandb=False)
