@@ -11,14 +11,11 @@ class Outbox:
 
     def __init__(self) -> None:
         self._commands: list[Command] = []
-        self._changed: dict[int, TrialRecord] = {}
+        self.changed_trials: dict[int, TrialRecord] = {}
+        """Each of these is written once, however often it has changed. `TrialState` adds itself."""
 
     def emit(self, command: Command) -> None:
         self._commands.append(command)
-
-    def note_change(self, trial: TrialRecord) -> None:
-        """Have the trial written once, however often it changes. `TrialState` calls this."""
-        self._changed[trial.id] = trial
 
     def log_decision(self, trial: TrialRecord | None, action: str, reason: str) -> None:
         """Record what was decided about a trial, or with None about the whole run."""
@@ -34,7 +31,7 @@ class Outbox:
         """Returns all that was collected, and empties the outbox."""
         commands = self._commands
         self._commands = []
-        while self._changed:
-            _, trial = self._changed.popitem()
+        while self.changed_trials:
+            _, trial = self.changed_trials.popitem()
             commands.append(WriteTrial(trial))
         return commands

@@ -27,8 +27,10 @@ class SchedulerChain:
 
     def after_step(self, trial: TrialRecord, scored: bool) -> Decision | None:
         """Returns the first decision to stop the trial, or else the first decision to pause it."""
-        run = self._views.for_question("step", trial.id, trial.step)
         schedulers = self._schedulers if scored else self._needing_no_score
+        if not schedulers:
+            return None
+        run = self._views.for_question("step", trial.id, trial.step)
         chosen = None
         for scheduler in schedulers:
             decision = scheduler.after_step(run, TrialView(self._state, trial))

@@ -40,12 +40,13 @@ class TrialState(TrialRecord, dict=True, gc=True):
     @classmethod
     def from_record(cls, record: TrialRecord, outbox: Outbox) -> Self:
         trial = cls(*astuple(record))
-        vars(trial)["_outbox"] = outbox  # This is no field, so it is not stored.
+        # This is no field, so it is not stored.
+        vars(trial)["_changed_trials"] = outbox.changed_trials
         return trial
 
     def __setattr__(self, name: str, value: Any) -> None:
         _set_field(self, name, value)
-        self.__dict__["_outbox"].note_change(self)
+        self.__dict__["_changed_trials"][self.id] = self
 
     # Status and place in line.
 
@@ -53,8 +54,12 @@ class TrialState(TrialRecord, dict=True, gc=True):
         if status != self.status and status not in MOVES[self.status]:
             raise AssertionError(f"a {self.status} trial cannot become {status}: {self}")
         self.status = status
-        self.reason = reason.text if reason else None
-        self.cause = reason.cause if reason else None
+        if reason is not None:
+            self.reason = reason.text
+            self.cause = reason.cause
+        elif self.reason is not None or self.cause is not None:
+            self.reason = None
+            self.cause = None
 
     def set_error(self, text: str) -> None:
         self.error = text

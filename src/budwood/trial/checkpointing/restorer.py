@@ -25,6 +25,7 @@ _TOOK_NO_WEIGHTS = (
     "it was to start warm, but took no weights: none that it gave to bw.steps match "
     "the donor's, and it never called bw.inherited_weights()"
 )
+_NO_MUTATIONS = Mutations({}, {})
 _SHAPE_WAS_MUTATED = "a mutation has changed a tensor's shape: give its value mutable=False"
 
 
@@ -50,7 +51,7 @@ class Restorer:
         self.took_weights = False
         self.built_values: dict[str, Any] = {}
         """The scalars inside the objects, before any restore."""
-        self._mutations = Mutations({}, {})
+        self._mutations = _NO_MUTATIONS
         self._must_check_next_save = False
         self._file_copies = 0
 

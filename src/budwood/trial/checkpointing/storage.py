@@ -70,7 +70,7 @@ class CheckpointStorage:
         self._ids_used = 0
         self._buffer = CopyBuffer()
         self._pending_write: Callable[[], CheckpointRecord] | None = None
-        self._background = BackgroundWriter(self._note_failed_write)
+        self._background = BackgroundWriter(partial(_note_failed_write, exit_state))
 
     def read(
         self,
@@ -198,11 +198,6 @@ class CheckpointStorage:
             raise SaveTooCostly
         self._buffer.take_copy(writer.tensors)
 
-    def _note_failed_write(self, error: Exception) -> None:
-        cause = f"{type(error).__name__}: {error}"
-        reason = f"cannot write a checkpoint in the background: {cause}"
-        self._exit_state.note_fault("storage", reason)
-
     @contextmanager
     def _writing(self) -> Iterator[CheckpointWriter]:
         try:
@@ -213,3 +208,9 @@ class CheckpointStorage:
             if not is_storage_fault(error, self._layout):
                 raise
             self._exit_state.fail("storage", f"cannot write a checkpoint: {error}")
+
+
+def _note_failed_write(exit_state: ExitState, error: Exception) -> None:
+    """This is no method, as a cycle of references would leave each attempt to the collector."""
+    cause = f"{type(error).__name__}: {error}"
+    exit_state.note_fault("storage", f"cannot write a checkpoint in the background: {cause}")
