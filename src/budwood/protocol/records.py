@@ -85,6 +85,8 @@ class CheckpointRecord(Row):
     """Under a parameter server, the version of the model that the checkpoint holds."""
     caveat: str | None = None
     """Why this is not quite the state that gave its step's score, if it is not."""
+    unsaved: tuple[str, ...] = ()
+    """The variables that the loop has changed, and that could not be saved."""
 
     @property
     def step(self) -> int:

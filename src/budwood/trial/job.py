@@ -34,5 +34,7 @@ class Job:
     """The code after the loop may need the last step run again, from the checkpoint before it."""
     needs_state: bool = False
     """The run passes state from trial to trial."""
+    finds_state: bool = True
+    """Whether the state that the function did not name is found and saved too."""
     close_worker: Callable[[], object] | None = None
     """Each worker that has run a trial calls this once, as it exits."""
