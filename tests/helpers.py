@@ -13,10 +13,12 @@ from pathlib import Path
 import psutil
 
 import budwood as bw
+from budwood.trial import calls
 
 PRELUDE = "import os, signal, sys, time\nfrom pathlib import Path\nimport budwood as bw\n"
 VARYING = ("step_seconds", "total_seconds", "timestamp", "host", "pid")
 """The fields of a report that differ between two equal runs."""
+INEXACT = "<b>stream</b> was lost"
 _MARK_VARIABLE = "BUDWOOD_TEST_MARK"
 
 
@@ -101,6 +103,13 @@ def checkpoints_kept(path):
     return {
         checkpoint.id for trial in trials_at(path) for checkpoint in trial._record.named_checkpoints
     }
+
+
+def marked_if_x_is_0(config):
+    """A trial's function that says, as Budwood would, that it has gone on inexactly."""
+    if config["x"] == 0:
+        calls.current().parts.driver.report_inexact(INEXACT)
+    return config["x"]
 
 
 class PauseEveryStep(bw.Scheduler):

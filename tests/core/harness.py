@@ -132,13 +132,16 @@ class Harness:
         members = (ProcessRecord("a", pid=100 + process),)
         return self.send(self.event(AttemptStarted, trial_id, process=process, members=members))
 
-    def step_event(self, trial_id, step, loss, *, saved=True, resumable=True, process=0):
+    def step_event(
+        self, trial_id, step, loss, *, saved=True, resumable=True, process=0, unsaved=()
+    ):
+        has_checkpoint = saved and resumable
         return self.event(
             StepReported,
             trial_id,
             process=process,
             report=Report(step, {"loss": loss}, 1, step, self.now),
-            checkpoint=self.checkpoint(trial_id, step) if saved and resumable else None,
+            checkpoint=self.checkpoint(trial_id, step, unsaved=unsaved) if has_checkpoint else None,
             can_save=resumable,
             resumable=resumable,
         )
@@ -156,8 +159,10 @@ class Harness:
         self.step(trial_id, 1, loss)
         return self.end(trial_id, "returned")
 
-    def checkpoint(self, trial_id, step, *, committed=True):
+    def checkpoint(self, trial_id, step, *, committed=True, unsaved=()):
         """Returns a new checkpoint, whose id is made of the trial, the attempt and the step."""
         checkpoint_id = f"{trial_id}-{len(self.trial(trial_id).attempts)}-{step}"
         self.kept.add(checkpoint_id)
-        return CheckpointRecord(checkpoint_id, Position(step), "a", step, committed)
+        return CheckpointRecord(
+            checkpoint_id, Position(step), "a", step, committed, unsaved=unsaved
+        )

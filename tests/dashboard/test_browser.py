@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import budwood as bw
 from benchmarks.browser import chromium, dashboard, settled
 from tests.dashboard import runs
-from tests.helpers import trials_at, wait_for
+from tests.helpers import INEXACT, marked_if_x_is_0, trials_at, wait_for
 
 expect.set_options(timeout=30_000)
 ROWS = "table.trials tbody tr"
@@ -201,3 +201,14 @@ def test_it_serves_this_machine_alone_and_changes_nothing(url, search):
     assert status("GET", "/../record.sqlite", "localhost") == 404
     assert (search.path / "record.sqlite").read_bytes() == before
     assert len(bw.load(search.path).trials) == 40
+
+
+def test_an_inexact_trial_is_marked_wherever_it_shows(page, tune):
+    run = tune(marked_if_x_is_0, {"x": bw.grid([0, 1])}, backend="inline")
+    with dashboard(run.path) as address:
+        page.goto(address)
+        expect(page.locator(".facts .mark")).to_have_attribute("title", INEXACT)
+        expect(page.locator(ROWS)).to_have_count(2)
+        expect(page.locator(f"{ROWS} .mark")).to_have_count(1)
+        page.locator(f"{ROWS} .mark").click()
+        expect(page.locator("table.pairs tr:has(.mark)")).to_contain_text(INEXACT)

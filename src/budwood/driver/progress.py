@@ -6,7 +6,7 @@ import io
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TextIO
 
@@ -74,6 +74,15 @@ class Progress:
 
     def conclude(self, ending: Ending, now: float, time_spent: dict[str, float]) -> None:
         """Sum up a run that has ended."""
+
+    def warn_of_inexact(self, winners: Sequence[TrialRecord]) -> None:
+        """The driver calls this last, so that nobody takes an inexact result on trust."""
+        inexact = [trial for trial in winners if trial.inexact is not None]
+        for trial in inexact[:_MOST_LINES_FOR_THE_FRONT]:
+            self.warn(
+                f"the result, trial {trial.id}, is inexact: {trial.inexact}. Its numbers may "
+                "differ from those of an unbroken run"
+            )
 
 
 class Lines(Progress):

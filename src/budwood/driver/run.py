@@ -135,6 +135,7 @@ class _Execution:
         self._callbacks.dispatch_run_end(make_run)
         self._raise_if_cut_short(ending, progress, signals)
         progress.conclude(ending, self._clock(), self._record.time_spent)
+        progress.warn_of_inexact(status.winners())
         return self._results(make_run(), ending)
 
     # Before the first event.

@@ -79,6 +79,12 @@ class RunStatus:
         entries = self.state.pareto.entries
         return self._feasible([trial_id for beaten_by, trial_id in entries if not beaten_by])
 
+    def winners(self) -> list[TrialRecord]:
+        """Returns the run's result: the job, the Pareto front, or the best trial."""
+        if self.is_job:
+            return list(self.state.trials[-1:])
+        return self.front() or self.best_trials(1)
+
     def _feasible(self, trial_ids: list[int]) -> list[TrialRecord]:
         trials = [self.state.trials[trial_id] for trial_id in trial_ids]
         return [trial for trial in trials if self._goal.is_met(trial.scores)]
@@ -94,6 +100,8 @@ class RunStatus:
             text += f" at step {trial.score_step}"
         if not self._goal.is_met(trial.scores):
             text += " (infeasible)"
+        if trial.inexact is not None:
+            text += " (inexact)"
         return text
 
     def config(self, trial: TrialRecord) -> str:

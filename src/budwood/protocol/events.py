@@ -142,6 +142,12 @@ class WeightsInherited(AttemptEvent):
     """The names of the weights that fitted."""
 
 
+class WentOnInexactly(AttemptEvent):
+    """The process has gone on without some of the state that an unbroken trial would have."""
+
+    reason: str
+
+
 class WarningIssued(AttemptEvent):
     """A warning for the user, who is shown each text only once."""
 

@@ -251,6 +251,8 @@ class TrialRecord(Row):
 
     If the trial fails without getting any further, it counts as completed again.
     """
+    inexact: str | None = None
+    """Why the trial's numbers may not be those of an unbroken trial, if they may not."""
 
     # Its checkpoints.
     resumable: bool = False

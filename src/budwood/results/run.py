@@ -155,7 +155,8 @@ class Run:
         for trial in (leaders or self.trials)[:_TRIALS_IN_A_NOTEBOOK]:
             scores = [trial.scores.get(metric) for metric in metrics]
             config = short_repr(trial.config)
-            rows.append(html_row("td", [trial.id, trial.status, *scores, trial.step, config]))
+            status = f"{trial.status} (inexact)" if trial.inexact else trial.status
+            rows.append(html_row("td", [trial.id, status, *scores, trial.step, config]))
         title = f"<code>{escape(str(self.path))}</code>: {self._count_trials()}"
         return f"<p>{title}</p><table>{''.join(rows)}</table>"
 

@@ -121,7 +121,10 @@ class Selection:
             columns.append("feasible")
         if self.goal.objectives:
             columns.append("step")
-        return [*columns, "steps_done", *self.parameters, "reason"]
+        columns += ["steps_done", *self.parameters]
+        if any(trial.inexact for trial in self.run.trials):
+            columns.append("inexact")
+        return [*columns, "reason"]
 
     @cached_property
     def ranked(self) -> list[Trial]:
@@ -163,7 +166,18 @@ class Selection:
 
 def describe(trial: Trial) -> dict[str, Any]:
     """Return the main facts of a trial, as plain data."""
-    names = ("id", "status", "reason", "score", "scores", "feasible", "step", "config", "parent")
+    names = (
+        "id",
+        "status",
+        "reason",
+        "score",
+        "scores",
+        "feasible",
+        "step",
+        "config",
+        "parent",
+        "inexact",
+    )
     return {name: getattr(trial, name) for name in names}
 
 

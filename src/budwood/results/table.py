@@ -12,7 +12,17 @@ Row = dict[str, Any]
 
 CONFIG_PREFIX = "config."
 METRIC_PREFIX = "metric."
-TRIAL_COLUMNS = ("trial", "status", "score", "step", "steps_done", "feasible", "reason", "parent")
+TRIAL_COLUMNS = (
+    "trial",
+    "status",
+    "score",
+    "step",
+    "steps_done",
+    "feasible",
+    "reason",
+    "parent",
+    "inexact",
+)
 """The columns that every trial has, whatever its configuration and its metrics."""
 
 
@@ -55,6 +65,7 @@ def _trial_row(trial: Trial) -> Row:
         "feasible": trial.feasible,
         "reason": trial.reason,
         "parent": trial.parent,
+        "inexact": trial.inexact,
         **_config_cells(trial),
         **_metric_cells(trial.scores | trial._entry_at(trial.step)),
     }

@@ -144,6 +144,14 @@ class Trial:
         return self._record.error
 
     @property
+    def inexact(self) -> str | None:
+        """Why the trial's numbers may differ from an unbroken trial's, or None.
+
+        A trial is inexact if it had to go on without a variable that could not be saved.
+        """
+        return self._record.inexact
+
+    @property
     def log(self) -> str:
         """Everything that the trial has printed and logged, one process after another."""
         return self._log(0)
@@ -289,4 +297,6 @@ class Trial:
         parts += [f"step={self.step}", f"config={short_repr(self.config)}"]
         if self.reason:
             parts.append(f"reason={self.reason!r}")
+        if self.inexact:
+            parts.append(f"inexact={self.inexact!r}")
         return f"Trial({', '.join(parts)})"

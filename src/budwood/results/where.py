@@ -66,6 +66,8 @@ def parse(where: str, find_column: Callable[[str], str]) -> RowTest:
 def _text_search(word: str) -> RowTest:
     """Make a test for rows that have this word in any text, in any letter case."""
     word = word.casefold()
+    if word == "inexact":  # Tables show this word as a mark, although no cell holds it.
+        return lambda row: row.get("inexact") is not None
     return lambda row: any(type(cell) is str and word in cell.casefold() for cell in row.values())
 
 

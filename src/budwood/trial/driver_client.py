@@ -60,6 +60,10 @@ class DriverClient:
     def warn(self, text: str) -> None:
         self._link.send(events.WarningIssued(*self.next_header(), text))
 
+    def report_inexact(self, reason: str) -> None:
+        """Have the trial marked as inexact. `reason` is one line, and begins with the variable."""
+        self._link.send(events.WentOnInexactly(*self.next_header(), reason))
+
     def report_inherited_weights(self, names: tuple[str, ...]) -> None:
         self._link.send(events.WeightsInherited(*self.next_header(), names))
 

@@ -23,6 +23,7 @@ from budwood.protocol.events import (
     SuggestRequest,
     WarningIssued,
     WeightsInherited,
+    WentOnInexactly,
     WorkersChanged,
 )
 from budwood.transport import framing
@@ -68,6 +69,7 @@ WorkerEvent = (
     | StepReported
     | CheckpointSaved
     | WeightsInherited
+    | WentOnInexactly
     | RankReported
     | Heartbeat
     | MembershipRequest

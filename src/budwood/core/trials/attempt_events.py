@@ -8,6 +8,7 @@ from typing import Any
 from budwood.core.resources.allocator import Allocator
 from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
+from budwood.core.trials.exactness import mark_inexact
 from budwood.core.trials.factory import TrialFactory
 from budwood.core.trials.launcher import Launcher
 from budwood.core.trials.lifecycle import Lifecycle
@@ -29,6 +30,7 @@ from budwood.protocol.events import (
     TransferDelayed,
     WarningIssued,
     WeightsInherited,
+    WentOnInexactly,
 )
 from budwood.protocol.records import EVALUATIONS
 
@@ -76,6 +78,7 @@ class AttemptEventHandler:
             Heartbeat: self._heartbeat,
             TransferDelayed: self._transfer_delayed,
             WeightsInherited: self._weights_inherited,
+            WentOnInexactly: self._went_on_inexactly,
             WarningIssued: self._warning_issued,
             MonitorReported: self._monitor_reported,
         }
@@ -117,6 +120,9 @@ class AttemptEventHandler:
 
     def _weights_inherited(self, live: LiveAttempt, event: WeightsInherited, now: float) -> None:
         live.trial.note_inherited_weights(event.taken)
+
+    def _went_on_inexactly(self, live: LiveAttempt, event: WentOnInexactly, now: float) -> None:
+        mark_inexact(live.trial, event.reason, self._outbox)
 
     def _warning_issued(self, live: LiveAttempt, event: WarningIssued, now: float) -> None:
         if event.text not in self._warnings_shown:

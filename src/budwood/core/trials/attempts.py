@@ -54,6 +54,14 @@ class LiveAttempt:
         return self.start.step if self.start else self.trial.first_step
 
     @property
+    def continues_from(self) -> CheckpointRecord | None:
+        """The checkpoint whose whole state the attempt takes up. A warm start has none."""
+        if self.start is not None:
+            return self.start
+        heritage = self.trial.heritage
+        return None if heritage is not None and heritage.what == "weights" else self.trial.origin
+
+    @property
     def earlier_seconds(self) -> float:
         """The seconds that earlier attempts took to get to where this attempt began."""
         return self.start.seconds if self.start else 0

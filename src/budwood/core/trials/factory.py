@@ -11,6 +11,7 @@ from budwood.core.ending import Ending, EndKind
 from budwood.core.plan import Plan
 from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
+from budwood.core.trials.exactness import why_copy_is_inexact
 from budwood.core.trials.trial_state import TrialState
 from budwood.core.view import RunView, TrialView, ViewProvider
 from budwood.protocol.records import FINISHED, Heritage, Suggested, TrialRecord
@@ -188,6 +189,7 @@ class TrialFactory:
         draft.heritage = replayed or Heritage(what, seed)
         if what == "state":
             draft.suggested = tuple(self._inherit_suggested(parent, suggestion.config))
+            draft.inexact = why_copy_is_inexact(parent, state.trials)
 
     def _inherit_suggested(
         self, parent: TrialRecord, config: dict[str, Any]

@@ -16,6 +16,7 @@ from budwood.core.resources.pool import Pool, why_it_cannot_fit
 from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
+from budwood.core.trials.exactness import why_start_is_inexact
 from budwood.core.trials.launcher import Launcher
 from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.commands import Discard, HeartbeatReply, StepReply, SuggestReply
@@ -26,6 +27,7 @@ from budwood.protocol.events import (
     Heartbeat,
     StepReported,
     SuggestRequest,
+    WentOnInexactly,
 )
 from budwood.protocol.hosts import Demand
 from budwood.protocol.records import CheckpointRecord, Position, Report, Scalar
@@ -48,6 +50,8 @@ class _Task:
     tries: int = 0
     reported: dict[str, Scalar] = field(default_factory=dict)
     """What the step has reported in the current try."""
+    inexact: str | None = None
+    """Why the current try lacks some of the state that the first training had, if it does."""
     is_hopeless: bool = False
     """The function does not behave as it did the first time."""
 
@@ -161,6 +165,7 @@ class Retraining:
         task.reported = {}
         self._current = task
         self._launcher.launch_retraining(task.trial, start)
+        task.inexact = why_start_is_inexact(self._launcher.live[task.trial.id].continues_from)
 
     def cancel(self, now: float) -> None:
         """End the retraining at once. The next call takes it up again."""
@@ -186,6 +191,8 @@ class Retraining:
             case AttemptEnded():
                 self._take_in(task, event.report, event.checkpoint)
                 self._attempt_ended(task, live, event, now)
+            case WentOnInexactly():
+                task.inexact = task.inexact or event.reason
             case Heartbeat():
                 self._outbox.emit(HeartbeatReply(event.trial, event.attempt, halt=False))
             case SuggestRequest():  # The first time, the function did not ask for this value.
@@ -266,6 +273,19 @@ class Retraining:
 
     def _caveat(self, task: _Task) -> str | None:
         """Returns a warning if the new checkpoint may not be the state that gave the score."""
+        flaws = []
+        if task.inexact is not None:
+            flaws.append(f"was inexact ({task.inexact})")
+        if (difference := self._difference_in_scores(task)) is not None:
+            flaws.append(difference)
+        if not flaws:
+            return None
+        return (
+            f"the checkpoint of step {task.step} comes from training that step again, which "
+            f"{' and '.join(flaws)}. With checkpoint_every=0, every step is saved the first time"
+        )
+
+    def _difference_in_scores(self, task: _Task) -> str | None:
         old = self._original_scores(task)
         new = self._new_scores(task)
         if not old:
@@ -273,11 +293,7 @@ class Retraining:
         if new and all(_is_the_same(new[name], old[name]) for name in new):
             return None
         outcome = f"gave {_in_words(new)}" if new else "was not seen to give a score"
-        return (
-            f"the checkpoint of step {task.step} comes from training that step again, which "
-            f"{outcome}; the first time it gave {_in_words(old)}. With checkpoint_every=0, every "
-            "step is saved the first time"
-        )
+        return f"{outcome}; the first time it gave {_in_words(old)}"
 
     def _give_up(self, reason: str) -> None:
         task = self._tasks.popleft()

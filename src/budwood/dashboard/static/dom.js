@@ -22,6 +22,11 @@ function statusBadge(status) {
   return element(`span.status.${status}`, {}, status);
 }
 
+/** Makes the mark of a trial that is inexact for this reason, or null if there is no reason. */
+function inexactMark(reason) {
+  return reason ? element("span.mark", { title: reason }, "inexact") : null;
+}
+
 /** Returns a value as short text. Numbers keep about five digits, and whole numbers keep all. */
 function formatValue(value) {
   if (value == null) return "";

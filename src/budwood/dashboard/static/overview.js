@@ -8,13 +8,13 @@ function formatDuration(seconds) {
   return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
-function factCard(title, value, detail) {
+function factCard(title, value, ...details) {
   return element(
     "div.card",
     {},
     element("span.soft", {}, title),
     element("b", {}, value),
-    element("span.soft", {}, detail),
+    element("span.soft", {}, ...details),
   );
 }
 
@@ -27,7 +27,8 @@ function bestScoreCard(app, run) {
   if (!metric) return null;
   const extreme = run.objectives[metric] === "minimize" ? "Lowest" : "Highest";
   const link = best ? app.trialLink(best.id, `trial ${best.id}, at step ${best.step}`) : null;
-  return factCard(`${extreme} ${metric}`, formatValue(best?.score ?? "–"), link);
+  const score = formatValue(best?.score ?? "–");
+  return factCard(`${extreme} ${metric}`, score, link, inexactMark(best?.inexact));
 }
 
 function trialsCard(run) {

@@ -23,8 +23,9 @@ function sortedRows({ columns, rows }, { sortColumn, isDescending }) {
 }
 
 /** Makes the row of one trial. `isNumeric` tells for each column whether it is aligned right. */
-function trialRow(app, row, isNumeric) {
+function trialRow(app, columns, row, isNumeric) {
   const [id, status, ...values] = row;
+  const whyInexact = row[columns.indexOf("inexact")];
   const [, , ...valueIsNumeric] = isNumeric;
   const valueCells = values.map((value, index) => {
     const selector = valueIsNumeric[index] ? "td.number" : "td";
@@ -34,7 +35,7 @@ function trialRow(app, row, isNumeric) {
     "tr",
     { onclick: () => app.openTrial(id) },
     element("td.number", {}, app.trialLink(id, String(id))),
-    element("td", {}, statusBadge(status)),
+    element("td", {}, statusBadge(status), inexactMark(whyInexact)),
     ...valueCells,
   );
 }
@@ -81,7 +82,7 @@ function tablePanel(app, title, path) {
       "table.trials",
       {},
       element("thead", {}, element("tr", {}, ...headings)),
-      element("tbody", {}, ...rows.map((row) => trialRow(app, row, isNumeric))),
+      element("tbody", {}, ...rows.map((row) => trialRow(app, table.columns, row, isNumeric))),
     );
   }
 
