@@ -16,3 +16,27 @@ def test_no_modules_import_each_other_in_a_cycle():
     imports = json.loads(subprocess.check_output([sys.executable, "-c", PRINT_IMPORTS]))
     order = list(graphlib.TopologicalSorter(imports).static_order())  # A cycle raises an error.
     assert order.index("budwood.protocol.events") < order.index("budwood.core.machine")
+
+
+PRINT_MODULES_OF_A_PLAIN_RUN = """
+import sys, budwood as bw
+options = {"minimize": "loss", "searcher": "random", "scheduler": None, "quiet": True}
+bw.tune(lambda config: 0.0, {"x": bw.uniform(0, 1)}, trials=1, path="run", **options)
+print(*sys.modules)
+"""
+NOT_FOR_A_PLAIN_RUN = (
+    "budwood.core.groups",
+    "budwood.results.selection",
+    "budwood.schedule",
+    "budwood.search.tpe",
+    "budwood.search.warm_start",
+    "numpy",
+    "rich",
+)
+
+
+def test_a_plain_run_imports_no_feature_that_it_does_not_use():
+    command = [sys.executable, "-c", PRINT_MODULES_OF_A_PLAIN_RUN]
+    modules = subprocess.check_output(command, text=True).split()
+    assert "budwood.search.random" in modules
+    assert [name for name in modules if name.startswith(NOT_FOR_A_PLAIN_RUN)] == []

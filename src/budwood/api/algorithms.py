@@ -5,48 +5,39 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from importlib import import_module
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from budwood.api.options import Options, as_list
 from budwood.core.algorithms import Scheduler, Searcher
 from budwood.driver.callbacks import HOOKS, Callback, defines_hook
 from budwood.errors import about_argument, did_you_mean
 from budwood.protocol.goal import Goal
-from budwood.schedule.asha import ASHA
-from budwood.schedule.auto import AutoScheduler
-from budwood.schedule.median import Median
-from budwood.schedule.pbt import PBT
-from budwood.schedule.plateau import Plateau
-from budwood.schedule.target import Target
-from budwood.search.auto import AutoSearcher
 from budwood.search.grid import GridSearch
-from budwood.search.random import RandomSearch
-from budwood.search.tpe import TPE
-from budwood.search.warm_start import WarmStart
 from budwood.space.tree import Space
 
 _Algorithm = TypeVar("_Algorithm")
 
-_SEARCHERS: dict[str, Callable[[], Searcher]] = {
-    "auto": AutoSearcher,
-    "random": RandomSearch,
-    "grid": GridSearch,
-    "tpe": TPE,
+# Each built-in algorithm is given by its path, so that only a run that uses it has to import it.
+_SEARCHERS = {
+    "auto": "budwood.search.auto.AutoSearcher",
+    "random": "budwood.search.random.RandomSearch",
+    "grid": "budwood.search.grid.GridSearch",
+    "tpe": "budwood.search.tpe.TPE",
 }
-_SCHEDULERS: dict[str, Callable[[], Scheduler]] = {
-    "auto": AutoScheduler,
-    "asha": ASHA,
-    "median": Median,
-    "pbt": PBT,
-    "plateau": Plateau,
+_SCHEDULERS = {
+    "auto": "budwood.schedule.auto.AutoScheduler",
+    "asha": "budwood.schedule.asha.ASHA",
+    "median": "budwood.schedule.median.Median",
+    "pbt": "budwood.schedule.pbt.PBT",
+    "plateau": "budwood.schedule.plateau.Plateau",
 }
-_NEED_ONE_OBJECTIVE = (Median, PBT, Plateau, Target, WarmStart)
 
 
-@dataclass(frozen=True)
-class Algorithms:
+class Algorithms(Struct, frozen=True):
     """The searcher and the schedulers of a run."""
 
     searcher: Searcher
@@ -85,6 +76,8 @@ def choose_algorithms(options: Options, space: Space, goal: Goal) -> Algorithms:
     has_budget = options.has_budget or any(scheduler.population for scheduler in schedulers)
     searcher = _choose_searcher(options.searcher, space, has_budget)
     if isinstance(searcher, GridSearch):
+        from budwood.schedule.auto import AutoScheduler
+
         # Whoever lists every point wants to compare them all, so the default stops no trial.
         schedulers = [each for each in schedulers if not isinstance(each, AutoScheduler)]
 
@@ -123,25 +116,33 @@ def _resolve(
     option: str,
     value: object,
     base: type[_Algorithm],
-    by_name: Mapping[str, Callable[[], _Algorithm]],
+    paths_by_name: Mapping[str, str],
 ) -> _Algorithm:
     """Returns the algorithm for an option that takes an instance of `base`, or a built-in name."""
     if isinstance(value, base):
         return value
-    names = list(by_name)
+    names = list(paths_by_name)
     if not isinstance(value, str):
         hint = f"; pass an instance, {value.__name__}(...)" if inspect.isclass(value) else ""
         raise TypeError(
             f"{option} must be one of {names} or a bw.{base.__name__}, not {value!r}{hint}"
         )
-    if value not in by_name:
+    if value not in paths_by_name:
         hint = did_you_mean(value.lower(), names)
         raise ValueError(f"there is no {option} {value!r}; the names are {names}.{hint}")
-    return by_name[value]()
+    module_name, _, class_name = paths_by_name[value].rpartition(".")
+    algorithm: _Algorithm = getattr(import_module(module_name), class_name)()
+    return algorithm
 
 
 def _require_several_objectives_supported(algorithm: object, goal: Goal) -> None:
-    if isinstance(algorithm, _NEED_ONE_OBJECTIVE):
+    from budwood.schedule.median import Median
+    from budwood.schedule.pbt import PBT
+    from budwood.schedule.plateau import Plateau
+    from budwood.schedule.target import Target
+    from budwood.search.warm_start import WarmStart
+
+    if isinstance(algorithm, Median | PBT | Plateau | Target | WarmStart):
         raise ValueError(
             f"bw.{type(algorithm).__name__} judges trials by one number, but there are several "
             f"objectives ({', '.join(map(str, goal.objectives))}): leave it out, or turn all "

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec import Struct
 
 from budwood.api.options import Options
-from budwood.api.replay import ScheduleReplay
+
+if TYPE_CHECKING:
+    from budwood.api.replay import ScheduleReplay
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Call:
+class Call(Struct, frozen=True, kw_only=True, eq=False):
     """One call of `bw.tune`, `bw.train` or `bw.Tuner`, with arguments that are not yet checked."""
 
     kind: Literal["tune", "train", "Tuner"]

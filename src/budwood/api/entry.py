@@ -12,12 +12,13 @@ from budwood.driver.callbacks import Callback
 from budwood.driver.run import execute
 from budwood.files import AnyPath
 from budwood.results.run import Run
-from budwood.search.warm_start import WarmStart
 from budwood.trial.job import Wrap
 from budwood.trial.strategy import StrategySettings
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
+
+    from budwood.search.warm_start import WarmStart
 
 
 def tune(

@@ -10,7 +10,6 @@ from budwood.api.call import Call
 from budwood.api.options import Options
 from budwood.core.algorithms import Scheduler
 from budwood.core.plan import Plan
-from budwood.search.warm_start import WarmStart
 
 
 def with_inheritance(plan: Plan, call: Call) -> Plan:
@@ -26,6 +25,8 @@ def with_inheritance(plan: Plan, call: Call) -> Plan:
 
 
 def _with_warm_start(plan: Plan, options: Options) -> Plan:
+    from budwood.search.warm_start import WarmStart  # Other runs are spared this import.
+
     warm_start = options.warm_start
     if not isinstance(warm_start, WarmStart):
         raise TypeError(f"warm_start must be a bw.WarmStart(...), not {warm_start!r}")

@@ -18,12 +18,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from budwood.core.algorithms import Scheduler, Searcher
 from budwood.driver.callbacks import Callback
 from budwood.files import AnyPath
-from budwood.search.warm_start import WarmStart
 from budwood.trial.job import Wrap
 from budwood.trial.strategy import StrategySettings
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
+
+    from budwood.search.warm_start import WarmStart
 
 Amount = float | Callable[[dict[str, Any]], float]
 """A number of cores or GPUs, or a function that computes the number from a configuration."""

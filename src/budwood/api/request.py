@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from budwood.api.algorithms import check_callbacks
 from budwood.api.call import Call
@@ -18,7 +18,6 @@ from budwood.api.function import check_function, check_wrap, unwrap_partial
 from budwood.api.options import Options
 from budwood.api.placement import RunPlacement
 from budwood.api.plan import make_plan
-from budwood.api.replay import ScheduleEntries, ScheduleReplay
 from budwood.core.plan import Plan
 from budwood.driver.origin import Origin
 from budwood.driver.run import RunRequest
@@ -28,6 +27,9 @@ from budwood.layout import Layout
 from budwood.trial.job import Job
 from budwood.trial.model import Adapter
 from budwood.validate import require_bool, require_float, require_int
+
+if TYPE_CHECKING:
+    from budwood.api.replay import ScheduleEntries
 
 
 def search_request(
@@ -52,6 +54,8 @@ def job_request(
     options = replace(options, trials=1, parallel=1, searcher="random", retry_failed=True)
     replay = None
     if schedule is not None:
+        from budwood.api.replay import ScheduleReplay  # Other runs are spared this import.
+
         replay = ScheduleReplay(schedule, config, options)
         config = replay.entries[0].config
         options = replay.options

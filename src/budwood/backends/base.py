@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from msgspec import Struct
 
@@ -19,8 +18,7 @@ This is a plain tuple because one is built for every command, only to look the p
 """
 
 
-@dataclass(frozen=True)
-class Worker:
+class Worker(Struct, frozen=True):
     """A process that runs trials, one at a time."""
 
     id: int
@@ -35,8 +33,7 @@ class WorkerNews(Struct, tag=True, array_like=True):
     started: bool
 
 
-@dataclass(frozen=True)
-class Notice:
+class Notice(Struct, frozen=True):
     """A warning for the user that is not about any one trial."""
 
     text: str

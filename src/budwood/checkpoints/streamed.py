@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from budwood.checkpoints.tensor_files import TensorSpec, header_for, raw_bytes, write_part
 from budwood.protocol.records import Part
@@ -15,8 +16,7 @@ KEY = "rows"
 """The name that a streamed tensor has in its safetensors file."""
 
 
-@dataclass(frozen=True)
-class StreamedTensor:
+class StreamedTensor(Struct, frozen=True):
     """Stands for a tensor in the state, and writes that tensor to a checkpoint piece by piece."""
 
     size: tuple[int, ...]

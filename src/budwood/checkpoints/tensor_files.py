@@ -10,9 +10,10 @@ import json
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from budwood.protocol.records import Part
 
@@ -46,8 +47,7 @@ DTYPES = {
 _DTYPE_NAME_BY_CODE = {dtype.code: name for name, dtype in DTYPES.items()}
 
 
-@dataclass(frozen=True)
-class TensorSpec:
+class TensorSpec(Struct, frozen=True):
     """The type and the shape of a tensor or an array."""
 
     dtype: str

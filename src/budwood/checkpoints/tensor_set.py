@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from budwood.checkpoints.tensor_files import (
     ARRAYS,
@@ -36,16 +37,14 @@ _RESERVED_KEY = "__metadata__"
 """The safetensors format gives this key a meaning of its own."""
 
 
-@dataclass(frozen=True)
-class PreviousCheckpoint:
+class PreviousCheckpoint(Struct, frozen=True):
     """An earlier checkpoint, whose files a new checkpoint may share."""
 
     folder: Path
     parts: Mapping[str, Part]
 
 
-@dataclass
-class _Entry:
+class _Entry(Struct):
     """One tensor or array that waits to be written."""
 
     spec: TensorSpec

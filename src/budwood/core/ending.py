@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+
+from msgspec import Struct
 
 from budwood.protocol.events import Interrupted
 from budwood.protocol.records import TrialRecord
@@ -37,8 +38,7 @@ _PRIORITIES = {EndKind.SCHEDULER: 1, EndKind.BROKEN: 2, EndKind.STORAGE: 3}
 """The kinds that override an earlier ending. All other kinds have priority 0."""
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(Struct, frozen=True):
     """Why a run ends: a kind and a cause for the code, and a text for the user."""
 
     kind: EndKind

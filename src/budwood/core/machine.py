@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from budwood.core.budgets import StepBudget
 from budwood.core.ending import Ending, EndKind
-from budwood.core.groups.manager import GroupManager
 from budwood.core.outbox import Outbox
 from budwood.core.plan import Plan
 from budwood.core.resources.allocator import Allocator
@@ -46,6 +45,9 @@ from budwood.protocol.events import (
 )
 from budwood.protocol.hosts import Demand
 from budwood.protocol.records import TrialRecord
+
+if TYPE_CHECKING:
+    from budwood.core.groups.manager import GroupManager
 
 
 class Core:
@@ -87,7 +89,11 @@ class Core:
         lifecycle = Lifecycle(
             state, schedulers, retention, starting_points, launcher, steps, settlement
         )
-        self.groups = GroupManager(state, pool, retention, steps) if plan.workers else None
+        self.groups: GroupManager | None = None
+        if plan.workers:
+            from budwood.core.groups import manager  # A run without groups is spared this import.
+
+            self.groups = manager.GroupManager(state, pool, retention, steps)
         allocator = Allocator(state, pool, starting_points, launcher, settlement, self.groups)
         turns = TurnOrder(state, launcher, lifecycle, settlement, allocator)
         retraining = Retraining(state, pool, retention, launcher)

@@ -8,10 +8,11 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from random import Random
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+from msgspec import Struct
 
 from budwood.core.budgets import share_spent
 from budwood.core.ranking.curves import Ranking
@@ -76,8 +77,7 @@ class Standings(Sequence[tuple[float, int]]):
         return self._ranking.place(trial.id)
 
 
-@dataclass(frozen=True)
-class OfferView:
+class OfferView(Struct, frozen=True):
     """A checkpoint from which other trials may start."""
 
     step: int

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True)
-class Hints:
+class Hints(Struct, frozen=True):
     """Phrases for a user of the Python interface. The command line gives its own phrases."""
 
     go_on: str = "make the same call again with path={path!r}"

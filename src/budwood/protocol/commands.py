@@ -4,8 +4,6 @@ The driver carries commands out in an order that keeps the record ahead of the w
 is committed before any `Launch`, `Discard` or `Announce` that came with it.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Literal
 

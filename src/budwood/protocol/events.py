@@ -3,8 +3,6 @@
 Each kind of event needs a handler in the core, which raises an error for an event that has none.
 """
 
-from __future__ import annotations
-
 from typing import Literal
 
 from msgspec import Struct

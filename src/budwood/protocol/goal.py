@@ -3,8 +3,6 @@
 A *loss* is a score turned so that lower is better.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Literal
@@ -112,8 +110,11 @@ class Goal(Row):
 
     def loss(self, scores: Scores | None) -> float:
         """Returns the loss of the first objective. Missing or non-finite scores give infinity."""
-        if scores is None or not all(map(math.isfinite, scores)):
+        if scores is None:
             return math.inf
+        for score in scores:
+            if not math.isfinite(score):
+                return math.inf
         if self.constraints:
             excess = self.excess(scores)
             if excess > 0:

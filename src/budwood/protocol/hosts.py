@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from msgspec import Struct
 
 from budwood.protocol.records import Resources
@@ -32,8 +30,7 @@ class Host(Struct, array_like=True):
         return max(count, 0)
 
 
-@dataclass(frozen=True)
-class Demand:
+class Demand(Struct, frozen=True):
     """What an engine needs to know in order to reserve no more than the run can use."""
 
     wanted: list[Resources]

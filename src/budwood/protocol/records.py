@@ -4,8 +4,6 @@ The names of the fields are the format on disk. A new field needs a default, and
 keeps its old name on disk through `field(name=...)`.
 """
 
-from __future__ import annotations
-
 from typing import Literal
 
 from msgspec import Struct, field

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from budwood.errors import StorageError, needs
 from budwood.layout import Layout
 from budwood.protocol.records import DRIVER_KILLED, TrialRecord
-from budwood.results.selection import Selection
 from budwood.results.table import Row, rows_of
 from budwood.results.trial import Trial, short_repr
 from budwood.space.values import ResultConfigCodec
@@ -113,6 +112,7 @@ class Run:
             from plotly.graph_objects import Figure
 
         from budwood.results import plots
+        from budwood.results.selection import Selection
 
         return Figure(plots.draw(view, Selection(self, where), metric, titled=True))
 

@@ -13,8 +13,9 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import lru_cache
+
+from msgspec import Struct
 
 from budwood.core.algorithms import Decision, Scheduler
 from budwood.core.view import RunView, TrialView
@@ -122,8 +123,7 @@ def _judge_at_rung(
     return Decision.pause(f"{rung.describe_place(trial)}, with no place for it")
 
 
-@dataclass(frozen=True)
-class _RungSteps:
+class _RungSteps(Struct, frozen=True):
     """The steps at which the rungs lie: every power of two from `first` to `last`."""
 
     first: int

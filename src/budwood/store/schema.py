@@ -1,7 +1,5 @@
 """The record's tables and version, and the checks that a record can be trusted."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 from collections.abc import Iterator

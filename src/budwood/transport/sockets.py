@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import socket
 from contextlib import suppress
-from dataclasses import dataclass
 
 import msgspec
+from msgspec import Struct
 
 from budwood.transport.framing import frame
 
@@ -26,8 +26,7 @@ class DialRequest(msgspec.Struct, array_like=True):
     name: str
 
 
-@dataclass(frozen=True)
-class Sockets:
+class Sockets(Struct, frozen=True):
     """Listens and connects by name, as seen from one host."""
 
     host: str

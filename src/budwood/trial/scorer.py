@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
+
+from msgspec import Struct, field
 
 from budwood.data.sources import Source
 from budwood.transport.communicator import Communicator
 
 
-@dataclass(frozen=True)
-class Scorer:
+class Scorer(Struct, frozen=True):
     """One evaluation of a data set: how to score each batch, and how to merge the scores."""
 
     source: Source
@@ -39,8 +39,7 @@ class Scorer:
         return self.merge(communicator.run(score_all_batches))
 
 
-@dataclass
-class Cadence:
+class Cadence(Struct):
     """How often a monitor runs: every so many versions of the model, or every so many seconds."""
 
     versions: int | None
@@ -58,8 +57,7 @@ class Cadence:
         self.timer_start = monotonic()
 
 
-@dataclass(frozen=True)
-class Monitor:
+class Monitor(Struct, frozen=True):
     """An evaluation that is repeated during training. `budwood.torch.monitor` makes these."""
 
     scorer: Scorer

@@ -6,8 +6,9 @@ That is plain Python, or a program that `budwood run` has started.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import count
+
+from msgspec import Struct, field
 
 from budwood.data.position import DataPosition
 from budwood.transport.communicator import Communicator
@@ -16,8 +17,7 @@ from budwood.trial.batch_loop import Batch, BatchHooks, BatchLoop, BatchRequest
 from budwood.trial.step_replay import StepReplay
 
 
-@dataclass
-class _Progress:
+class _Progress(Struct):
     """How far this process has got since its last call of `bw.steps`."""
 
     step: int = 0

@@ -22,9 +22,11 @@ import sys
 import traceback
 from collections.abc import Sequence, Set
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, NoReturn
+
+from msgspec.structs import asdict
 
 from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.local import forking, processes

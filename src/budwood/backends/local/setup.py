@@ -7,7 +7,8 @@ import os
 import socket
 import sys
 import tempfile
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from budwood.backends.local.job_pickling import rehearse
 from budwood.trial.job import Job
@@ -16,8 +17,7 @@ _MAX_SOCKET_PARENT_BYTES = 50
 """The path of a Unix socket may have only about a hundred bytes."""
 
 
-@dataclass(frozen=True)
-class Setup:
+class Setup(Struct, frozen=True):
     """The settings for a fork server and its workers.
 
     These are sent ahead of the job, because unpickling the job may depend on them.

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from itertools import islice
+from typing import TYPE_CHECKING
 
-from budwood.core.groups.manager import GroupManager
 from budwood.core.resources.pool import Pool, why_it_cannot_fit
 from budwood.core.state import RunState
 from budwood.core.trials.launcher import Launcher
@@ -18,6 +18,9 @@ from budwood.core.trials.starting_points import StartingPoints
 from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.hosts import Demand, Host
 from budwood.protocol.records import Resources
+
+if TYPE_CHECKING:
+    from budwood.core.groups.manager import GroupManager
 
 _ANY_ROOM = Resources(cpus=0.01)
 """This stands for the need of a trial that is not yet made, if needs depend on configurations."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from budwood.protocol.hosts import SLACK, Host
 from budwood.protocol.records import Resources
@@ -18,8 +19,7 @@ class Placement(NamedTuple):
     gpus: tuple[int, ...] = ()
 
 
-@dataclass
-class Allocation:
+class Allocation(Struct):
     """All that one trial holds: a placement for each of its processes."""
 
     need: Resources

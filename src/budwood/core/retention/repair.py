@@ -7,7 +7,8 @@ checkpoint before it is then still there, although the record has released it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from budwood.core.outbox import Outbox
 from budwood.core.trials.trial_state import TrialState
@@ -15,8 +16,7 @@ from budwood.protocol.commands import Discard, WriteDecision
 from budwood.protocol.records import CheckpointRecord, Position, attempt_of, author_of
 
 
-@dataclass(frozen=True)
-class Findings:
+class Findings(Struct, frozen=True):
     """How the checkpoints on the disk differ from the record."""
 
     damaged: frozenset[str] = frozenset()

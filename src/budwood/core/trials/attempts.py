@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.events import UNORDERED, AttemptEvent, StepReported
@@ -13,8 +14,7 @@ KILL_AFTER = 2.0
 """The seconds from asking a process to end in mid-step until it is killed."""
 
 
-@dataclass(slots=True)
-class LiveAttempt:
+class LiveAttempt(Struct):
     """An attempt that has been launched and has not yet ended."""
 
     trial: TrialState

@@ -9,15 +9,15 @@ loads only once.
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 _FIGURES_KEPT = 8
 _UNNOTICEABLE_SECONDS = 0.05
 """A lower cost counts as nothing, so that the noise of a clock does not steer a quick run."""
 
 
-@dataclass(slots=True)
-class _Timing:
+class _Timing(Struct):
     """The times of one live attempt."""
 
     last_heard_at: float

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from budwood.core.ending import Ending
 from budwood.core.resources.pool import Pool, why_it_cannot_fit
@@ -41,8 +42,7 @@ _EXPLANATION = (
 _WORTH_ANOTHER_TRY = ("lost", "obeyed", "damaged checkpoint", "unreadable checkpoint")
 
 
-@dataclass
-class _Task:
+class _Task(Struct):
     """One checkpoint to train for."""
 
     trial: TrialState

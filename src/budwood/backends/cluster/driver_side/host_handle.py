@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from budwood.backends import logs
 from budwood.backends.base import News, ProcessKey, Worker, WorkerNews, end_of, process_key

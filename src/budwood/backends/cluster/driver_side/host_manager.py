@@ -11,9 +11,9 @@ import math
 import os
 import time
 from collections import Counter
-from dataclasses import replace
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from budwood import limits
 from budwood.backends import host

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from budwood.backends.host import LOOPBACK
 from budwood.protocol.hosts import Demand, Host
 
 
-@dataclass(frozen=True)
-class HostSpec:
+class HostSpec(Struct, frozen=True):
     """A host, as far as the run may use it."""
 
     host: Host

@@ -12,9 +12,10 @@ import traceback
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
+
+from msgspec.structs import replace
 
 from budwood.backends import host, open_files
 from budwood.backends.base import News, WorkerNews
