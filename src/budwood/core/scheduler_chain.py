@@ -98,7 +98,7 @@ class SchedulerChain:
         return None
 
     def end_run_if_asked(self) -> None:
-        if (reason := self.end_reason()) is not None:
+        if self._able_to_end_run and (reason := self.end_reason()) is not None:
             self._state.end_run(Ending(EndKind.SCHEDULER, reason))
 
 

@@ -32,11 +32,11 @@ def to_metrics(values: Mapping[Any, Any], goal: Goal | None) -> dict[str, Scalar
         name = min(_RESERVED_NAMES.intersection(metrics))
         raise ValueError(f"Budwood adds {name!r} to every report; give your metric another name")
     if goal is not None:
-        for name in goal.metrics:
-            value = metrics.get(name)
+        for part in goal.objectives + goal.constraints:
+            value = metrics.get(part.metric)
             if isinstance(value, str):
                 raise TypeError(
-                    f"trials are judged by {name!r}, so it must be a number, not {value!r}"
+                    f"trials are judged by {part.metric!r}, so it must be a number, not {value!r}"
                 )
     return metrics
 
@@ -72,14 +72,18 @@ def _flatten_into(
         # A nested dict may have integer keys, such as the numbers of classes.
         if not (isinstance(key, str) or (depth > 0 and isinstance(key, int))):
             raise TypeError(f"a metric's name must be text, not {key!r}")
-        name = clean(f"{prefix}{key}")
+        name = f"{prefix}{key}"
+        if not name.isascii():
+            name = clean(name)
         if len(name) > limits.METRIC_NAME_CHARACTERS:
             raise ValueError(
                 f"a metric's name may have {limits.METRIC_NAME_CHARACTERS:,} characters at most: "
                 f"{name[:40]!r}..."
             )
         # Most values are floats, and the test for a float is far quicker than that for a Mapping.
-        if type(value) is not float and isinstance(value, Mapping):
+        if type(value) is float:
+            metrics[name] = value
+        elif isinstance(value, Mapping):
             _flatten_into(metrics, value, f"{name}/", depth + 1)
         else:
             metrics[name] = _to_scalar(name, value)

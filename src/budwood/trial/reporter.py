@@ -44,15 +44,21 @@ class StepReporter:
         checkpointer = self._checkpointer
         report = self._loop.make_report(metrics)
         checkpoint = self._policy.save_with_report(report)
+        has_state = checkpointer.has_state
+        # Unpacking the header inside the call would double the time that the call takes.
+        trial, attempt, process_number, sequence = self._driver.next_header()
         event = StepReported(
-            *self._driver.next_header(),
+            trial,
+            attempt,
+            process_number,
+            sequence,
             report=report,
             checkpoint=checkpoint,
-            can_save=checkpointer.has_state or checkpointer.is_step_saved,
+            can_save=has_state or checkpointer.is_step_saved,
             resumable=checkpointer.is_resumable,
             max_steps=self._loop.expected_end,
             spent=self._stopwatch.read(),
-            is_left_unsaved=self._policy.is_step_left_unsaved,
+            is_left_unsaved=has_state and self._policy.is_step_left_unsaved,
         )
         reply = self._driver.report_step(event)
         if reply is None:

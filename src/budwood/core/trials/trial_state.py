@@ -114,9 +114,10 @@ class TrialState(TrialRecord, dict=True, gc=True):
     # Steps and scores.
 
     def advance_to(self, step: int) -> None:
-        self.step = step
         if step > self.furthest_step:
-            self.furthest_step = step
+            # This runs for every report, and the assignment below tells the outbox of both fields.
+            _set_field(self, "furthest_step", step)
+        self.step = step
 
     def roll_back_to(self, step: int | None) -> None:
         """Go back to the end of this step, or with None to where the trial began."""
