@@ -183,6 +183,19 @@ def test_a_search_that_is_stopped_returns_its_results(cli, scripts, backend):
     assert "got 1" in scripts.finish(driver)
 
 
+@pytest.mark.parametrize(("flag", "finds_state"), [("", True), ("--no-find-state", False)])
+def test_train_tells_its_workers_whether_to_find_state(scripts, flag, finds_state):
+    source = """
+        from budwood.trial import calls
+
+        def train(config):
+            bw.report(finds_state=calls.current().job.finds_state)
+    """
+    scripts.write(source, "job.py")
+    scripts.finish(scripts.start(*f"-m budwood train job:train --path r {flag}".split()))
+    assert bw.load("r").best.history[0]["finds_state"] == finds_state
+
+
 def test_train_with_a_parameter_server(scripts):
     Path("code").mkdir()
     scripts.write(ELASTIC, "code/net.py")

@@ -57,6 +57,7 @@ def tune(
     path: AnyPath | None = None,
     checkpoint_every: float = 30,
     checkpoint_url: str | None = None,
+    find_state: bool = True,
     keep_checkpoints: int = 3,
     max_paused: int = 32,
     backend: BackendName = "local",
@@ -107,6 +108,7 @@ def tune(
         path: The run folder; by default a new one under ./budwood-runs.
         checkpoint_every: Seconds between the saves that guard a running trial against a kill.
         checkpoint_url: An fsspec URL, as in "s3://bucket/folder", to keep the checkpoints at.
+        find_state: With False, a checkpoint holds only the objects that the function names.
         keep_checkpoints: How many of the best finished trials keep their checkpoints.
         max_paused: The most paused trials; beyond it the least promising one is stopped.
         backend: "local" for worker processes, "inline" for this process, or "ray" or "mpi".
@@ -150,6 +152,7 @@ def tune(
         path=path,
         checkpoint_every=checkpoint_every,
         checkpoint_url=checkpoint_url,
+        find_state=find_state,
         keep_checkpoints=keep_checkpoints,
         max_paused=max_paused,
         backend=backend,
@@ -191,6 +194,7 @@ def train(
     path: AnyPath | None = None,
     checkpoint_every: float = 30,
     checkpoint_url: str | None = None,
+    find_state: bool = True,
     backend: BackendName = "local",
     reuse_workers: bool = True,
     callbacks: Iterable[Callback] = (),
@@ -238,6 +242,7 @@ def train(
         path=path,
         checkpoint_every=checkpoint_every,
         checkpoint_url=checkpoint_url,
+        find_state=find_state,
         backend=backend,
         reuse_workers=reuse_workers,
         callbacks=callbacks,

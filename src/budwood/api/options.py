@@ -88,6 +88,7 @@ class Options:
     path: AnyPath | None = None
     checkpoint_every: float = 30
     checkpoint_url: str | None = None
+    find_state: bool = True
     keep_checkpoints: int = 3
     max_paused: int = 32
 

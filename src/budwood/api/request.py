@@ -123,6 +123,7 @@ def _make_job(call: Call, args: dict[str, Any], plan: Plan, placement: RunPlacem
         defers_saves=not placement.is_inline,
         saves_step_before_last=call.kind == "train",
         needs_state=plan.population is not None,
+        finds_state=require_bool("find_state", options.find_state),
         close_worker=close_worker,
     )
 

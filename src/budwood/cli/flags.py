@@ -61,9 +61,14 @@ def _text(name: str, placeholder: str, help_text: str, multiple: bool = False) -
 
 
 def _switch(names: str, help_text: str) -> click.Option:
-    return click.Option(names.split(), is_flag=True, help=help_text)
+    return click.Option(names.split(), is_flag=True, default=None, help=help_text)
 
 
+FIND_STATE = click.Option(
+    ["--find-state/--no-find-state"],
+    default=None,
+    help="Also save the state that the function did not name? [yes]",
+)
 _GOAL = [
     _text("--minimize", "METRIC", "An objective. Several give a Pareto front.", multiple=True),
     _text("--maximize", "METRIC", "The same, for a metric that should be high.", multiple=True),
@@ -110,6 +115,7 @@ _JOB = [
     _text("--start-from", "CHECKPOINT", "The path of a checkpoint to start from."),
     _typed("--checkpoint-every", float, "Seconds between saves. [30]"),
     _text("--checkpoint-url", "URL", "Keep the checkpoints there."),
+    FIND_STATE,
 ]
 _EXECUTION = [
     _typed("--cpus", float, "Cores for each process. [1]"),
@@ -136,12 +142,8 @@ where_flag = click.option(
 
 
 def only_given(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the flags that the user gave. Click has None, False or () for the others."""
-    return {
-        name: value
-        for name, value in values.items()
-        if value is not None and value is not False and value != ()
-    }
+    """Returns the flags that the user gave. Click has None or () for the others."""
+    return {name: value for name, value in values.items() if value is not None and value != ()}
 
 
 _ANY_NAME = "|".join({str(flag.name) for flag in (*RUN_FLAGS, *TRAIN_FLAGS)})
