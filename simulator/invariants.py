@@ -66,6 +66,9 @@ def _check_checkpoints(core):
     state = core.state
     for trial in state.paused.values():
         assert trial.restart_point.step == trial.step, f"paused trial {trial.id} cannot go on"
+        # A group's new leader may bring the checkpoint of a pause that the old leader was told of.
+        if not (core.plan.population or core.groups):
+            assert not trial.restart_point.unsaved, f"paused trial {trial.id} has lost a variable"
     assert all(trial.offered for trial in state.donors.values()), "an offer has no checkpoint"
     kept = {checkpoint.id for trial in state.trials for checkpoint in trial.checkpoints}
     kept |= {trial.origin.id for trial in state.trials if trial.origin}

@@ -35,6 +35,8 @@ class Function:
     """The function calls `bw.suggest`."""
     mishaps: tuple[str, ...]
     """What befalls some of the function's trials."""
+    unsaved_from: float = math.inf
+    """From this step on, the function's checkpoints say that they lack a variable."""
     batches: int = 3
     """The number of batches in each step of a group."""
     serial: float = 0.2
@@ -115,6 +117,8 @@ def invent(seed):
         options["goal"] = _wider_goal(rng, options)
     if "workers" not in options and rng.random() < 0.2:
         faults = replace(faults, refusal=0.3)
+    if function.style == "loop" and rng.random() < 0.3:
+        function = replace(function, unsaved_from=rng.choice([1, 1, 2]))
     return Scenario(seed, function, faults, searcher, options)
 
 

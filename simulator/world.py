@@ -227,6 +227,8 @@ class World:
         assert len(attempts) == launch.attempt, "an attempt is launched before it is recorded"
         if not attempts[-1].is_retraining:
             assert launch.trial not in self._announced, "a finished trial is run again"
+            if launch.continues_from and launch.continues_from.unsaved:
+                assert self.record.trials[launch.trial].inexact, "an inexact trial has no mark"
         for other in self._workers.launches:
             is_same_group = launch.place is not None and other.attempt == launch.attempt
             assert other.trial != launch.trial or is_same_group, "a trial runs twice at once"

@@ -89,6 +89,7 @@ class VirtualProcess:
             suspender=self._suspender,
             rng=environment.rng,
             refusal=self._refusal,
+            unsaved_from=environment.function.unsaved_from,
         )
         link = _VirtualLink(self._suspender)
         parts = AttemptParts(

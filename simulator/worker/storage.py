@@ -44,12 +44,15 @@ class Disk:
 class VirtualStorage(CheckpointStorage):
     """A background write ends either at once, or as late as it can: when it is waited for."""
 
-    def __init__(self, layout, launch, host, exit_state, *, disk, suspender, rng, refusal):
+    def __init__(
+        self, layout, launch, host, exit_state, *, disk, suspender, rng, refusal, unsaved_from
+    ):
         super().__init__(layout, launch, host, exit_state)
         self._disk = disk
         self._suspender = suspender
         self._rng = rng
         self._refusal = refusal
+        self._unsaved_from = unsaved_from
         self._added_values = {}
         self._unwritten = None
         """The pending checkpoint, with its contents."""
@@ -74,6 +77,8 @@ class VirtualStorage(CheckpointStorage):
         contents = pickle.dumps((self._added_values | snapshot.values, snapshot.notes))
         self.abandon()
         checkpoint = self._pending_record(self._next_id(), request)
+        if checkpoint.step >= self._unsaved_from:
+            checkpoint = replace(checkpoint, unsaved=("stream",))
         if request.may_defer and self._rng.random() < _CHANCE_OF_A_BACKGROUND_WRITE:
             self._unwritten = checkpoint, contents
             return checkpoint

@@ -59,7 +59,7 @@ class Decision:
 
     @classmethod
     def pause(cls, reason: str) -> Decision:
-        """Set the trial aside. A trial that has no state to continue from is stopped instead."""
+        """Set the trial aside. It is stopped instead if it has no state, or cannot save it all."""
         return cls("pause", reason)
 
     @classmethod

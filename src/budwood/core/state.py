@@ -53,6 +53,8 @@ class RunState:
         self.seconds = settings.seconds_spent
         """How long the run has lasted, under this driver and all earlier drivers."""
         self.pause_cost = PauseCost()
+        self.has_incomplete_state = False
+        """A pause was called off, because the function has a variable that cannot be saved."""
 
         self.trials: list[TrialState] = []
         self.curves: list[Curve] = []
@@ -105,6 +107,10 @@ class RunState:
             self.steps_done += max(trial.furthest_step - trial.first_step, 0)
             if trial.max_steps is not None:
                 self.max_steps = max(self.max_steps or 0, trial.max_steps)
+            if trial.could_not_pause and self.settings.code_changed:
+                trial.set_could_not_pause(False)  # The function may have been mended.
+            if trial.could_not_pause:
+                self.has_incomplete_state = True
         for trial_id, step, metrics in reports:
             self._extend_curve(trial_id, step, metrics)
         # No trial holds resources under a new driver. Those that had a slot go first in the queue.
@@ -119,6 +125,10 @@ class RunState:
 
     def set_seconds(self, seconds: float) -> None:
         self.seconds = seconds
+
+    def note_pause_called_off(self, trial: TrialState) -> None:
+        trial.set_could_not_pause(True)
+        self.has_incomplete_state = True
 
     def end_run(self, ending: Ending) -> None:
         """Begin to wind the run down, unless it is ending already for as strong a reason."""

@@ -199,10 +199,11 @@ class TrialView:
     def pause_steps(self) -> float:
         """How many of a running trial's steps take as long as pausing and continuing it would.
 
-        This is infinite if the trial has no state to continue from. Otherwise it is 0 in an
-        ordered run, which measures no time.
+        This is infinite if the trial has no state to continue from, or once a pause has shown that
+        the function has state that cannot be saved. Otherwise it is 0 in an ordered run, which
+        measures no time.
         """
-        if not self._record.resumable:
+        if not self._record.resumable or self._state.has_incomplete_state:
             return math.inf
         if self._state.settings.ordered:
             return 0

@@ -100,7 +100,7 @@ class Launch(ToAttempt):
 
 
 class StepReply(ToAttempt):
-    """The answer to a `StepReported`."""
+    """The answer to a `StepReported`, or to a `CheckpointSaved` that waits."""
 
     go_on: bool
     save: bool = False
@@ -111,6 +111,8 @@ class StepReply(ToAttempt):
     """The new value of `Launch.offer_from`."""
     holds_until: float = 0
     """The steps before this step need not wait for a reply of their own."""
+    needs_whole_state: bool = False
+    """This order to end stands only if the save leaves no variable out. Otherwise, ask again."""
 
 
 class SuggestReply(ToAttempt):

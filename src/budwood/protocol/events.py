@@ -131,6 +131,8 @@ class CheckpointSaved(AttemptEvent):
     """
 
     checkpoint: CheckpointRecord
+    waits: bool = False
+    """The checkpoint of a pause lacks variables, so the worker waits for another `StepReply`."""
 
 
 class WeightsInherited(AttemptEvent):

@@ -255,6 +255,8 @@ class TrialRecord(Row):
     # Its checkpoints.
     resumable: bool = False
     """The function can go on from a checkpoint."""
+    could_not_pause: bool = False
+    """A pause of the trial was called off, because the checkpoint lacked variables."""
     checkpoints: tuple[CheckpointRecord, ...] = ()
     skipped: tuple[CheckpointRecord, ...] = ()
     """The trial went back to a step before these. Each is kept until the trial gets as far."""
@@ -320,6 +322,13 @@ class TrialRecord(Row):
         for checkpoint in reversed(self.checkpoints):
             if checkpoint.committed:
                 return checkpoint
+        return None
+
+    @property
+    def at_last_step(self) -> CheckpointRecord | None:
+        """The checkpoint from the end of the history's last step, even if it is still pending."""
+        if self.checkpoints and self.checkpoints[-1].position == Position(self.step):
+            return self.checkpoints[-1]
         return None
 
     @property

@@ -70,6 +70,13 @@ class DriverClient:
     def report_checkpoint(self, checkpoint: CheckpointRecord) -> None:
         self._link.send(events.CheckpointSaved(*self.next_header(), checkpoint))
 
+    def ask_again(self, incomplete: CheckpointRecord) -> StepReply:
+        """Send a checkpoint that will not do for a pause, and wait for the step's new reply."""
+        reply = self._link.ask(events.CheckpointSaved(*self.next_header(), incomplete, waits=True))
+        assert isinstance(reply, StepReply)
+        self._stopwatch.lap(Activity.WAITING)
+        return reply
+
     def report_checkpoint_from_thread(self, checkpoint: CheckpointRecord) -> None:
         self._link.send(events.CheckpointSaved(*self._sender, events.UNORDERED, checkpoint))
 

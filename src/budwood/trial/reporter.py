@@ -65,7 +65,11 @@ class StepReporter:
             return None
         self._storage.start_pending_write(self._driver.report_checkpoint_from_thread)
         if reply.save and checkpointer.has_unsaved_state:
-            self._driver.report_checkpoint(self._policy.save_step())
+            checkpoint = self._policy.save_step()
+            if reply.needs_whole_state and checkpoint.unsaved:
+                reply = self._driver.ask_again(checkpoint)
+            else:
+                self._driver.report_checkpoint(checkpoint)
         if not reply.go_on:
             self._storage.wait()
         return reply

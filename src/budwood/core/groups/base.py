@@ -32,6 +32,7 @@ from budwood.protocol.events import (
     AttemptEnded,
     AttemptEvent,
     AttemptStarted,
+    CheckpointSaved,
     MembershipRequest,
     Outcome,
     RankReported,
@@ -236,7 +237,7 @@ class Group(ABC):
         match event:
             case AttemptStarted():
                 return self._process_started(event, process, now)
-            case StepReported() | SuggestRequest():
+            case StepReported() | SuggestRequest() | CheckpointSaved(waits=True):
                 self._requests.add(event)
             case RankReported():
                 self._record_report(event.rank, event.report)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from budwood.protocol.commands import StepReply, SuggestReply, ToAttempt
-from budwood.protocol.events import StepReported, SuggestRequest
+from budwood.protocol.events import CheckpointSaved, StepReported, SuggestRequest
 from budwood.protocol.records import CheckpointRecord, TrialRecord
 
-Request = StepReported | SuggestRequest
+Request = StepReported | CheckpointSaved | SuggestRequest
 Reply = StepReply | SuggestReply
 
 
@@ -65,10 +65,13 @@ class RequestDeduplicator:
         """Send the core's reply to the process that asked."""
         request = self._requests.popleft()
         self._awaits_reply = False
-        if isinstance(request, StepReported) and isinstance(reply, StepReply):
+        if isinstance(reply, StepReply):
             # Only a reply takes a request off the queue, so each step must wait for its own.
             reply = replace(reply, holds_until=0)
-            self._last_step = _AnsweredStep(request, reply)
+            if isinstance(request, StepReported):
+                self._last_step = _AnsweredStep(request, reply)
+            elif self._last_step is not None:  # The leader has asked again about its last step.
+                self._last_step = self._last_step._replace(reply=reply)
         self._send(replace(reply, process_number=request.process_number))
 
     def _known_reply(self, request: Request) -> Reply | None:
@@ -77,7 +80,7 @@ class RequestDeduplicator:
                 if suggested.name == request.name:
                     return SuggestReply(request.trial, request.attempt, suggested.value)
             return None
-        if self._last_step is None:
+        if self._last_step is None or isinstance(request, CheckpointSaved):
             return None
         # If a leader dies before it has passed a reply on, the next leader reports the step again.
         earlier = self._last_step.request

@@ -53,7 +53,9 @@ class SlotFiller:
         while self._may_allocate:
             self._allocator.allocate_queue()
             self._launch_allocated()
-            if self._turns.is_out_of_step or not self._may_ask_algorithms:
+            if self._turns.is_out_of_step or self._turns.awaits_a_pause:
+                return
+            if not self._may_ask_algorithms:
                 return
             self._stop_excess_paused_trials()
             free_slots = self._usable_slots()

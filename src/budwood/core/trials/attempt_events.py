@@ -106,6 +106,9 @@ class AttemptEventHandler:
         if live.must_rewind:
             self._steps.rewind(live)
         self._steps.checkpoint_saved(live.trial, event.checkpoint)
+        if event.waits:
+            live.note_heard(now)
+            self._steps.reply_again(live)
 
     def _heartbeat(self, live: LiveAttempt, event: Heartbeat, now: float) -> None:
         """A run that is ending need not wait for the end of a long step."""

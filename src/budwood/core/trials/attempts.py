@@ -77,6 +77,14 @@ class LiveAttempt(Struct):
         """True if the attempt was told to end although its trial is to keep its slot."""
         return self.is_ending and not self.ends_by_decision
 
+    @property
+    def is_saving_for_a_pause(self) -> bool:
+        """True from the order to pause until the core has heard of the step's checkpoint."""
+        decision = self.trial.decision
+        if not self.ends_by_decision or decision is None or decision.status != "paused":
+            return False
+        return self.trial.at_last_step is None
+
     def accepts(self, event: AttemptEvent) -> bool:
         """Returns False for an event of an older attempt, and for a duplicate."""
         if event.attempt != self.number:
@@ -127,6 +135,10 @@ class LiveAttempt(Struct):
         self.is_ending = True
         if by_decision:
             self.ends_by_decision = True
+
+    def note_pause_called_off(self) -> None:
+        self.is_ending = False
+        self.ends_by_decision = False
 
     def note_aborted(self, now: float, broken_limit: str | None) -> None:
         """The first abort starts the wait for the kill, and the second abort is the kill."""

@@ -65,6 +65,16 @@ class TurnOrder:
         return any(trial.step < trial.furthest_step for trial in self._state.allocated.values())
 
     @property
+    def awaits_a_pause(self) -> bool:
+        """True if the run is ordered, and a checkpoint that is to come may yet call a pause off.
+
+        Had the checkpoint come with its report, the algorithms would never have seen this state.
+        """
+        if not self._state.settings.ordered or self._state.settings.population:
+            return False
+        return any(live.is_saving_for_a_pause for live in self._live.values())
+
+    @property
     def _any_is_catching_up(self) -> bool:
         """True if an attempt is redoing steps, or is about to end and may lose steps by that."""
         return any(

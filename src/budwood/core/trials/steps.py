@@ -10,6 +10,7 @@ from budwood.core.retention.policy import Retention
 from budwood.core.scheduler_chain import SchedulerChain
 from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
+from budwood.core.trials.exactness import could_not_save
 from budwood.core.trials.failures import FailureWatch
 from budwood.core.trials.starting_points import StartingPoints
 from budwood.core.trials.trial_state import TrialState
@@ -61,10 +62,17 @@ class StepHandler:
             if scored:
                 self._schedulers.end_run_if_asked()
 
+        was_decided_anew = self._call_off_inexact_pause(trial)
         if event.waits:
-            self._outbox.emit(self._reply(live, event))
-            if self._settings.ordered and is_new_step and not live.ends_by_decision:
-                self._state.put_last_among_allocated(trial)
+            self._answer(live, can_save=event.can_save, uses_turn=is_new_step or was_decided_anew)
+
+    def reply_again(self, live: LiveAttempt) -> None:
+        """The attempt was told to save and pause, and its checkpoint lacks variables."""
+        if not live.is_aborted and self._call_off_inexact_pause(live.trial):
+            live.note_pause_called_off()
+            self._answer(live, can_save=True, uses_turn=True)
+        else:
+            self._outbox.emit(StepReply(live.trial.id, live.number, go_on=False))
 
     def _note_progress(self, trial: TrialState, event: StepReported, is_new_step: bool) -> None:
         state = self._state
@@ -131,14 +139,51 @@ class StepHandler:
             trial.set_decision(PendingDecision("stopped", decision.reason))
             self._outbox.log_decision(trial, "stop", decision.reason)
 
+    def _call_off_inexact_pause(self, trial: TrialState) -> bool:
+        """Decide anew if a pause would lose variables. Returns True if it would.
+
+        Only the checkpoint of a pause tells the run that state is incomplete. Which other steps
+        are saved depends on the clock, and the decisions of an ordered run must not.
+        """
+        if not self._needs_whole_state(trial) or trial.step < trial.furthest_step:
+            return False
+        checkpoint = trial.at_last_step
+        if checkpoint is None or not checkpoint.unsaved:
+            return False
+
+        self._state.note_pause_called_off(trial)
+        scored_steps = self._state.curves[trial.id].steps
+        scored = bool(scored_steps) and scored_steps[-1] == trial.step
+        decision = self._schedulers.after_step(trial, scored)
+        why_no_pause = f"it cannot be paused, as {could_not_save(checkpoint.unsaved)}"
+        if decision is None:
+            trial.set_decision(None)
+            self._outbox.log_decision(trial, "go on", why_no_pause)
+        else:
+            self._accept(trial, Decision.stop(f"{decision.reason}; {why_no_pause}"))
+        return True
+
+    def _needs_whole_state(self, trial: TrialState) -> bool:
+        """Returns True if the trial is to be paused, and the run could do without that pause.
+
+        A population cannot work without pauses, so its members pause with whatever they can save.
+        """
+        is_to_pause = trial.decision is not None and trial.decision.status == "paused"
+        return is_to_pause and not self._settings.population
+
     # Replying.
 
-    def _reply(self, live: LiveAttempt, event: StepReported) -> StepReply:
+    def _answer(self, live: LiveAttempt, *, can_save: bool, uses_turn: bool) -> None:
+        self._outbox.emit(self._reply(live, can_save))
+        if self._settings.ordered and uses_turn and not live.ends_by_decision:
+            self._state.put_last_among_allocated(live.trial)
+
+    def _reply(self, live: LiveAttempt, can_save: bool) -> StepReply:
         """Returns the reply of the first rule that applies."""
         trial = live.trial
         ending = self._state.ending
         # A trial that saves only now and then goes on until it has something to continue from.
-        awaits_checkpoint = trial.resumable and not event.can_save
+        awaits_checkpoint = trial.resumable and not can_save
 
         if trial.decision is not None and not live.is_redoing_steps:
             puts_off_pause = trial.decision.status == "paused" and awaits_checkpoint
@@ -181,7 +226,13 @@ class StepHandler:
         assert trial.decision is not None
         live.note_told_to_end(by_decision=True)
         save = trial.decision.status == "paused" or self._retention.is_in_contention(trial)
-        return StepReply(trial.id, live.number, go_on=False, save=save)
+        return StepReply(
+            trial.id,
+            live.number,
+            go_on=False,
+            save=save,
+            needs_whole_state=self._needs_whole_state(trial),
+        )
 
     # Rewinding, which `starting_points` explains.
 

@@ -194,6 +194,9 @@ class TrialState(TrialRecord, dict=True, gc=True):
     def set_resumable(self, resumable: bool) -> None:
         self.resumable = resumable
 
+    def set_could_not_pause(self, could_not_pause: bool) -> None:
+        self.could_not_pause = could_not_pause
+
     def add_checkpoint(self, checkpoint: CheckpointRecord) -> None:
         """Add the checkpoint, in order of position."""
         checkpoints = sorted([*self.checkpoints, checkpoint], key=lambda each: each.position)
