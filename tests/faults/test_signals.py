@@ -80,10 +80,17 @@ def short_folder():
         yield Path(folder)
 
 
+def shared_memory_of(processes):
+    """Returns the files in /dev/shm that the processes use. Other programs have files there too."""
+    paths = set()
+    for process in processes:
+        paths |= {Path(file.path) for file in (*process.memory_maps(), *process.open_files())}
+    return [path for path in paths if path.is_relative_to("/dev/shm")]
+
+
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL", "SIGKILL with the fork server"])
 def test_nothing_outlives_the_driver(scripts, short_folder, monkeypatch, how):
     monkeypatch.setenv("TMPDIR", str(short_folder))
-    shared_memory = set(os.listdir("/dev/shm"))
     name = scripts.write("""
         import subprocess
         from torch.utils.data import DataLoader
@@ -91,9 +98,11 @@ def test_nothing_outlives_the_driver(scripts, short_folder, monkeypatch, how):
         def fn(config):
             subprocess.Popen(["sleep", "600"], start_new_session=sys.argv[1] == "hide")
             for _ in bw.steps(10**6, state={}):
-                for batch in DataLoader(range(10**6), num_workers=2):
-                    print(os.getppid(), file=open(f"loading{config['x']}", "a"), flush=True)
-                    time.sleep(0.1)
+                # The loaders must be idle, as torch names a batch's shared memory for a moment.
+                loader = DataLoader(range(4), num_workers=2, persistent_workers=True)
+                batches = list(loader)
+                print(os.getppid(), file=open(f"loading{config['x']}", "a"), flush=True)
+                time.sleep(600)
 
         bw.tune(fn, {"x": bw.grid([1, 2])}, minimize="loss", parallel=2, grace=0.2, path="run")
     """)
@@ -101,17 +110,19 @@ def test_nothing_outlives_the_driver(scripts, short_folder, monkeypatch, how):
     wait_for(lambda: notes("loading1") and notes("loading2"))
     assert len(scripts.alive()) >= 1 + 1 + 2 * 4
     assert any(path.is_socket() for path in short_folder.rglob("*"))
+    shared_memory = shared_memory_of(scripts.alive())
+    assert shared_memory
     if "fork server" in how:
         os.kill(int(notes("loading1")[0]), signal.SIGSTOP)
     process.send_signal(signal.Signals[how.split()[0]])
     if "fork server" in how:
         os.kill(int(notes("loading1")[0]), signal.SIGKILL)
     process.wait()
-    wait_for(lambda: not scripts.alive(), seconds=5)
+    wait_for(lambda: not scripts.alive())
     if "fork server" not in how:  # With both gone at once, nobody is left to remove a file.
         assert not [path for path in short_folder.rglob("*") if path.is_socket()]
         assert not list(short_folder.glob("budwood*"))
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    assert not [path for path in shared_memory if path.exists()]
     assert not {"running", "failed"} & set(statuses(bw.load("run")))
 
 

@@ -161,13 +161,13 @@ def test_sigterm_to_a_worker_saves_its_step_first(train):
 def test_a_killed_fork_server_is_replaced(tune):
     def fn(config):
         if config["x"] == 1 and first_time("killed"):
-            note("child", subprocess.Popen(["sleep", "60"], start_new_session=True).pid)
+            note("child", subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
             os.kill(os.getppid(), signal.SIGKILL)
             time.sleep(60)
         return config["x"]
 
     assert statuses(tune(fn, THREE, parallel=2)) == ["completed"] * 3
-    wait_for(lambda: not psutil.pid_exists(int(notes("child")[0])), seconds=10)
+    wait_for(lambda: not psutil.pid_exists(int(notes("child")[0])))
 
 
 def test_restarts_are_limited_unless_the_trial_gets_on(train):
