@@ -1,5 +1,7 @@
 import itertools
+import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -60,6 +62,48 @@ def test_the_first_budget_reached_ends_the_run(tune):
 def test_max_steps_completes_a_trial(tune, fn):
     run = tune(fn, SPACE, trials=2, max_steps=4)
     assert [(trial.status, len(trial.history)) for trial in run.trials] == [("completed", 4)] * 2
+
+
+def breaks_on_request(config):
+    for _ in bw.steps(6, state={}):
+        if Path("raise").exists():
+            raise KeyError("the cause")
+        if Path("exit").exists():
+            os._exit(3)
+        bw.report(loss=1)
+
+
+@pytest.mark.parametrize(("request_file", "cause"), [("raise", "the cause"), ("exit", "status 3")])
+def test_a_job_that_cannot_go_on_under_a_higher_max_steps_says_why(train, request_file, cause):
+    train(breaks_on_request, max_steps=3, path="job")
+    Path(request_file).touch()
+    with pytest.raises(bw.RunFailed, match=cause):
+        train(breaks_on_request, path="job")
+    job = bw.load("job").best
+    assert (job.status, len(job.history)) == ("completed", 3)
+    assert job.reason.startswith("it could not go on") and cause in job.reason
+
+    Path(request_file).unlink()
+    job = train(breaks_on_request, path="job")
+    assert (len(job.history), job.reason, job.error) == (6, None, None)
+
+
+def test_a_trial_that_cannot_go_on_under_a_higher_max_steps_keeps_its_score(tune):
+    tune(breaks_on_request, SPACE, trials=2, max_steps=3, path="run")
+    Path("raise").touch()
+    run = tune(breaks_on_request, SPACE, trials=2, path="run")
+    assert run.best.score == 1
+    assert all("the cause" in trial.reason for trial in run.trials)
+
+
+def test_a_job_with_no_state_says_that_a_higher_max_steps_changes_nothing(train, capsys):
+    def stateless(config):
+        for _ in bw.steps(6):
+            bw.report(loss=1)
+
+    train(stateless, max_steps=3, path="job")
+    assert len(train(stateless, path="job").history) == 3
+    assert "no checkpoint of step 3 to go on from" in capsys.readouterr().err
 
 
 def test_raising_max_steps_continues_a_job(train):

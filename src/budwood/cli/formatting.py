@@ -64,7 +64,7 @@ def trial_details(selection: Selection, trial: Trial, paths: Mapping[str, str | 
     if not results:  # The run has no objective, so all of its metrics are of interest.
         row = selection.row(trial)
         results = {name: row.get(name) for name in selection.metrics}
-    remarks = {"inexact": trial.inexact}
+    remarks = {"reason": trial.reason, "inexact": trial.inexact}
     details = [
         ("trial", trial.id),
         ("status", trial.status),

@@ -95,6 +95,11 @@ class RunSettings:
         return min(limits) < math.inf
 
     @property
+    def is_a_job(self) -> bool:
+        """True if the run is one trial, or one chain of trials that follows a schedule."""
+        return self.trials == 1 or self.population == 1
+
+    @property
     def least_workers(self) -> int:
         return self.workers[0] if self.workers else 1
 

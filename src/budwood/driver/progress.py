@@ -165,7 +165,10 @@ class Lines(Progress):
             self._show_winners()
         elif self._state.trials:
             job = self._state.trials[-1]
-            self.say(f"Ended after {took}: {job.status}, {status.score(job)}.")
+            text = f"Ended after {took}: {job.status}, {status.score(job)}"
+            if job.error is not None and job.status != "failed":
+                text += f"; {job.reason}"
+            self.say(f"{text}.")
         else:
             self.say("Ended.")
 

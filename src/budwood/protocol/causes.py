@@ -38,6 +38,11 @@ def reached_max_steps() -> Reason:
     return Reason(_REACHED_MAX_STEPS, Cause.REACHED_MAX_STEPS)
 
 
+def could_not_go_on(why: str) -> Reason:
+    """Returns the reason of a trial that failed as soon as a higher `max_steps` reopened it."""
+    return Reason(f"it could not go on: {why}", Cause.REACHED_MAX_STEPS)
+
+
 def replaced(by_trial: int, scheduler_reason: str) -> Reason:
     return Reason(f"{_REPLACED} {by_trial}: {scheduler_reason}", Cause.REPLACED)
 

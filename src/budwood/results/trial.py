@@ -140,7 +140,7 @@ class Trial:
 
     @property
     def error(self) -> str | None:
-        """The cause, the traceback and the tail of the log, if the trial has failed."""
+        """The cause, the traceback and the tail of the log, if the trial's last attempt failed."""
         return self._record.error
 
     @property

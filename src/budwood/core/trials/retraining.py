@@ -101,14 +101,10 @@ class Retraining:
                 tasks += [_Task(trial, step) for step in self._unsaved_steps(trial)]
         return tasks
 
-    @property
-    def _is_a_job(self) -> bool:
-        return self._settings.trials == 1 or self._settings.population == 1
-
     def _winner_ids(self) -> set[int]:
         """Returns the trials whose best step the run would have kept."""
         state = self._state
-        if self._is_a_job and state.trials:  # Even a job that failed is its run's result.
+        if self._settings.is_a_job and state.trials:  # Even a job that failed is its run's result.
             return {state.trials[-1].id}
         ids = {trial_id for _, trial_id in state.ranking.entries[:1]}
         if not self._settings.population:
@@ -123,7 +119,7 @@ class Retraining:
         steps = set()
         if trial.scores is not None:
             steps.add(trial.score_step)
-        if self._is_a_job and trial.status == "completed" and trial.resumable:
+        if self._settings.is_a_job and trial.status == "completed" and trial.resumable:
             steps.add(trial.step)
         return sorted(step for step in steps if trial.at_step(step) is None)
 

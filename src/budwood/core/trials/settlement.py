@@ -82,13 +82,13 @@ class Settlement:
 
     def fail(self, trial: TrialState, reason: str, error: str | None = None) -> None:
         """End the trial as failed, and the whole run if the function seems to be broken."""
+        trial.set_error("\n\n".join(text for text in (reason, error) if text))
         if trial.step == trial.reopened_at:
             # The trial was completed before max_steps was raised, and that result still stands.
-            self._outbox.warn(trial, f"it could not go on: {reason}\n{error or ''}".strip())
-            trial.set_error(f"{reason}\n\n{error}")
-            self._release(trial, "completed", causes.reached_max_steps())
+            why_completed = causes.could_not_go_on(reason)
+            self._outbox.warn(trial, f"{why_completed.text}\n{error or ''}".strip())
+            self._release(trial, "completed", why_completed)
         else:
-            trial.set_error("\n\n".join(text for text in (reason, error) if text))
             self._release(trial, "failed", Reason(reason))
         if (why_broken := self._failures.note_failure(trial)) is not None:
             self._state.end_run(Ending(EndKind.BROKEN, why_broken, trial))

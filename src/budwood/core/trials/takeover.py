@@ -12,6 +12,11 @@ from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.causes import Cause
 from budwood.protocol.records import DRIVER_KILLED
 
+_NOTHING_TO_GO_ON_FROM = (
+    "max_steps was raised, but it has no checkpoint of step {step} to go on from, so it stays as "
+    "it was. To train for longer, begin a new run at another path"
+)
+
 
 def take_over(
     state: RunState, step_budget: StepBudget, retention: Retention, settlement: Settlement
@@ -36,6 +41,8 @@ def take_over(
             if has_last_checkpoint or trial.id in lost_their_end:
                 state.reopen(trial, "max_steps was raised")
                 trial.remember_completion()
+            elif settings.is_a_job:
+                state.outbox.warn(trial, _NOTHING_TO_GO_ON_FROM.format(step=trial.furthest_step))
 
     step_budget.release_excess()
     for trial in list(state.queue.values()):
