@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from budwood.api.control import resize
     from budwood.api.entry import train, tune
     from budwood.api.tuner import Tuner
+    from budwood.api.verify.entry import verify
     from budwood.checkpoints.checkpoint import Checkpoint
     from budwood.core.algorithms import Decision, Scheduler, Searcher, Suggestion
     from budwood.core.view import RunView, TrialView
@@ -50,6 +51,7 @@ _NAMES_BY_MODULE = {
     "api.control": ("resize",),
     "api.entry": ("train", "tune"),
     "api.tuner": ("Tuner",),
+    "api.verify.entry": ("verify",),
     "checkpoints.checkpoint": ("Checkpoint",),
     "core.algorithms": ("Decision", "Scheduler", "Searcher", "Suggestion"),
     "core.view": ("RunView", "TrialView"),
@@ -134,6 +136,7 @@ __all__ = [
     "train",
     "tune",
     "uniform",
+    "verify",
 ]
 
 # A type checker that saw `__getattr__` would accept any misspelt name.

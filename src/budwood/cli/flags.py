@@ -64,7 +64,7 @@ def _switch(names: str, help_text: str) -> click.Option:
     return click.Option(names.split(), is_flag=True, default=None, help=help_text)
 
 
-FIND_STATE = click.Option(
+_FIND_STATE = click.Option(
     ["--find-state/--no-find-state"],
     default=None,
     help="Also save the state that the function did not name? [yes]",
@@ -115,11 +115,14 @@ _JOB = [
     _text("--start-from", "CHECKPOINT", "The path of a checkpoint to start from."),
     _typed("--checkpoint-every", float, "Seconds between saves. [30]"),
     _text("--checkpoint-url", "URL", "Keep the checkpoints there."),
-    FIND_STATE,
+    _FIND_STATE,
 ]
-_EXECUTION = [
+_RESOURCES = [
     _typed("--cpus", float, "Cores for each process. [1]"),
     _typed("--gpus", float, "GPUs for each process. [0]"),
+]
+_EXECUTION = [
+    *_RESOURCES,
     _text("--memory", "SIZE", "The most for each process, as in 4GB."),
     _typed("--timeout", float, "Seconds that a trial may run."),
     _typed("--step-timeout", float, "Seconds that a step may take."),
@@ -133,6 +136,13 @@ _EXECUTION = [
 ]
 RUN_FLAGS = [*_GOAL, _TRIALS, *_BUDGETS, *_SEARCH, *_PROGRAM, *_EXECUTION]
 TRAIN_FLAGS = [*_JOB, *_GOAL, *_BUDGETS, *_EXECUTION]
+VERIFY_FLAGS = [
+    _typed("--steps", WHOLE_NUMBER, "How many steps to run. [3]"),
+    _text("--ignore", "NAME", "A metric or a variable that may differ.", multiple=True),
+    _FIND_STATE,
+    *_RESOURCES,
+    _typed("--seed", WHOLE_NUMBER, "Decides the function's seed. [0]"),
+]
 
 folder_argument = click.argument("folder", metavar="RUN")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, for a script.")
@@ -146,7 +156,7 @@ def only_given(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None and value != ()}
 
 
-_ANY_NAME = "|".join({str(flag.name) for flag in (*RUN_FLAGS, *TRAIN_FLAGS)})
+_ANY_NAME = "|".join({str(flag.name) for flag in (*RUN_FLAGS, *TRAIN_FLAGS, *VERIFY_FLAGS)})
 _KEYWORD_ARGUMENT = re.compile(rf"""\b(?P<name>{_ANY_NAME})=(?:["'](?P<text>[^"']*)["'])?""")
 _NAME_AS_SUBJECT = re.compile(rf"^(?P<name>{_ANY_NAME})(?= must| is| \()")
 

@@ -14,8 +14,8 @@ from budwood.errors import BudwoodError, MissingExtra, RunFailed
 
 _EXIT_CODE_AFTER_CTRL_C = 130
 _EPILOG = """\b
-Exit codes: 0 done; 1 the run failed, has no result, or cannot be used;
-2 bad input; 130 Ctrl-C.
+Exit codes: 0 done; 1 the run failed, has no result, or cannot be used,
+or verify finds no proof; 2 bad input; 130 Ctrl-C.
 
 \b
 Example:
@@ -60,6 +60,7 @@ class _CommandGroup(click.Group):
     commands=[
         start.run,
         start.train,
+        start.verify,
         results.status,
         results.trials,
         results.best,

@@ -73,6 +73,8 @@ class RunSettings:
     keep_versions: tuple[int, int] | None = None
     """The pair (every, count): keep the last `count` versions that are multiples of `every`."""
     max_paused: int = 32
+    allows_inexact_pauses: bool = False
+    """A trial is paused even if its checkpoint lacks variables, so that `bw.verify` can try it."""
 
     # Limits and failures.
     timeout: float = math.inf

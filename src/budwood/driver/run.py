@@ -62,6 +62,8 @@ class RunRequest:
     most_workers: int
     checkpoint_url: str | None
     hints: Hints = field(default_factory=Hints)
+    progress: Progress | None = None
+    """Takes the place of the display that `quiet` and the terminal would choose."""
 
 
 def new_record(request: RunRequest, old: RunRecord | None) -> RunRecord:
@@ -120,7 +122,9 @@ class _Execution:
         core = self._make_core()
         self._trials = core.state.trials
         status = RunStatus(core.state, self._clock(), is_job=self._is_job, hints=request.hints)
-        progress = _choose_progress(status, quiet=request.quiet, may_redraw=not request.inline)
+        progress = request.progress or _choose_progress(
+            status, quiet=request.quiet, may_redraw=not request.inline
+        )
         self._introduce(progress, status)
         _warn_of_set_aside(progress, set_aside)
         self._store.write_run(self._record)

@@ -38,9 +38,16 @@ class StepReporter:
         self._storage = storage
         self._stopwatch = stopwatch
         self._exit_state = exit_state
+        self._watcher: Callable[[], None] | None = None
+
+    def watch_steps(self, watcher: Callable[[], None]) -> None:
+        """Have `watcher` called at the end of each step, before the step is saved or reported."""
+        self._watcher = watcher
 
     def submit(self, metrics: dict[str, Scalar]) -> StepReply | None:
         """Report the step, and save it if that is wanted. None means that the last reply holds."""
+        if self._watcher is not None:
+            self._watcher()
         checkpointer = self._checkpointer
         report = self._loop.make_report(metrics)
         checkpoint = self._policy.save_with_report(report)

@@ -1,4 +1,4 @@
-"""The commands that start or continue a run: `run` and `train`."""
+"""The commands that run the user's code: `run`, `train` and `verify`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -102,6 +102,32 @@ def train(
     base = Options(scheduler=None, strategy=_parameter_server(strategy, servers))
     options = Settings(options=base).updated(flags.only_given(flag_values)).to_options()
     _execute(job_request(_import_function(function), config, options), as_json)
+
+
+@click.command(params=list(flags.VERIFY_FLAGS))
+@click.argument("function", metavar="MODULE:FUNCTION")
+@click.option("--param", "-p", multiple=True, metavar="NAME=VALUE", help="A value of config.")
+@flags.json_flag
+def verify(function: str, param: Sequence[str], as_json: bool, **flag_values: Any) -> None:
+    """Test whether a training function goes on exactly after a restart.
+
+    The exit code is 0 only if it does.
+
+    \b
+    Example:
+      budwood verify model:train -p lr=0.05 --steps 5
+    """
+    from budwood.api.verify import entry
+    from budwood.cli.params import to_config
+    from budwood.results.export import to_json
+
+    config = to_config(param)
+    options = flags.only_given(flag_values)
+    result = entry.verify(_import_function(function), config, quiet=as_json, **options)
+    if as_json:
+        click.echo(to_json(asdict(result), indent=2))
+    if not result:
+        raise click.exceptions.Exit(1)
 
 
 def _parameter_server(

@@ -169,7 +169,8 @@ class StepHandler:
         A population cannot work without pauses, so its members pause with whatever they can save.
         """
         is_to_pause = trial.decision is not None and trial.decision.status == "paused"
-        return is_to_pause and not self._settings.population
+        must_pause = self._settings.population or self._settings.allows_inexact_pauses
+        return is_to_pause and not must_pause
 
     # Replying.
 

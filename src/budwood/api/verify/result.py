@@ -1,0 +1,49 @@
+"""`Verification`, the result of `bw.verify`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from budwood import terminal
+
+Verdict = Literal["exact", "incomplete", "not deterministic", "stateless", "untested"]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Verification:
+    """What `bw.verify` has found. It is true only if the function went on exactly."""
+
+    verdict: Verdict
+    reason: str
+    """What was seen and what to do about it, in sentences."""
+    step: int | None = None
+    """The first step at which anything differed, counted from 1."""
+    metric: str | None = None
+    """The first metric that differed."""
+    variables: tuple[str, ...] = ()
+    """The variables that were the first to differ."""
+    found: tuple[str, ...] = ()
+    """The variables that were saved although the function did not name them."""
+    noise: tuple[str, ...] = ()
+    """The variables that differ even between two unbroken runs, and so were not compared."""
+    warnings: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.verdict == "exact"
+
+    def __str__(self) -> str:
+        lines = [f"{self.verdict.capitalize()}: {self.reason}"]
+        if self.found:
+            lines.append(
+                f"Found and saved, beside what the function names: {', '.join(self.found)}"
+            )
+        if self.noise:
+            lines.append(f"Not compared, as they differ in any two runs: {', '.join(self.noise)}")
+        lines += [f"Warning: {text}" for text in self.warnings]
+        return terminal.lines("\n".join(lines))
+
+    def __repr__(self) -> str:
+        facts = {"step": self.step, "metric": self.metric, "variables": self.variables}
+        known = [f"{name}={value!r}" for name, value in facts.items() if value]
+        return f"Verification({', '.join([repr(self.verdict), *known])})"

@@ -1,0 +1,139 @@
+"""Comparing the traces of a function, and putting the outcome into words."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from budwood.api.verify.result import Verdict, Verification
+from budwood.api.verify.trace import Trace, differing_names, first_difference, names_in
+
+STATELESS = Verification(
+    verdict="stateless",
+    reason=(
+        "the function has no state, so there is no restart to verify. Its trials are never "
+        "paused, and start again from the beginning after a kill.\n"
+        "To give it state, loop over bw.steps(n, model=model)."
+    ),
+)
+_CURE_FOR_CHANCE = (
+    "Restarts cannot be judged until two unbroken runs agree. Seed each generator of random "
+    "numbers that the function makes, as from bw.context().seed. If the difference does not "
+    "matter, as with a time, have its name ignored."
+)
+_CURE_FOR_LOST_STATE = (
+    "Something that the loop changes does not come back. Give it to bw.steps in a form that can be "
+    "saved, or make it anew in each step."
+)
+
+
+def judge(
+    unbroken: Trace, repeated: Trace, restarted: Trace, ignored: Collection[str]
+) -> Verification:
+    """`repeated` is the second unbroken run. The names in `ignored` are not compared."""
+    noise = differing_names(unbroken.digests, repeated.digests).difference(ignored)
+    has_metrics = bool(names_in(unbroken.metrics).difference(ignored))
+    metrics_differ = first_difference(unbroken.metrics, repeated.metrics, ignored) is not None
+    # Only metrics that agree show that the variables which differ do not matter.
+    if metrics_differ or (noise and not has_metrics):
+        result = _compare("not deterministic", unbroken, repeated, ignored, ignored)
+        assert result is not None
+    else:
+        result = _judge_restarts(unbroken, restarted, ignored, noise)
+        result = replace(result, noise=tuple(sorted(noise)))
+    return replace(result, found=restarted.found)
+
+
+def _judge_restarts(
+    unbroken: Trace, restarted: Trace, ignored: Collection[str], noise: set[str]
+) -> Verification:
+    if restarted.failed_after is not None:
+        reason = f"the function fails when it goes on from step {restarted.failed_after}: "
+        return Verification(
+            verdict="incomplete",
+            reason=reason + str(restarted.error),
+            step=restarted.failed_after + 1,
+        )
+    ignored_variables = noise.union(ignored)
+    difference = _compare("incomplete", unbroken, restarted, ignored, ignored_variables)
+    if difference is not None:
+        return difference
+    if restarted.inexact is not None:
+        reason = f"no difference has shown yet, but {restarted.inexact}."
+        return Verification(verdict="incomplete", reason=reason)
+
+    steps = _count(max(unbroken.metrics, default=0), "step")
+    if not restarted.restarts:
+        reason = (
+            f"the function was never restarted in its {steps}, as it saved no step before its "
+            "last. Verify more steps, or a configuration that trains for longer."
+        )
+        return Verification(verdict="untested", reason=reason)
+
+    metrics = names_in(unbroken.metrics).difference(ignored)
+    variables = names_in(unbroken.digests).difference(ignored_variables)
+    if not (metrics or variables):
+        reason = f"there is nothing to compare, as the function reported no metric in {steps}."
+        return Verification(verdict="untested", reason=reason)
+    compared = [_count(len(metrics), "metric")]
+    if variables:
+        compared.append(_count(len(variables), "variable"))
+    reason = (
+        f"{steps} with {_count(restarted.restarts, 'restart')} gave the same values as an "
+        f"unbroken run, in {' and '.join(compared)}."
+    )
+    return Verification(verdict="exact", reason=reason)
+
+
+def _compare(
+    verdict: Verdict,
+    unbroken: Trace,
+    other: Trace,
+    ignored_metrics: Collection[str],
+    ignored_variables: Collection[str],
+) -> Verification | None:
+    """Returns the verdict with its evidence, or None if the two traces agree."""
+    metrics = first_difference(unbroken.metrics, other.metrics, ignored_metrics)
+    variables = first_difference(unbroken.digests, other.digests, ignored_variables)
+    steps = [difference.step for difference in (metrics, variables) if difference is not None]
+    if not steps:
+        return None
+
+    is_restarted = verdict == "incomplete"
+    subject = (
+        "a restarted run differs from an unbroken one"
+        if is_restarted
+        else "two unbroken runs differ"
+    )
+    lines = [f"{subject}, from step {min(steps)} on."]
+    if metrics is not None:
+        name = metrics.names[0]
+        expected = _value_in_words(unbroken, metrics.step, name)
+        seen = _value_in_words(other, metrics.step, name)
+        lines.append(f"  First metric: {name!r}, at step {metrics.step}: {seen} against {expected}")
+    if variables is not None:
+        noun = "variable" if len(variables.names) == 1 else "variables"
+        lines.append(f"  First {noun}: {_listed(variables.names)}, at step {variables.step}")
+    if other.inexact is not None:
+        lines.append(f"  Known cause: {other.inexact}")
+    lines.append(_CURE_FOR_LOST_STATE if is_restarted else _CURE_FOR_CHANCE)
+    return Verification(
+        verdict=verdict,
+        reason="\n".join(lines),
+        step=min(steps),
+        metric=None if metrics is None else metrics.names[0],
+        variables=() if variables is None else variables.names,
+    )
+
+
+def _value_in_words(trace: Trace, step: int, metric: str) -> str:
+    metrics = trace.metrics.get(step, {})
+    return repr(metrics[metric]) if metric in metrics else "no value"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
