@@ -4,7 +4,7 @@
 Torch cannot unpickle tensors of its newer types, such as float8. A pickle that held its tensors
 would also need as much memory again, both to write and to read.
 
-Every pickle on disk is read by `_Unpickler`, which looks up moved classes in `old_names`.
+Every pickle on disk is read by `Unpickler`, which looks up moved classes in `old_names`.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ def dump(value: Any, file: IO[bytes], store: StoreBytes) -> list[str]:
     return pickler.buffer_keys
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle.Unpickler):
     """Reads the pickles of any release, by finding each class under its current name."""
 
     def __init__(self, file: IO[bytes], stand_ins: StandIns, buffers: Iterable[Any] = ()) -> None:
@@ -113,7 +113,7 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(*current_name(module, name))
 
 
-class _TorchUnpickler(_Unpickler):
+class _TorchUnpickler(Unpickler):
     """Also puts back the storages that `_TorchPickler` stored outside the pickle."""
 
     def __init__(self, file: IO[bytes], buffers: Iterable[Any], read: ReadBytes) -> None:
@@ -153,4 +153,4 @@ def load(file: IO[bytes], buffers: Iterable[Any], read: ReadBytes) -> Any:
 
 def loads(data: bytes, stand_ins: StandIns | None = None) -> Any:
     """Unpickle an ordinary pickle, which holds all its data itself, from any release."""
-    return _Unpickler(io.BytesIO(data), stand_ins or {}).load()
+    return Unpickler(io.BytesIO(data), stand_ins or {}).load()

@@ -1,14 +1,120 @@
-"""Telling from the caller's frame and bytecode how the function takes its batches."""
+"""All inspection of frames: how the function runs its loops, and what its variables hold."""
 
 from __future__ import annotations
 
+import gc
+import sys
+from collections import Counter
 from dis import opmap, opname
-from inspect import CO_GENERATOR
-from types import FrameType
+from functools import cache
+from inspect import CO_GENERATOR, CO_OPTIMIZED
+from types import CellType, FrameType
+from typing import Any
+
+from budwood.trial.bytecode import bytecode_of
 
 _START_OF_A_FOR = [opmap["GET_ITER"], opmap["FOR_ITER"]]
 _COUNTING_WRAPPERS = frozenset({"enumerate", "islice", "zip", "iter", "takewhile"})
 _FUNCTION_RUNNER = "budwood.trial.function_process"
+
+
+class Frame:
+    """A running call of the user's code, whose variables can be read and written.
+
+    Attributes:
+        key: Tells the frame from the others on the stack, and is the same in every attempt.
+        first_position: Where in its bytecode the frame was when this object was made.
+    """
+
+    def __init__(self, frame: FrameType, key: str) -> None:
+        self._frame = frame
+        self.key = key
+        self.code = frame.f_code
+        self.globals = frame.f_globals
+        self.bytecode = bytecode_of(self.code)
+        self.first_position = self.position
+        self.skipped: tuple[str, ...] = ()
+        """The variables that do not belong to this call, and that `read` leaves out."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Frame) and other._frame is self._frame
+
+    def __hash__(self) -> int:
+        return id(self._frame)
+
+    @property
+    def position(self) -> int:
+        return self.bytecode.position_of(self._frame.f_lasti)
+
+    @property
+    def line_in_function(self) -> int:
+        return self._frame.f_lineno - self.code.co_firstlineno
+
+    @property
+    def is_a_function(self) -> bool:
+        """Otherwise the frame runs a module's own code, whose variables are globals."""
+        return bool(self.code.co_flags & CO_OPTIMIZED)
+
+    def read(self) -> dict[str, Any]:
+        """Returns the bound variables, without the globals."""
+        if not self.is_a_function:
+            return {}
+        variables = self._frame.f_locals
+        return {
+            name: value
+            for name, value in variables.items()
+            if name not in self.skipped and value is not variables
+        }
+
+    def write(self, name: str, value: Any) -> None:
+        """Bind a variable, as a debugger would."""
+        self._frame.f_locals[name] = value
+        if sys.version_info < (3, 13):
+            import ctypes
+
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self._frame), ctypes.c_int(0))
+
+    def take_cell(self, name: str) -> CellType:
+        """Returns the cell through which closures see a variable. The caller must fill it anew.
+
+        Python gives no access to a frame's cells, so the cell is found by what it holds.
+        """
+        marker = object()
+        self.write(name, marker)
+        return next(each for each in gc.get_referrers(marker) if isinstance(each, CellType))
+
+
+def frames_of_the_trial() -> list[Frame]:
+    """Returns the user's frames, from the trial's function down to the caller of Budwood."""
+    stack = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _module_of(frame) != _FUNCTION_RUNNER:
+        if not (_is_budwoods(frame) or _is_a_progress_bar(frame)):
+            stack.append(frame)
+        frame = frame.f_back
+    calls: Counter[str] = Counter()
+    frames = []
+    for frame in reversed(stack):
+        name = frame.f_code.co_name
+        calls[name] += 1
+        frames.append(Frame(frame, name if calls[name] == 1 else f"{name}#{calls[name]}"))
+    return frames
+
+
+@cache
+def can_write_variables() -> bool:
+    """Whether this interpreter lets `Frame` write a variable, a cell and an unbound variable."""
+    plain = 0
+    in_cell = 0
+    unbound = 0
+    del unbound
+    frame = Frame(sys._getframe(), "")
+    try:
+        for name in ("plain", "in_cell", "unbound"):
+            frame.write(name, 1)
+        return [plain, (lambda: in_cell)(), unbound] == [1, 1, 1]  # type: ignore[misc]  # noqa: F821
+    except Exception:
+        return False
 
 
 def is_a_plain_loop(caller: FrameType) -> bool:
@@ -27,7 +133,7 @@ def is_a_plain_loop(caller: FrameType) -> bool:
 
 def is_breaking(frame: FrameType) -> bool:
     """In a generator that is being closed: whether `break` or `return` closes it, and no error."""
-    while frame.f_back and (_module_of(frame).startswith("budwood.") or _is_a_progress_bar(frame)):
+    while frame.f_back and (_is_budwoods(frame) or _is_a_progress_bar(frame)):
         frame = frame.f_back
     return opname[_current_opcode(frame)] in ("POP_TOP", "POP_ITER")
 
@@ -58,6 +164,10 @@ def _current_opcode(frame: FrameType) -> int:
 
 def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def _is_budwoods(frame: FrameType) -> bool:
+    return _module_of(frame).startswith("budwood.")
 
 
 def _is_a_generator(frame: FrameType) -> bool:

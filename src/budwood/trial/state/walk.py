@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 Parts = Iterable[tuple[Any, Any]]
 """Pairs of a key and a value, as `dict.items` gives them."""
 
-_CONTAINERS = (list, tuple, Mapping)
+CONTAINERS = (list, tuple, Mapping)
 _OPAQUE = (str, bytes, type, types.FunctionType, types.MethodType, types.ModuleType)
 _SCALAR_TYPES = frozenset({str, int, float, bool, types.NoneType})
 _SEARCH_DEPTH = 8
@@ -50,7 +50,7 @@ def attributes(value: Any) -> Parts:
 
 def parts(value: Any) -> list[tuple[Any, Any]]:
     """Returns a container's items or an object's attributes. Code and arrays have no parts."""
-    if isinstance(value, _CONTAINERS):
+    if isinstance(value, CONTAINERS):
         return list(items(value))
     if isinstance(value, _OPAQUE) or hasattr(type(value), "shape"):
         return []
@@ -120,4 +120,4 @@ def search(
 
 
 def _is_long(value: Any) -> bool:
-    return isinstance(value, _CONTAINERS) and len(value) > _LONGEST_SEARCHED
+    return isinstance(value, CONTAINERS) and len(value) > _LONGEST_SEARCHED

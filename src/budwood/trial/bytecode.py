@@ -1,0 +1,173 @@
+"""What a function's bytecode says about its variables and its loops."""
+
+from __future__ import annotations
+
+import dis
+from bisect import bisect_right
+from functools import cached_property, lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_")
+_READS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_DELETES = ("DELETE_FAST", "DELETE_DEREF")
+_WRITES = ("STORE_FAST", "STORE_DEREF")
+_READS_ANY_VARIABLE = frozenset({"locals", "vars", "eval", "exec"})
+_BETWEEN_STATEMENTS = ("STORE_", "DELETE_", "POP_", "JUMP_", "END_", "RESUME", "NOP", "NOT_TAKEN")
+
+
+class Operand(NamedTuple):
+    """A variable that an expression loads, with the attributes that it then takes."""
+
+    name: str
+    attributes: list[str]
+
+
+class Expression(NamedTuple):
+    """A run of instructions, reduced to what it reads."""
+
+    operands: list[Operand]
+    has_call: bool
+
+
+class Bytecode:
+    """The instructions of one code object. A *position* is an index into them."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+        self._instructions = list(dis.get_instructions(code))
+        self._offsets = [instruction.offset for instruction in self._instructions]
+
+    def position_of(self, offset: int) -> int:
+        """Returns the position of a frame's `f_lasti`. A `for` that is about to begin counts."""
+        position = bisect_right(self._offsets, offset) - 1
+        following = [each.opname for each in self._instructions[position + 1 : position + 4]]
+        for start in (["GET_ITER", "FOR_ITER"], ["GET_ITER", "EXTENDED_ARG", "FOR_ITER"]):
+            if following[: len(start)] == start:
+                return position + len(start)
+        return position
+
+    def is_loop_head(self, position: int) -> bool:
+        return self._instructions[position].opname == "FOR_ITER"
+
+    def live_variables(self, position: int) -> frozenset[str]:
+        """Returns the variables whose present values the code may still read, from here on."""
+        code = self._code
+        if not _READS_ANY_VARIABLE.isdisjoint(code.co_names):
+            return frozenset(code.co_varnames + code.co_cellvars + code.co_freevars)
+        return self._live[position].union(code.co_freevars)
+
+    def iterable_of(self, loop_head: int) -> Expression:
+        """Returns the expression that follows `in`, in the `for` statement at this position."""
+        get_iter = loop_head - 1
+        while self._instructions[get_iter].opname == "EXTENDED_ARG":
+            get_iter -= 1
+        return self._expression(self._statement_start(get_iter), get_iter)
+
+    def loops_around(self, position: int) -> list[int]:
+        """Returns the heads of the `for` statements in whose bodies the position lies."""
+        offset = self._offsets[position]
+        return [
+            head
+            for head, instruction in enumerate(self._instructions[:position])
+            if instruction.opname == "FOR_ITER" and offset < instruction.argval
+        ]
+
+    def waiting_for(self, call: int) -> Expression:
+        """Returns what a statement has evaluated ahead of a call, such as `total` in `total += f()`.
+
+        Those values are on the interpreter's stack, where nothing can save or restore them.
+        """
+        start = call
+        while start > 0 and self._lies_within(start - 1, call):
+            start -= 1
+        return self._expression(self._statement_start(start), start)
+
+    def _lies_within(self, inner: int, outer: int) -> bool:
+        """Whether the source text of one instruction is a part of the other's."""
+        inner_span = self._span(inner)
+        outer_span = self._span(outer)
+        return outer_span[0] <= inner_span[0] and inner_span[1] <= outer_span[1]
+
+    def _span(self, position: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        positions = self._instructions[position].positions or (0, 0, 0, 0)
+        line, end_line, column, end_column = (number or 0 for number in positions)
+        return (line, column), (end_line, end_column)
+
+    def _statement_start(self, position: int) -> int:
+        while position > 0:
+            if self._instructions[position - 1].opname.startswith(_BETWEEN_STATEMENTS):
+                break
+            position -= 1
+        return position
+
+    def _expression(self, start: int, end: int) -> Expression:
+        operands: list[Operand] = []
+        has_call = False
+        for instruction in self._instructions[start:end]:
+            opname = instruction.opname
+            if opname.startswith((*_READS, "LOAD_GLOBAL", "LOAD_NAME")):
+                operands += [Operand(name, []) for name in _names_of(instruction)]
+            elif opname in ("LOAD_ATTR", "LOAD_METHOD") and operands:
+                operands[-1].attributes.append(instruction.argval)
+            elif opname.startswith("CALL"):
+                has_call = True
+        return Expression(operands, has_call)
+
+    @cached_property
+    def _live(self) -> list[frozenset[str]]:
+        """The live variables ahead of each instruction, by the usual backward analysis."""
+        successors = self._successors()
+        effects = [_reads_and_writes(instruction) for instruction in self._instructions]
+        live: list[frozenset[str]] = [frozenset()] * len(effects)
+        has_grown = True
+        while has_grown:
+            has_grown = False
+            for position in reversed(range(len(effects))):
+                reads, writes = effects[position]
+                afterwards = frozenset().union(*(live[each] for each in successors[position]))
+                before = afterwards.difference(writes).union(reads)
+                if before != live[position]:
+                    live[position] = before
+                    has_grown = True
+        return live
+
+    def _successors(self) -> list[list[int]]:
+        position_at = {offset: position for position, offset in enumerate(self._offsets)}
+        handlers = dis.Bytecode(self._code).exception_entries  # type: ignore[attr-defined]
+        successors = []
+        for position, instruction in enumerate(self._instructions):
+            following = []
+            is_last = position + 1 == len(self._instructions)
+            if not (is_last or instruction.opname.startswith((*_NEVER_FALLS_THROUGH, "RERAISE"))):
+                following.append(position + 1)
+            if instruction.opcode in _JUMPS:
+                following.append(position_at[instruction.argval])
+            for handler in handlers:
+                if handler.start <= instruction.offset < handler.end:
+                    following.append(position_at[handler.target])
+            successors.append(following)
+        return successors
+
+
+@lru_cache(maxsize=256)
+def bytecode_of(code: CodeType) -> Bytecode:
+    return Bytecode(code)
+
+
+def _names_of(instruction: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13 on, one instruction may name two variables."""
+    names = instruction.argval
+    return names if isinstance(names, tuple) else (names,)
+
+
+def _reads_and_writes(instruction: dis.Instruction) -> tuple[set[str], set[str]]:
+    if instruction.opname == "STORE_FAST_LOAD_FAST":
+        written, read = instruction.argval
+        return {read} - {written}, {written}
+    if instruction.opname.startswith(_READS + _DELETES):
+        return set(_names_of(instruction)), set()
+    if instruction.opname.startswith(_WRITES):
+        return set(), set(_names_of(instruction))
+    return set(), set()

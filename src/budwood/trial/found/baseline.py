@@ -1,0 +1,181 @@
+"""The trial as its loop found it: the named objects, the frames, and all that these lead to."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Container, Iterator
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from budwood.trial.found import contents, facets, shared
+from budwood.trial.found.changes import note_first_content
+from budwood.trial.found.graph import MISSING, Graph, Node, Origin
+from budwood.trial.found.layouts import Layout
+from budwood.trial.frames import Frame
+from budwood.trial.inherit.estimators import is_estimator
+from budwood.trial.state import kinds
+from budwood.trial.state.objects import Objects
+
+_FRAME = Layout((facets.VARIABLES,))
+_SHORTEST_DATA_LIST = 8
+
+DataDigests = dict[str, list[int]]
+"""For each variable, the number of its unchanged arrays and lists, and the sum of their hashes."""
+
+
+class Baseline:
+    """What every checkpoint of an attempt is compared with. It is taken before any restore.
+
+    Attributes:
+        frames: The user's frames, from the trial's function down to the loop.
+        named: The node of each object that was given to `bw.steps`, by its name.
+        private: The nodes of the named objects that no other trial may inherit.
+    """
+
+    def __init__(self, graph: Graph, objects: Objects) -> None:
+        self.graph = graph
+        self.frames: list[Frame] = []
+        self.named: dict[str, Node] = {}
+        self.shared_models: list[str] = []
+        """The names of the models and optimizers that were named, although trials share them."""
+        self._nodes_with_digests = 0
+        self._variables_of_named: dict[str, Node] = {}
+        self._data: list[tuple[str, Node, int]] = []
+        self._holders_of_settings: list[Node] = []
+
+        shared.add_process_objects(graph)
+        values = objects.tracked_values()
+        for name in sorted(values, key=lambda name: name not in objects.private):
+            self._add_named(name, values[name])
+        self.private = {self.named[name] for name in objects.private if name in self.named}
+        self._note_first_contents()
+
+    def _add_named(self, name: str, value: Any) -> None:
+        graph = self.graph
+        graph.add_root(("named", name), value, Origin.NAMED)
+        node = graph.nodes.get(id(value))
+        if node is None:
+            return
+        self.named[name] = node
+        if node.origin is Origin.SHARED:
+            if kinds.is_torch_module(value) or shared.is_trained(node):
+                self.shared_models.append(name)
+            graph.take_over(node, Origin.NAMED)
+            graph.walk(takes_shared=True)
+
+    def add_frames(self, frames: list[Frame]) -> None:
+        """Add the variables of the frames, and the globals of the user's modules."""
+        graph = self.graph
+        self.frames = frames
+        shared_code = shared.shared_closures(graph)
+        for frame in frames:
+            if frame.code in shared_code:
+                frame.skipped = frame.code.co_freevars
+            if not frame.is_a_function:
+                graph.add_namespace(frame.globals, Origin.FOUND)
+            graph.start_at(("frame", frame.key), frame, _FRAME, Origin.FOUND)
+        graph.walk()
+        while unwatched := [each for each in graph.namespaces() if each.origin is Origin.SHARED]:
+            for namespace in unwatched:
+                graph.take_over(namespace, Origin.FOUND)
+            graph.walk()
+        self._note_first_contents()
+        self._variables_of_named = dict(self._find_variables_of_named())
+        self._data = list(self._find_data())
+        self._holders_of_settings = [node for node in graph.own if _holds_settings(node)]
+
+    def _note_first_contents(self) -> None:
+        for node in self.graph.own[self._nodes_with_digests :]:
+            note_first_content(self.graph, node)
+        self._nodes_with_digests = len(self.graph.own)
+
+    # A name follows its variable: after `model = Net()`, the checkpoint's "model" is the new one.
+
+    def _find_variables_of_named(self) -> Iterator[tuple[str, Node]]:
+        """Yield a node for the place from which each named object was passed, if that is clear."""
+        places: dict[int, list[Node]] = {id(node.value): [] for node in self.named.values()}
+        for holder in self.graph.own:
+            if holder.origin is not Origin.FOUND:
+                continue
+            for facet in (facets.VARIABLES, facets.GLOBALS, facets.ATTRIBUTES):
+                for key, part in facets.pairs(holder.parts.get(facet, {})):
+                    if id(part) in places:
+                        places[id(part)].append(_place(holder, facet, key))
+        for name, node in self.named.items():
+            candidates = places[id(node.value)]
+            variables = [place for place in candidates if place.facet is facets.VARIABLES]
+            same_name = [place for place in candidates if place.key == name]
+            if same_name:
+                yield name, next((each for each in variables[::-1] if each.key == name), same_name[0])
+            elif len(variables or candidates) == 1:
+                yield name, (variables or candidates)[0]
+
+    def rebound_named(self) -> dict[str, Any]:
+        """Returns the present value of each named object whose variable the loop has rebound."""
+        rebound = {}
+        for name, place in self._variables_of_named.items():
+            value = self.graph.now_at(place)
+            is_another = value is not MISSING and value is not self.named[name].value
+            if is_another and kinds.kind_of(value) is not None:
+                rebound[name] = value
+        return rebound
+
+    def holders_of_settings(self) -> dict[str, Any]:
+        """Returns the found optimizers, LR schedulers and estimators, or what has replaced them."""
+        holders = {node.label: self.graph.now_at(node) for node in self._holders_of_settings}
+        return holders | self.rebound_named()
+
+    # What the loop leaves unchanged is not saved, so the function must build it alike each time.
+
+    def _find_data(self) -> Iterator[tuple[str, Node, int]]:
+        dead = {
+            (frame, name)
+            for frame in self.frames
+            for name in frame.read().keys() - frame.bytecode.live_variables(frame.first_position)
+        }
+        for node in self.graph.own:
+            digest = _digest_of_data(node)
+            if digest is None or node.origin is not Origin.FOUND:
+                continue
+            variable = node.variable
+            is_local = variable.holder is not None and variable.facet is facets.VARIABLES
+            if not (is_local and (variable.holder.value, variable.key) in dead):  # type: ignore[union-attr]
+                yield variable.label, node, digest
+
+    def data_digests(self, changed: Container[Node]) -> DataDigests:
+        digests: DataDigests = {}
+        for label, node, digest in self._data:
+            if node not in changed:
+                count, total = digests.get(label, (0, 0))
+                digests[label] = [count + 1, (total + digest) % 2**63]
+        return digests
+
+
+def _place(holder: Node, facet: facets.Facet, key: Any) -> Node:
+    """Returns a node that is only an address."""
+    place = Node(None, Layout(), Origin.FOUND)
+    place.holder = holder
+    place.facet = facet
+    place.key = key
+    return place
+
+
+def _holds_settings(node: Node) -> bool:
+    if node.origin is not Origin.FOUND or node.layout.content is not None:
+        return False
+    is_inside_an_estimator = any(is_estimator(each.value) for each in list(node.lineage())[1:])
+    return shared.is_trained(node) and not is_inside_an_estimator
+
+
+def _digest_of_data(node: Node) -> int | None:
+    """Returns the hash of an array, or of a list of numbers or words. A path differs by attempt."""
+    if node.layout.content is contents.ELEMENTS:
+        return node.digest if isinstance(node.digest, int) else None
+    items = node.parts.get(facets.LIST, ())
+    if len(items) < _SHORTEST_DATA_LIST or not {int, float, str}.issuperset(map(type, items)):
+        return None
+    if "/" in str(items[0]):
+        return None
+    pickled = pickle.dumps(items) if type(items[0]) is not str else repr(items).encode()
+    return xxh3_64_intdigest(pickled)

@@ -1,0 +1,111 @@
+"""The state that an object holds in itself, rather than in other objects: its *content*.
+
+The elements of an array are content, and so is the state of a random number generator.
+"""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from budwood.trial.found import memory
+from budwood.trial.state import kinds
+
+Digest = Callable[[Any], Any]
+
+
+class Unsaveable(Exception):
+    """An object cannot be saved faithfully. The message says why, and begins with "it"."""
+
+
+@dataclass(frozen=True, eq=False)
+class Content:
+    """How one kind of content is compared, saved and restored in place."""
+
+    name: str
+    """Checkpoints store this name."""
+    digest: Digest | None
+    """Returns a value that changes whenever the content does. None means the hash of a pickle."""
+    get: Callable[[Any], Any]
+    """Returns what to save, or `REPLACE`. It may raise `Unsaveable`."""
+    set: Callable[[Any, Any], object]
+
+
+REPLACE = object()
+"""The object cannot be restored in place, so a copy takes its place wherever it is held."""
+
+
+def _from_kind(name: str, kind: kinds.Kind) -> Content:
+    def digest(value: Any) -> bytes:
+        state = kind.get_state(value)
+        return pickle.dumps(memory.digest(state) if memory.is_dense(state) else state)
+
+    return Content(name, digest, kind.get_state, kind.set_state)
+
+
+def _refused(name: str, digest: Digest | None, reason: str) -> Content:
+    def refuse(*_: Any) -> None:
+        raise Unsaveable(reason)
+
+    return Content(name, digest, refuse, refuse)
+
+
+def _native_state(value: Any) -> Any:
+    """An object can be restored in place if its pickle consists of an empty object and a state."""
+    recipe = value.__reduce_ex__(5)
+    if len(recipe) < 3 or recipe[2] is None or not hasattr(value, "__setstate__"):
+        return REPLACE
+    _, arguments, state, *items = recipe
+    is_empty_at_first = all(isinstance(each, type | int | None) for each in arguments)
+    return state if is_empty_at_first and not any(items) else REPLACE
+
+
+def _generator_digest(generator: Any) -> Any:
+    """Nothing shows how far a generator has run, so a suspended one always counts as changed."""
+    state = inspect.getgeneratorstate(generator)
+    return object() if state == inspect.GEN_SUSPENDED else state
+
+
+def _position_in(file: Any) -> int | None:
+    try:
+        return None if file.closed else int(file.tell())
+    except OSError:
+        raise Unsaveable("it is an open file that cannot tell how far it has been read") from None
+
+
+def _seek(file: Any, position: int | None) -> None:
+    if position is None:
+        file.close()
+    else:
+        file.seek(position)
+
+
+def _set_bit_generator(bit_generator: Any, state: Any) -> None:
+    bit_generator.state = state
+
+
+def _set_data(tensor: Any, data: Any) -> None:
+    tensor.data = data
+
+
+ELEMENTS = Content("elements", memory.digest, lambda array: array, kinds.ARRAY.set_state)
+DATA = Content("data", None, lambda tensor: tensor.detach(), _set_data)
+"""The tensor has been given other memory, as by `tensor.data = ...` or a lazy module."""
+SPECIAL_TENSOR = Content("special tensor", None, kinds.ARRAY.get_state, kinds.ARRAY.set_state)
+PYTHON_RNG = _from_kind("python rng", kinds.PYTHON_RNG)
+RNG_WITH_GET_STATE = _from_kind("rng", kinds.RNG_WITH_GET_STATE)
+BIT_GENERATOR = _from_kind("bit generator", kinds.Kind(lambda each: each.state, _set_bit_generator))
+RNGS = (PYTHON_RNG, RNG_WITH_GET_STATE, BIT_GENERATOR)
+NATIVE = Content("native", None, _native_state, lambda value, state: value.__setstate__(state))
+"""Any object whose state is outside Python's sight, so that only its own pickle can tell."""
+FILE_POSITION = Content("file position", _position_in, _position_in, _seek)
+GENERATOR = _refused("generator", _generator_digest, "it is a running generator")
+LOSSY = _refused("lossy", None, "its pickle leaves out what it needs in order to go on training")
+MUST_BE_NAMED = _refused(
+    "must be named", lambda value: object(), "it is saved only if it is given to bw.steps"
+)
+
+BY_NAME = {each.name: each for each in list(globals().values()) if isinstance(each, Content)}

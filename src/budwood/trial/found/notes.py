@@ -1,0 +1,35 @@
+"""What a checkpoint holds of found state. This module is cheap to import, unlike its neighbours."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from budwood.checkpoints.writer import ARRAY_NOTE_PREFIX
+
+FOUND_VALUE = f"{ARRAY_NOTE_PREFIX}found"
+"""The name of the value that holds the changes."""
+VERSION = 1
+
+
+class FoundNotes(TypedDict):
+    """The facts about a checkpoint's found state. The keys are the format on disk."""
+
+    version: int
+    names: list[str]
+    """The variables in which changes were found, apart from the named objects."""
+    unsaved: list[str]
+    """The variables that have changed, and could not be saved."""
+    rebound: list[str]
+    """The names given to `bw.steps` whose variables hold other objects by now."""
+    lossy: list[str]
+    """The names given to `bw.steps` whose saved values cannot be trained any further."""
+    data: dict[str, list[int]]
+    """The `DataDigests` of what the loop has left unchanged."""
+    lines: list[tuple[str, int]]
+    """In mid-step: the key of each frame, and its line counted from the top of its function."""
+    next_hook: int
+    """The id that torch would give to the next hook."""
+
+
+class CannotSaveMidStep(Exception):
+    """The state between two batches cannot be saved exactly, so the step's end must do."""
