@@ -10,6 +10,7 @@ from benchmarks import (
     chaos,
     cluster,
     dashboard,
+    found_state,
     freed_workers,
     large_state,
     offline,
@@ -22,7 +23,7 @@ from benchmarks.search import plain, timed, with_steps
 from benchmarks.search.results import Results
 
 COMPARISONS = {
-    comparison.name: comparison for comparison in (*overhead.CASES, *training.CASES, *servers.CASES)
+    comparison.name: comparison for comparison in (*overhead.CASES, *found_state.CASES, *training.CASES, *servers.CASES)
 }
 CASE_NAMES = [
     *COMPARISONS,

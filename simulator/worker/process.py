@@ -114,5 +114,6 @@ class VirtualProcess:
             max_steps=plan.max_steps,
             checkpoint_every=environment.checkpoint_every,
             strategy=strategy,
+            finds_state=False,  # The function's frames hold the simulator itself.
             needs_state=plan.population is not None,
         )

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         suggest,
     )
     from budwood.trial.collective_calls import barrier, broadcast, shard
+    from budwood.trial.ignore import ignore
     from budwood.trial.model import Model
     from budwood.trial.once import once
 
@@ -81,6 +82,7 @@ _NAMES_BY_MODULE = {
         "stop",
         "suggest",
     ),
+    "trial.ignore": ("ignore",),
     "trial.model": ("Model",),
     "trial.once": ("once",),
     "trial.collective_calls": ("barrier", "broadcast", "shard"),
@@ -118,6 +120,7 @@ __all__ = [
     "choice",
     "context",
     "grid",
+    "ignore",
     "inherited_weights",
     "integer",
     "last_checkpoint",

@@ -32,6 +32,7 @@ def read_state(
     devices: bool = False,
     private: bool = True,
     targets: Targets | None = None,
+    array_notes: bool = True,
 ) -> SavedState:
     """Check a checkpoint against its checksums, and read it. Damage leaves every target untouched.
 
@@ -41,6 +42,7 @@ def read_state(
         devices: Put each tensor back on the GPU that it was on, rather than on the CPU.
         private: Also read the values that the user has marked with `bw.private`.
         targets: Gives the live tensors into which large tensors are read.
+        array_notes: Also read the notes that hold arrays, which only a continued trial needs.
     """
     read_manifest(folder)
     state = json.loads((folder / STATE).read_text())
@@ -50,10 +52,11 @@ def read_state(
     decoder = Decoder(folder, state, files=files, devices=devices)
     values = {}
     for name, data in state["values"]:
-        if name in skipped_names:
+        is_a_note = name.startswith(ARRAY_NOTE_PREFIX)
+        if name in skipped_names or (is_a_note and not array_notes):
             continue
         value = decoder.decode(data, live_tensors.get(name))
-        if name.startswith(ARRAY_NOTE_PREFIX):
+        if is_a_note:
             notes[name] = value
         else:
             values[name] = value
@@ -74,7 +77,7 @@ class Checkpoint:
 
         Tensors are on the CPU. This may unpickle, so load only checkpoints that you trust.
         """
-        return read_state(self.path).values
+        return read_state(self.path, array_notes=False).values
 
     def __fspath__(self) -> str:
         return str(self.path)

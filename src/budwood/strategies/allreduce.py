@@ -21,6 +21,7 @@ from budwood.transport.sockets import Sockets
 from budwood.trial.checkpointing.handover import Handover, pack
 from budwood.trial.checkpointing.snapshot import Notes, Snapshot
 from budwood.trial.driver_client import Link
+from budwood.trial.found.notes import FOUND_VALUE
 from budwood.trial.function_process import FunctionProcess
 from budwood.trial.job import Job
 from budwood.trial.parts import AttemptParts
@@ -214,7 +215,8 @@ class AllReduceStrategy(ReplicatedStrategy):
             notes=snapshot.notes,
         )
         objects = parts.checkpointer.objects
-        return pack(progress, snapshot.values, objects.filled_in_place() if objects else set())
+        values = {**snapshot.values, FOUND_VALUE: snapshot.found}
+        return pack(progress, values, objects.filled_in_place() if objects else set())
 
     def choose_restore(self, objects: Objects) -> Restore:
         if self._is_joining:
@@ -240,7 +242,9 @@ class AllReduceStrategy(ReplicatedStrategy):
         parts.policy.set_thresholds(progress.save_threshold, progress.offer_from)
 
         def restore() -> Notes:
-            return parts.checkpointer.restore_from_peer(Snapshot(handover.values(), progress.notes))
+            values = handover.values()
+            found = values.pop(FOUND_VALUE)
+            return parts.checkpointer.restore_from_peer(Snapshot(values, progress.notes, found))
 
         return restore
 

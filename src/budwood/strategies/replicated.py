@@ -12,6 +12,7 @@ from budwood.protocol.records import Report, Scalar
 from budwood.trial.batch_loop import Batch, BatchHooks, BatchLoop, BatchRequest
 from budwood.trial.checkpointing.mid_step import MidStepState
 from budwood.trial.checkpointing.snapshot import Notes
+from budwood.trial.frames import frames_of_the_trial
 from budwood.trial.manual_steps import ManualSteps
 from budwood.trial.parts import AttemptParts
 from budwood.trial.scorer import Scorer
@@ -36,6 +37,7 @@ class ReplicatedStrategy(Strategy, BatchHooks):
     def __init__(self, parts: AttemptParts) -> None:
         self.parts = parts
         self._manual_steps = ManualSteps(parts)
+        self._restore_again: Restore | None = None
 
     @property
     def rank(self) -> int:
@@ -72,14 +74,22 @@ class ReplicatedStrategy(Strategy, BatchHooks):
     def enter_loop(self, count: int, objects: Objects) -> int:
         parts = self.parts
         parts.checkpointer.track(objects)
+        parts.checkpointer.find_state(parts.driver)
         restore = self.choose_restore(objects)
-        mid_step = parts.plan_loop(count, restore(), has_servers=False)
+        notes = restore()
+        self._restore_again = restore if "found" in notes else None
+        mid_step = parts.plan_loop(count, notes, has_servers=False)
         if mid_step is not None:
-            parts.replay.replay_up_to(mid_step, partial(self._end_replay, mid_step, restore))
+            if not parts.launch.own_checkpoint and parts.launch.continues_from is not None:
+                mid_step.batch_loop = None  # Another trial's configuration may differ in that.
+            parts.replay.replay_up_to(mid_step, partial(self._end_replay, notes, mid_step, restore))
         return parts.loop.steps_left
 
     def begin_step(self) -> int | None:
         parts = self.parts
+        found = parts.checkpointer.found
+        if found is not None and not found.has_frames:
+            self._begin_wrapped_loop()
         if parts.loop.steps_left == 0:
             parts.complete_loop()
             return None
@@ -88,6 +98,12 @@ class ReplicatedStrategy(Strategy, BatchHooks):
         may_use_batches = parts.replay.steps_begun == 0 or parts.data_position.batches > 0
         parts.replay.begin_step(may_use_batches and parts.checkpointer.is_all_state_in_objects)
         return parts.loop.index
+
+    def _begin_wrapped_loop(self) -> None:
+        """Other code has run since the call of `bw.steps`, and may have bound more variables."""
+        self.parts.checkpointer.add_frames(frames_of_the_trial())
+        if self._restore_again is not None:
+            self._restore_again()
 
     def end_step(self) -> None:
         parts = self.parts
@@ -100,8 +116,11 @@ class ReplicatedStrategy(Strategy, BatchHooks):
     def leave_loop(self) -> None:
         self.parts.leave_loop(saves=self.is_leader)
 
-    def _end_replay(self, mid_step: MidStepState, restore: Restore) -> None:
+    def _end_replay(self, notes: Notes, mid_step: MidStepState, restore: Restore) -> None:
         """The replay has reached the saved batch. Undo what the function changed on the way."""
+        found = self.parts.checkpointer.found
+        if found is not None and mid_step.batch_loop is not None:
+            found.require_the_same_place(notes.get("found"))
         restore()
         self.parts.loop.take_metrics()
         # Any rank of an elastic group may be the leader by the end of the step.
@@ -164,6 +183,9 @@ class ReplicatedStrategy(Strategy, BatchHooks):
     # The hooks of the loop over batches.
 
     def before_batches(self) -> None:
+        found = self.parts.checkpointer.found
+        if found is not None and self.parts.replay.has_position and not found.can_enter_midway():
+            self.parts.replay.stop_recording()
         self._run_monitors()  # A `break` may have kept them from running after the last batch.
 
     def between_batches(self, batches_done: int) -> None:

@@ -160,7 +160,9 @@ class BatchLoop:
 
     def _begin(self) -> bool:
         """Find the first batch. Returns False if a replay is to pass over the whole loop."""
-        batches_done = self._replay.enter_batches()
+        request = self._request
+        arguments = [self._key, request.batch_size, request.length, request.shuffle]
+        batches_done = self._replay.enter_batches(arguments)
         if batches_done is None:
             return False
         self._batches_done = batches_done

@@ -151,6 +151,7 @@ class AttemptParts:
 
     def close(self) -> None:
         self.complete_loop()  # A loop that is still open must not save when it is collected.
+        self.checkpointer.close()
         self.storage.close()
         self.restorer.close()
         self.stopwatch.lap(Activity.TRAINING)

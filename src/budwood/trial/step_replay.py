@@ -42,6 +42,7 @@ class StepReplay:
         self._rng_at_start: dict[str, Any] | None = None
         """The RNG state as the step began. It is None if the step cannot be entered midway."""
         self._calls: list[FinishedCall] = []
+        self._batch_loop: list[Any] | None = None
         self._target: _Target | None = None
 
     @property
@@ -86,7 +87,7 @@ class StepReplay:
             self._record_call(result)
         return result
 
-    def enter_batches(self) -> int | None:
+    def enter_batches(self, arguments: list[Any]) -> int | None:
         """Begin a loop over `bw.batches`. Returns its finished batches, or None if it is over."""
         batches_done = 0
         if self._target is not None:
@@ -94,10 +95,14 @@ class StepReplay:
             if len(self._calls) < len(state.calls):
                 self._replay_call(state)
                 return None
+            if state.batch_loop not in (None, arguments):
+                raise RuntimeError(_DIFFERENT_CALLS)
+            on_arrival()
             self._target = None
             batches_done = state.batch
-            on_arrival()
         self.depth += 1
+        if self.depth == 1:
+            self._batch_loop = arguments
         return batches_done
 
     def leave_batches(self) -> None:
@@ -107,7 +112,7 @@ class StepReplay:
 
     def mid_step_state(self, batch: int, metrics: dict[str, Scalar]) -> MidStepState:
         assert self._rng_at_start is not None
-        return MidStepState(self._rng_at_start, self._calls, batch, metrics)
+        return MidStepState(self._rng_at_start, self._calls, batch, metrics, batch_loop=self._batch_loop)
 
     def _replay_call(self, state: MidStepState) -> Any:
         call = state.calls[len(self._calls)]

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NoReturn, Protocol
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from budwood.checkpoints.manifest import DamagedCheckpoint, UnreadableCheckpoint
 from budwood.data.position import DataPosition
 from budwood.protocol.commands import Launch
 from budwood.protocol.records import CheckpointRecord, Position
+from budwood.trial import frames
 from budwood.trial.checkpointing.mid_step import MidStepState
-from budwood.trial.checkpointing.restorer import Restorer
+from budwood.trial.checkpointing.restorer import LossyCheckpoint, Restorer
 from budwood.trial.checkpointing.snapshot import Notes, Snapshot
 from budwood.trial.checkpointing.storage import Allowance, CheckpointStorage, SaveRequest
 from budwood.trial.checkpointing.storage_faults import is_storage_fault
+from budwood.trial.driver_client import DriverClient
 from budwood.trial.exit_state import ExitState
+from budwood.trial.found.finder import SharedObjects
+from budwood.trial.found.notes import Source
 from budwood.trial.inherit.mutations import scalars
 from budwood.trial.inherit.optimizer_settings import OptimizerSettings
 from budwood.trial.job import Job
@@ -23,6 +28,9 @@ from budwood.trial.state.objects import Objects, unwrap
 from budwood.trial.step_loop import Phase, StepLoop
 from budwood.trial.stopwatch import Activity, Stopwatch
 from budwood.trial.strategy import GivenState
+
+if TYPE_CHECKING:
+    from budwood.trial.found.state import FoundState
 
 NOT_RESUMABLE = (
     "the trial is to start from a checkpoint, but the function never takes it up: "
@@ -48,8 +56,8 @@ class ShardedModel(Protocol):
 class Checkpointer:
     """Collects the state that the function hands over, and saves or restores it when asked.
 
-    The state is the objects of `bw.steps`, and whatever came with a report of the current step.
-    `SavePolicy` decides which steps are saved.
+    The state is the objects of `bw.steps`, what else the loop is found to change, and whatever came
+    with a report of the current step. `SavePolicy` decides which steps are saved.
     """
 
     def __init__(
@@ -78,6 +86,9 @@ class Checkpointer:
         self.is_resumable = False
         """The function has promised that it can go on from a checkpoint."""
         self.objects: Objects | None = None
+        self.shared_objects = SharedObjects(job)
+        self.found: FoundState | None = None
+        self.ignored_variables: set[str] = set()
         self._settings: OptimizerSettings | None = None
         self._private_names: set[str] = set()
         self._is_restored_by_hand = False
@@ -148,6 +159,31 @@ class Checkpointer:
         self._settings = OptimizerSettings(objects.shared)
         self._private_names |= objects.private
 
+    def find_state(self, driver: DriverClient) -> None:
+        """Save whatever else the loop changes too. Call this from the function's `bw.steps`."""
+        if not (self.objects and self._job.finds_state):
+            return
+        callers = frames.frames_of_the_trial()
+        if not callers:
+            return  # The loop is one of Budwood's own, as for a `bw.Model`.
+        from budwood.trial.found.state import FoundState
+
+        graph = self.shared_objects.take_graph()
+        self.found = FoundState(graph, self.objects, self.ignored_variables, driver, self._log)
+        if callers[-1].bytecode.is_loop_head(callers[-1].first_position):
+            self.add_frames(callers)
+
+    def add_frames(self, loop_frames: list[frames.Frame]) -> None:
+        """The loop is about to take its first step."""
+        assert self.found is not None and self._settings is not None
+        self.found.add_frames(loop_frames)
+        self._settings.add_found_holders(self.found.baseline.holders_of_settings)
+
+    def _log(self, line: str) -> None:
+        path = self._job.layout.log(self._launch.trial, self._launch.process_number)
+        with suppress(OSError), open(path, "a", encoding="utf-8") as log:
+            print(line, file=log)
+
     def track_sharded_model(self, model: ShardedModel) -> None:
         self._sharded_model = model
 
@@ -162,6 +198,11 @@ class Checkpointer:
             self._add_values(state, may_change=is_in_loop)
             self.has_given_values = True
 
+    def close(self) -> None:
+        """Let go of the frames, which would keep all the function's variables alive."""
+        self.found = None
+        self._settings = None
+
     def drop_given_state(self) -> None:
         """The state that came with reports belongs to a step that is over."""
         self._storage.abandon()
@@ -169,7 +210,7 @@ class Checkpointer:
         self.has_given_values = False
 
     def snapshot(self, mid_step: MidStepState | None) -> Snapshot:
-        snapshot = Snapshot.capture(self.objects)
+        snapshot = Snapshot.capture(self.objects, self.found, mid_step is not None)
         notes = Notes(
             ledger=self._data_position.state(),
             loop_start=self._loop.steps_before_loop,
@@ -207,6 +248,12 @@ class Checkpointer:
             self._add_values(self._state_function(), may_change=False)
         snapshot = self.snapshot(mid_step)
         snapshot.notes.update(further_notes)
+        if self.found is not None and "found" in snapshot.notes:
+            if mid_step is not None:
+                self.last_save_time = self._stopwatch.now()  # A refusal counts as a try.
+                self.found.require_exact_mid_step(snapshot.notes["found"])
+            compared_bytes = self.found.compared_bytes
+            request = replace(request, unsaved=snapshot.unsaved, compared_bytes=compared_bytes)
         checkpoint = self._storage.write(snapshot, request)
 
         self.has_given_values = False
@@ -220,7 +267,7 @@ class Checkpointer:
         """Bring the tracked objects to the state of the attempt's checkpoint, if it has one."""
         assert self.objects is not None and self._settings is not None
         with self._reading():
-            notes = self._restorer.restore(self.objects, self._settings)
+            notes = self._restorer.restore(self.objects, self._settings, self.found)
         self._restore_data_position(notes)
         return notes
 
@@ -228,7 +275,12 @@ class Checkpointer:
         """Bring the tracked objects to the state of a running rank. Files are left as they are."""
         assert self.objects is not None
         trial_folder = self._job.layout.trial_dir(self._launch.trial)
-        snapshot.restore_objects(self.objects, trial_folder, skip=self.objects.paths)
+        source = Source(
+            is_from_another_rank=True,
+            is_from_a_peer=True,
+            borrowed_names=self.objects.filled_in_place(),
+        )
+        snapshot.restore_objects(self.objects, trial_folder, self.objects.paths, self.found, source)
         snapshot.restore_rng()
         self._restore_data_position(snapshot.notes)
         self.last_save_time = self._stopwatch.lap(Activity.RESTORING)
@@ -285,6 +337,10 @@ class Checkpointer:
             if not is_of_this_run or self._storage.newest is not launch.continues_from:
                 raise
             self._exit_state.fail("damaged checkpoint", str(error))
+        except LossyCheckpoint as error:
+            if not launch.own_checkpoint:
+                raise
+            self._exit_state.fail("unusable checkpoint", str(error))
         except UnreadableCheckpoint as error:
             self._exit_state.fail("unreadable checkpoint", str(error))
         except OSError as error:

@@ -31,6 +31,8 @@ class MidStepState:
     metrics: dict[str, Scalar]
     coordinator: dict[str, Any] | None = None
     """Under a parameter server: the coordinator's own account of the step, as JSON data."""
+    batch_loop: list[Any] | None = None
+    """The arguments of the call that is under way, which a replay must give again."""
 
     def position(self, step: int) -> Position:
         """Where in the trial this is, if it is inside that step."""
@@ -46,6 +48,7 @@ class MidStepState:
             "batch": self.batch,
             "metrics": self.metrics,
             "coordinator": self.coordinator,
+            "batch_loop": self.batch_loop,
         }
 
     @classmethod
@@ -53,7 +56,7 @@ class MidStepState:
         if data["version"] > _VERSION:
             raise StorageError("a later Budwood saved this trial in mid-step: upgrade Budwood")
         calls = [FinishedCall(_unpickled(call["result"]), call["rng"]) for call in data["calls"]]
-        return cls(data["rng"], calls, data["batch"], data["metrics"], data["coordinator"])
+        return cls(data["rng"], calls, data["batch"], data["metrics"], data["coordinator"], data.get("batch_loop"))
 
 
 def _pickled(result: Any) -> str | None:

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from budwood.checkpoints.checkpoint import Targets
 from budwood.layout import Layout
@@ -15,18 +15,29 @@ from budwood.protocol.records import CheckpointRecord
 from budwood.trial.checkpointing.snapshot import Notes, Snapshot
 from budwood.trial.checkpointing.storage import CheckpointStorage
 from budwood.trial.driver_client import DriverClient
+from budwood.trial.found.notes import Source
 from budwood.trial.inherit import weights
-from budwood.trial.inherit.mutations import Mutations, as_built, scalars
-from budwood.trial.inherit.optimizer_settings import OptimizerSettings
+from budwood.trial.inherit.mutations import NO_MUTATIONS, Mutations, as_built, scalars
+from budwood.trial.inherit.optimizer_settings import OptimizerSettings, is_optimizer
 from budwood.trial.state import rng
 from budwood.trial.state.objects import Objects
+
+if TYPE_CHECKING:
+    from budwood.trial.found.state import FoundState
 
 _TOOK_NO_WEIGHTS = (
     "it was to start warm, but took no weights: none that it gave to bw.steps match "
     "the donor's, and it never called bw.inherited_weights()"
 )
-_NO_MUTATIONS = Mutations({}, {})
+_KEEPS_DONORS_SETTINGS = (
+    "{} was first made inside the donor's loop, so it keeps the donor's settings. "
+    "Make it above the loop, or set its settings in each step"
+)
 _SHAPE_WAS_MUTATED = "a mutation has changed a tensor's shape: give its value mutable=False"
+
+
+class LossyCheckpoint(ValueError):
+    """A named object came back from the checkpoint in a form that cannot be trained."""
 
 
 class Restorer:
@@ -51,11 +62,14 @@ class Restorer:
         self.took_weights = False
         self.built_values: dict[str, Any] = {}
         """The scalars inside the objects, before any restore."""
-        self._mutations = _NO_MUTATIONS
+        self._mutations = NO_MUTATIONS
         self._must_check_next_save = False
+        self._is_restored_by_hand = False
         self._file_copies = 0
 
-    def restore(self, objects: Objects, settings: OptimizerSettings) -> Notes:
+    def restore(
+        self, objects: Objects, settings: OptimizerSettings, found: FoundState | None
+    ) -> Notes:
         """Restore the objects in place, and the RNG state. Returns the checkpoint's notes."""
         if not self.built_values:
             self.built_values = as_built(objects.shared)
@@ -64,12 +78,13 @@ class Restorer:
             donor = self._read(self._donor)
             self._note_weights(weights.take(objects.shared, donor.values))
         elif self._start is not None:
-            snapshot = self._restore_state(self._start, objects, settings)
+            snapshot = self._restore_state(self._start, objects, settings, found)
         self._set_rng(snapshot)
         return snapshot.notes if snapshot else Notes()
 
     def read_for_the_user(self, is_first_call: bool) -> Snapshot | None:
         """The newest checkpoint, for a function that restores its state by hand."""
+        self._is_restored_by_hand = True
         snapshot = None
         if self._storage.newest is not None:
             snapshot = self._read(self._storage.newest, copy_files=True)
@@ -120,25 +135,66 @@ class Restorer:
         return self._layout.scratch / f"{launch.trial}-{launch.attempt}-{launch.process_number}"
 
     def _restore_state(
-        self, checkpoint: CheckpointRecord, objects: Objects, settings: OptimizerSettings
+        self,
+        checkpoint: CheckpointRecord,
+        objects: Objects,
+        settings: OptimizerSettings,
+        found: FoundState | None,
     ) -> Snapshot:
         def targets(raw_notes: dict[str, Any]) -> dict[str, Any]:
             notes = cast(Notes, raw_notes)
-            return objects.targets(notes, self._names_to_skip(objects, notes))
+            rebound = notes["found"]["rebound"] if "found" in notes else ()
+            return objects.targets(notes, self._names_to_skip(objects, notes).union(rebound))
 
         launch = self._launch
         snapshot = self._read(checkpoint, targets=targets)
         notes = snapshot.notes
+        if "found" in notes and notes["found"]["lossy"]:
+            raise LossyCheckpoint(f"{notes['found']['lossy'][0]} cannot go on from its pickle")
         trial_folder = self._layout.attempt_dir(launch.trial, launch.is_retraining)
         is_mutated = bool(self._mutations)
         with nullcontext() if launch.own_checkpoint else settings.kept(notes, is_mutated):
-            snapshot.restore_objects(objects, trial_folder, self._names_to_skip(objects, notes))
+            skip = self._names_to_skip(objects, notes)
+            snapshot.restore_objects(objects, trial_folder, skip, found, self._source())
+        if is_mutated and found is not None:
+            self._renew_optimizers_made_in_the_loop(found, settings)
         restored_values = as_built(objects.shared) if is_mutated else self.built_values
         donors_values = notes.get("built", {})
         warning = self._mutations.overwritten(donors_values, self.built_values, restored_values)
         if warning:
             self._driver.warn(warning)
         return snapshot
+
+    def _source(self) -> Source:
+        launch = self._launch
+        place = launch.place
+        return Source(
+            is_own=launch.own_checkpoint,
+            is_from_another_rank=place is not None and place.rank > 0,
+            takes_private=self._takes_private_state,
+            rebuilds_the_same_data=(
+                launch.own_checkpoint and place is None and not self._is_restored_by_hand
+            ),
+            mutations=self._mutations,
+        )
+
+    def _renew_optimizers_made_in_the_loop(
+        self, found: FoundState, settings: OptimizerSettings
+    ) -> None:
+        """Such an optimizer has the donor's settings, and none as built to compare them with."""
+        variables = [each for frame in found.baseline.frames for each in frame.read().items()]
+        for name, value in variables:
+            if "param_groups" not in getattr(value, "__dict__", ()) or not is_optimizer(value):
+                continue
+            if settings.knows(value):
+                continue
+            is_renewed = False
+            for group in value.param_groups:
+                renewed = {key: self._mutations.renewed(item) for key, item in group.items()}
+                is_renewed |= any(renewed[key] is not group[key] for key in group)
+                group.update(renewed)
+            if not is_renewed:
+                self._driver.warn(_KEEPS_DONORS_SETTINGS.format(name))
 
     def _read(
         self,

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from budwood.trial.checkpointing import mid_step_format_1
 from budwood.trial.checkpointing.mid_step import MidStepState
+from budwood.trial.found.notes import FoundNotes, Source
 from budwood.trial.inherit.optimizer_settings import SettingsNotes
 from budwood.trial.state import rng
 from budwood.trial.state.objects import ObjectNotes, Objects
+
+if TYPE_CHECKING:
+    from budwood.trial.found.state import FoundState
 
 
 class Notes(ObjectNotes, SettingsNotes, total=False):
@@ -31,6 +35,7 @@ class Notes(ObjectNotes, SettingsNotes, total=False):
     mid_step: dict[str, Any]
     midway: str
     """The mid-step state of checkpoint format 1."""
+    found: FoundNotes
     monitors: dict[str, Any]
     """The coordinator's unfinished evaluations. These hold arrays, and are stored as a value."""
 
@@ -41,18 +46,46 @@ class Snapshot:
 
     values: dict[str, Any]
     notes: Notes
+    found: dict[str, Any] | None = None
+    """The changes that were found beyond the named objects."""
 
     @classmethod
-    def capture(cls, objects: Objects | None) -> Snapshot:
+    def capture(
+        cls, objects: Objects | None, found: FoundState | None = None, is_in_mid_step: bool = False
+    ) -> Snapshot:
         """The values may share memory with the objects, so use them before training goes on."""
         notes = Notes(streams=rng.capture())
         if not objects:
             return cls({}, notes)
-        values, object_notes = objects.capture()
-        return cls(values, Notes(**notes, **object_notes))
+        if found is None or not found.has_frames:
+            values, object_notes = objects.capture()
+            return cls(values, Notes(**notes, **object_notes))
+        rebound = found.baseline.rebound_named()
+        values, object_notes = objects.capture(rebound)
+        stored, notes["found"] = found.save(values, list(rebound), is_in_mid_step=is_in_mid_step)
+        return cls(values, Notes(**notes, **object_notes), stored)
 
-    def restore_objects(self, objects: Objects, trial_folder: Path, skip: set[str]) -> None:
-        objects.restore(self.values, self.notes, trial_folder, skip)
+    @property
+    def unsaved(self) -> tuple[str, ...]:
+        return tuple(self.notes["found"]["unsaved"]) if "found" in self.notes else ()
+
+    def restore_objects(
+        self,
+        objects: Objects,
+        trial_folder: Path,
+        skip: set[str],
+        found: FoundState | None,
+        source: Source,
+    ) -> None:
+        """Restore all but the names in `skip` and, with `found`, the rest of the state too."""
+
+        def restore_named(also_skip: set[str]) -> None:
+            objects.restore(self.values, self.notes, trial_folder, skip | also_skip)
+
+        if found is None:
+            restore_named(set())
+        else:
+            found.restore(self.found, self.notes.get("found"), self.values, restore_named, source)
 
     def restore_rng(self) -> None:
         rng.restore(self.notes["streams"])

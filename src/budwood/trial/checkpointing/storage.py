@@ -22,11 +22,13 @@ from budwood.trial.checkpointing.background import BackgroundWriter, CopyBuffer
 from budwood.trial.checkpointing.snapshot import Notes, Snapshot
 from budwood.trial.checkpointing.storage_faults import is_storage_fault
 from budwood.trial.exit_state import ExitState
+from budwood.trial.found.notes import FOUND_VALUE
 
 _WORTH_SKIPPING = 64 << 20
 """A checkpoint of fewer bytes is saved for every step that may be the best."""
 _BYTES_A_SECOND = 500e6
 """A cautious guess at the speed of a disk, and of filling memory that was never used."""
+_COMPARED_BYTES_A_SECOND = 5e9
 _MONITORS = f"{ARRAY_NOTE_PREFIX}monitors"
 
 
@@ -49,6 +51,9 @@ class SaveRequest:
     may_defer: bool
     """A large checkpoint is then only copied to memory, and is pending until it is written."""
     allowance: Allowance | None
+    unsaved: tuple[str, ...] = ()
+    compared_bytes: int = 0
+    """The size of the arrays that had to be read, only to find that they have not changed."""
 
 
 class SaveTooCostly(Exception):
@@ -66,6 +71,7 @@ class CheckpointStorage:
         self.newest = launch.continues_from
         """The last whole checkpoint that holds this trial's state."""
         self._expected_size = self.newest.size if self.newest else 0
+        self._compared_bytes = 0
         self._writer: CheckpointWriter | None = None
         self._ids_used = 0
         self._buffer = CopyBuffer()
@@ -89,7 +95,8 @@ class CheckpointStorage:
         )
         if _MONITORS in notes:
             notes["monitors"] = notes.pop(_MONITORS)
-        return Snapshot(values, cast(Notes, notes))
+        found = notes.pop(FOUND_VALUE, None)
+        return Snapshot(values, cast(Notes, notes), found)
 
     def add(self, values: Mapping[str, Any], *, may_change: bool) -> None:
         """Put the values of `bw.report(checkpoint=...)` into the next checkpoint."""
@@ -106,10 +113,13 @@ class CheckpointStorage:
     def write(self, snapshot: Snapshot, request: SaveRequest) -> CheckpointRecord:
         """Raises `SaveTooCostly` if the request's allowance does not suffice."""
         notes: dict[str, Any] = dict(snapshot.notes)
+        self._compared_bytes = request.compared_bytes
         with self._writing() as writer:
             writer.add(snapshot.values, store_paths=False)
             if "monitors" in notes:
                 writer.add({_MONITORS: notes.pop("monitors")}, store_paths=False)
+            if snapshot.found is not None:
+                writer.add({FOUND_VALUE: snapshot.found}, store_paths=False)
             checkpoint = self._pending_record(writer.id, request)
             commit = partial(writer.commit, checkpoint, self._launch.seed, notes, self._previous())
             if request.may_defer and writer.tensors.nbytes >= LARGE_CHECKPOINT:
@@ -141,10 +151,11 @@ class CheckpointStorage:
 
     def fits_in(self, allowance: Allowance) -> bool:
         """Whether the expected wait for a save that begins now is within the allowance."""
-        if self._expected_size < _WORTH_SKIPPING:
+        if self._expected_size + self._compared_bytes < _WORTH_SKIPPING:
             return True
         write_seconds = self._background.seconds or self._expected_size / _BYTES_A_SECOND
         wait = max(write_seconds - allowance.training_left, 0)
+        wait += self._compared_bytes / _COMPARED_BYTES_A_SECOND
         if self._background.is_busy or self._buffer.is_being_prepared:
             wait += write_seconds
         return wait <= allowance.seconds
@@ -179,6 +190,7 @@ class CheckpointStorage:
             seconds=request.trial_seconds,
             committed=False,
             version=request.version,
+            unsaved=request.unsaved,
         )
 
     def _previous(self) -> PreviousCheckpoint | None:

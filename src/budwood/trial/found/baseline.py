@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Container, Iterator
+from types import CodeType
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -40,6 +41,7 @@ class Baseline:
         self.shared_models: list[str] = []
         """The names of the models and optimizers that were named, although trials share them."""
         self._nodes_with_digests = 0
+        self._shared_code: set[CodeType] = set()
         self._variables_of_named: dict[str, Node] = {}
         self._data: list[tuple[str, Node, int]] = []
         self._holders_of_settings: list[Node] = []
@@ -68,10 +70,9 @@ class Baseline:
         """Add the variables of the frames, and the globals of the user's modules."""
         graph = self.graph
         self.frames = frames
-        shared_code = shared.shared_closures(graph)
+        self._shared_code = shared.shared_closures(graph)
         for frame in frames:
-            if frame.code in shared_code:
-                frame.skipped = frame.code.co_freevars
+            self.skip_shared_cells(frame)
             if not frame.is_a_function:
                 graph.add_namespace(frame.globals, Origin.FOUND)
             graph.start_at(("frame", frame.key), frame, _FRAME, Origin.FOUND)
@@ -84,6 +85,10 @@ class Baseline:
         self._variables_of_named = dict(self._find_variables_of_named())
         self._data = list(self._find_data())
         self._holders_of_settings = [node for node in graph.own if _holds_settings(node)]
+
+    def skip_shared_cells(self, frame: Frame) -> None:
+        if frame.code in self._shared_code:
+            frame.skipped = frame.code.co_freevars
 
     def _note_first_contents(self) -> None:
         for node in self.graph.own[self._nodes_with_digests :]:

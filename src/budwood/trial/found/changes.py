@@ -11,7 +11,8 @@ from budwood.trial.found import contents, facets, memory
 from budwood.trial.found.contents import Content, Unsaveable
 from budwood.trial.found.facets import Facet, Parts
 from budwood.trial.found.graph import MISSING, Graph, Node, Origin
-from budwood.trial.found.layouts import SCALARS, is_lazy
+from budwood.trial.found.layouts import SCALARS
+from budwood.trial.state.kinds import is_lazy
 from budwood.trial.found.pickler import digest_of_pickle
 
 _UNCHANGING = object()

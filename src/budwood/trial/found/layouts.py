@@ -201,13 +201,9 @@ def _layout_of_tensor(tensor: Any) -> Layout:
     tensor_facets = (facets.CLASS, facets.TENSOR, facets.ATTRIBUTES)
     if memory.is_dense(tensor):
         return Layout(tensor_facets, contents.ELEMENTS)
-    if is_lazy(tensor):
+    if kinds.is_lazy(tensor):
         return Layout(tensor_facets, contents.DATA)
     return Layout(tensor_facets, contents.SPECIAL_TENSOR)
-
-
-def is_lazy(tensor: Any) -> bool:
-    return kinds.is_instance(tensor, "torch.nn.parameter", "UninitializedTensorMixin")
 
 
 def _layout_of_array(array: Any) -> Layout:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+from dataclasses import dataclass
 from typing import TypedDict
 
 from budwood.checkpoints.writer import ARRAY_NOTE_PREFIX
+from budwood.trial.inherit.mutations import NO_MUTATIONS, Mutations
 
 FOUND_VALUE = f"{ARRAY_NOTE_PREFIX}found"
 """The name of the value that holds the changes."""
@@ -29,6 +32,23 @@ class FoundNotes(TypedDict):
     """In mid-step: the key of each frame, and its line counted from the top of its function."""
     next_hook: int
     """The id that torch would give to the next hook."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Whose state is being restored, which decides how much of it this process takes."""
+
+    is_own: bool = True
+    """The state is this trial's own, and not that of a donor or of `start_from`."""
+    is_from_another_rank: bool = False
+    is_from_a_peer: bool = False
+    """The state comes from a running worker of the group, and not from a checkpoint."""
+    takes_private: bool = True
+    rebuilds_the_same_data: bool = False
+    """The code above the loop has run just as it did for the process that saved the state."""
+    mutations: Mutations = NO_MUTATIONS
+    borrowed_names: Container[str] = ()
+    """The named values whose arrays must be copied before they are kept."""
 
 
 class CannotSaveMidStep(Exception):

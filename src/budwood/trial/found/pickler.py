@@ -26,7 +26,8 @@ from budwood.checkpoints.tensor_files import raw_bytes
 from budwood.trial.found import contents, facets, memory
 from budwood.trial.found.contents import Unsaveable
 from budwood.trial.found.graph import Graph, Node
-from budwood.trial.found.layouts import SCALARS, is_lazy
+from budwood.trial.found.layouts import SCALARS
+from budwood.trial.state.kinds import is_lazy
 from budwood.trial.frames import Frame
 
 LARGE_ARRAY = 1 << 12

@@ -9,29 +9,15 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from budwood.trial.found import contents, facets, memory
 from budwood.trial.found.baseline import Baseline
 from budwood.trial.found.changes import ContentChange, PartsChange, compare_parts
 from budwood.trial.found.graph import MISSING, Graph, Node, Origin
+from budwood.trial.found.notes import Source
 from budwood.trial.found.unpickler import GraphUnpickler, label_of_row
 from budwood.trial.frames import Frame
-from budwood.trial.inherit.mutations import Mutations
-
-
-@dataclass(frozen=True)
-class Source:
-    """Whose state is being restored, which decides how much of it this process takes."""
-
-    is_own: bool = True
-    """The state is this trial's own, and not that of a donor or of `start_from`."""
-    is_from_another_rank: bool = False
-    takes_private: bool = True
-    mutations: Mutations = field(default_factory=lambda: Mutations({}, {}))
-    borrowed_names: Container[str] = ()
-    """The named values whose arrays must be copied before they are kept."""
 
 
 def undo_changes(graph: Graph) -> None:
@@ -193,8 +179,10 @@ class Patch:
 
     def _take_state(self, node: Node, copy: Any) -> bool:
         """Returns False if the object cannot take the state, so that the copy must stay."""
-        if node.origin is not Origin.NAMED or callable(node.value) and facets.CLOSURE in node.parts:
+        if node.origin is not Origin.NAMED or facets.CLOSURE in node.parts:
             return True
+        if node.layout.is_left_alone:
+            return False
         content = node.layout.content
         if content is contents.ELEMENTS:
             if not memory.is_dense(copy) or copy.shape != node.value.shape:
@@ -206,7 +194,7 @@ class Patch:
         for facet in node.parts:
             if facet.is_mutable and facet not in (facets.CLASS, facets.TENSOR):
                 facet.write(node.value, facet.read(copy))
-        return not node.layout.is_left_alone or node.layout.facets == ()
+        return True
 
 
 def _is_torch_holder(node: Node) -> bool:

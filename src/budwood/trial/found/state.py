@@ -14,8 +14,8 @@ from budwood.trial.found import contents, facets, stack
 from budwood.trial.found.baseline import Baseline
 from budwood.trial.found.digests import deep_digest
 from budwood.trial.found.graph import Graph
-from budwood.trial.found.notes import VERSION, CannotSaveMidStep, FoundNotes
-from budwood.trial.found.restoring import Patch, Source, undo_changes
+from budwood.trial.found.notes import VERSION, CannotSaveMidStep, FoundNotes, Source
+from budwood.trial.found.restoring import Patch, undo_changes
 from budwood.trial.found.saving import Findings, Liveness, Problem, Saver, liveness
 from budwood.trial.found.shared import SharedTraining
 from budwood.trial.found.unpickler import MissingObject
@@ -36,6 +36,7 @@ _USUAL_CURE = (
     "Make it anew in each step, or wrap it in an object with state_dict and load_state_dict and "
     "give that to bw.steps"
 )
+_ONLY_AT_STEP_ENDS = "the trial is saved at the ends of steps, and not between batches, since {}"
 _DIFFERENT_PLACE = "the step was entered midway, and did not come to the same line as before"
 
 
@@ -108,13 +109,17 @@ class FoundState:
         )
         return findings.stored, notes
 
-    def require_exact_mid_step(self, notes: FoundNotes) -> None:
-        """Raise `CannotSaveMidStep` if this state lacks more than the end of a step would."""
-        obstacle = stack.obstacle_in_mid_step(self.baseline, frames.frames_of_the_trial())
-        if lacking := set(notes["unsaved"]) - self._unsaved_at_step_ends:
-            obstacle = f"{min(lacking)} cannot be saved there"
+    def can_enter_midway(self) -> bool:
+        """As a loop over batches begins: whether a replay of the step could get back to here."""
+        obstacle = stack.obstacle_in_mid_step(self.baseline, self._present_frames())
         if obstacle is not None:
-            self._warn(f"it is saved only at the ends of steps, and not between batches: {obstacle}")
+            self._log(_ONLY_AT_STEP_ENDS.format(obstacle))
+        return obstacle is None
+
+    def require_exact_mid_step(self, notes: FoundNotes) -> None:
+        """Raise `CannotSaveMidStep` if this state lacks more than the end of a step does."""
+        if lacking := set(notes["unsaved"]) - self._unsaved_at_step_ends:
+            self._log(_ONLY_AT_STEP_ENDS.format(f"{min(lacking)} cannot be saved there"))
             raise CannotSaveMidStep
 
     def _frames_at_the_loop(self) -> dict[frames.Frame, Liveness]:
@@ -133,8 +138,7 @@ class FoundState:
         known = {frame: frame for frame in self.baseline.frames}
         present = frames.frames_of_the_trial()
         for frame in present:
-            if frame not in known and frame.code in self.baseline.shared_code:
-                frame.skipped = frame.code.co_freevars
+            self.baseline.skip_shared_cells(frame)
         return [known.get(frame, frame) for frame in present]
 
     def _problems_beyond_the_graph(self) -> Iterator[Problem]:
@@ -154,7 +158,7 @@ class FoundState:
 
     def _tell_of(self, findings: Findings, problems: dict[str, str]) -> None:
         if not set(findings.names).issubset(self.names):
-            self._write_to_log(f"budwood: also saves {', '.join(findings.names)}")
+            self._log(f"checkpoints also hold {', '.join(findings.names)}")
         self.names = findings.names
         self._unsaved_at_step_ends.update(problems)
         for label, reason in problems.items():
@@ -212,6 +216,8 @@ class FoundState:
         else:
             patch.apply(lambda: restore_named(set(notes["rebound"])))
             self._tell_of_gaps(patch, source)
+        if source.is_from_a_peer and notes["unsaved"]:
+            self._report_inexact(f"a worker has joined without {', '.join(notes['unsaved'])}")
         if handles := _hook_handles():
             handles.next_id = max(handles.next_id, notes["next_hook"])
         if patch is not None or stored is None:
@@ -279,6 +285,11 @@ class FoundState:
         if reason not in self._said:
             self._said.add(reason)
             self._driver.report_inexact(reason)
+
+    def _log(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._write_to_log(f"budwood: {text}")
 
     def _warn(self, text: str) -> None:
         if text not in self._said:

@@ -72,5 +72,6 @@ class ScheduleSnapshot:
     def apply_to(self, scheduler: Any) -> None:
         scheduler.load_state_dict(deepcopy(self._state))
         groups = scheduler.optimizer.param_groups
-        for group, settings in zip(groups, self._group_settings, strict=True):
+        # The donor's loop may have added groups, which the schedule knows nothing of.
+        for group, settings in zip(groups, self._group_settings, strict=False):
             group.update(deepcopy(settings))

@@ -5,6 +5,7 @@ A mutation is a value in which this trial's configuration differs from the donor
 
 from __future__ import annotations
 
+import math
 import numbers
 import re
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from budwood.trial.inherit.optimizer_settings import holds_settings
+from budwood.trial.state.kinds import is_lazy
 from budwood.trial.state.walk import search
 
 _SHAPE_ERROR = re.compile(r"shape|size mismatch|(Missing|Unexpected) key|does not fit", re.I)
@@ -35,6 +37,8 @@ def scalars(
 def _scalar_or_shape(value: Any) -> str | float | list[int] | None:
     if isinstance(value, str | int | float):
         return value
+    if is_lazy(value):
+        return None
     shape = getattr(value, "shape", None) if hasattr(type(value), "shape") else None
     if isinstance(value, numbers.Real):
         return float(value)
@@ -58,6 +62,19 @@ class _Change(NamedTuple):
 
     old: Any
     new: Any
+
+    @property
+    def is_distinctive(self) -> bool:
+        """A whole number could be in the state by chance."""
+        return isinstance(self.old, float) and self.old % 1 != 0
+
+    def explains(self, old: float, new: float) -> bool:
+        """Whether two numbers differ as this setting does, or by the same factor."""
+        if not (isinstance(self.old, int | float) and isinstance(self.new, int | float)):
+            return False
+        if (old, new) == (self.old, self.new):
+            return True
+        return old != 0 and self.old != 0 and math.isclose(new / old, self.new / self.old)
 
 
 class Mutations:
@@ -119,14 +136,37 @@ class Mutations:
             if isinstance(value, float) and not _INITIAL_RATE.search(name)
         }
         for name, change in self._changes.items():
-            # A whole number could be in the state by chance.
-            is_distinctive = isinstance(change.old, float) and change.old % 1 != 0
-            if is_distinctive and change.old in saved_floats and change.new not in saved_floats:
+            is_in_the_state = change.is_distinctive and change.old in saved_floats
+            if is_in_the_state and change.new not in saved_floats:
                 return (
                     f"its state still holds the donor's {name}, so changing that has no effect. "
                     "Set it again after the restore, or let bw.steps do the restoring"
                 )
         return None
+
+    def carried_over(self, reached: Any, donors_start: float, start: Any) -> Any:
+        """Returns this trial's value of a number that the donor's loop has moved to `reached`.
+
+        If a mutation gave the number another start, a count keeps its distance from the start,
+        and any other number keeps its ratio.
+        """
+        are_numbers = isinstance(reached, int | float) and isinstance(start, int | float)
+        if not are_numbers or start == donors_start:
+            return reached
+        if not any(change.explains(donors_start, start) for change in self._changes.values()):
+            return reached
+        if isinstance(reached, bool) or donors_start == 0:
+            return start
+        if isinstance(reached, int) and isinstance(start, int):
+            return reached - donors_start + start
+        return reached / donors_start * start
+
+    def renewed(self, value: Any) -> Any:
+        """Returns the new value of a setting if `value` is the donor's, and otherwise `value`."""
+        for change in self._changes.values():
+            if change.is_distinctive and isinstance(value, float) and value == change.old:
+                return change.new
+        return value
 
     def cure(self, error: BaseException) -> str | None:
         """Returns advice if the error suggests that a mutation has changed a tensor's shape."""
@@ -137,6 +177,9 @@ class Mutations:
             f"the state that it inherits does not fit its new {names}. Give "
             "mutable=False to the values that decide a tensor's shape"
         )
+
+
+NO_MUTATIONS = Mutations({}, {})
 
 
 def _last_word(dotted_name: str) -> str:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import json
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypedDict
 
@@ -21,6 +21,7 @@ from budwood.trial.state import walk
 from budwood.trial.state.kinds import is_torch_module
 
 _RATE_KEYS = frozenset({"lr", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs", "_last_lr"})
+_FIRST_RATE = json.dumps(("param_groups", 0, "lr"))
 _KEYS_WITHOUT_SETTINGS = frozenset({"params", "param_names", "optimizer", "_schedulers"})
 
 Settings = dict[str, Any]
@@ -54,19 +55,34 @@ class SettingsNotes(TypedDict, total=False):
 
 
 class OptimizerSettings:
-    """The settings of the objects given to `bw.steps`, as this trial built them."""
+    """The settings of the objects in a trial's state, as this trial built them."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self._roots = roots
-        holders = self._find_holders()
-        self._built = {name: _read_settings(holder) for name, holder in holders.items()}
-        self._estimator_parameters = {
-            name: holder.get_params()
-            for name, holder in holders.items()
-            if estimators.is_estimator(holder)
-        }
+        self._found_holders: Callable[[], dict[str, Any]] = dict
+        self._built: dict[str, Settings] = {}
+        self._estimator_parameters: dict[str, dict[str, Any]] = {}
+        self._note_new_holders()
         self._replayed_schedules: dict[str, lr_schedules.ScheduleSnapshot] = {}
         """These are kept, since a start in mid-step restores twice but can replay only once."""
+
+    def add_found_holders(self, found_holders: Callable[[], dict[str, Any]]) -> None:
+        """Look after the holders that were not named too. The function returns them by name."""
+        self._found_holders = found_holders
+        self._note_new_holders()
+
+    def _note_new_holders(self) -> None:
+        for name, holder in self._find_holders().items():
+            if name in self._built:
+                continue
+            self._built[name] = _read_settings(holder)
+            if estimators.is_estimator(holder):
+                self._estimator_parameters[name] = holder.get_params()
+
+    def knows(self, holder: Any) -> bool:
+        """Whether the holder is one that this trial has built, or has taken the place of one."""
+        holders = self._find_holders()
+        return any(each is holder and name in self._built for name, each in holders.items())
 
     def _find_holders(self) -> dict[str, Any]:
         """The holders are searched for each time, since the loop or a restore may replace them."""
@@ -75,7 +91,9 @@ class OptimizerSettings:
             return is_torch_module(value) or estimators.is_estimator(value)
 
         nodes = walk.search(self._roots, stop_at=is_model)
-        return {node.name: node.value for node in nodes if holds_settings(node.value)}
+        named = {node.name: node.value for node in nodes if holds_settings(node.value)}
+        found = {name: each for name, each in self._found_holders().items() if holds_settings(each)}
+        return named | found
 
     def notes(self) -> SettingsNotes:
         """Returns the notes for a checkpoint."""
@@ -103,11 +121,15 @@ class OptimizerSettings:
         with _ignoring_load_state_dict(of_another_class.values()):
             yield
 
+        holders_before = holders
         holders = self._find_holders()
-        for name in holders.keys() - of_another_class.keys():
-            self._reapply(name, holders[name], notes)
+        for name, holder in holders.items():
+            if holder is not of_another_class.get(name):
+                self._reapply(name, holder, notes)
         for name, snapshot in self._replayed_schedules.items():
-            snapshot.apply_to(holders[name])
+            # A scheduler that the donor's loop has made follows another schedule.
+            if holders.get(name) is holders_before.get(name):
+                snapshot.apply_to(holders[name])
         if is_changed:
             _enforce_minimum_rates(holders.values())
 
@@ -137,6 +159,19 @@ class OptimizerSettings:
             path = json.loads(key)
             value = _carry_over(path, current[key], old[key], new[key])
             _assign(_settings_root(holder), path, value)
+        if _FIRST_RATE in changed_keys and old[_FIRST_RATE]:
+            _scale_added_groups(holder, new, new[_FIRST_RATE] / old[_FIRST_RATE], donors_last)
+
+
+def _scale_added_groups(
+    optimizer: Any, built: Settings, factor: float, donors_last: Settings
+) -> None:
+    """The rates of the groups that the donor's loop has added change as the first group's does."""
+    for key, value in _read_settings(optimizer).items():
+        path = json.loads(key)
+        is_a_rate = path[-1] in _RATE_KEYS and isinstance(value, float)
+        if is_a_rate and key not in built and value == donors_last.get(key):
+            _assign(_settings_root(optimizer), path, value * factor)
 
 
 def _replayable_schedulers(holders: dict[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,11 @@ def is_torch_module(value: Any) -> bool:
     return is_instance(value, "torch.nn", "Module")
 
 
+def is_lazy(value: Any) -> bool:
+    """Returns whether the value is a tensor of a lazy module that has no shape yet."""
+    return is_instance(value, "torch.nn.parameter", "UninitializedTensorMixin")
+
+
 def is_plain_object(value: Any) -> bool:
     """Returns whether pickling the object saves exactly its attributes."""
     cls = type(value)
@@ -69,12 +74,37 @@ def _itself(value: Any) -> Any:
 
 
 def _fill_array(array: Any, saved: Any) -> None:
-    if array.shape != saved.shape:
+    is_tensor = hasattr(array, "detach")
+    if not (is_tensor and array.is_nested) and array.shape != saved.shape:
         raise ValueError(f"its shape is {tuple(array.shape)}, but was {tuple(saved.shape)}")
-    if hasattr(array, "detach"):
-        array.detach().copy_(saved.detach())
+    if is_tensor:
+        _fill_tensor(array, saved.detach())
     else:
         array[...] = saved
+
+
+def _fill_tensor(tensor: Any, saved: Any) -> None:
+    import torch
+
+    if tensor.is_meta:
+        return
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if tensor.layout in (torch.strided, torch.jagged) and not tensor.is_quantized:
+            _fill_dense_tensor(tensor.detach(), saved)
+        elif tensor.layout == torch.sparse_coo or tensor.is_quantized:
+            tensor.data = saved.to(tensor.device)
+        else:
+            tensor.resize_as_sparse_(saved).copy_(saved)
+
+
+def _fill_dense_tensor(tensor: Any, saved: Any) -> None:
+    # An expanded tensor has one element for a whole dimension, and torch refuses to fill it twice.
+    strides = () if tensor.is_nested else tensor.stride()
+    for dimension, stride in enumerate(strides):
+        if stride == 0 and tensor.shape[dimension] > 1:
+            tensor = tensor.narrow(dimension, 0, 1)
+            saved = saved.narrow(dimension, 0, 1)
+    tensor.copy_(saved)
 
 
 def _copy_attributes(value: Any, saved: Any) -> None:

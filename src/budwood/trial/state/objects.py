@@ -226,6 +226,10 @@ class Objects:
         """Returns the name and the value of each object that is restored in place, at any depth."""
         return [(name, tracked.value) for name, tracked in self._all_tracked()]
 
+    def tracked_values(self) -> dict[str, Any]:
+        """Returns the objects that were given, by name, without the files and folders."""
+        return {name: tracked.value for name, tracked in self._tracked.items()}
+
     def modules(self) -> list[Any]:
         """Returns the torch modules, without the layers inside them."""
         return list(self._modules.values())
@@ -237,13 +241,19 @@ class Objects:
             if id(tracked.value) in ids:
                 tracked.kind = kinds.LEFT_OUT
 
-    def capture(self) -> tuple[dict[str, Any], ObjectNotes]:
-        """Returns the values to store, and the notes that `restore` needs as JSON data."""
+    def capture(self, rebound: Mapping[str, Any] = {}) -> tuple[dict[str, Any], ObjectNotes]:
+        """Returns the values to store, and the notes that `restore` needs as JSON data.
+
+        `rebound` has the objects that have taken the place of some of those that were given.
+        """
         values: dict[str, Any] = {}
         notes = ObjectNotes(same={}, training={}, switched={})
         for name, path in self._paths.items():
             values[name] = path if path.exists() else None
         for name, tracked in self._tracked.items():
+            if name in rebound:
+                values[name] = _state_of(rebound[name])
+                continue
             values[name] = tracked.capture()
             notes["same"][name] = tracked.kept_parts()
         for name, flags in self._module_flags.items():
@@ -295,6 +305,12 @@ class Objects:
         for name, flags in self._module_flags.items():
             flags.set_training_modes(notes.get("training", {}).get(name, []))
             flags.set_requires_grad_changes(notes.get("switched", {}).get(name, []))
+
+
+def _state_of(value: Any) -> Any:
+    kind = kinds.kind_of(value)
+    assert kind is not None
+    return TrackedObject(value, kind).capture()
 
 
 def _restore_path(path: Path, saved: Path | None, trial_folder: Path) -> None:

@@ -1,0 +1,103 @@
+"""A trial that starts from another's checkpoint inherits found state, and its settings win."""
+
+import pytest
+import torch
+
+import budwood as bw
+from tests.helpers import column
+
+
+@pytest.fixture
+def copied(train):
+    """Trains two steps under one configuration, and returns a job that goes on under another."""
+
+    def call(fn, old, new):
+        donor = train(fn, old, max_steps=2, backend="inline")
+        return train(fn, new, start_from=donor.checkpoint, backend="inline")
+
+    return call
+
+
+def test_numbers_that_began_as_settings_keep_their_progress(copied):
+    def fn(config):
+        rate = config["rate"]
+        half_rate = config["rate"] / 2
+        patience = config["patience"]
+        seen = 0
+        for step in bw.steps(3, state={}):
+            rate /= 2
+            half_rate /= 2
+            patience -= 1
+            seen += 1
+            if step == 0:
+                late_rate = config["rate"]
+            bw.report(rate=rate, half=half_rate, patience=patience, seen=seen, late=late_rate)
+
+    last = copied(fn, {"rate": 0.5, "patience": 5}, {"rate": 4.0, "patience": 9}).history[-1]
+    values = [last[name] for name in ("rate", "half", "patience", "seen", "late")]
+    assert values == [0.5, 0.25, 6, 3, 4.0]
+
+
+def test_a_found_optimizer_keeps_its_moments_and_takes_the_new_rate_and_schedule(copied):
+    def fn(config):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.AdamW(model.parameters(), config["lr"], weight_decay=config["decay"])
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for _ in bw.steps(4, model=model):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            group = optimizer.param_groups[0]
+            updates = optimizer.state[model.bias]["step"]
+            bw.report(lr=group["lr"], decay=group["weight_decay"], updates=updates)
+            schedule.step()
+
+    job = copied(fn, {"lr": 0.1, "decay": 0.1}, {"lr": 0.4, "decay": 0.3})
+    assert column(job, "lr") == pytest.approx([0.1, 0.05])
+    assert (column(job, "decay"), column(job, "updates")) == ([0.3, 0.3], [3, 4])
+
+
+@pytest.mark.parametrize("way", ["replaced", "first made", "added group"])
+def test_the_new_rate_reaches_what_the_donors_loop_has_made(copied, way):
+    def fn(config):
+        model = torch.nn.Linear(1, 1)
+        optimizer = None if way == "first made" else torch.optim.Adam([model.bias], config["lr"])
+        for step in bw.steps(3, model=model):
+            if step == 0 and way == "added group":
+                optimizer.add_param_group({"params": [model.weight], "lr": config["lr"]})
+            elif step == 0:
+                optimizer = torch.optim.SGD(model.parameters(), config["lr"])
+            bw.report(lr=optimizer.param_groups[-1]["lr"])
+
+    assert column(copied(fn, {"lr": 0.1}, {"lr": 0.4}), "lr") == pytest.approx([0.4])
+
+
+def test_a_copy_with_another_class_of_optimizer_keeps_its_own(copied):
+    def fn(config):
+        model = torch.nn.Linear(1, 1)
+        optimizer = getattr(torch.optim, config["optimizer"])(model.parameters(), 0.1)
+        seen = 0
+        for _ in bw.steps(3, model=model):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            seen += 1
+            bw.report(optimizer=type(optimizer).__name__, seen=seen)
+
+    last = copied(fn, {"optimizer": "Adam"}, {"optimizer": "RMSprop"}).history[-1]
+    assert (last["optimizer"], last["seen"]) == ("RMSprop", 3)
+
+
+def test_a_copy_in_a_population_inherits_found_state_but_no_private_state(tune):
+    def fn(config):
+        own = []
+        seen = 0
+        for step in bw.steps(6, state={}, own=bw.private(own)):
+            own.append(step)
+            seen += 1
+            bw.report(loss=config["x"], seen=seen, own=len(own))
+
+    run = tune(fn, {"x": bw.uniform(0, 1)}, scheduler=bw.PBT(population=4, every=2))
+    copies = [trial for trial in run.trials if trial.parent is not None and trial.history]
+    assert copies
+    for trial in copies:
+        assert column(trial, "seen") == column(trial, "step")
+        assert column(trial, "own")[0] == 1

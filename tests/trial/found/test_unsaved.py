@@ -1,0 +1,173 @@
+"""What cannot be saved is named, and a trial that goes on without it is marked."""
+
+import ctypes
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import budwood as bw
+from budwood.trial import frames
+from tests.helpers import column
+
+SHARED_RNG = np.random.default_rng(0)
+SHARED_MODEL = torch.nn.Linear(1, 1)
+
+
+def numbers():
+    yield from itertools.count()
+
+
+def draws_from_a_generator(config):
+    stream = numbers()
+    for _ in bw.steps(4, state={}):
+        bw.report(value=next(stream))
+
+
+def makes_a_generator_in_the_loop(config):
+    streams = {}
+    for _ in bw.steps(4, state={}):
+        bw.report(value=next(streams.setdefault("a", numbers())))
+
+
+def keeps_native_state(config):
+    pointer = ctypes.pointer(ctypes.c_int())
+    for _ in bw.steps(4, state={}):
+        pointer[0] += 1
+        bw.report(value=pointer[0])
+
+
+def counts_its_steps_in_a_wrapper(config):
+    for number, _ in enumerate(bw.steps(4, state={})):
+        bw.report(value=number)
+
+
+def draws_from_a_global_rng(config):
+    for _ in bw.steps(4, state={}):
+        bw.report(value=SHARED_RNG.random())
+
+
+def trains_a_global_model(config):
+    optimizer = torch.optim.SGD(SHARED_MODEL.parameters(), 0.1)
+    for _ in bw.steps(4, optimizer=optimizer):
+        SHARED_MODEL(torch.ones(1)).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("fn", "name", "cure"),
+    [
+        (draws_from_a_generator, "stream", "Make it anew in each step"),
+        (makes_a_generator_in_the_loop, "streams['a']", "Make it anew in each step"),
+        (keeps_native_state, "pointer", "state_dict and load_state_dict"),
+        (counts_its_steps_in_a_wrapper, "enumerate", "Use the step that bw.steps gives"),
+        (draws_from_a_global_rng, "SHARED_RNG", "Make it inside the function"),
+        (trains_a_global_model, "SHARED_MODEL", "Make it inside the function"),
+    ],
+)
+def test_it_is_named_with_its_cure_and_going_on_is_marked(train, capsys, fn, name, cure):
+    assert train(fn, path="run", max_steps=2).inexact is None
+    warning = " ".join(capsys.readouterr().err.split())
+    assert f"{name} changes in the loop, and cannot be saved" in warning
+    assert cure in warning
+    assert name in train(fn, path="run", max_steps=4).inexact
+
+
+def test_a_generator_that_each_step_makes_anew_is_no_state(continued, capsys):
+    def fn(config):
+        stream = numbers()
+        next(stream)
+        for _ in bw.steps(3, state={}):
+            stream = numbers()
+            bw.report(value=next(stream))
+
+    continued(fn)
+    assert "cannot be saved" not in capsys.readouterr().err
+
+
+def test_an_object_that_restores_its_own_generator_is_trusted_with_it(continued):
+    class Stream:
+        def __init__(self):
+            self.load_state_dict({"position": 0})
+
+        def take(self):
+            self.position += 1
+            return next(self.items)
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.position = state["position"]
+            self.items = (number for number in itertools.count(self.position))
+
+    def fn(config):
+        stream = Stream()
+        for _ in bw.steps(4, stream=stream):
+            bw.report(value=stream.take())
+
+    assert column(continued(fn), "value") == [0, 1, 2, 3]
+
+
+def test_an_ignored_variable_is_neither_saved_nor_named(continued, capsys):
+    def fn(config):
+        spinner = numbers()
+        cache = {}
+        bw.ignore("spinner", "cache", "spiner")
+        for step in bw.steps(3, state={}):
+            next(spinner)
+            cache[step] = np.zeros(100_000)
+
+    job = continued(fn)
+    assert sum(file.stat().st_size for file in job.checkpoint.path.rglob("*")) < 100_000
+    warnings = capsys.readouterr().err
+    assert "cannot be saved" not in warnings
+    assert "bw.ignore('spiner') names no variable" in warnings
+
+
+def test_ignore_refuses_the_object_in_place_of_its_name():
+    with pytest.raises(TypeError, match="takes the names of variables"):
+        bw.ignore(numbers())
+
+
+def test_data_that_is_built_differently_the_second_time_marks_the_trial(train):
+    def fn(config):
+        order = np.random.default_rng().permutation(100)
+        for step in bw.steps(4, state={}):
+            bw.report(value=order[step])
+
+    train(fn, path="run", max_steps=2)
+    assert "has built order differently" in train(fn, path="run", max_steps=4).inexact
+
+
+def test_a_variable_that_an_edit_has_renamed_marks_the_trial(train):
+    def fn(config):
+        seen = []
+        for step in bw.steps(4, state={}):
+            seen.append(step)
+
+    train(fn, path="run", max_steps=2)
+
+    def fn(config):
+        history = []
+        for step in bw.steps(4, state={}):
+            history.append(step)
+
+    assert "seen was not restored" in train(fn, path="run", max_steps=4).inexact
+
+
+def test_a_checkpoint_with_no_found_state_marks_a_trial_that_needed_some(train):
+    def fn(config):
+        total = 0
+        for _ in bw.steps(4, state={}):
+            total += 1
+
+    train(fn, path="run", max_steps=2, find_state=False)
+    assert "saved without total" in train(fn, path="run", max_steps=4).inexact
+
+
+def test_an_interpreter_that_defeats_the_writing_of_variables_is_noticed(monkeypatch):
+    assert frames.can_write_variables.__wrapped__()
+    monkeypatch.setattr(frames.Frame, "write", lambda frame, name, value: None)
+    assert not frames.can_write_variables.__wrapped__()

@@ -1,0 +1,227 @@
+"""What a loop changes is saved and restored, and what it leaves alone is not."""
+
+import io
+import itertools
+import logging
+import random
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from tqdm import tqdm
+
+import budwood as bw
+from tests.helpers import PauseEveryStep, column
+
+counter = 0
+SHARED_RESULTS = []
+
+
+def size_of(checkpoint):
+    return sum(file.stat().st_size for file in checkpoint.path.rglob("*"))
+
+
+def test_rebound_variables_come_back_and_are_there_after_the_loop(continued):
+    def fn(config):
+        best, bad_epochs = 9.0, 0
+        for epoch in bw.steps(8, state={}):
+            loss = [0.5, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8][epoch]
+            if loss < best:
+                best, best_epoch, bad_epochs = loss, epoch, 0
+            else:
+                bad_epochs += 1
+            bw.report(loss=loss)
+            if bad_epochs == 2:
+                break
+        return {"best": best, "best_epoch": best_epoch}
+
+    last = continued(fn).history[-1]
+    assert (last["step"], last["best"], last["best_epoch"]) == (4, 0.2, 1)
+
+
+def test_the_frames_above_the_loop_their_cells_and_globals_come_back(continued):
+    def run_loop(add):
+        global counter
+        for step in bw.steps(4, state={}):
+            counter += 1
+            bw.report(total=add(step), counter=counter)
+
+    def fn(config):
+        global counter
+        counter = 10
+        total = 0
+
+        def add(number):
+            nonlocal total
+            total += number
+            return total
+
+        run_loop(add)
+        return {"in_the_caller": total}
+
+    job = continued(fn)
+    assert column(job, "counter") == [11, 12, 13, 14]
+    assert job.history[-1]["in_the_caller"] == 6
+
+
+def test_a_closure_that_the_loop_has_made_goes_on_seeing_the_live_variable(continued):
+    def fn(config):
+        scale = 1
+        scaled = abs
+        for step in bw.steps(4, state={}):
+            if step == 0:
+                scaled = lambda number: number * scale  # noqa: B023, E731
+            scale += 1
+            bw.report(value=scaled(10))
+
+    assert column(continued(fn), "value") == [20, 30, 40, 50]
+
+
+def test_variables_that_are_bound_between_the_call_and_the_loop_come_back(continued):
+    def fn(config):
+        bar = tqdm(bw.steps(4, state={}), file=io.StringIO())
+        seen = []
+        total = 0
+        for step in bar:
+            seen.append(step)
+            total += step
+            bar.set_description(str(total))
+            bw.report(seen=len(seen), total=total)
+
+    assert column(continued(fn), "total") == [0, 1, 3, 6]
+
+
+def test_a_name_follows_its_variable(continued):
+    def fn(config):
+        weights = np.ones(2)
+        initial = weights
+        for _ in bw.steps(3, weights=weights):
+            weights = weights * 2
+            bw.report(loss=-weights[0], initial=initial[0])
+
+    job = continued(fn, minimize="loss")
+    assert job.checkpoint.load().keys() == {"weights"}
+    assert job.checkpoint.load()["weights"].tolist() == [8, 8]
+
+
+def test_iterators_tables_and_files_that_are_read_go_on_where_they_were(continued):
+    Path("lines").write_text("a\nb\nc\nd\n")
+
+    def fn(config):
+        numbers = itertools.count(5)
+        held = {"pair": (iter([4, 3, 2, 1]), numbers)}
+        table = pd.DataFrame({"x": [0.0, 0.0]})
+        with open("lines") as file:
+            for _ in bw.steps(4, state={}):
+                table.loc[1, "x"] += next(numbers) + next(held["pair"][1])
+                bw.report(x=table.x.sum(), left=next(held["pair"][0]), line=file.readline().strip())
+
+    assert column(continued(fn), "line") == list("abcd")
+
+
+@pytest.mark.parametrize("place", ["made by the call", "args"])
+def test_unchanged_data_is_not_saved_nor_are_views_of_it(continued, place):
+    def fn(config, data=None):
+        data = np.arange(1e6) if data is None else data
+        batch = data[:10]
+        for step in bw.steps(3, state={}):
+            bw.report(loss=-batch.sum())
+            batch = data[step * 100_000 :]
+            shuffled = np.random.permutation(data)
+            bw.report(first=shuffled[0])
+
+    args = {"data": np.arange(1e6)} if place == "args" else {}
+    job = continued(fn, args=args, minimize="loss")
+    assert size_of(job.checkpoint) < 100_000
+
+
+def test_a_change_to_one_row_of_a_large_buffer_is_found(continued):
+    def fn(config):
+        buffer = np.zeros((100_000, 4))
+        for step in bw.steps(3, state={}):
+            buffer[31_337 + step] = 1
+            bw.report(total=buffer.sum())
+
+    assert column(continued(fn), "total") == [4, 8, 12]
+
+
+def test_what_was_there_before_the_call_is_never_rolled_back(train):
+    SHARED_RESULTS.clear()
+    captured = {"calls": 0}
+
+    def fn(config, given):
+        results = SHARED_RESULTS
+        captured["calls"] += 1
+        for step in bw.steps(3, state={}):
+            results.append(step)
+            given.append(captured["calls"])
+
+    given = []
+    train(fn, args={"given": given}, backend="inline", scheduler=PauseEveryStep())
+    assert (SHARED_RESULTS, given) == ([0, 1, 2], [1, 2, 3])
+
+
+def test_a_list_that_the_call_puts_into_a_shared_one_is_still_its_own(continued):
+    histories = []
+
+    def fn(config):
+        history = []
+        histories.append(history)
+        for step in bw.steps(3, state={}):
+            history.append(step)
+            bw.report(length=len(history))
+
+    assert column(continued(fn), "length") == [1, 2, 3]
+
+
+def test_outputs_are_left_alone_and_the_log_lists_the_rest(continued, capsys):
+    def fn(config):
+        logger = logging.getLogger("training")
+        total = 0
+        with open(bw.context().dir / "out.txt", "a") as out:
+            for step in bw.steps(3, state={}):
+                total += random.random()
+                logger.debug("step")
+                print(step, file=out)
+                bw.report(total=total)
+
+    job = continued(fn)
+    assert (job.dir / "out.txt").read_text().split() == ["0", "1", "2"]
+    assert "budwood: checkpoints also hold total\n" in job.log
+    assert "cannot be saved" not in capsys.readouterr().err
+
+
+def test_a_state_dict_is_not_taken_on_trust(continued):
+    class Meter:
+        def __init__(self):
+            self.values = []
+            self.calls = 0
+
+        def state_dict(self):
+            return {"values": list(self.values)}
+
+        def load_state_dict(self, state):
+            self.values = state["values"]
+
+    def fn(config):
+        meter = Meter()
+        add = meter.values.append
+        for step in bw.steps(3, meter=meter):
+            add(step)
+            meter.calls += 1
+            bw.report(values=len(meter.values), calls=meter.calls)
+
+    job = continued(fn)
+    assert column(job, "values") == column(job, "calls") == [1, 2, 3]
+
+
+def test_finding_can_be_turned_off(train):
+    def fn(config):
+        total = 0
+        for _ in bw.steps(3, state={}):
+            total += 1
+            bw.report(total=total)
+
+    job = train(fn, find_state=False, scheduler=PauseEveryStep())
+    assert column(job, "total") == [1, 1, 1]
