@@ -23,7 +23,8 @@ from benchmarks.search import plain, timed, with_steps
 from benchmarks.search.results import Results
 
 COMPARISONS = {
-    comparison.name: comparison for comparison in (*overhead.CASES, *found_state.CASES, *training.CASES, *servers.CASES)
+    comparison.name: comparison
+    for comparison in (*overhead.CASES, *found_state.CASES, *training.CASES, *servers.CASES)
 }
 CASE_NAMES = [
     *COMPARISONS,

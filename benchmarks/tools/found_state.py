@@ -5,7 +5,12 @@ import time
 
 import budwood as bw
 from benchmarks import work
-from benchmarks.tools.with_budwood import tune
+
+
+def tune(fn, space=None, **options):
+    defaults = {"minimize": "loss", "searcher": "random", "scheduler": None, "parallel": 2}
+    space = space or {"x": bw.uniform(0, 1)}
+    bw.tune(fn, space, path=f"{work.FOLDER}/run", quiet=True, **defaults | options)
 
 
 def fashion(find_state):

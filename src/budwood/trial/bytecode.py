@@ -75,7 +75,7 @@ class Bytecode:
         ]
 
     def waiting_for(self, call: int) -> Expression:
-        """Returns what a statement has evaluated ahead of a call, such as `total` in `total += f()`.
+        """Returns what a statement has evaluated ahead of a call: `total` in `total += f()`.
 
         Those values are on the interpreter's stack, where nothing can save or restore them.
         """

@@ -112,7 +112,9 @@ class StepReplay:
 
     def mid_step_state(self, batch: int, metrics: dict[str, Scalar]) -> MidStepState:
         assert self._rng_at_start is not None
-        return MidStepState(self._rng_at_start, self._calls, batch, metrics, batch_loop=self._batch_loop)
+        return MidStepState(
+            self._rng_at_start, self._calls, batch, metrics, batch_loop=self._batch_loop
+        )
 
     def _replay_call(self, state: MidStepState) -> Any:
         call = state.calls[len(self._calls)]

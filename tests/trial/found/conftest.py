@@ -6,7 +6,10 @@ from tests.helpers import VARYING, PauseEveryStep
 
 
 def plain_history(trial):
-    return [{key: value for key, value in entry.items() if key not in VARYING} for entry in trial.history]
+    return [
+        {key: value for key, value in entry.items() if key not in VARYING}
+        for entry in trial.history
+    ]
 
 
 @pytest.fixture

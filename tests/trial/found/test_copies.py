@@ -41,7 +41,9 @@ def test_numbers_that_began_as_settings_keep_their_progress(copied):
 def test_a_found_optimizer_keeps_its_moments_and_takes_the_new_rate_and_schedule(copied):
     def fn(config):
         model = torch.nn.Linear(1, 1)
-        optimizer = torch.optim.AdamW(model.parameters(), config["lr"], weight_decay=config["decay"])
+        optimizer = torch.optim.AdamW(
+            model.parameters(), config["lr"], weight_decay=config["decay"]
+        )
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         for _ in bw.steps(4, model=model):
             model(torch.ones(1)).backward()
@@ -95,7 +97,7 @@ def test_a_copy_in_a_population_inherits_found_state_but_no_private_state(tune):
             seen += 1
             bw.report(loss=config["x"], seen=seen, own=len(own))
 
-    run = tune(fn, {"x": bw.uniform(0, 1)}, scheduler=bw.PBT(population=4, every=2))
+    run = tune(fn, {"x": bw.uniform(0, 1)}, scheduler=bw.PBT(population=4, interval=2))
     copies = [trial for trial in run.trials if trial.parent is not None and trial.history]
     assert copies
     for trial in copies:

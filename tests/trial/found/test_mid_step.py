@@ -130,19 +130,18 @@ def test_a_worker_that_joins_gets_the_optimizer_and_the_totals(train):
         for epoch in bw.steps(10_000, model=model):
             total = 0.0
             for batch in bw.batches(data, batch_size=2):
-                if batch.index == 3 and bw.context().world_rank == 1 and config["kills"]:
-                    if first_time("killed"):
-                        os.kill(os.getpid(), signal.SIGKILL)
+                if batch.index == 3 and bw.context().world_rank == 1 and first_time("killed"):
+                    os.kill(os.getpid(), signal.SIGKILL)
                 optimizer.zero_grad()
                 total += float(backward(model, lambda x: (model(x) - 3).square().mean(), batch))
                 optimizer.step()
             bw.report(loss=total)
-            if is_new and config["kills"]:
+            if is_new:
                 note("joined", f"{epoch} {total!r}")
             if bw.broadcast(len(notes("joined")) >= 3):
                 break
 
-    job = train(fn, {"kills": True}, workers=(1, 2))
+    job = train(fn, workers=(1, 2))
     leaders = column(job, "loss")
     joined = [line.split() for line in notes("joined")]
     assert len(joined) >= 3

@@ -56,7 +56,14 @@ class MidStepState:
         if data["version"] > _VERSION:
             raise StorageError("a later Budwood saved this trial in mid-step: upgrade Budwood")
         calls = [FinishedCall(_unpickled(call["result"]), call["rng"]) for call in data["calls"]]
-        return cls(data["rng"], calls, data["batch"], data["metrics"], data["coordinator"], data.get("batch_loop"))
+        return cls(
+            data["rng"],
+            calls,
+            data["batch"],
+            data["metrics"],
+            data["coordinator"],
+            data.get("batch_loop"),
+        )
 
 
 def _pickled(result: Any) -> str | None:

@@ -112,7 +112,10 @@ class Baseline:
             variables = [place for place in candidates if place.facet is facets.VARIABLES]
             same_name = [place for place in candidates if place.key == name]
             if same_name:
-                yield name, next((each for each in variables[::-1] if each.key == name), same_name[0])
+                yield (
+                    name,
+                    next((each for each in variables[::-1] if each.key == name), same_name[0]),
+                )
             elif len(variables or candidates) == 1:
                 yield name, (variables or candidates)[0]
 

@@ -12,8 +12,8 @@ from budwood.trial.found.contents import Content, Unsaveable
 from budwood.trial.found.facets import Facet, Parts
 from budwood.trial.found.graph import MISSING, Graph, Node, Origin
 from budwood.trial.found.layouts import SCALARS
-from budwood.trial.state.kinds import is_lazy
 from budwood.trial.found.pickler import digest_of_pickle
+from budwood.trial.state.kinds import is_lazy
 
 _UNCHANGING = object()
 """This is the digest of an object that is not compared, as a change to it is not the trial's."""
@@ -59,9 +59,9 @@ def note_first_content(graph: Graph, node: Node) -> None:
     content = node.layout.content
     if content is None or content is contents.DATA:
         return
-    if content is contents.MUST_BE_NAMED and node.origin is Origin.NAMED:
-        node.digest = _UNCHANGING
-    elif content is contents.ELEMENTS and graph.is_in_shared_memory(node.value):
+    is_saved_by_name = content is contents.MUST_BE_NAMED and node.origin is Origin.NAMED
+    is_shared_data = content is contents.ELEMENTS and graph.is_in_shared_memory(node.value)
+    if is_saved_by_name or is_shared_data:
         node.digest = _UNCHANGING
     elif content is not contents.ELEMENTS or node.origin is not Origin.NAMED:
         try:

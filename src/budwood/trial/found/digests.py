@@ -74,5 +74,7 @@ def _parts_in_order(value: Any, facet: facets.Facet) -> list[Any]:
     if facet in _UNORDERED:
         return [part for _, part in sorted(facets.pairs(parts), key=lambda pair: str(pair[0]))]
     if facet is facets.KEYS and type(value) is OrderedDict:
-        return [key for key in parts if type(key) is not int]  # Those of torch's hooks are counters.
+        return [
+            key for key in parts if type(key) is not int
+        ]  # Those of torch's hooks are counters.
     return [] if facet is facets.CLASS else list(facets.values(parts))

@@ -193,9 +193,7 @@ class Graph:
             if layout is None:
                 return
             node = self._add(part, layout, holder.origin)
-        elif node.origin is not Origin.SHARED or holder.origin is Origin.SHARED:
-            return
-        elif node.holder is None or node in self._readdressed:
+        elif not self._may_get_another_address(node, holder):
             return
         elif takes_shared and not isinstance(part, type | types.FunctionType):
             self.take_over(node, holder.origin)
@@ -207,6 +205,10 @@ class Graph:
         node.holder = holder
         node.facet = facet
         node.key = key
+
+    def _may_get_another_address(self, node: Node, holder: Node) -> bool:
+        is_newly_held = node.origin is Origin.SHARED and holder.origin is not Origin.SHARED
+        return is_newly_held and node.holder is not None and node not in self._readdressed
 
     def _add_namespace_behind(self, value: Any) -> None:
         if isinstance(value, types.FunctionType) and is_users_file(value.__code__.co_filename):

@@ -27,8 +27,8 @@ from budwood.trial.found import contents, facets, memory
 from budwood.trial.found.contents import Unsaveable
 from budwood.trial.found.graph import Graph, Node
 from budwood.trial.found.layouts import SCALARS
-from budwood.trial.state.kinds import is_lazy
 from budwood.trial.frames import Frame
+from budwood.trial.state.kinds import is_lazy
 
 LARGE_ARRAY = 1 << 12
 """An array of fewer bytes goes into the pickle itself."""
@@ -113,7 +113,11 @@ class GraphPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return "helper", value.name
         if cls is Elements and value.array.nbytes >= LARGE_ARRAY:
             return self._large_array(value, value.array, value.destination)
-        if cls.__name__ == "ndarray" and self._is_stored_whole(value) and value.nbytes >= LARGE_ARRAY:
+        if (
+            cls.__name__ == "ndarray"
+            and self._is_stored_whole(value)
+            and value.nbytes >= LARGE_ARRAY
+        ):
             return self._large_array(value, value, None)
         return None
 
@@ -133,7 +137,9 @@ class GraphPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is Elements:
             return _reduce_small_elements(value.array)
         if memory.is_dense(value):
-            return self._reduce_tensor(value) if memory.is_tensor(value) else self._reduce_array(value)
+            return (
+                self._reduce_tensor(value) if memory.is_tensor(value) else self._reduce_array(value)
+            )
         if memory.is_tensor(value) and not (value.is_leaf or is_lazy(value)):
             return _Helper("same"), (value.detach(),)
         if cls is types.FunctionType and id(value.__globals__) in self._graph.nodes:
@@ -201,23 +207,24 @@ class GraphPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_function(self, function: types.FunctionType) -> Any:
         code = function.__code__
         module = sys.modules.get(function.__module__)
-        if module and function.__module__ != "__main__":
-            if vars(module).get(function.__qualname__) is function:
-                return NotImplemented
+        is_in_its_module = module and vars(module).get(function.__qualname__) is function
+        if is_in_its_module and function.__module__ != "__main__":
+            return NotImplemented
         for name, cell in facets.pairs(facets.CLOSURE.read(function)):
             self._note_if_in_a_frame(code, name, cell)
         arguments = (code, function.__globals__, function.__name__, None, function.__closure__)
         attributes = {
-            name: getattr(function, name) for name in ("__defaults__", "__kwdefaults__", "__qualname__")
+            name: getattr(function, name)
+            for name in ("__defaults__", "__kwdefaults__", "__qualname__")
         }
         return _Helper("function"), arguments, (dict(vars(function)), attributes)
 
     def _note_if_in_a_frame(self, code: types.CodeType, name: str, cell: types.CellType) -> None:
         content = list(facets.values(facets.CELL.read(cell)))
         for frame in self._frames:
-            if content and name in frame.code.co_cellvars and _is_nested(code, frame.code):
-                if frame.read().get(name) is content[0]:
-                    self._frame_cells[id(cell)] = (frame.key, name)
+            is_its_variable = name in frame.code.co_cellvars and _is_nested(code, frame.code)
+            if is_its_variable and content and frame.read().get(name) is content[0]:
+                self._frame_cells[id(cell)] = (frame.key, name)
 
     def _reduce_cell(self, cell: types.CellType) -> Any:
         place = self._frame_cells.get(id(cell), ())

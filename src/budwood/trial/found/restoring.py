@@ -92,7 +92,11 @@ class Patch:
         if node is None:
             return
         is_seeded_otherwise = first_rng_state is not None and first_rng_state != node.digest
-        if is_seeded_otherwise and self._source.is_from_another_rank and node.origin is Origin.FOUND:
+        if (
+            is_seeded_otherwise
+            and self._source.is_from_another_rank
+            and node.origin is Origin.FOUND
+        ):
             self.own_to_rank.add(node.variable.label)
             return
         self._of_content.append(ContentChange(node, contents.BY_NAME[name], state))
@@ -161,7 +165,9 @@ class Patch:
             for difference in compare_parts(self._graph, node, set()):
                 saved_change = changes.get((node, difference.facet))
                 if saved_change is None or not saved_change.is_whole:
-                    self._put_back(node, difference.facet, saved_change.parts if saved_change else {})
+                    self._put_back(
+                        node, difference.facet, saved_change.parts if saved_change else {}
+                    )
 
     def _put_back(self, holder: Node, facet: facets.Facet, rebound: Container[Any]) -> None:
         """Give the state of each copy to the object that it has displaced, and put that back."""

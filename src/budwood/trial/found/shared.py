@@ -94,4 +94,6 @@ def _use_of_optimizer(optimizer: Any) -> Any:
 
 
 def _numbers_and_identities(value: Any) -> Any:
-    return [repr(part) if isinstance(part, int | float) else id(part) for part in vars(value).values()]
+    return [
+        repr(part) if isinstance(part, int | float) else id(part) for part in vars(value).values()
+    ]

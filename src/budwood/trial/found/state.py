@@ -143,7 +143,9 @@ class FoundState:
 
     def _problems_beyond_the_graph(self) -> Iterator[Problem]:
         assert self._shared_training is not None
-        problems = [Problem(each.variable.label, _SHARED) for each in self._shared_training.changed()]
+        problems = [
+            Problem(each.variable.label, _SHARED) for each in self._shared_training.changed()
+        ]
         problems += stack.wrappers_around_the_loop(self.baseline)
         if not frames.can_write_variables():
             problems.append(Problem("its variables", _UNWRITABLE))
@@ -154,7 +156,9 @@ class FoundState:
         return node is not None and node.layout.content is contents.LOSSY
 
     def _is_ignored(self, label: str) -> bool:
-        return any(label == name or label.startswith((f"{name}.", f"{name}[")) for name in self._ignored)
+        return any(
+            label == name or label.startswith((f"{name}.", f"{name}[")) for name in self._ignored
+        )
 
     def _tell_of(self, findings: Findings, problems: dict[str, str]) -> None:
         if not set(findings.names).issubset(self.names):
@@ -162,7 +166,9 @@ class FoundState:
         self.names = findings.names
         self._unsaved_at_step_ends.update(problems)
         for label, reason in problems.items():
-            cure = next((cure for key, cure in _CURES.items() if reason.startswith(key)), _USUAL_CURE)
+            cure = next(
+                (cure for key, cure in _CURES.items() if reason.startswith(key)), _USUAL_CURE
+            )
             self._warn(
                 f"{label} changes in the loop, and cannot be saved: {reason}. So trials are not "
                 f"paused, and a trial that must go on from a checkpoint is marked as inexact. "
@@ -256,7 +262,9 @@ class FoundState:
     def _tell_of_gaps(self, patch: Patch, source: Source) -> None:
         if patch.missing and not source.mutations:
             names = ", ".join(sorted(patch.missing))
-            self._report_gap(f"the state of {names} was not restored, as the function has changed", source)
+            self._report_gap(
+                f"the state of {names} was not restored, as the function has changed", source
+            )
         for name in sorted(patch.own_to_rank):
             self._report_inexact(
                 f"{name} is seeded differently on each rank, and only the leader's was saved"
@@ -297,7 +305,7 @@ class FoundState:
             self._driver.warn(text)
 
     def variable_digests(self) -> dict[str, str]:
-        """Returns a hash of each variable that the loop may read again, and of each named object."""
+        """Returns a hash of each named object, and of each variable that the loop needs."""
         variables = {name: node.value for name, node in self.baseline.named.items()}
         for frame, (_, needed) in self._frames_at_the_loop().items():
             variables |= {name: value for name, value in frame.read().items() if name in needed}

@@ -93,7 +93,9 @@ class GraphUnpickler(Unpickler):
             array = array[key] if isinstance(array, walk.CONTAINERS) else vars(array)[key]
         if destination is None:
             is_taken = name in self._borrowed_names
-        elif memory.is_dense(destination) and memory.placement(destination) == memory.placement(array):
+        elif memory.is_dense(destination) and memory.placement(destination) == memory.placement(
+            array
+        ):
             return array
         else:
             is_taken = False
