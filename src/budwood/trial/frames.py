@@ -112,7 +112,7 @@ def can_write_variables() -> bool:
     try:
         for name in ("plain", "in_cell", "unbound"):
             frame.write(name, 1)
-        return [plain, (lambda: in_cell)(), unbound] == [1, 1, 1]  # type: ignore[misc]  # noqa: F821
+        return [plain, (lambda: in_cell)(), unbound] == [1, 1, 1]  # noqa: F821
     except Exception:
         return False
 

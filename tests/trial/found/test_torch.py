@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import budwood as bw
-from tests.helpers import PauseEveryStep, column
+from tests.helpers import column
 
 X = torch.linspace(-1, 1, 4 * 64).reshape(4, 64)
 
@@ -157,7 +157,7 @@ def test_the_named_tensors_are_stored_once(train):
     assert size / (512 * 512 * 4) == pytest.approx(2, abs=0.1)
 
 
-def test_a_backward_pass_through_a_graph_that_was_lost_marks_the_trial(train):
+def test_a_backward_pass_through_a_graph_that_was_lost_marks_the_trial(paused):
     def fn(config):
         model = nn.Linear(1, 1)
         total = 0
@@ -166,4 +166,4 @@ def test_a_backward_pass_through_a_graph_that_was_lost_marks_the_trial(train):
             if step == 1:
                 total.backward()
 
-    assert "autograd graph was not saved" in train(fn, scheduler=PauseEveryStep()).inexact
+    assert "autograd graph was not saved" in paused(fn).inexact

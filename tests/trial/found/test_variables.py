@@ -12,7 +12,7 @@ import pytest
 from tqdm import tqdm
 
 import budwood as bw
-from tests.helpers import PauseEveryStep, column
+from tests.helpers import column
 
 counter = 0
 SHARED_RESULTS = []
@@ -146,7 +146,7 @@ def test_a_change_to_one_row_of_a_large_buffer_is_found(continued):
     assert column(continued(fn), "total") == [4, 8, 12]
 
 
-def test_what_was_there_before_the_call_is_never_rolled_back(train):
+def test_what_was_there_before_the_call_is_never_rolled_back(paused):
     SHARED_RESULTS.clear()
     captured = {"calls": 0}
 
@@ -158,7 +158,7 @@ def test_what_was_there_before_the_call_is_never_rolled_back(train):
             given.append(captured["calls"])
 
     given = []
-    train(fn, args={"given": given}, backend="inline", scheduler=PauseEveryStep())
+    paused(fn, args={"given": given})
     assert (SHARED_RESULTS, given) == ([0, 1, 2], [1, 2, 3])
 
 
@@ -216,12 +216,12 @@ def test_a_state_dict_is_not_taken_on_trust(continued):
     assert column(job, "values") == column(job, "calls") == [1, 2, 3]
 
 
-def test_finding_can_be_turned_off(train):
+def test_finding_can_be_turned_off(paused):
     def fn(config):
         total = 0
         for _ in bw.steps(3, state={}):
             total += 1
             bw.report(total=total)
 
-    job = train(fn, find_state=False, scheduler=PauseEveryStep())
+    job = paused(fn, find_state=False)
     assert column(job, "total") == [1, 1, 1]

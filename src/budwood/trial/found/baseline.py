@@ -180,7 +180,7 @@ def _digest_of_data(node: Node) -> int | None:
     """Returns the hash of an array, or of a list of numbers or words. A path differs by attempt."""
     if node.layout.content is contents.ELEMENTS:
         return node.digest if isinstance(node.digest, int) else None
-    items = node.parts.get(facets.LIST, ())
+    items = node.parts.get(facets.LIST, [])
     if len(items) < _SHORTEST_DATA_LIST or not {int, float, str}.issuperset(map(type, items)):
         return None
     if "/" in str(items[0]):

@@ -53,6 +53,9 @@ class Changes:
     """The objects that have changed or may have, each with the reason why it cannot be saved."""
     compared_bytes: int = 0
 
+    def nodes(self) -> set[Node]:
+        return {each.node for each in self.of_parts} | {each.node for each in self.of_content}
+
 
 def note_first_content(graph: Graph, node: Node) -> None:
     """Take the digest of a node's content. Named arrays need none, as they are always saved."""

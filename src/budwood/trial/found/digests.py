@@ -20,7 +20,7 @@ _UNORDERED = (facets.ATTRIBUTES, facets.SLOTS)
 def deep_digest(graph: Graph, root: Any) -> str:
     hasher = xxh3_64()
     numbers: dict[int, int] = {}
-    visited = []
+    visited: list[Any] = []
     pending = deque([root])
     while pending:
         value = pending.popleft()

@@ -168,7 +168,7 @@ def _rule_for_ordinary(cls: type, can_change_class: bool) -> _Rule:
             return Layout(container_facets + factory + own_facets)
     if not holds_only_attributes(cls):
         return Layout(content=contents.NATIVE)
-    if cls.__getstate__ is object.__getstate__:
+    if not kinds.overrides(cls, "__getstate__"):
         return Layout(own_facets)
     return partial(_layout_of_handle_holder, Layout(own_facets))
 

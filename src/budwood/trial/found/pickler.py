@@ -28,7 +28,7 @@ from budwood.trial.found.contents import Unsaveable
 from budwood.trial.found.graph import Graph, Node
 from budwood.trial.found.layouts import SCALARS
 from budwood.trial.frames import Frame
-from budwood.trial.state.kinds import is_lazy
+from budwood.trial.state.kinds import is_lazy, overrides
 
 LARGE_ARRAY = 1 << 12
 """An array of fewer bytes goes into the pickle itself."""
@@ -236,9 +236,9 @@ class GraphPickler(cloudpickle.Pickler):  # type: ignore[misc]
         It is used only where an attribute needs it.
         """
         cls = type(value)
-        if isinstance(value, type) or cls.__getstate__ is object.__getstate__:
+        if isinstance(value, type) or not overrides(cls, "__getstate__"):
             return False
-        if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
+        if overrides(cls, "__reduce__", "__reduce_ex__"):
             return False
         layout = self._graph.layouts.of(value)
         if layout is None or set(layout.facets) - {facets.CLASS} != {facets.ATTRIBUTES}:

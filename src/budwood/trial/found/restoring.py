@@ -13,7 +13,7 @@ from typing import Any
 
 from budwood.trial.found import contents, facets, memory
 from budwood.trial.found.baseline import Baseline
-from budwood.trial.found.changes import ContentChange, PartsChange, compare_parts
+from budwood.trial.found.changes import Changes, ContentChange, PartsChange, compare_parts
 from budwood.trial.found.graph import MISSING, Graph, Node, Origin
 from budwood.trial.found.notes import Source
 from budwood.trial.found.unpickler import GraphUnpickler, label_of_row
@@ -76,7 +76,7 @@ class Patch:
             self._add_content(*row)
         for row in of_parts:
             self._add_parts(*row)
-        self.changed = {change.node for change in (*self._of_content, *self._of_parts)}
+        self.changed = Changes(self._of_parts, self._of_content).nodes()
 
     def _target(self, row: int) -> Node | None:
         """Returns the node that a change is to be made to, or None if it is to be left out."""

@@ -86,7 +86,7 @@ class Saver:
 
     def save(self, named_values: Mapping[str, Any], private_names: set[str]) -> Findings:
         changes = self._changes = compare(self._graph)
-        changed = {change.node for change in (*changes.of_parts, *changes.of_content)}
+        changed = changes.nodes()
         self._frame_changes = [
             _FrameChange(frame, frame.read())
             for frame in self._frames
@@ -285,7 +285,7 @@ def _first_numbers(change: PartsChange) -> dict[str, float]:
 def _compact_gradient(change: PartsChange) -> None:
     """A reducer may keep the gradient in a far larger buffer of its own."""
     assert isinstance(change.parts, dict)
-    gradient = change.parts.get("grad")
+    gradient: Any = change.parts.get("grad")
     if memory.is_dense(gradient) and gradient.nbytes < gradient.untyped_storage().nbytes():
         change.parts["grad"] = memory.copy_of(gradient)
 

@@ -50,7 +50,12 @@ def is_plain_object(value: Any) -> bool:
     cls = type(value)
     if cls is types.SimpleNamespace:
         return True
-    return all(getattr(cls, name) is getattr(object, name) for name in _PICKLING_METHODS)
+    return not overrides(cls, *_PICKLING_METHODS)
+
+
+def overrides(cls: type, *methods: str) -> bool:
+    """Returns whether the class has its own version of any of these methods of `object`."""
+    return any(getattr(cls, name) is not getattr(object, name) for name in methods)
 
 
 def _no_parts(value: Any) -> walk.Parts:
