@@ -13,6 +13,7 @@ from budwood.trial.checkpointing.policy import SavePolicy
 from budwood.trial.checkpointing.storage import CheckpointStorage
 from budwood.trial.driver_client import DriverClient
 from budwood.trial.exit_state import ExitState
+from budwood.trial.found.notes import CannotSaveMidStep
 from budwood.trial.step_loop import StepLoop
 from budwood.trial.stopwatch import Stopwatch
 
@@ -110,7 +111,10 @@ class StepReporter:
             self.save_mid_step(mid_step(), may_defer=True)
 
     def save_mid_step(self, mid_step: MidStepState, *, may_defer: bool) -> None:
-        checkpoint = self._checkpointer.save(mid_step=mid_step, may_defer=may_defer)
+        try:
+            checkpoint = self._checkpointer.save(mid_step=mid_step, may_defer=may_defer)
+        except CannotSaveMidStep:
+            return
         if checkpoint.committed:
             self._driver.report_checkpoint(checkpoint)
         self._storage.start_pending_write(self._driver.report_checkpoint_from_thread)

@@ -1,7 +1,10 @@
 """Running a function both unbroken and with a restart after each step."""
 
+from functools import partial
+
 import pytest
 
+import budwood as bw
 from tests.helpers import VARYING, PauseEveryStep
 
 
@@ -13,18 +16,14 @@ def plain_history(trial):
 
 
 @pytest.fixture
-def paused(train):
-    """Runs a function with a pause after each step, and returns the job."""
+def paused(train, monkeypatch):
+    """Runs a function with a pause after each step that reports, and returns the job."""
+    # A scheduler hears only of the steps that have a score.
+    monkeypatch.setattr(bw, "report", partial(bw.report, score=0))
 
     def call(fn, config=None, **options):
-        options = {"backend": "inline", "scheduler": PauseEveryStep()} | options
-        if "minimize" in options:
-            return train(fn, config, **options)
-
-        def with_an_objective(config, **args):
-            return {"done": 1} | (fn(config, **args) or {})
-
-        return train(with_an_objective, config, minimize="done", **options)
+        defaults = {"backend": "inline", "scheduler": PauseEveryStep(), "minimize": "score"}
+        return train(fn, config, **defaults | options)
 
     return call
 

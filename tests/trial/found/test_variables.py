@@ -156,6 +156,7 @@ def test_what_was_there_before_the_call_is_never_rolled_back(paused):
         for step in bw.steps(3, state={}):
             results.append(step)
             given.append(captured["calls"])
+            bw.report()
 
     given = []
     paused(fn, args={"given": given})
