@@ -94,7 +94,7 @@ def _set_data(tensor: Any, data: Any) -> None:
 ELEMENTS = Content("elements", memory.digest, lambda array: array, kinds.ARRAY.set_state)
 DATA = Content("data", None, lambda tensor: tensor.detach(), _set_data)
 """The tensor has been given other memory, as by `tensor.data = ...` or a lazy module."""
-SPECIAL_TENSOR = Content("special tensor", None, kinds.ARRAY.get_state, kinds.ARRAY.set_state)
+SPECIAL_TENSOR = Content("special tensor", None, DATA.get, kinds.ARRAY.set_state)
 PYTHON_RNG = _from_kind("python rng", kinds.PYTHON_RNG)
 RNG_WITH_GET_STATE = _from_kind("rng", kinds.RNG_WITH_GET_STATE)
 BIT_GENERATOR = _from_kind("bit generator", kinds.Kind(lambda each: each.state, _set_bit_generator))

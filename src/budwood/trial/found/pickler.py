@@ -273,7 +273,7 @@ def _reduce_small_elements(array: Any) -> Any:
 
 def _is_nested(inner: types.CodeType, outer: types.CodeType) -> bool:
     constants = [each for each in outer.co_consts if isinstance(each, types.CodeType)]
-    return any(each is inner or _is_nested(inner, each) for each in constants)
+    return any(each == inner or _is_nested(inner, each) for each in constants)
 
 
 def digest_of_pickle(graph: Graph, value: Any) -> int:
