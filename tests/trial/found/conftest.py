@@ -1,11 +1,12 @@
 """Running a function both unbroken and with a restart after each step."""
 
-from functools import partial
-
 import pytest
 
-import budwood as bw
 from tests.helpers import VARYING, PauseEveryStep
+
+
+class PauseEvenWithNoScore(PauseEveryStep):
+    needs_score = False
 
 
 def plain_history(trial):
@@ -16,13 +17,11 @@ def plain_history(trial):
 
 
 @pytest.fixture
-def paused(train, monkeypatch):
-    """Runs a function with a pause after each step that reports, and returns the job."""
-    # A scheduler hears only of the steps that have a score.
-    monkeypatch.setattr(bw, "report", partial(bw.report, score=0))
+def paused(train):
+    """Runs a function with a pause after each step, and returns the job."""
 
     def call(fn, config=None, **options):
-        defaults = {"backend": "inline", "scheduler": PauseEveryStep(), "minimize": "score"}
+        defaults = {"backend": "inline", "scheduler": PauseEvenWithNoScore()}
         return train(fn, config, **defaults | options)
 
     return call

@@ -165,6 +165,5 @@ def test_a_backward_pass_through_a_graph_that_was_lost_marks_the_trial(paused):
             total += model(torch.ones(1)).sum()
             if step == 1:
                 total.backward()
-            bw.report()
 
     assert "autograd graph was not saved" in paused(fn).inexact

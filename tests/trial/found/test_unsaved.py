@@ -118,7 +118,6 @@ def test_an_ignored_variable_is_neither_saved_nor_named(continued, capsys):
         for step in bw.steps(3, state={}):
             next(spinner)
             cache[step] = np.zeros(100_000)
-            bw.report()
 
     job = continued(fn)
     assert sum(file.stat().st_size for file in job.checkpoint.path.rglob("*")) < 100_000

@@ -89,7 +89,8 @@ def test_variables_that_are_bound_between_the_call_and_the_loop_come_back(contin
             bar.set_description(str(total))
             bw.report(seen=len(seen), total=total)
 
-    assert column(continued(fn), "total") == [0, 1, 3, 6]
+    # tqdm starts a thread, which must not stay in this process.
+    assert column(continued(fn, backend="local"), "total") == [0, 1, 3, 6]
 
 
 def test_a_name_follows_its_variable(continued):
@@ -156,7 +157,6 @@ def test_what_was_there_before_the_call_is_never_rolled_back(paused):
         for step in bw.steps(3, state={}):
             results.append(step)
             given.append(captured["calls"])
-            bw.report()
 
     given = []
     paused(fn, args={"given": given})
