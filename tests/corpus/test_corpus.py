@@ -14,7 +14,7 @@ from tests.corpus.harness import Verdict
 NOT_EXACT = {
     "loader_iterator_kept_across_steps": Verdict.NAMED,
     "endless_generator_of_batches": Verdict.NAMED,
-    "lightgbm_updated_in_place": Verdict.NAMED,
+    "lightgbm_updated_in_place": Verdict.NEEDLESSLY_WARNED,  # It is trained again from step 0.
 }
 VERDICTS = {
     name: NOT_EXACT.get(name, Verdict.EXACT)
