@@ -149,7 +149,7 @@ def test_torch_works_after_the_driver_has_used_its_threads(scripts, two_cores, p
 
         def fn(config):
             assert "torch._dynamo" in sys.modules and torch.get_num_threads() == 2
-            forked = "fn" in vars(sys.modules["__main__"])
+            forked = "-c" not in sys.orig_argv
             return {{"loss": (data @ data).relu()[0, 0], "forked": forked}}
 
         run = bw.tune(fn, minimize="loss", cpus=2, timeout=60, quiet=True)

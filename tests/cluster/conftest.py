@@ -23,10 +23,10 @@ TWO_MPI_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 def _repository_counts_as_installed(monkeypatch):
     """Spares each run in this process from sending its hosts the repository's hundreds of files."""
 
-    def holds_installed_packages(root, original=user_modules._holds_installed_packages):
+    def holds_installed_packages(root, original=user_modules.holds_installed_packages):
         return root == ROOT or original(root)
 
-    monkeypatch.setattr(user_modules, "_holds_installed_packages", holds_installed_packages)
+    monkeypatch.setattr(user_modules, "holds_installed_packages", holds_installed_packages)
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import BudwoodError, about_argument, did_you_mean, needs
 from budwood.protocol.hosts import Host
 from budwood.trial.job import Job
-from budwood.validate import require_bool, require_float
+from budwood.validate import require_bool, require_float, require_one_of
 
 _BACKENDS = get_args(BackendName)
 _NEED_WORKER_PROCESSES = (
@@ -25,6 +25,7 @@ _NEED_WORKER_PROCESSES = (
     "step_timeout",
     "memory",
     "reuse_workers",
+    "working_dir",
     "workers",
     "strategy",
     "checkpoint_url",
@@ -48,6 +49,8 @@ class BackendFactory:
         self.host_specs = self._find_host_specs()
         """The hosts that are known at the start. On Ray there are none: hosts come and go."""
         self._reuse_workers = require_bool("reuse_workers", options.reuse_workers)
+        require_one_of("working_dir", options.working_dir, ("driver", "trial"))
+        self._has_trial_directories = options.working_dir == "trial"
         self._memory = _memory_in_bytes(options.memory)
         self._is_ordered = options.ordered
         self.checkpoint_url = _check_checkpoint_url(options.checkpoint_url)
@@ -60,7 +63,13 @@ class BackendFactory:
             return InlineBackend(job, self.host_specs[0].gpus)
         from budwood.backends.local.setup import setup_for
 
-        setup = setup_for(job, reuse=self._reuse_workers, memory=self._memory)
+        setup = setup_for(
+            job,
+            reuse=self._reuse_workers,
+            memory=self._memory,
+            is_local=self._backend == "local",
+            has_trial_directories=self._has_trial_directories,
+        )
         if self._backend == "local" and self.checkpoint_url is None:
             from budwood.backends.local.agent import Agent
 

@@ -62,6 +62,7 @@ def tune(
     max_paused: int = 32,
     backend: BackendName = "local",
     reuse_workers: bool = True,
+    working_dir: Literal["driver", "trial"] = "driver",
     callbacks: Iterable[Callback] = (),
     seed: int | None = None,
     ordered: bool = False,
@@ -113,6 +114,7 @@ def tune(
         max_paused: The most paused trials; beyond it the least promising one is stopped.
         backend: "local" for worker processes, "inline" for this process, or "ray" or "mpi".
         reuse_workers: With False, each trial gets a fresh process.
+        working_dir: With "trial", relative paths write to the trial's own folder, and still read.
         ordered: Make the run depend on `seed` and `parallel` alone, and not on timing.
 
     Raises:
@@ -157,6 +159,7 @@ def tune(
         max_paused=max_paused,
         backend=backend,
         reuse_workers=reuse_workers,
+        working_dir=working_dir,
         callbacks=callbacks,
         seed=seed,
         ordered=ordered,
@@ -197,6 +200,7 @@ def train(
     find_state: bool = True,
     backend: BackendName = "local",
     reuse_workers: bool = True,
+    working_dir: Literal["driver", "trial"] = "driver",
     callbacks: Iterable[Callback] = (),
     seed: int | None = None,
     ordered: bool = False,
@@ -245,6 +249,7 @@ def train(
         find_state=find_state,
         backend=backend,
         reuse_workers=reuse_workers,
+        working_dir=working_dir,
         callbacks=callbacks,
         seed=seed,
         ordered=ordered,

@@ -69,6 +69,7 @@ class Options:
     gpus: Amount = 0
     memory: int | str | None = None
     reuse_workers: bool = True
+    working_dir: Literal["driver", "trial"] = "driver"
 
     # What happens when a trial hangs or fails.
     timeout: float | None = None

@@ -12,6 +12,7 @@ from budwood.backends import logs
 from budwood.backends.base import Backend, Deliver, Worker, WorkerNews
 from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.inline_output import TrialLog, copying_to
+from budwood.backends.isolation.switches import library_switches_preserved
 from budwood.backends.threads import ThreadPools, environment_preserved
 from budwood.protocol.commands import Abort, Command, Launch, StepReply, ToAttempt
 from budwood.protocol.events import AttemptEnded, AttemptStarted, Event
@@ -90,7 +91,7 @@ class InlineBackend(Backend):
         link = _DirectLink(deliver, self._inbox, log)
         self._attempt = open_single_process(self._job, launch, link, self._worker.host)
         try:
-            with copying_to(log):
+            with copying_to(log), library_switches_preserved():
                 ended = self._attempt.run(passes=_NOT_THE_TRIALS).event
         except _DriverError as carrier:
             raise carrier.args[0] from None

@@ -39,20 +39,29 @@ class ThreadPools:
 
     def __init__(self) -> None:
         self._count = 0
+        self._pools: list[Any] = []
+        self._module_count = 0
+        """The number of modules when the pools were last looked for. An import may add a pool."""
 
-    def resize(self, cpus: float) -> None:
+    def resize(self, cpus: float) -> bool:
+        """Returns whether the size is another than at the last call."""
         count = max(int(cpus), 1)
         has_changed = count != self._count
         torch = sys.modules.get("torch")
-        # The previous trial may have called torch.set_num_threads itself.
+        # The previous trial may have resized a pool itself.
         if torch is not None and (has_changed or torch.get_num_threads() != count):
             torch.set_num_threads(count)
         if has_changed:
             self._count = count
             # The variables are for libraries that are imported later, and for child processes.
             os.environ.update(thread_count_variables(count))
-            for pool in loaded_pools():
+        if has_changed or self._module_count != len(sys.modules):
+            self._pools = loaded_pools()
+            self._module_count = len(sys.modules)
+        for pool in self._pools:
+            if has_changed or pool.get_num_threads() != count:
                 pool.set_num_threads(count)
+        return has_changed
 
 
 @contextmanager

@@ -130,6 +130,7 @@ _EXECUTION = [
     _typed("--restarts", WHOLE_NUMBER, "Kills of its worker that a trial survives. [3]"),
     _typed("--grace", float, "Seconds to reach a step when the run is cut short. [10]"),
     _typed("--backend", one_of("local", "ray", "mpi"), "Where the workers are. [local]"),
+    _typed("--working-dir", one_of("driver", "trial"), "Where relative paths write. [driver]"),
     _text("--path", "FOLDER", "The run folder. The same one continues the run."),
     _typed("--seed", WHOLE_NUMBER, "Decides the searcher's draws and the trials' seeds."),
     _switch("--quiet -q", "Show only warnings."),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
+from budwood.trial import worker_setup
 from budwood.trial.state import functions, rng
 
 P = ParamSpec("P")
@@ -62,7 +63,7 @@ def _call(fn: Any, token: bytes | None, args: tuple[Any, ...], kwargs: dict[str,
             "pass it only numbers, text, paths or tuples, and let it capture nothing else"
         ) from None
     if not is_cached:
-        with rng.temporarily_seeded(0):
+        with worker_setup.observed_by(worker_setup.around_once), rng.temporarily_seeded(0):
             _results[key] = fn(*args, **kwargs)
     return _results[key]
 

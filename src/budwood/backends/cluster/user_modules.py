@@ -71,21 +71,22 @@ def _imported_modules() -> Iterator[Path]:
 
 def _names_by_root(imported: set[Path]) -> dict[Path, set[str]]:
     """Returns the names of the files and folders to look into, for each of the user's roots."""
-    holds_installed_packages = cache(_holds_installed_packages)
+    holds_packages = cache(holds_installed_packages)
     names: dict[Path, set[str]] = {}
     for entry in sys.path:
         if isinstance(entry, str):
             root = Path(entry).absolute()
-            if not holds_installed_packages(root):
+            if not holds_packages(root):
                 names[root] = {child.name for child in _list(root)}
     # The root of a package that is installed as editable need not be on `sys.path`.
     for module in imported:
-        if not holds_installed_packages(module.parent):
+        if not holds_packages(module.parent):
             names.setdefault(module.parent, set()).add(module.name)
     return names
 
 
-def _holds_installed_packages(root: Path) -> bool:
+def holds_installed_packages(root: Path) -> bool:
+    """Returns whether the modules at this root are a library's, rather than the user's."""
     if any(root.is_relative_to(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib")):
         return True
     if "site-packages" in root.parts or "dist-packages" in root.parts:

@@ -13,7 +13,6 @@ import importlib
 import json
 import mmap
 import os
-import pickle
 import select
 import shutil
 import signal
@@ -24,20 +23,24 @@ from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple, NoReturn
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from msgspec.structs import asdict
 
 from budwood.backends.host import VISIBLE_GPUS
+from budwood.backends.isolation import user_code
 from budwood.backends.local import forking, processes
 from budwood.backends.local.channel import TO_FORK_SERVER, Channel, JobLoaded, WorkerExited
-from budwood.backends.local.job_pickling import pack
+from budwood.backends.local.job_pickling import pack, unpack
 from budwood.backends.local.setup import Setup
 from budwood.backends.local.worker import WorkerLoop
 from budwood.backends.threads import ThreadPools, thread_count_variables
 from budwood.files import anonymous_file
 from budwood.layout import Layout
 from budwood.trial.job import Job
+
+if TYPE_CHECKING:
+    from budwood.backends.isolation.script_effects import ScriptEffects
 
 _BOOT_SCRIPT = (
     "import json, sys; setup = json.loads(sys.argv[1]); sys.path[:] = setup['sys_path']; "
@@ -58,15 +61,20 @@ class WorkerDescriptors(NamedTuple):
 def write_job_file(job: Job) -> IO[bytes]:
     """Returns an anonymous file that holds the pickled job, for a new interpreter to load."""
     file = anonymous_file()
-    pack(job, file)
+    pack(job, file, is_local=True)
     return file
 
 
-def _read_job_file(descriptor: int, setup: Setup) -> Job:
+def _read_job_file(descriptor: int, setup: Setup) -> tuple[Job, ScriptEffects]:
+    """Load the job in a new interpreter, and make that as like a fork of the driver as can be."""
+    variables = dict(os.environ)
     # Several processes may share the descriptor, and a memory map leaves its offset alone.
     with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
-        job: Job = pickle.load(data)
-    return replace(job, layout=Layout(Path(setup.root)))
+        job, effects = unpack(data)
+    if setup.is_local:  # An import may have set a variable that the driver went on to change.
+        os.environ.update(variables)
+    effects.apply()
+    return replace(job, layout=Layout(Path(setup.root))), effects
 
 
 def command_line(
@@ -74,7 +82,8 @@ def command_line(
 ) -> list[str]:
     """Returns the command that calls a main function of this module in a new interpreter."""
     script = _BOOT_SCRIPT.format(main=main)
-    return [sys.executable, "-c", script, json.dumps(asdict(setup)), *map(str, descriptors)]
+    flags = ["-O"] * sys.flags.optimize
+    return [sys.executable, *flags, "-c", script, json.dumps(asdict(setup)), *map(str, descriptors)]
 
 
 def _set_up_interpreter(setup_fields: dict[str, Any], descriptors: Sequence[int]) -> Setup:
@@ -98,8 +107,8 @@ def worker_main(
     setup = _set_up_interpreter(setup_fields, [job_file, channel, stack_dump])
 
     def serve() -> None:
-        job = _read_job_file(job_file, setup)
-        WorkerLoop(job, setup, channel, stack_dump, ThreadPools()).serve()
+        job, effects = _read_job_file(job_file, setup)
+        WorkerLoop(job, effects, setup, channel, stack_dump, ThreadPools()).serve()
 
     forking.run_and_exit(serve)
 
@@ -108,6 +117,8 @@ class ForkServer:
     """Forks a worker for each request of the agent, and tells the agent when a worker exits."""
 
     _job: Job
+    _effects: ScriptEffects | None = None
+    """What the script has done in the driver. A fork of the driver has that already."""
     _wakeup_reader: int
     """The reading end of a pipe to which each signal writes a byte, which ends a poll."""
     _wakeup_writer: int
@@ -140,6 +151,10 @@ class ForkServer:
             self._serve_requests()
         finally:
             shutil.rmtree(self._setup.sockets, ignore_errors=True)
+            if self._setup.has_trial_directories:
+                from budwood.backends.isolation.trial_directory import unlink_neighbours
+
+                unlink_neighbours(self._job.layout)
 
     def _detach_from_driver(self) -> None:
         """Shed the driver's terminal and signal handlers. The driver decides when this ends."""
@@ -164,10 +179,16 @@ class ForkServer:
     def _load(self, job: Job | int) -> None:
         """Load the job and the heavy imports, and find out whether workers can be forked."""
         os.environ.update(thread_count_variables(1))
-        self._job = _read_job_file(job, self._setup) if isinstance(job, int) else job
+        if isinstance(job, int):
+            self._job, self._effects = _read_job_file(job, self._setup)
+        else:
+            self._job = job
         for name in self._setup.preload:
             with suppress(ImportError):
                 importlib.import_module(name)
+        if self._effects is not None:
+            self._effects.apply()
+        user_code.namespaces()  # Each worker would otherwise look through all the modules.
         self._thread_pools.resize(1)
         if forking.make_safe(own_socket=self._channel.socket.fileno()):
             if isinstance(job, int):
@@ -232,7 +253,12 @@ class ForkServer:
         atexit._clear()  # The inherited exit functions are the driver's to run.
         forking.unshare_read_positions()
         worker = WorkerLoop(
-            self._job, self._setup, descriptors.channel, descriptors.stack_dump, self._thread_pools
+            self._job,
+            self._effects,
+            self._setup,
+            descriptors.channel,
+            descriptors.stack_dump,
+            self._thread_pools,
         )
         worker.serve()
 

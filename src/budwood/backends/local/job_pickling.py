@@ -4,37 +4,24 @@ from __future__ import annotations
 
 import functools
 import io
-import marshal
+import pickle
 import sys
 import types
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
 
+from budwood.backends.isolation.script_pickling import ScriptPickler, empty_main_module, is_array
 from budwood.trial.job import Job
 from budwood.trial.state import functions, walk
 
+if TYPE_CHECKING:
+    from budwood.backends.isolation.script_effects import ScriptEffects
+
 _SLOW_IMPORTS = ("numpy", "scipy", "pandas", "sklearn", "torch")
-_ARRAY_CLASSES = (("torch", "Tensor"), ("numpy", "ndarray"))
 _RUNTIME_PACKAGES = ("budwood", "cloudpickle")
-
-
-class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles as cloudpickle does, but refuses open files and keeps the file names of code."""
-
-    def __init__(self, file: Any) -> None:
-        super().__init__(file, protocol=5)
-
-    def reducer_override(self, value: Any) -> Any:
-        # cloudpickle would quietly turn a file that is open for reading into a copy of its text.
-        if type(value) is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
-            raise TypeError("an open file cannot be shared between processes")
-        # cloudpickle would drop the name of the code's file, which tracebacks need.
-        if type(value) is types.CodeType:
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
 
 
 class _NullFile:
@@ -44,7 +31,7 @@ class _NullFile:
         pass
 
 
-class _DryRunPickler(_JobPickler):
+class _DryRunPickler(ScriptPickler):
     """Finds out whether a value can be pickled, and which packages the value is likely to use."""
 
     def __init__(self) -> None:
@@ -53,24 +40,49 @@ class _DryRunPickler(_JobPickler):
 
     def reducer_override(self, value: Any) -> Any:
         self.packages.update(str(name).partition(".")[0] for name in _modules_used_by(value))
-        cls = type(value)
-        if (cls.__module__, cls.__name__) in _ARRAY_CLASSES and str(value.dtype) != "object":
+        if is_array(value) and str(value.dtype) != "object":
             # An array of numbers can always be pickled, and may be too large to copy for nothing.
             return tuple, ()
         return super().reducer_override(value)
 
 
-def pack(job: Job, file: IO[bytes]) -> None:
-    """Write the job's pickle to the file."""
+def pack(job: Job, file: IO[bytes], *, is_local: bool) -> None:
+    """Write the job to the file, with what else a fork of this process would have.
+
+    `is_local` says that the job is loaded only on this host.
+    """
+    # A run that forks is spared these imports.
+    from budwood.backends.isolation.script_effects import ScriptEffects
+    from budwood.backends.isolation.script_names import ScriptNames
+
     function = getattr(job.fn, "func", job.fn)
     module = sys.modules.get(getattr(function, "__module__", ""))
+    script = "__main__"
     with ExitStack() as cleanup:
         # A worker could not import a module that was loaded from a path, so its code is sent.
         if module is not None and _cannot_be_imported(module.__name__):
             cloudpickle.register_pickle_by_value(module)
             cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
-        _JobPickler(file).dump(job)
+            if module.__name__.isidentifier() and sys.modules.get(module.__name__) is module:
+                script = module.__name__
+        pickler = ScriptPickler(file, script)
+        pickler.dump(job)
+        sent_ids = pickler.memo.copy().keys()
+        names = ScriptNames(script, sent_ids, pickler.script_code)
+        effects = ScriptEffects(script, sent_ids, is_local)
+        # This pickle refers to the objects of the first, as one pickler writes both.
+        pickler.dump((names, effects))
         file.flush()
+
+
+def unpack(file: Any) -> tuple[Job, ScriptEffects]:
+    """Load what `pack` wrote, in a new interpreter. The caller applies the effects."""
+    empty_main_module()
+    unpickler = pickle.Unpickler(file)
+    job = unpickler.load()
+    names, effects = unpickler.load()
+    names.install()
+    return job, effects
 
 
 def _cannot_be_imported(module_name: str) -> bool:

@@ -39,6 +39,10 @@ class Setup(Struct, frozen=True):
     """A private folder for the workers' sockets, which lasts as long as the fork server."""
     tunnel: str = ""
     """The path of the socket at which workers ask for tunnels to other hosts."""
+    is_local: bool = True
+    """True if all the workers of the run are on the driver's host."""
+    has_trial_directories: bool = False
+    """True if each trial's folder is its working directory."""
 
 
 def new_socket_folder_path(parent: str) -> str:
@@ -48,7 +52,9 @@ def new_socket_folder_path(parent: str) -> str:
     return os.path.join(parent, f"budwood-{os.urandom(6).hex()}")
 
 
-def setup_for(job: Job, *, reuse: bool, memory: float) -> Setup:
+def setup_for(
+    job: Job, *, reuse: bool, memory: float, is_local: bool, has_trial_directories: bool
+) -> Setup:
     """Returns the setup for the driver's own host. Raises if the job cannot be sent to a worker."""
     return Setup(
         sys_path=list(map(str, sys.path)),
@@ -60,4 +66,6 @@ def setup_for(job: Job, *, reuse: bool, memory: float) -> Setup:
         host=socket.gethostname(),
         root=str(job.layout.root),
         sockets=new_socket_folder_path(tempfile.gettempdir()),
+        is_local=is_local,
+        has_trial_directories=has_trial_directories,
     )

@@ -43,7 +43,7 @@ class Torchrun:
         os.environ.update({name: str(value) for name, value in self._variables().items()})
         os.environ.setdefault(INTERFACE, _LOOPBACK_INTERFACE)
         with_module(_RENDEZVOUS_MODULE, self._install_rendezvous)
-        if self._place.device:
+        if self._place.device is not None:  # A reused worker still has its last rank's device.
             with_module("torch.cuda", self._choose_device)
 
     def _variables(self) -> dict[str, int | str]:

@@ -9,10 +9,11 @@ import signal
 import socket
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from budwood.backends import logs
 from budwood.backends.host import VISIBLE_GPUS
+from budwood.backends.isolation.worker_isolation import WorkerIsolation
 from budwood.backends.local import processes
 from budwood.backends.local.channel import TO_WORKER, Channel, Leaving, Ready
 from budwood.backends.local.forking import flush_output
@@ -28,6 +29,9 @@ from budwood.transport.sockets import Sockets
 from budwood.trial.job import Job
 from budwood.trial.process import AttemptProcess, AttemptResult
 from budwood.trial.state.import_hooks import with_module
+
+if TYPE_CHECKING:
+    from budwood.backends.isolation.script_effects import ScriptEffects
 
 ABORT = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 """The signal that ends an attempt. Training frameworks take SIGUSR1 for Slurm's warning."""
@@ -56,7 +60,13 @@ class WorkerLoop:
     """The main loop of a worker process, with its signals, its log files and its exit."""
 
     def __init__(
-        self, job: Job, setup: Setup, channel: int, stacks: int, pools: ThreadPools
+        self,
+        job: Job,
+        effects: ScriptEffects | None,
+        setup: Setup,
+        channel: int,
+        stacks: int,
+        pools: ThreadPools,
     ) -> None:
         """`channel` is a socket to the agent, and `stacks` is a file for the stacks of a crash."""
         self._job = job
@@ -68,7 +78,7 @@ class WorkerLoop:
         self._sockets = Sockets(setup.host, setup.sockets, setup.tunnel)
         self._output = WorkerOutput(setup.log_level)
         self._pid = os.getpid()
-        self._working_folder = os.getcwd()
+        self._isolation = WorkerIsolation(setup, job.layout, effects, self._link.send)
         self._attempt: AttemptProcess | None = None
         self._was_aborted = False
         self._has_run_an_attempt = False
@@ -92,8 +102,12 @@ class WorkerLoop:
         try:
             self._output.begin(log)
         except OSError as error:
-            sender = launch.trial, launch.attempt, launch.process_number
-            self._link.send(AttemptEnded(*sender, 1, "storage", f"cannot write a log: {error}"))
+            self._refuse(launch, f"cannot write a log: {error}")
+            return True
+        try:
+            self._isolation.begin(launch)
+        except OSError as error:
+            self._refuse(launch, f"cannot enter the working directory: {error}")
             return True
         torchrun = self._prepare_for(launch)
         result = attempt.run()
@@ -101,11 +115,13 @@ class WorkerLoop:
         if self._was_aborted or os.getpid() != self._pid:
             return False  # The signal may have cut a message short, so the agent reports the end.
 
+        is_clean = self._isolation.end()
         self._output.end(log)
         if result.event.outcome == "error":
             logs.add_tail(result.event, self._job.layout)
         is_fit = (
             self._setup.reuse
+            and is_clean
             and not attempt.exit_state.got_sigterm
             and not (torchrun is not None and torchrun.was_used)
             and not _may_harm_the_next(result, threads_before)
@@ -115,15 +131,21 @@ class WorkerLoop:
         self._channel.send(result.event)
         return is_fit
 
+    def _refuse(self, launch: Launch, reason: str) -> None:
+        """End an attempt that the storage does not allow to begin."""
+        sender = launch.trial, launch.attempt, launch.process_number
+        self._link.send(AttemptEnded(*sender, 1, "storage", reason))
+
     def _prepare_for(self, launch: Launch) -> Torchrun | None:
-        """Undo what the last attempt may have changed. A rank gets torchrun's variables."""
-        self._pools.resize(launch.resources.cpus)
-        os.chdir(self._working_folder)
+        """Size the thread pools for the attempt. A rank gets torchrun's variables."""
+        is_resized = self._pools.resize(launch.resources.cpus)
+        torchrun = None
+        if launch.place is not None:
+            torchrun = Torchrun(launch, launch.place, self._setup.sockets)
+            torchrun.set_up()
+        if is_resized or torchrun is not None or not self._has_run_an_attempt:
+            self._isolation.accept_switches()
         self._has_run_an_attempt = True
-        if launch.place is None:
-            return None
-        torchrun = Torchrun(launch, launch.place, self._setup.sockets)
-        torchrun.set_up()
         return torchrun
 
     def _run_exit_functions(self) -> None:

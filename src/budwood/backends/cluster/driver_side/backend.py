@@ -38,6 +38,7 @@ class ClusterBackend(Backend):
     def __init__(self, engine: Engine, job: Job, setup: Setup, has_groups: bool) -> None:
         self._engine = engine
         self._job = job
+        self._is_local = setup.is_local
         self._news: list[News] = []
         self._hosts = HostManager(engine, job.layout, setup, self._news, has_groups)
         self._capacity = CapacityManager(engine, self._hosts, self._news)
@@ -63,7 +64,7 @@ class ClusterBackend(Backend):
             folder.mkdir(parents=True)
             self._hosts.module_roots = user_modules.collect(folder)
             with open(folder / JOB_FILE, "wb") as file:
-                pack(self._job, file)
+                pack(self._job, file, is_local=self._is_local)
 
     def wake(self) -> None:
         self._engine.wake()
