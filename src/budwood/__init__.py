@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from budwood.checkpoints.checkpoint import Checkpoint
     from budwood.core.algorithms import Decision, Scheduler, Searcher, Suggestion
     from budwood.core.view import RunView, TrialView
-    from budwood.data.files.records import records
     from budwood.driver.callbacks import Callback
     from budwood.errors import BudwoodError, RunFailed, StorageError
     from budwood.results.run import Run, load
@@ -43,6 +42,7 @@ if TYPE_CHECKING:
     from budwood.trial.ignore import ignore
     from budwood.trial.model import Model
     from budwood.trial.once import once
+    from budwood.trial.records import records
 
 __version__ = "0.1.0"
 
@@ -58,7 +58,7 @@ _NAMES_BY_MODULE = {
     "core.view": ("RunView", "TrialView"),
     "driver.callbacks": ("Callback",),
     "errors": ("BudwoodError", "RunFailed", "StorageError"),
-    "data.files.records": ("records",),
+    "trial.records": ("records",),
     "strategies.settings": ("AllReduce", "ParameterServer"),
     "results.run": ("Run", "load"),
     "results.trial": ("Trial",),

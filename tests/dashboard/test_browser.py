@@ -212,3 +212,16 @@ def test_an_inexact_trial_is_marked_wherever_it_shows(page, tune):
         expect(page.locator(f"{ROWS} .mark")).to_have_count(1)
         page.locator(f"{ROWS} .mark").click()
         expect(page.locator("table.pairs tr:has(.mark)")).to_contain_text(INEXACT)
+
+
+def test_an_outdated_trial_is_marked_and_a_mixed_ranking_says_so(page, tune):
+    options = {"path": "run", "backend": "inline"}
+    tune(lambda c: -1, {"x": bw.grid([0])}, **options)
+    run = tune(lambda c: 1, {"x": bw.grid([0, 1])}, **options)
+    with dashboard(run.path) as address:
+        page.goto(address)
+        expect(page.locator(".facts")).to_contain_text("The ranking mixes revisions 1 and 2")
+        expect(page.locator(".facts .mark")).to_have_text("outdated")
+        expect(page.locator(ROWS)).to_have_count(2)
+        page.locator(f"{ROWS} .mark").click()
+        expect(page.locator("table.pairs tr:has(.mark)")).to_contain_text("revision 1")

@@ -124,6 +124,7 @@ def test_an_edit_of_a_space_written_as_code_is_found(tune):
     assert sorted(trial.config["a"] for trial in run.trials) == [1, 2, 3, 4]
 
 
+@pytest.mark.filterwarnings("ignore:the ranking is outdated")
 def test_a_typo_costs_a_continued_run_nothing(tune):
     def good(config):
         for _ in bw.steps(6, state={"a": 1}):
@@ -140,4 +141,4 @@ def test_a_typo_costs_a_continued_run_nothing(tune):
 def test_changed_args_are_pointed_out(tune, capsys):
     for k in (1, 100):
         tune(lambda config, k: k, trials=1, args={"k": k}, path="run")
-    assert "code has changed" in capsys.readouterr().err
+    assert "args['k'] has changed" in capsys.readouterr().err

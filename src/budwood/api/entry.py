@@ -50,6 +50,7 @@ def tune(
     restarts: int = 3,
     retries: int = 0,
     retry_failed: bool = False,
+    rerun_outdated: bool = False,
     max_failures: int | Literal["auto"] | None = "auto",
     args: Mapping[str, Any] | None = None,
     wrap: Wrap | None = None,
@@ -102,6 +103,7 @@ def tune(
         restarts: How often a trial whose worker is killed goes on, with no checkpoint in between.
         retries: How often a trial that raises, crashes or breaks a limit is tried again.
         retry_failed: Run the trials that failed in earlier calls again.
+        rerun_outdated: Start the trials that ran other code or data than this call's over.
         max_failures: Failures in a row that end the run. "auto" is 10 at the start and 50 later.
         args: Keyword arguments for `fn`. They are sent once, however large.
         wrap: `wrap(config)` gives a context manager that each trial runs in, inside its worker.
@@ -147,6 +149,7 @@ def tune(
         restarts=restarts,
         retries=retries,
         retry_failed=retry_failed,
+        rerun_outdated=rerun_outdated,
         max_failures=max_failures,
         args=args,
         wrap=wrap,

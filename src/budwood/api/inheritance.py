@@ -85,6 +85,8 @@ def _refuse_options_against_population(
         refuse("repeats", options.repeats, "raise population instead")
     if plan.retry_failed and size > 1:
         refuse("retry_failed", options.retry_failed, "it replaces the members that fail")
+    if plan.rerun_outdated:
+        refuse("rerun_outdated", True, "its members descend from each other, so use a new path")
     if plan.trials <= size:
         refuse("trials", options.trials, f"each copy is a new trial, beyond the first {size}")
     if len(plan.first) > size:

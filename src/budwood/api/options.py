@@ -78,6 +78,7 @@ class Options:
     restarts: int = 3
     retries: int = 0
     retry_failed: bool = False
+    rerun_outdated: bool = False
     max_failures: int | Literal["auto"] | None = "auto"
 
     # What the function gets.

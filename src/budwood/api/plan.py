@@ -13,14 +13,15 @@ from budwood.api.inheritance import with_inheritance
 from budwood.api.placement import RunPlacement
 from budwood.api.strategy import kept_versions
 from budwood.core.plan import Plan
-from budwood.space.tree import Space
+from budwood.space.tree import ObjectNames, Space
 from budwood.validate import require_bool, require_float, require_int
 
 
-def make_plan(call: Call, placement: RunPlacement) -> Plan:
+def make_plan(call: Call, placement: RunPlacement, names: ObjectNames | None = None) -> Plan:
     """Returns the settings of the run as the core needs them."""
     options = call.options
-    space = Space(call.space)
+    first = _list_first(options.first)
+    space = Space(call.space, names, _values_beside_the_space(call, first))
     goal = make_goal(options, call.needs_objective)
     if call.kind == "train" and space.parameters:
         raise TypeError(
@@ -46,7 +47,7 @@ def make_plan(call: Call, placement: RunPlacement) -> Plan:
         searcher=algorithms.searcher,
         schedulers=algorithms.schedulers,
         ordered=require_bool("ordered", options.ordered),
-        first=_check_first(options.first, space),
+        first=_check_first(first, space),
         repeats=require_int("repeats", options.repeats, least=1),
         trials=_count_limit("trials", options.trials),
         total_steps=_count_limit("total_steps", options.total_steps),
@@ -68,6 +69,7 @@ def make_plan(call: Call, placement: RunPlacement) -> Plan:
         restarts=require_int("restarts", options.restarts, least=0),
         retries=require_int("retries", options.retries, least=0),
         retry_failed=require_bool("retry_failed", options.retry_failed),
+        rerun_outdated=require_bool("rerun_outdated", options.rerun_outdated),
         first_failures=first_failures,
         failures_in_a_row=failures_in_a_row,
     )
@@ -91,7 +93,7 @@ def _time_limit(name: str, value: float | None) -> float:
     return require_float(name, value, above=0)
 
 
-def _check_first(first: Iterable[Mapping[str, Any]], space: Space) -> tuple[dict[str, Any], ...]:
+def _list_first(first: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Returns the configurations to try before any other. They may leave values out."""
     rule = 'first must be a list of configurations, such as [{"lr": 0.1}]'
     if not isinstance(first, Iterable) or isinstance(first, Mapping):
@@ -101,13 +103,22 @@ def _check_first(first: Iterable[Mapping[str, Any]], space: Space) -> tuple[dict
         if not isinstance(config, Mapping):
             raise TypeError(f"{rule}, not {first!r}")
         configs.append(dict(config))
+    return configs
 
+
+def _values_beside_the_space(call: Call, first: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the configurations that may hold objects which the space does not."""
+    if call.replay is not None:
+        return [entry.config for entry in call.replay.entries[1:]]
+    return [] if call.space else first
+
+
+def _check_first(configs: list[dict[str, Any]], space: Space) -> tuple[dict[str, Any], ...]:
     for index, config in enumerate(configs):
         try:
             if space:
                 space.require(config)
-            # Without a space, the codec learns of the run's objects from these configurations.
-            space.codec.dumps(config, learn=not space)
+            space.codec.dumps(config)
         except ValueError as error:
             raise ValueError(f"first[{index}]: {error}") from None
     return tuple(configs)

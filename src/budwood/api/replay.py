@@ -59,12 +59,9 @@ class ScheduleReplay:
         """The options of the run."""
 
     def describe(self, space: Space) -> dict[str, str]:
-        """Returns the later entries as text, by which a continued run notices another schedule.
-
-        The codec of `space` learns the objects that these entries hold.
-        """
+        """Returns the later entries as text, by which a continued run notices another schedule."""
         return {
-            f"the schedule from step {entry.from_step}": space.codec.dumps(entry.config, learn=True)
+            f"the schedule from step {entry.from_step}": space.codec.dumps(entry.config)
             for entry in self.entries[1:]
         }
 

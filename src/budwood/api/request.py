@@ -19,10 +19,12 @@ from budwood.api.options import Options
 from budwood.api.placement import RunPlacement
 from budwood.api.plan import make_plan
 from budwood.core.plan import Plan
+from budwood.driver.earlier_objects import read_earlier_objects
 from budwood.driver.origin import Origin
 from budwood.driver.run import RunRequest
 from budwood.errors import BudwoodError, about_argument
 from budwood.files import AnyPath
+from budwood.identity.options import OptionNames
 from budwood.layout import Layout
 from budwood.trial.job import Job
 from budwood.trial.model import Adapter
@@ -74,8 +76,10 @@ def make_request(call: Call) -> RunRequest:
     check_wrap(options.wrap)
 
     placement = RunPlacement(call.fn, options)
-    plan = make_plan(call, placement)
-    job = _make_job(call, args, plan, placement)
+    layout = Layout(_run_folder(options.path, call.fn))
+    option_names = OptionNames(partial(read_earlier_objects, layout))
+    plan = make_plan(call, placement, option_names)
+    job = _make_job(call, args, plan, placement, layout)
     if options.backend == "local":
         _require_enough_open_files(plan, placement)
 
@@ -99,10 +103,13 @@ def make_request(call: Call) -> RunRequest:
         space=space_description,
         most_workers=placement.most_workers,
         checkpoint_url=placement.backend_factory.checkpoint_url,
+        option_names=option_names,
     )
 
 
-def _make_job(call: Call, args: dict[str, Any], plan: Plan, placement: RunPlacement) -> Job:
+def _make_job(
+    call: Call, args: dict[str, Any], plan: Plan, placement: RunPlacement, layout: Layout
+) -> Job:
     """Collect what every worker needs to know."""
     fn = call.fn
     close_worker = None
@@ -116,7 +123,7 @@ def _make_job(call: Call, args: dict[str, Any], plan: Plan, placement: RunPlacem
         wrap=options.wrap,
         objects=plan.space.codec.objects,
         goal=plan.goal,
-        layout=Layout(_run_folder(options.path, call.fn)),
+        layout=layout,
         max_steps=plan.max_steps,
         checkpoint_every=require_float("checkpoint_every", options.checkpoint_every, least=0),
         strategy=placement.strategy,

@@ -179,9 +179,11 @@ class Tuner:
         if not trials:  # A run with no trials sets no terms for this call.
             earlier_run = None
         self._record = new_record(request, earlier_run)
-        self._record.code = ""  # A Tuner never sees the user's code, so there is no fingerprint.
         if earlier_run is not None:
-            for change in resume.changes(earlier_run, self._record):
+            for change in [
+                *resume.changes(earlier_run, self._record),
+                *request.option_names.doubts,
+            ]:
                 Progress().warn(change)
         plan = replace(request.plan, seed=self._record.seed)
         self._core = AskTellCore(plan, trials, reader.past_reports())

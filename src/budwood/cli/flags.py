@@ -92,6 +92,7 @@ _SEARCH = [
     _typed("--repeats", WHOLE_NUMBER, "Trials for each configuration."),
     _typed("--parallel", WHOLE_NUMBER, "Trials at once. [as many as fit]"),
     _switch("--retry-failed", "Run the trials that failed earlier again."),
+    _switch("--rerun-outdated", "Start the trials that ran other code over."),
     _typed("--max-failures", WHOLE_NUMBER, "Failures in a row that end the run."),
     _switch("--ordered", "Make the run depend on its seed, and not on timing."),
 ]

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from budwood.driver.status import STATUS_COLOURS, duration
+from budwood.results.revisions import in_words
 from budwood.results.selection import Selection
 from budwood.results.table import CONFIG_PREFIX, Row, flatten
 from budwood.results.trial import Trial
@@ -55,6 +56,8 @@ def overview(selection: Selection) -> str:
         "",
         trials_table(selection, best + running[:_RUNNING_TRIALS_SHOWN]),
     ]
+    if summary["warning"]:
+        lines += ["", f"Warning: {summary['warning']}."]
     return "\n".join(lines)
 
 
@@ -65,6 +68,8 @@ def trial_details(selection: Selection, trial: Trial, paths: Mapping[str, str | 
         row = selection.row(trial)
         results = {name: row.get(name) for name in selection.metrics}
     remarks = {"reason": trial.reason, "inexact": trial.inexact}
+    if trial.outdated:
+        remarks["outdated"] = f"it ran {in_words(trial.revisions)} of the code and data"
     details = [
         ("trial", trial.id),
         ("status", trial.status),

@@ -22,6 +22,7 @@ from budwood.core.trials.failures import FailureWatch
 from budwood.core.trials.launcher import Launcher
 from budwood.core.trials.lifecycle import Lifecycle
 from budwood.core.trials.ordering import TurnOrder
+from budwood.core.trials.rerun import start_over
 from budwood.core.trials.retraining import Retraining
 from budwood.core.trials.settlement import Settlement
 from budwood.core.trials.stall_detector import StallDetector
@@ -41,6 +42,7 @@ from budwood.protocol.events import (
     HostLost,
     Interrupted,
     Resized,
+    RevisionChanged,
     Tick,
 )
 from budwood.protocol.hosts import Demand
@@ -72,6 +74,8 @@ class Core:
         trials = [TrialState.from_record(record, self._outbox) for record in records]
         if findings is not None:
             repair(trials, findings, self._outbox)
+        if started_over := start_over(trials, plan, self._outbox):
+            reports = (report for report in reports if report[0] not in started_over)
         self.state = state = RunState(plan, self._outbox, trials, reports)
 
         views = ViewProvider(state)
@@ -128,6 +132,7 @@ class Core:
             HostLost: self._host_lost,
             DriverStalled: self._driver_stalled,
             Resized: self._resized,
+            RevisionChanged: self._revision_changed,
         }
 
         self._began_at = now - plan.seconds_spent
@@ -249,6 +254,9 @@ class Core:
     def _resized(self, event: Resized, now: float) -> None:
         if self.groups is not None:  # A trial that is one process has no size to change.
             self.groups.resize(event.workers)
+
+    def _revision_changed(self, event: RevisionChanged, now: float) -> None:
+        self.state.revision = event.revision
 
     # What follows an event.
 

@@ -27,7 +27,10 @@ class RunSettings:
     seed: int = 0
     ordered: bool = False
     code_changed: bool = False
-    """The function's code has changed since the call that this call continues."""
+    """The function's code or data has changed since the call that this call continues."""
+    revision: int = 1
+    """The number of the code and data with which this call begins."""
+    rerun_outdated: bool = False
     announce_reports: bool = False
     """A callback or the progress display wants to hear of each report."""
 

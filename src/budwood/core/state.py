@@ -55,6 +55,8 @@ class RunState:
         self.pause_cost = PauseCost()
         self.has_incomplete_state = False
         """A pause was called off, because the function has a variable that cannot be saved."""
+        self.revision = settings.revision
+        """The number of the code and data that attempts run now."""
 
         self.trials: list[TrialState] = []
         self.curves: list[Curve] = []
@@ -292,6 +294,20 @@ class RunState:
         return free[skip]
 
     # Steps and scores.
+
+    def note_revision(self, trial: TrialState, adds_work: bool) -> None:
+        """Call this before a report, a checkpoint or the end of an attempt is recorded.
+
+        An attempt that adds nothing, as one with a typo, leaves a trial's earlier work as it was.
+        """
+        if trial.revisions == (self.revision,):
+            return
+        has_inherited_steps = trial.parent is not None and trial.first_step > 0
+        has_own_steps = trial.step > trial.first_step or bool(self.curves[trial.id].steps)
+        if not (has_inherited_steps or has_own_steps or trial.latest):
+            trial.set_revisions((self.revision,))
+        elif adds_work and self.revision not in trial.revisions:
+            trial.set_revisions((*trial.revisions, self.revision))
 
     def note_end_of_loop(self, trial: TrialState, max_steps: int) -> None:
         trial.set_max_steps(max_steps)

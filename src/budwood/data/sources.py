@@ -41,7 +41,7 @@ class Source:
     """
 
     def __init__(self, data: Any, collate: Collate | None = None) -> None:
-        if type(data).__name__ == "TensorDataset" and collate is None:
+        if _is_tensor_data_set(data) and collate is None:
             data = tuple(data.tensors)  # Indexing its tensors is far quicker than reading samples.
         self._data = data
         self._collate = collate
@@ -118,6 +118,11 @@ class _Shard:
 
     def __getitem__(self, index: int) -> Any:
         return self._data[self._ids[index]]
+
+
+def _is_tensor_data_set(data: Any) -> bool:
+    """A user's class of the same name, or a subclass, may do more than index its tensors."""
+    return type(data) is getattr(sys.modules.get("torch.utils.data"), "TensorDataset", None)
 
 
 def _is_array(data: Any) -> bool:

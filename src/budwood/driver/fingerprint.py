@@ -1,9 +1,7 @@
-"""A digest of the user's code, to point out that the code has changed since a run began.
+"""The digest of the user's code by which runs from before revisions were recorded know it.
 
-The digest covers the function, and the user's own functions, classes and constants that it refers
-to. Comments, blank lines and the location of the file do not count.
-
-Run folders store the digest. So whatever goes into it, and in which order, must stay as it is.
+It is taken only to continue such a run. So whatever goes into it, and in which order, must stay as
+it is. It covers the function, and the user's functions, classes and constants that it refers to.
 """
 
 from __future__ import annotations
@@ -15,6 +13,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any
 
+from budwood.identity.places import is_users_module
 from budwood.trial.state import functions
 
 _LONGEST_CONSTANT = 100
@@ -54,10 +53,10 @@ def _pieces(value: Any, visited: set[int], is_trial_function: bool = False) -> I
         # The method may have been made from a partial, whose attributes it then shows.
         referents = [*getattr(value, "args", ()), *getattr(value, "keywords", {}).values()]
     elif isinstance(value, types.FunctionType):
-        if is_trial_function or _is_users_module(value.__module__):
+        if is_trial_function or is_users_module(value.__module__):
             yield from _code_pieces(value.__code__)
             referents = _referents_of_function(value)
-    elif isinstance(value, type) and _is_users_module(value.__module__):
+    elif isinstance(value, type) and is_users_module(value.__module__):
         referents = _referents_of_class(value)
     elif is_trial_function:
         # The function that runs a `bw.Model` has the user's class as its `func`.
@@ -86,7 +85,7 @@ def _referents_of_function(function: types.FunctionType) -> list[Any]:
     ]
     referents = list(global_values)
     for value in global_values:
-        if isinstance(value, types.ModuleType) and _is_users_module(value.__name__):
+        if isinstance(value, types.ModuleType) and is_users_module(value.__name__):
             # Any name in the code may be an attribute of this module.
             referents += [vars(value).get(name) for name in functions.names_in(function.__code__)]
     for variable in functions.closure_variables(function):
@@ -107,12 +106,3 @@ def _is_constant(value: Any) -> bool:
         items = [*value.keys(), *value.values()] if isinstance(value, dict) else value
         return all(isinstance(item, int | float | str | None) for item in items)
     return isinstance(value, int | float | str)
-
-
-def _is_users_module(module_name: object) -> bool:
-    """Returns False for Budwood, for the standard library and for installed packages."""
-    package = str(module_name).partition(".")[0]
-    if package == "budwood" or package in sys.stdlib_module_names:
-        return False
-    file = getattr(sys.modules.get(str(module_name)), "__file__", None) or ""
-    return "-packages" not in file

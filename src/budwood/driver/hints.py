@@ -14,6 +14,8 @@ class Hints(Struct, frozen=True):
     """How to run each configuration more than once."""
     retry: str = "retry_failed=True"
     """How to run the failed trials again."""
+    rerun: str = "rerun_outdated=True"
+    """How to run the trials of earlier revisions again."""
     error: str = "run.trials[{trial}].error"
     """Where to find a trial's error."""
     front: str = "run.front"

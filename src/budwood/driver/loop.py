@@ -12,6 +12,7 @@ from budwood.core.machine import Core
 from budwood.driver.callbacks import CallbackDispatcher
 from budwood.driver.gc_freezer import GcFreezer
 from budwood.driver.progress import Progress
+from budwood.driver.revisions import Revisions
 from budwood.driver.signals import Signals
 from budwood.driver.time_accounting import TimeAccounting
 from budwood.protocol.commands import Announce, Command, Discard, Launch, ToAttempt, Write
@@ -20,7 +21,9 @@ from budwood.protocol.events import (
     CheckpointSaved,
     Event,
     Interrupted,
+    RecordsOpened,
     Resized,
+    RevisionChanged,
     StepReported,
     Tick,
 )
@@ -75,6 +78,7 @@ class Driver:
         self._progress = progress
         self._signals = signals
         self._gc_freezer = gc_freezer
+        self._revisions = Revisions(record)
         self._time_accounting = TimeAccounting(record.time_spent)
         self._has_passed_signal_on = False
 
@@ -107,7 +111,9 @@ class Driver:
         """Take in all that has arrived at once, commit if need be, and only then act."""
         now = self._now = self._clock()
         for item in self._with_own_events(news, now):
-            if isinstance(item, Event):
+            if isinstance(item, RecordsOpened):
+                self._note_records(item, now)
+            elif isinstance(item, Event):
                 self._handle(item, now)
             else:
                 self._deferred.append(item)
@@ -173,6 +179,13 @@ class Driver:
                 self._deferred.append(command)
                 if not self._is_only_for_display(command):
                     self._commit_by = now
+
+    def _note_records(self, event: RecordsOpened, now: float) -> None:
+        change = self._revisions.note_records(event)
+        self._store.write_run(self._record)
+        if change is not None:
+            self._deferred.append(Notice(str(change)))
+            self._handle(RevisionChanged(change.new), now)
 
     def _save_what_came_before_an_error(self) -> None:
         """The user's searcher or scheduler has raised. A result that came just before is kept."""

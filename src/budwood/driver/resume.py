@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from budwood.driver.fingerprint import has_changed
+from budwood.errors import StorageError
+from budwood.identity.options import OptionNames
 from budwood.layout import Layout
-from budwood.store.schema import RunRecord
+from budwood.protocol.records import ObjectRecord, TrialRecord
+from budwood.store.schema import RunRecord, storage_errors
 
 
 def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
@@ -33,13 +35,29 @@ def changes(old: RunRecord, new: RunRecord) -> Iterator[str]:
     """Yields a warning for each way in which the call differs from the run, and is allowed to."""
     for edit in _edits(old.space, new.space):
         yield f"the space has changed: {edit}"
-    if has_changed(old.code, new.code):
-        yield (
-            "the function's code has changed; the earlier trials ran the old code. Finished ones "
-            "are not run again: to train one further, use a new path and start_from"
-        )
     if old.seed != new.seed:
         yield f"the seed has changed from {old.seed} to {new.seed}; it applies to new trials"
+
+
+def recorded_objects(
+    old: RunRecord | None, names: OptionNames, layout: Layout
+) -> dict[str, ObjectRecord] | None:
+    """Returns what the run is to keep about the objects of its space, from this call on."""
+    if names.earlier is None:  # This call's space has no objects.
+        return {} if old is None else old.objects
+    # The names were given before this call held the run's lock.
+    if old is not None and old.objects not in (None, names.earlier.records):
+        raise StorageError(f"another call has just changed the run at {layout.root}: try again")
+    return names.records
+
+
+def set_trial_folders_aside(trials: Iterable[TrialRecord], layout: Layout) -> None:
+    """A trial that starts over must not find, and go on from, the files of its earlier life."""
+    for trial in trials:
+        folder = layout.trial_dir(trial.id)
+        if folder.exists():
+            with storage_errors(layout, "write to"):
+                folder.rename(f"{folder}-until-attempt-{len(trial.attempts)}")
 
 
 def _edits(old_space: dict[str, str], new_space: dict[str, str]) -> Iterator[str]:

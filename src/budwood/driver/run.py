@@ -17,18 +17,21 @@ from budwood.backends.base import Backend
 from budwood.core.ending import EndCause, Ending, EndKind
 from budwood.core.machine import Core
 from budwood.core.plan import Plan
+from budwood.core.trials.rerun import trials_to_rerun
 from budwood.driver import resume
 from budwood.driver.callbacks import CallbackDispatcher
-from budwood.driver.fingerprint import fingerprint, has_changed
 from budwood.driver.gc_freezer import GcFreezer
 from budwood.driver.hints import Hints
 from budwood.driver.loop import Clock, Driver
 from budwood.driver.origin import Origin
 from budwood.driver.progress import Lines, Progress, unencodable_text_escaped
+from budwood.driver.revisions import Change, Revisions, cannot_compare, parts_of_call
 from budwood.driver.signals import Signals
 from budwood.driver.status import RunStatus
 from budwood.errors import BudwoodError, RunFailed, StorageError
+from budwood.identity.options import OptionNames
 from budwood.protocol.records import TrialRecord
+from budwood.results.revisions import ranking_note
 from budwood.results.run import Run
 from budwood.results.trial import Trial
 from budwood.space.values import ResultConfigCodec
@@ -61,6 +64,8 @@ class RunRequest:
     """The space in words, to compare with the run that is continued."""
     most_workers: int
     checkpoint_url: str | None
+    option_names: OptionNames = field(default_factory=OptionNames)
+    """What has given the objects of the space their names."""
     hints: Hints = field(default_factory=Hints)
     progress: Progress | None = None
     """Takes the place of the display that `quiet` and the terminal would choose."""
@@ -72,14 +77,18 @@ def new_record(request: RunRequest, old: RunRecord | None) -> RunRecord:
     seed = request.seed
     if seed is None:
         seed = old.seed if old else random.SystemRandom().getrandbits(32)
-    code = fingerprint(request.job.fn, request.job.args)
-    record = RunRecord(request.kind, request.plan.goal, seed, request.space, code, time.time())
+    record = RunRecord(request.kind, request.plan.goal, seed, request.space, "", time.time())
+    record.objects = resume.recorded_objects(old, request.option_names, layout)
     record.workers = (request.plan.least_workers, request.most_workers)
     if old is not None:
         resume.require_same_run(old, record, layout)
         record.created = old.created
         record.seconds = old.seconds
         record.time_spent = old.time_spent
+        record.code = old.code
+        record.revisions = [dict(parts) for parts in old.revisions]
+        record.revision = old.revision
+        record.record_files = dict(old.record_files)
     record.remote = resume.remote_folder(old, request.checkpoint_url, layout)
     return record
 
@@ -115,6 +124,9 @@ class _Execution:
             self._old = store.reader.run() if self._trials else None
             """The run that this call continues. A run with no trials sets no terms for a call."""
         self._record = new_record(request, self._old)
+        self._parts = parts_of_call(request.job, request.origin)
+        self._change = Revisions(self._record).begin_call(self._parts, request.job)
+        self._rerun_count = 0
 
     def run(self) -> Run:
         request = self._request
@@ -140,6 +152,8 @@ class _Execution:
         self._raise_if_cut_short(ending, progress, signals)
         progress.conclude(ending, self._clock(), self._record.time_spent)
         progress.warn_of_inexact(status.winners())
+
+        self._warn_of_outdated_scores(progress)
         return self._results(make_run(), ending)
 
     # Before the first event.
@@ -158,8 +172,19 @@ class _Execution:
         if self._request.origin is not None:
             self._request.origin.copy_into(self._layout)
         self._backend.wait_until_ready()
+        self._prepare_rerun(plan)
         reports = self._store.reader.past_reports()
         return Core(plan, self._clock(), self._trials, reports, findings)
+
+    def _prepare_rerun(self, plan: Plan) -> None:
+        outdated = trials_to_rerun(self._trials, plan)
+        if outdated and plan.seconds_spent >= plan.seconds:
+            raise ValueError(
+                f"the run has used {plan.seconds_spent:.0f} seconds, so seconds={plan.seconds:g} "
+                "leaves no time to run its outdated trials again: raise it"
+            )
+        resume.set_trial_folders_aside(outdated, self._layout)
+        self._rerun_count = len(outdated)
 
     def _final_plan(self) -> Plan:
         """Returns the request's plan, with the settings that depend on the run so far."""
@@ -168,7 +193,8 @@ class _Execution:
         return replace(
             plan,
             seed=self._record.seed,
-            code_changed=self._has_code_changed(),
+            code_changed=self._change is not None,
+            revision=self._record.revision,
             announce_reports=self._callbacks.wants_reports or self._is_job,
             seconds_spent=self._record.seconds,
             retry_failed=plan.retry_failed or self._is_presumably_mended(),
@@ -176,14 +202,11 @@ class _Execution:
             origin_seed=origin.seed if origin else plan.origin_seed,
         )
 
-    def _has_code_changed(self) -> bool:
-        return self._old is not None and has_changed(self._old.code, self._record.code)
-
     def _is_presumably_mended(self) -> bool:
         """Returns True if failed trials should run again although the call does not ask for it."""
         was_broken = self._old is not None and self._old.ending == EndKind.BROKEN
         if self._request.plan.population:  # A population has no other way to get members back.
-            return was_broken or self._has_code_changed()
+            return was_broken or self._change is not None
         if not was_broken:
             return False
         return not any(trial.scores and trial.status != "failed" for trial in self._trials)
@@ -195,8 +218,31 @@ class _Execution:
             progress.say(f"Continuing the run at {self._layout.root}: {status.tally()}")
             for change in resume.changes(self._old, self._record):
                 progress.warn(change)
+            for doubt in self._request.option_names.doubts:
+                progress.warn(doubt)
+            if (blind_spot := cannot_compare(self._old, self._parts)) is not None:
+                progress.warn(blind_spot)
+            if self._change is not None:
+                progress.warn(self._describe_change(self._change))
+            if self._request.plan.rerun_outdated:
+                progress.say(f"Outdated trials that are run again: {self._rerun_count}.")
         for note in self._request.notes:
             progress.say(note)
+
+    def _describe_change(self, change: Change) -> str:
+        if self._request.plan.rerun_outdated:
+            return str(change)
+        if self._is_job:
+            return (
+                f"{change}. The job keeps the steps that it has done. To start it over, use a new "
+                "path; to train a finished job further, give start_from too"
+            )
+        return f"{change}. Earlier trials keep their results. {self._how_to_rerun()}"
+
+    def _how_to_rerun(self) -> str:
+        if self._request.plan.population:
+            return "To start over, use a new path"
+        return f"To run the outdated trials again, pass {self._request.hints.rerun}"
 
     # The run itself.
 
@@ -234,6 +280,16 @@ class _Execution:
         objects = self._request.job.objects
         return Run(self._layout, self._record, self._trials, self._store.reader, objects)
 
+    def _warn_of_outdated_scores(self, progress: Progress) -> None:
+        note = ranking_note(self._trials, self._record)
+        if note is None:
+            return
+        if self._request.plan.rerun_outdated:
+            advice = "A trial is not run again if the space no longer holds its values"
+        else:
+            advice = self._how_to_rerun()
+        progress.warn(f"{note}. {advice}")
+
     def _raise_if_cut_short(self, ending: Ending, progress: Progress, signals: Signals) -> None:
         if signals.received:
             progress.warn(self._how_to_continue("interrupted"))
@@ -249,8 +305,8 @@ class _Execution:
 
     def _results(self, run: Run, ending: Ending) -> Run:
         """Returns the run, or raises `RunFailed` with it if the function seems to be broken."""
-        if self._record.remote and run.best:
-            _ = run.best.checkpoint  # Reading this property downloads the checkpoint.
+        if self._record.remote and run._best:
+            _ = run._best.checkpoint  # Reading this property downloads the checkpoint.
         culprit = ending.culprit
         if culprit is None:
             return run

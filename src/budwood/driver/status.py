@@ -102,6 +102,8 @@ class RunStatus:
             text += " (infeasible)"
         if trial.inexact is not None:
             text += " (inexact)"
+        if trial.revisions != (self.state.revision,):
+            text += " (outdated)"
         return text
 
     def config(self, trial: TrialRecord) -> str:

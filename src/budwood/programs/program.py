@@ -47,6 +47,9 @@ class Program:
     Each trial needs a worker of its own, whose exit ends whatever the program has left running.
     """
 
+    code_arguments = ("version",)
+    """A change of this argument is a change of the code."""
+
     def __init__(
         self,
         name: str,

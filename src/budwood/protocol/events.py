@@ -77,6 +77,12 @@ class Resized(Event):
     workers: int
 
 
+class RevisionChanged(Event):
+    """Files that the trials read have changed while the run goes on."""
+
+    revision: int
+
+
 class AttemptEvent(Event):
     """The base of the events that come from one process of an attempt.
 
@@ -152,6 +158,14 @@ class WarningIssued(AttemptEvent):
     """A warning for the user, who is shown each text only once."""
 
     text: str
+
+
+class RecordsOpened(AttemptEvent):
+    """The function has called `bw.records`. This event is for the driver, and not for the core."""
+
+    paths: tuple[str, ...]
+    """The files and folders, as the function has named them."""
+    checksum: str
 
 
 class TransferDelayed(AttemptEvent):

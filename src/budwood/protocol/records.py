@@ -28,7 +28,7 @@ MOVES: dict[Status, frozenset[str]] = {
     "paused": frozenset({"pending", "running"}) | FINISHED,
     "completed": frozenset({"pending"}),  # A later call may raise max_steps.
     "failed": frozenset({"pending"}),  # A later call may run the trial again after a fix.
-    "stopped": frozenset(),
+    "stopped": frozenset({"pending"}),  # A later call may run an outdated trial again.
 }
 """The statuses that a trial may change to from each status."""
 
@@ -164,6 +164,14 @@ class Suggested(Row):
     value: str
 
 
+class ObjectRecord(Row):
+    """The digests by which a later call recognises an object of the space."""
+
+    outline: str
+    """This leaves out what is often drawn anew in each process, such as a model's weights."""
+    state: str
+
+
 class Heritage(Row):
     """What a trial inherits from its parent's checkpoint."""
 
@@ -230,6 +238,8 @@ class TrialRecord(Row):
     """A text that the searcher wanted kept with the trial."""
 
     # How far the trial has got.
+    revisions: tuple[int, ...] = (1,)
+    """The revisions of the code and data that have made the trial's steps, in order of use."""
     scores: Scores | None = None
     score_step: int = 0
     returned: bool = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from budwood.errors import StorageError, needs
 from budwood.layout import Layout
 from budwood.protocol.records import DRIVER_KILLED, TrialRecord
+from budwood.results.revisions import ranking_note
 from budwood.results.table import Row, rows_of
 from budwood.results.trial import Trial, short_repr
 from budwood.space.values import ResultConfigCodec
@@ -32,8 +34,6 @@ class Run:
     Attributes:
         path: The run folder.
         trials: Every trial, in order of creation.
-        best: The feasible trial with the best score that did not fail, or None; for `bw.train`,
-            the job.
         reason: Why the run ended; None while it runs, or if its driver was killed.
         time_spent: The workers' seconds of training, saving, restoring, deciding and waiting.
     """
@@ -71,7 +71,20 @@ class Run:
         ranked_ids = sorted(self._losses, key=self._losses.__getitem__)
         self._ranked = [self.trials[trial_id] for trial_id in ranked_ids]
         """The feasible trials that have not failed, best first."""
-        self.best: Trial | None = self._find_best()
+        self._best = self._find_best()
+        self._ranking_note = ranking_note(records, run)
+        """What to tell the user if the ranking has scores from other code or data."""
+
+    @cached_property
+    def best(self) -> Trial | None:
+        """The feasible trial with the best score that did not fail; for `bw.train`, the job."""
+        self._warn_of_outdated_scores()
+        return self._best
+
+    def _warn_of_outdated_scores(self) -> None:
+        if self._ranking_note is not None:
+            # The level is that of the user's line, above the property and its cache.
+            warnings.warn(self._ranking_note, stacklevel=4)
 
     def _find_best(self) -> Trial | None:
         if self._record.kind == "train":
@@ -85,6 +98,11 @@ class Run:
 
         The trials are in order of the first objective, so `best` comes first.
         """
+        self._warn_of_outdated_scores()
+        return self._front
+
+    @cached_property
+    def _front(self) -> list[Trial]:
         from budwood.core.ranking.pareto import front
 
         return [self.trials[trial_id] for trial_id in front(self._losses)]
@@ -139,7 +157,7 @@ class Run:
         return f"{len(self.trials)} {noun} ({by_status or 'none yet'})"
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r}, {self._count_trials()}, best={self.best!r})"
+        return f"Run({str(self.path)!r}, {self._count_trials()}, best={self._best!r})"
 
     def _repr_html_(self) -> str:
         """Show the leading trials as a table in a notebook."""
@@ -150,14 +168,18 @@ class Run:
             return f"<tr>{cells}</tr>"
 
         metrics = list(dict.fromkeys(self._goal.metrics))
-        leaders = self.front if self._goal.has_front else self._ranked
+        leaders = self._front if self._goal.has_front else self._ranked
         rows = [html_row("th", ["trial", "status", *metrics, "step", "config"])]
         for trial in (leaders or self.trials)[:_TRIALS_IN_A_NOTEBOOK]:
             scores = [trial.scores.get(metric) for metric in metrics]
             config = short_repr(trial.config)
             status = f"{trial.status} (inexact)" if trial.inexact else trial.status
+            if trial.outdated:
+                status += " (outdated)"
             rows.append(html_row("td", [trial.id, status, *scores, trial.step, config]))
         title = f"<code>{escape(str(self.path))}</code>: {self._count_trials()}"
+        if self._ranking_note is not None:
+            title += f"; {self._ranking_note}"
         return f"<p>{title}</p><table>{''.join(rows)}</table>"
 
 

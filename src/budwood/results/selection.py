@@ -33,13 +33,14 @@ class RunContents(Protocol):
 
     path: Path
     trials: list[Trial]
-    best: Trial | None
     reason: str | None
     time_spent: dict[str, float]
     _record: RunRecord
     _goal: Goal
     _ranked: list[Trial]
     _is_live: bool
+    _best: Trial | None
+    _ranking_note: str | None
 
     @property
     def _rows(self) -> list[Row]: ...
@@ -124,6 +125,8 @@ class Selection:
         columns += ["steps_done", *self.parameters]
         if any(trial.inexact for trial in self.run.trials):
             columns.append("inexact")
+        if any(trial.outdated for trial in self.run.trials):
+            columns += ["revisions", "outdated"]
         return [*columns, "reason"]
 
     @cached_property
@@ -160,7 +163,9 @@ class Selection:
             "trials": dict(Counter(trial.status for trial in run.trials)),
             "steps": sum(trial._record.step - trial._record.first_step for trial in run.trials),
             "seconds": run._record.seconds,
-            "best": None if run.best is None else describe(run.best),
+            "best": None if run._best is None else describe(run._best),
+            "revision": run._record.revision,
+            "warning": run._ranking_note,
         }
 
 
@@ -177,6 +182,8 @@ def describe(trial: Trial) -> dict[str, Any]:
         "config",
         "parent",
         "inexact",
+        "revisions",
+        "outdated",
     )
     return {name: getattr(trial, name) for name in names}
 

@@ -22,6 +22,8 @@ TRIAL_COLUMNS = (
     "reason",
     "parent",
     "inexact",
+    "revisions",
+    "outdated",
 )
 """The columns that every trial has, whatever its configuration and its metrics."""
 
@@ -66,6 +68,8 @@ def _trial_row(trial: Trial) -> Row:
         "reason": trial.reason,
         "parent": trial.parent,
         "inexact": trial.inexact,
+        "revisions": "+".join(map(str, trial.revisions)),
+        "outdated": trial.outdated,
         **_config_cells(trial),
         **_metric_cells(trial.scores | trial._entry_at(trial.step)),
     }

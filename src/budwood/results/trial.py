@@ -93,6 +93,8 @@ class Trial:
         self._goal = run.goal
         self._created = run.created
         """The time at which the run was made, which tells that run from any other."""
+        self._revision = run.revision
+        """The revision of the run's latest call."""
         self._layout = layout
         self._codec = codec
         self._reports = reports
@@ -137,6 +139,16 @@ class Trial:
     def reason(self) -> str | None:
         """The reason for the trial's status, in one line."""
         return self._record.reason
+
+    @property
+    def revisions(self) -> list[int]:
+        """The revisions of the run's code and data that the trial ran. They count from 1."""
+        return list(self._record.revisions)
+
+    @property
+    def outdated(self) -> bool:
+        """True if any of the trial's work was done by other code or data than the run has now."""
+        return self._record.revisions != (self._revision,)
 
     @property
     def error(self) -> str | None:
@@ -295,6 +307,8 @@ class Trial:
         parts = [str(self.id), self.status]
         parts += [f"{name}={value:.6g}" for name, value in self.scores.items()]
         parts += [f"step={self.step}", f"config={short_repr(self.config)}"]
+        if self.outdated:
+            parts.append(f"outdated, revisions={self.revisions}")
         if self.reason:
             parts.append(f"reason={self.reason!r}")
         if self.inexact:

@@ -68,6 +68,8 @@ def _text_search(word: str) -> RowTest:
     word = word.casefold()
     if word == "inexact":  # Tables show this word as a mark, although no cell holds it.
         return lambda row: row.get("inexact") is not None
+    if word == "outdated":
+        return lambda row: row.get("outdated") is True
     return lambda row: any(type(cell) is str and word in cell.casefold() for cell in row.values())
 
 

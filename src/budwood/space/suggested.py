@@ -15,15 +15,15 @@ from budwood.space.distributions import Choice, Distribution, Normal, Numeric, R
 from budwood.space.values import ConfigCodec, require_within_size_limit
 
 
-def describe(distribution: Distribution) -> str:
-    """Return the distribution as JSON text."""
+def describe(distribution: Distribution, codec: ConfigCodec | None = None) -> str:
+    """Return the distribution as JSON text. `codec` has the names of a choice's objects."""
     if isinstance(distribution, Range):
         return json.dumps({"kind": "range", **asdict(distribution)})
     if isinstance(distribution, Normal):
         return json.dumps({"kind": "normal", **asdict(distribution)})
 
     assert isinstance(distribution, Choice)
-    codec = ConfigCodec()
+    codec = codec or ConfigCodec()
     options = [codec.dumps(option, learn=True) for option in distribution.options]
     if any(isinstance(value, Distribution) for value in codec.objects.values()):
         raise TypeError("bw.suggest takes no branches: use an `if`, and call bw.suggest inside it")

@@ -7,10 +7,10 @@ back.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from budwood import limits
 from budwood.errors import did_you_mean
@@ -43,8 +43,22 @@ class Parameter:
 PickPosition = Callable[[Parameter], Any]
 
 
+class ObjectNames(Protocol):
+    """Knows objects by their contents, and so can name them alike in each call of a run."""
+
+    def assign(self, objects: Mapping[str, Any]) -> dict[str, str]:
+        """Return the name for each object, by the name that the order of the objects gives it."""
+
+    def find(self, value: Any, candidates: Mapping[str, Any]) -> str | None:
+        """Return the name of the candidate of which `value` is a copy, if there is one."""
+
+
 class Space:
     """The configurations that a run may try.
+
+    Args:
+        names: Gives the objects their names. Without it, they are numbered in their order.
+        other_values: Values outside the space whose objects the codec is to know too.
 
     Attributes:
         parameters: Every distribution, each after the choice that it depends on.
@@ -59,7 +73,12 @@ class Space:
     {'depth': 2, 'act': 1}
     """
 
-    def __init__(self, tree: Mapping[Any, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tree: Mapping[Any, Any] | None = None,
+        names: ObjectNames | None = None,
+        other_values: Iterable[Any] = (),
+    ) -> None:
         if not isinstance(tree, Mapping | None):
             raise TypeError(
                 f"a space or configuration must be a dict, not {type(tree).__name__}; "
@@ -67,12 +86,21 @@ class Space:
             )
         self.codec = ConfigCodec()
         self._tree = dict(tree or {})
-        compiler = _Compiler(self.codec)
-        self._root = compiler.compile(self._tree, name="", branch=None, depth=0)
-        self.parameters = list(compiler.parameters.values())
+        self._compile()
+        for value in other_values:
+            self.codec.encode(value, learn=True)
+        if names is not None and self.codec.objects:
+            # An object's name may depend on all the others, and the nodes hold the names.
+            self.codec = self.codec.renamed(names.assign(self.codec.objects), names.find)
+            self._compile()
         self.size = self._root.size
         # A configuration that is too large to record is refused here, before the run begins.
         self.codec.dumps(self.sample(Random(0)))
+
+    def _compile(self) -> None:
+        compiler = _Compiler(self.codec)
+        self._root = compiler.compile(self._tree, name="", branch=None, depth=0)
+        self.parameters = list(compiler.parameters.values())
 
     def __bool__(self) -> bool:
         return bool(self._tree)

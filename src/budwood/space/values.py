@@ -6,7 +6,8 @@ Plain data is written out. Whatever JSON has no form for becomes a dict with the
     {"$": "dict", "items": [[key, value], ...]}     if a key is not a string, or is "$"
     {"$": "object", "name": "..."}                  a class, a function or any other object
 
-An object is written only as a name, from which a codec's table leads back to the object. A reader
+An object is written only as a name, from which a codec's table leads back to the object. A name is
+the object's *label*, as its repr gives it, with a number if other objects share the label. A reader
 without the table gets the name, and so imports and unpickles nothing. A numpy scalar also has its
 plain "value", which such a reader gets in place of the name.
 
@@ -21,6 +22,8 @@ from __future__ import annotations
 import copy
 import re
 import sys
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count
 from typing import Any, NamedTuple
 
 from budwood import jsontext, limits
@@ -28,7 +31,10 @@ from budwood import jsontext, limits
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
 _JSON_KEY_TYPES = frozenset({str})
 _TAG = "$"
-_MAX_NAME_LENGTH = 300
+_MAX_LABEL_LENGTH = 300
+
+FindOriginal = Callable[[Any, Mapping[str, Any]], str | None]
+"""Takes an object and some candidates by name. Returns the name of the one that it is a copy of."""
 
 
 class ObjectName(str):
@@ -49,12 +55,27 @@ class ConfigCodec:
     """Turns configurations into JSON and back, and holds the table of their objects.
 
     Attributes:
-        objects: The objects, under names that stay the same from one process to the next.
+        objects: The objects by name. They are numbered in order, until they are `renamed`.
     """
 
     def __init__(self, objects: dict[str, Any] | None = None) -> None:
         self.objects: dict[str, Any] = objects or {}
         self._by_id: dict[int, _NamedObject] = {}
+        self._by_label: dict[str, dict[str, Any]] = {}
+        """The objects that this codec has learnt, by their label and then by their name."""
+        self._find_original: FindOriginal | None = None
+
+    def renamed(
+        self, new_names: Mapping[str, str], find_original: FindOriginal | None = None
+    ) -> ConfigCodec:
+        """Return a codec for the same objects, each under the new name for its present name."""
+        codec = ConfigCodec({new_names[name]: value for name, value in self.objects.items()})
+        for key, named in self._by_id.items():
+            codec._by_id[key] = _NamedObject(new_names[named.name], named.value)
+        for label, namesakes in self._by_label.items():
+            codec._by_label[label] = {new_names[name]: value for name, value in namesakes.items()}
+        codec._find_original = find_original
+        return codec
 
     def dumps(self, value: Any, *, learn: bool = False) -> str:
         """Return `value` as JSON text. `learn` is as for `encode`."""
@@ -108,19 +129,20 @@ class ConfigCodec:
         return tuple(items) if tag == "tuple" else dict(items)
 
     def _encode_object(self, value: Any, learn: bool) -> Any:
-        has_plain_value = _is_numpy_scalar(value) and type(value.item()) in _PLAIN_TYPES
+        has_plain_value = is_plain_number(value)
         if isinstance(value, ObjectName):
             name = str(value)
         elif id(value) in self._by_id:
             name = self._by_id[id(value)].name
         elif learn:
             name = self._add_to_table(value)
+        elif (original := self._name_of_original(value)) is not None:
+            name = original
+        elif has_plain_value:  # A searcher may have computed the number with numpy.
+            return value.item()
         else:
-            name = _name_of(value)
-            if name not in self.objects:
-                if has_plain_value:  # A searcher may have computed the number with numpy.
-                    return value.item()
-                raise ValueError(f"{name} is neither plain data nor one of the space's values")
+            label = label_of(value)
+            raise ValueError(f"{label} is neither plain data nor one of the space's values")
 
         encoded = {_TAG: "object", "name": name}
         if has_plain_value:
@@ -128,16 +150,26 @@ class ConfigCodec:
         return encoded
 
     def _add_to_table(self, value: Any) -> str:
-        """Return the object's new name. Unequal objects with one name, as lambdas, are numbered."""
-        base_name = _name_of(value)
-        name = base_name
-        number = 1
-        while name in self.objects and not _are_equal(self.objects[name], value):
-            number += 1
-            name = f"{base_name} #{number}"
-        self.objects.setdefault(name, value)
+        """Return the object's name. Unequal objects with one label, as lambdas, are numbered."""
+        label = label_of(value)
+        namesakes = self._by_label.setdefault(label, {})
+        name = _find_equal(value, namesakes)
+        if name is None:
+            name = next(each for each in numbered(label) if each not in self.objects)
+            self.objects[name] = value
+            namesakes[name] = value
         self._by_id[id(value)] = _NamedObject(name, value)
         return name
+
+    def _name_of_original(self, value: Any) -> str | None:
+        """Return the name of the table's object of which `value` is a copy, if there is one."""
+        namesakes = self._by_label.get(label_of(value), {})
+        name = _find_equal(value, namesakes)
+        if name is not None or not namesakes:
+            return name
+        if self._find_original is not None:
+            return self._find_original(value, namesakes)
+        return next(iter(namesakes)) if len(namesakes) == 1 else None
 
     def _decode_object(self, data: dict[str, Any]) -> Any:
         name = data["name"]
@@ -205,12 +237,41 @@ def with_value(config: str, name: str, value: str) -> str:
     return jsontext.dumps(data)
 
 
-def _is_numpy_scalar(value: Any) -> bool:
-    return type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+def unknown_objects_in(value: Any) -> Iterator[ObjectName]:
+    """Yield the names in a decoded value for which the codec had no object."""
+    if isinstance(value, ObjectName):
+        yield value
+    elif isinstance(value, dict):
+        yield from unknown_objects_in(list(value.items()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from unknown_objects_in(item)
 
 
-def _name_of(value: Any) -> str:
-    """Return a name for an object that is the same in every process."""
+def object_names_in(config: str) -> list[str]:
+    """Return the names of the objects in the JSON text of a configuration."""
+    return [str(name) for name in unknown_objects_in(ConfigCodec().loads(config))]
+
+
+def is_plain_number(value: Any) -> bool:
+    """Return whether the value is a numpy scalar that JSON can hold."""
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+    return is_scalar and type(value.item()) in _PLAIN_TYPES
+
+
+def numbered(label: str) -> Iterator[str]:
+    """Yield the names for objects with this label."""
+    yield label
+    for number in count(2):
+        yield f"{label} #{number}"
+
+
+def is_cut_short(label: str) -> bool:
+    return "..." in label or len(label) >= _MAX_LABEL_LENGTH
+
+
+def label_of(value: Any) -> str:
+    """Return text for an object that is the same in every process. Others may have it too."""
     if isinstance(getattr(value, "__qualname__", None), str):
         module = getattr(value, "__module__", None)
         if module in (None, "builtins", "__main__"):
@@ -222,7 +283,11 @@ def _name_of(value: Any) -> str:
     text = str(value) if hasattr(value, "__fspath__") else repr(value)
     without_addresses = re.sub(r" at 0x[0-9a-fA-F]+", "", text)
     on_one_line = " ".join(without_addresses.split())
-    return on_one_line[:_MAX_NAME_LENGTH]
+    return on_one_line[:_MAX_LABEL_LENGTH]
+
+
+def _find_equal(value: Any, candidates: Mapping[str, Any]) -> str | None:
+    return next((name for name, each in candidates.items() if _are_equal(each, value)), None)
 
 
 def _are_equal(one: Any, other: Any) -> bool:

@@ -64,6 +64,9 @@ class Reader:
         row = self._connection.execute("SELECT body FROM run").fetchone()
         return msgspec.json.decode(row[0], type=RunRecord) if row else None
 
+    def has_trials(self) -> bool:
+        return self._connection.execute("SELECT 1 FROM trials").fetchone() is not None
+
     def trials(self) -> list[TrialRecord]:
         """Return every trial, so that a trial's id is its index in the list."""
         decode = msgspec.json.Decoder(TrialRecord).decode

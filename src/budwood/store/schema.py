@@ -11,7 +11,7 @@ import msgspec
 from budwood.errors import StorageError
 from budwood.layout import Layout
 from budwood.protocol.goal import Goal
-from budwood.protocol.records import COPIED_IN
+from budwood.protocol.records import COPIED_IN, ObjectRecord
 
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"BUDW")
@@ -53,7 +53,7 @@ class RunRecord(msgspec.Struct):
     space: dict[str, str]
     """The text of each parameter's distribution, by the parameter's name."""
     code: str
-    """A fingerprint of the trial's function."""
+    """The function's fingerprint, for as long as nothing else is known of the first revision."""
     created: float
     seconds: float = 0
     """The time for which the run's drivers have run, in all."""
@@ -65,6 +65,14 @@ class RunRecord(msgspec.Struct):
     """The seconds spent on each activity, summed over the workers."""
     remote: str | None = None
     """The run's own folder under its `checkpoint_url`."""
+    revisions: list[dict[str, str]] = []
+    """For each revision from the first on, the digests of its code and data by their names."""
+    revision: int = 1
+    """The number of the revision that the last driver ran."""
+    record_files: dict[str, list[str]] = {}
+    """The paths that trials have given to `bw.records`, by their name in `revisions`."""
+    objects: dict[str, ObjectRecord] | None = None
+    """Each object that the space has ever held, by name. Older runs have kept only the names."""
 
 
 @contextmanager

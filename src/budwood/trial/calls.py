@@ -187,7 +187,7 @@ def suggest(name: str, distribution: Distribution) -> Any:
             f"bw.suggest({name!r}, ...) needs a distribution such as bw.uniform(0, 1), "
             f"not {distribution!r}"
         )
-    description = describe(distribution)
+    description = describe(distribution, _codec_for(distribution))
     rebuilt = rebuild(description)
     session = _session_for("bw.suggest")
     if session is None:
@@ -202,12 +202,39 @@ def suggest(name: str, distribution: Distribution) -> Any:
         value_text = session.suggested_value(name, description)
         position = position_of(rebuilt, value_text)
         if position is None:
+            position = _position_by_place(session, name, distribution, value_text)
+        if position is None:
             raise ValueError(
                 f"bw.suggest already gave this trial {name}={value_text}, which "
                 f"is not in {distribution!r}; use another name for another distribution"
             )
         config[name] = _value_at(distribution, position)
         return config[name]
+
+
+def _codec_for(distribution: Distribution) -> ConfigCodec:
+    """Returns a codec that knows the objects among a choice's options by their contents."""
+    codec = ConfigCodec()
+    if isinstance(distribution, Choice):
+        for option in distribution.options:
+            codec.encode(option, learn=True)
+    if not codec.objects:
+        return codec
+    from budwood.identity.suggested import name_options  # Most trials never need this.
+
+    return codec.renamed(name_options(codec.objects))
+
+
+def _position_by_place(session: Session, name: str, distribution: Distribution, text: str) -> Any:
+    """A trial that an earlier Budwood began knows its option only by its place in the list."""
+    description = describe(distribution)
+    if description != session.parts.suggested[name].distribution:
+        return None
+    session.warn(
+        f"the options of bw.suggest({name!r}, ...) are taken to be in the same order as when an "
+        "earlier version of Budwood began the trial"
+    )
+    return position_of(rebuild(description), text)
 
 
 def _value_at(distribution: Distribution, position: Any) -> Any:
@@ -220,9 +247,9 @@ def _value_at(distribution: Distribution, position: Any) -> Any:
 def _fixed_value(value: Any, distribution: Distribution) -> Any:
     """A value that the configuration fixes. One that came from `bw.load` may be only a name."""
     if isinstance(distribution, Choice) and isinstance(value, str):
-        names = ConfigCodec()
-        names.encode(distribution.options, learn=True)
-        return names.objects.get(value, value)
+        by_place = ConfigCodec()
+        by_place.encode(distribution.options, learn=True)
+        return (by_place.objects | _codec_for(distribution).objects).get(value, value)
     return value
 
 

@@ -64,6 +64,9 @@ class DriverClient:
         """Have the trial marked as inexact. `reason` is one line, and begins with the variable."""
         self._link.send(events.WentOnInexactly(*self.next_header(), reason))
 
+    def report_records(self, paths: tuple[str, ...], checksum: str) -> None:
+        self._link.send(events.RecordsOpened(*self.next_header(), paths, checksum))
+
     def report_inherited_weights(self, names: tuple[str, ...]) -> None:
         self._link.send(events.WeightsInherited(*self.next_header(), names))
 

@@ -174,3 +174,18 @@ def test_plain_arrays_and_mistakes():
     for name in ("odd.parquet", "odd.npy"):
         with pytest.raises(ValueError, match=r"'x'.*1\.5"):
             bw.records(name, columns={"x": int})[:]
+
+
+def test_files_of_one_name_and_size_keep_their_own_positions(train):
+    for folder, first in (("train", 0), ("valid", 4)):
+        Path(folder).mkdir()
+        np.save(f"{folder}/data.npy", np.arange(first, first + 4))
+
+    def fn(config):
+        for _ in bw.steps(2, state={}):
+            for folder in ("train", "valid"):
+                for batch in bw.batches(bw.records(folder), batch_size=2, count=1, shuffle=False):
+                    bw.report({folder: int(batch.data[0])})
+
+    history = train(fn, backend="inline").history
+    assert [(entry["train"], entry["valid"]) for entry in history] == [(0, 4), (2, 6)]

@@ -19,6 +19,7 @@ from budwood.protocol.events import (
     MembershipRequest,
     MonitorReported,
     RankReported,
+    RecordsOpened,
     StepReported,
     SuggestRequest,
     WarningIssued,
@@ -77,6 +78,7 @@ WorkerEvent = (
     | MonitorReported
     | WorkersChanged
     | WarningIssued
+    | RecordsOpened
 )
 WorkerCommand = Launch | StepReply | SuggestReply | HeartbeatReply | Membership
 

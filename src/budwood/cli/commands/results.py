@@ -82,7 +82,7 @@ def trials(
     from budwood.cli.formatting import trials_table
     from budwood.results.selection import describe
 
-    selection = _select(bw.load(folder), where)
+    selection = _select(_load_ranking(folder), where)
     chosen = selection.sorted(sort, reverse)[:limit]
     if as_json:
         _print_json([describe(trial) for trial in chosen])
@@ -100,7 +100,7 @@ def best(folder: str, as_json: bool) -> None:
     Example:
       budwood best runs/first --json
     """
-    show_best(bw.load(folder), as_json)
+    show_best(_load_ranking(folder), as_json)
 
 
 def show_best(run: bw.Run, as_json: bool) -> None:
@@ -108,7 +108,7 @@ def show_best(run: bw.Run, as_json: bool) -> None:
     from budwood.cli.formatting import trial_details, trials_table
     from budwood.results.selection import describe
 
-    trial = run.best
+    trial = run._best
     if trial is None:
         raise BudwoodError(f"no trial of the run at {run.path} has a score that counts")
     checkpoint = trial.checkpoint
@@ -119,10 +119,10 @@ def show_best(run: bw.Run, as_json: bool) -> None:
     if as_json:
         result = describe(trial) | paths | {"path": str(run.path)}
         if run._goal.has_front:
-            result["front"] = [describe(each) for each in run.front]
+            result["front"] = [describe(each) for each in run._front]
         _print_json(result)
     elif run._goal.has_front:
-        click.echo(trials_table(_select(run), run.front))
+        click.echo(trials_table(_select(run), run._front))
     else:
         click.echo(trial_details(_select(run), trial, paths))
 
@@ -152,7 +152,7 @@ def log(folder: str, trial: str, follow: bool) -> None:
 def _find_trial(run: bw.Run, name: str) -> bw.Trial:
     """Returns the trial with a number. The name "best" gives trial 0 as long as none is best."""
     if name == "best":
-        name = "0" if run.best is None else str(run.best.id)
+        name = "0" if run._best is None else str(run._best.id)
     if not (name.isdecimal() and int(name) < len(run.trials)):
         hint = f"they are 0 to {len(run.trials) - 1}" if run.trials else "the run has none"
         raise ValueError(f"there is no trial {name}: {hint}")
@@ -230,7 +230,7 @@ def export(
     if file_format not in FORMATS:
         raise ValueError(f"{file} does not end in .csv, .json or .parquet: give --format")
 
-    selection = _select(bw.load(folder), where)
+    selection = _select(_load_ranking(folder), where)
     rows = rows_of(selection.trials, history)
     # If the filter leaves no row, the run's first trial still gives the columns.
     columns = columns_of(rows or rows_of(selection.run.trials[:1], history))
@@ -239,6 +239,14 @@ def export(
         click.echo(data, nl=False)
     else:
         Path(file).write_bytes(data)
+
+
+def _load_ranking(folder: str) -> bw.Run:
+    """Returns the run, after a warning if its ranking has outdated scores."""
+    run = bw.load(folder)
+    if run._ranking_note is not None:
+        click.echo(f"budwood: {run._ranking_note}", err=True)
+    return run
 
 
 def _snapshots(folder: str, follow: bool) -> Iterator[bw.Run]:

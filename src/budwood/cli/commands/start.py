@@ -189,11 +189,11 @@ def _execute(request: RunRequest, as_json: bool) -> None:
     )
     result = execute(request)
     if as_json:
-        if result.best is None:
+        if result._best is None:
             click.echo("null")
         else:
             show_best(result, as_json=True)
-    if result.best is None and request.plan.goal.objectives:
+    if result._best is None and request.plan.goal.objectives:
         raise BudwoodError("no trial has a score that counts")
 
 
@@ -208,6 +208,7 @@ def _command_line_hints(folder: Path) -> Hints:
         go_on=f"give the same command with --path {path}",
         repeats="--repeats",
         retry="--retry-failed",
+        rerun="--rerun-outdated",
         error=f"budwood log {path} {{trial}}",
         front=f"budwood best {path}",
     )

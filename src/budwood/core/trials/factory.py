@@ -153,6 +153,7 @@ class TrialFactory:
             offers=offers or suggestion.keep,
             keeps_offer=suggestion.keep,
             memo=suggestion.memo,
+            revisions=(self._state.revision,),
         )
 
     def _own_seed(self, trial_id: int) -> int:
@@ -188,6 +189,7 @@ class TrialFactory:
         seed = None if carries_parent_on else self._own_seed(draft.id)
         draft.heritage = replayed or Heritage(what, seed)
         if what == "state":
+            draft.revisions = parent.revisions
             draft.suggested = tuple(self._inherit_suggested(parent, suggestion.config))
             draft.inexact = why_copy_is_inexact(parent, state.trials)
 

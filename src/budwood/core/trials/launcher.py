@@ -43,6 +43,7 @@ class Launcher:
         must_rewind = start != trial.latest
         if trial.attempts and not must_rewind:
             self._starting_points.roll_back(trial, start, attempt=len(trial.attempts) + 1)
+        self._state.note_revision(trial, adds_work=False)
         trial.set_cap(self._state.settings.max_steps)
         self._state.set_status(trial, "running")
         self._failures.note_start(trial)

@@ -93,7 +93,9 @@ class StepHandler:
         """Record the event's report and checkpoint. Returns True if the report has a score."""
         report = event.report
         scored = False
-        if report is not None and (report.metrics or report.step > trial.step):
+        has_news = report is not None and (bool(report.metrics) or report.step > trial.step)
+        self._state.note_revision(trial, adds_work=has_news or event.checkpoint is not None)
+        if report is not None and has_news:
             scored = self._state.add_step(trial, report.step, report.metrics)
             self._outbox.emit(WriteReport(trial.id, event.attempt, event.sequence, report))
             if self._settings.announce_reports:
@@ -108,6 +110,7 @@ class StepHandler:
             # The step's report came after the attempt was told to end, and so was not recorded.
             self._outbox.emit(Discard(checkpoint.id))
             return
+        self._state.note_revision(trial, adds_work=True)
         if checkpoint.position.is_mid_step:
             trial.set_resumable(True)
         self._retention.add(trial, checkpoint)

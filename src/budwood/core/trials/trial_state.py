@@ -24,6 +24,10 @@ from budwood.protocol.records import (
 from budwood.space.values import with_value
 
 _set_field = TrialRecord.__setattr__
+_KEPT_WHEN_STARTING_OVER = frozenset(
+    {"reason", "hand_picked", "repeat_of", "suggested", "needs_score", "offers", "keeps_offer"}
+    | {"memo", "attempts"}
+)
 
 
 class TrialState(TrialRecord, dict=True, gc=True):
@@ -89,6 +93,33 @@ class TrialState(TrialRecord, dict=True, gc=True):
         self.restarts = 0
         self.retries = 0
 
+    def start_over(
+        self, revision: int, origin: CheckpointRecord | None, turn: int, reason: str
+    ) -> None:
+        """Become a new trial of the same configuration, which starts from `origin` if it is given.
+
+        The trial's checkpoints are kept as skipped, until it has got as far again.
+        """
+        if origin is None and self.parent is None:
+            origin = self.origin
+        first_step = origin.step if origin else 0
+        self.set_status("pending", Reason(reason))
+        fresh = TrialRecord(
+            self.id,
+            self.config,
+            self.seed,
+            origin=origin,
+            first_step=first_step,
+            step=first_step,
+            furthest_step=first_step,
+            revisions=(revision,),
+            skipped=tuple(each for each in self.own_checkpoints if each.committed),
+            turn=turn,
+        )
+        for name in fresh.__struct_fields__:
+            if name not in _KEPT_WHEN_STARTING_OVER:
+                setattr(self, name, getattr(fresh, name))
+
     def remember_completion(self) -> None:
         """Let a reopened trial fall back to being completed if it fails to get any further."""
         self.reopened_at = self.step
@@ -123,6 +154,9 @@ class TrialState(TrialRecord, dict=True, gc=True):
         """Go back to the end of this step, or with None to where the trial began."""
         self.step = self.first_step if step is None else step
         self.returned = False
+
+    def set_revisions(self, revisions: tuple[int, ...]) -> None:
+        self.revisions = revisions
 
     def set_score(self, scores: Scores | None, step: int) -> None:
         self.scores = scores

@@ -27,6 +27,12 @@ function inexactMark(reason) {
   return reason ? element("span.mark", { title: reason }, "inexact") : null;
 }
 
+/** Makes the mark of a trial that ran other code or data than the run has now, or else null. */
+function outdatedMark(isOutdated) {
+  const title = "It ran other code or data than the run's latest call";
+  return isOutdated ? element("span.mark", { title }, "outdated") : null;
+}
+
 /** Returns a value as short text. Numbers keep about five digits, and whole numbers keep all. */
 function formatValue(value) {
   if (value == null) return "";

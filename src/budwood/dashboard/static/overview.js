@@ -28,7 +28,8 @@ function bestScoreCard(app, run) {
   const extreme = run.objectives[metric] === "minimize" ? "Lowest" : "Highest";
   const link = best ? app.trialLink(best.id, `trial ${best.id}, at step ${best.step}`) : null;
   const score = formatValue(best?.score ?? "–");
-  return factCard(`${extreme} ${metric}`, score, link, inexactMark(best?.inexact));
+  const marks = [inexactMark(best?.inexact), outdatedMark(best?.outdated)];
+  return factCard(`${extreme} ${metric}`, score, link, ...marks);
 }
 
 function trialsCard(run) {
@@ -54,11 +55,18 @@ function timeCard(run) {
   return factCard("Time", formatDuration(run.seconds), detail);
 }
 
+/** Returns the card that says that the ranking has outdated scores, or null if it has none. */
+function revisionCard(run) {
+  if (!run.warning) return null;
+  return factCard("Revision", String(run.revision), asSentence(run.warning));
+}
+
 function factsPanel(app) {
   const node = element("div.facts");
 
   function update(run) {
     const cards = [bestScoreCard(app, run), trialsCard(run), stepsCard(run), timeCard(run)];
+    cards.push(revisionCard(run));
     node.replaceChildren(...cards.filter(Boolean));
   }
 

@@ -26,6 +26,7 @@ function sortedRows({ columns, rows }, { sortColumn, isDescending }) {
 function trialRow(app, columns, row, isNumeric) {
   const [id, status, ...values] = row;
   const whyInexact = row[columns.indexOf("inexact")];
+  const marks = [inexactMark(whyInexact), outdatedMark(row[columns.indexOf("outdated")])];
   const [, , ...valueIsNumeric] = isNumeric;
   const valueCells = values.map((value, index) => {
     const selector = valueIsNumeric[index] ? "td.number" : "td";
@@ -35,7 +36,7 @@ function trialRow(app, columns, row, isNumeric) {
     "tr",
     { onclick: () => app.openTrial(id) },
     element("td.number", {}, app.trialLink(id, String(id))),
-    element("td", {}, statusBadge(status), inexactMark(whyInexact)),
+    element("td", {}, statusBadge(status), ...marks),
     ...valueCells,
   );
 }

@@ -44,6 +44,7 @@ function resultRows(app, trial) {
   const rows = [["status", statusBadge(trial.status)]];
   if (trial.reason) rows.push(["why", trial.reason]);
   if (trial.inexact) rows.push([inexactMark(trial.inexact), trial.inexact]);
+  if (trial.outdated) rows.push([outdatedMark(true), `revision ${trial.revisions.join(" and ")}`]);
   for (const [name, value] of Object.entries(trial.scores)) rows.push([name, String(value)]);
   if (trial.score != null && !trial.feasible) rows.push(["constraints", "not met"]);
   rows.push(["step", String(trial.step)]);

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
@@ -18,6 +17,7 @@ from budwood.data.files.blocks import BlockReader, ColumnTypes
 from budwood.data.files.delimited import Csv
 from budwood.data.sources import OnDisk
 from budwood.files import AnyPath
+from budwood.identity.checksums import files_checksum
 
 _READER_BY_SUFFIX: dict[str, Callable[[Path, ColumnTypes | None], BlockReader]] = {
     ".csv": Csv,
@@ -57,6 +57,12 @@ def _open_reader(
     return _READER_BY_SUFFIX[path.suffix.lower()](path, dict(columns) or None)
 
 
+@lru_cache(maxsize=128)
+def _checksum(stamped_paths: tuple[tuple[Path, _FileStamp], ...]) -> str:
+    """The stamps are here so that a changed file misses the cache."""
+    return files_checksum([path for path, _ in stamped_paths])
+
+
 class Records(OnDisk):
     """The records of one or more files, numbered from 0 and read a block at a time.
 
@@ -81,11 +87,18 @@ class Records(OnDisk):
         block_sizes = (block.reader.sizes[block.number_in_file] for block in self._blocks)
         self.edges = (0, *accumulate(block_sizes))
         self._edges = np.array(self.edges)
-        # The mark leaves out folders and times, so that it stays the same when the files move.
-        names_and_sizes = [(path.name, stamp.size) for path, stamp in self._stamps.items()]
-        self.mark = f"{zlib.crc32(ascii(names_and_sizes).encode()):x}"
+        # The mark leaves out names and times, so that it stays the same when the files move.
+        self.mark = _checksum(tuple(self._stamps.items()))
         self._kept: dict[int, dict[str, np.ndarray]] = {}
         """The cached blocks by number, with the least recently used first."""
+
+    def checksum(self) -> str:
+        """Return the checksum of the files as they are now."""
+        return _checksum(tuple((path, _FileStamp.of(path)) for path in self._stamps))
+
+    def contents(self) -> tuple[str, dict[str, str]]:
+        """Return what stands for the records in a digest."""
+        return self.checksum(), self._blocks[0].reader.types
 
     def __len__(self) -> int:
         return self.edges[-1]
@@ -204,33 +217,26 @@ def _column_types(columns: Any) -> ColumnTypes:
     return types
 
 
+def as_paths(given: Any) -> list[Any]:
+    """Return the argument `path` of `bw.records` as a list."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    return list(given) if is_list else [given]
+
+
+def files_at(paths: Iterable[AnyPath]) -> list[Path]:
+    """Return the data files that these files and folders stand for."""
+    return [file for path in paths for file in _files_at(path)]
+
+
 def records(
     path: AnyPath | Iterable[AnyPath],
     *,
     columns: Iterable[str] | Mapping[str, type | None] | None = None,
 ) -> Records:
-    """Open CSV, Parquet or `.npy` files as a data set that need not fit into memory.
-
-    A batch of the records is a dict of columns, or for a plain `.npy` file an array. Numbers come
-    as tensors if torch is imported, and text comes as lists.
-
-    Args:
-        path: A file, a folder of files, or a list of files and folders.
-        columns: The names of the columns to read, or a dict that gives each name `int`, `float`
-            or `str`.
-
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     _ = pathlib.Path(folder, "a.csv").write_text("name;size\\nAsh;1,5\\nElm;2\\n")
-    ...     batch = records(folder)[:]
-    >>> batch["name"], batch["size"].tolist()
-    (['Ash', 'Elm'], [1.5, 2.0])
-    """
-    is_list = isinstance(path, Iterable) and not isinstance(path, str)
-    paths: Any = path if is_list else [path]
+    """Open files as a data set. The arguments are those of `bw.records`."""
+    paths = as_paths(path)
     column_types = None if columns is None else _column_types(columns)
-    files = [file for each_path in paths for file in _files_at(each_path)]
-    data = Records(files, column_types)
+    data = Records(files_at(paths), column_types)
     if len(data) == 0:
-        raise ValueError(f"there are no records in {path}")
+        raise ValueError(f"there are no records in {', '.join(map(str, paths)) or 'no file'}")
     return data

@@ -1,0 +1,1 @@
+"""Recognising code, data and other objects by their contents, from one process to the next."""

@@ -1,0 +1,35 @@
+"""Saying so if the scores of a ranking do not all come from the current code and data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from budwood.protocol.records import TrialRecord
+from budwood.store.schema import RunRecord
+
+
+def ranking_note(trials: Iterable[TrialRecord], run: RunRecord) -> str | None:
+    """Return a sentence about the outdated trials in the run's ranking, if there are any."""
+    if len(run.revisions) < 2 or run.kind == "train":
+        return None
+    goal = run.goal
+    ranked = [trial for trial in trials if goal.is_met(trial.scores) and trial.status != "failed"]
+    outdated = [trial for trial in ranked if trial.revisions != (run.revision,)]
+    if not outdated:
+        return None
+    used = sorted({revision for trial in ranked for revision in trial.revisions})
+    if len(used) == 1:
+        return (
+            f"the ranking is outdated: all its scores come from revision {used[0]} of the code and "
+            f"data, and the run is now at revision {run.revision}"
+        )
+    best = min(ranked, key=lambda trial: goal.losses(trial.scores))
+    return (
+        f"the ranking mixes {in_words(used)} of the code and data: {len(outdated)} of its "
+        f"{len(ranked)} scores are outdated, and the best trial ran {in_words(best.revisions)}"
+    )
+
+
+def in_words(revisions: Iterable[int]) -> str:
+    *others, last = map(str, revisions)
+    return f"revisions {', '.join(others)} and {last}" if others else f"revision {last}"
