@@ -133,3 +133,44 @@ def test_the_command_exits_with_0_only_if_the_function_is_exact(scripts, by, cod
     line = f"-m budwood verify job:train -p by={by} --steps 2 --no-find-state --json"
     output = scripts.finish(scripts.start(*line.split()), code)
     assert json.loads(output)["verdict"] == verdict
+
+
+def test_found_state_is_listed_and_a_start_time_is_noise(capsys):
+    def train(config):
+        weights = [1.0]
+        velocity = 0.0
+        began = time.time()
+        for _ in bw.steps(5, weights=weights):
+            velocity = 0.9 * velocity + weights[0]
+            weights[0] -= 0.1 * velocity
+            print(time.time() - began)
+            bw.report(loss=weights[0])
+
+    result = bw.verify(train)
+    assert (result.verdict, result.found, result.noise) == ("exact", ("velocity",), ("began",))
+    assert "velocity" in capsys.readouterr().out
+
+
+def test_a_variable_that_differs_is_named_before_any_metric_shows_it():
+    def train(config):
+        seen = []
+        stream = (number for number in range(10))
+        for _ in bw.steps(5, seen=seen):
+            seen.append(next(stream))
+            bw.report(count=len(seen))
+
+    result = bw.verify(train)
+    assert (result.verdict, result.step, result.metric) == ("incomplete", 2, None)
+    assert "seen" in result.variables
+    assert "'stream' could not be saved" in result.reason
+    assert len(result.warnings) == 1
+
+
+def test_variables_that_differ_are_no_noise_if_there_is_no_metric():
+    def train(config):
+        weights = [0.0]
+        for _ in bw.steps(5, weights=weights):
+            weights[0] += random.SystemRandom().random()
+
+    result = bw.verify(train)
+    assert (result.verdict, result.variables) == ("not deterministic", ("weights",))

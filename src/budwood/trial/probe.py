@@ -53,12 +53,12 @@ class Probe:
 
 
 def _note_digests(parts: AttemptParts, observations: Observations) -> None:
-    found = getattr(parts.checkpointer, "found", None)
+    found = parts.checkpointer.found
     if found is not None:
         observations.digests[parts.loop.step] = found.variable_digests()
 
 
 def _note_found_names(parts: AttemptParts, observations: Observations) -> None:
-    found = getattr(parts.checkpointer, "found", None)
+    found = parts.checkpointer.found
     if found is not None:
         observations.found = sorted({*observations.found, *found.names})
