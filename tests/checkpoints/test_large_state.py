@@ -77,7 +77,7 @@ def test_an_array_that_the_loop_replaced_is_not_restored_into_the_original(tune)
     assert (column(best, "loss"), column(best, "original")) == ([1, 2, 3], [0, 0, 0])
 
 
-def test_a_module_that_decides_what_it_loads_still_does(tune):
+def test_a_module_decides_what_it_takes_from_another_trial_but_keeps_its_own_progress(tune):
     class KeepsItsOwn(torch.nn.Linear):
         def load_state_dict(self, state):
             pass
@@ -89,7 +89,9 @@ def test_a_module_that_decides_what_it_loads_still_does(tune):
             model.weight.data += 1
             bw.report(loss=model.weight[0, 0])
 
-    assert column(tune(fn, scheduler=PauseEveryStep(), backend="inline").best, "loss") == [1, 1]
+    donor = tune(fn, max_steps=1, backend="inline").best
+    assert column(tune(fn, start_from=donor.checkpoint, backend="inline").best, "loss") == [1]
+    assert column(tune(fn, scheduler=PauseEveryStep(), backend="inline").best, "loss") == [1, 2]
 
 
 def with_a_backbone(config):

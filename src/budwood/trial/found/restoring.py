@@ -8,16 +8,19 @@ come the changes that were found, which cover whatever a state dict has left out
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from budwood.trial.found import contents, facets, memory
+from budwood.trial.found import contents, facets
 from budwood.trial.found.baseline import Baseline
 from budwood.trial.found.changes import Changes, ContentChange, PartsChange, compare_parts
-from budwood.trial.found.graph import MISSING, Graph, Node, Origin
+from budwood.trial.found.graph import Graph, Node, Origin
+from budwood.trial.found.layouts import is_users_file
+from budwood.trial.found.links import put_back_links
 from budwood.trial.found.notes import Source
 from budwood.trial.found.unpickler import GraphUnpickler, label_of_row
 from budwood.trial.frames import Frame
+from budwood.trial.state.kinds import is_torch_module
 
 
 def undo_changes(graph: Graph) -> None:
@@ -70,13 +73,12 @@ class Patch:
         self._objects = unpickler.objects
         self.missing: set[str] = set()
         self.own_to_rank: set[str] = set()
-        self._of_content: list[ContentChange] = []
-        self._of_parts: list[PartsChange] = []
+        self._changes = Changes()
         for row in of_content:
             self._add_content(*row)
         for row in of_parts:
             self._add_parts(*row)
-        self.changed = Changes(self._of_parts, self._of_content).nodes()
+        self.changed = self._changes.nodes()
 
     def _target(self, row: int) -> Node | None:
         """Returns the node that a change is to be made to, or None if it is to be left out."""
@@ -91,6 +93,8 @@ class Patch:
         node = self._target(row)
         if node is None:
             return
+        if not self._source.is_own and any(_chooses_what_it_loads(each) for each in node.lineage()):
+            return
         is_seeded_otherwise = first_rng_state is not None and first_rng_state != node.digest
         if (
             is_seeded_otherwise
@@ -99,7 +103,7 @@ class Patch:
         ):
             self.own_to_rank.add(node.variable.label)
             return
-        self._of_content.append(ContentChange(node, contents.BY_NAME[name], state))
+        self._changes.of_content.append(ContentChange(node, contents.BY_NAME[name], state))
 
     def _add_parts(
         self,
@@ -116,7 +120,7 @@ class Patch:
         change = PartsChange(node, facets.BY_NAME[name], parts, is_whole, removed)
         if self._source.mutations and node.origin is Origin.FOUND:
             self._take_new_settings(change, first_numbers)
-        self._of_parts.append(change)
+        self._changes.of_parts.append(change)
 
     def _take_new_settings(self, change: PartsChange, donors_first: dict[str, float]) -> None:
         """A number that began as a mutated setting keeps its progress, from the new start."""
@@ -142,65 +146,28 @@ class Patch:
         self._make_changes()
 
     def _make_changes(self) -> None:
-        self._put_back_links()
-        for content_change in self._of_content:
+        put_back_links(self._graph, self._changes)
+        for content_change in self._changes.of_content:
             node = content_change.node
             try:
                 content_change.content.set(node.value, content_change.state)
             except ValueError as error:
                 raise ValueError(f"{node.label!r} does not fit the checkpoint: {error}") from error
             node.has_changed = True
-        for change in self._of_parts:
+        for change in self._changes.of_parts:
             _make_change(change)
         for key, variables in self._of_frames:
             if key in self._frames:
                 for name, value in variables.items():
                     self._frames[key].write(name, value)
 
-    def _put_back_links(self) -> None:
-        changes = {(change.node, change.facet): change for change in self._of_parts}
-        for node in self._graph.own:
-            if node.origin is not Origin.NAMED:
-                continue
-            for difference in compare_parts(self._graph, node, set()):
-                saved_change = changes.get((node, difference.facet))
-                if saved_change is None or not saved_change.is_whole:
-                    self._put_back(
-                        node, difference.facet, saved_change.parts if saved_change else {}
-                    )
 
-    def _put_back(self, holder: Node, facet: facets.Facet, rebound: Container[Any]) -> None:
-        """Give the state of each copy to the object that it has displaced, and put that back."""
-        parts = facet.read(holder.value)
-        present = dict(facets.pairs(parts))
-        for key, first in facets.pairs(holder.parts[facet]):
-            node = self._graph.nodes.get(id(first))
-            copy = present.get(key, MISSING)
-            if node is None or key in rebound or copy is first:
-                continue
-            is_a_copy = id(copy) not in self._graph.nodes and type(copy).__name__ == node.class_name
-            if is_a_copy and self._take_state(node, copy):
-                parts[key] = first
-        facet.write(holder.value, parts)
-
-    def _take_state(self, node: Node, copy: Any) -> bool:
-        """Returns False if the object cannot take the state, so that the copy must stay."""
-        if node.origin is not Origin.NAMED or facets.CLOSURE in node.parts:
-            return True
-        if node.layout.is_left_alone:
-            return False
-        content = node.layout.content
-        if content is contents.ELEMENTS:
-            if not memory.is_dense(copy) or copy.shape != node.value.shape:
-                return False
-        elif content is not None and content not in contents.RNGS:
-            return node in self.changed
-        if content is not None:
-            content.set(node.value, content.get(copy))
-        for facet in node.parts:
-            if facet.is_mutable and facet not in (facets.CLASS, facets.TENSOR):
-                facet.write(node.value, facet.read(copy))
-        return True
+def _chooses_what_it_loads(node: Node) -> bool:
+    """A module's own `load_state_dict` may reset or perturb a donor's weights on purpose."""
+    if node.origin is not Origin.NAMED or not is_torch_module(node.value):
+        return False
+    code = getattr(node.value.load_state_dict, "__code__", None)
+    return code is not None and is_users_file(code.co_filename)
 
 
 def _is_torch_holder(node: Node) -> bool:

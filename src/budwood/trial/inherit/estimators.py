@@ -48,14 +48,17 @@ def _as_json(value: Any) -> Any:
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def update(estimator: Any, changes: dict[str, Any]) -> None:
-    """Set parameters, whose keys are those of `get_params`, such as "mlp__alpha"."""
+def update(estimator: Any, changes: dict[str, Any], donors: dict[str, Any]) -> None:
+    """Set parameters, whose keys are those of `get_params`, such as "mlp__alpha".
+
+    `donors` is what `describe` gave for the donor's estimator.
+    """
     for key, value in changes.items():
-        for owner in _owners_of(key, estimator):
+        for owner in _owners_of(key, estimator, donors[key]):
             _set_parameter(owner, key.rpartition("__")[2], value)
 
 
-def _owners_of(key: str, estimator: Any) -> list[Any]:
+def _owners_of(key: str, estimator: Any, old_value: Any) -> list[Any]:
     """Returns the nested estimator that has this parameter, and the clones that were made of it.
 
     An ensemble trains clones of the estimator that it was given.
@@ -63,7 +66,6 @@ def _owners_of(key: str, estimator: Any) -> list[Any]:
     parameters = estimator.get_params()
     prefix, _, name = key.rpartition("__")
     owner = parameters.get(prefix, estimator)
-    old_value = _as_json(parameters.get(key))
     ids_of_originals = {id(estimator), *map(id, parameters.values())}
 
     def is_clone(other: Any) -> bool:
@@ -76,9 +78,8 @@ def _owners_of(key: str, estimator: Any) -> list[Any]:
 
 
 def _set_parameter(estimator: Any, name: str, value: Any) -> None:
-    old_value = estimator.get_params().get(name)
     if name in _SHAPE_PARAMETERS and _is_fitted_network(estimator):
-        raise ValueError(f"{name} is {value!r}, but the weights have the shape {old_value!r}")
+        raise ValueError(f"{name} is {value!r}, but the weights have another shape")
     estimator.set_params(**{name: value})
 
     # A neural network copies its settings into an optimizer at its first fit, and never again.
@@ -89,9 +90,9 @@ def _set_parameter(estimator: Any, name: str, value: Any) -> None:
     if name == "solver":
         del estimator._optimizer
     elif hasattr(optimizer, name_in_optimizer):
-        setattr(optimizer, name_in_optimizer, value)
         if name == "learning_rate_init":
-            optimizer.learning_rate *= value / old_value
+            optimizer.learning_rate *= value / optimizer.learning_rate_init
+        setattr(optimizer, name_in_optimizer, value)
 
 
 def _is_fitted_network(estimator: Any) -> bool:

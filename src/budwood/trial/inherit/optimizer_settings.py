@@ -147,7 +147,7 @@ class OptimizerSettings:
         changed_keys = [key for key in new if key in old and old[key] != new[key]]
         if name in self._estimator_parameters:
             parameters = self._estimator_parameters[name]
-            estimators.update(holder, {key: parameters[key] for key in changed_keys})
+            estimators.update(holder, {key: parameters[key] for key in changed_keys}, old)
             return
 
         current = _read_settings(holder)
