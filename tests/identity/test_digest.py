@@ -45,6 +45,7 @@ class Net(Base):
 def outer(scale):
     def train(config, *, ceiling=9):
         total = sum(WIDTHS) * options.rate * scale + DATA.sum() + rng.random()
+        floor, top = 0, 1; span = top - floor
         try:
             log.info(load(), cached(), Net(), config["kind"] in {"a", "b", "c"})
         except ValueError:
@@ -84,6 +85,7 @@ def parts(source):
         ("ceiling=9):", 'ceiling=9):\n        """Train."""\n\n        # A remark.', []),
         ("cached(), Net(),", "cached(),\n Net(),\n", []),
         ("total", "result", []),
+        ("floor, top = 0, 1; span", "floor, top = 0, 1\n        span", []),
     ],
 )
 def test_only_an_edit_that_matters_changes_a_function(old, new, changed):

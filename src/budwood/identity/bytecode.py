@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dis
+import re
 from bisect import bisect_left
+from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from types import CodeType
@@ -47,7 +49,7 @@ class CodeSummary(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def summarize(code: CodeType) -> CodeSummary:
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
+    instructions = list(_instructions(code))
     uses = _uses(instructions)
     written = _written(instructions)
     imports = _imports(instructions)
@@ -64,6 +66,19 @@ def summarize(code: CodeType) -> CodeSummary:
         frozenset(written),
         tuple(dict.fromkeys(imports)),
     )
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yields the instructions in a form that does not depend on where the lines break."""
+    for instruction in dis.get_instructions(code):
+        names = re.findall("(?:LOAD|STORE)_FAST", instruction.opname)
+        if len(names) == 2:  # From Python 3.13 on, two of these are joined if they share a line.
+            for name, index in zip(names, divmod(instruction.arg or 0, 16), strict=True):
+                yield instruction._replace(opname=name, arg=index)
+        elif names:
+            yield instruction._replace(opname=names[0])
+        elif instruction.opname not in _PADDING:
+            yield instruction
 
 
 def _without_notes(instructions: list[dis.Instruction]) -> list[dis.Instruction]:

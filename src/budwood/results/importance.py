@@ -121,10 +121,18 @@ def _scale_to_unit(values: list[Any]) -> np.ndarray:
 
 def _one_hot(values: list[Any]) -> np.ndarray:
     """Return a column for each common value, scaled so that any two values are 1 apart."""
-    labels = [repr(value) for value in values]
+    labels = [_category_of(value) for value in values]
     categories = [label for label, _ in Counter(labels).most_common(_MAX_CATEGORIES)]
     columns: np.ndarray = np.equal.outer(labels, categories) / 2**0.5
     return columns
+
+
+def _category_of(value: Any) -> str:
+    """Different objects may have one repr, but all trials of an option hold the same object."""
+    if isinstance(value, list | tuple):
+        return repr([type(value), *map(_category_of, value)])
+    is_plain = isinstance(value, str | Real | dict | None)
+    return repr(value) if is_plain else f"object {id(value)}"
 
 
 def _compress_outliers(losses: np.ndarray) -> np.ndarray:
