@@ -11,6 +11,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from budwood.data.order import Order
+from budwood.data.sources import OnDisk
 
 _MOST_DATA_SETS_IN_A_STEP = 65
 _MOST_CURSORS = 256
@@ -71,12 +72,21 @@ class DataPosition:
         self._latest_key_at: dict[str, str] = {}
         """For each place, the key of the data set that was last opened there."""
         self._used_in_step: list[_UsedDataSet] = []
+        self._first_contents: dict[str, str] = {}
+        """For each mark of files, the contents that the current step has first used under it."""
 
     def name(self, identity: Any, length: int, checksum: str | None) -> DataSetName:
         """Name a data set that this step uses. `identity` is the object that holds the data."""
+        if checksum and isinstance(identity, OnDisk):
+            checksum = self._tell_namesakes_apart(checksum, identity.checksum())
         place = f"{length}#{self._number_in_step(identity, length, checksum)}"
         key = f"{length}:{checksum}" if checksum else place
         return DataSetName(key, place)
+
+    def _tell_namesakes_apart(self, mark: str, contents: str) -> str:
+        """Files such as train/x.npy and valid/x.npy have one mark if they are equally large."""
+        is_first = self._first_contents.setdefault(mark, contents) == contents
+        return mark if is_first else f"{mark}+{contents}"
 
     def _number_in_step(self, identity: Any, length: int, checksum: str | None) -> int:
         equally_long = [used for used in self._used_in_step if used.length == length]
@@ -107,6 +117,7 @@ class DataPosition:
     def next_step(self) -> None:
         """Begin a step, in which the places are counted from 0 again."""
         self._used_in_step = []
+        self._first_contents = {}
 
     def begin_pass(self, key: str) -> None:
         """Move the cursor to the start of an epoch, skipping the rest of an unfinished pass."""
@@ -135,5 +146,10 @@ class DataPosition:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.batches = state["batches"]
+        opened_keys = list(self.cursors)
         self.cursors = {key: Cursor(*cursor) for key, cursor in state["cursors"].items()}
+        for key in opened_keys:  # In older checkpoints, files of one mark share a cursor.
+            shared_key = key.partition("+")[0]
+            if shared_key in self.cursors:
+                self.cursors.setdefault(key, self.cursors[shared_key])
         self._latest_key_at = dict(state["latest"])

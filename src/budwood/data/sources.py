@@ -27,7 +27,11 @@ class OnDisk:
     edges: tuple[int, ...]
     """The id at which each block begins, followed by the length."""
     mark: str
-    """A checksum that tells this data from other data."""
+    """A checksum of the files' names and sizes, by which checkpoints know the data."""
+
+    def checksum(self) -> str:
+        """Returns a checksum of the contents."""
+        raise NotImplementedError
 
 
 class Source:

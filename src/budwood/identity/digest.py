@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 
 from budwood.identity import data
 from budwood.identity.bytecode import Use, summarize
-from budwood.identity.modules import source_digests
 from budwood.identity.places import PortablePaths, is_users_module
 from budwood.space.values import label_of
 
@@ -249,9 +248,11 @@ class Digester:
             found = getattr(found, "__dict__", {}).get(name)
         return getattr(found, "__func__", found) is definition
 
-    def _modules(self, names: Iterable[str], package: str | None) -> list[Digest]:
-        if self._detail is not Detail.ALL:
+    def _modules(self, names: Collection[str], package: str | None) -> list[Digest]:
+        if self._detail is not Detail.ALL or not names:
             return []
+        from budwood.identity.modules import source_digests  # Few functions import anything.
+
         return [combine([each])._replace(has_code=True) for each in source_digests(names, package)]
 
     # Instances.

@@ -189,3 +189,8 @@ def test_files_of_one_name_and_size_keep_their_own_positions(train):
 
     history = train(fn, backend="inline").history
     assert [(entry["train"], entry["valid"]) for entry in history] == [(0, 4), (2, 6)]
+
+
+def test_the_key_under_which_checkpoints_know_a_file_is_the_released_one():
+    np.save("a.npy", np.arange(12))
+    assert bw.records("a.npy").mark == "146dd72b"

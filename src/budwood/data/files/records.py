@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
@@ -87,18 +88,19 @@ class Records(OnDisk):
         block_sizes = (block.reader.sizes[block.number_in_file] for block in self._blocks)
         self.edges = (0, *accumulate(block_sizes))
         self._edges = np.array(self.edges)
-        # The mark leaves out names and times, so that it stays the same when the files move.
-        self.mark = _checksum(tuple(self._stamps.items()))
+        # The mark leaves out folders and times, so that it stays the same when the files move.
+        names_and_sizes = [(path.name, stamp.size) for path, stamp in self._stamps.items()]
+        self.mark = f"{zlib.crc32(ascii(names_and_sizes).encode()):x}"
         self._kept: dict[int, dict[str, np.ndarray]] = {}
         """The cached blocks by number, with the least recently used first."""
 
     def checksum(self) -> str:
-        """Return the checksum of the files as they are now."""
-        return _checksum(tuple((path, _FileStamp.of(path)) for path in self._stamps))
+        return _checksum(tuple(self._stamps.items()))
 
     def contents(self) -> tuple[str, dict[str, str]]:
-        """Return what stands for the records in a digest."""
-        return self.checksum(), self._blocks[0].reader.types
+        """Return what stands for the files, as they are now, in a digest."""
+        stamps_now = tuple((path, _FileStamp.of(path)) for path in self._stamps)
+        return _checksum(stamps_now), self._blocks[0].reader.types
 
     def __len__(self) -> int:
         return self.edges[-1]
