@@ -226,3 +226,22 @@ def test_finding_can_be_turned_off(paused):
 
     job = paused(fn, find_state=False)
     assert column(job, "total") == [1, 1, 1]
+
+
+def test_an_object_whose_pickle_holds_only_its_arguments_comes_back_whole(continued):
+    class Corridor:
+        def __init__(self):
+            self.settings = {"stride": 1}
+            self.position = 0
+
+        def __reduce__(self):
+            return Corridor, ()
+
+    def fn(config):
+        env = Corridor()
+        env.settings["stride"] = 5
+        for _ in bw.steps(3, env=env):
+            env.position += env.settings["stride"]
+            bw.report(position=env.position)
+
+    assert column(continued(fn), "position") == [5, 10, 15]

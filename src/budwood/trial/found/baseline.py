@@ -20,6 +20,7 @@ from budwood.trial.state.objects import Objects
 
 _FRAME = Layout((facets.VARIABLES,))
 _SHORTEST_DATA_LIST = 8
+_FAITHFUL_PICKLES = ("builtins", "types", "torch", "sklearn")
 
 DataDigests = dict[str, list[int]]
 """For each variable, the number of its unchanged arrays and lists, and the sum of their hashes."""
@@ -51,6 +52,9 @@ class Baseline:
         for name in sorted(values, key=lambda name: name not in objects.private):
             self._add_named(name, values[name])
         self.private = {self.named[name] for name in objects.private if name in self.named}
+        for node in graph.own:
+            is_in_such_an_object = node.holder is not None and node.holder.is_saved_whole
+            node.is_saved_whole = is_in_such_an_object or _may_have_a_lossy_pickle(node)
         self._note_first_contents()
 
     def _add_named(self, name: str, value: Any) -> None:
@@ -167,6 +171,16 @@ def _place(holder: Node, facet: facets.Facet, key: Any) -> Node:
     place.facet = facet
     place.key = key
     return place
+
+
+def _may_have_a_lossy_pickle(node: Node) -> bool:
+    cls = type(node.value)
+    if facets.ATTRIBUTES not in node.layout.facets or cls.__module__.startswith(_FAITHFUL_PICKLES):
+        return False
+    own_getstate = getattr(cls.__getstate__, "__module__", None) or "builtins"
+    is_only_attributes = set(node.layout.facets) <= {facets.ATTRIBUTES, facets.CLASS}
+    has_own_reduce = is_only_attributes and kinds.overrides(cls, "__reduce__", "__reduce_ex__")
+    return has_own_reduce or not own_getstate.startswith(_FAITHFUL_PICKLES)
 
 
 def _holds_settings(node: Node) -> bool:

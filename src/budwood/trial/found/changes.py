@@ -71,6 +71,7 @@ def note_first_content(graph: Graph, node: Node) -> None:
             node.digest = _digest(graph, node)
         except Unsaveable:
             node.digest = None
+    node.has_changed = node.is_saved_whole and content in contents.RNGS
 
 
 def _digest(graph: Graph, node: Node) -> Any:
@@ -95,7 +96,11 @@ def compare(graph: Graph) -> Changes:
     if changes.replaced:
         _replace_immutable_holders(graph, changes.replaced)
     for node in graph.own:
-        if id(node.value) not in changes.replaced:
+        if id(node.value) in changes.replaced:
+            continue
+        if node.is_saved_whole:
+            changes.of_parts += _all_parts(node)
+        else:
             changes.of_parts += compare_parts(graph, node, changes.replaced)
     return changes
 
@@ -139,6 +144,17 @@ def _replace_immutable_holders(graph: Graph, replaced: set[int]) -> None:
                 is_fixed = not facet.is_mutable and facet is not facets.KEYS
                 if is_fixed and not replaced.isdisjoint(map(id, facets.values(parts))):
                     replaced.add(id(node.value))
+
+
+def _all_parts(node: Node) -> Iterator[PartsChange]:
+    for facet, first in node.parts.items():
+        if not facet.is_mutable:
+            continue
+        now = facet.read(node.value)
+        if facet.replace is not None:
+            yield PartsChange(node, facet, now, is_whole=True)
+        else:
+            yield PartsChange(node, facet, now, removed=[key for key in first if key not in now])
 
 
 def compare_parts(graph: Graph, node: Node, replaced: set[int]) -> Iterator[PartsChange]:

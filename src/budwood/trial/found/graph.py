@@ -51,11 +51,12 @@ class Node:
         parts: What each facet held at first. A shared object has no such record.
         digest: What the content was at first, or None if it is saved whether or not it changes.
         has_changed: The content has changed once, and is saved from then on with no comparison.
+        is_saved_whole: The unchanged parts are saved too, as restoring by name may spoil them.
     """
 
     __slots__ = (
         *("value", "layout", "origin", "class_name", "holder", "facet", "key"),
-        *("parts", "digest", "placement", "has_changed"),
+        *("parts", "digest", "placement", "has_changed", "is_saved_whole"),
     )
 
     def __init__(self, value: Any, layout: Layout, origin: Origin) -> None:
@@ -69,6 +70,7 @@ class Node:
         self.parts: dict[Facet, Parts] = {}
         self.digest: Any = None
         self.has_changed = False
+        self.is_saved_whole = False
         self.placement: memory.Placement | None = None
 
     def lineage(self) -> Iterator[Node]:

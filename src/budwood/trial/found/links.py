@@ -24,6 +24,9 @@ def put_back_links(graph: Graph, saved: Changes) -> None:
             continue
         mender.settled.add(node)
         for difference in compare_parts(graph, node, set()):
+            if difference.removed and difference.facet is facets.ATTRIBUTES:
+                # A pickle may leave attributes out. Those that the loop has deleted go later.
+                vars(node.value).update({**node.parts[facets.ATTRIBUTES], **vars(node.value)})  # type: ignore[dict-item]
             change = saved_parts.get((node, difference.facet))
             if change is None or not change.is_whole:
                 mender.put_back(node, difference.facet, change.parts if change else ())
