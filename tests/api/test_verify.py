@@ -44,6 +44,7 @@ def test_state_that_does_not_come_back_is_told_by_its_first_step_and_metric(caps
     result = bw.verify(with_momentum, {"momentum": 0.9}, find_state=False, quiet=True)
     assert not result
     assert (result.verdict, result.step, result.metric) == ("incomplete", 2, "loss")
+    assert result.variables == ("weights",)
     assert capsys.readouterr() == ("", "")
 
 

@@ -12,7 +12,10 @@ from typing import Any
 import msgspec
 
 from budwood.trial import calls
+from budwood.trial.found.digests import deep_digest
+from budwood.trial.found.graph import Graph
 from budwood.trial.job import Wrap
+from budwood.trial.model import Adapter
 from budwood.trial.parts import AttemptParts
 
 
@@ -54,8 +57,14 @@ class Probe:
 
 def _note_digests(parts: AttemptParts, observations: Observations) -> None:
     found = parts.checkpointer.found
+    objects = parts.checkpointer.objects
     if found is not None:
         observations.digests[parts.loop.step] = found.variable_digests()
+    elif objects and not isinstance(parts.job.fn, Adapter):
+        # Only the named objects are in sight. Those of a `bw.Model` are Budwood's own wrappers.
+        values = objects.tracked_values()
+        digests = {name: deep_digest(Graph(), value) for name, value in values.items()}
+        observations.digests[parts.loop.step] = digests
 
 
 def _note_found_names(parts: AttemptParts, observations: Observations) -> None:

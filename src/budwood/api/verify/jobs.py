@@ -120,4 +120,4 @@ def _trace_of(job: Trial, observations: Observations) -> Trace:
 
 def _error_of(job: Trial, attempt: Attempt) -> str:
     """A job that got past its failure has no error, and only its warnings tell the rest."""
-    return job.error or f"{attempt.outcome} (the warnings tell more)"
+    return job.error or f"{attempt.outcome}. The warnings give the cause."

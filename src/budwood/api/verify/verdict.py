@@ -19,11 +19,12 @@ STATELESS = Verification(
 _CURE_FOR_CHANCE = (
     "Restarts cannot be judged until two unbroken runs agree. Seed each generator of random "
     "numbers that the function makes, as from bw.context().seed. If the difference does not "
-    "matter, as with a time, have its name ignored."
+    "matter, as with a time, pass its name to the option ignore."
 )
 _CURE_FOR_LOST_STATE = (
     "Something that the loop changes does not come back. Give it to bw.steps in a form that can be "
-    "saved, or make it anew in each step."
+    "saved, or make it anew in each step. If the difference does not matter, pass its name to "
+    "the option ignore."
 )
 
 
@@ -110,7 +111,8 @@ def _compare(
         name = metrics.names[0]
         expected = _value_in_words(unbroken, metrics.step, name)
         seen = _value_in_words(other, metrics.step, name)
-        lines.append(f"  First metric: {name!r}, at step {metrics.step}: {seen} against {expected}")
+        values = f"{seen} in place of {expected}" if is_restarted else f"{expected}, then {seen}"
+        lines.append(f"  First metric: {name!r}, at step {metrics.step}: {values}")
     if variables is not None:
         noun = "variable" if len(variables.names) == 1 else "variables"
         lines.append(f"  First {noun}: {_listed(variables.names)}, at step {variables.step}")
