@@ -191,6 +191,14 @@ def test_what_an_import_or_once_sets_is_there_for_every_trial(tune, monkeypatch)
     assert worker_count(run) == 1
 
 
+def test_a_function_that_names_a_back_end_of_torch_can_be_sent(tune):
+    def fn(config):
+        torch.backends.cudnn.benchmark = True
+        return 0
+
+    assert statuses(tune(fn)) == ["completed"]
+
+
 is_set_up = False
 
 

@@ -10,6 +10,7 @@ import marshal
 import pickle
 import sys
 from collections.abc import Collection
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -38,6 +39,10 @@ class ScriptPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle would drop the name of the code's file, which tracebacks need.
         if type(value) is CodeType:
             return marshal.loads, (marshal.dumps(value),)
+        # cloudpickle knows no subclass of a module's type, which `torch.backends.cudnn` has.
+        is_odd_module = type(value) is not ModuleType and issubclass(type(value), ModuleType)
+        if is_odd_module and sys.modules.get(value.__name__) is value:
+            return import_module, (value.__name__,)
         reduced = super().reducer_override(value)
         is_scripts = type(value) is FunctionType and value.__globals__ is self._namespace
         if is_scripts and reduced is not NotImplemented:
