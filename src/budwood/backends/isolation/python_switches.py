@@ -14,28 +14,36 @@ from budwood.backends.isolation.switch import Switch, refill
 
 _SIGNALS = ("SIGTERM", "SIGINT", "SIGALRM", "SIGUSR1")
 """The signals that training code handles. Torch's loaders set a handler of SIGCHLD only once."""
-_DECIMAL_SETTINGS = ("prec", "rounding")
 _NEW_LOGGER = {"level": 0, "handlers": [], "propagate": True, "disabled": False}
 
 
 def of_interpreter(_: Any) -> list[Switch]:
     # The public forms of the variables and of the handlers are many times slower to read.
-    variables = os.environ._data  # type: ignore[attr-defined]
+    get_variables = partial(getattr, os.environ, "_data")
     get_handler = sys.modules["_signal"].getsignal
     numbers = [int(getattr(signal, name)) for name in _SIGNALS if hasattr(signal, name)]
     return [
-        Switch("os.environ", lambda: variables, _set_variables),
-        Switch("sys.path", lambda: sys.path, lambda path: refill(sys.path, path)),
-        Switch("sys.argv", lambda: sys.argv, lambda argv: refill(sys.argv, argv)),
+        Switch("os.environ", get_variables, _set_variables),
+        _list_switch(sys, "path"),
+        _list_switch(sys, "argv"),
         Switch("the recursion limit", sys.getrecursionlimit, sys.setrecursionlimit, 1000),
-        Switch("the filters of warnings", lambda: warnings.filters, _set_filters),
+        Switch("the filters of warnings", partial(getattr, warnings, "filters"), _set_filters),
         Switch("garbage collection", gc.isenabled, lambda on: gc.enable() if on else gc.disable()),
         Switch("the profiler", sys.getprofile, sys.setprofile),
         *(
-            Switch(f"signal {number}", partial(get_handler, number), partial(_set_handler, number))
+            Switch(
+                f"signal {number}",
+                partial(get_handler, number),
+                partial(_set_signal_handler, number),
+            )
             for number in numbers
         ),
     ]
+
+
+def _list_switch(module: Any, name: str) -> Switch:
+    read = partial(getattr, module, name)
+    return Switch(f"{module.__name__}.{name}", read, lambda old: refill(read(), old))
 
 
 def _set_variables(encoded: dict[Any, Any]) -> None:
@@ -51,7 +59,7 @@ def _set_filters(filters: list[Any]) -> None:
     refill(warnings.filters, filters)
 
 
-def _set_handler(number: int, handler: Any) -> None:
+def _set_signal_handler(number: int, handler: Any) -> None:
     if number == signal.SIGALRM:
         signal.alarm(0)  # An alarm that the trial has left would kill the next trial.
     signal.signal(number, handler)
@@ -61,12 +69,11 @@ def of_logging(logging: Any) -> list[Switch]:
     root = logging.getLogger()
     named_loggers = root.manager.loggerDict
 
-    def loggers() -> list[Any]:
-        return [root, *(each for each in list(named_loggers.values()) if hasattr(each, "level"))]
-
     def read() -> dict[tuple[str, str], Any]:
         """Returns only what differs from a new logger, so that making a logger is no change."""
-        settings = {("root", "level"): root.level, ("root", "handlers"): root.handlers}
+        settings: dict[tuple[str, str], Any] = {}
+        if not named_loggers:
+            return settings
         for name, logger in named_loggers.copy().items():
             if type(logger) is logging.PlaceHolder:
                 continue
@@ -77,23 +84,33 @@ def of_logging(logging: Any) -> list[Switch]:
         return settings
 
     def write(settings: dict[tuple[str, str], Any]) -> None:
-        for logger in loggers():
-            wanted = {
-                key: settings.get((logger.name, key), new) for key, new in _NEW_LOGGER.items()
-            }
-            for handler in logger.handlers:
-                if handler not in wanted["handlers"]:
-                    handler.flush()  # It is not closed, as the next trial may add it again.
-            logger.handlers = list(wanted["handlers"])
+        for name, logger in named_loggers.copy().items():
+            if type(logger) is logging.PlaceHolder:
+                continue
+            wanted = {key: settings.get((name, key), new) for key, new in _NEW_LOGGER.items()}
+            _set_log_handlers(logger, wanted["handlers"])
             logger.propagate = wanted["propagate"]
             logger.disabled = wanted["disabled"]
             if logger.level != wanted["level"]:
                 logger.setLevel(wanted["level"])
 
     return [
-        Switch("the loggers", read, write),
-        Switch("logging.disable", lambda: root.manager.disable, logging.disable, 0),
+        Switch("the root logger's level", partial(getattr, root, "level"), root.setLevel),
+        Switch(
+            "the root logger's handlers",
+            partial(getattr, root, "handlers"),
+            partial(_set_log_handlers, root),
+        ),
+        Switch("the named loggers", read, write),
+        Switch("logging.disable", partial(getattr, root.manager, "_disable"), logging.disable, 0),
     ]
+
+
+def _set_log_handlers(logger: Any, handlers: list[Any]) -> None:
+    for handler in logger.handlers:
+        if handler not in handlers:
+            handler.flush()  # It is not closed, as the next trial may add it again.
+    logger.handlers = list(handlers)
 
 
 def of_socket(socket: Any) -> list[Switch]:
@@ -101,15 +118,11 @@ def of_socket(socket: Any) -> list[Switch]:
 
 
 def of_decimal(decimal: Any) -> list[Switch]:
-    def setting(name: str) -> Switch:
-        return Switch(
-            f"decimal's {name}",
-            lambda: getattr(decimal.getcontext(), name),
-            lambda value: setattr(decimal.getcontext(), name, value),
-            getattr(decimal.DefaultContext, name),
-        )
+    def write(precision: int) -> None:
+        decimal.getcontext().prec = precision
 
-    return [setting(name) for name in _DECIMAL_SETTINGS]
+    default = decimal.DefaultContext.prec
+    return [Switch("decimal's precision", lambda: decimal.getcontext().prec, write, default)]
 
 
 def of_multiprocessing(multiprocessing: Any) -> list[Switch]:
