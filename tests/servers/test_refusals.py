@@ -21,6 +21,7 @@ IN_A_BATCH = {
     "model[0].bias.detach().add_(1)": "changed model.0.bias by itself",
     "model[0].bias.data.add_(1)": "changed model.0.bias by itself",
     "evaluate(model, None, X)": "use budwood.torch.monitor",
+    "backward(model, loss, batch, accumulate=True)": "accumulate=True. cannot work",
     "bw.barrier()": "bw.barrier cannot work",
     "bw.report(checkpoint={})": "takes no checkpoint=",
     "bw.last_checkpoint()": "bw.last_checkpoint cannot work",

@@ -8,6 +8,7 @@ of those tasks are left.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from budwood.data.order import Order
@@ -74,6 +75,8 @@ class DataPosition:
         self._used_in_step: list[_UsedDataSet] = []
         self._first_contents: dict[str, str] = {}
         """For each mark of files, the contents that the current step has first used under it."""
+        self.unused_gradients: Iterable[int] = ()
+        """The checksums of the gradients of batches that are done, and that await an update."""
 
     def name(self, identity: Any, length: int, checksum: str | None) -> DataSetName:
         """Name a data set that this step uses. `identity` is the object that holds the data."""
@@ -142,6 +145,7 @@ class DataPosition:
             "batches": self.batches,
             "cursors": dict(self.cursors),
             "latest": dict(self._latest_key_at),
+            "unused_gradients": list(self.unused_gradients),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -153,3 +157,4 @@ class DataPosition:
             if shared_key in self.cursors:
                 self.cursors.setdefault(key, self.cursors[shared_key])
         self._latest_key_at = dict(state["latest"])
+        self.unused_gradients = state.get("unused_gradients", ())

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
 from budwood.tables.table import SparseGradient, weighted_sum
+from budwood.torch.accumulation import EarlierGradients, are_worth_keeping, tracker_of
 from budwood.torch.embedding import embeddings_in
 from budwood.torch.model_parts import ModelParts, parts_of
 from budwood.torch.reducers.base import Contribution, Reducer
@@ -21,7 +24,7 @@ from budwood.trial.batch_loop import Batch
 from budwood.trial.loading import pieces
 from budwood.trial.session import Session
 from budwood.trial.state import rng
-from budwood.validate import require_int
+from budwood.validate import require_bool, require_int
 
 
 def backward(
@@ -31,6 +34,7 @@ def backward(
     *,
     micro_batch_size: int | None = None,
     scaler: Any = None,
+    accumulate: bool | None = None,
 ) -> torch.Tensor:
     """Set `model`'s `.grad` to the gradient of the whole batch, and return the batch's loss.
 
@@ -42,6 +46,8 @@ def backward(
         model: A module, or a list of modules or parameters.
         micro_batch_size: The most samples for one call of `loss`.
         scaler: A `torch.amp.GradScaler`. The gradients are left scaled, for `scaler.step`.
+        accumulate: Whether to add to gradients that no update has used yet, or to replace them.
+            By default, `backward` guesses and warns. Used gradients are always replaced.
 
     >>> import budwood as bw
     >>> model = torch.nn.Linear(1, 1, bias=False)
@@ -57,13 +63,19 @@ def backward(
         )
     if micro_batch_size is not None:
         require_int("micro_batch_size", micro_batch_size, least=1)
-    session = calls.running_session("backward")
+    if accumulate is not None:
+        require_bool("accumulate", accumulate)
+    session = calls.running_session("backward(accumulate=True)" if accumulate else "backward")
     computation = _BatchGradient(session, parts_of(model), loss, batch, micro_batch_size, scaler)
     batch._loader.micro_batch_size = micro_batch_size
     batch._backward_calls += 1
     if session is not None:
         session.strategy.before_backward()
-    return torch.scalar_tensor(computation.run(), dtype=torch.float64)
+    if accumulate is False or (session is not None and not session.strategy.can_accumulate):
+        batch_loss = computation.run()
+    else:
+        batch_loss = computation.run_on_unused_gradients(accumulate, sys._getframe(1).f_code)
+    return torch.scalar_tensor(batch_loss, dtype=torch.float64)
 
 
 @dataclass(slots=True)
@@ -132,9 +144,32 @@ class _BatchGradient:
             self._put_into_model(result.sums)
         return result.loss
 
-    def _compute(self) -> _Result:
+    def run_on_unused_gradients(self, accumulate: bool | None, caller: CodeType) -> float:
+        """Like `run`, but gradients that still await an update may be added to."""
+        parameters = self._model.parameters
+        index = self._batch.index
+        tracker = tracker_of(self._session)
+        mark = tracker.take_unused(parameters, self._scaler)
+        earlier = None
+        if mark is not None and are_worth_keeping(parameters, self._scaler):
+            should_add = accumulate or tracker.should_add_to(mark, index, caller, self._session)
+            earlier = EarlierGradients(parameters) if should_add else None
+        try:
+            return self.run()
+        except BaseException:
+            self._clear_gradients()  # The function may try the batch again, with less memory.
+            raise
+        finally:
+            if earlier is not None:
+                earlier.add_to_the_new()
+            tracker.mark(parameters, self._scaler, index)
+
+    def _clear_gradients(self) -> None:
         for parameter in self._model.parameters:
             parameter.grad = None
+
+    def _compute(self) -> _Result:
+        self._clear_gradients()
         if self._communicator.size == 1:
             return self._compute_alone()
         return self._compute_in_group()

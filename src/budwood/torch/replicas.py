@@ -10,8 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from budwood.torch.model_parts import layers_of
 from budwood.transport.communicator import Communicator
+from budwood.trial.state.samples import sample_of
 
-_CHECKSUM_SAMPLE_SIZE = 256
 _LARGEST_BUFFER_ALWAYS_SENT = 1 << 16
 """Batch norm changes its buffers without a trace, so a buffer of so few elements is always sent."""
 _last_seen_versions = WeakIdKeyDictionary()
@@ -30,9 +30,7 @@ def may_have_changed(buffer: Any) -> bool:
 
 def checksum(parameter: Any) -> str:
     """Returns the sum of a sample of the elements. The sum is text, so that NaN equals NaN."""
-    flat = parameter.detach().reshape(-1)
-    stride = len(flat) // _CHECKSUM_SAMPLE_SIZE + 1
-    return repr(flat[::stride].double().sum().item())
+    return repr(sample_of(parameter).double().sum().item())
 
 
 class Replica:

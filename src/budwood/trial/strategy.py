@@ -43,6 +43,9 @@ class Strategy(ABC):
     Any method may raise `TrialEnded`.
     """
 
+    can_accumulate: ClassVar[bool] = True
+    """Every worker takes part in every batch, so gradients may add up over several batches."""
+
     @property
     @abstractmethod
     def rank(self) -> int: ...

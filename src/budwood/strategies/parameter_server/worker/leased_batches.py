@@ -21,6 +21,12 @@ from budwood.trial.frames import is_breaking
 from budwood.trial.loading import Loader
 from budwood.trial.parts import AttemptParts
 
+_LOST_GRADIENT = (
+    "a batch has ended with a gradient and no step(), so that gradient is lost: under a parameter "
+    "server, gradients do not add up over batches. For fewer updates, take a larger batch_size and "
+    "give backward a micro_batch_size"
+)
+
 
 @dataclass
 class _OpenBatch:
@@ -45,6 +51,7 @@ class LeasedBatches:
         self._local_state = local_state
         self._open: _OpenBatch | None = None
         self._warned_names: set[str] = set()
+        self._has_warned_of_lost_gradient = False
         self.had_empty_loop = False
         """A loop of the current step gave this worker no batch."""
 
@@ -123,7 +130,12 @@ class LeasedBatches:
         open_batch = self._open
         assert open_batch is not None
         self._open = None
-        return self._coordinator.replica.end_batch(open_batch.lease, open_batch.batch._weight)
+        replica = self._coordinator.replica
+        if open_batch.batch._backward_calls and not self._has_warned_of_lost_gradient:
+            self._has_warned_of_lost_gradient = replica.has_unused_gradient
+            if self._has_warned_of_lost_gradient:
+                self._parts.driver.warn(_LOST_GRADIENT)
+        return replica.end_batch(open_batch.lease, open_batch.batch._weight)
 
     def _warn_of_changed_local_state(self, earlier_checksums: dict[str, int]) -> None:
         for name, checksum in self._local_state.checksums().items():

@@ -144,6 +144,14 @@ class WorkerReplica:
         """An optimizer's `step` has been called in the open batch."""
         return self._batch is not None and bool(self._batch.optimizers)
 
+    @property
+    def has_unused_gradient(self) -> bool:
+        """No optimizer has stepped in the open batch, and no overflow of a gradient explains it."""
+        if self.has_stepped:
+            return False
+        gradients = [parameter.grad for parameter in self._partition.parameters.values()]
+        return all(each.sum().isfinite() for each in gradients if each is not None)
+
     def begin_batch(self) -> None:
         self._batch = BatchResult(push=None)
         self._pushes = [Push() for _ in range(len(self._shards))]

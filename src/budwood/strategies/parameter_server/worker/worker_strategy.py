@@ -52,6 +52,7 @@ _UNSUPPORTED_CALLS = {
     "bw.shard": _NO_FIXED_RANKS,
     "bw.barrier": _NO_FIXED_RANKS,
     "bw.broadcast": _NO_FIXED_RANKS,
+    "backward(accumulate=True)": "a batch is one gradient. Give backward a micro_batch_size",
 }
 
 
@@ -68,6 +69,7 @@ class ParameterServerStrategy(Strategy):
 
     communicator = Communicator()
     """A worker has each of its batches to itself."""
+    can_accumulate = False
 
     def __init__(self, parts: AttemptParts, settings: ParameterServer, network: Network) -> None:
         assert parts.launch.place is not None
