@@ -112,9 +112,9 @@ def test_the_calls_of_a_function_work_in_a_program(python):
         import sys, budwood as bw
         if bw.context().trial_id:
             bw.stop("hopeless")
-        for step in bw.steps(5, state={}):
+        for epoch in bw.steps(range(1, 6), state={}):
             bw.report(loss=9)
-            bw.report(loss=1 / (step + 1), other=step)
+            bw.report(loss=1 / epoch, other=epoch - 1)
         (bw.context().dir / "model").write_text("saved")
         """,
         "-p 'x=grid(1, 2)' --max-steps 2",

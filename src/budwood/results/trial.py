@@ -296,7 +296,7 @@ class Trial:
         """Make a checkpoint ready for the user, and download it if it is only at the URL."""
         if record is None:
             return None
-        if record.caveat is not None:
+        if record.caveat is not None and record == self._record.at_score:
             warnings.warn(f"trial {self.id}: {record.caveat}", stacklevel=3)
         path = self._layout.checkpoint(record.id)
         if self._layout.remote and not path.exists():

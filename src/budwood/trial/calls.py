@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ from budwood.trial import program_client, standalone
 from budwood.trial.metrics import clean, to_metrics
 from budwood.trial.session import Session
 from budwood.trial.state.objects import Objects, Private
+from budwood.trial.steps import Steps
 from budwood.trial.strategy import GivenState
 from budwood.validate import require_int
 
@@ -33,6 +34,7 @@ def entered(session: Session) -> Iterator[None]:
     try:
         yield
     finally:
+        session.close()
         _open_sessions.remove(session)
         _current_session.reset(token)
 
@@ -95,43 +97,42 @@ def report(
         program_client.ask("report", scalars, step, checkpoint is not None)
 
 
-class Steps(Iterator[int]):
-    """A loop with a length, for progress bars."""
-
-    def __init__(self, loop: Iterator[int], length: int) -> None:
-        self._loop = loop
-        self._length = length
-
-    def __iter__(self) -> Iterator[int]:
-        return self._loop
-
-    def __next__(self) -> int:
-        return next(self._loop)
-
-    def __len__(self) -> int:
-        return self._length
-
-
-def steps(n: int, /, **objects: Any) -> Steps:
+def steps(n: int | range, /, **objects: Any) -> Steps:
     """Like `range(n)`, but it first restores `objects` in place and starts where they left off.
 
-    They may be anything with `state_dict` and `load_state_dict`, dicts, lists, arrays, random
-    generators, picklable estimators, and the `Path` of a file or folder. Change them in place:
-    after `model = ...` it is still the old object that is saved.
+    `n` may also be a range. Name the model, and Budwood finds whatever else the loop changes. The
+    objects may be anything with `state_dict` and `load_state_dict`, dicts, lists, arrays, random
+    generators, picklable estimators, and the `Path` of a file or folder.
 
     >>> state = {"total": 0}
     >>> for step in steps(3, state=state):
     ...     state["total"] += step
     >>> state
     {'total': 3}
+    >>> list(steps(range(1, 4)))
+    [1, 2, 3]
     """
-    n = require_int("bw.steps: n", n, least=0)
+    values, count = _values_of_loop(n)
     tracked = Objects(objects)
     session = _session_for("bw.steps")
     if session is None:
-        return Steps(standalone.steps(n, has_state=bool(objects)), n)
-    loop, steps_left = session.steps(n, tracked)
-    return Steps(loop, steps_left)
+        return Steps(standalone.steps(count, has_state=bool(objects)), values, count)
+    indexes, steps_left = session.steps(count, tracked)
+    return Steps(indexes, values, steps_left, session.break_watch)
+
+
+def _values_of_loop(n: Any) -> tuple[range, int]:
+    """Returns the values that the loop's variable takes, and their number."""
+    if isinstance(n, range):
+        return n, len(n)
+    if isinstance(n, Iterable) and not isinstance(n, str) and getattr(n, "ndim", 1) > 0:
+        raise TypeError(
+            f"bw.steps takes a whole number or a range, not a {type(n).__name__}. To go through "
+            "items, write: for i in bw.steps(len(items)), and take items[i]. A progress bar goes "
+            "outside, as in tqdm(bw.steps(10))"
+        )
+    count = require_int("bw.steps: n", n, least=0)
+    return range(count), count
 
 
 def last_checkpoint() -> dict[str, Any] | None:

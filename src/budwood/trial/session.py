@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from budwood.protocol.records import Scalar, Suggested
 from budwood.trial.parts import AttemptParts
 from budwood.trial.state.objects import Objects
 from budwood.trial.strategy import GivenState, Strategy
+
+if TYPE_CHECKING:
+    from budwood.trial.break_watch import BreakWatch
 
 
 class Session:
@@ -23,6 +26,8 @@ class Session:
         self.lock = threading.RLock()
         self.at_return: list[Callable[[], object]] = []
         """Integrations put calls here that report what is left, once the function has returned."""
+        self.break_watch: BreakWatch | None = None
+        """This is None unless the function has a loop whose state this process may save."""
 
     @property
     def step(self) -> int:
@@ -38,6 +43,8 @@ class Session:
     ) -> None:
         with self.lock:
             self.strategy.report(metrics, step, state)
+            if self.parts.checkpointer.objects is not None:
+                self.parts.policy.note_report(metrics)
 
     def steps(self, count: int, objects: Objects) -> tuple[Iterator[int], int]:
         """The loop, and how many of its steps are left."""
@@ -46,6 +53,10 @@ class Session:
             self.parts.loop.enter()
             self.parts.driver.run_ahead_until(0)
             steps_left = self.strategy.enter_loop(count, objects)
+        if self.parts.checkpointer.objects:
+            from budwood.trial.break_watch import BreakWatch
+
+            self.break_watch = BreakWatch(self.parts, self.strategy)
         return self.parts.loop.iterate(self.strategy, self.lock), steps_left
 
     def last_checkpoint(self) -> dict[str, Any] | None:
@@ -69,7 +80,12 @@ class Session:
 
     def finish(self, returned: dict[str, Scalar], step: int | None) -> None:
         with self.lock:
+            self.parts.policy.note_returned(returned)
             self.strategy.finish(returned, step)
+
+    def close(self) -> None:
+        if self.break_watch is not None:
+            self.break_watch.close()
 
     def expect_steps(self, count: int) -> None:
         self.parts.loop.expect_steps(count)

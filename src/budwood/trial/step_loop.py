@@ -14,8 +14,10 @@ from budwood.trial.stopwatch import Activity, Stopwatch
 from budwood.trial.strategy import Strategy
 
 _CALLED_TWICE = (
-    "bw.steps was called twice in one trial. Use one loop for all phases of the "
-    "training and branch on its step, or range() for the inner one"
+    "bw.steps was called twice, but a trial has one such loop. For phases, branch on the step: "
+    "`if epoch == 5: optimizer = ...`. For folds, loop over bw.steps(folds * epochs, model=model), "
+    "take `fold, epoch = divmod(step, epochs)`, and build a new model when epoch is 0. The loop "
+    "may rebind the model and the optimizer. For an inner loop, use range()"
 )
 
 

@@ -14,6 +14,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from msgspec.structs import replace
+
 from budwood.core.retention.donors import Donors
 from budwood.core.state import RunState
 from budwood.core.trials.trial_state import TrialState
@@ -130,6 +132,10 @@ class Retention:
             for old in trial.checkpoints
             if not old.committed or (checkpoint.committed and old.position == checkpoint.position)
         ]
+        for old in replaced:
+            # The worker gives a caveat with the step's report, and not again with the files.
+            if old.id == checkpoint.id and old.caveat is not None:
+                checkpoint = replace(checkpoint, caveat=old.caveat)
         # A pending checkpoint has the same id when it is committed, and must not be removed.
         self._hold(trial, checkpoint)
         self._drop(trial, replaced)

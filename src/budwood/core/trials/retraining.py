@@ -52,6 +52,8 @@ class _Task(Struct):
     """What the step has reported in the current try."""
     inexact: str | None = None
     """Why the current try lacks some of the state that the first training had, if it does."""
+    workers_caveat: str | None = None
+    """The caveat that the step's checkpoint came with."""
     is_hopeless: bool = False
     """The function does not behave as it did the first time."""
 
@@ -200,6 +202,8 @@ class Retraining:
     ) -> None:
         if report is not None and report.step == task.step:
             task.reported |= report.metrics
+        if checkpoint is not None and checkpoint.position == Position(task.step):
+            task.workers_caveat = checkpoint.caveat or task.workers_caveat
         # The worker tells of a pending checkpoint again when it is written.
         if checkpoint is not None and checkpoint.committed:
             if checkpoint.position == Position(task.step):
@@ -275,7 +279,7 @@ class Retraining:
         if (difference := self._difference_in_scores(task)) is not None:
             flaws.append(difference)
         if not flaws:
-            return None
+            return task.workers_caveat
         return (
             f"the checkpoint of step {task.step} comes from training that step again, which "
             f"{' and '.join(flaws)}. With checkpoint_every=0, every step is saved the first time"

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from budwood.protocol.commands import Launch
 from budwood.protocol.records import CheckpointRecord, Report, Scalar
@@ -13,6 +17,9 @@ from budwood.trial.exit_state import ExitState
 from budwood.trial.job import Job
 from budwood.trial.step_loop import Phase, StepLoop
 from budwood.trial.stopwatch import Activity, Stopwatch
+
+if TYPE_CHECKING:
+    from budwood.trial.scored_weights import ScoredWeights
 
 _SAVING_SHARE = 0.05
 """Saves that a trial could do without may hold it up for this share of its training time."""
@@ -51,6 +58,10 @@ class SavePolicy:
         # A step may have several reports, and an earlier one may have had no state to save.
         self._wants_save = False
         self._needs_save = False
+        self._undo_provisional_save: Callable[[], None] | None = None
+        self._scored_weights: ScoredWeights | None = None
+        self._best_loss = math.inf
+        """The lowest loss that an earlier step of this attempt has ended with."""
 
     @property
     def is_step_left_unsaved(self) -> bool:
@@ -64,6 +75,36 @@ class SavePolicy:
         self._wants_save = False
         self._needs_save = False
 
+    def note_report(self, metrics: dict[str, Scalar]) -> None:
+        """Remember the weights, if the report may give the trial its score."""
+        goal = self._job.goal
+        if not (self._checkpointer.objects and self._has_an_objective(metrics)):
+            return
+        self._scored_weights = None
+        is_by_best_step = goal.is_plain and goal.score == "best"
+        if is_by_best_step and goal.loss(goal.scores(metrics)) > self._best_loss:
+            return
+        from budwood.trial.scored_weights import ScoredWeights
+
+        self._scored_weights = ScoredWeights(self._named_objects(), self._loop.step)
+
+    def note_returned(self, metrics: dict[str, Scalar]) -> None:
+        """A returned score is that of the state as it is now, whatever the step has reported."""
+        if self._scored_weights is not None and self._has_an_objective(metrics):
+            self._scored_weights = None
+
+    def _has_an_objective(self, metrics: dict[str, Scalar]) -> bool:
+        return any(objective.metric in metrics for objective in self._job.goal.objectives)
+
+    def _named_objects(self) -> dict[str, Any]:
+        """The objects of `bw.steps`, or those that the loop has bound to their variables since."""
+        objects = self._checkpointer.objects
+        found = self._checkpointer.found
+        assert objects is not None
+        if found is None or not found.has_frames:
+            return objects.tracked_values()
+        return objects.tracked_values() | found.baseline.rebound_named()
+
     def is_due_between_batches(self, now: float) -> bool:
         return now >= self._checkpointer.last_save_time + self._job.checkpoint_every
 
@@ -72,6 +113,8 @@ class SavePolicy:
         loop = self._loop
         checkpointer = self._checkpointer
         loss = self._loss_of(report.metrics)
+        if loss < self._best_loss:
+            self._best_loss = loss
         is_for_donation = loop.step >= self.offer_from and loss < math.inf
         is_urgent = is_for_donation or loop.is_at_last_step or self._exit_state.got_sigterm
         if is_urgent or self._is_due_by_the_clock():
@@ -93,7 +136,10 @@ class SavePolicy:
     ) -> CheckpointRecord:
         checkpoint = self._checkpointer.save(may_defer=may_defer, allowance=allowance)
         self.forget_step()
-        return checkpoint
+        scored = self._scored_weights
+        if scored is None or scored.step != self._loop.step:
+            return checkpoint
+        return replace(checkpoint, caveat=scored.caveat(self._named_objects()))
 
     def save_on_leaving_loop(self) -> None:
         """Save the open step now, before the code after the loop changes its state."""
@@ -105,6 +151,32 @@ class SavePolicy:
             self.final_checkpoint = self.save_step()
         except BaseException as error:  # Python would drop it, as this runs in a finaliser.
             self._exit_state.note_error(error)
+
+    def save_provisionally(self) -> None:
+        """Like `save_on_leaving_loop`, for a loop whose steps the function may yet take up."""
+        checkpointer = self._checkpointer
+        storage = self._storage
+        if checkpointer.has_given_values:
+            return  # A save uses those values up, and so could not be taken back.
+        storage.wait()
+        newest = storage.newest
+        saved_step = checkpointer.saved_step
+        save_time = checkpointer.last_step_end_save_time
+
+        def undo() -> None:
+            storage.newest = newest
+            checkpointer.saved_step = saved_step
+            checkpointer.last_step_end_save_time = save_time
+
+        self._undo_provisional_save = undo
+        self.save_on_leaving_loop()
+
+    def take_back_provisional_save(self) -> None:
+        """The step goes on to its usual end, and is saved there if it is wanted."""
+        if self.final_checkpoint is not None and self._undo_provisional_save is not None:
+            self._storage.remove(self.final_checkpoint)
+            self.final_checkpoint = None
+            self._undo_provisional_save()
 
     def save_on_return(self, has_returned_metrics: bool) -> None:
         """Save any state that came with the function's last reports."""
