@@ -23,7 +23,8 @@ _STEPS_KILLED_AT_A_REPORT = (1, 3)
 _STEPS_KILLED_AT_A_BATCH = (0, 2)
 _FATAL_BATCH = 3
 """In those steps, the worker is killed as it reads the data of this batch of `bw.batches`."""
-_QUOTED_NAME = re.compile(r"""[`'"]([A-Za-z_]\w*)""")
+_NAME = re.compile(r"""(?:[`'"]|trial \d+: )([A-Za-z_]\w*)""")
+"""A warning names a variable in quotes, or as its first word."""
 
 
 class Verdict(StrEnum):
@@ -223,7 +224,7 @@ def _complaints(loop, trial, warnings):
 def _names_a_variable(loop, warning):
     """A name in an exception that the warning quotes does not count."""
     own_words = warning.partition("Error: ")[0]
-    return not loop.identifiers.isdisjoint(_QUOTED_NAME.findall(own_words))
+    return not loop.identifiers.isdisjoint(_NAME.findall(own_words))
 
 
 def _repeatable_part(entry):

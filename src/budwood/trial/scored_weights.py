@@ -49,13 +49,14 @@ def _fingerprint(objects: Mapping[str, Any]) -> Iterator[tuple[_Key, object]]:
 
 def _of_module(name: str, module: Any) -> Iterator[tuple[_Key, object]]:
     """torch counts most changes. A sample of two parameters shows those made through `.data`."""
-    parameters = [each for each in module.parameters() if _holds_floats(each)]
+    parameters = [each for each in module.parameters() if type(each).__name__ == "Parameter"]
     for index, parameter in enumerate(parameters):
         if not parameter.is_inference():
             yield (name, "changes", index), parameter._version
     trained = [index for index, parameter in enumerate(parameters) if parameter.requires_grad]
     for index in {*trained[:1], *trained[-1:]}:
-        yield (name, "sample", index), _sample(parameters[index])
+        if _holds_floats(parameters[index]):
+            yield (name, "sample", index), _sample(parameters[index])
 
 
 def _is_a_module_or_optimizer(value: Any) -> bool:
