@@ -29,6 +29,17 @@ def test_a_trial_is_inexact_once_it_goes_on_from_an_incomplete_checkpoint(unsave
     assert run.trial().inexact == (expected if unsaved else None)
 
 
+@pytest.mark.parametrize("outcome", ["unusable checkpoint", "damaged checkpoint"])
+def test_a_trial_that_does_all_its_steps_again_is_exact_again(outcome):
+    run = Harness()
+    run.step(0, 1, 0.5, unsaved=STREAM)
+    run.end(0, "lost", reason="it was killed")
+    assert run.trial().inexact is not None
+    assert the(run.end(0, outcome, reason="it is of no use"), Launch).checkpoint is None
+    run.step(0, 1, 0.5, unsaved=STREAM)
+    assert run.trial().inexact is None
+
+
 def test_a_trial_that_starts_from_an_incomplete_checkpoint_of_another_run_is_inexact():
     origin = CheckpointRecord("start-1", Position(4, 1, 7), "a", 0, True, unsaved=STREAM)
     assert Harness(origin=origin).trial().inexact.endswith("from the checkpoint in step 5")

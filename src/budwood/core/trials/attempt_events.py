@@ -125,7 +125,7 @@ class AttemptEventHandler:
         live.trial.note_inherited_weights(event.taken)
 
     def _went_on_inexactly(self, live: LiveAttempt, event: WentOnInexactly, now: float) -> None:
-        mark_inexact(live.trial, event.reason, self._outbox)
+        mark_inexact(live, event.reason, self._outbox)
 
     def _warning_issued(self, live: LiveAttempt, event: WarningIssued, now: float) -> None:
         if event.text not in self._warnings_shown:

@@ -23,6 +23,8 @@ class LiveAttempt(Struct):
     """The trial's own checkpoint from which the attempt began, if it began from one."""
     is_retraining: bool = False
     last_sequence: int = -1
+    inexact: str | None = None
+    """Why this very attempt has gone on inexactly, if it has."""
 
     must_rewind: bool = False
     """The attempt began before the trial's latest checkpoint, and has made no progress yet."""
@@ -99,6 +101,10 @@ class LiveAttempt(Struct):
     def note_started(self, now: float) -> None:
         self.began_at = now
         self.last_heard_at = now
+
+    def note_inexact(self, reason: str) -> None:
+        if self.inexact is None:
+            self.inexact = reason
 
     def note_heard(self, now: float) -> None:
         self.last_heard_at = now

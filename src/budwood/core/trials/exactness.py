@@ -5,15 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from budwood.core.outbox import Outbox
-from budwood.core.trials.trial_state import TrialState
+from budwood.core.trials.attempts import LiveAttempt
 from budwood.protocol.records import CheckpointRecord, TrialRecord
 
 
-def mark_inexact(trial: TrialState, reason: str, outbox: Outbox) -> None:
-    """Note that the trial has gone on inexactly. It keeps its first reason, which is the cause."""
-    if trial.inexact is None:
-        trial.set_inexact(reason)
-        outbox.log_decision(trial, "inexact", reason)
+def mark_inexact(live: LiveAttempt, reason: str, outbox: Outbox) -> None:
+    """Note that the attempt is inexact. Its trial keeps its first reason, which is the cause."""
+    live.note_inexact(reason)
+    if live.trial.inexact is None:
+        live.trial.set_inexact(reason)
+        outbox.log_decision(live.trial, "inexact", reason)
+
+
+def forget_mark_if_begun_anew(live: LiveAttempt) -> None:
+    """Call this once the trial has given up all that came after the attempt's start."""
+    trial = live.trial
+    if live.start is None and trial.parent is None and trial.inexact != live.inexact:
+        trial.set_inexact(live.inexact)
 
 
 def why_start_is_inexact(start: CheckpointRecord | None) -> str | None:

@@ -8,7 +8,11 @@ from budwood.core.resources.pool import Pool
 from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
-from budwood.core.trials.exactness import mark_inexact, why_start_is_inexact
+from budwood.core.trials.exactness import (
+    forget_mark_if_begun_anew,
+    mark_inexact,
+    why_start_is_inexact,
+)
 from budwood.core.trials.failures import FailureWatch
 from budwood.core.trials.starting_points import StartingPoints
 from budwood.core.trials.trial_state import TrialState
@@ -51,7 +55,9 @@ class Launcher:
         save_threshold = math.inf if must_rewind else self._retention.save_threshold(trial)
         live = LiveAttempt(trial, trial.begin_attempt(), start, must_rewind=must_rewind)
         if (reason := why_start_is_inexact(live.continues_from)) is not None:
-            mark_inexact(trial, reason, self._outbox)
+            mark_inexact(live, reason, self._outbox)
+        if not must_rewind:
+            forget_mark_if_begun_anew(live)
         self._send_launch(live, save_threshold, self._retention.next_offer_from(trial))
         self._outbox.emit(Announce("start", trial))
 

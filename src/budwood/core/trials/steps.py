@@ -10,7 +10,7 @@ from budwood.core.retention.policy import Retention
 from budwood.core.scheduler_chain import SchedulerChain
 from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
-from budwood.core.trials.exactness import could_not_save
+from budwood.core.trials.exactness import could_not_save, forget_mark_if_begun_anew
 from budwood.core.trials.failures import FailureWatch
 from budwood.core.trials.starting_points import StartingPoints
 from budwood.core.trials.trial_state import TrialState
@@ -257,5 +257,6 @@ class StepHandler:
         self._starting_points.forget(trial)
         self._starting_points.roll_back(trial, live.start, live.number)
         self._starting_points.ensure_start(trial)
+        forget_mark_if_begun_anew(live)
         for event in live.set_up_reports:
             self.record(trial, event)

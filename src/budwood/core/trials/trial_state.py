@@ -165,7 +165,7 @@ class TrialState(TrialRecord, dict=True, gc=True):
     def set_returned(self, has_returned_the_objective: bool) -> None:
         self.returned = has_returned_the_objective
 
-    def set_inexact(self, reason: str) -> None:
+    def set_inexact(self, reason: str | None) -> None:
         self.inexact = reason
 
     def set_max_steps(self, end_of_loop: int) -> None:
