@@ -15,6 +15,8 @@ _DELETES = ("DELETE_FAST", "DELETE_DEREF")
 _WRITES = ("STORE_FAST", "STORE_DEREF")
 _READS_ANY_VARIABLE = frozenset({"locals", "vars", "eval", "exec"})
 _BETWEEN_STATEMENTS = ("STORE_", "DELETE_", "POP_", "JUMP_", "END_", "RESUME", "NOP", "NOT_TAKEN")
+_MAKE_A_FIXED_KEY = ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_SLICE")
+_RESETS = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 
 
 class Operand(NamedTuple):
@@ -83,6 +85,21 @@ class Bytecode:
         while start > 0 and self._lies_within(start - 1, call):
             start -= 1
         return self._expression(self._statement_start(start), start)
+
+    def names_reset_before(self, position: int) -> set[str]:
+        """Returns the variables whose objects the code ahead of the position empties or sets.
+
+        These are `x` in `x.clear()`, `del x[:]`, `x[:] = ...`, `x.name = ...` and `x["key"] = ...`.
+        """
+        names = set()
+        for start, instruction in enumerate(self._instructions[:position]):
+            if not instruction.opname.startswith((*_READS, "LOAD_GLOBAL")):
+                continue
+            following = self._instructions[start + 1 : start + 6]
+            use = next((each for each in following if each.opname not in _MAKE_A_FIXED_KEY), None)
+            if use is not None and (use.opname in _RESETS or use.argval == "clear"):
+                names.add(_names_of(instruction)[-1])
+        return names
 
     def _lies_within(self, inner: int, outer: int) -> bool:
         """Whether the source text of one instruction is a part of the other's."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import Scalar
-from budwood.space.values import ObjectName
+from budwood.space.values import unknown_objects_in
 from budwood.trial import calls
 from budwood.trial.ending import run_to_end
 from budwood.trial.metrics import NO_OBJECTIVE, to_metrics
@@ -100,11 +100,6 @@ def _report_each_yield(goal: Goal, generator: Generator[Any, None, Any]) -> Any:
         raise
 
 
-def _require_known(value: Any) -> None:
-    if isinstance(value, ObjectName):
-        raise ValueError(f"the trial's configuration has {value}, which the space no longer holds")
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            _require_known(item)
+def _require_known(config: dict[str, Any]) -> None:
+    for name in unknown_objects_in(config):
+        raise ValueError(f"the trial's configuration has {name}, which the space no longer holds")

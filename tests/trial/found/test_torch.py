@@ -167,3 +167,13 @@ def test_a_backward_pass_through_a_graph_that_was_lost_marks_the_trial(paused):
                 total.backward()
 
     assert "autograd graph was not saved" in paused(fn).inexact
+
+
+def test_a_mode_that_the_loop_switches_stays_switched(continued):
+    def fn(config):
+        for step in bw.steps(3, state={}):
+            bw.report(size=torch.ones(1).element_size())
+            if step == 0:
+                torch.set_default_dtype(torch.float64)
+
+    assert column(continued(fn, backend="local"), "size") == [4, 8, 8]

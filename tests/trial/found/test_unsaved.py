@@ -12,6 +12,7 @@ from budwood.trial import frames
 from tests.helpers import column
 
 SHARED_RNG = np.random.default_rng(0)
+SHARED_HISTORY = []
 SHARED_MODEL = torch.nn.Linear(1, 1)
 
 
@@ -43,6 +44,18 @@ def counts_its_steps_in_a_wrapper(config):
         bw.report(value=number)
 
 
+def zips_its_steps_ahead_of_the_loop(config):
+    pairs = zip(bw.steps(4, state={}), "abcd", strict=False)
+    for _, letter in pairs:
+        bw.report(value=letter)
+
+
+def resets_a_global_list(config):
+    SHARED_HISTORY.clear()
+    for step in bw.steps(4, state={}):
+        SHARED_HISTORY.append(step)
+
+
 def draws_from_a_global_rng(config):
     for _ in bw.steps(4, state={}):
         bw.report(value=SHARED_RNG.random())
@@ -62,6 +75,8 @@ def trains_a_global_model(config):
         (makes_a_generator_in_the_loop, "streams['a']", "Make it anew in each step"),
         (keeps_native_state, "pointer", "state_dict and load_state_dict"),
         (counts_its_steps_in_a_wrapper, "enumerate", "Use the step that bw.steps gives"),
+        (zips_its_steps_ahead_of_the_loop, "pairs", "Make it anew in each step"),
+        (resets_a_global_list, "SHARED_HISTORY", "Make it inside the function"),
         (draws_from_a_global_rng, "SHARED_RNG", "Make it inside the function"),
         (trains_a_global_model, "SHARED_MODEL", "Make it inside the function"),
     ],

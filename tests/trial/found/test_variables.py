@@ -3,7 +3,9 @@
 import io
 import itertools
 import logging
+import queue
 import random
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -245,3 +247,34 @@ def test_an_object_whose_pickle_holds_only_its_arguments_comes_back_whole(contin
             bw.report(position=env.position)
 
     assert column(continued(fn), "position") == [5, 10, 15]
+
+
+def test_state_is_found_behind_views_queues_weak_references_and_memory_maps(continued):
+    class Key:
+        pass
+
+    def fn(config):
+        arrays = {"a": np.zeros(1)}.values()
+        waiting = queue.PriorityQueue()
+        key = Key()
+        counts = weakref.WeakKeyDictionary({key: 0})
+        buffer = np.memmap("buffer", "f8", "w+", shape=3)
+        for step in bw.steps(3, state={}):
+            next(iter(arrays))[0] += 1
+            waiting.put(step)
+            counts[key] += 1
+            buffer[step] = 1
+            bw.report(total=sum(arrays)[0] + waiting.qsize() + counts[key] + buffer.sum())
+
+    assert column(continued(fn), "total") == [4, 8, 12]
+
+
+def test_a_set_that_shrinks_keeps_its_order(continued):
+    def fn(config):
+        unlabelled = set(range(300))
+        for _ in bw.steps(4, state={}):
+            for member in random.sample(list(unlabelled), 70):
+                unlabelled.remove(member)
+            bw.report(total=sum(unlabelled))
+
+    assert len(set(column(continued(fn), "total"))) == 4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import sys
 from collections.abc import Container, Iterator
 from types import CodeType
 from typing import Any
@@ -80,6 +81,8 @@ class Baseline:
             if not frame.is_a_function:
                 graph.add_namespace(frame.globals, Origin.FOUND)
             graph.start_at(("frame", frame.key), frame, _FRAME, Origin.FOUND)
+        if (torch := sys.modules.get("torch")) is not None:
+            graph.start_at(("modes", "torch"), torch, Layout((facets.TORCH_MODES,)), Origin.FOUND)
         graph.walk()
         while unwatched := [each for each in graph.namespaces() if each.origin is Origin.SHARED]:
             for namespace in unwatched:

@@ -95,6 +95,9 @@ ELEMENTS = Content("elements", memory.digest, lambda array: array, kinds.ARRAY.s
 DATA = Content("data", None, lambda tensor: tensor.detach(), _set_data)
 """The tensor has been given other memory, as by `tensor.data = ...` or a lazy module."""
 SPECIAL_TENSOR = Content("special tensor", None, DATA.get, kinds.ARRAY.set_state)
+MEMORY_MAP = Content(
+    "memory map", memory.digest, lambda array: array.__array__().copy(), kinds.ARRAY.set_state
+)
 PYTHON_RNG = _from_kind("python rng", kinds.PYTHON_RNG)
 RNG_WITH_GET_STATE = _from_kind("rng", kinds.RNG_WITH_GET_STATE)
 BIT_GENERATOR = _from_kind("bit generator", kinds.Kind(lambda each: each.state, _set_bit_generator))

@@ -7,6 +7,7 @@ facet gives its *parts*, as a new dict or a new list. An object may have several
 from __future__ import annotations
 
 import copyreg
+import gc
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
@@ -94,6 +95,13 @@ def _collection(name: str, base: Any, add_all: Callable[[Any, Any], object] | No
     return Facet(name, read, "[{}]", replace=replace if add_all else None)
 
 
+def _replace_members(members: set[Any], new_members: list[Any]) -> None:
+    """A set that keeps its table also keeps its order, on which a loop over the set depends."""
+    for member in set.difference(members, new_members):
+        set.discard(members, member)
+    set.update(members, new_members)
+
+
 def _named_attributes(names: Iterable[str], value: Any) -> Parts:
     """Returns those of the attributes that are set."""
     parts = {}
@@ -133,6 +141,14 @@ def _read_tensor(tensor: Any) -> Parts:
     }
 
 
+def _read_torch_modes(torch: Any) -> Parts:
+    return {"default_dtype": torch.get_default_dtype(), "grad_enabled": torch.is_grad_enabled()}
+
+
+def _set_torch_mode(torch: Any, name: str, mode: Any) -> None:
+    getattr(torch, f"set_{name}")(mode)
+
+
 def _replace_cells(array: Any, items: list[Any]) -> None:
     for index, item in enumerate(items):
         array.flat[index] = item
@@ -161,15 +177,18 @@ KEYS = Facet("keys", lambda mapping: list(dict.keys(mapping)), ".keys()[{}]")
 """The keys of a dict lead to objects too. A change to them shows in `ITEMS`."""
 LIST = _collection("list", list, list.extend)
 DEQUE = _collection("deque", deque, deque.extend)
-MEMBERS = _collection("members", set, set.update)
+MEMBERS = Facet("members", lambda members: list(set.__iter__(members)), replace=_replace_members)
 TUPLE = _collection("tuple", tuple, None)
 OBJECT_ARRAY = Facet("cells", lambda array: list(array.flat), ".flat[{}]", replace=_replace_cells)
 TENSOR = Facet("tensor", _read_tensor, put=setattr)
+TORCH_MODES = Facet("torch modes", _read_torch_modes, put=_set_torch_mode)
 CELL = Facet("cell", partial(_named_attributes, ["cell_contents"]), "", put=setattr, remove=delattr)
 CLOSURE = Facet("closure", _read_closure)
 DEFAULTS = _fixed("defaults", "__defaults__", "__kwdefaults__")
 METHOD = _fixed("method", "__self__", "__func__")
 PARTIAL = _fixed("partial", "func", "args", "keywords")
+VIEWED = Facet("viewed", gc.get_referents, "")
+"""The dict behind a view such as `values()`, to which Python gives no other access."""
 FACTORY = _fixed("factory", "default_factory")
 BIT_GENERATOR = _fixed("bit generator", "bit_generator", "seed_seq")
 PROGRESS_BAR = _fixed("progress bar", "iterable")

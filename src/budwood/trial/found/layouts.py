@@ -47,9 +47,10 @@ _OUTPUT = (
     *("torch.profiler.", "cProfile.", "codecs.StreamWriter"),
 )
 _MACHINERY = (
-    *("_thread.", "threading.", "queue.Queue", "_queue.", "concurrent.", "asyncio.", "socket."),
+    *("_thread.", "threading.", "concurrent.", "asyncio.", "socket."),
     *("multiprocessing.pool.", "multiprocessing.synchronize.", "joblib.", "tempfile.", "os._Env"),
-    *("_contextvars.", "functools._lru_cache", "weakref.", "_weakrefset."),
+    *("_contextvars.", "functools._lru_cache", "weakref.finalize", "weakref.Proxy"),
+    *("weakref.CallableProxy",),
     *("argparse.ArgumentParser", "unittest.mock.", "_pytest.", "requests.", "httpx.", "botocore."),
     *("builtins.traceback", "builtins.frame", "builtins.PyCapsule", "builtins.BaseException"),
     *("torch._C._distributed_c10d.", "torch.distributed.distributed_c10d.", "torch._ops."),
@@ -59,7 +60,7 @@ _MACHINERY = (
     *("torch._C.AccumulateGrad", "torch.autograd.graph.", "numba."),
 )
 _READ_ONLY_DATA = (
-    *("numpy.memmap", "mmap.", "h5py.", "zarr.", "pyarrow.", "sqlite3.", "lmdb."),
+    *("mmap.", "h5py.", "zarr.", "pyarrow.", "sqlite3.", "lmdb."),
     *("datasets.arrow_dataset.", "tokenizers.", "sentencepiece.", "tiktoken.", "PIL."),
     *("numpy.lib.npyio.NpzFile", "numpy.lib._npyio_impl.NpzFile", "zipfile.", "tarfile."),
     *("lightgbm.basic.Dataset", "xgboost.core.DMatrix", "catboost.core.Pool"),
@@ -141,6 +142,8 @@ def _rule_for(cls: type) -> _Rule:
         return Layout(content=contents.LOSSY)
     if is_among("torch.Tensor"):
         return _layout_of_tensor
+    if is_among("numpy.memmap"):
+        return _layout_of_memory_map
     if names[0] == "numpy.ndarray":
         return _layout_of_array
     if is_among("torch.jit._script.RecursiveScriptModule", "torch.jit._trace.TracedModule"):
@@ -218,6 +221,11 @@ def _layout_of_array(array: Any) -> Layout:
     return Layout(content=contents.ELEMENTS)
 
 
+def _layout_of_memory_map(array: Any) -> Layout:
+    """A file keeps its content by itself, unless the function empties it each time that it runs."""
+    return Layout(content=contents.MEMORY_MAP) if array.mode == "w+" else LEFT_ALONE
+
+
 def _layout_of_file(file: Any) -> Layout:
     if file.closed or not file.readable() or file.writable() or file is sys.stdin:
         return LEFT_ALONE
@@ -271,10 +279,10 @@ _RULES_OF_BUILTINS: dict[type, _Rule] = {
     types.BuiltinMethodType: _layout_of_builtin_method,
     types.FunctionType: _layout_of_function,
     types.GeneratorType: _layout_of_generator,
-    types.MappingProxyType: Layout(),
-    type({}.keys()): Layout(),
-    type({}.values()): Layout(),
-    type({}.items()): Layout(),
+    types.MappingProxyType: Layout((facets.VIEWED,)),
+    type({}.keys()): Layout((facets.VIEWED,)),
+    type({}.values()): Layout((facets.VIEWED,)),
+    type({}.items()): Layout((facets.VIEWED,)),
 }
 
 _BUDWOOD_FOLDER = os.path.dirname(str(sys.modules["budwood"].__file__)) + os.sep

@@ -55,7 +55,9 @@ def liveness(frame: Frame, position: int) -> Liveness:
     bytecode = frame.bytecode
     live = bytecode.live_variables(position)
     if bytecode.is_loop_head(position):
-        return Liveness(live, bytecode.live_variables(position + 1))
+        # The loop goes on using its iterable, which only the stack holds by now.
+        iterable = {operand.name for operand in bytecode.iterable_of(position).operands}
+        return Liveness(live, bytecode.live_variables(position + 1) | iterable)
     return Liveness(live, live)
 
 

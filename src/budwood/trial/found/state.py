@@ -77,7 +77,7 @@ class FoundState:
     def add_frames(self, loop_frames: list[frames.Frame]) -> None:
         """The loop is about to begin, so its variables have the values that they start with."""
         self.baseline.add_frames(loop_frames)
-        self._shared_training = SharedTraining(self.baseline.graph)
+        self._shared_training = SharedTraining(self.baseline.graph, loop_frames)
         for name in self.baseline.shared_models:
             self._warn(
                 f"{name} was made before the function was called, so a trial may begin with what "
