@@ -7,6 +7,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 import budwood as bw
@@ -175,3 +176,13 @@ def test_variables_that_differ_are_no_noise_if_there_is_no_metric():
 
     result = bw.verify(train)
     assert (result.verdict, result.variables) == ("not deterministic", ("weights",))
+
+
+def test_a_generator_of_random_numbers_that_the_loop_makes_is_exact():
+    def train(config):
+        for step in bw.steps(5, state={}):
+            if step == 0:
+                rng = np.random.default_rng(1)
+            bw.report(loss=rng.random())
+
+    assert bw.verify(train)

@@ -12,7 +12,7 @@ from xxhash import xxh3_64
 from budwood.trial.found import contents, facets
 from budwood.trial.found.graph import Graph, Origin
 from budwood.trial.found.layouts import Layout
-from budwood.trial.found.pickler import digest_of_pickle
+from budwood.trial.found.pickler import ValuePickler, digest_of_pickle
 
 _UNORDERED = (facets.ATTRIBUTES, facets.SLOTS)
 
@@ -62,7 +62,9 @@ def _content_of(layout: Layout, value: Any) -> Any:
             return [each for each in variables if isinstance(each, int | float | str)]
         if content is None or content is contents.MUST_BE_NAMED:
             return None
-        return content.digest(value) if content.digest else digest_of_pickle(Graph(), value)
+        if content.digest:
+            return content.digest(value)
+        return digest_of_pickle(Graph(), value, ValuePickler)
     except Exception:  # What cannot be read has been named already, as state that is not saved.
         return None
 

@@ -276,10 +276,19 @@ def _is_nested(inner: types.CodeType, outer: types.CodeType) -> bool:
     return any(each == inner or _is_nested(inner, each) for each in constants)
 
 
-def digest_of_pickle(graph: Graph, value: Any) -> int:
+class ValuePickler(GraphPickler):
+    """Writes equal arrays alike, whether they own their memory or, as after a restore, view it."""
+
+    def _is_stored_whole(self, array: Any) -> bool:
+        return memory.is_dense(array)
+
+
+def digest_of_pickle(
+    graph: Graph, value: Any, pickler_class: type[GraphPickler] = GraphPickler
+) -> int:
     """Returns a hash of the object's state, apart from that of the other objects of the graph."""
     file = io.BytesIO()
-    pickler = GraphPickler(file, graph, replaced={id(value)})
+    pickler = pickler_class(file, graph, replaced={id(value)})
     with warnings.catch_warnings(action="ignore"):
         pickler.dump(value)
     hasher = xxh3_64(file.getbuffer())
