@@ -41,3 +41,26 @@ def test_the_command_line_tunes_a_program_there(on, scripts, backend):
     line = f"-m budwood run -p x=grid(3,1,2) --minimize loss --path run --backend {backend}"
     scripts.finish(on(backend)(*line.split(), "--", "logged.py"))
     assert [trial.score for trial in bw.load("run").trials] == [3, 1, 2]
+
+
+def test_a_host_keeps_what_its_own_import_gives_and_says_so(on, scripts):
+    Path("settings.py").write_text("SCALE = 1\nTEN = 10\nOPTIONS = {'depth': 1}")
+    Path("data.txt").write_text("5")
+    script = scripts.write("""
+        import settings
+        from settings import OPTIONS
+        settings.SCALE = 10
+        OPTIONS["depth"] = 2
+
+        def fn(config):
+            Path("seen").write_text(f"{settings.SCALE} {open('data.txt').read()}")
+            assert settings.OPTIONS is OPTIONS
+            return OPTIONS["depth"]
+
+        bw.train(fn, minimize="y", path="run", backend="mpi", working_dir="trial")
+    """)
+    output = scripts.finish(on("mpi")(script))
+    job = bw.load("run").best
+    assert "trials do not see the driver's value of settings.SCALE, but" in output
+    assert [path.name for path in job.dir.iterdir()] == ["seen"]
+    assert (job.score, (job.dir / "seen").read_text()) == (2, "1 5")

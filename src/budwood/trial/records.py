@@ -45,8 +45,9 @@ def records(
     if session is None or session.parts.is_in_forked_child:
         return data
     # Files in the run folder are something that a trial has made, and not its input.
-    run_folder = session.parts.job.layout.root
-    if not any(Path(each).absolute().is_relative_to(run_folder) for each in paths):
+    # A trial that works in its own folder reaches its input through links.
+    run_folder = session.parts.job.layout.root.resolve()
+    if not any(Path(each).resolve().is_relative_to(run_folder) for each in paths):
         _tell_driver(session, tuple(map(os.fspath, paths)), data.checksum())
     return data
 

@@ -45,6 +45,11 @@ def test_the_users_modules_have_the_values_that_the_script_gave_them(scripts):
 
         config = Config()
 
+        def constant(value):
+            return lambda: value
+
+        schedule = constant(1)
+
         def activation():
             return "original"
 
@@ -77,6 +82,7 @@ def test_the_users_modules_have_the_values_that_the_script_gave_them(scripts):
         settings.config.seed = 6
         settings.ADDED = "new"
         settings.activation = lambda: "patched"
+        settings.schedule = settings.constant(9)
         settings.register()
 
         def fn(config):
@@ -84,11 +90,11 @@ def test_the_users_modules_have_the_values_that_the_script_gave_them(scripts):
 
             SHARED["rate"] = 8
             seen = [settings.SCALE, settings.LAYERS, model.LAYERS, settings.Config.width, late.SIZE]
-            seen += [settings.ADDED, os.environ["MODE"], *settings.describe()]
+            seen += [settings.schedule(), settings.ADDED, os.environ["MODE"], *settings.describe()]
             return {"seen": repr(seen)}
         """,
     )
-    expected = [10, [2, 3], [1], 5, 7, "new", "script"]
+    expected = [10, [2, 3], [1], 5, 7, 9, "new", "script"]
     expected += [{"depth": 4}, {"rate": 8}, True, 6, "patched", "TRACE"]
     assert forked == spawned == repr(expected)
     assert output == ""

@@ -95,7 +95,7 @@ class ModuleVariables:
                     changed.append(variable)
             elif _can_change(value) and known is not value:
                 changed.append(variable)
-            else:
+            elif self._is_local:
                 self._objects[variable.identity] = known
         return changed
 
@@ -141,7 +141,7 @@ class ModuleVariables:
 def _all_variables(script: str) -> Iterator[tuple[str, tuple[str, ...], Any]]:
     """Yield the module, the path and the value of each variable."""
     holds_packages = cache(user_modules.holds_installed_packages)
-    for module in sorted(filter(user_code.is_users_module, list(sys.modules))):
+    for module in sorted(filter(user_code.is_users_source, list(sys.modules))):
         namespace = vars(sys.modules[module])
         if namespace.get("__name__") != module or module in ("__main__", script):
             continue

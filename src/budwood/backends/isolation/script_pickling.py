@@ -41,8 +41,8 @@ class ScriptPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         # cloudpickle knows no subclass of a module's type, which `torch.backends.cudnn` has.
         is_odd_module = type(value) is not ModuleType and issubclass(type(value), ModuleType)
-        if is_odd_module and sys.modules.get(value.__name__) is value:
-            return import_module, (value.__name__,)
+        if is_odd_module and sys.modules.get(name := value.__name__) is value:
+            return import_module, (name,)
         reduced = super().reducer_override(value)
         is_scripts = type(value) is FunctionType and value.__globals__ is self._namespace
         if is_scripts and reduced is not NotImplemented:

@@ -24,13 +24,13 @@ def namespaces() -> dict[str, dict[str, Any]]:
         _module_count = len(sys.modules)
         for name in sys.modules.keys() - _seen_names:
             _seen_names.add(name)
-            if is_users_module(name):
+            if is_users_source(name):
                 _namespaces[name] = _namespace_of(sys.modules[name])
     return _namespaces
 
 
-def is_users_module(name: str) -> bool:
-    """Returns whether a module of this name has been imported, and is the script or the user's."""
+def is_users_source(name: str) -> bool:
+    """Returns whether this imported module is the script, or is from a file of the user's."""
     module = sys.modules.get(name)
     if not issubclass(type(module), ModuleType):
         return False

@@ -15,7 +15,8 @@ from pickle import PickleBuffer
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from budwood.backends.isolation.user_code import is_users_module
+from budwood.backends.isolation.user_code import is_users_source
+from budwood.trial.state import functions
 
 _MOST_PARTS = 50_000
 _MOST_BYTES = 64 << 20
@@ -57,7 +58,7 @@ class _Describer:
             return hex(value), cls.__name__  # Python refuses to write a long number in decimal.
         if cls in (bytes, bytearray, PickleBuffer):
             return self._describe_bytes(PickleBuffer(value).raw())
-        if issubclass(cls, type | FunctionType):
+        if issubclass(cls, type) or (cls is FunctionType and "<" not in value.__qualname__):
             return value.__module__, value.__qualname__
         if issubclass(cls, ModuleType):
             return object.__getattribute__(value, "__name__")
@@ -81,6 +82,10 @@ class _Describer:
             return len(value), self._describe_each(value)
         if cls is dict:
             return len(value), self._describe_each(value.items())
+        if cls is FunctionType:  # Lambdas and inner functions share their names with others.
+            held = functions.closure_variables(value) + functions.defaults(value)
+            parts = self._describe_each(variable.value for variable in held)
+            return value.__module__, value.__qualname__, value.__code__.co_firstlineno, parts
         if issubclass(cls, set | frozenset):
             if len(value) > self._parts_left:  # Each process would come upon other items first.
                 self.is_whole = False
@@ -103,7 +108,7 @@ class _Describer:
         resources_before = self._resources_seen
         _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         parts = [self._describe_each(part or ()) for part in ([arguments, state], items, pairs)]
-        holds_settings = is_users_module(cls.__module__) or cls.__name__ in _PLAIN_HOLDERS
+        holds_settings = is_users_source(cls.__module__) or cls.__name__ in _PLAIN_HOLDERS
         if self._resources_seen > resources_before and not holds_settings:
             return None  # A library's object that holds a resource is a resource itself.
         return parts

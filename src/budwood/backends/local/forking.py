@@ -44,8 +44,10 @@ _PF_EXITING = 4
 def flush_output() -> None:
     """Flush the output buffers of Python and of C."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(AttributeError, OSError, ValueError):  # The stream may be None, or closed.
+        try:  # This runs after every attempt, where `suppress` would show in a profile.
             stream.flush()  # type: ignore[union-attr]
+        except (AttributeError, OSError, ValueError):  # The stream may be None, or closed.
+            continue
     libc.fflush(None)
 
 

@@ -115,6 +115,8 @@ class WorkerLoop:
         if self._was_aborted or os.getpid() != self._pid:
             return False  # The signal may have cut a message short, so the agent reports the end.
 
+        # A trial that has failed may have taken a GPU by setting the variable itself.
+        has_gpu = bool(launch.gpus or (result.error is not None and os.environ.get(VISIBLE_GPUS)))
         is_clean = self._isolation.end()
         self._output.end(log)
         if result.event.outcome == "error":
@@ -124,7 +126,7 @@ class WorkerLoop:
             and is_clean
             and not attempt.exit_state.got_sigterm
             and not (torchrun is not None and torchrun.was_used)
-            and not _may_harm_the_next(result, threads_before)
+            and not _may_harm_the_next(result, threads_before, has_gpu)
         )
         if not is_fit:
             self._channel.send(Leaving())
@@ -185,14 +187,13 @@ class WorkerLoop:
             os.kill(os.getpid(), number)
 
 
-def _may_harm_the_next(result: AttemptResult, threads_before: int) -> bool:
+def _may_harm_the_next(result: AttemptResult, threads_before: int, has_gpu: bool) -> bool:
     """Whether something of this attempt could linger in the process, and harm the next attempt."""
     error = result.error
     outcome = result.event.outcome
-    has_gpu = bool(os.environ.get(VISIBLE_GPUS))
     if error is not None and (has_gpu or not isinstance(error, Exception)):
         return True
-    if isinstance(error, MemoryError | RecursionError) or outcome == "unreadable checkpoint":
+    if isinstance(error, (MemoryError, RecursionError)) or outcome == "unreadable checkpoint":
         return True
     if outcome == "returned" and not has_gpu:
         return False  # What it left running, such as a pool of helpers, it left on purpose.
