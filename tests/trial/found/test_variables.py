@@ -1,7 +1,6 @@
 """What a loop changes is saved and restored, and what it leaves alone is not."""
 
 import io
-import itertools
 import logging
 import queue
 import random
@@ -112,7 +111,7 @@ def test_iterators_tables_and_files_that_are_read_go_on_where_they_were(continue
     Path("lines").write_text("a\nb\nc\nd\n")
 
     def fn(config):
-        numbers = itertools.count(5)
+        numbers = iter(range(5, 99))
         held = {"pair": (iter([4, 3, 2, 1]), numbers)}
         table = pd.DataFrame({"x": [0.0, 0.0]})
         with open("lines") as file:
