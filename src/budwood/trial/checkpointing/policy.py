@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,6 +24,14 @@ _SAVING_SHARE = 0.05
 """Saves that a trial could do without may hold it up for this share of its training time."""
 _FREE_SECONDS = 0.25
 """Such saves may take this much on top, so that a short trial is not denied a cheap one."""
+
+
+class _LastSave(NamedTuple):
+    """What the other parts remember of the latest save, and so must get back if one is undone."""
+
+    checkpoint: CheckpointRecord | None
+    step: int | None
+    time: float
 
 
 class SavePolicy:
@@ -58,7 +65,7 @@ class SavePolicy:
         # A step may have several reports, and an earlier one may have had no state to save.
         self._wants_save = False
         self._needs_save = False
-        self._undo_provisional_save: Callable[[], None] | None = None
+        self._before_leaving_loop: _LastSave | None = None
         self._scored_weights: ScoredWeights | None = None
         self._best_loss = math.inf
         """The lowest loss that an earlier step of this attempt has ended with."""
@@ -148,35 +155,34 @@ class SavePolicy:
         if self._exit_state.was_told_to_end:
             return
         try:
+            self._before_leaving_loop = self._last_save()
             self.final_checkpoint = self.save_step()
         except BaseException as error:  # Python would drop it, as this runs in a finaliser.
             self._exit_state.note_error(error)
 
     def save_provisionally(self) -> None:
         """Like `save_on_leaving_loop`, for a loop whose steps the function may yet take up."""
-        checkpointer = self._checkpointer
-        storage = self._storage
-        if checkpointer.has_given_values:
-            return  # A save uses those values up, and so could not be taken back.
-        storage.wait()
-        newest = storage.newest
-        saved_step = checkpointer.saved_step
-        save_time = checkpointer.last_step_end_save_time
-
-        def undo() -> None:
-            storage.newest = newest
-            checkpointer.saved_step = saved_step
-            checkpointer.last_step_end_save_time = save_time
-
-        self._undo_provisional_save = undo
-        self.save_on_leaving_loop()
+        # A save uses up the values that came with a report, and so could not be taken back.
+        if not self._checkpointer.has_given_values:
+            self.save_on_leaving_loop()
 
     def take_back_provisional_save(self) -> None:
         """The step goes on to its usual end, and is saved there if it is wanted."""
-        if self.final_checkpoint is not None and self._undo_provisional_save is not None:
-            self._storage.remove(self.final_checkpoint)
-            self.final_checkpoint = None
-            self._undo_provisional_save()
+        earlier = self._before_leaving_loop
+        if self.final_checkpoint is None or earlier is None:
+            return
+        self._storage.remove(self.final_checkpoint)
+        self.final_checkpoint = None
+        self._storage.newest = earlier.checkpoint
+        self._checkpointer.saved_step = earlier.step
+        self._checkpointer.last_step_end_save_time = earlier.time
+
+    def _last_save(self) -> _LastSave:
+        checkpointer = self._checkpointer
+        self._storage.wait()
+        return _LastSave(
+            self._storage.newest, checkpointer.saved_step, checkpointer.last_step_end_save_time
+        )
 
     def save_on_return(self, has_returned_metrics: bool) -> None:
         """Save any state that came with the function's last reports."""
