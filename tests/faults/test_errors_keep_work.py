@@ -75,18 +75,19 @@ def exports(config):
     return loss
 
 
-def test_a_failed_export_after_the_loop_costs_one_step(train):
+@pytest.mark.parametrize(("find_state", "redone"), [(True, []), (False, ["49"])])
+def test_a_failed_export_after_the_loop_costs_at_most_one_step(train, find_state, redone):
     Path("no-folder").touch()
     with pytest.raises(bw.RunFailed, match="no-folder"):
-        train(exports, {"steps": 50}, path="job")
+        train(exports, {"steps": 50}, path="job", find_state=find_state)
     os.remove("no-folder")
-    job = train(exports, {"steps": 50}, path="job")
+    job = train(exports, {"steps": 50}, path="job", find_state=find_state)
     assert job.history[-1]["result"] == 1 / 50
-    assert notes("steps") == [*map(str, range(50)), "49"]
+    assert notes("steps") == [*map(str, range(50)), *redone]
 
 
 def test_a_skipped_checkpoint_stays_until_the_trial_has_got_as_far_again(tune):
-    options = {"path": "run", "retry_failed": True}
+    options = {"path": "run", "retry_failed": True, "find_state": False}
     Path("no-folder").touch()
     with pytest.raises(bw.RunFailed) as failure:
         tune(exports, {"steps": 5}, **options)
