@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from budwood.backends import logs
-from budwood.backends.base import Backend, Deliver, Worker, WorkerNews
+from budwood.backends.base import Backend, Deliver, Notice, Worker, WorkerNews
 from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.inline_output import TrialLog, copying_to
 from budwood.backends.isolation.switches import library_switches_preserved
+from budwood.backends.isolation.user_memory import UserMemory
 from budwood.backends.threads import ThreadPools, environment_preserved
 from budwood.protocol.commands import Abort, Command, Launch, StepReply, ToAttempt
 from budwood.protocol.events import AttemptEnded, AttemptStarted, Event
@@ -38,6 +39,7 @@ class InlineBackend(Backend):
         self._job = job
         self._gpus = gpus
         self._worker = Worker(0, socket.gethostname(), os.getpid())
+        self._memory = UserMemory(job)
         self._pools = ThreadPools()
         self._inbox: list[ToAttempt] = []
         self._attempt: FunctionProcess | None = None
@@ -90,11 +92,14 @@ class InlineBackend(Backend):
         log = TrialLog(self._job.layout.log(launch.trial))
         link = _DirectLink(deliver, self._inbox, log)
         self._attempt = open_single_process(self._job, launch, link, self._worker.host)
+        warnings: list[str] = []
         try:
-            with copying_to(log), library_switches_preserved():
+            with copying_to(log), library_switches_preserved(self._memory, warnings.append):
                 ended = self._attempt.run(passes=_NOT_THE_TRIALS).event
         except _DriverError as carrier:
             raise carrier.args[0] from None
+        for warning in warnings:
+            deliver([Notice(warning)])
         logs.limit_size(log.path)
         if ended.outcome == "error":
             logs.add_tail(ended, self._job.layout)

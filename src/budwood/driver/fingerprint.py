@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any
 
-from budwood.identity.places import is_users_module
+from budwood.identity.places import may_name_users_module
 from budwood.trial.state import functions
 
 _LONGEST_CONSTANT = 100
@@ -53,10 +53,10 @@ def _pieces(value: Any, visited: set[int], is_trial_function: bool = False) -> I
         # The method may have been made from a partial, whose attributes it then shows.
         referents = [*getattr(value, "args", ()), *getattr(value, "keywords", {}).values()]
     elif isinstance(value, types.FunctionType):
-        if is_trial_function or is_users_module(value.__module__):
+        if is_trial_function or _is_covered(value.__module__):
             yield from _code_pieces(value.__code__)
             referents = _referents_of_function(value)
-    elif isinstance(value, type) and is_users_module(value.__module__):
+    elif isinstance(value, type) and _is_covered(value.__module__):
         referents = _referents_of_class(value)
     elif is_trial_function:
         # The function that runs a `bw.Model` has the user's class as its `func`.
@@ -85,7 +85,7 @@ def _referents_of_function(function: types.FunctionType) -> list[Any]:
     ]
     referents = list(global_values)
     for value in global_values:
-        if isinstance(value, types.ModuleType) and is_users_module(value.__name__):
+        if isinstance(value, types.ModuleType) and _is_covered(value.__name__):
             # Any name in the code may be an attribute of this module.
             referents += [vars(value).get(name) for name in functions.names_in(function.__code__)]
     for variable in functions.closure_variables(function):
@@ -106,3 +106,9 @@ def _is_constant(value: Any) -> bool:
         items = [*value.keys(), *value.values()] if isinstance(value, dict) else value
         return all(isinstance(item, int | float | str | None) for item in items)
     return isinstance(value, int | float | str)
+
+
+def _is_covered(module_name: object) -> bool:
+    """Stored fingerprints also leave out the user's code in a folder such as `my-packages`."""
+    file = getattr(sys.modules.get(str(module_name)), "__file__", None) or ""
+    return may_name_users_module(module_name) and "-packages" not in file

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from budwood.identity import data
 from budwood.identity.bytecode import Use, summarize
-from budwood.identity.places import PortablePaths, is_users_module
+from budwood.identity.places import PortablePaths, may_name_users_module
 from budwood.space.values import label_of
 
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -194,7 +194,7 @@ class Digester:
             return
 
         summary = summarize(function.__code__)
-        is_read = self._detail is Detail.ALL and (is_own or is_users_module(home))
+        is_read = self._detail is Detail.ALL and (is_own or may_name_users_module(home))
         if is_read or function.__name__ == "<lambda>":
             yield combine([summary.digest])._replace(has_code=True)
         if not is_read:
@@ -229,7 +229,7 @@ class Digester:
         return name
 
     def _class(self, cls: type) -> Iterator[Digest | str]:
-        if self._counts_by_name(cls) or not is_users_module(cls.__module__):
+        if self._counts_by_name(cls) or not may_name_users_module(cls.__module__):
             yield _full_name(cls)
             return
         yield cls.__name__
@@ -241,7 +241,7 @@ class Digester:
 
     def _counts_by_name(self, definition: Any) -> bool:
         """A name is enough if it leads to the definition, unless the user's code is to be read."""
-        if self._detail is Detail.ALL and is_users_module(definition.__module__):
+        if self._detail is Detail.ALL and may_name_users_module(definition.__module__):
             return False
         found: Any = sys.modules.get(definition.__module__)
         for name in definition.__qualname__.split("."):
@@ -306,7 +306,7 @@ def _follow_attributes(use: Use, value: Any) -> _Variable:
     """Of `options.rate`, only that attribute counts: `options.trials` may well change."""
     name = use.name
     for attribute in use.attributes:
-        if isinstance(value, types.ModuleType) and not is_users_module(value.__name__):
+        if isinstance(value, types.ModuleType) and not may_name_users_module(value.__name__):
             return _Variable(name, value.__name__)  # A library may load its attributes late.
         attributes = {} if isinstance(value, type) else _attributes_of(value)
         if attribute not in attributes:
@@ -354,7 +354,7 @@ def _can_be_looked_into(kind: type, is_captured: bool) -> bool:
     package = module.partition(".")[0]
     if kind is object or package in _RUNTIME_MODULES:
         return False
-    if not is_captured or is_users_module(module):
+    if not is_captured or may_name_users_module(module):
         return True
     if package in _SETTINGS_MODULES or module.startswith("budwood.space"):
         return True

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 
 from budwood.identity.bytecode import summarize
-from budwood.identity.places import is_users_module
+from budwood.identity.places import is_installed, may_name_users_module
 
 
 def source_digests(names: Iterable[str], package: str | None) -> list[str]:
@@ -54,11 +54,11 @@ def _find_users_module(name: str) -> ModuleSpec | None:
         if parent is None or parent.submodule_search_locations is None:
             return None
         folders = list(parent.submodule_search_locations)
-    elif not is_users_module(name):
+    elif not may_name_users_module(name):
         return None
     # Under its full name, a package with no `__init__.py` would need its parent to be imported.
     spec = PathFinder.find_spec(last_name, folders)
-    if spec is None or "-packages" in str(spec.origin):
+    if spec is None or is_installed(str(spec.origin)):
         return None
     spec.name = name
     return spec

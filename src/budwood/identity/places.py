@@ -4,17 +4,54 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import cache
+from types import ModuleType
+from typing import Any
 
+BUDWOOD_FOLDER = os.path.dirname(str(sys.modules["budwood"].__file__)) + os.sep
+_PYTHON_FOLDER = os.path.dirname(os.__file__) + os.sep
 _PROJECT = "<project>"
 
 
-def is_users_module(module_name: object) -> bool:
-    """Returns False for Budwood, for the standard library and for installed packages."""
+def is_installed(path: str) -> bool:
+    return "site-packages" in path or "dist-packages" in path
+
+
+@cache
+def is_users_file(path: str) -> bool:
+    """Whether code from this file is the user's, rather than Python's, Budwood's or a library's."""
+    return not (is_installed(path) or path.startswith((BUDWOOD_FOLDER, _PYTHON_FOLDER, "<frozen ")))
+
+
+def is_users_module(module: object) -> bool:
+    """Whether this is the script, or a module from a file of the user's."""
+    if not issubclass(type(module), ModuleType):
+        return False
+    namespace = globals_of(module)
+    file = namespace.get("__file__")
+    return is_users_file(file) if isinstance(file, str) else namespace.get("__name__") == "__main__"
+
+
+def is_users_class(cls: type) -> bool:
+    """A class that cannot be imported counts as the user's, whoever has made it."""
+    module_name = getattr(cls, "__module__", "")  # A class that SWIG has made may have none.
+    if "<locals>" in cls.__qualname__ or module_name == "__main__":
+        return True
+    return is_users_module(sys.modules.get(module_name))
+
+
+def may_name_users_module(module_name: object) -> bool:
+    """This also holds for a module that has no file, or that this process has not imported."""
     package = str(module_name).partition(".")[0]
     if package == "budwood" or package in sys.stdlib_module_names:
         return False
-    file = getattr(sys.modules.get(str(module_name)), "__file__", None) or ""
-    return "-packages" not in file
+    return not is_installed(getattr(sys.modules.get(str(module_name)), "__file__", None) or "")
+
+
+def globals_of(module: object) -> dict[str, Any]:
+    """This is `vars`, except that it does not make a lazy module load."""
+    namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return namespace
 
 
 class PortablePaths:
@@ -44,7 +81,7 @@ def _project_folder() -> str:
     """Returns the folder of the user's script or, if a tool or notebook runs, the current one."""
     script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
     is_script = script.endswith(".py") and not script.endswith("__main__.py")
-    if is_script and is_users_module("__main__"):
+    if is_script and may_name_users_module("__main__"):
         return os.path.dirname(os.path.abspath(script))
     try:
         return os.getcwd()

@@ -1,4 +1,5 @@
 import decimal
+import functools
 import gc
 import logging
 import multiprocessing
@@ -211,3 +212,70 @@ def test_a_switch_that_is_set_only_once_behind_a_flag_is_there_for_every_trial(t
         return {"loss": 0, "seen": os.environ.get("SET_UP")}
 
     assert seen(tune(fn, THREE, parallel=1)) == ["yes"] * 3
+
+
+GUARDS = {
+    "cache": "@functools.cache\ndef fn(): set_up()",
+    "global": "x = None\ndef fn():\n global x\n if x is None: x = [set_up()]",
+    "class": "class C: x = 0\ndef fn():\n if not C.x: set_up(); C.x = 1",
+    "dict": "x = {'done': 0}\ndef fn():\n if not x['done']: set_up(); x['done'] = 1",
+    "default": "def fn(x=set()):\n if not x: set_up(); x.add(1)",
+    "function": "def fn():\n if not hasattr(fn, 'x'): set_up(); fn.x = 1",
+    "object": "class C: x = 0\nc = C()\ndef fn():\n if not c.x: set_up(); c.x = 1",
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_switch_that_a_module_sets_only_once_is_there_for_every_trial(tune, monkeypatch, guard):
+    preamble = "import functools, os\ndef set_up(): os.environ['SET_UP'] = 'yes'\n"
+    Path("guarded.py").write_text(preamble + GUARDS[guard])
+    monkeypatch.syspath_prepend(os.getcwd())
+
+    def fn(config):
+        import guarded
+
+        guarded.fn()
+        return {"loss": 0, "seen": os.environ.get("SET_UP")}
+
+    assert seen(tune(fn, THREE, parallel=1)) == ["yes"] * 3
+
+
+def test_a_switch_behind_a_variable_of_a_closure_is_there_for_every_trial(tune, backend, capsys):
+    state = None
+
+    def fn(config):
+        nonlocal state
+        if state is None:
+            state = np.seterr(over="raise")
+        return {"loss": 0, "seen": np.geterr()["over"]}
+
+    with np.errstate():
+        assert seen(tune(fn, THREE, parallel=1, backend=backend)) == ["raise"] * 3
+    assert capsys.readouterr().err.count("later trials under") == (backend == "inline")
+
+
+@functools.cache
+def cached_data():
+    return [1, 2, 3]
+
+
+loaded = None
+
+
+@bw.once
+def load_into_global():
+    global loaded
+    loaded = [1, 2, 3]
+
+
+def test_a_worker_is_kept_if_it_only_fills_a_cache_or_loads_under_once(tune):
+    def fills_a_cache(config):
+        return {"loss": len(cached_data())}
+
+    def sets_a_switch(config):
+        load_into_global()
+        os.environ["TRIAL"] = str(config["x"])
+        return {"loss": len(loaded)}
+
+    for fn in (fills_a_cache, sets_a_switch):
+        assert worker_count(tune(fn, THREE, parallel=1)) == 1

@@ -14,11 +14,11 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from budwood.backends.cluster import user_modules
-from budwood.backends.isolation import user_code
 from budwood.backends.isolation.script_names import globals_used
 from budwood.backends.isolation.script_pickling import dumps_if_small
 from budwood.backends.isolation.switch import refill
 from budwood.backends.isolation.value_digest import Digest, digest_of
+from budwood.identity.places import is_users_module
 
 _LARGEST_VALUE_BYTES = 64 << 20
 _MOST_BYTES_IN_ALL = 256 << 20
@@ -141,8 +141,11 @@ class ModuleVariables:
 def _all_variables(script: str) -> Iterator[tuple[str, tuple[str, ...], Any]]:
     """Yield the module, the path and the value of each variable."""
     holds_packages = cache(user_modules.holds_installed_packages)
-    for module in sorted(filter(user_code.is_users_source, list(sys.modules))):
+    modules = [name for name, module in sys.modules.copy().items() if is_users_module(module)]
+    for module in sorted(modules):
         namespace = vars(sys.modules[module])
+        if not str(namespace.get("__file__")).endswith(".py"):
+            continue
         if namespace.get("__name__") != module or module in ("__main__", script):
             continue
         depth = module.count(".") + ("__path__" in namespace)

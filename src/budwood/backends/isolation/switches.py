@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from operator import call
 from typing import Any
 
-from budwood.backends.isolation import python_switches, user_code
+from budwood.backends.isolation import python_switches
 from budwood.backends.isolation.switch import Switch, copied
+from budwood.backends.isolation.user_memory import UserMemory
 from budwood.trial import worker_setup
 
 PYTHON_SWITCHES = {
@@ -33,6 +34,11 @@ LIBRARY_SWITCHES = {
 ALL_SWITCHES = PYTHON_SWITCHES | LIBRARY_SWITCHES
 
 _UNREADABLE = object()
+_SWITCH_STAYS = (
+    "a trial has changed a setting of a library, such as torch's gradient mode, and later trials "
+    'under backend="inline" will find it so. If they should not, set it back in the function, or '
+    "use the default back end. If they should, set it under bw.once"
+)
 
 
 def switches_of(module_name: str) -> list[Switch]:
@@ -50,14 +56,14 @@ def switches_of(module_name: str) -> list[Switch]:
 class SwitchGuard:
     """Knows the value with which each trial should find each switch, and puts that value back."""
 
-    def __init__(self, modules: Mapping[str, str] = ALL_SWITCHES) -> None:
+    def __init__(self, memory: UserMemory, modules: Mapping[str, str] = ALL_SWITCHES) -> None:
         """The switches of `modules` are guarded, each from the moment of its module's import."""
         self._awaited_modules = list(modules)
         self._module_count = 0
         self._switches: list[Switch] = []
         self._readers: list[Any] = []
         self._values: list[Any] = []
-        self._raised_flags = _raised_flags()
+        self._memory = memory
         self._add_new_modules()
 
     def accept(self) -> None:
@@ -68,15 +74,20 @@ class SwitchGuard:
     def keeping_changes(self) -> Iterator[None]:
         """What this block changes is kept. What the trial has changed before is still put back."""
         values_before = self._read_all()
-        flags_before = _raised_flags()
         try:
             yield
         finally:
             for index, before in enumerate(values_before):
                 after = copied(_read(self._switches[index]))
                 self._values[index] = _with_change(self._values[index], before, after)
-            self._raised_flags |= _raised_flags() - flags_before
+            self._memory.add_new_modules()
             self._add_new_modules()
+
+    @contextmanager
+    def keeping_changes_of_once(self) -> Iterator[None]:
+        """A function under `bw.once` may also fill the user's globals, as its switches stay."""
+        with self._memory.accepting_changes(), self.keeping_changes():
+            yield
 
     def put_back(self) -> bool:
         """Undo the trial's changes. Returns False if the process is unfit for another trial."""
@@ -84,8 +95,8 @@ class SwitchGuard:
             self._add_new_modules()
         if self._is_unchanged():
             return True
-        if not _raised_flags() <= self._raised_flags:
-            # The flag may keep the next trial from setting the switches again.
+        if self._memory.may_have_changed():
+            # A flag or a cache may keep the next trial from setting the switches again.
             return False
         for switch, value in zip(self._switches, self._values, strict=True):
             if switch.write is not None and not _is_equal(_read(switch), value):
@@ -115,33 +126,25 @@ class SwitchGuard:
 
 
 @contextmanager
-def library_switches_preserved() -> Iterator[None]:
+def library_switches_preserved(memory: UserMemory, warn: Callable[[str], None]) -> Iterator[None]:
     """After this block, put back the switches of libraries, as far as that can be done.
 
     This is for trials in the user's own process, where other threads may use Python's switches.
     """
-    guard = SwitchGuard(LIBRARY_SWITCHES)
-    observers = (worker_setup.around_imports, worker_setup.around_once)
-    for each in observers:
-        each.append(guard.keeping_changes)
+    guard = SwitchGuard(memory, LIBRARY_SWITCHES)
+    worker_setup.around_imports.append(guard.keeping_changes)
+    worker_setup.around_once.append(guard.keeping_changes_of_once)
     stop_watching = worker_setup.watch_imports()
     try:
         yield
     finally:
         stop_watching()
-        for each in observers:
-            each.remove(guard.keeping_changes)
-        guard.put_back()
-
-
-def _raised_flags() -> set[tuple[str, str]]:
-    """Returns the module and the name of each of the user's globals that is True."""
-    return {
-        (module, name)
-        for module, namespace in user_code.namespaces().items()
-        for name, value in namespace.copy().items()
-        if value is True
-    }
+        worker_setup.around_imports.remove(guard.keeping_changes)
+        worker_setup.around_once.remove(guard.keeping_changes_of_once)
+        is_put_back = guard.put_back()
+    if not is_put_back:
+        memory.accept()
+        warn(_SWITCH_STAYS)
 
 
 def _read(switch: Switch) -> Any:

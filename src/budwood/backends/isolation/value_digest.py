@@ -15,7 +15,7 @@ from pickle import PickleBuffer
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from budwood.backends.isolation.user_code import is_users_source
+from budwood.identity.places import is_users_class
 from budwood.trial.state import functions
 
 _MOST_PARTS = 50_000
@@ -108,7 +108,7 @@ class _Describer:
         resources_before = self._resources_seen
         _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         parts = [self._describe_each(part or ()) for part in ([arguments, state], items, pairs)]
-        holds_settings = is_users_source(cls.__module__) or cls.__name__ in _PLAIN_HOLDERS
+        holds_settings = is_users_class(cls) or cls.__name__ in _PLAIN_HOLDERS
         if self._resources_seen > resources_before and not holds_settings:
             return None  # A library's object that holds a resource is a resource itself.
         return parts

@@ -20,6 +20,7 @@ from budwood.trial.state.import_hooks import with_module
 if TYPE_CHECKING:
     from budwood.backends.isolation.script_effects import ScriptEffects
     from budwood.backends.isolation.trial_directory import TrialDirectory
+    from budwood.backends.isolation.user_memory import UserMemory
     from budwood.backends.local.setup import Setup
 
 
@@ -31,9 +32,13 @@ class WorkerIsolation:
         setup: Setup,
         layout: Layout,
         effects: ScriptEffects | None,
+        memory: UserMemory | None,
         send: Callable[[Event], None],
     ) -> None:
-        """`effects` is None in a fork of the driver. `send` may be called in any thread."""
+        """`effects` is None in a fork of the driver, and `memory` if the worker is not reused.
+
+        `send` may be called in any thread.
+        """
         self._setup = setup
         self._layout = layout
         self._effects = effects
@@ -51,10 +56,10 @@ class WorkerIsolation:
             sys.path[:] = map(os.path.abspath, sys.path)
         file_writes.watch(self._before_write)
         with_module("multiprocessing.spawn", partial(_give_script_to_children, setup.is_local))
-        self._switches = SwitchGuard() if setup.reuse else None
+        self._switches = None if memory is None else SwitchGuard(memory)
         worker_setup.around_once.append(self._in_shared_directory)
         if self._switches is not None:
-            worker_setup.around_once.append(self._switches.keeping_changes)
+            worker_setup.around_once.append(self._switches.keeping_changes_of_once)
             worker_setup.around_imports.append(self._switches.keeping_changes)
         if effects is not None:
             worker_setup.around_imports.append(effects.applied_afterwards)

@@ -28,7 +28,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 from msgspec.structs import asdict
 
 from budwood.backends.host import VISIBLE_GPUS
-from budwood.backends.isolation import user_code
+from budwood.backends.isolation.user_memory import UserMemory
 from budwood.backends.local import forking, processes
 from budwood.backends.local.channel import TO_FORK_SERVER, Channel, JobLoaded, WorkerExited
 from budwood.backends.local.job_pickling import pack, unpack
@@ -108,7 +108,8 @@ def worker_main(
 
     def serve() -> None:
         job, effects = _read_job_file(job_file, setup)
-        WorkerLoop(job, effects, setup, channel, stack_dump, ThreadPools()).serve()
+        memory = UserMemory(job) if setup.reuse else None
+        WorkerLoop(job, effects, memory, setup, channel, stack_dump, ThreadPools()).serve()
 
     forking.run_and_exit(serve)
 
@@ -119,6 +120,8 @@ class ForkServer:
     _job: Job
     _effects: ScriptEffects | None = None
     """What the script has done in the driver. A fork of the driver has that already."""
+    _memory: UserMemory | None
+    """It is noted here once, and each worker that will be reused inherits the notes."""
     _wakeup_reader: int
     """The reading end of a pipe to which each signal writes a byte, which ends a poll."""
     _wakeup_writer: int
@@ -188,7 +191,7 @@ class ForkServer:
                 importlib.import_module(name)
         if self._effects is not None:
             self._effects.apply()
-        user_code.namespaces()  # Each worker would otherwise look through all the modules.
+        self._memory = UserMemory(self._job) if self._setup.reuse else None
         self._thread_pools.resize(1)
         if forking.make_safe(own_socket=self._channel.socket.fileno()):
             if isinstance(job, int):
@@ -255,6 +258,7 @@ class ForkServer:
         worker = WorkerLoop(
             self._job,
             self._effects,
+            self._memory,
             self._setup,
             descriptors.channel,
             descriptors.stack_dump,

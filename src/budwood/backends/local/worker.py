@@ -32,6 +32,7 @@ from budwood.trial.state.import_hooks import with_module
 
 if TYPE_CHECKING:
     from budwood.backends.isolation.script_effects import ScriptEffects
+    from budwood.backends.isolation.user_memory import UserMemory
 
 ABORT = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 """The signal that ends an attempt. Training frameworks take SIGUSR1 for Slurm's warning."""
@@ -63,6 +64,7 @@ class WorkerLoop:
         self,
         job: Job,
         effects: ScriptEffects | None,
+        memory: UserMemory | None,
         setup: Setup,
         channel: int,
         stacks: int,
@@ -78,7 +80,7 @@ class WorkerLoop:
         self._sockets = Sockets(setup.host, setup.sockets, setup.tunnel)
         self._output = WorkerOutput(setup.log_level)
         self._pid = os.getpid()
-        self._isolation = WorkerIsolation(setup, job.layout, effects, self._link.send)
+        self._isolation = WorkerIsolation(setup, job.layout, effects, memory, self._link.send)
         self._attempt: AttemptProcess | None = None
         self._was_aborted = False
         self._has_run_an_attempt = False

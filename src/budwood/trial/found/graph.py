@@ -13,9 +13,10 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from budwood.identity.places import is_users_file, is_users_module
 from budwood.trial.found import contents, facets, memory
 from budwood.trial.found.facets import Facet, Parts
-from budwood.trial.found.layouts import SCALARS, Layout, Layouts, is_users_file, is_users_module
+from budwood.trial.found.layouts import SCALARS, Layout, Layouts
 
 _LONGEST_SHARED = 1000
 """A longer container that was there before the call is data, and its items get no addresses."""

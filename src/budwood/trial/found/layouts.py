@@ -8,19 +8,18 @@ from __future__ import annotations
 import enum
 import io
 import numbers
-import os
 import random
 import struct
 import sys
-import sysconfig
 import types
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from budwood.identity.places import BUDWOOD_FOLDER, is_users_class, is_users_file
 from budwood.trial.found import contents, facets, memory
 from budwood.trial.found.contents import Content
 from budwood.trial.found.facets import Facet
@@ -238,7 +237,7 @@ def _layout_of_generator(generator: Any) -> Layout:
     delegate = generator.gi_yieldfrom
     if isinstance(delegate, types.GeneratorType) and code.co_nlocals == code.co_argcount:
         code = delegate.gi_code
-    if generator.gi_running or code.co_filename.startswith(_BUDWOOD_FOLDER):
+    if generator.gi_running or code.co_filename.startswith(BUDWOOD_FOLDER):
         return LEFT_ALONE
     return Layout(content=contents.GENERATOR)
 
@@ -249,7 +248,7 @@ def _layout_of_function(function: types.FunctionType) -> Layout | None:
         return Layout((facets.CLOSURE, facets.DEFAULTS, facets.ATTRIBUTES))
     if "<locals>" not in function.__code__.co_qualname:
         return None
-    if file.startswith(_BUDWOOD_FOLDER) or "_dynamo" in file:
+    if file.startswith(BUDWOOD_FOLDER) or "_dynamo" in file:
         return Layout()
     return Layout((facets.CLOSURE,))
 
@@ -284,27 +283,3 @@ _RULES_OF_BUILTINS: dict[type, _Rule] = {
     type({}.values()): Layout((facets.VIEWED,)),
     type({}.items()): Layout((facets.VIEWED,)),
 }
-
-_BUDWOOD_FOLDER = os.path.dirname(str(sys.modules["budwood"].__file__)) + os.sep
-_LIBRARY_MARKS = ("site-packages", "dist-packages", "<frozen ")
-
-
-@cache
-def is_users_file(path: str) -> bool:
-    """Whether code from this file is the user's own, rather than Python's or a library's."""
-    if path.startswith((_BUDWOOD_FOLDER, sysconfig.get_path("stdlib"))):
-        return False
-    return not any(mark in path for mark in _LIBRARY_MARKS)
-
-
-def is_users_module(module: Any) -> bool:
-    file = vars(module).get("__file__")
-    return is_users_file(file) if isinstance(file, str) else module.__name__ == "__main__"
-
-
-def is_users_class(cls: type) -> bool:
-    """A class that cannot be imported counts as the user's, whoever has made it."""
-    if "<locals>" in cls.__qualname__ or cls.__module__ == "__main__":
-        return True
-    module = sys.modules.get(cls.__module__)
-    return module is not None and is_users_module(module)

@@ -11,11 +11,11 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from budwood.identity.places import is_users_file
 from budwood.trial.found import contents, facets
 from budwood.trial.found.baseline import Baseline
 from budwood.trial.found.changes import Changes, ContentChange, PartsChange, compare_parts
 from budwood.trial.found.graph import Graph, Node, Origin
-from budwood.trial.found.layouts import is_users_file
 from budwood.trial.found.links import put_back_links
 from budwood.trial.found.notes import Source
 from budwood.trial.found.unpickler import GraphUnpickler, label_of_row
