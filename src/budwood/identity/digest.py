@@ -116,7 +116,7 @@ class Digester:
 
     def of(self, value: Any, is_captured: bool = False) -> Digest:
         if type(value) is str:
-            return combine(["text", self._paths.shorten(value)])
+            return combine(["text", self._shorten(value)])
         key = (id(value), is_captured)
         if key in self._known:
             return self._known[key][1]
@@ -163,6 +163,9 @@ class Digester:
             return self._each(wrapped, is_captured)
         return list(self._instance(value, is_captured))
 
+    def _shorten(self, text: str) -> str:
+        return self._paths.shorten(text)
+
     def _each(self, values: Iterable[Any], is_captured: bool) -> list[Digest | str]:
         return [self.of(value, is_captured) for value in values]
 
@@ -171,14 +174,14 @@ class Digester:
         items: Collection[Any] = container.items() if type(container) is dict else container
         if is_set:  # The order of a set differs between processes, so no sample can be taken.
             if data.PLAIN_TYPES.issuperset(map(type, items)):
-                return [self._paths.shorten(repr(sorted(map(repr, items))))]
+                return [self._shorten(repr(sorted(map(repr, items))))]
             return sorted(self._each(items, is_captured))
         plain_items = data.plain_sample(items)
         if plain_items is None:
             return self._each(data.other_sample(items), is_captured)
         if type(container) is dict:
             plain_items = sorted(map(repr, plain_items))
-        return [self._paths.shorten(repr(plain_items))]
+        return [self._shorten(repr(plain_items))]
 
     # Code.
 
@@ -271,10 +274,22 @@ class Digester:
             yield from (value.__qualname__, self.of(value.__self__, is_captured))
         elif _wraps(value):
             yield self.of(value.__wrapped__, is_captured)
-        elif _can_be_looked_into(kind, is_captured):
+        elif self._can_look_into(kind, is_captured):
             yield from self._state(value, is_captured)
         else:
             yield Digest(b"", has_gaps=True)
+
+    def _can_look_into(self, kind: type, is_captured: bool) -> bool:
+        module = kind.__module__
+        package = module.partition(".")[0]
+        if kind is object or package in _RUNTIME_MODULES:
+            return False
+        if not is_captured or may_name_users_module(module):
+            return True
+        if package in _SETTINGS_MODULES or module.startswith("budwood.space"):
+            return True
+        defined_names = {name for base in kind.__mro__ for name in vars(base)}
+        return not defined_names.isdisjoint(_SIGNS_OF_DATA_OR_MODEL)
 
     def _state(self, value: Any, is_captured: bool) -> Iterator[Digest | str]:
         """Yields what a pickle of the value would hold, or else the value's attributes."""
@@ -347,16 +362,3 @@ def _is_often_drawn_anew(value: Any) -> bool:
         or data.is_instance_of(value, "numpy.random", "Generator", "RandomState")
         or data.is_instance_of(value, "random", "Random")
     )
-
-
-def _can_be_looked_into(kind: type, is_captured: bool) -> bool:
-    module = kind.__module__
-    package = module.partition(".")[0]
-    if kind is object or package in _RUNTIME_MODULES:
-        return False
-    if not is_captured or may_name_users_module(module):
-        return True
-    if package in _SETTINGS_MODULES or module.startswith("budwood.space"):
-        return True
-    defined_names = {name for base in kind.__mro__ for name in vars(base)}
-    return not defined_names.isdisjoint(_SIGNS_OF_DATA_OR_MODEL)

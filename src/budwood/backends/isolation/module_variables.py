@@ -17,7 +17,7 @@ from budwood.backends.cluster import user_modules
 from budwood.backends.isolation.script_names import globals_used
 from budwood.backends.isolation.script_pickling import dumps_if_small
 from budwood.backends.isolation.switch import refill
-from budwood.backends.isolation.value_digest import Digest, digest_of
+from budwood.identity.comparison import ValueDigest, digest_of
 from budwood.identity.places import is_users_module
 
 _LARGEST_VALUE_BYTES = 64 << 20
@@ -35,7 +35,7 @@ class _Variable(NamedTuple):
     """The global's name, or the names of the class and of its attribute."""
     identity: int
     """Variables that hold the same object in the driver have the same identity."""
-    digest: Digest
+    digest: ValueDigest
 
     @property
     def holder(self) -> Any:
@@ -57,7 +57,7 @@ class ModuleVariables:
         self._objects: dict[int, Any] = {}
         """The object that stands for each identity. At first, these are the job's objects."""
         self._pickles: dict[int, bytes | None] = {}
-        digests: dict[int, Digest] = {}
+        digests: dict[int, ValueDigest] = {}
         bytes_left = _MOST_BYTES_IN_ALL
         for module, path, value in list(_all_variables(script)):
             identity = id(value)
