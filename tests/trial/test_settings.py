@@ -6,10 +6,11 @@ import torch
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from torch.optim import lr_scheduler as lrs
 
 import budwood as bw
+from budwood.trial.inherit import estimators
 from tests.helpers import column
 
 SCHEDULERS = {
@@ -181,6 +182,31 @@ def test_an_estimator_really_trains_at_the_new_rate(switch, nesting, solver):
             bw.report(moved=abs(trained.predict(x) - before).max())
 
     assert column(switch(fn, {"lr": 0.1}, {"lr": 1e-12}), "moved")[0] < 1e-9
+
+
+class Multiplier:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+@pytest.mark.parametrize("make", [Multiplier, lambda factor: lambda x: x * factor])
+def test_an_estimator_gets_another_object_of_the_same_class(switch, make):
+    def fn(config):
+        model = FunctionTransformer(make(config["factor"]))
+        for _ in bw.steps(3, model=model):
+            bw.report(result=model.transform(np.ones((1, 1))).item())
+
+    assert column(switch(fn, {"factor": 2}, {"factor": 5}), "result")[0] == 5
+
+
+def test_a_checkpoint_that_knows_an_object_only_by_its_class_shows_no_change():
+    restored = Multiplier(2)
+    model = FunctionTransformer(restored)
+    estimators.update(model, {"func": Multiplier(2)}, donors={"func": "Multiplier"})
+    assert model.func is restored
 
 
 def test_an_overwritten_value_is_pointed_out(switch, capsys):

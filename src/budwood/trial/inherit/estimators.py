@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 from budwood.trial.state.walk import search
@@ -36,16 +37,37 @@ def _is_list_of_estimators(value: Any) -> bool:
     return any(is_estimator(node.value) for node in search({"list": value}))
 
 
-def _as_json(value: Any) -> Any:
+def _class_name(value: Any) -> str:
+    """Older checkpoints know every object by this name alone."""
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
+
+
+def _name_and_digest(value: Any) -> str:
+    if is_estimator(value):  # Its parameters are compared under keys of their own.
+        return _class_name(value)
+    from budwood.identity.digest import Detail, Digester  # Few parameters are objects.
+
+    return f"{_class_name(value)} {Digester(Detail.OUTLINE).of(value)}"
+
+
+def _is_described_by(value: Any, description: Any) -> bool:
+    """Whether a checkpoint of any age would describe the value in this way."""
+    return description in (_as_json(value), _as_json(value, _class_name))
+
+
+def _as_json(value: Any, describe_object: Callable[[Any], str] = _name_and_digest) -> Any:
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, numbers.Real):
         return float(value)
     if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
+        return [_as_json(item, describe_object) for item in value]
     if isinstance(value, dict):
-        return [[_as_json(key), _as_json(item)] for key, item in value.items()]
-    return getattr(value, "__qualname__", type(value).__qualname__)
+        return [
+            [_as_json(key, describe_object), _as_json(item, describe_object)]
+            for key, item in value.items()
+        ]
+    return describe_object(value)
 
 
 def update(estimator: Any, changes: dict[str, Any], donors: dict[str, Any]) -> None:
@@ -54,6 +76,8 @@ def update(estimator: Any, changes: dict[str, Any], donors: dict[str, Any]) -> N
     `donors` is what `describe` gave for the donor's estimator.
     """
     for key, value in changes.items():
+        if _is_described_by(value, donors[key]):
+            continue
         for owner in _owners_of(key, estimator, donors[key]):
             _set_parameter(owner, key.rpartition("__")[2], value)
 
@@ -71,7 +95,7 @@ def _owners_of(key: str, estimator: Any, old_value: Any) -> list[Any]:
     def is_clone(other: Any) -> bool:
         if type(other) is not type(owner) or id(other) in ids_of_originals:
             return False
-        return bool(_as_json(getattr(other, name, None)) == old_value)
+        return _is_described_by(getattr(other, name, None), old_value)
 
     clones = [node.value for node in search({"estimator": estimator}) if is_clone(node.value)]
     return [owner, *clones]
