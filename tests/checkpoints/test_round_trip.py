@@ -72,3 +72,11 @@ def test_files_and_folders_are_stored(train):
 def test_what_cannot_be_stored_is_named(train, value, message):
     with pytest.raises(bw.RunFailed, match=f"'thing'.*{message}"):
         saved(train, {"thing": value})
+
+
+def test_a_class_whose_method_names_a_back_end_of_torch_is_saved(train):
+    class Net:
+        def back_end(self):
+            return torch.backends.cudnn
+
+    assert saved(train, {"net": Net()}).load()["net"].back_end() is torch.backends.cudnn

@@ -16,8 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-import cloudpickle
-
+from budwood.checkpoints.code_pickler import CodePickler
 from budwood.checkpoints.old_names import current_name
 from budwood.checkpoints.tensor_set import LARGE_TENSOR
 
@@ -37,7 +36,7 @@ class _StoredStorage(NamedTuple):
     """The storage is kept alive, because a freed one could pass its address on to another."""
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(CodePickler):
     """Stores the memory of large numpy arrays outside the pickle."""
 
     def __init__(self, file: IO[bytes], store: StoreBytes) -> None:

@@ -10,16 +10,15 @@ import marshal
 import pickle
 import sys
 from collections.abc import Collection
-from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
+from budwood.checkpoints.code_pickler import CodePickler
 
 _ARRAY_CLASSES = (("torch", "Tensor"), ("numpy", "ndarray"))
 
 
-class ScriptPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class ScriptPickler(CodePickler):
     """Pickles as cloudpickle does, but refuses open files and keeps the file names of code."""
 
     def __init__(self, file: Any, script: str = "__main__", known: Collection[str] = ()) -> None:
@@ -39,10 +38,6 @@ class ScriptPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle would drop the name of the code's file, which tracebacks need.
         if type(value) is CodeType:
             return marshal.loads, (marshal.dumps(value),)
-        # cloudpickle knows no subclass of a module's type, which `torch.backends.cudnn` has.
-        is_odd_module = type(value) is not ModuleType and issubclass(type(value), ModuleType)
-        if is_odd_module and sys.modules.get(name := value.__name__) is value:
-            return import_module, (name,)
         reduced = super().reducer_override(value)
         is_scripts = type(value) is FunctionType and value.__globals__ is self._namespace
         if is_scripts and reduced is not NotImplemented:

@@ -6,9 +6,9 @@ import copyreg
 import io
 from typing import Any
 
-import cloudpickle
 import torch
 
+from budwood.checkpoints.code_pickler import CodePickler
 from budwood.torch.packing import to_array
 
 
@@ -19,7 +19,7 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
-class _CpuPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CpuPickler(CodePickler):
     """Pickles dense tensors as arrays, and optimizers with all of their attributes."""
 
     def reducer_override(self, value: Any) -> Any:

@@ -19,9 +19,9 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import IO, Any, NamedTuple
 
-import cloudpickle
 from xxhash import xxh3_64
 
+from budwood.checkpoints.code_pickler import CodePickler
 from budwood.checkpoints.tensor_files import raw_bytes
 from budwood.trial.found import contents, facets, memory
 from budwood.trial.found.contents import Unsaveable
@@ -62,7 +62,7 @@ class _Helper:
         raise NotImplementedError
 
 
-class GraphPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class GraphPickler(CodePickler):
     """Writes one pickle, and collects the addresses and the arrays that it refers to."""
 
     def __init__(

@@ -1,0 +1,21 @@
+"""The base of every pickler that may come upon the user's functions and classes."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles as cloudpickle does, and also the modules that cloudpickle does not recognise."""
+
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle knows no subclass of a module's type, which `torch.backends.cudnn` has.
+        is_odd_module = type(value) is not ModuleType and issubclass(type(value), ModuleType)
+        if is_odd_module and sys.modules.get(name := value.__name__) is value:
+            return import_module, (name,)
+        return super().reducer_override(value)
