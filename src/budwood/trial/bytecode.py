@@ -33,6 +33,15 @@ class Expression(NamedTuple):
     has_call: bool
 
 
+class _Edge(NamedTuple):
+    """A way from one instruction to a position that may run next."""
+
+    target: int
+    stack_effect: int
+    handler_depth: int | None = None
+    """An exception first cuts the stack down to this depth."""
+
+
 class Bytecode:
     """The instructions of one code object. A *position* is an index into them."""
 
@@ -75,6 +84,15 @@ class Bytecode:
             for head, instruction in enumerate(self._instructions[:position])
             if instruction.opname == "FOR_ITER" and offset < instruction.argval
         ]
+
+    def offsets_inside_loop(self, loop_head: int) -> set[int]:
+        """Returns the offsets of the instructions that run while the loop holds its iterator.
+
+        The order of the instructions does not tell, as the compiler moves and copies blocks.
+        """
+        depth = self._depths_from(0, 0, least=0)[loop_head]
+        inside = self._depths_from(loop_head, depth, least=depth)
+        return {self._offsets[position] for position in inside}
 
     def waiting_for(self, call: int) -> Expression:
         """Returns what a statement has evaluated ahead of a call: `total` in `total += f()`.
@@ -135,7 +153,6 @@ class Bytecode:
     @cached_property
     def _live(self) -> list[frozenset[str]]:
         """The live variables ahead of each instruction, by the usual backward analysis."""
-        successors = self._successors()
         effects = [_reads_and_writes(instruction) for instruction in self._instructions]
         live: list[frozenset[str]] = [frozenset()] * len(effects)
         has_grown = True
@@ -143,34 +160,61 @@ class Bytecode:
             has_grown = False
             for position in reversed(range(len(effects))):
                 reads, writes = effects[position]
-                afterwards = frozenset().union(*(live[each] for each in successors[position]))
+                edges = self._edges[position]
+                afterwards = frozenset().union(*(live[edge.target] for edge in edges))
                 before = afterwards.difference(writes).union(reads)
                 if before != live[position]:
                     live[position] = before
                     has_grown = True
         return live
 
-    def _successors(self) -> list[list[int]]:
+    def _depths_from(self, start: int, depth: int, least: int) -> dict[int, int]:
+        """Returns the stack's depth at each position that is reached with `least` values kept."""
+        depths: dict[int, int] = {}
+        pending = [(start, depth)]
+        while pending:
+            position, depth = pending.pop()
+            if position in depths or depth < least:
+                continue
+            depths[position] = depth
+            for edge in self._edges[position]:
+                if edge.handler_depth is None:
+                    pending.append((edge.target, depth + edge.stack_effect))
+                elif edge.handler_depth >= least:
+                    pending.append((edge.target, edge.handler_depth + edge.stack_effect))
+        return depths
+
+    @cached_property
+    def _edges(self) -> list[list[_Edge]]:
+        """The ways on from each instruction: falling through, a jump, and an exception."""
         position_at = {offset: position for position, offset in enumerate(self._offsets)}
         handlers = dis.Bytecode(self._code).exception_entries  # type: ignore[attr-defined]
-        successors = []
+        all_edges = []
         for position, instruction in enumerate(self._instructions):
-            following = []
+            edges = []
             is_last = position + 1 == len(self._instructions)
             if not (is_last or instruction.opname.startswith((*_NEVER_FALLS_THROUGH, "RERAISE"))):
-                following.append(position + 1)
+                edges.append(_Edge(position + 1, _stack_effect(instruction, jump=False)))
             if instruction.opcode in _JUMPS:
-                following.append(position_at[instruction.argval])
+                target = position_at[instruction.argval]
+                edges.append(_Edge(target, _stack_effect(instruction, jump=True)))
             for handler in handlers:
                 if handler.start <= instruction.offset < handler.end:
-                    following.append(position_at[handler.target])
-            successors.append(following)
-        return successors
+                    target = position_at[handler.target]
+                    edges.append(_Edge(target, 1 + handler.lasti, handler.depth))
+            all_edges.append(edges)
+        return all_edges
 
 
 @lru_cache(maxsize=256)
 def bytecode_of(code: CodeType) -> Bytecode:
     return Bytecode(code)
+
+
+def _stack_effect(instruction: dis.Instruction, jump: bool) -> int:
+    if instruction.opname == "RETURN_GENERATOR":
+        return 1  # The generator goes on with the value that is first sent to it.
+    return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
 
 
 def _names_of(instruction: dis.Instruction) -> tuple[str, ...]:

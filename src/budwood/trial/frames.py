@@ -5,13 +5,14 @@ from __future__ import annotations
 import gc
 import sys
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dis import opmap, opname
 from functools import cache
-from inspect import CO_GENERATOR, CO_OPTIMIZED
+from inspect import CO_GENERATOR, CO_OPTIMIZED, getattr_static, isgeneratorfunction
 from types import CellType, FrameType
 from typing import Any
 
-from budwood.trial.bytecode import bytecode_of
+from budwood.trial.bytecode import Operand, bytecode_of
 
 _START_OF_A_FOR = [opmap["GET_ITER"], opmap["FOR_ITER"]]
 _COUNTING_WRAPPERS = frozenset({"enumerate", "islice", "zip", "iter", "takewhile"})
@@ -136,6 +137,68 @@ def is_breaking(frame: FrameType) -> bool:
     while frame.f_back and (_is_budwoods(frame) or _is_a_progress_bar(frame)):
         frame = frame.f_back
     return opname[_current_opcode(frame)] in ("POP_TOP", "POP_ITER")
+
+
+def frame_of_the_for(caller: FrameType) -> FrameType | None:
+    """Returns the frame whose `for` asks `caller` for an item, through any generators between."""
+    found = None
+    frame: FrameType | None = caller
+    while frame is not None:
+        if opname[_current_opcode(frame)] == "FOR_ITER":
+            found = frame
+        frame = frame.f_back if _is_a_generator(frame) else None
+    return found
+
+
+def is_iterator_held(frame: FrameType) -> bool:
+    """Whether the `for` that the frame is at takes its items from an iterator in a variable."""
+    bytecode = bytecode_of(frame.f_code)
+    for operand in bytecode.iterable_of(bytecode.position_of(frame.f_lasti)).operands:
+        value = _value_of(operand, frame)
+        value = getattr_static(value, "iterable", value)  # This looks inside tqdm.
+        # Such an iterator gives itself to the `for`. `Steps` gives a new one.
+        if isinstance(value, Iterator) and not isgeneratorfunction(type(value).__iter__):
+            return True
+    return False
+
+
+def _value_of(operand: Operand, frame: FrameType) -> Any:
+    value = frame.f_locals.get(operand.name, frame.f_globals.get(operand.name))
+    for name in operand.attributes:
+        value = getattr_static(value, name, None)
+    return value
+
+
+class LoopTracer:
+    """Calls `on_leaving` before a frame runs any line beyond the `for` that it is at now."""
+
+    def __init__(self, frame: FrameType, on_leaving: Callable[[], None]) -> None:
+        self._frame = frame
+        self._on_leaving = on_leaving
+        bytecode = bytecode_of(frame.f_code)
+        self._inside = bytecode.offsets_inside_loop(bytecode.position_of(frame.f_lasti))
+        frame.f_trace = self._on_event
+        sys.settrace(_trace_no_other_frame)
+
+    def stop(self) -> None:
+        if self._frame.f_trace == self._on_event:
+            self._frame.f_trace = None
+        if sys.gettrace() is _trace_no_other_frame:
+            sys.settrace(None)
+
+    def _on_event(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "line":
+            has_left = frame.f_lasti not in self._inside
+        else:
+            # A generator also gives this event when it only pauses at a `yield`.
+            is_paused = opname[_current_opcode(frame)] in ("YIELD_VALUE", "RESUME")
+            has_left = event == "return" and not is_paused
+        if has_left:
+            self._on_leaving()
+
+
+def _trace_no_other_frame(*_: object) -> None:
+    """Python calls a frame's own trace function only while there is a global one."""
 
 
 def _is_starting_a_loop(frame: FrameType) -> bool:
