@@ -14,6 +14,7 @@ import torch
 import budwood as bw
 from budwood.core.groups import autoscale
 from budwood.torch import backward
+from budwood.torch.reducers.mesh_store import MeshStore
 from tests.helpers import checkpoints_on_disk, column, first_time, note, notes, wait_for
 from tests.parallel.training import (
     Budwood,
@@ -96,6 +97,25 @@ def test_survivors_go_on_in_their_processes_and_a_newcomer_joins(
     for name in ("before", "loss", "epochs", "accuracy"):
         assert column(job, name) == pytest.approx(column(alone, name), abs=1e-9)
     assert len(set(column(job, "pid"))) == 1 + (rank == 0)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_dies_while_gloo_connects_holds_nobody_up(train, monkeypatch, rank):
+    """The rank has given its address to its peer, which may then wait for it to call."""
+    get = MeshStore.get
+
+    def fatal_get(store, key):
+        value = get(store, key)
+        if bw.context().world_rank == rank and first_time("killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return value
+
+    monkeypatch.setattr(MeshStore, "get", fatal_get)
+    config = {"steps": 2}
+    strategy = bw.AllReduce(transport="gloo")
+    job = train(classifier, config, workers=(1, 2), cpus=0.25, strategy=strategy)
+    assert not first_time("killed")
+    assert_like_a_plain_loop(classifier, config, job)
 
 
 @pytest.mark.parametrize(

@@ -206,10 +206,8 @@ class GlooReducer(ProcessGroupReducer):
     def _make_group(self, store: MeshStore) -> Any:
         communicator = self._communicator
         make = partial(dist.ProcessGroupGloo, store, communicator.rank, communicator.size, _TIMEOUT)
-        if self._may_block_on_group:
-            return make()
-
-        # gloo would wait for a host that is cut off until its timeout, and cannot be interrupted.
+        # gloo would wait until its timeout for a peer that is lost before it has connected, even on
+        # one host. That wait cannot be interrupted.
         group: Future[Any] = Future()
 
         def make_in_background() -> None:
