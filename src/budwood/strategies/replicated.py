@@ -74,7 +74,7 @@ class ReplicatedStrategy(Strategy, BatchHooks):
     def enter_loop(self, count: int, objects: Objects) -> int:
         parts = self.parts
         parts.checkpointer.track(objects)
-        parts.checkpointer.find_state(parts.driver)
+        parts.checkpointer.find_state(objects, parts.driver)
         restore = self.choose_restore(objects)
         notes = restore()
         self._restore_again = restore if "found" in notes else None

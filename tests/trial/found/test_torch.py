@@ -109,9 +109,20 @@ def test_an_average_that_is_kept_through_data_is_found(continued):
     assert len(set(column(continued(fn), "total"))) == 3
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 def in_inference_mode():
     with torch.inference_mode():
         return torch.ones(3)
+
+
+def double(tensor):
+    if tensor.dtype == torch.float8_e5m2:
+        tensor.copy_(tensor.float() * 2)
+    else:
+        tensor.mul_(2)
 
 
 TENSORS = {
@@ -122,6 +133,8 @@ TENSORS = {
     "bfloat16": lambda: torch.ones(3000, dtype=torch.bfloat16),
     "channels last": lambda: torch.rand(2, 16, 8, 8).to(memory_format=torch.channels_last),
     "inference": in_inference_mode,
+    "subclass": lambda: torch.ones(3).as_subclass(Tagged),
+    "float8": lambda: torch.ones(3, dtype=torch.float8_e5m2),
     "scalar": lambda: torch.tensor(1.0),
 }
 
@@ -137,8 +150,8 @@ def test_every_kind_of_tensor_comes_back(continued, kind, place):
             if place == "new" and step == 0:
                 held[0] = tensor = TENSORS[kind]()
             with torch.inference_mode(kind == "inference"):
-                (tensor[:1] if kind == "expanded" else tensor).mul_(2)
-            bw.report(total=held[0].to_dense().abs().sum())
+                double(tensor[:1] if kind == "expanded" else tensor)
+            bw.report(total=held[0].to_dense().cfloat().abs().sum().item())
 
     first, second, third = column(continued(fn), "total")
     assert (second, third) == (2 * first, 4 * first)
@@ -177,3 +190,24 @@ def test_a_mode_that_the_loop_switches_stays_switched(continued):
                 torch.set_default_dtype(torch.float64)
 
     assert column(continued(fn, backend="local"), "size") == [4, 8, 8]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_named", [False, True])
+def test_quantized_nested_and_meta_tensors_come_back(continued, is_named):
+    def quantized(value):
+        return torch.quantize_per_tensor(torch.full([2], float(value)), 0.5, 0, torch.qint8)
+
+    def fn(config):
+        tensors = {
+            "quantized": quantized(0),
+            "nested": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+            "meta": torch.empty(2, device="meta"),
+        }
+        codes, rows, _ = tensors.values()
+        for _ in bw.steps(3, state=tensors if is_named else {}):
+            codes.copy_(quantized(codes.dequantize()[0] + 1))
+            rows.mul_(2)
+            bw.report(total=tensors["quantized"].dequantize()[0] + tensors["nested"][1][0])
+
+    assert column(continued(fn), "total") == [3, 6, 11]

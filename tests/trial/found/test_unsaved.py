@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import budwood as bw
+from budwood.torch import backward
 from budwood.trial import frames
 from tests.helpers import column
 
@@ -186,3 +187,21 @@ def test_an_interpreter_that_defeats_the_writing_of_variables_is_noticed(monkeyp
     assert frames.can_write_variables.__wrapped__()
     monkeypatch.setattr(frames.Frame, "write", lambda frame, name, value: None)
     assert not frames.can_write_variables.__wrapped__()
+
+
+def test_under_a_parameter_server_a_variable_that_was_not_named_is_pointed_out(train, capsys):
+    def fn(config):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        epochs = 0
+        for _ in bw.steps(3, model=model, optimizer=optimizer):
+            for batch in bw.batches(torch.ones(4, 1), batch_size=2):
+                loss = backward(model, lambda x: model(x).mean(), batch)
+                optimizer.step()
+            epochs += 1
+            bw.report(loss=loss, epochs=epochs)
+
+    options = {"path": "run", "strategy": bw.ParameterServer(), "workers": 1}
+    train(fn, max_steps=1, **options)
+    assert capsys.readouterr().err.count("changes in the loop") == 1
+    assert "'epochs' could not be saved" in train(fn, max_steps=3, **options).inexact

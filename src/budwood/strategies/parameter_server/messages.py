@@ -80,6 +80,8 @@ class StepEnd:
     local_state: bytes | None
     broke_off: bool = False
     """The worker has left the loop over steps early, so this step is the last."""
+    unsaved: tuple[str, ...] = ()
+    """The variables that the loop changes, and that were not given to `bw.steps`."""
 
 
 @dataclass

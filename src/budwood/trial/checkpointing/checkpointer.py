@@ -89,6 +89,8 @@ class Checkpointer:
         self.shared_objects = SharedObjects(job)
         self.found: FoundState | None = None
         self.ignored_variables: set[str] = set()
+        self.unsaved_in_workers: tuple[str, ...] = ()
+        """Under a parameter server: the variables that the workers change and did not name."""
         self._settings: OptimizerSettings | None = None
         self._private_names: set[str] = set()
         self._is_restored_by_hand = False
@@ -159,9 +161,9 @@ class Checkpointer:
         self._settings = OptimizerSettings(objects.shared)
         self._private_names |= objects.private
 
-    def find_state(self, driver: DriverClient) -> None:
+    def find_state(self, objects: Objects, driver: DriverClient) -> None:
         """Save whatever else the loop changes too. Call this from the function's `bw.steps`."""
-        if not (self.objects and self._job.finds_state):
+        if not (objects and self._job.finds_state):
             return
         callers = frames.frames_of_the_trial()
         if not callers:
@@ -169,15 +171,16 @@ class Checkpointer:
         from budwood.trial.found.state import FoundState
 
         graph = self.shared_objects.take_graph()
-        self.found = FoundState(graph, self.objects, self.ignored_variables, driver, self._log)
+        self.found = FoundState(graph, objects, self.ignored_variables, driver, self._log)
         if callers[-1].bytecode.is_loop_head(callers[-1].first_position):
             self.add_frames(callers)
 
     def add_frames(self, loop_frames: list[frames.Frame]) -> None:
         """The loop is about to take its first step."""
-        assert self.found is not None and self._settings is not None
+        assert self.found is not None
         self.found.add_frames(loop_frames)
-        self._settings.add_found_holders(self.found.baseline.holders_of_settings)
+        if self._settings is not None:
+            self._settings.add_found_holders(self.found.baseline.holders_of_settings)
 
     def _log(self, line: str) -> None:
         path = self._job.layout.log(self._launch.trial, self._launch.process_number)
@@ -241,6 +244,7 @@ class Checkpointer:
             trial_seconds=self._stopwatch.trial_seconds(),
             may_defer=may_defer and self._job.defers_saves,
             allowance=allowance,
+            unsaved=self.unsaved_in_workers,
         )
         further_notes = self._sharded_model.gather() if self._sharded_model else Notes()
         self._storage.prepare_to_write()

@@ -86,6 +86,14 @@ class Saver:
         self._problems: list[Problem] = []
         self._reachable: set[int] | None = None
 
+    def find(self) -> list[str]:
+        """Returns the variables that `save` would save, without saving them."""
+        self._changes = compare(self._graph)
+        self._drop_what_does_not_matter()
+        unsaveable = [node for node in self._changes.unsaveable if node.origin is Origin.FOUND]
+        labels = [node.variable.label for node in unsaveable if self._matters(node)]
+        return sorted({*self._found_names(), *labels})
+
     def save(self, named_values: Mapping[str, Any], private_names: set[str]) -> Findings:
         changes = self._changes = compare(self._graph)
         changed = changes.nodes()

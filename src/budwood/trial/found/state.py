@@ -23,7 +23,9 @@ from budwood.trial.state.objects import Objects
 
 _SHARED = "it was made before the function was called, so trials share it"
 _UNWRITABLE = "this Python does not let Budwood write to a function's variables"
+_ON_SERVERS = "a parameter server saves only what is given to bw.steps"
 _CURES = {
+    _ON_SERVERS: "Keep it in a dict, and give that to bw.steps too",
     _SHARED: "Make it inside the function",
     _UNWRITABLE: "Keep them in a dict that is given to bw.steps",
     "it wraps": "Use the step that bw.steps gives, as in bw.steps(range(1, n + 1), ...)",
@@ -109,6 +111,16 @@ class FoundState:
         )
         return findings.stored, notes
 
+    def name_without_saving(self) -> tuple[str, ...]:
+        """Under a parameter server: warn of the variables that a step hands on to the next."""
+        live = self._frames_at_the_loop()
+        names = Saver(self.baseline, live, self._is_ignored if self._ignored else None).find()
+        needed = {name for each in live.values() for name in each.needed}
+        carried = [name for name in names if name in needed and self._was_bound_at_first(name)]
+        for name in carried:
+            self._warn_of(name, _ON_SERVERS)
+        return tuple(carried)
+
     def can_enter_midway(self) -> bool:
         """As a loop over batches begins: whether a replay of the step could get back to here."""
         obstacle = stack.obstacle_in_mid_step(self.baseline, self._present_frames())
@@ -166,14 +178,7 @@ class FoundState:
         self.names = findings.names
         self._unsaved_at_step_ends.update(problems)
         for label, reason in problems.items():
-            cure = next(
-                (cure for key, cure in _CURES.items() if reason.startswith(key)), _USUAL_CURE
-            )
-            self._warn(
-                f"{label} changes in the loop, and cannot be saved: {reason}. So trials are not "
-                f"paused, and a trial that must go on from a checkpoint is marked as inexact. "
-                f"{cure}. If it does not matter, call bw.ignore({label!r})"
-            )
+            self._warn_of(label, reason)
         if self._began_without_found_state:
             self._began_without_found_state = False
             if restarted := [name for name in findings.names if self._was_bound_at_first(name)]:
@@ -181,6 +186,14 @@ class FoundState:
         for name in self._ignored:
             if not self._is_a_variable(re.split(r"[.\[]", name)[0]):
                 self._warn(f"bw.ignore({name!r}) names no variable of the loop")
+
+    def _warn_of(self, label: str, reason: str) -> None:
+        cures = (cure for start, cure in _CURES.items() if reason.startswith(start))
+        self._warn(
+            f"{label} changes in the loop, and cannot be saved: {reason}. So trials are not "
+            "paused, and a trial that must go on from a checkpoint is marked as inexact. "
+            f"{next(cures, _USUAL_CURE)}. If it does not matter, call bw.ignore({label!r})"
+        )
 
     def _was_bound_at_first(self, name: str) -> bool:
         roots = self.baseline.graph.roots.values()

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from budwood.trial.inherit.optimizer_settings import holds_settings
-from budwood.trial.state.kinds import is_lazy
+from budwood.trial.state.kinds import is_instance, is_lazy
 from budwood.trial.state.walk import search
 
 _SHAPE_ERROR = re.compile(r"shape|size mismatch|(Missing|Unexpected) key|does not fit", re.I)
@@ -37,8 +37,8 @@ def scalars(
 def _scalar_or_shape(value: Any) -> str | float | list[int] | None:
     if isinstance(value, str | int | float):
         return value
-    if is_lazy(value):
-        return None
+    if is_lazy(value) or (is_instance(value, "torch", "Tensor") and value.is_nested):
+        return None  # These tensors raise an error when they are asked for their shape.
     shape = getattr(value, "shape", None) if hasattr(type(value), "shape") else None
     if isinstance(value, numbers.Real):
         return float(value)
