@@ -20,6 +20,7 @@ from budwood.trial.state import kinds
 from budwood.trial.state.objects import Objects
 
 _FRAME = Layout((facets.VARIABLES,))
+_FACETS_WITH_NAMES = frozenset({facets.VARIABLES, facets.GLOBALS, facets.ATTRIBUTES})
 _SHORTEST_DATA_LIST = 8
 _FAITHFUL_PICKLES = ("builtins", "types", "torch", "sklearn")
 
@@ -99,7 +100,8 @@ class Baseline:
 
     def _note_first_contents(self) -> None:
         for node in self.graph.own[self._nodes_with_digests :]:
-            note_first_content(self.graph, node)
+            if node.layout.content is not None:
+                note_first_content(self.graph, node)
         self._nodes_with_digests = len(self.graph.own)
 
     # A name follows its variable: after `model = Net()`, the checkpoint's "model" is the new one.
@@ -110,8 +112,8 @@ class Baseline:
         for holder in self.graph.own:
             if holder.origin is not Origin.FOUND:
                 continue
-            for facet in (facets.VARIABLES, facets.GLOBALS, facets.ATTRIBUTES):
-                for key, part in facets.pairs(holder.parts.get(facet, {})):
+            for facet in _FACETS_WITH_NAMES.intersection(holder.parts):
+                for key, part in facets.pairs(holder.parts[facet]):
                     if id(part) in places:
                         places[id(part)].append(_place(holder, facet, key))
         for name, node in self.named.items():
@@ -187,10 +189,11 @@ def _may_have_a_lossy_pickle(node: Node) -> bool:
 
 
 def _holds_settings(node: Node) -> bool:
-    if node.origin is not Origin.FOUND or node.layout.content is not None:
+    if facets.ATTRIBUTES not in node.parts or node.origin is not Origin.FOUND:
         return False
-    is_inside_an_estimator = any(is_estimator(each.value) for each in list(node.lineage())[1:])
-    return shared.is_trained(node) and not is_inside_an_estimator
+    if node.layout.content is not None or not shared.is_trained(node):
+        return False
+    return not any(is_estimator(each.value) for each in list(node.lineage())[1:])
 
 
 def _digest_of_data(node: Node) -> int | None:

@@ -100,7 +100,7 @@ def compare(graph: Graph) -> Changes:
             continue
         if node.is_saved_whole:
             changes.of_parts += _all_parts(node)
-        else:
+        elif changes.replaced or not _is_plainly_unchanged(node):
             changes.of_parts += compare_parts(graph, node, changes.replaced)
     return changes
 
@@ -144,6 +144,14 @@ def _replace_immutable_holders(graph: Graph, replaced: set[int]) -> None:
                 is_fixed = not facet.is_mutable and facet is not facets.KEYS
                 if is_fixed and not replaced.isdisjoint(map(id, facets.values(parts))):
                     replaced.add(id(node.value))
+
+
+def _is_plainly_unchanged(node: Node) -> bool:
+    """Most nodes are the lists and dicts of data, so this looks at those without copying them."""
+    value = node.value
+    if type(value) is list:
+        return _are_identical(node.parts[facets.LIST], value)
+    return type(value) is dict and _are_identical(node.parts.get(facets.ITEMS, [None]), value)
 
 
 def _all_parts(node: Node) -> Iterator[PartsChange]:
@@ -193,15 +201,20 @@ def _compare_keyed(
 def is_same(first: Any, now: Any) -> bool:
     if first is now:
         return True
-    return type(first) is type(now) and type(now) in SCALARS and repr(first) == repr(now)
+    if type(first) is not type(now) or type(now) not in SCALARS:
+        return False
+    # Only its text tells 0.0 from -0.0, and makes NaN equal to itself.
+    return repr(first) == repr(now) if type(now) in (float, complex) else bool(first == now)
 
 
 def _are_identical(first: Parts, now: Parts) -> bool:
     if len(first) != len(now):
         return False
-    if not now:
-        return True
-    return all(map(is_, first, now)) and all(map(is_, facets.values(first), facets.values(now)))
+    if not all(map(is_, first, now)):
+        return False
+    if isinstance(first, dict) and isinstance(now, dict):
+        return all(map(is_, first.values(), now.values()))
+    return True
 
 
 def _holds_any(parts: Parts, ids: set[int]) -> bool:

@@ -8,6 +8,7 @@ refer to the object in another process.
 from __future__ import annotations
 
 import enum
+import gc
 import types
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ from budwood.trial.found.layouts import SCALARS, Layout, Layouts
 
 _LONGEST_SHARED = 1000
 """A longer container that was there before the call is data, and its items get no addresses."""
+_CONTAINERS = (list, dict, tuple, OrderedDict)
 _NAMESPACE = Layout((facets.GLOBALS,))
 MISSING = object()
 
@@ -173,6 +175,16 @@ class Graph:
 
     def walk(self, takes_shared: bool = False) -> None:
         """Add what the new nodes lead to, the nearest first."""
+        # The garbage collector would go through all the new nodes again and again.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            self._walk(takes_shared)
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def _walk(self, takes_shared: bool) -> None:
         while self._pending:
             node = self._pending.popleft()
             for facet in node.layout.facets:
@@ -191,7 +203,8 @@ class Graph:
     def _visit(self, holder: Node, facet: Facet, key: Any, part: Any, takes_shared: bool) -> None:
         node = self.nodes.get(id(part))
         if node is None:
-            self._add_namespace_behind(part)
+            if type(part) not in _CONTAINERS:
+                self._add_namespace_behind(part)
             layout = self.layouts.of(part)
             if layout is None:
                 return
@@ -225,6 +238,8 @@ class Graph:
         self._pending.append(node)
         if origin is not Origin.SHARED:
             self.own.append(node)
+        if type(value) in _CONTAINERS:
+            return node
         if memory.is_dense(value) and value.nbytes and memory.has_plain_buffer(value):
             self.buffers.setdefault(memory.buffer_address(value), node)
         if layout.content is contents.ELEMENTS:

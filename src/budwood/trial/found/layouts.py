@@ -266,9 +266,16 @@ def _layout_of_tuple(items: tuple[Any, ...]) -> Layout | None:
     return None if SCALARS.issuperset(map(type, items)) else _TUPLE
 
 
+def _layout_of_dict(mapping: dict[Any, Any]) -> Layout:
+    return _DICT if SCALARS.issuperset(map(type, mapping)) else _DICT_WITH_OBJECTS_AS_KEYS
+
+
+_DICT = Layout((facets.ITEMS,))
+_DICT_WITH_OBJECTS_AS_KEYS = Layout((facets.ITEMS, facets.KEYS))
 _TUPLE = Layout((facets.TUPLE,))
 _RULES_OF_BUILTINS: dict[type, _Rule] = {
     tuple: _layout_of_tuple,
+    dict: _layout_of_dict,
     partial: Layout((facets.PARTIAL,)),
     staticmethod: Layout((facets.METHOD,)),
     classmethod: Layout((facets.METHOD,)),
