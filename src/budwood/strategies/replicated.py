@@ -12,7 +12,6 @@ from budwood.protocol.records import Report, Scalar
 from budwood.trial.batch_loop import Batch, BatchHooks, BatchLoop, BatchRequest
 from budwood.trial.checkpointing.mid_step import MidStepState
 from budwood.trial.checkpointing.snapshot import Notes
-from budwood.trial.frames import frames_of_the_trial
 from budwood.trial.manual_steps import ManualSteps
 from budwood.trial.parts import AttemptParts
 from budwood.trial.scorer import Scorer
@@ -74,7 +73,7 @@ class ReplicatedStrategy(Strategy, BatchHooks):
     def enter_loop(self, count: int, objects: Objects) -> int:
         parts = self.parts
         parts.checkpointer.track(objects)
-        parts.checkpointer.find_state(objects, parts.driver)
+        parts.finder.begin(objects)
         restore = self.choose_restore(objects)
         notes = restore()
         self._restore_again = restore if "found" in notes else None
@@ -87,8 +86,7 @@ class ReplicatedStrategy(Strategy, BatchHooks):
 
     def begin_step(self) -> int | None:
         parts = self.parts
-        found = parts.checkpointer.found
-        if found is not None and not found.has_frames:
+        if parts.finder.add_late_frames():
             self._begin_wrapped_loop()
         if parts.loop.steps_left == 0:
             parts.complete_loop()
@@ -101,7 +99,7 @@ class ReplicatedStrategy(Strategy, BatchHooks):
 
     def _begin_wrapped_loop(self) -> None:
         """Other code has run since the call of `bw.steps`, and may have bound more variables."""
-        self.parts.checkpointer.add_frames(frames_of_the_trial())
+        self.parts.checkpointer.note_found_settings()
         if self._restore_again is not None:
             self._restore_again()
 

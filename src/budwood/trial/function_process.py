@@ -44,7 +44,7 @@ class FunctionProcess:
         if '"$"' in self._parts.launch.config:  # Only a tagged value can be an unknown object.
             _require_known(config)
         returned: dict[str, Scalar] = {}
-        self._parts.checkpointer.shared_objects.look_before_the_call()
+        self._parts.finder.look_before_the_call()
         with job.wrap(config) if job.wrap else nullcontext():
             value = job.fn(config, **job.args)
             if isinstance(value, GeneratorType):

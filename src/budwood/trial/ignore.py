@@ -20,4 +20,4 @@ def ignore(*names: str) -> None:
             )
     session = calls.running_session("bw.ignore")
     if session is not None:
-        session.parts.checkpointer.ignored_variables.update(names)
+        session.parts.finder.ignored.update(names)

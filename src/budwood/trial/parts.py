@@ -19,6 +19,7 @@ from budwood.trial.checkpointing.snapshot import Notes, mid_step_of
 from budwood.trial.checkpointing.storage import CheckpointStorage
 from budwood.trial.driver_client import DriverClient, Link
 from budwood.trial.exit_state import ExitState
+from budwood.trial.found.finder import StateFinder
 from budwood.trial.job import Job
 from budwood.trial.monitor_set import MonitorSet
 from budwood.trial.reporter import StepReporter
@@ -71,6 +72,7 @@ class AttemptParts:
         self.monitors = MonitorSet()
         self.storage = open_storage(job.layout, launch, host, self.exit_state)
         self.restorer = Restorer(job.layout, launch, self.config, self.storage, self.driver)
+        self.finder = StateFinder(job, launch, self.driver)
         self.checkpointer = Checkpointer(
             job=job,
             launch=launch,
@@ -79,6 +81,7 @@ class AttemptParts:
             data_position=self.data_position,
             storage=self.storage,
             restorer=self.restorer,
+            finder=self.finder,
             stopwatch=self.stopwatch,
             exit_state=self.exit_state,
         )
@@ -151,7 +154,7 @@ class AttemptParts:
 
     def close(self) -> None:
         self.complete_loop()  # A loop that is still open must not save when it is collected.
-        self.checkpointer.close()
+        self.finder.close()
         self.storage.close()
         self.restorer.close()
         self.stopwatch.lap(Activity.TRAINING)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import budwood as bw
+from budwood.torch import Embedding
 from tests.helpers import column
 
 X = torch.linspace(-1, 1, 4 * 64).reshape(4, 64)
@@ -211,3 +212,16 @@ def test_quantized_nested_and_meta_tensors_come_back(continued, is_named):
             bw.report(total=tensors["quantized"].dequantize()[0] + tensors["nested"][1][0])
 
     assert column(continued(fn), "total") == [3, 6, 11]
+
+
+def test_an_embedding_does_not_get_its_hooks_twice(continued):
+    def fn(config):
+        table = Embedding(2)
+        optimizer = torch.optim.SGD(table.parameters(), 0.1)
+        for _ in bw.steps(4, table=table):
+            loss = table(torch.tensor([7])).sum()
+            loss.backward()
+            optimizer.step()
+            bw.report(loss=loss)
+
+    assert len(set(column(continued(fn), "loss"))) == 4

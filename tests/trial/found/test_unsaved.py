@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import budwood as bw
-from budwood.torch import backward
+from budwood.torch import Embedding, backward
 from budwood.trial import frames
 from tests.helpers import column
 
@@ -205,3 +205,27 @@ def test_under_a_parameter_server_a_variable_that_was_not_named_is_pointed_out(t
     train(fn, max_steps=1, **options)
     assert capsys.readouterr().err.count("changes in the loop") == 1
     assert "'epochs' could not be saved" in train(fn, max_steps=3, **options).inexact
+
+
+def test_an_object_that_defeats_the_search_fails_no_trial_and_is_reported(train, capsys):
+    class Unhashable(type):
+        __hash__ = None
+
+    def fn(config):
+        odd = Unhashable("Odd", (), {})()
+        for step in bw.steps(4, state={}):
+            odd.step = step
+
+    assert train(fn, path="run", max_steps=2).step == 2
+    assert "could not look through the loop's variables" in capsys.readouterr().err
+    assert "'its variables' could not be saved" in train(fn, path="run", max_steps=4).inexact
+
+
+def test_gradients_that_wait_in_an_embedding_are_named(train, capsys):
+    def fn(config):
+        table = Embedding(2)
+        for _ in bw.steps(2, table=table):
+            table(torch.tensor([7])).sum().backward()
+
+    train(fn)
+    assert "table changes in the loop, and cannot be saved: it holds" in capsys.readouterr().err

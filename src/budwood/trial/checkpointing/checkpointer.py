@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
@@ -11,15 +11,13 @@ from budwood.checkpoints.manifest import DamagedCheckpoint, UnreadableCheckpoint
 from budwood.data.position import DataPosition
 from budwood.protocol.commands import Launch
 from budwood.protocol.records import CheckpointRecord, Position
-from budwood.trial import frames
 from budwood.trial.checkpointing.mid_step import MidStepState
 from budwood.trial.checkpointing.restorer import LossyCheckpoint, Restorer
 from budwood.trial.checkpointing.snapshot import Notes, Snapshot
 from budwood.trial.checkpointing.storage import Allowance, CheckpointStorage, SaveRequest
 from budwood.trial.checkpointing.storage_faults import is_storage_fault
-from budwood.trial.driver_client import DriverClient
 from budwood.trial.exit_state import ExitState
-from budwood.trial.found.finder import SharedObjects
+from budwood.trial.found.finder import StateFinder
 from budwood.trial.found.notes import Source
 from budwood.trial.inherit.mutations import scalars
 from budwood.trial.inherit.optimizer_settings import OptimizerSettings
@@ -70,6 +68,7 @@ class Checkpointer:
         data_position: DataPosition,
         storage: CheckpointStorage,
         restorer: Restorer,
+        finder: StateFinder,
         stopwatch: Stopwatch,
         exit_state: ExitState,
     ) -> None:
@@ -80,17 +79,13 @@ class Checkpointer:
         self._data_position = data_position
         self._storage = storage
         self._restorer = restorer
+        self._finder = finder
         self._stopwatch = stopwatch
         self._exit_state = exit_state
 
         self.is_resumable = False
         """The function has promised that it can go on from a checkpoint."""
         self.objects: Objects | None = None
-        self.shared_objects = SharedObjects(job)
-        self.found: FoundState | None = None
-        self.ignored_variables: set[str] = set()
-        self.unsaved_in_workers: tuple[str, ...] = ()
-        """Under a parameter server: the variables that the workers change and did not name."""
         self._settings: OptimizerSettings | None = None
         self._private_names: set[str] = set()
         self._is_restored_by_hand = False
@@ -102,6 +97,10 @@ class Checkpointer:
         self.saved_step: int | None = None
         self.last_save_time = stopwatch.last_lap
         self.last_step_end_save_time = stopwatch.last_lap
+
+    @property
+    def found(self) -> FoundState | None:
+        return self._finder.found
 
     @property
     def version(self) -> int:
@@ -161,32 +160,6 @@ class Checkpointer:
         self._settings = OptimizerSettings(objects.shared)
         self._private_names |= objects.private
 
-    def find_state(self, objects: Objects, driver: DriverClient) -> None:
-        """Save whatever else the loop changes too. Call this from the function's `bw.steps`."""
-        if not (objects and self._job.finds_state):
-            return
-        callers = frames.frames_of_the_trial()
-        if not callers:
-            return  # The loop is one of Budwood's own, as for a `bw.Model`.
-        from budwood.trial.found.state import FoundState
-
-        graph = self.shared_objects.take_graph()
-        self.found = FoundState(graph, objects, self.ignored_variables, driver, self._log)
-        if callers[-1].bytecode.is_loop_head(callers[-1].first_position):
-            self.add_frames(callers)
-
-    def add_frames(self, loop_frames: list[frames.Frame]) -> None:
-        """The loop is about to take its first step."""
-        assert self.found is not None
-        self.found.add_frames(loop_frames)
-        if self._settings is not None:
-            self._settings.add_found_holders(self.found.baseline.holders_of_settings)
-
-    def _log(self, line: str) -> None:
-        path = self._job.layout.log(self._launch.trial, self._launch.process_number)
-        with suppress(OSError), open(path, "a", encoding="utf-8") as log:
-            print(line, file=log)
-
     def track_sharded_model(self, model: ShardedModel) -> None:
         self._sharded_model = model
 
@@ -201,11 +174,6 @@ class Checkpointer:
             self._add_values(state, may_change=is_in_loop)
             self.has_given_values = True
 
-    def close(self) -> None:
-        """Let go of the frames, which would keep all the function's variables alive."""
-        self.found = None
-        self._settings = None
-
     def drop_given_state(self) -> None:
         """The state that came with reports belongs to a step that is over."""
         self._storage.abandon()
@@ -213,7 +181,7 @@ class Checkpointer:
         self.has_given_values = False
 
     def snapshot(self, mid_step: MidStepState | None) -> Snapshot:
-        snapshot = Snapshot.capture(self.objects, self.found, mid_step is not None)
+        snapshot = Snapshot.capture(self.objects, self._finder, mid_step is not None)
         notes = Notes(
             ledger=self._data_position.state(),
             loop_start=self._loop.steps_before_loop,
@@ -244,7 +212,6 @@ class Checkpointer:
             trial_seconds=self._stopwatch.trial_seconds(),
             may_defer=may_defer and self._job.defers_saves,
             allowance=allowance,
-            unsaved=self.unsaved_in_workers,
         )
         further_notes = self._sharded_model.gather() if self._sharded_model else Notes()
         self._storage.prepare_to_write()
@@ -252,12 +219,15 @@ class Checkpointer:
             self._add_values(self._state_function(), may_change=False)
         snapshot = self.snapshot(mid_step)
         snapshot.notes.update(further_notes)
-        if self.found is not None and "found" in snapshot.notes:
-            if mid_step is not None:
-                self.last_save_time = self._stopwatch.now()  # A refusal counts as a try.
-                self.found.require_exact_mid_step(snapshot.notes["found"])
-            compared_bytes = self.found.compared_bytes
-            request = replace(request, unsaved=snapshot.unsaved, compared_bytes=compared_bytes)
+        found = self._finder.found
+        if found is not None and mid_step is not None:
+            self.last_save_time = self._stopwatch.now()  # A refusal counts as a try.
+            found.require_exact_mid_step(snapshot.unsaved)
+        request = replace(
+            request,
+            unsaved=snapshot.unsaved + self._finder.unsaved,
+            compared_bytes=found.compared_bytes if found else 0,
+        )
         checkpoint = self._storage.write(snapshot, request)
 
         self.has_given_values = False
@@ -270,6 +240,7 @@ class Checkpointer:
     def restore(self) -> Notes:
         """Bring the tracked objects to the state of the attempt's checkpoint, if it has one."""
         assert self.objects is not None and self._settings is not None
+        self.note_found_settings()
         with self._reading():
             notes = self._restorer.restore(self.objects, self._settings, self.found)
         self._restore_data_position(notes)
@@ -278,6 +249,7 @@ class Checkpointer:
     def restore_from_peer(self, snapshot: Snapshot) -> Notes:
         """Bring the tracked objects to the state of a running rank. Files are left as they are."""
         assert self.objects is not None
+        self.note_found_settings()
         trial_folder = self._job.layout.trial_dir(self._launch.trial)
         source = Source(
             is_from_another_rank=True,
@@ -311,6 +283,11 @@ class Checkpointer:
     def inherited_weights(self) -> dict[str, Any] | None:
         with self._reading():
             return self._restorer.read_donors_weights()
+
+    def note_found_settings(self) -> None:
+        """The settings as built must be read before the first step, and before any restore."""
+        if self._settings is not None and self.found is not None:
+            self._settings.add_found_holders(self.found.baseline.holders_of_settings)
 
     def _restore_data_position(self, notes: Notes) -> None:
         if "ledger" in notes:

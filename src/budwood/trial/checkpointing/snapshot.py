@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from budwood.trial.checkpointing import mid_step_format_1
 from budwood.trial.checkpointing.mid_step import MidStepState
+from budwood.trial.found.finder import StateFinder
 from budwood.trial.found.notes import FoundNotes, Source
 from budwood.trial.inherit.optimizer_settings import SettingsNotes
 from budwood.trial.state import rng
@@ -51,19 +52,21 @@ class Snapshot:
 
     @classmethod
     def capture(
-        cls, objects: Objects | None, found: FoundState | None = None, is_in_mid_step: bool = False
+        cls, objects: Objects | None, finder: StateFinder, is_in_mid_step: bool
     ) -> Snapshot:
         """The values may share memory with the objects, so use them before training goes on."""
         notes = Notes(streams=rng.capture())
         if not objects:
             return cls({}, notes)
-        if found is None or not found.has_frames:
-            values, object_notes = objects.capture()
-            return cls(values, Notes(**notes, **object_notes))
-        rebound = found.baseline.rebound_named()
+        found = finder.found
+        rebound = found.baseline.rebound_named() if found else {}
         values, object_notes = objects.capture(rebound)
-        stored, notes["found"] = found.save(values, list(rebound), is_in_mid_step=is_in_mid_step)
-        return cls(values, Notes(**notes, **object_notes), stored)
+        snapshot = cls(values, Notes(**notes, **object_notes))
+        if found is not None and found.has_frames:
+            with finder.giving_up_on_error():
+                saved = found.save(values, list(rebound), is_in_mid_step=is_in_mid_step)
+                snapshot.found, snapshot.notes["found"] = saved
+        return snapshot
 
     @property
     def unsaved(self) -> tuple[str, ...]:

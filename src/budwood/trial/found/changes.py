@@ -11,12 +11,14 @@ from budwood.trial.found import contents, facets, memory
 from budwood.trial.found.contents import Content, Unsaveable
 from budwood.trial.found.facets import Facet, Parts
 from budwood.trial.found.graph import MISSING, Graph, Node, Origin
-from budwood.trial.found.layouts import SCALARS
+from budwood.trial.found.layouts import SCALARS, Layout
 from budwood.trial.found.pickler import digest_of_pickle
 from budwood.trial.state.kinds import is_lazy
 
 _UNCHANGING = object()
 """This is the digest of an object that is not compared, as a change to it is not the trial's."""
+_BYTES_LIKE_ONE_OBJECT = 5000
+"""Comparing one object takes about as long as hashing this many bytes."""
 _UNREADABLE = "it holds native state, which cannot be read ({})"
 
 
@@ -62,9 +64,9 @@ def note_first_content(graph: Graph, node: Node) -> None:
     content = node.layout.content
     if content is None or content is contents.DATA:
         return
-    is_saved_by_name = content is contents.MUST_BE_NAMED and node.origin is Origin.NAMED
-    is_shared_data = content is contents.ELEMENTS and graph.is_in_shared_memory(node.value)
-    if is_saved_by_name or is_shared_data:
+    if content is contents.MUST_BE_NAMED and node.origin is Origin.NAMED:
+        node.layout = Layout(content=contents.ROW_GRADIENTS)
+    if content is contents.ELEMENTS and graph.is_in_shared_memory(node.value):
         node.digest = _UNCHANGING
     elif content is not contents.ELEMENTS or node.origin is not Origin.NAMED:
         try:
@@ -86,7 +88,7 @@ def _digest(graph: Graph, node: Node) -> Any:
 
 
 def compare(graph: Graph) -> Changes:
-    changes = Changes()
+    changes = Changes(compared_bytes=len(graph.own) * _BYTES_LIKE_ONE_OBJECT)
     for node in graph.own:
         if node.layout.content is not None:
             try:
@@ -123,7 +125,7 @@ def _compare_content(graph: Graph, node: Node, changes: Changes) -> None:
         if _digest(graph, node) == node.digest:
             changes.compared_bytes += value.nbytes if content is contents.ELEMENTS else 0
             return
-        node.has_changed = True
+        node.has_changed = content is not contents.ROW_GRADIENTS
     elif node.digest is None and content.digest is None:
         _digest(graph, node)  # This raises if the object cannot be pickled.
 

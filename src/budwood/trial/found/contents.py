@@ -111,4 +111,11 @@ MUST_BE_NAMED = _refused(
     "must be named", lambda value: object(), "it is saved only if it is given to bw.steps"
 )
 
+ROW_GRADIENTS = _refused(
+    "row gradients",
+    lambda embedding: 0 if embedding._gradient is None else object(),
+    "it holds gradients of its rows that no update has used yet",
+)
+"""All else of a named `Embedding` is in its state dict."""
+
 BY_NAME = {each.name: each for each in list(globals().values()) if isinstance(each, Content)}

@@ -134,11 +134,17 @@ def _read_closure(function: types.FunctionType) -> Parts:
 def _read_tensor(tensor: Any) -> Parts:
     if not tensor.is_leaf:
         return {}
-    return {
-        "requires_grad": tensor.requires_grad,
-        "grad": tensor.grad,
-        "_backward_hooks": tensor._backward_hooks,
-    }
+    parts = {"requires_grad": tensor.requires_grad, "grad": tensor.grad}
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        hooks = getattr(tensor, name)
+        # Budwood's own hooks are installed again when they are needed.
+        parts[name] = None if hooks and all(map(_is_budwoods, hooks.values())) else hooks
+    return parts
+
+
+def _is_budwoods(hook: Any) -> bool:
+    function = hook.func if isinstance(hook, partial) else hook
+    return str(getattr(function, "__module__", "")).startswith("budwood.")
 
 
 def _read_torch_modes(torch: Any) -> Parts:

@@ -1,50 +1,113 @@
-"""Starting the search for state only in those calls of a function that need it."""
+"""The search for an attempt's found state: when it begins, and what happens if it fails."""
 
 from __future__ import annotations
 
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, ClassVar
 
+from budwood.protocol.commands import Launch
+from budwood.trial import frames
+from budwood.trial.driver_client import DriverClient
 from budwood.trial.job import Job
 from budwood.trial.state import functions
+from budwood.trial.state.objects import Objects
 
 if TYPE_CHECKING:
     from budwood.trial.found.graph import Graph
+    from budwood.trial.found.state import FoundState
 
 _MOST_CALLS_WITHOUT_STATE = 8
 _HARMLESS = (int, float, str, bytes, types.NoneType, types.BuiltinFunctionType)
+_FAILED = (
+    "Budwood could not look through the loop's variables ({error!r}), so only the objects of "
+    "bw.steps are saved, and trials are not paused. If those are all that the loop changes, "
+    "give find_state=False"
+)
 
 
-class SharedObjects:
-    """Notes what is there before a call of the function, as that is not the trial's own state.
+class StateFinder:
+    """Starts the search in those calls of a function that need it.
 
-    Looking takes time, which a function with no state should not pay. If such a function turns
-    out to have state after all, then whatever its globals lead to by then counts as shared.
+    Attributes:
+        found: The found state, once a loop has named some objects.
+        ignored: The names that were given to `bw.ignore`.
+        unsaved: The variables that every checkpoint lacks, beside those that `found` names.
     """
 
     _calls_without_state: ClassVar[int] = 0
     """The calls in this process since the last one that named its state."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, launch: Launch, driver: DriverClient) -> None:
         self._job = job
+        self._launch = launch
+        self._driver = driver
         self._graph: Graph | None = None
+        self.found: FoundState | None = None
+        self.ignored: set[str] = set()
+        self.unsaved: tuple[str, ...] = ()
 
     def look_before_the_call(self) -> None:
-        SharedObjects._calls_without_state += 1
-        is_worthwhile = SharedObjects._calls_without_state <= _MOST_CALLS_WITHOUT_STATE
+        """Note what is there already, as that is not the trial's own state.
+
+        Looking takes time, which a function with no state should not pay. If such a function turns
+        out to have state after all, then whatever its globals lead to by then counts as shared.
+        """
+        StateFinder._calls_without_state += 1
+        is_worthwhile = StateFinder._calls_without_state <= _MOST_CALLS_WITHOUT_STATE
         if self._job.finds_state and is_worthwhile and _may_call_steps(self._job):
-            self._graph = self._look()
+            with suppress(Exception):  # If the function has state, `begin` meets the error again.
+                self._graph = self._shared_graph()
 
-    def take_graph(self) -> Graph:
-        SharedObjects._calls_without_state = 0
-        graph = self._graph or self._look()
+    def begin(self, objects: Objects) -> None:
+        """The function has called `bw.steps`."""
+        if not (objects and self._job.finds_state):
+            return
+        callers = frames.frames_of_the_trial()
+        if not callers:
+            return  # The loop is one of Budwood's own, as for a `bw.Model`.
+        from budwood.trial.found.state import FoundState
+
+        StateFinder._calls_without_state = 0
+        with self.giving_up_on_error():
+            graph = self._graph or self._shared_graph()
+            self.found = FoundState(graph, objects, self.ignored, self._driver, self._log)
+            if callers[-1].bytecode.is_loop_head(callers[-1].first_position):
+                self.found.add_frames(callers)
+
+    def add_late_frames(self) -> bool:
+        """At each step: returns True if the loop has begun only now, some time after `bw.steps`."""
+        if self.found is None or self.found.has_frames:
+            return False
+        with self.giving_up_on_error():
+            self.found.add_frames(frames.frames_of_the_trial())
+        return True
+
+    @contextmanager
+    def giving_up_on_error(self) -> Iterator[None]:
+        """An object that defeats the search must not fail a trial which would train well."""
+        try:
+            yield
+        except Exception as error:
+            self.close()
+            self.unsaved = ("its variables",)
+            self._driver.warn(_FAILED.format(error=error))
+
+    def close(self) -> None:
+        """Let go of the frames, which would keep all the function's variables alive."""
+        self.found = None
         self._graph = None
-        return graph
 
-    def _look(self) -> Graph:
+    def _shared_graph(self) -> Graph:
         from budwood.trial.found.shared import graph_before_the_call
 
         return graph_before_the_call(self._job)
+
+    def _log(self, line: str) -> None:
+        path = self._job.layout.log(self._launch.trial, self._launch.process_number)
+        with suppress(OSError), open(path, "a", encoding="utf-8") as log:
+            print(line, file=log)
 
 
 def _may_call_steps(job: Job) -> bool:

@@ -31,6 +31,7 @@ _CURES = {
     "it wraps": "Use the step that bw.steps gives, as in bw.steps(range(1, n + 1), ...)",
     "it is a file": "Open it above the loop",
     "it is saved only": "Give it to bw.steps too",
+    "it holds gradients": "End each step with an update",
     "it is a running": "Make it anew in each step, or take batches from bw.batches(count=...)",
     "its pickle": "Make a new one in each step, as lightgbm.train(init_model=...) does",
 }
@@ -128,9 +129,9 @@ class FoundState:
             self._log(_ONLY_AT_STEP_ENDS.format(obstacle))
         return obstacle is None
 
-    def require_exact_mid_step(self, notes: FoundNotes) -> None:
+    def require_exact_mid_step(self, unsaved: tuple[str, ...]) -> None:
         """Raise `CannotSaveMidStep` if this state lacks more than the end of a step does."""
-        if lacking := set(notes["unsaved"]) - self._unsaved_at_step_ends:
+        if lacking := set(unsaved) - self._unsaved_at_step_ends:
             self._log(_ONLY_AT_STEP_ENDS.format(f"{min(lacking)} cannot be saved there"))
             raise CannotSaveMidStep
 

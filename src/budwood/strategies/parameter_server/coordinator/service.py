@@ -88,7 +88,7 @@ class WorkerService:
         end = self._serve_until(self._find_end_of_step)
         if end.local_state is not None:
             rng.restore(self._local_state.restore(end.local_state))
-        self._parts.checkpointer.unsaved_in_workers = end.unsaved
+        self._parts.finder.unsaved = end.unsaved
         own_metrics = self._dispatcher.take_step_metrics(self._now() - began)
         self._parts.loop.add_metrics(own_metrics | end.metrics)
 

@@ -36,7 +36,6 @@ from budwood.strategies.settings import ParameterServer
 from budwood.transport.communicator import Communicator
 from budwood.transport.connections import ServerConnection
 from budwood.trial.batch_loop import Batch, BatchRequest
-from budwood.trial.frames import frames_of_the_trial
 from budwood.trial.parts import AttemptParts
 from budwood.trial.scorer import Scorer
 from budwood.trial.state import rng
@@ -82,7 +81,6 @@ class ParameterServerStrategy(Strategy):
         self._joined: _Joined | None = None
         self._next_step = Proceed()
         self._steps_ended = 0
-        self._unsaved: tuple[str, ...] = ()
 
     @property
     def rank(self) -> int:
@@ -109,7 +107,7 @@ class ParameterServerStrategy(Strategy):
             raise UnsupportedByParameterServer(
                 "evaluators= has nothing to do", "call monitor above bw.steps"
             )
-        parts.checkpointer.find_state(objects, parts.driver)
+        parts.finder.begin(objects)
         servers = self._network.connect(first_server=0)
         local_state = LocalState(objects, partition)
         self._wait_for_admission(servers[0], count, objects)
@@ -123,19 +121,18 @@ class ParameterServerStrategy(Strategy):
         return self._next_step.steps_left
 
     def begin_step(self) -> int | None:
-        checkpointer = self._parts.checkpointer
-        if checkpointer.found is not None and not checkpointer.found.has_frames:
-            checkpointer.add_frames(frames_of_the_trial())
+        self._parts.finder.add_late_frames()
         if self._next_step.step == AFTER_LOOP:
             return None
         return self._next_step.index
 
     def end_step(self) -> None:
-        found = self._parts.checkpointer.found
+        finder = self._parts.finder
         self._steps_ended += 1
         # Looking takes time, so it is done after 1, 2, 4, 8 steps and so on.
-        if found is not None and self._steps_ended.bit_count() == 1:
-            self._unsaved = found.name_without_saving()
+        if finder.found is not None and self._steps_ended.bit_count() == 1:
+            with finder.giving_up_on_error():
+                finder.unsaved = finder.found.name_without_saving()
         self._go_to_next_step(self._settle_before("the end of a step"), broke_off=False)
 
     def leave_loop(self) -> None:
@@ -175,7 +172,9 @@ class ParameterServerStrategy(Strategy):
             parts.driver.report_rank(coordinator.rank, parts.loop.make_report(metrics))
         # Every worker sends its state, as any of them may be the leader when the step ends.
         local_state = None if is_new else joined.local_state.capture()
-        next_step = coordinator.wait_for(StepEnd(metrics, local_state, broke_off, self._unsaved))
+        next_step = coordinator.wait_for(
+            StepEnd(metrics, local_state, broke_off, parts.finder.unsaved)
+        )
 
         if next_step.local_state is not None:
             rng_state = joined.local_state.restore(next_step.local_state)
