@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dis
+import re
 from bisect import bisect_right
+from collections.abc import Container, Iterator
 from functools import cached_property, lru_cache
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_")
 _READS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _DELETES = ("DELETE_FAST", "DELETE_DEREF")
 _WRITES = ("STORE_FAST", "STORE_DEREF")
-_READS_ANY_VARIABLE = frozenset({"locals", "vars", "eval", "exec"})
+_READS_ANY_VARIABLE = frozenset({"locals", "eval", "exec"})
 _BETWEEN_STATEMENTS = ("STORE_", "DELETE_", "POP_", "JUMP_", "END_", "RESUME", "NOP", "NOT_TAKEN")
 _MAKE_A_FIXED_KEY = ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_SLICE")
-_RESETS = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+_RESETTING_METHOD = re.compile(r"clear|update|seed|fill_?|zero_|reset(_\w+)?")
 
 
 class Operand(NamedTuple):
@@ -64,10 +66,45 @@ class Bytecode:
 
     def live_variables(self, position: int) -> frozenset[str]:
         """Returns the variables whose present values the code may still read, from here on."""
+        return self._live[position] | self._always_live
+
+    def variables_live_in_the_body(self, loop_head: int) -> frozenset[str]:
+        """Returns the variables that may be read if the loop's body runs at least once more."""
+        return self.live_variables(loop_head + 1)
+
+    def uses_its_first_target(self, loop_head: int) -> bool:
+        """Whether the code reads `index`, in `for index, item in ...`."""
+        unpack, store = self._instructions[loop_head + 1 : loop_head + 3]
+        if unpack.opname != "UNPACK_SEQUENCE" or not store.opname.startswith(_WRITES):
+            return True
+        return _names_of(store)[0] in self.live_variables(loop_head + 3)
+
+    def computed_from(self, keys: Container[str], loop_head: int) -> set[str]:
+        """Returns the variables that the loop sets from `config["key"]`, for any of these keys.
+
+        A statement that also reads its variable, such as an update of weights, does not count.
+        """
+        names = set()
+        for position, instruction in enumerate(self._instructions):
+            if position < loop_head or not instruction.opname.startswith(_WRITES):
+                continue
+            start = self._statement_start(position)
+            arguments = [each.argval for each in self._instructions[start:position]]
+            words = [each for each in arguments if isinstance(each, str)]
+            name = _names_of(instruction)[0]
+            if name not in words and any(word in keys for word in words):
+                names.add(name)
+        return names
+
+    @cached_property
+    def _always_live(self) -> frozenset[str]:
         code = self._code
-        if not _READS_ANY_VARIABLE.isdisjoint(code.co_names):
+        calls = {each.argval for each in self._instructions if each.opname == "LOAD_GLOBAL"}
+        if not _READS_ANY_VARIABLE.isdisjoint(calls):
             return frozenset(code.co_varnames + code.co_cellvars + code.co_freevars)
-        return self._live[position].union(code.co_freevars)
+        # A query of pandas reads its caller's variables, as in "age > @limit".
+        texts = " ".join(each for each in code.co_consts if isinstance(each, str))
+        return frozenset([*code.co_freevars, *re.findall(r"@(\w+)", texts)])
 
     def iterable_of(self, loop_head: int) -> Expression:
         """Returns the expression that follows `in`, in the `for` statement at this position."""
@@ -104,20 +141,29 @@ class Bytecode:
             start -= 1
         return self._expression(self._statement_start(start), start)
 
-    def names_reset_before(self, position: int) -> set[str]:
-        """Returns the variables whose objects the code ahead of the position empties or sets.
+    def resets_before(self, position: int) -> Iterator[tuple[str, Any]]:
+        """Yield each variable whose object the code ahead of the position resets, with a key.
 
-        These are `x` in `x.clear()`, `del x[:]`, `x[:] = ...`, `x.name = ...` and `x["key"] = ...`.
+        The key is that of `x.key = ...` or `x["key"] = ...`. It is None if the whole object is
+        reset, as by `x.clear()`, `x.reset()`, `del x[:]` or `setattr(x, ...)`.
         """
-        names = set()
-        for start, instruction in enumerate(self._instructions[:position]):
+        instructions = self._instructions
+        for start, instruction in enumerate(instructions[:position]):
             if not instruction.opname.startswith((*_READS, "LOAD_GLOBAL")):
                 continue
-            following = self._instructions[start + 1 : start + 6]
+            name = _names_of(instruction)[-1]
+            following = instructions[start + 1 : start + 6]
             use = next((each for each in following if each.opname not in _MAKE_A_FIXED_KEY), None)
-            if use is not None and (use.opname in _RESETS or use.argval == "clear"):
-                names.add(_names_of(instruction)[-1])
-        return names
+            if use is None:
+                continue
+            key = following[0].argval
+            has_a_fixed_key = use is not following[0]
+            if use.opname == "STORE_ATTR" and not has_a_fixed_key:
+                yield name, key
+            elif use.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR") and has_a_fixed_key:
+                yield name, key if isinstance(key, str | int) else None
+            elif _calls_a_resetting_method(use) or instructions[start - 1].argval == "setattr":
+                yield name, None
 
     def _lies_within(self, inner: int, outer: int) -> bool:
         """Whether the source text of one instruction is a part of the other's."""
@@ -209,6 +255,11 @@ class Bytecode:
 @lru_cache(maxsize=256)
 def bytecode_of(code: CodeType) -> Bytecode:
     return Bytecode(code)
+
+
+def _calls_a_resetting_method(instruction: dis.Instruction) -> bool:
+    is_a_method = instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+    return is_a_method and bool(_RESETTING_METHOD.fullmatch(instruction.argval))
 
 
 def _stack_effect(instruction: dis.Instruction, jump: bool) -> int:

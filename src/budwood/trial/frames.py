@@ -67,6 +67,10 @@ class Frame:
             if name not in self.skipped and value is not variables
         }
 
+    def read_all(self) -> dict[str, Any]:
+        """Returns all that a name can stand for here: the globals, and even skipped variables."""
+        return {**self.globals, **self._frame.f_locals}
+
     def write(self, name: str, value: Any) -> None:
         """Bind a variable, as a debugger would."""
         self._frame.f_locals[name] = value

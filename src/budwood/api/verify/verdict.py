@@ -22,9 +22,9 @@ _CURE_FOR_CHANCE = (
     "matter, as with a time, pass its name to the option ignore."
 )
 _CURE_FOR_LOST_STATE = (
-    "Something that the loop changes does not come back. Give it to bw.steps in a form that can be "
-    "saved, or make it anew in each step. If the difference does not matter, pass its name to "
-    "the option ignore."
+    "Something that the loop changes does not come back. If no such variable is named here, look "
+    "for a global, a file or a library's own state. Make it inside the function, in a form that "
+    "can be saved. If the difference does not matter, pass its name to the option ignore."
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import io
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,9 +70,11 @@ class MidStepState:
 def _pickled(result: Any) -> str | None:
     if result is None:
         return None
-    import cloudpickle
+    from budwood.checkpoints.code_pickler import CodePickler  # It is slow to import.
 
-    return base64.b64encode(cloudpickle.dumps(result)).decode()
+    file = io.BytesIO()
+    CodePickler(file).dump(result)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _unpickled(text: str | None) -> Any:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from xxhash import xxh3_64_intdigest
-
-from budwood.trial.found import contents, facets, shared
+from budwood.trial.found import facets, shared
 from budwood.trial.found.changes import note_first_content
 from budwood.trial.found.graph import MISSING, Graph, Node, Origin
 from budwood.trial.found.layouts import Layout
@@ -21,11 +18,7 @@ from budwood.trial.state.objects import Objects
 
 _FRAME = Layout((facets.VARIABLES,))
 _FACETS_WITH_NAMES = frozenset({facets.VARIABLES, facets.GLOBALS, facets.ATTRIBUTES})
-_SHORTEST_DATA_LIST = 8
 _FAITHFUL_PICKLES = ("builtins", "types", "torch", "sklearn")
-
-DataDigests = dict[str, list[int]]
-"""For each variable, the number of its unchanged arrays and lists, and the sum of their hashes."""
 
 
 class Baseline:
@@ -46,7 +39,6 @@ class Baseline:
         self._nodes_with_digests = 0
         self._shared_code: set[CodeType] = set()
         self._variables_of_named: dict[str, Node] = {}
-        self._data: list[tuple[str, Node, int]] = []
         self._holders_of_settings: list[Node] = []
 
         shared.add_process_objects(graph)
@@ -72,13 +64,14 @@ class Baseline:
             graph.take_over(node, Origin.NAMED)
             graph.walk(takes_shared=True)
 
-    def add_frames(self, frames: list[Frame]) -> None:
+    def add_frames(self, frames: list[Frame], ignored: set[str]) -> None:
         """Add the variables of the frames, and the globals of the user's modules."""
         graph = self.graph
         self.frames = frames
         self._shared_code = shared.shared_closures(graph)
         for frame in frames:
             self.skip_shared_cells(frame)
+            frame.skipped += tuple(ignored)
             if not frame.is_a_function:
                 graph.add_namespace(frame.globals, Origin.FOUND)
             graph.start_at(("frame", frame.key), frame, _FRAME, Origin.FOUND)
@@ -91,7 +84,6 @@ class Baseline:
             graph.walk()
         self._note_first_contents()
         self._variables_of_named = dict(self._find_variables_of_named())
-        self._data = list(self._find_data())
         self._holders_of_settings = [node for node in graph.own if _holds_settings(node)]
 
     def skip_shared_cells(self, frame: Frame) -> None:
@@ -121,10 +113,9 @@ class Baseline:
             variables = [place for place in candidates if place.facet is facets.VARIABLES]
             same_name = [place for place in candidates if place.key == name]
             if same_name:
-                yield (
-                    name,
-                    next((each for each in variables[::-1] if each.key == name), same_name[0]),
-                )
+                # The innermost variable of that name is the one that was passed.
+                innermost = [place for place in same_name if place in variables][-1:]
+                yield name, (innermost or same_name)[0]
             elif len(variables or candidates) == 1:
                 yield name, (variables or candidates)[0]
 
@@ -142,31 +133,6 @@ class Baseline:
         """Returns the found optimizers, LR schedulers and estimators, or what has replaced them."""
         holders = {node.label: self.graph.now_at(node) for node in self._holders_of_settings}
         return holders | self.rebound_named()
-
-    # What the loop leaves unchanged is not saved, so the function must build it alike each time.
-
-    def _find_data(self) -> Iterator[tuple[str, Node, int]]:
-        dead = {
-            (frame, name)
-            for frame in self.frames
-            for name in frame.read().keys() - frame.bytecode.live_variables(frame.first_position)
-        }
-        for node in self.graph.own:
-            digest = _digest_of_data(node)
-            if digest is None or node.origin is not Origin.FOUND:
-                continue
-            variable = node.variable
-            is_local = variable.holder is not None and variable.facet is facets.VARIABLES
-            if not (is_local and (variable.holder.value, variable.key) in dead):  # type: ignore[union-attr]
-                yield variable.label, node, digest
-
-    def data_digests(self, changed: Container[Node]) -> DataDigests:
-        digests: DataDigests = {}
-        for label, node, digest in self._data:
-            if node not in changed:
-                count, total = digests.get(label, (0, 0))
-                digests[label] = [count + 1, (total + digest) % 2**63]
-        return digests
 
 
 def _place(holder: Node, facet: facets.Facet, key: Any) -> Node:
@@ -194,16 +160,3 @@ def _holds_settings(node: Node) -> bool:
     if node.layout.content is not None or not shared.is_trained(node):
         return False
     return not any(is_estimator(each.value) for each in list(node.lineage())[1:])
-
-
-def _digest_of_data(node: Node) -> int | None:
-    """Returns the hash of an array, or of a list of numbers or words. A path differs by attempt."""
-    if node.layout.content is contents.ELEMENTS:
-        return node.digest if isinstance(node.digest, int) else None
-    items = node.parts.get(facets.LIST, [])
-    if len(items) < _SHORTEST_DATA_LIST or not {int, float, str}.issuperset(map(type, items)):
-        return None
-    if "/" in str(items[0]):
-        return None
-    pickled = pickle.dumps(items) if type(items[0]) is not str else repr(items).encode()
-    return xxh3_64_intdigest(pickled)

@@ -13,6 +13,7 @@ from budwood.trial.found.facets import Facet, Parts
 from budwood.trial.found.graph import MISSING, Graph, Node, Origin
 from budwood.trial.found.layouts import SCALARS, Layout
 from budwood.trial.found.pickler import digest_of_pickle
+from budwood.trial.found.signatures import sample_of_table
 from budwood.trial.state.kinds import is_lazy
 
 _UNCHANGING = object()
@@ -64,6 +65,8 @@ def note_first_content(graph: Graph, node: Node) -> None:
     content = node.layout.content
     if content is None or content is contents.DATA:
         return
+    if content is contents.NATIVE:
+        node.table_sample = sample_of_table(node.value)
     if content is contents.MUST_BE_NAMED and node.origin is Origin.NAMED:
         node.layout = Layout(content=contents.ROW_GRADIENTS)
     if content is contents.ELEMENTS and graph.is_in_shared_memory(node.value):
@@ -83,6 +86,8 @@ def _digest(graph: Graph, node: Node) -> Any:
         return content.digest(node.value)
     try:
         return digest_of_pickle(graph, node.value)
+    except Unsaveable:
+        raise
     except Exception as error:
         raise Unsaveable(_UNREADABLE.format(error)) from None
 

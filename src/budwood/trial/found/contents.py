@@ -34,6 +34,7 @@ class Content:
     set: Callable[[Any, Any], object]
 
 
+RUNNING_GENERATOR = "it is a running generator"
 REPLACE = object()
 """The object cannot be restored in place, so a copy takes its place wherever it is held."""
 
@@ -67,6 +68,12 @@ def _generator_digest(generator: Any) -> Any:
     """Nothing shows how far a generator has run, so a suspended one always counts as changed."""
     state = inspect.getgeneratorstate(generator)
     return object() if state == inspect.GEN_SUSPENDED else state
+
+
+def _generator_state(generator: Any, *_: Any) -> Any:
+    if generator.gi_frame is not None:
+        raise Unsaveable(RUNNING_GENERATOR)
+    return REPLACE
 
 
 def _position_in(file: Any) -> int | None:
@@ -105,7 +112,8 @@ RNGS = (PYTHON_RNG, RNG_WITH_GET_STATE, BIT_GENERATOR)
 NATIVE = Content("native", None, _native_state, lambda value, state: value.__setstate__(state))
 """Any object whose state is outside Python's sight, so that only its own pickle can tell."""
 FILE_POSITION = Content("file position", _position_in, _position_in, _seek)
-GENERATOR = _refused("generator", _generator_digest, "it is a running generator")
+GENERATOR = Content("generator", _generator_digest, _generator_state, _generator_state)
+PROCESS = _refused("process", lambda process: object(), "it is another process")
 LOSSY = _refused("lossy", None, "its pickle leaves out what it needs in order to go on training")
 MUST_BE_NAMED = _refused(
     "must be named", lambda value: object(), "it is saved only if it is given to bw.steps"

@@ -198,6 +198,7 @@ VIEWED = Facet("viewed", gc.get_referents, "")
 FACTORY = _fixed("factory", "default_factory")
 BIT_GENERATOR = _fixed("bit generator", "bit_generator", "seed_seq")
 PROGRESS_BAR = _fixed("progress bar", "iterable")
+BAR_COUNT = Facet("bar count", partial(_named_attributes, ["n"]), put=setattr)
 SCRIPT_MODULE = Facet(
     "script module", lambda module: dict([*module.named_parameters(), *module.named_buffers()])
 )

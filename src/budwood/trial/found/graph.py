@@ -11,7 +11,8 @@ import enum
 import gc
 import types
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from budwood.identity.places import is_users_file, is_users_module
@@ -20,9 +21,12 @@ from budwood.trial.found.facets import Facet, Parts
 from budwood.trial.found.layouts import SCALARS, Layout, Layouts
 
 _LONGEST_SHARED = 1000
-"""A longer container that was there before the call is data, and its items get no addresses."""
+"""A longer container that was there before the call is data, whose items are not looked at."""
 _CONTAINERS = (list, dict, tuple, OrderedDict)
 _NAMESPACE = Layout((facets.GLOBALS,))
+_NO_PARTS: Mapping[Facet, Parts] = types.MappingProxyType({})
+_FACETS_WITH_SETTINGS = (facets.ATTRIBUTES, facets.ITEMS, facets.CLASS_ATTRIBUTES)
+_LONG_ENOUGH_FOR_DATA = 100
 MISSING = object()
 
 
@@ -55,11 +59,14 @@ class Node:
         digest: What the content was at first, or None if it is saved whether or not it changes.
         has_changed: The content has changed once, and is saved from then on with no comparison.
         is_saved_whole: The unchanged parts are saved too, as restoring by name may spoil them.
+        table_sample: Some rows of a data frame, as they were at first.
+        parts_before_the_call: What a shared object held when it was first seen, by name.
     """
 
     __slots__ = (
         *("value", "layout", "origin", "class_name", "holder", "facet", "key"),
         *("parts", "digest", "placement", "has_changed", "is_saved_whole"),
+        *("table_sample", "parts_before_the_call"),
     )
 
     def __init__(self, value: Any, layout: Layout, origin: Origin) -> None:
@@ -74,6 +81,8 @@ class Node:
         self.digest: Any = None
         self.has_changed = False
         self.is_saved_whole = False
+        self.table_sample: str | None = None
+        self.parts_before_the_call: Mapping[Facet, Parts] = _NO_PARTS
         self.placement: memory.Placement | None = None
 
     def lineage(self) -> Iterator[Node]:
@@ -82,10 +91,6 @@ class Node:
         while node is not None:
             yield node
             node = node.holder
-
-    @property
-    def root(self) -> Node:
-        return list(self.lineage())[-1]
 
     @property
     def variable(self) -> Node:
@@ -133,6 +138,10 @@ class Graph:
         self.buffers: dict[int, Node] = {}
         self._pending: deque[Node] = deque()
         self._readdressed: set[Node] = set()
+        self._long_containers: list[tuple[Node, Facet]] = []
+        self._shared_items: dict[int, tuple[tuple[Node, Facet], Any]] = {}
+        """The container and the key of each item of a long shared container, by the item's id."""
+        self._kept_alive: list[Parts] = []
 
     def add_root(self, key: tuple[str, str], value: Any, origin: Origin) -> None:
         """Add the value and all that it leads to. An object keeps the first address that it got."""
@@ -192,13 +201,42 @@ class Graph:
                 if node.origin is not Origin.SHARED:
                     node.parts[facet] = parts
                 elif len(parts) > _LONGEST_SHARED and facet is not facets.GLOBALS:
+                    self._long_containers.append((node, facet))
                     continue
+                elif facet in _FACETS_WITH_SETTINGS:
+                    node.parts_before_the_call = {facet: parts}
                 # The order of a set's members differs between processes, so they get no addresses.
                 if facet is facets.MEMBERS or SCALARS.issuperset(map(type, facets.values(parts))):
                     continue
+                if len(parts) > _LONG_ENOUGH_FOR_DATA and node.origin is Origin.FOUND:
+                    self._index_shared_items()
                 for key, part in facets.pairs(parts):
-                    if type(part) not in SCALARS:
+                    if type(part) not in SCALARS and id(part) not in self._shared_items:
                         self._visit(node, facet, key, part, takes_shared)
+
+    def _index_shared_items(self) -> None:
+        """The function has a long container of its own, which may be a part of a shared one."""
+        while self._long_containers:
+            node, facet = container = self._long_containers.pop()
+            parts = facet.read(node.value)
+            ids = map(id, facets.values(parts))
+            keys = parts if isinstance(parts, dict) else range(len(parts))
+            has_plain_keys = not isinstance(parts, dict) or SCALARS.issuperset(map(type, parts))
+            is_scalars = SCALARS.issuperset(map(type, facets.values(parts)))
+            if has_plain_keys and not is_scalars and facet is not facets.MEMBERS:
+                self._shared_items.update(zip(ids, zip(repeat(container), keys), strict=True))
+                self._kept_alive.append(parts)
+
+    def node_of(self, value: Any) -> Node | None:
+        """Returns the object's node. An item of a long shared container gets one only now."""
+        node = self.nodes.get(id(value))
+        if node is not None or id(value) not in self._shared_items:
+            return node
+        if self.layouts.of(value) is None:
+            return None
+        node = Node(value, Layout(), Origin.SHARED)
+        (node.holder, node.facet), node.key = self._shared_items[id(value)]
+        return node
 
     def _visit(self, holder: Node, facet: Facet, key: Any, part: Any, takes_shared: bool) -> None:
         node = self.nodes.get(id(part))
@@ -256,7 +294,7 @@ class Graph:
             if layout is None or id(value) in reached:
                 continue
             reached[id(value)] = value
-            node = self.nodes.get(id(value))
+            node = self.node_of(value)
             if node is None or node.origin is not Origin.SHARED:
                 for facet in layout.facets:
                     pending += facets.values(facet.read(value))
@@ -272,6 +310,8 @@ class Graph:
         node = self.nodes.get(id(value))
         if node is not None and facet in node.parts:
             return node.parts[facet]
+        if type(value) in (list, dict) and facet in (facets.LIST, facets.ITEMS):
+            return value  # type: ignore[no-any-return]  # A copy of a long one would take time.
         return facet.read(value)
 
     def last_step(self, node: Node) -> Step:

@@ -86,7 +86,7 @@ class Layout(NamedTuple):
     facets: tuple[Facet, ...] = ()
     content: Content | None = None
     is_left_alone: bool = False
-    """The object only writes output or reads data, so a variable that holds it is not state."""
+    """The object only writes output or runs work, so a variable that holds it is not state."""
 
 
 LEFT_ALONE = Layout(is_left_alone=True)
@@ -128,11 +128,18 @@ def _rule_for(cls: type) -> _Rule:
     if issubclass(cls, _IMMUTABLE_BASES) or is_among(*_IMMUTABLE):
         return None
     if is_among("tqdm."):
-        return Layout((facets.PROGRESS_BAR,), is_left_alone=True)
+        return _layout_of_progress_bar
     if is_among(*_BUDWOOD_WITH_STATE):
         return Layout(content=contents.MUST_BE_NAMED)
-    if is_among(*_OUTPUT, *_MACHINERY, *_READ_ONLY_DATA) or issubclass(cls, random.SystemRandom):
+    if is_among("multiprocessing.process.BaseProcess"):
+        return Layout(content=contents.PROCESS)
+    if is_among("threading.Event"):
+        return Layout((facets.ATTRIBUTES,))
+    if is_among(*_OUTPUT, *_MACHINERY) or issubclass(cls, random.SystemRandom):
         return LEFT_ALONE
+    if is_among(*_READ_ONLY_DATA) and not issubclass(cls, io.IOBase):
+        is_a_cursor = hasattr(cls, "__next__") or hasattr(cls, "read_next_batch")
+        return Layout(content=contents.NATIVE if is_a_cursor else None)
     if names[0].startswith(_MACHINERY_BUT_NOT_SUBCLASSES):
         return LEFT_ALONE
     if issubclass(cls, io.IOBase) and not issubclass(cls, io.StringIO | io.BytesIO):
@@ -218,6 +225,12 @@ def _layout_of_array(array: Any) -> Layout:
     if is_in_a_file or not array.flags.writeable:
         return Layout()
     return Layout(content=contents.ELEMENTS)
+
+
+def _layout_of_progress_bar(bar: Any) -> Layout:
+    """A loop may read the count of a bar that it updates by itself."""
+    is_updated_by_hand = getattr(bar, "iterable", None) is None
+    return Layout((facets.BAR_COUNT if is_updated_by_hand else facets.PROGRESS_BAR,), None, True)
 
 
 def _layout_of_memory_map(array: Any) -> Layout:

@@ -36,7 +36,8 @@ class _Mender:
     """Moves the state of copies into the objects of the graph.
 
     Attributes:
-        settled: The objects that have their state. A further copy would only break their links.
+        settled: The objects that are done. Taking the state of another copy would fill such an
+            object with copies again.
     """
 
     def __init__(self, graph: Graph, changed: set[Node]) -> None:

@@ -5,6 +5,7 @@ A reference is a persistent id: a tuple that begins with one of these words.
     "node"    an object of the graph, by its row in a table of addresses
     "named"   a large array that the named values hold already, by its path in them
     "array"   any other large array, by its index in a list that is stored beside the pickle
+    "mark"    the start of a change, by its number
     "helper"  a function of `unpickler.py`, so that no pickle names a module of ours
 """
 
@@ -32,6 +33,8 @@ from budwood.trial.state.kinds import is_lazy, overrides
 
 LARGE_ARRAY = 1 << 12
 """An array of fewer bytes goes into the pickle itself."""
+WRAPS_THE_STEPS = "it wraps bw.steps, and would begin again at its first item"
+_MODULES_OF_THE_STEPS = ("budwood.trial.steps", "budwood.trial.step_loop")
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
 Path = tuple[Any, ...]
@@ -43,6 +46,12 @@ class Elements(NamedTuple):
     array: Any
     destination: Node | None = None
     """The node whose array the values will be copied into. Otherwise they become a new array."""
+
+
+class Mark(NamedTuple):
+    """Comes ahead of a change, so that the unpickler can tell which change lacks an object."""
+
+    number: int
 
 
 class NamedArray(NamedTuple):
@@ -106,9 +115,11 @@ class GraphPickler(CodePickler):
         cls = type(value)
         if cls in SCALARS:
             return None
-        node = self._graph.nodes.get(id(value))
+        node = self._graph.node_of(value)
         if node is not None and id(value) not in self._replaced:
             return "node", self.row_of(node)
+        if cls is Mark:
+            return "mark", value.number
         if cls is _Helper:
             return "helper", value.name
         if cls is Elements and value.array.nbytes >= LARGE_ARRAY:
@@ -151,7 +162,7 @@ class GraphPickler(CodePickler):
         if cls in _LOCKS:
             return _Helper("lock"), (_LOCKS[cls] is threading.RLock,)
         if cls is types.GeneratorType:
-            contents.GENERATOR.get(value)
+            return _reduce_generator(value)
         if self._is_better_copied_by_attributes(value):
             state = dict(vars(value))
             return _Helper("empty"), (cls,), state, None, None, _Helper("set attributes")
@@ -261,7 +272,17 @@ class GraphPickler(CodePickler):
         except Unsaveable:
             raise
         except Exception as error:
+            if "_MultiProcessingDataLoaderIter" in str(error):
+                raise Unsaveable("its loader has worker processes that outlast the step") from None
             raise Unsaveable(f"it cannot be pickled ({error})") from None
+
+
+def _reduce_generator(generator: Any) -> Any:
+    if generator.gi_frame is None:
+        return iter, ((),)  # It has ended.
+    if generator.gi_frame.f_globals.get("__name__") in _MODULES_OF_THE_STEPS:
+        raise Unsaveable(WRAPS_THE_STEPS)
+    raise Unsaveable(contents.RUNNING_GENERATOR)
 
 
 def _reduce_small_elements(array: Any) -> Any:

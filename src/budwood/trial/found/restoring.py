@@ -11,16 +11,15 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from budwood.identity.places import is_users_file
 from budwood.trial.found import contents, facets
 from budwood.trial.found.baseline import Baseline
 from budwood.trial.found.changes import Changes, ContentChange, PartsChange, compare_parts
-from budwood.trial.found.graph import Graph, Node, Origin
+from budwood.trial.found.graph import Graph, Node
+from budwood.trial.found.inheritance import Inheritance
 from budwood.trial.found.links import put_back_links
 from budwood.trial.found.notes import Source
 from budwood.trial.found.unpickler import GraphUnpickler, label_of_row
 from budwood.trial.frames import Frame
-from budwood.trial.state.kinds import is_torch_module
 
 
 def undo_changes(graph: Graph) -> None:
@@ -39,11 +38,12 @@ def undo_changes(graph: Graph) -> None:
 class Patch:
     """The changes of one checkpoint, read back and tied to the live objects.
 
-    Raises `MissingObject` if a saved value refers to an object that the function no longer builds.
+    Raises `MissingObject` if it cannot be read without an object that the function has not built.
 
     Attributes:
         missing: The variables that have changed in the checkpoint, and that the function lacks.
-        own_to_rank: The RNGs that were left alone, as this rank seeds them unlike the leader.
+        lacking: The variables that other saved values refer to, and that the function lacks.
+        kept_as_built: What this process has built otherwise than the one that saved the changes.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Patch:
         baseline: Baseline,
         stored: Mapping[str, Any],
         named_values: Mapping[str, Any],
+        rebound_names: list[str],
         frames: list[Frame],
         source: Source,
         report_inexact: Callable[[str], None],
@@ -69,16 +70,39 @@ class Patch:
             borrowed_names=source.borrowed_names,
             report_inexact=report_inexact,
         )
-        of_content, of_parts, self._of_frames = unpickler.load()
+        of_content, of_parts, of_frames = unpickler.read()
         self._objects = unpickler.objects
+        self._lacking = unpickler.lacking
+        self._inheritance = Inheritance(baseline, source, rebound_names)
         self.missing: set[str] = set()
-        self.own_to_rank: set[str] = set()
+        self.lacking: set[str] = set()
         self._changes = Changes()
-        for row in of_content:
-            self._add_content(*row)
-        for row in of_parts:
-            self._add_parts(*row)
+        for mark, row, signatures, name, state in of_content:
+            if node := self._target(row):
+                content_change = ContentChange(node, contents.BY_NAME[name], state)
+                if self._inheritance.takes_content(content_change, signatures) and self._is_whole(
+                    mark
+                ):
+                    self._changes.of_content.append(content_change)
+        for mark, row, signatures, name, *fields in of_parts:
+            if node := self._target(row):
+                change = PartsChange(node, facets.BY_NAME[name], *fields)
+                if self._inheritance.takes_parts(change, signatures) and self._is_whole(mark):
+                    self._changes.of_parts.append(change)
+        self._of_frames = [entry for mark, *entry in of_frames if self._is_whole(mark)]
         self.changed = self._changes.nodes()
+        self.kept_as_built = self._inheritance.kept_as_built
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """The values that the loop's variables are given."""
+        changes = [each for each in self._changes.of_parts if each.facet is facets.VARIABLES]
+        return {name: value for each in changes for name, value in facets.pairs(each.parts)}
+
+    def _is_whole(self, mark: int) -> bool:
+        if mark in self._lacking:
+            self.lacking.add(self._lacking[mark])
+        return mark not in self._lacking
 
     def _target(self, row: int) -> Node | None:
         """Returns the node that a change is to be made to, or None if it is to be left out."""
@@ -88,53 +112,6 @@ class Patch:
             return None
         is_private = not self._baseline.private.isdisjoint(node.lineage())
         return None if is_private and not self._source.takes_private else node
-
-    def _add_content(self, row: int, name: str, state: Any, first_rng_state: Any) -> None:
-        node = self._target(row)
-        if node is None:
-            return
-        if not self._source.is_own and any(_chooses_what_it_loads(each) for each in node.lineage()):
-            return
-        is_seeded_otherwise = first_rng_state is not None and first_rng_state != node.digest
-        if (
-            is_seeded_otherwise
-            and self._source.is_from_another_rank
-            and node.origin is Origin.FOUND
-        ):
-            self.own_to_rank.add(node.variable.label)
-            return
-        self._changes.of_content.append(ContentChange(node, contents.BY_NAME[name], state))
-
-    def _add_parts(
-        self,
-        row: int,
-        name: str,
-        parts: facets.Parts,
-        is_whole: bool,
-        removed: list[Any],
-        first_numbers: dict[str, float],
-    ) -> None:
-        node = self._target(row)
-        if node is None:
-            return
-        change = PartsChange(node, facets.BY_NAME[name], parts, is_whole, removed)
-        if self._source.mutations and node.origin is Origin.FOUND:
-            self._take_new_settings(change, first_numbers)
-        self._changes.of_parts.append(change)
-
-    def _take_new_settings(self, change: PartsChange, donors_first: dict[str, float]) -> None:
-        """A number that began as a mutated setting keeps its progress, from the new start."""
-        mutations = self._source.mutations
-        first = change.node.parts[change.facet]
-        if not isinstance(first, dict) or not isinstance(change.parts, dict):
-            return
-        if any(_is_torch_holder(each) for each in change.node.lineage()):
-            return  # `OptimizerSettings` looks after those.
-        for key, saved in change.parts.items():
-            if key in donors_first and key in first:
-                change.parts[key] = mutations.carried_over(saved, donors_first[key], first[key])
-            elif change.facet is facets.VARIABLES:
-                change.parts[key] = mutations.renewed(saved)
 
     def apply(self, restore_named: Callable[[], None]) -> None:
         try:
@@ -160,19 +137,6 @@ class Patch:
             if key in self._frames:
                 for name, value in variables.items():
                     self._frames[key].write(name, value)
-
-
-def _chooses_what_it_loads(node: Node) -> bool:
-    """A module's own `load_state_dict` may reset or perturb a donor's weights on purpose."""
-    if node.origin is not Origin.NAMED or not is_torch_module(node.value):
-        return False
-    code = getattr(node.value.load_state_dict, "__code__", None)
-    return code is not None and is_users_file(code.co_filename)
-
-
-def _is_torch_holder(node: Node) -> bool:
-    attributes = node.parts.get(facets.ATTRIBUTES, {})
-    return "param_groups" in attributes or "last_epoch" in attributes
 
 
 def _make_change(change: PartsChange) -> None:

@@ -6,6 +6,7 @@ import io
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 from budwood.trial.found import contents, facets, memory
@@ -13,7 +14,8 @@ from budwood.trial.found.baseline import Baseline
 from budwood.trial.found.changes import Changes, ContentChange, PartsChange, compare
 from budwood.trial.found.contents import Unsaveable
 from budwood.trial.found.graph import Node, Origin, label_of
-from budwood.trial.found.pickler import LARGE_ARRAY, Elements, GraphPickler, NamedArray
+from budwood.trial.found.inheritance import signatures_of
+from budwood.trial.found.pickler import LARGE_ARRAY, Elements, GraphPickler, Mark, NamedArray
 from budwood.trial.frames import Frame
 from budwood.trial.inherit.estimators import is_estimator
 from budwood.trial.state import kinds, walk
@@ -57,7 +59,7 @@ def liveness(frame: Frame, position: int) -> Liveness:
     if bytecode.is_loop_head(position):
         # The loop goes on using its iterable, which only the stack holds by now.
         iterable = {operand.name for operand in bytecode.iterable_of(position).operands}
-        return Liveness(live, bytecode.live_variables(position + 1) | iterable)
+        return Liveness(live, bytecode.variables_live_in_the_body(position) | iterable)
     return Liveness(live, live)
 
 
@@ -184,18 +186,24 @@ class Saver:
         """The keys and the tuples here are the format on disk. `restoring.py` reads them."""
         file = io.BytesIO()
         pickler = self._new_pickler(file, named_arrays)
+        marks = map(Mark, count())
         of_content = [
-            (pickler.row_of(each.node), each.content.name, _state_of(each), _first_rng_state(each))
+            (
+                *(next(marks), pickler.row_of(each.node), signatures_of(self._graph, each)),
+                *(each.content.name, _state_of(each)),
+            )
             for each in self._changes.of_content
         ]
         of_parts = [
             (
-                *(pickler.row_of(each.node), each.facet.name, each.parts),
-                *(each.is_whole, each.removed, _first_numbers(each)),
+                *(next(marks), pickler.row_of(each.node), signatures_of(self._graph, each)),
+                *(each.facet.name, each.parts, each.is_whole, each.removed),
             )
-            for each in self._changes.of_parts
+            for each in _one_for_each_variable(self._changes.of_parts)
         ]
-        of_frames = [(frame.key, variables) for frame, variables in self._frame_changes]
+        of_frames = [
+            (next(marks), frame.key, variables) for frame, variables in self._frame_changes
+        ]
         pickler.write((of_content, of_parts, of_frames))
         addresses = pickle.dumps(pickler.addresses)
         return {"addresses": addresses, "pickle": file.getvalue(), "arrays": pickler.arrays}
@@ -275,21 +283,14 @@ def _state_of(change: ContentChange) -> Any:
     return change.state
 
 
-def _first_rng_state(change: ContentChange) -> Any:
-    """This tells another rank whether its RNG was seeded like the leader's."""
-    return change.node.digest if change.content in contents.RNGS else None
-
-
-def _first_numbers(change: PartsChange) -> dict[str, float]:
-    """These tell a copy in a population which of the changed numbers began as settings."""
-    first = change.node.parts[change.facet]
-    if not isinstance(first, dict) or not isinstance(change.parts, dict):
-        return {}
-    return {
-        key: first[key]
-        for key in first.keys() & change.parts.keys()
-        if type(key) is str and isinstance(first[key], int | float)
-    }
+def _one_for_each_variable(changes: list[PartsChange]) -> Iterator[PartsChange]:
+    """A variable whose value cannot be restored then takes no other variable with it."""
+    for change in changes:
+        if change.facet is not facets.VARIABLES:
+            yield change
+            continue
+        for name, value in facets.pairs(change.parts):
+            yield PartsChange(change.node, change.facet, {name: value})
 
 
 def _compact_gradient(change: PartsChange) -> None:

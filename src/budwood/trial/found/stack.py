@@ -13,6 +13,7 @@ from budwood.trial.found import facets
 from budwood.trial.found.baseline import Baseline
 from budwood.trial.found.changes import is_same
 from budwood.trial.found.graph import MISSING
+from budwood.trial.found.pickler import WRAPS_THE_STEPS
 from budwood.trial.found.saving import Problem
 from budwood.trial.frames import Frame
 
@@ -27,7 +28,10 @@ def wrappers_around_the_loop(baseline: Baseline) -> Iterator[Problem]:
             continue
         for name, attributes in frame.bytecode.iterable_of(frame.first_position).operands:
             for wrapper in _COUNTERS.intersection([name, *attributes]):
-                yield Problem(wrapper, "it wraps bw.steps, and would begin again at its first item")
+                if wrapper != "enumerate" or frame.bytecode.uses_its_first_target(
+                    frame.first_position
+                ):
+                    yield Problem(f"{wrapper}(...)", WRAPS_THE_STEPS)
 
 
 def obstacle_in_mid_step(baseline: Baseline, frames: list[Frame]) -> str | None:

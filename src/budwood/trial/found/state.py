@@ -15,10 +15,12 @@ from budwood.trial.found.baseline import Baseline
 from budwood.trial.found.digests import deep_digest
 from budwood.trial.found.graph import Graph
 from budwood.trial.found.notes import VERSION, CannotSaveMidStep, FoundNotes, Source
+from budwood.trial.found.rebuilt import BuiltData
 from budwood.trial.found.restoring import Patch, undo_changes
 from budwood.trial.found.saving import Findings, Liveness, Problem, Saver, liveness
-from budwood.trial.found.shared import SharedTraining
+from budwood.trial.found.shared_changes import SharedChanges
 from budwood.trial.found.unpickler import MissingObject
+from budwood.trial.state import rng
 from budwood.trial.state.objects import Objects
 
 _SHARED = "it was made before the function was called, so trials share it"
@@ -32,6 +34,8 @@ _CURES = {
     "it is a file": "Open it above the loop",
     "it is saved only": "Give it to bw.steps too",
     "it holds gradients": "End each step with an update",
+    "its loader has": "Turn persistent_workers off, and iterate over the loader anew in each step",
+    "it is another process": "Do its work in this process, as a synchronous vector environment does",
     "it is a running": "Make it anew in each step, or take batches from bw.batches(count=...)",
     "its pickle": "Make a new one in each step, as lightgbm.train(init_model=...) does",
 }
@@ -40,6 +44,20 @@ _USUAL_CURE = (
     "give that to bw.steps"
 )
 _ONLY_AT_STEP_ENDS = "the trial is saved at the ends of steps, and not between batches, since {}"
+_MANY_OBJECTS = 200_000
+_SLOW = (
+    "the function builds so many objects, as in {0}, that looking through them for state is slow. "
+    "Give such data in args or, if the loop does not change it, call bw.ignore({0!r}) above the loop"
+)
+_DIFFERS_BY_RANK = "{} differs from rank to rank, and only the leader's was saved"
+_BUILT_ANEW = (
+    "{} is not inherited, since this trial has built it differently than the trial that it starts "
+    "from. Give it to bw.steps to inherit it all the same"
+)
+_STALE_SETTING = (
+    "{} was computed from the configuration in an earlier step, so it keeps the donor's setting. "
+    "Compute it above the loop, or in each step"
+)
 _DIFFERENT_PLACE = "the step was entered midway, and did not come to the same line as before"
 
 
@@ -66,7 +84,9 @@ class FoundState:
         self._ignored = ignored
         self._driver = driver
         self._write_to_log = write_to_log
-        self._shared_training: SharedTraining | None = None
+        self._shared_changes: SharedChanges | None = None
+        self._data: BuiltData | None = None
+        self._first_rng = rng.own_seed()
         self._said: set[str] = set()
         self._unsaved_at_step_ends: set[str] = set()
         self._has_restored = False
@@ -75,12 +95,15 @@ class FoundState:
 
     @property
     def has_frames(self) -> bool:
-        return self._shared_training is not None
+        return self._shared_changes is not None
 
     def add_frames(self, loop_frames: list[frames.Frame]) -> None:
         """The loop is about to begin, so its variables have the values that they start with."""
-        self.baseline.add_frames(loop_frames)
-        self._shared_training = SharedTraining(self.baseline.graph, loop_frames)
+        self.baseline.add_frames(loop_frames, self._ignored)
+        self._data = BuiltData(self.baseline.graph, loop_frames)
+        if len(self.baseline.graph.own) > _MANY_OBJECTS:
+            self._warn(_SLOW.format(self.baseline.graph.own[-1].variable.label))
+        self._shared_changes = SharedChanges(self.baseline.graph, loop_frames)
         for name in self.baseline.shared_models:
             self._warn(
                 f"{name} was made before the function was called, so a trial may begin with what "
@@ -106,7 +129,8 @@ class FoundState:
             unsaved=sorted(problems),
             rebound=rebound,
             lossy=[name for name in problems if self._is_named_and_lossy(name)],
-            data=self.baseline.data_digests(findings.changed),
+            data=self._data.digests(findings.changed) if self._data else {},
+            rng=self._first_rng,
             lines=[(frame.key, frame.line_in_function) for frame in live] if is_in_mid_step else [],
             next_hook=getattr(_hook_handles(), "next_id", 0),
         )
@@ -155,9 +179,9 @@ class FoundState:
         return [known.get(frame, frame) for frame in present]
 
     def _problems_beyond_the_graph(self) -> Iterator[Problem]:
-        assert self._shared_training is not None
+        assert self._shared_changes is not None
         problems = [
-            Problem(each.variable.label, _SHARED) for each in self._shared_training.changed()
+            Problem(each.variable.label, _SHARED) for each in self._shared_changes.changed()
         ]
         problems += stack.wrappers_around_the_loop(self.baseline)
         if not frames.can_write_variables():
@@ -241,7 +265,7 @@ class FoundState:
         if handles := _hook_handles():
             handles.next_id = max(handles.next_id, notes["next_hook"])
         if patch is not None or stored is None:
-            self._check_data(notes, patch, source)
+            self._check_what_was_built(notes, patch, source)
 
     def _restore_ahead_of_the_loop(
         self, restore_named: Callable[[set[str]], None], rebound: set[str]
@@ -261,7 +285,15 @@ class FoundState:
     ) -> Patch | None:
         present = self._present_frames()
         try:
-            return Patch(self.baseline, stored, named_values, present, source, self._report_inexact)
+            return Patch(
+                self.baseline,
+                stored,
+                named_values,
+                notes["rebound"],
+                present,
+                source,
+                self._report_inexact,
+            )
         except MissingObject as missing:
             cause = f"the function no longer builds {missing} as it did"
         self._report_gap(f"only the named objects were restored, since {cause}", source)
@@ -274,24 +306,38 @@ class FoundState:
             raise RuntimeError(_DIFFERENT_PLACE)
 
     def _tell_of_gaps(self, patch: Patch, source: Source) -> None:
-        if patch.missing and not source.mutations:
-            names = ", ".join(sorted(patch.missing))
+        # A mutation may well leave an object out, as when it chooses another optimizer.
+        if gone := patch.lacking | (set() if source.mutations else patch.missing):
+            names = ", ".join(sorted(gone))
+            text = f"the state of {names} was not restored, as the function has changed"
+            self._report_gap(text, source)
+        for name in sorted(patch.kept_as_built):
             self._report_gap(
-                f"the state of {names} was not restored, as the function has changed", source
+                _DIFFERS_BY_RANK.format(name) if source.is_own else _BUILT_ANEW.format(name), source
             )
-        for name in sorted(patch.own_to_rank):
-            self._report_inexact(
-                f"{name} is seeded differently on each rank, and only the leader's was saved"
-            )
+        if source.mutations:
+            self._tell_of_stale_settings(patch, source)
 
-    def _check_data(self, notes: FoundNotes, patch: Patch | None, source: Source) -> None:
+    def _tell_of_stale_settings(self, patch: Patch, source: Source) -> None:
+        """Warn of a variable that the donor's loop has computed from a setting, and still needs."""
+        restored = patch.variables
+        for frame, (_, needed) in self._frames_at_the_loop().items():
+            computed = frame.bytecode.computed_from(source.mutations.words, frame.first_position)
+            for name in sorted(computed & needed & restored.keys()):
+                value = restored[name]
+                is_renewed = source.mutations.is_a_new_value(value)
+                if not is_renewed and "param_groups" not in getattr(value, "__dict__", ()):
+                    self._warn(_STALE_SETTING.format(name))
+
+    def _check_what_was_built(self, notes: FoundNotes, patch: Patch | None, source: Source) -> None:
+        if source.is_own and source.is_from_another_rank and notes["rng"] != self._first_rng:
+            self._report_inexact(_DIFFERS_BY_RANK.format("the global random number generator"))
         if self._has_checked_data or not source.rebuilds_the_same_data:
             return
+        assert self._data is not None
         self._has_checked_data = True
-        digests = self.baseline.data_digests(patch.changed if patch else ())
-        for label, (count, total) in digests.items():
-            saved_count, saved_total = notes["data"].get(label, (None, None))
-            if count == saved_count and total != saved_total and not self._is_ignored(label):
+        for label in self._data.built_differently(notes["data"], patch.changed if patch else ()):
+            if not self._is_ignored(label):
                 self._report_inexact(
                     f"the function has built {label} differently than before it was continued. "
                     "Seed whatever makes it, or give it to bw.steps"

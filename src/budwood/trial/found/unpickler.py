@@ -40,6 +40,7 @@ class GraphUnpickler(Unpickler):
 
     Attributes:
         objects: The live object at each stored address, or `MISSING`.
+        lacking: For each change that refers to a missing object, that object's variable.
     """
 
     def __init__(
@@ -61,17 +62,31 @@ class GraphUnpickler(Unpickler):
         self._borrowed_names = borrowed_names
         self._new_arrays: dict[Any, Any] = {}
         self._helpers = _Helpers(frames, report_inexact).by_name()
+        self._mark = 0
+        self.lacking: dict[int, str] = {}
         self.objects: list[Any] = []
         for holder_row, *step in addresses:
             holder = None if holder_row is None else self.objects[holder_row]
             self.objects.append(graph.follow(holder, Step(*step)))
 
+    def read(self) -> Any:
+        try:
+            return self.load()
+        except Exception as error:
+            if self.lacking:
+                raise MissingObject(min(self.lacking.values())) from error
+            raise
+
     def persistent_load(self, reference: tuple[Any, ...]) -> Any:
         match reference:
             case "node", row:
-                if self.objects[row] is MISSING:
-                    raise MissingObject(label_of_row(self._addresses, row))
-                return self.objects[row]
+                if self.objects[row] is not MISSING:
+                    return self.objects[row]
+                self.lacking[self._mark] = label_of_row(self._addresses, row)
+                return None
+            case "mark", number:
+                self._mark = number
+                return number
             case "array", index:
                 return self._arrays[index]
             case "named", path, None:

@@ -68,14 +68,6 @@ class _Change(NamedTuple):
         """A whole number could be in the state by chance."""
         return isinstance(self.old, float) and self.old % 1 != 0
 
-    def explains(self, old: float, new: float) -> bool:
-        """Whether two numbers differ as this setting does, or by the same factor."""
-        if not (isinstance(self.old, int | float) and isinstance(self.new, int | float)):
-            return False
-        if (old, new) == (self.old, self.new):
-            return True
-        return old != 0 and self.old != 0 and math.isclose(new / old, self.new / self.old)
-
 
 class Mutations:
     """The differences between a donor's configuration and this trial's. False if there are none."""
@@ -112,7 +104,7 @@ class Mutations:
                 raise ValueError(
                     f"{name} has the shape {tuple(built_value)}, but was {tuple(restored_value)}"
                 )
-            is_a_setting = is_constant and not _is_timestamp_or_path(built_value)
+            is_a_setting = is_constant and not is_timestamp_or_path(built_value)
             if is_a_setting or self._is_named_like_a_mutation(name):
                 return (
                     f"restoring the donor's state has overwritten {name}, which the new "
@@ -144,22 +136,15 @@ class Mutations:
                 )
         return None
 
-    def carried_over(self, reached: Any, donors_start: float, start: Any) -> Any:
-        """Returns this trial's value of a number that the donor's loop has moved to `reached`.
+    @property
+    def words(self) -> set[str]:
+        """The names by which a function reads the mutated values from its configuration."""
+        return {_last_word(name) for name in self._changes}
 
-        If a mutation gave the number another start, a count keeps its distance from the start,
-        and any other number keeps its ratio.
-        """
-        are_numbers = isinstance(reached, int | float) and isinstance(start, int | float)
-        if not are_numbers or start == donors_start:
-            return reached
-        if not any(change.explains(donors_start, start) for change in self._changes.values()):
-            return reached
-        if isinstance(reached, bool) or donors_start == 0:
-            return start
-        if isinstance(reached, int) and isinstance(start, int):
-            return reached - donors_start + start
-        return reached / donors_start * start
+    def is_a_new_value(self, value: Any) -> bool:
+        return isinstance(value, float) and any(
+            value == each.new for each in self._changes.values()
+        )
 
     def renewed(self, value: Any) -> Any:
         """Returns the new value of a setting if `value` is the donor's, and otherwise `value`."""
@@ -182,11 +167,29 @@ class Mutations:
 NO_MUTATIONS = Mutations({}, {})
 
 
+def carried_over(reached: Any, donors_start: Any, start: Any) -> Any:
+    """Returns this trial's value of a number that the donor's loop has moved to `reached`.
+
+    A count keeps its distance from its start, and any other number keeps its ratio to its start.
+    The result is None if the values are no numbers, or if there is no such ratio.
+
+    >>> carried_over(0.25, 1.0, 2.0), carried_over(3, 5, 9)
+    (0.5, 7)
+    """
+    if not all(isinstance(value, numbers.Real) for value in (reached, donors_start, start)):
+        return None
+    if all(isinstance(value, numbers.Integral) for value in (reached, donors_start, start)):
+        return reached - donors_start + start
+    if donors_start == 0 or not math.isfinite(donors_start):
+        return None
+    return reached * (start / donors_start)
+
+
 def _last_word(dotted_name: str) -> str:
     return dotted_name.rpartition(".")[2]
 
 
-def _is_timestamp_or_path(value: Any) -> bool:
+def is_timestamp_or_path(value: Any) -> bool:
     """Such values differ between any two trials, whatever their configurations are."""
     if isinstance(value, int | float):
         return value > _SMALLEST_TIMESTAMP

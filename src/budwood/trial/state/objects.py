@@ -7,6 +7,7 @@ another name. A part that the loop has replaced is saved whole, and a restore re
 
 from __future__ import annotations
 
+import io
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -162,9 +163,9 @@ def _track(name: str, value: Any) -> TrackedObject:
             each.value for _, each in tracked.descendants(name) if each.kind is kinds.PICKLED_OBJECT
         ]
         if to_pickle:
-            import cloudpickle
+            from budwood.checkpoints.code_pickler import CodePickler  # It is slow to import.
 
-            cloudpickle.dumps(to_pickle)
+            CodePickler(io.BytesIO()).dump(to_pickle)
     except Exception as error:
         raise TypeError(f"bw.steps cannot save {described}: {error}") from None
     return tracked
