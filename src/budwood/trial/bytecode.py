@@ -89,10 +89,11 @@ class Bytecode:
             if position < loop_head or not instruction.opname.startswith(_WRITES):
                 continue
             start = self._statement_start(position)
-            arguments = [each.argval for each in self._instructions[start:position]]
-            words = [each for each in arguments if isinstance(each, str)]
+            statement = self._instructions[start:position]
+            words = [each.argval for each in statement if isinstance(each.argval, str)]
+            variables = [operand.name for operand in self._expression(start, position).operands]
             name = _names_of(instruction)[0]
-            if name not in words and any(word in keys for word in words):
+            if name not in variables and any(word in keys for word in words):
                 names.add(name)
         return names
 

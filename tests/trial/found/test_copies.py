@@ -1,5 +1,8 @@
 """A trial that starts from another's checkpoint inherits found state, and its settings win."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 
@@ -103,3 +106,65 @@ def test_a_copy_in_a_population_inherits_found_state_but_no_private_state(tune):
     for trial in copies:
         assert column(trial, "seen") == column(trial, "step")
         assert column(trial, "own")[0] == 1
+
+
+def test_a_number_that_is_computed_from_a_setting_keeps_its_progress_too(copied):
+    def fn(config):
+        rate = 10.0 ** config["exponent"]
+        keep = np.float32(1 - config["drop"])
+        for _ in bw.steps(3, state={}):
+            rate /= 2
+            keep /= 2
+            config["drop"] /= 2
+            bw.report(rate=rate, keep=keep, drop=config["drop"])
+
+    last = copied(fn, {"exponent": 1, "drop": 0.5}, {"exponent": 2, "drop": 0.25}).history[-1]
+    assert [last["rate"], last["keep"], last["drop"]] == pytest.approx([12.5, 0.75 / 8, 0.25 / 8])
+
+
+def test_data_that_the_copy_builds_differently_stays_its_own(copied, capsys):
+    def fn(config):
+        starts = list(range(0, 64, config["size"]))
+        scratch = np.zeros(config["size"])
+        pairs = [[index] for index in range(config["size"])]
+        seen = 0
+        for _ in bw.steps(3, state={}):
+            random.shuffle(starts)
+            random.shuffle(pairs)
+            scratch += 1
+            seen += 1
+            bw.report(starts=len(starts), scratch=scratch.sum(), pairs=len(pairs), seen=seen)
+
+    last = copied(fn, {"size": 16}, {"size": 4}).history[-1]
+    assert [last[name] for name in ("starts", "scratch", "pairs", "seen")] == [16, 4, 4, 3]
+    assert "starts is not inherited" in capsys.readouterr().err
+
+
+def test_a_variable_that_keeps_the_donors_setting_is_pointed_out(copied, capsys):
+    def fn(config):
+        weight = 0
+        total = 0
+        for step in bw.steps(3, state={}):
+            if step == 1:
+                weight = config["weight"] / 10
+            total += config["weight"]
+            bw.report(weight=weight, total=total)
+
+    copied(fn, {"weight": 0.5}, {"weight": 0.25})
+    warnings = capsys.readouterr().err
+    assert "weight was computed from the configuration" in warnings
+    assert "total" not in warnings
+
+
+def test_a_rank_keeps_its_own_shard_and_the_trial_is_marked(train):
+    def fn(config):
+        shard = list(range(bw.context().world_rank, 20, 2))
+        for _ in bw.steps(3, state={}):
+            random.shuffle(shard)
+            bw.report(parity=shard[0] % 2)
+            bw.barrier()
+
+    train(fn, path="run", workers=2, max_steps=2)
+    job = train(fn, path="run", workers=2, max_steps=3)
+    assert job.history_of(1)[-1]["parity"] == 1
+    assert "shard differs from rank to rank" in job.inexact

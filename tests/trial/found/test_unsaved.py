@@ -1,9 +1,12 @@
 """What cannot be saved is named, and a trial that goes on without it is marked."""
 
+import argparse
 import ctypes
 import itertools
+import sqlite3
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -14,6 +17,9 @@ from tests.helpers import column
 
 SHARED_RNG = np.random.default_rng(0)
 SHARED_HISTORY = []
+SHARED_OPTIONS = argparse.Namespace(rate=0.0, epoch=0)
+SHARED_ROWS = np.arange(100.0)
+SHARED_CYCLE = itertools.cycle("ab")
 SHARED_MODEL = torch.nn.Linear(1, 1)
 
 
@@ -57,6 +63,37 @@ def resets_a_global_list(config):
         SHARED_HISTORY.append(step)
 
 
+def decays_a_global_option(config):
+    vars(SHARED_OPTIONS).update(rate=0.5)
+    for _ in bw.steps(4, state={}):
+        SHARED_OPTIONS.rate /= 2
+
+
+def shuffles_global_data(config):
+    for _ in bw.steps(4, state={}):
+        np.random.shuffle(SHARED_ROWS)
+
+
+def advances_a_global_iterator(config):
+    for _ in bw.steps(4, state={}):
+        bw.report(value=next(SHARED_CYCLE))
+
+
+class Annealed(torch.nn.Module):
+    temperature = 1.0
+
+
+def anneals_a_class_attribute(config):
+    for _ in bw.steps(4, state={}):
+        Annealed.temperature /= 2
+
+
+def reads_from_a_cursor(config):
+    cursor = sqlite3.connect(":memory:").execute("values (1), (2), (3), (4)")
+    for _ in bw.steps(4, state={}):
+        bw.report(value=cursor.fetchone()[0])
+
+
 def draws_from_a_global_rng(config):
     for _ in bw.steps(4, state={}):
         bw.report(value=SHARED_RNG.random())
@@ -72,12 +109,17 @@ def trains_a_global_model(config):
 @pytest.mark.parametrize(
     ("fn", "name", "cure"),
     [
-        (draws_from_a_generator, "stream", "Make it anew in each step"),
-        (makes_a_generator_in_the_loop, "streams['a']", "Make it anew in each step"),
+        (draws_from_a_generator, "stream", "that each step sets anew"),
+        (makes_a_generator_in_the_loop, "streams['a']", "that each step sets anew"),
         (keeps_native_state, "pointer", "state_dict and load_state_dict"),
         (counts_its_steps_in_a_wrapper, "enumerate(...)", "Use the step that bw.steps gives"),
         (zips_its_steps_ahead_of_the_loop, "pairs", "Use the step that bw.steps gives"),
         (resets_a_global_list, "SHARED_HISTORY", "Make it inside the function"),
+        (decays_a_global_option, "SHARED_OPTIONS", "Make it inside the function"),
+        (shuffles_global_data, "SHARED_ROWS", "Make it inside the function"),
+        (advances_a_global_iterator, "SHARED_CYCLE", "Make it inside the function"),
+        (anneals_a_class_attribute, "Annealed", "Make it inside the function"),
+        (reads_from_a_cursor, "cursor", "state_dict and load_state_dict"),
         (draws_from_a_global_rng, "SHARED_RNG", "Make it inside the function"),
         (trains_a_global_model, "SHARED_MODEL", "Make it inside the function"),
     ],
@@ -97,6 +139,22 @@ def test_a_generator_that_each_step_makes_anew_is_no_state(continued, capsys):
         for _ in bw.steps(3, state={}):
             stream = numbers()
             bw.report(value=next(stream))
+
+    continued(fn)
+    assert "cannot be saved" not in capsys.readouterr().err
+
+
+def test_what_does_not_carry_over_gets_no_warning(continued, capsys):
+    def fn(config):
+        model = torch.nn.Linear(1, 1)
+        parameters = filter(None, model.parameters())
+        optimizer = torch.optim.SGD(parameters, 0.1)
+        SHARED_OPTIONS.rate = 0.25
+        for _, epoch in enumerate(bw.steps(3, model=model)):
+            SHARED_OPTIONS.epoch = epoch
+            model.eval()  # This is no call of Python's `eval`, which could read any variable.
+            stream = numbers()
+            bw.report(value=next(stream), left=len(list(parameters)), groups=len(optimizer.state))
 
     continued(fn)
     assert "cannot be saved" not in capsys.readouterr().err
@@ -147,11 +205,16 @@ def test_ignore_refuses_the_object_in_place_of_its_name():
         bw.ignore(numbers())
 
 
-def test_data_that_is_built_differently_the_second_time_marks_the_trial(train):
+@pytest.mark.parametrize(
+    "build",
+    [np.array, pd.Series, lambda rows: pd.Series(rows).to_numpy(), lambda rows: list(zip(rows))],
+    ids=["array", "series", "read-only array", "tuples"],
+)
+def test_data_that_is_built_differently_the_second_time_marks_the_trial(train, build):
     def fn(config):
-        order = np.random.default_rng().permutation(100)
+        order = build(np.random.default_rng().permutation(100).tolist())
         for step in bw.steps(4, state={}):
-            bw.report(value=order[step])
+            bw.report(value=str(order[step]))
 
     train(fn, path="run", max_steps=2)
     assert "has built order differently" in train(fn, path="run", max_steps=4).inexact

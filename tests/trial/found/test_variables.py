@@ -4,6 +4,7 @@ import io
 import logging
 import queue
 import random
+import threading
 import weakref
 from pathlib import Path
 
@@ -277,3 +278,32 @@ def test_a_set_that_shrinks_keeps_its_order(continued):
             bw.report(total=sum(unlabelled))
 
     assert len(set(column(continued(fn), "total"))) == 4
+
+
+def test_a_slice_of_a_long_shared_list_is_saved_without_its_items(continued):
+    def fn(config, rows):
+        mine = rows[:1500]
+        for _ in bw.steps(3, state={}):
+            random.shuffle(mine)
+            bw.report(first=mine[0]["x"][0], is_shared=any(mine[0] is row for row in rows))
+
+    rows = [{"x": np.full(200, float(index))} for index in range(2000)]
+    job = continued(fn, args={"rows": rows})
+    assert column(job, "is_shared") == [True] * 3
+    assert size_of(job.latest_checkpoint) < 200_000
+
+
+def test_a_flag_a_bars_count_and_a_variable_that_only_a_query_reads_come_back(continued):
+    def fn(config):
+        table = pd.DataFrame({"age": range(10)})
+        is_warm = threading.Event()
+        limit = 0
+        with tqdm(total=3, file=io.StringIO()) as bar:
+            for step in bw.steps(3, state={}):
+                older = len(table.query("age > @limit"))
+                bw.report(older=older, is_warm=is_warm.is_set(), count=bar.n)
+                limit = 2 * step + 2  # noqa: F841
+                is_warm.set()
+                bar.update()
+
+    assert column(continued(fn, backend="local"), "older") == [9, 7, 5]

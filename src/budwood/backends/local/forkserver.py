@@ -37,6 +37,7 @@ from budwood.backends.local.worker import WorkerLoop
 from budwood.backends.threads import ThreadPools, thread_count_variables
 from budwood.files import anonymous_file
 from budwood.layout import Layout
+from budwood.trial.found import finder
 from budwood.trial.job import Job
 
 if TYPE_CHECKING:
@@ -189,6 +190,7 @@ class ForkServer:
         for name in self._setup.preload:
             with suppress(ImportError):
                 importlib.import_module(name)
+        finder.import_if_needed(self._job)
         if self._effects is not None:
             self._effects.apply()
         self._memory = UserMemory(self._job) if self._setup.reuse else None

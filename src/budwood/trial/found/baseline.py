@@ -5,20 +5,39 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from budwood.trial.found import facets, shared
 from budwood.trial.found.changes import note_first_content
 from budwood.trial.found.graph import MISSING, Graph, Node, Origin
 from budwood.trial.found.layouts import Layout
-from budwood.trial.frames import Frame
+from budwood.trial.frames import Frame, frames_of_the_trial
 from budwood.trial.inherit.estimators import is_estimator
-from budwood.trial.state import kinds
+from budwood.trial.state import kinds, rng
 from budwood.trial.state.objects import Objects
 
 _FRAME = Layout((facets.VARIABLES,))
 _FACETS_WITH_NAMES = frozenset({facets.VARIABLES, facets.GLOBALS, facets.ATTRIBUTES})
 _FAITHFUL_PICKLES = ("builtins", "types", "torch", "sklearn")
+
+
+class Liveness(NamedTuple):
+    """The variables of a frame that matter at one moment."""
+
+    saved: frozenset[str]
+    """The function may read these again."""
+    needed: frozenset[str]
+    """The function may read these even if the loop's body runs once more."""
+
+
+def _liveness(frame: Frame, position: int) -> Liveness:
+    bytecode = frame.bytecode
+    live = bytecode.live_variables(position)
+    if bytecode.is_loop_head(position):
+        # The loop goes on using its iterable, which only the stack holds by now.
+        iterable = {operand.name for operand in bytecode.iterable_of(position).operands}
+        return Liveness(live, bytecode.variables_live_in_the_body(position) | iterable)
+    return Liveness(live, live)
 
 
 class Baseline:
@@ -28,10 +47,12 @@ class Baseline:
         frames: The user's frames, from the trial's function down to the loop.
         named: The node of each object that was given to `bw.steps`, by its name.
         private: The nodes of the named objects that no other trial may inherit.
+        seed: The seed of torch's global RNG, which tells whether the ranks are seeded alike.
     """
 
     def __init__(self, graph: Graph, objects: Objects) -> None:
         self.graph = graph
+        self.seed = rng.own_seed()
         self.frames: list[Frame] = []
         self.named: dict[str, Node] = {}
         self.shared_models: list[str] = []
@@ -70,13 +91,13 @@ class Baseline:
         self.frames = frames
         self._shared_code = shared.shared_closures(graph)
         for frame in frames:
-            self.skip_shared_cells(frame)
+            self._skip_shared_cells(frame)
             frame.skipped += tuple(ignored)
             if not frame.is_a_function:
                 graph.add_namespace(frame.globals, Origin.FOUND)
             graph.start_at(("frame", frame.key), frame, _FRAME, Origin.FOUND)
         if (torch := sys.modules.get("torch")) is not None:
-            graph.start_at(("modes", "torch"), torch, Layout((facets.TORCH_MODES,)), Origin.FOUND)
+            graph.start_at(("modes", "torch"), torch, Layout((facets.DEFAULT_DTYPE,)), Origin.FOUND)
         graph.walk()
         while unwatched := [each for each in graph.namespaces() if each.origin is Origin.SHARED]:
             for namespace in unwatched:
@@ -86,7 +107,7 @@ class Baseline:
         self._variables_of_named = dict(self._find_variables_of_named())
         self._holders_of_settings = [node for node in graph.own if _holds_settings(node)]
 
-    def skip_shared_cells(self, frame: Frame) -> None:
+    def _skip_shared_cells(self, frame: Frame) -> None:
         if frame.code in self._shared_code:
             frame.skipped = frame.code.co_freevars
 
@@ -95,6 +116,41 @@ class Baseline:
             if node.layout.content is not None:
                 note_first_content(self.graph, node)
         self._nodes_with_digests = len(self.graph.own)
+
+    # The frames and their variables.
+
+    def present_frames(self) -> list[Frame]:
+        """Returns the user's frames as they are now. In mid-step, those go below the loop."""
+        known = {frame: frame for frame in self.frames}
+        present = frames_of_the_trial()
+        for frame in present:
+            self._skip_shared_cells(frame)
+        return [known.get(frame, frame) for frame in present]
+
+    def liveness_at_the_loop(self) -> dict[Frame, Liveness]:
+        return {frame: _liveness(frame, frame.first_position) for frame in self.frames}
+
+    def liveness_in_mid_step(self) -> dict[Frame, Liveness]:
+        live = self.liveness_at_the_loop()
+        for frame in self.present_frames():
+            needed = _liveness(frame, frame.position).needed
+            # The replay runs the top of the step again, which reads what was live there.
+            at_the_top = live[frame].needed if frame in live else needed
+            live[frame] = Liveness(needed | at_the_top, needed)
+        return live
+
+    def has_variable(self, name: str) -> bool:
+        """Whether a variable or a global of this name was bound when the loop began."""
+        roots = self.graph.roots.values()
+        namespaces = (facets.VARIABLES, facets.GLOBALS)
+        return any(name in root.parts.get(facet, ()) for root in roots for facet in namespaces)
+
+    def knows_name(self, name: str) -> bool:
+        """Whether the name is that of a root, or occurs anywhere in the code of the frames."""
+        if any(name in key for key in self.graph.roots) or self.has_variable(name):
+            return True
+        codes = [frame.code for frame in self.frames]
+        return any(name in code.co_varnames + code.co_cellvars + code.co_names for code in codes)
 
     # A name follows its variable: after `model = Net()`, the checkpoint's "model" is the new one.
 

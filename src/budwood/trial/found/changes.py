@@ -8,10 +8,11 @@ from operator import is_
 from typing import Any
 
 from budwood.trial.found import contents, facets, memory
-from budwood.trial.found.contents import Content, Unsaveable
+from budwood.trial.found.contents import Content
 from budwood.trial.found.facets import Facet, Parts
 from budwood.trial.found.graph import MISSING, Graph, Node, Origin
 from budwood.trial.found.layouts import SCALARS, Layout
+from budwood.trial.found.obstacles import Obstacle, Unsaveable
 from budwood.trial.found.pickler import digest_of_pickle
 from budwood.trial.found.signatures import sample_of_table
 from budwood.trial.state.kinds import is_lazy
@@ -20,7 +21,6 @@ _UNCHANGING = object()
 """This is the digest of an object that is not compared, as a change to it is not the trial's."""
 _BYTES_LIKE_ONE_OBJECT = 5000
 """Comparing one object takes about as long as hashing this many bytes."""
-_UNREADABLE = "it holds native state, which cannot be read ({})"
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Changes:
     of_content: list[ContentChange] = field(default_factory=list)
     replaced: set[int] = field(default_factory=set)
     """The ids of the objects that cannot be restored in place, and so are saved as new objects."""
-    unsaveable: dict[Node, str] = field(default_factory=dict)
+    unsaveable: dict[Node, Obstacle] = field(default_factory=dict)
     """The objects that have changed or may have, each with the reason why it cannot be saved."""
     compared_bytes: int = 0
 
@@ -84,12 +84,7 @@ def _digest(graph: Graph, node: Node) -> Any:
     assert content is not None
     if content.digest is not None:
         return content.digest(node.value)
-    try:
-        return digest_of_pickle(graph, node.value)
-    except Unsaveable:
-        raise
-    except Exception as error:
-        raise Unsaveable(_UNREADABLE.format(error)) from None
+    return digest_of_pickle(graph, node.value)
 
 
 def compare(graph: Graph) -> Changes:
@@ -99,7 +94,7 @@ def compare(graph: Graph) -> Changes:
             try:
                 _compare_content(graph, node, changes)
             except Unsaveable as error:
-                changes.unsaveable[node] = str(error)
+                changes.unsaveable[node] = error.obstacle
     if changes.replaced:
         _replace_immutable_holders(graph, changes.replaced)
     for node in graph.own:

@@ -11,14 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from budwood.trial.found import memory
+from budwood.trial.found import memory, obstacles
+from budwood.trial.found.obstacles import Obstacle, Unsaveable
 from budwood.trial.state import kinds
 
 Digest = Callable[[Any], Any]
-
-
-class Unsaveable(Exception):
-    """An object cannot be saved faithfully. The message says why, and begins with "it"."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +31,6 @@ class Content:
     set: Callable[[Any, Any], object]
 
 
-RUNNING_GENERATOR = "it is a running generator"
 REPLACE = object()
 """The object cannot be restored in place, so a copy takes its place wherever it is held."""
 
@@ -47,9 +43,9 @@ def _from_kind(name: str, kind: kinds.Kind) -> Content:
     return Content(name, digest, kind.get_state, kind.set_state)
 
 
-def _refused(name: str, digest: Digest | None, reason: str) -> Content:
+def _refused(name: str, digest: Digest | None, obstacle: Obstacle) -> Content:
     def refuse(*_: Any) -> None:
-        raise Unsaveable(reason)
+        raise Unsaveable(obstacle)
 
     return Content(name, digest, refuse, refuse)
 
@@ -72,7 +68,7 @@ def _generator_digest(generator: Any) -> Any:
 
 def _generator_state(generator: Any, *_: Any) -> Any:
     if generator.gi_frame is not None:
-        raise Unsaveable(RUNNING_GENERATOR)
+        raise Unsaveable(obstacles.RUNNING_GENERATOR)
     return REPLACE
 
 
@@ -80,7 +76,7 @@ def _position_in(file: Any) -> int | None:
     try:
         return None if file.closed else int(file.tell())
     except OSError:
-        raise Unsaveable("it is an open file that cannot tell how far it has been read") from None
+        raise Unsaveable(obstacles.FILE_BEING_READ) from None
 
 
 def _seek(file: Any, position: int | None) -> None:
@@ -113,16 +109,14 @@ NATIVE = Content("native", None, _native_state, lambda value, state: value.__set
 """Any object whose state is outside Python's sight, so that only its own pickle can tell."""
 FILE_POSITION = Content("file position", _position_in, _position_in, _seek)
 GENERATOR = Content("generator", _generator_digest, _generator_state, _generator_state)
-PROCESS = _refused("process", lambda process: object(), "it is another process")
-LOSSY = _refused("lossy", None, "its pickle leaves out what it needs in order to go on training")
-MUST_BE_NAMED = _refused(
-    "must be named", lambda value: object(), "it is saved only if it is given to bw.steps"
-)
+PROCESS = _refused("process", lambda process: object(), obstacles.ANOTHER_PROCESS)
+LOSSY = _refused("lossy", None, obstacles.LOSSY_PICKLE)
+MUST_BE_NAMED = _refused("must be named", lambda value: object(), obstacles.NOT_NAMED)
 
 ROW_GRADIENTS = _refused(
     "row gradients",
     lambda embedding: 0 if embedding._gradient is None else object(),
-    "it holds gradients of its rows that no update has used yet",
+    obstacles.UNUSED_ROW_GRADIENTS,
 )
 """All else of a named `Embedding` is in its state dict."""
 

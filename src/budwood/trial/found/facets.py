@@ -147,14 +147,6 @@ def _is_budwoods(hook: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("budwood.")
 
 
-def _read_torch_modes(torch: Any) -> Parts:
-    return {"default_dtype": torch.get_default_dtype(), "grad_enabled": torch.is_grad_enabled()}
-
-
-def _set_torch_mode(torch: Any, name: str, mode: Any) -> None:
-    getattr(torch, f"set_{name}")(mode)
-
-
 def _replace_cells(array: Any, items: list[Any]) -> None:
     for index, item in enumerate(items):
         array.flat[index] = item
@@ -187,7 +179,11 @@ MEMBERS = Facet("members", lambda members: list(set.__iter__(members)), replace=
 TUPLE = _collection("tuple", tuple, None)
 OBJECT_ARRAY = Facet("cells", lambda array: list(array.flat), ".flat[{}]", replace=_replace_cells)
 TENSOR = Facet("tensor", _read_tensor, put=setattr)
-TORCH_MODES = Facet("torch modes", _read_torch_modes, put=_set_torch_mode)
+DEFAULT_DTYPE = Facet(
+    "default dtype",
+    lambda torch: {"default_dtype": torch.get_default_dtype()},
+    put=lambda torch, name, dtype: torch.set_default_dtype(dtype),
+)
 CELL = Facet("cell", partial(_named_attributes, ["cell_contents"]), "", put=setattr, remove=delattr)
 CLOSURE = Facet("closure", _read_closure)
 DEFAULTS = _fixed("defaults", "__defaults__", "__kwdefaults__")

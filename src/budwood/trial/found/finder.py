@@ -5,11 +5,13 @@ from __future__ import annotations
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, ClassVar
 
 from budwood.protocol.commands import Launch
 from budwood.trial import frames
 from budwood.trial.driver_client import DriverClient
+from budwood.trial.found.ignored import IgnoredNames
 from budwood.trial.job import Job
 from budwood.trial.state import functions
 from budwood.trial.state.objects import Objects
@@ -45,7 +47,7 @@ class StateFinder:
         self._driver = driver
         self._graph: Graph | None = None
         self.found: FoundState | None = None
-        self.ignored: set[str] = set()
+        self.ignored = IgnoredNames()
         self.unsaved: tuple[str, ...] = ()
 
     def look_before_the_call(self) -> None:
@@ -67,12 +69,13 @@ class StateFinder:
         callers = frames.frames_of_the_trial()
         if not callers:
             return  # The loop is one of Budwood's own, as for a `bw.Model`.
+        from budwood.trial.found.notices import Notices
         from budwood.trial.found.state import FoundState
 
         StateFinder._calls_without_state = 0
         with self.giving_up_on_error():
             graph = self._graph or self._shared_graph()
-            self.found = FoundState(graph, objects, self.ignored, self._driver, self._log)
+            self.found = FoundState(graph, objects, self.ignored, Notices(self._driver, self._log))
             if callers[-1].bytecode.is_loop_head(callers[-1].first_position):
                 self.found.add_frames(callers)
 
@@ -108,6 +111,12 @@ class StateFinder:
         path = self._job.layout.log(self._launch.trial, self._launch.process_number)
         with suppress(OSError), open(path, "a", encoding="utf-8") as log:
             print(line, file=log)
+
+
+def import_if_needed(job: Job) -> None:
+    """The fork server calls this, so that no worker spends its own time on these imports."""
+    if job.finds_state and _may_call_steps(job):
+        import_module("budwood.trial.found.state")
 
 
 def _may_call_steps(job: Job) -> bool:

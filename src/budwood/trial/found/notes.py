@@ -28,7 +28,7 @@ class FoundNotes(TypedDict):
     """The names given to `bw.steps` whose saved values cannot be trained any further."""
     data: dict[str, list[int]]
     """The `DataDigests` of what the loop has left unchanged."""
-    rng: int
+    seed: int
     """The seed of torch's global RNG as the loop began."""
     lines: list[tuple[str, int]]
     """In mid-step: the key of each frame, and its line counted from the top of its function."""

@@ -24,16 +24,15 @@ from xxhash import xxh3_64
 
 from budwood.checkpoints.code_pickler import CodePickler
 from budwood.checkpoints.tensor_files import raw_bytes
-from budwood.trial.found import contents, facets, memory
-from budwood.trial.found.contents import Unsaveable
+from budwood.trial.found import contents, facets, memory, obstacles
 from budwood.trial.found.graph import Graph, Node
 from budwood.trial.found.layouts import SCALARS
+from budwood.trial.found.obstacles import Unsaveable
 from budwood.trial.frames import Frame
 from budwood.trial.state.kinds import is_lazy, overrides
 
 LARGE_ARRAY = 1 << 12
 """An array of fewer bytes goes into the pickle itself."""
-WRAPS_THE_STEPS = "it wraps bw.steps, and would begin again at its first item"
 _MODULES_OF_THE_STEPS = ("budwood.trial.steps", "budwood.trial.step_loop")
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
@@ -161,6 +160,8 @@ class GraphPickler(CodePickler):
             return weakref.ref, (value(),)
         if cls in _LOCKS:
             return _Helper("lock"), (_LOCKS[cls] is threading.RLock,)
+        if cls.__name__ == "_MultiProcessingDataLoaderIter":
+            raise Unsaveable(obstacles.LOADER_WITH_WORKERS)
         if cls is types.GeneratorType:
             return _reduce_generator(value)
         if self._is_better_copied_by_attributes(value):
@@ -272,17 +273,15 @@ class GraphPickler(CodePickler):
         except Unsaveable:
             raise
         except Exception as error:
-            if "_MultiProcessingDataLoaderIter" in str(error):
-                raise Unsaveable("its loader has worker processes that outlast the step") from None
-            raise Unsaveable(f"it cannot be pickled ({error})") from None
+            raise Unsaveable(obstacles.cannot_be_pickled(error)) from None
 
 
 def _reduce_generator(generator: Any) -> Any:
     if generator.gi_frame is None:
         return iter, ((),)  # It has ended.
     if generator.gi_frame.f_globals.get("__name__") in _MODULES_OF_THE_STEPS:
-        raise Unsaveable(WRAPS_THE_STEPS)
-    raise Unsaveable(contents.RUNNING_GENERATOR)
+        raise Unsaveable(obstacles.WRAPS_THE_STEPS)
+    raise Unsaveable(obstacles.RUNNING_GENERATOR)
 
 
 def _reduce_small_elements(array: Any) -> Any:
@@ -310,8 +309,7 @@ def digest_of_pickle(
     """Returns a hash of the object's state, apart from that of the other objects of the graph."""
     file = io.BytesIO()
     pickler = pickler_class(file, graph, replaced={id(value)})
-    with warnings.catch_warnings(action="ignore"):
-        pickler.dump(value)
+    pickler.write(value)
     hasher = xxh3_64(file.getbuffer())
     for array in pickler.arrays:
         hasher.update(memory.digest(array).to_bytes(8))

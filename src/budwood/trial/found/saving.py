@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
-from budwood.trial.found import contents, facets, memory
-from budwood.trial.found.baseline import Baseline
+from budwood.trial.found import contents, facets, memory, obstacles
+from budwood.trial.found.baseline import Baseline, Liveness
 from budwood.trial.found.changes import Changes, ContentChange, PartsChange, compare
-from budwood.trial.found.contents import Unsaveable
 from budwood.trial.found.graph import Node, Origin, label_of
+from budwood.trial.found.ignored import IgnoredNames
 from budwood.trial.found.inheritance import signatures_of
+from budwood.trial.found.obstacles import Obstacle, Problem, Unsaveable
 from budwood.trial.found.pickler import LARGE_ARRAY, Elements, GraphPickler, Mark, NamedArray
 from budwood.trial.frames import Frame
 from budwood.trial.inherit.estimators import is_estimator
@@ -22,13 +23,6 @@ from budwood.trial.state import kinds, walk
 from budwood.trial.state.functions import names_in
 
 _LONGEST_SEARCHED = 10_000
-
-
-class Problem(NamedTuple):
-    """Something that the loop changes, and that a checkpoint lacks."""
-
-    label: str
-    reason: str
 
 
 @dataclass
@@ -42,25 +36,6 @@ class Findings:
     problems: list[Problem]
     changed: set[Node]
     compared_bytes: int
-
-
-class Liveness(NamedTuple):
-    """The variables of a frame that matter at one moment."""
-
-    saved: frozenset[str]
-    """The function may read these again."""
-    needed: frozenset[str]
-    """The function may read these even if the loop's body runs once more."""
-
-
-def liveness(frame: Frame, position: int) -> Liveness:
-    bytecode = frame.bytecode
-    live = bytecode.live_variables(position)
-    if bytecode.is_loop_head(position):
-        # The loop goes on using its iterable, which only the stack holds by now.
-        iterable = {operand.name for operand in bytecode.iterable_of(position).operands}
-        return Liveness(live, bytecode.variables_live_in_the_body(position) | iterable)
-    return Liveness(live, live)
 
 
 class _FrameChange(NamedTuple):
@@ -77,12 +52,12 @@ class Saver:
         self,
         baseline: Baseline,
         frames: Mapping[Frame, Liveness],
-        is_ignored: Callable[[str], bool] | None,
+        ignored: IgnoredNames,
     ) -> None:
         self._baseline = baseline
         self._graph = baseline.graph
         self._frames = frames
-        self._is_ignored = is_ignored
+        self._ignored = ignored
         self._changes = Changes()
         self._frame_changes: list[_FrameChange] = []
         self._problems: list[Problem] = []
@@ -105,8 +80,8 @@ class Saver:
             if frame not in self._baseline.frames
         ]
         self._drop_what_does_not_matter()
-        for node, reason in changes.unsaveable.items():
-            self._note_problem(node, None, None, reason)
+        for node, obstacle in changes.unsaveable.items():
+            self._note_problem(node, None, None, obstacle)
 
         stored = None
         if changes.of_parts or changes.of_content or self._frame_changes:
@@ -144,13 +119,12 @@ class Saver:
     def _drop_variables(self, frame: Frame, variables: dict[str, Any]) -> None:
         saved, needed = self._frames[frame]
         for name, value in list(variables.items()):
-            if name not in saved or (self._is_ignored and self._is_ignored(name)):
+            if name not in saved or self._ignored.covers(name):
                 del variables[name]
             elif self._is_new_output(value):
                 del variables[name]
                 if name in needed and self._is_missed_as_a_file(frame, name, value):
-                    reason = "it is a file that the loop has opened, and goes on writing"
-                    self._problems.append(Problem(name, reason))
+                    self._problems.append(Problem(name, obstacles.FILE_BEING_WRITTEN))
 
     def _is_missed_as_a_file(self, frame: Frame, name: str, value: Any) -> bool:
         """A replay opens a file of its own step again. Nothing opens that of an earlier step."""
@@ -169,7 +143,7 @@ class Saver:
         return id(value) not in self._graph.nodes and self._graph.layouts.is_left_alone(value)
 
     def _matters(self, node: Node, facet: facets.Facet | None = None, key: Any = None) -> bool:
-        return self._is_ignored is None or not self._is_ignored(_label(node, facet, key))
+        return not (self._ignored and self._ignored.covers(_label(node, facet, key)))
 
     # Pickling.
 
@@ -183,7 +157,7 @@ class Saver:
         )
 
     def _store(self, named_arrays: dict[memory.Placement, NamedArray]) -> dict[str, Any]:
-        """The keys and the tuples here are the format on disk. `restoring.py` reads them."""
+        """The keys and the tuples here are the format on disk. `patch.py` reads them."""
         file = io.BytesIO()
         pickler = self._new_pickler(file, named_arrays)
         marks = map(Mark, count())
@@ -211,44 +185,46 @@ class Saver:
     def _drop_what_cannot_be_pickled(self) -> None:
         changes = self._changes
         for content_change in list(changes.of_content):
-            if reason := self._why_not_picklable(_state_of(content_change)):
+            if obstacle := self._why_not_picklable(_state_of(content_change)):
                 changes.of_content.remove(content_change)
-                self._note_problem(content_change.node, None, None, reason)
+                self._note_problem(content_change.node, None, None, obstacle)
         for change in list(changes.of_parts):
-            if not (reason := self._why_not_picklable(change.parts)):
+            if not (obstacle := self._why_not_picklable(change.parts)):
                 continue
             if change.is_whole:
                 changes.of_parts.remove(change)
-                self._note_problem(change.node, None, None, reason)
+                self._note_problem(change.node, None, None, obstacle)
                 continue
             for key, part in list(facets.pairs(change.parts)):
-                if reason := self._why_not_picklable((key, part)):
+                if obstacle := self._why_not_picklable((key, part)):
                     del change.parts[key]
-                    self._note_problem(change.node, change.facet, key, reason)
+                    self._note_problem(change.node, change.facet, key, obstacle)
         for frame, variables in self._frame_changes:
             for name, value in list(variables.items()):
-                if reason := self._why_not_picklable(value):
+                if obstacle := self._why_not_picklable(value):
                     del variables[name]
                     if name in self._frames[frame].needed:
-                        self._problems.append(Problem(name, reason))
+                        self._problems.append(Problem(name, obstacle))
 
-    def _why_not_picklable(self, value: Any) -> str | None:
+    def _why_not_picklable(self, value: Any) -> Obstacle | None:
         try:
             self._new_pickler(io.BytesIO()).write(value)
         except Unsaveable as error:
-            return str(error)
+            return error.obstacle
         return None
 
     # Telling the user.
 
-    def _note_problem(self, node: Node, facet: facets.Facet | None, key: Any, reason: str) -> None:
+    def _note_problem(
+        self, node: Node, facet: facets.Facet | None, key: Any, obstacle: Obstacle
+    ) -> None:
         """Note that an object, or one of its parts, is not saved, unless nothing will miss it."""
         if facet is facets.VARIABLES:
             is_needed = key in self._frames[node.value].needed
         else:
             is_needed = facet is facets.GLOBALS or id(node.value) in self._reachable_ids()
         if is_needed and self._matters(node, facet, key) and not _loads_itself(node, facet, key):
-            self._problems.append(Problem(_label(node, facet, key), reason))
+            self._problems.append(Problem(_label(node, facet, key), obstacle))
 
     def _reachable_ids(self) -> set[int]:
         if self._reachable is None:

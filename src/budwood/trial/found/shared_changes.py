@@ -22,6 +22,12 @@ from budwood.trial.state.samples import sample_of
 
 _SHORTEST_DATA = 16
 _MOST_WATCHED_PARTS = 500
+_TRAINING_CLASSES = frozenset(
+    {
+        *("torch.nn.modules.module.Module", "torch.utils.data.dataset.Dataset"),
+        *("torch.utils.data.sampler.Sampler", "gymnasium.core.Env"),
+    }
+)
 
 Reader = Callable[[], Any]
 """Returns a value that changes when the watched object does."""
@@ -61,6 +67,8 @@ class SharedChanges:
             self._watch(node, partial(_count_of_changes, parameters))
         elif is_trained(node):
             self._watch(node, partial(self._parts_of, value, 1))
+        elif _takes_part_in_training(node):
+            self._watch(node, partial(_numbers_in, value))
         elif content is contents.ELEMENTS and value.nbytes >= 8 * _SHORTEST_DATA:
             if _is_contiguous_on_the_cpu(value):
                 self._watch(node, partial(_sample_of_array, value))
@@ -100,6 +108,19 @@ class SharedChanges:
                     (len(parts), [self._parts_of(each, depth - 1) for each in first_parts])
                 )
         return described
+
+
+def _takes_part_in_training(node: Node) -> bool:
+    """Whether the object is a layer, a data set, a sampler or an environment, or their class."""
+    if {facets.ATTRIBUTES, facets.CLASS_ATTRIBUTES}.isdisjoint(node.layout.facets):
+        return False
+    cls = node.value if facets.CLASS_ATTRIBUTES in node.layout.facets else type(node.value)
+    return any(f"{base.__module__}.{base.__name__}" in _TRAINING_CLASSES for base in cls.__mro__)
+
+
+def _numbers_in(value: Any) -> dict[str, str]:
+    """A flag such as `training` is left out, as each step sets it before it matters."""
+    return {name: repr(part) for name, part in vars(value).items() if type(part) in (int, float)}
 
 
 def _keys_set_by_the_call(node: Node) -> Iterator[Any]:

@@ -13,8 +13,7 @@ from budwood.trial.found import facets
 from budwood.trial.found.baseline import Baseline
 from budwood.trial.found.changes import is_same
 from budwood.trial.found.graph import MISSING
-from budwood.trial.found.pickler import WRAPS_THE_STEPS
-from budwood.trial.found.saving import Problem
+from budwood.trial.found.obstacles import WRAPS_THE_STEPS, Problem
 from budwood.trial.frames import Frame
 
 _COUNTERS = frozenset({"enumerate", "zip", "zip_longest", "islice", "accumulate"})

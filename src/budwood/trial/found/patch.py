@@ -19,7 +19,6 @@ from budwood.trial.found.inheritance import Inheritance
 from budwood.trial.found.links import put_back_links
 from budwood.trial.found.notes import Source
 from budwood.trial.found.unpickler import GraphUnpickler, label_of_row
-from budwood.trial.frames import Frame
 
 
 def undo_changes(graph: Graph) -> None:
@@ -52,13 +51,12 @@ class Patch:
         stored: Mapping[str, Any],
         named_values: Mapping[str, Any],
         rebound_names: list[str],
-        frames: list[Frame],
         source: Source,
         report_inexact: Callable[[str], None],
     ) -> None:
         self._baseline = baseline
         self._graph = baseline.graph
-        self._frames = {frame.key: frame for frame in frames}
+        self._frames = {frame.key: frame for frame in baseline.present_frames()}
         self._source = source
         self._addresses = pickle.loads(stored["addresses"])
         unpickler = GraphUnpickler(
