@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+from msgspec.structs import replace
 
 from budwood.checkpoints.manifest import DamagedCheckpoint, UnreadableCheckpoint
 from budwood.data.position import DataPosition

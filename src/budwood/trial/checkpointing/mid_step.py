@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import base64
 import io
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from budwood.errors import StorageError
 from budwood.protocol.records import Position, Scalar
@@ -20,8 +21,7 @@ class FinishedCall(NamedTuple):
     rng_after: dict[str, Any]
 
 
-@dataclass
-class MidStepState:
+class MidStepState(Struct):
     """All that another process needs, beside the objects, to get to the same batch."""
 
     rng_at_start: dict[str, Any]

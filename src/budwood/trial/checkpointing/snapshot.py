@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from budwood.trial.checkpointing import mid_step_format_1
 from budwood.trial.checkpointing.mid_step import MidStepState
@@ -41,8 +42,7 @@ class Notes(ObjectNotes, SettingsNotes, total=False):
     """The coordinator's unfinished evaluations. These hold arrays, and are stored as a value."""
 
 
-@dataclass
-class Snapshot:
+class Snapshot(Struct):
     """The values of the user's objects, with the notes that are needed to restore them."""
 
     values: dict[str, Any]

@@ -6,10 +6,11 @@ import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
+
+from msgspec import Struct
 
 from budwood.checkpoints.checkpoint import Targets, read_state
 from budwood.checkpoints.tensor_set import LARGE_CHECKPOINT, PreviousCheckpoint
@@ -32,8 +33,7 @@ _COMPARED_BYTES_A_SECOND = 5e9
 _MONITORS = f"{ARRAY_NOTE_PREFIX}monitors"
 
 
-@dataclass(frozen=True)
-class Allowance:
+class Allowance(Struct, frozen=True):
     """How long training may wait for a save that the trial could do without."""
 
     seconds: float
@@ -41,8 +41,7 @@ class Allowance:
     """Seconds of training until the last step. A write that takes longer holds that step up."""
 
 
-@dataclass(frozen=True)
-class SaveRequest:
+class SaveRequest(Struct, frozen=True):
     """What the record will say of a checkpoint, and how the checkpoint may be written."""
 
     position: Position

@@ -5,11 +5,12 @@ from __future__ import annotations
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from importlib import import_module
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from budwood.identity.places import is_users_file, is_users_module
 from budwood.protocol.commands import Launch
-from budwood.trial import frames
 from budwood.trial.driver_client import DriverClient
 from budwood.trial.found.ignored import IgnoredNames
 from budwood.trial.job import Job
@@ -19,8 +20,10 @@ from budwood.trial.state.objects import Objects
 if TYPE_CHECKING:
     from budwood.trial.found.graph import Graph
     from budwood.trial.found.state import FoundState
+    from budwood.trial.frames import Frame
 
-_MOST_CALLS_WITHOUT_STATE = 8
+_MOST_CALLS_WITHOUT_STATE = 3
+_CACHED_FUNCTION: Any = type(lru_cache(print))
 _HARMLESS = (int, float, str, bytes, types.NoneType, types.BuiltinFunctionType)
 _FAILED = (
     "Budwood could not look through the loop's variables ({error!r}), so only the objects of "
@@ -66,7 +69,7 @@ class StateFinder:
         """The function has called `bw.steps`."""
         if not (objects and self._job.finds_state):
             return
-        callers = frames.frames_of_the_trial()
+        callers = _frames_of_the_trial()
         if not callers:
             return  # The loop is one of Budwood's own, as for a `bw.Model`.
         from budwood.trial.found.notices import Notices
@@ -84,7 +87,7 @@ class StateFinder:
         if self.found is None or self.found.has_frames:
             return False
         with self.giving_up_on_error():
-            self.found.add_frames(frames.frames_of_the_trial())
+            self.found.add_frames(_frames_of_the_trial())
         return True
 
     @contextmanager
@@ -113,6 +116,12 @@ class StateFinder:
             print(line, file=log)
 
 
+def _frames_of_the_trial() -> list[Frame]:
+    from budwood.trial.frames import frames_of_the_trial  # Most runs never need this module.
+
+    return frames_of_the_trial()
+
+
 def import_if_needed(job: Job) -> None:
     """The fork server calls this, so that no worker spends its own time on these imports."""
     if job.finds_state and _may_call_steps(job):
@@ -120,14 +129,32 @@ def import_if_needed(job: Job) -> None:
 
 
 def _may_call_steps(job: Job) -> bool:
-    function = job.fn
-    if job.args or not isinstance(function, types.FunctionType):
-        return True
-    if "steps" in functions.names_in(function.__code__):
-        return True
-    used = functions.global_variables(function) + functions.closure_variables(function)
-    return not all(isinstance(value, _HARMLESS) or _is_budwood(value) for _, value in used)
+    return bool(job.args) or not isinstance(job.fn, types.FunctionType) or _leads_to_steps(job.fn)
 
 
-def _is_budwood(value: object) -> bool:
-    return isinstance(value, types.ModuleType) and value.__name__ == "budwood"
+@lru_cache(maxsize=1)
+def _leads_to_steps(first: types.FunctionType) -> bool:
+    """Follows the user's functions and modules. Any other object of the user's might call it."""
+    functions_seen = [first]
+    for function in functions_seen:
+        names = functions.names_in(function.__code__)
+        if "steps" in names:
+            return True
+        variables = functions.global_variables(function) + functions.closure_variables(function)
+        for value in _with_attributes_of_modules([value for _, value in variables], names):
+            if not isinstance(value, types.FunctionType):
+                return True
+            if value not in functions_seen and is_users_file(value.__code__.co_filename):
+                functions_seen.append(value)
+    return False
+
+
+def _with_attributes_of_modules(values: list[Any], names: list[str]) -> Iterator[Any]:
+    """Yield the values that may hold code. A module stands for those of its names that are used."""
+    for value in values:
+        if not isinstance(value, (*_HARMLESS, types.ModuleType)):
+            yield value.__wrapped__ if isinstance(value, _CACHED_FUNCTION) else value
+        elif isinstance(value, types.ModuleType) and is_users_module(value):
+            used = [vars(value)[name] for name in names if name in vars(value)]
+            others = [each for each in used if not isinstance(each, types.ModuleType)]
+            yield from _with_attributes_of_modules(others, names)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import dataclass
 from typing import TypedDict
+
+from msgspec import Struct
 
 from budwood.checkpoints.writer import ARRAY_NOTE_PREFIX
 from budwood.trial.inherit.mutations import NO_MUTATIONS, Mutations
@@ -36,8 +37,7 @@ class FoundNotes(TypedDict):
     """The id that torch would give to the next hook."""
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     """Whose state is being restored, which decides how much of it this process takes."""
 
     is_own: bool = True
