@@ -156,7 +156,8 @@ def test_the_users_modules_reach_a_host_that_lacks_them(train, two_hosts, monkey
 
     class Remover:
         def __reduce__(self):
-            if not first_time("rehearsed"):
+            # The args are first looked at for their revision, and then packed once as a check.
+            if not (first_time("looked at") or first_time("rehearsed")):
                 shutil.rmtree("code")
             return tuple, ()
 

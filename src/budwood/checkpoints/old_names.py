@@ -24,6 +24,8 @@ _MOVED_MODULES = {
     "budwood.trial.ranks": "budwood.trial.collective_calls",
     "budwood.trial.schedules": "budwood.trial.inherit.lr_schedules",
 }
+_MOVED_BY_THEMSELVES = {("budwood.parallel.files.records", "records"): "budwood.trial.records"}
+"""The new module of a class or a function that has not gone with the rest of its old module."""
 _RENAMED_CLASSES = {
     ("budwood.servers.parts", "_rebuild"): "rebuild_tensor",
     ("budwood.space.values", "Named"): "ObjectName",
@@ -37,4 +39,5 @@ _RENAMED_CLASSES = {
 
 def current_name(module: str, name: str) -> tuple[str, str]:
     """The module and the name under which a class or function of any release is found today."""
-    return _MOVED_MODULES.get(module, module), _RENAMED_CLASSES.get((module, name), name)
+    new_module = _MOVED_BY_THEMSELVES.get((module, name)) or _MOVED_MODULES.get(module, module)
+    return new_module, _RENAMED_CLASSES.get((module, name), name)
