@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import budwood as bw
 from budwood.torch import backward, evaluate
 from budwood.torch.reducers import process_groups
-from tests.helpers import column
+from tests.helpers import column, note, notes
 from tests.parallel.training import X, Y, network
 
 TOKENS = torch.randint(0, 9, (11, 6), generator=torch.Generator().manual_seed(0))
@@ -95,6 +95,25 @@ def test_batch_norm_and_dropout_leave_the_replicas_the_same(train):
     for name in ("mean", "draws"):
         assert column(job, name) == [row[name] for row in job.history_of(1)]
     assert column(job, "draws") == column(train(fn), "draws")
+
+
+@pytest.mark.parametrize("strategy", [None, bw.ParameterServer(gradients_per_update=2)])
+def test_a_short_last_batch_leaves_batch_norm_no_single_sample(train, strategy):
+    def fn(config):
+        model = nn.Sequential(nn.Linear(5, 2), nn.BatchNorm1d(2)).double()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def loss(x):
+            note("sizes", len(x))
+            return model(x).square().mean()
+
+        for _ in bw.steps(1, model=model, optimizer=optimizer):
+            for batch in bw.batches(X[:11], batch_size=8):
+                backward(model, loss, batch)
+                optimizer.step()
+
+    train(fn, workers=2, cpus=0.5, strategy=strategy)
+    assert set(notes("sizes")) == {"4", "3"}
 
 
 @pytest.mark.parametrize("workers", [1, 3])

@@ -41,6 +41,28 @@ def part(length: int, rank: int, size: int) -> slice:
     return slice(start, start + count)
 
 
+def batch_part(length: int, rank: int, size: int, *, batch_size: int | None = None) -> slice:
+    """Returns one rank's slice of a batch of `length` samples, in a group of `size` ranks.
+
+    Batch norm cannot train on one sample. So a short batch goes to as many of the first ranks as
+    can have two samples each, and the other ranks get an empty slice.
+
+    `batch_size` is the length of a full batch. If even that leaves a rank with one sample, then
+    every batch is spread over all ranks, as there may be no memory for a second sample.
+
+    >>> [batch_part(3, rank, 2) for rank in range(2)]
+    [slice(0, 3, None), slice(3, 3, None)]
+    >>> [batch_part(2, rank, 2, batch_size=2) for rank in range(2)]
+    [slice(0, 1, None), slice(1, 2, None)]
+    """
+    if batch_size is not None and batch_size < 2 * size:
+        return part(length, rank, size)
+    ranks_with_samples = min(max(length // 2, 1), size)
+    if rank >= ranks_with_samples:
+        return slice(length, length)
+    return part(length, rank, ranks_with_samples)
+
+
 class DataSetName(NamedTuple):
     """What identifies a data set in every process of a trial, and in its checkpoints."""
 

@@ -8,7 +8,6 @@ of them can take over as the leader, and new workers can join.
 from __future__ import annotations
 
 import pickle
-import sys
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -16,7 +15,12 @@ from budwood.protocol.commands import HeartbeatReply, Launch, Membership, StepRe
 from budwood.protocol.records import Scalar
 from budwood.strategies.replicated import ReplicatedStrategy, Restore
 from budwood.strategies.settings import AllReduce
-from budwood.transport.communicator import Communicator, GroupCommunicator, MeshConnector
+from budwood.transport.communicator import (
+    Communicator,
+    GroupCommunicator,
+    MeshConnector,
+    has_own_process_group,
+)
 from budwood.transport.sockets import Sockets
 from budwood.trial.checkpointing.handover import Handover, pack
 from budwood.trial.checkpointing.snapshot import Notes, Snapshot
@@ -131,7 +135,7 @@ class AllReduceStrategy(ReplicatedStrategy):
         """The group becomes elastic, if Budwood alone holds its state and its connections."""
         if self._group.is_elastic or self.parts.loop.phase is not Phase.IN_LOOP:
             return
-        if self.parts.checkpointer.is_all_state_in_objects and not _has_own_process_group():
+        if self.parts.checkpointer.is_all_state_in_objects and not has_own_process_group():
             self._group.become_elastic()
 
     def between_batches(self, batches_done: int) -> None:
@@ -247,9 +251,3 @@ class AllReduceStrategy(ReplicatedStrategy):
             return parts.checkpointer.restore_from_peer(Snapshot(values, progress.notes, found))
 
         return restore
-
-
-def _has_own_process_group() -> bool:
-    """Whether the function has set up `torch.distributed` by itself, as it would for torchrun."""
-    distributed = sys.modules.get("torch.distributed")
-    return distributed is not None and distributed.is_initialized()

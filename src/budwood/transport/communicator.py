@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import pickle
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -20,6 +21,12 @@ from budwood.transport.sockets import Sockets, socket_name
 T = TypeVar("T")
 PackState = Callable[[], list[Any]]
 """Returns the state for a new worker, as the pieces of one message."""
+
+
+def has_own_process_group() -> bool:
+    """Whether the function has set up `torch.distributed` by itself, as it would for torchrun."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_available() and distributed.is_initialized()
 
 
 class RequestMembership(Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from budwood.data.position import Cursor, DataPosition, part
+from budwood.data.position import Cursor, DataPosition
 from budwood.data.sources import Source
 from budwood.transport.communicator import Communicator
 from budwood.trial.loading import Loader
@@ -59,7 +59,7 @@ class Batch:
         """Which of its samples this worker has; inside `loss`, those that the call was given."""
         if self._micro_batch is not None:
             return self._micro_batch
-        return part(len(self), self._communicator.rank, self._communicator.size)
+        return self._loader.part(len(self), self._communicator.rank, self._communicator.size)
 
     @property
     def data(self) -> Any:
@@ -132,7 +132,10 @@ class BatchLoop:
         if not self._begin():
             return
         request = self._request
-        loader = Loader(request.source, self._communicator, request.prefetch, self._position.seed)
+        seed = self._position.seed
+        loader = Loader(
+            request.source, self._communicator, request.prefetch, seed, request.batch_size
+        )
         batch = None
         try:
             while self._batches_done < request.length:

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from budwood.data.position import part
+from budwood.data.position import batch_part, part
 from budwood.data.sources import Source
-from budwood.transport.communicator import Communicator
+from budwood.transport.communicator import Communicator, has_own_process_group
 from budwood.trial.state import rng
 
 if TYPE_CHECKING:
@@ -34,9 +34,6 @@ class _Split(NamedTuple):
     rank: int
     world_size: int
     micro_batch_size: int | None
-
-    def slices(self, batch_size: int) -> list[slice]:
-        return pieces(part(batch_size, self.rank, self.world_size), self.micro_batch_size)
 
 
 class _PrefetchRequest(NamedTuple):
@@ -86,11 +83,20 @@ class Loader:
     """
 
     _prefetched: _PrefetchedBatch | None = None
+    _batch_size: int | None = None
+    """The length of a full batch, or None if short batches too are spread over all ranks."""
 
     def __init__(
-        self, source: Source, communicator: Communicator, processes: int, seed: int
+        self,
+        source: Source,
+        communicator: Communicator,
+        processes: int,
+        seed: int,
+        batch_size: int | None = None,
     ) -> None:
         """`processes` is the number of processes that prefetch, which needs torch."""
+        # DDP averages over the ranks, so it needs samples on each of them.
+        self._batch_size = None if has_own_process_group() else batch_size
         self._source = source
         self._communicator = communicator
         self._slices = _Slices(source, seed) if source.is_slow else None
@@ -99,6 +105,12 @@ class Loader:
         """The size that was used for the last batch, and so is likely for the next batches."""
         self._prefetcher: Iterator[_PrefetchedBatch] | None = None
         self._prefetchers_split: _Split | None = None
+
+    def part(self, length: int, rank: int, size: int) -> slice:
+        """Returns a rank's slice of a batch of that length."""
+        if self._batch_size is None:
+            return part(length, rank, size)
+        return batch_part(length, rank, size, batch_size=self._batch_size)
 
     def look_ahead(self, upcoming: UpcomingBatches, batches_left: int) -> None:
         """Keep the prefetching going. Call this before each batch is handed out."""
@@ -118,9 +130,10 @@ class Loader:
     ) -> Iterator[_PrefetchedBatch]:
         import torch
 
-        requests = (
-            _PrefetchRequest(index, ids, split.slices(len(ids))) for index, ids in upcoming()
-        )
+        def slices(length: int) -> list[slice]:
+            return pieces(self.part(length, split.rank, split.world_size), split.micro_batch_size)
+
+        requests = (_PrefetchRequest(index, ids, slices(len(ids))) for index, ids in upcoming())
         data_loader = torch.utils.data.DataLoader(
             self._slices,
             batch_size=None,

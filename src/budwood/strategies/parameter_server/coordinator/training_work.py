@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from budwood.data.order import Order
-from budwood.data.position import Cursor, part
+from budwood.data.position import Cursor, batch_part
 from budwood.strategies.parameter_server.coordinator.task_queue import Lease, TaskQueue
 from budwood.strategies.parameter_server.messages import BatchResult
 from budwood.strategies.settings import ParameterServer
@@ -105,9 +105,10 @@ class TrainingWork:
         if self.is_over and self.progress.later_batches > 0:
             self._begin_pass()
         if self._is_sync:
-            batch_size = min(self.tasks.free_count, self.progress.batch_size)
+            batch_size = self.progress.batch_size
+            length = min(self.tasks.free_count, batch_size)
             count = self._settings.gradients
-            slices = [part(batch_size, number, count) for number in range(count)]
+            slices = [batch_part(length, n, count, batch_size=batch_size) for n in range(count)]
             sizes = [samples.stop - samples.start for samples in slices]
             self._missing_sizes = Counter(size for size in sizes if size > 0)
 
