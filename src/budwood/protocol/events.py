@@ -196,6 +196,16 @@ class RankReported(AttemptEvent):
     report: Report
 
 
+class WeightsSampled(AttemptEvent):
+    """A rank has stepped an optimizer on its slice of a batch, with no call of `backward`."""
+
+    moment: str
+    """Ranks that share their gradients have equal weights at the same moment."""
+    checksum_at_start: int
+    """The checksum of the weights before the attempt's first update."""
+    checksum: int
+
+
 class Heartbeat(AttemptEvent):
     """The leader sends this now and then between two batches, and waits for a `HeartbeatReply`."""
 

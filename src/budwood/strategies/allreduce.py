@@ -15,6 +15,7 @@ from budwood.protocol.commands import HeartbeatReply, Launch, Membership, StepRe
 from budwood.protocol.records import Scalar
 from budwood.strategies.replicated import ReplicatedStrategy, Restore
 from budwood.strategies.settings import AllReduce
+from budwood.strategies.weight_watch import WeightWatch
 from budwood.transport.communicator import (
     Communicator,
     GroupCommunicator,
@@ -93,6 +94,7 @@ class AllReduceStrategy(ReplicatedStrategy):
         self._is_joining = place.joining
         """The worker is new to a running group, and is still in the code above the loop."""
         self._prologue = _Prologue(place.prologue)
+        self._weight_watch = WeightWatch(self._group, parts.driver)
         self._steps_since_sigterm = 0
         self._next_heartbeat_between_steps = 0.0
         parts.driver.set_heartbeat_interval(_HEARTBEAT_SECONDS)
@@ -133,6 +135,7 @@ class AllReduceStrategy(ReplicatedStrategy):
 
     def before_backward(self) -> None:
         """The group becomes elastic, if Budwood alone holds its state and its connections."""
+        self._weight_watch.stop()
         if self._group.is_elastic or self.parts.loop.phase is not Phase.IN_LOOP:
             return
         if self.parts.checkpointer.is_all_state_in_objects and not has_own_process_group():
@@ -143,17 +146,28 @@ class AllReduceStrategy(ReplicatedStrategy):
         if self._group.is_elastic or self._group.size == 1:
             super().between_batches(batches_done)
 
+    def before_batch(self) -> None:
+        super().before_batch()
+        if self._group.size > 1:
+            self._weight_watch.start()
+
+    def finish(self, returned: dict[str, Scalar], step: int | None) -> None:
+        self._weight_watch.end_function(has_loop=self.parts.loop.phase is not Phase.BEFORE_LOOP)
+        super().finish(returned, step)
+
     def leave_loop(self) -> None:
         self._group.is_elastic = False
         super().leave_loop()
 
     def close(self) -> None:
+        self._weight_watch.stop()
         self._group.close()
 
     # The end of a step.
 
     def settle_step(self, metrics: dict[str, Scalar]) -> None:
         parts = self.parts
+        self._weight_watch.end_step(parts.data_position.batches)
         if metrics and not self.is_leader:
             parts.driver.report_rank(self.rank, parts.loop.make_report(metrics))
         if self._group.is_elastic:

@@ -48,6 +48,8 @@ class Communicator:
     is_elastic = False
     """Whether the group can go on with other processes."""
     on_one_host = True
+    has_given_a_slice = False
+    """In the current step, the function has taken a slice of a batch that other ranks share."""
 
     def run(self, operation: Callable[[], T]) -> T:
         """Run one operation. Every rank must run the same operations, in the same order."""

@@ -59,7 +59,10 @@ class Batch:
         """Which of its samples this worker has; inside `loss`, those that the call was given."""
         if self._micro_batch is not None:
             return self._micro_batch
-        return self._loader.part(len(self), self._communicator.rank, self._communicator.size)
+        communicator = self._communicator
+        if communicator.size > 1:
+            communicator.has_given_a_slice = True
+        return self._loader.part(len(self), communicator.rank, communicator.size)
 
     @property
     def data(self) -> Any:

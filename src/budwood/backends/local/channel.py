@@ -24,6 +24,7 @@ from budwood.protocol.events import (
     SuggestRequest,
     WarningIssued,
     WeightsInherited,
+    WeightsSampled,
     WentOnInexactly,
     WorkersChanged,
 )
@@ -72,6 +73,7 @@ WorkerEvent = (
     | WeightsInherited
     | WentOnInexactly
     | RankReported
+    | WeightsSampled
     | Heartbeat
     | MembershipRequest
     | AttemptEnded

@@ -16,6 +16,7 @@ from budwood.core.groups import root_cause
 from budwood.core.groups.base import SECONDS_TO_FOLLOW, Group, Process
 from budwood.core.groups.membership import next_membership, why_none_can_form
 from budwood.core.groups.root_cause import ProcessEnd
+from budwood.core.groups.unshared_gradients import WeightComparison
 from budwood.core.resources.pool import Allocation, Placement
 from budwood.core.state import RunState
 from budwood.protocol.commands import (
@@ -33,6 +34,7 @@ from budwood.protocol.events import (
     Heartbeat,
     MembershipRequest,
     TransferDelayed,
+    WeightsSampled,
 )
 from budwood.protocol.records import CheckpointRecord
 
@@ -61,6 +63,7 @@ class AllReduceGroup(Group):
         """At the leader's last heartbeat, the ranks were at a point where a newcomer may join."""
         self._excused_until = 0.0
         """A process has been waiting for files, so no rank counts as hung before this time."""
+        self._weights = WeightComparison()
 
     # Starting processes.
 
@@ -112,6 +115,9 @@ class AllReduceGroup(Group):
             if not process.is_aborted:
                 self._membership_requested(event, process, now)
             return False
+        if isinstance(event, WeightsSampled):
+            self._compare_weights(event, now)
+            return False
         if isinstance(event, Heartbeat):
             if event.elastic:
                 self._is_elastic = True
@@ -119,6 +125,16 @@ class AllReduceGroup(Group):
         elif isinstance(event, TransferDelayed):
             self._excused_until = now + self._settings.patience
         return True
+
+    def _compare_weights(self, sample: WeightsSampled, now: float) -> None:
+        finding = self._weights.add(sample)
+        if finding is None:
+            return
+        if finding.is_error:
+            self._fail("error", finding.text, now)
+            self._close(now)
+        else:
+            self._outbox.warn(self.trial, finding.text)
 
     def _membership_requested(
         self, request: MembershipRequest, process: Process, now: float
