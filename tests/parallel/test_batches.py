@@ -10,7 +10,7 @@ from rich.progress import track
 
 import budwood as bw
 from budwood.trial.frames import is_a_plain_loop
-from tests.helpers import PauseEveryStep, column
+from tests.helpers import PauseEveryStep, column, note, notes
 
 
 def order(config):
@@ -54,6 +54,40 @@ def test_a_loop_may_be_kept_and_broken_off():
             if batch.index == 0:
                 break
     assert len(loader) == 3 and seen == [(0, 0), (1, 1), (2, 1), (3, 1)]
+
+
+@pytest.mark.parametrize("strategy", [None, bw.ParameterServer()])
+def test_drop_last_leaves_out_the_short_batch_of_each_pass(train, strategy):
+    def fn(config):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        calls = [{"batch_size": 3}, {"batch_size": 3, "count": 3}, {"batch_size": 5, "count": 1}]
+        for step in bw.steps(3, model=model, optimizer=optimizer):
+            for batch in bw.batches(np.arange(7), shuffle=False, drop_last=True, **calls[step]):
+                note("batches", f"{batch.epoch}:{''.join(map(str, batch.data))}")
+
+    train(fn, strategy=strategy, cpus=0.5)
+    assert notes("batches") == ["0:012", "0:345", "1:012", "1:345", "2:012", "3:01234"]
+
+
+def test_drop_last_counts_and_prefetches_whole_batches():
+    assert len(bw.batches(np.arange(7), batch_size=3, drop_last=True)) == 2
+    for batch in bw.batches(Augmented(), batch_size=12, count=8, drop_last=True):
+        values, pids = batch.data
+        assert os.getpid() not in pids
+        assert all(0 <= noise <= 3 for noise in values.numpy() - batch.ids)
+    with pytest.raises(ValueError, match="batch_size is 8, and the data has only 7 samples"):
+        bw.batches(np.arange(7), batch_size=8, drop_last=True)
+
+
+def test_a_pass_that_goes_on_with_another_batch_size_comes_to_its_end():
+    data = np.arange(10)
+    for _ in bw.steps(1):
+        next(iter(bw.batches(data, batch_size=1, shuffle=False)))
+        rest = [
+            batch.data.tolist() for batch in list(bw.batches(data, batch_size=4, shuffle=False))
+        ]
+    assert rest == [[1, 2, 3, 4], [5, 6, 7, 8], [9]]
 
 
 def test_data_is_known_by_its_contents():

@@ -32,6 +32,17 @@ class Cursor(NamedTuple):
             return Cursor(self.epoch, offset)
         return Cursor(self.epoch + 1, 0)
 
+    def rest_of_pass(self, batch_size: int, length: int, drop_last: bool) -> tuple[Cursor, int]:
+        """Returns where the next batch begins, and the position at which that batch's pass ends.
+
+        With `drop_last`, a pass ends with its last whole batch.
+        """
+        if not drop_last:
+            return self, length
+        has_a_whole_batch = self.offset + batch_size <= length
+        start = self if has_a_whole_batch else Cursor(self.epoch + 1, 0)
+        return start, length - (length - start.offset) % batch_size
+
 
 def part(length: int, rank: int, size: int) -> slice:
     """Returns one rank's slice of `length` samples. The first ranks each get one left-over."""
@@ -153,12 +164,14 @@ class DataPosition:
     def order(self, edges: tuple[int, ...], shuffle: bool) -> Order:
         return Order(edges, self.seed if shuffle else None)
 
-    def hand_out(self, key: str, batch_size: int, length: int) -> tuple[int, Cursor]:
+    def hand_out(
+        self, key: str, batch_size: int, length: int, drop_last: bool = False
+    ) -> tuple[int, Cursor]:
         """Move past the next batch. Returns the batch's index, and the cursor at its start."""
         index = self.batches
-        cursor = self.cursors.get(key, Cursor())
+        cursor, end = self.cursors.get(key, Cursor()).rest_of_pass(batch_size, length, drop_last)
         self.batches += 1
-        self.cursors[key] = cursor.after(batch_size, length)
+        self.cursors[key] = cursor.after(batch_size, end)
         return index, cursor
 
     def state(self) -> dict[str, Any]:

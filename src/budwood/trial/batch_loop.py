@@ -91,6 +91,7 @@ class BatchRequest:
     """The batches of the whole loop."""
     is_plain_loop: bool
     """A `for` statement takes the batches, with nothing in between that counts them."""
+    drop_last: bool = False
 
 
 class BatchHooks:
@@ -178,7 +179,9 @@ class BatchLoop:
             return True
         if not self._request.is_plain_loop:
             # An earlier process may have held this pass in an iterator, across several steps.
-            self._batches_done = math.ceil(self._cursor.offset / self._request.batch_size)
+            start, end = self._rest_of_pass(self._cursor)
+            batches_left = math.ceil((end - start.offset) / request.batch_size)
+            self._batches_done = request.length - batches_left
         elif batches_done == 0:
             self._position.begin_pass(self._key)
         return True
@@ -192,10 +195,14 @@ class BatchLoop:
         request = self._request
         loader.look_ahead(self._upcoming, request.length - self._batches_done)
         index, cursor = self._position.hand_out(
-            self._key, request.batch_size, request.source.length
+            self._key, request.batch_size, request.source.length, request.drop_last
         )
         self._batches_done += 1
         return Batch(index, cursor.epoch, self._ids_at(cursor), loader, self._communicator)
+
+    def _rest_of_pass(self, cursor: Cursor) -> tuple[Cursor, int]:
+        request = self._request
+        return cursor.rest_of_pass(request.batch_size, request.source.length, request.drop_last)
 
     def _ids_at(self, cursor: Cursor) -> np.ndarray:
         positions = range(cursor.offset, cursor.offset + self._request.batch_size)
@@ -207,5 +214,6 @@ class BatchLoop:
         cursor = self._cursor
         first = self._position.batches
         for index in range(first, first + request.length - self._batches_done):
-            yield index, self._ids_at(cursor)
-            cursor = cursor.after(request.batch_size, request.source.length)
+            start, end = self._rest_of_pass(cursor)
+            yield index, self._ids_at(start)
+            cursor = start.after(request.batch_size, end)

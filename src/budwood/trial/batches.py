@@ -24,10 +24,13 @@ class Batches:
     _count: int | None
     _shuffle: bool
     _prefetch: int
+    _drop_last: bool = False
 
     def __len__(self) -> int:
         if self._count is not None:
             return self._count
+        if self._drop_last:
+            return self._source.length // self._size
         return math.ceil(self._source.length / self._size)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -39,6 +42,7 @@ class Batches:
             prefetch=self._prefetch,
             length=len(self),
             is_plain_loop=is_a_plain_loop(sys._getframe(1)),
+            drop_last=self._drop_last,
         )
         return _iterate(request)
 
@@ -59,6 +63,7 @@ def batches(
     shuffle: bool = True,
     collate: Collate | None = None,
     prefetch: int = 1,
+    drop_last: bool = False,
 ) -> Batches:
     """Global batches: one pass over `data`, or the next `count`, going on where the last left off.
 
@@ -69,15 +74,24 @@ def batches(
         data: An array or tensor, a tuple or dict of them, a map-style data set, or `bw.records`.
         collate: For a data set, makes a batch of a list of samples.
         prefetch: For a data set, how many processes load ahead. That needs torch.
+        drop_last: Leave out the last batch of a pass if it is smaller.
 
     >>> import numpy as np
     >>> [batch.data.tolist() for batch in batches(np.arange(5), batch_size=2, shuffle=False)]
     [[0, 1], [2, 3], [4]]
     """
+    source = Source(data, collate)
+    batch_size = require_int("batch_size", batch_size, least=1)
+    if require_bool("drop_last", drop_last) and source.length < batch_size:
+        raise ValueError(
+            f"drop_last=True leaves no batch: batch_size is {batch_size:,}, and the data has only "
+            f"{source.length:,} samples. Lower batch_size, or leave drop_last out"
+        )
     return Batches(
-        Source(data, collate),
-        require_int("batch_size", batch_size, least=1),
+        source,
+        batch_size,
         None if count is None else require_int("count", count, least=0),
         require_bool("shuffle", shuffle),
         require_int("prefetch", prefetch, least=0),
+        drop_last,
     )

@@ -44,6 +44,7 @@ class BatchesCall:
     """The data set's name in the data position."""
     broke_off: bool = field(default=False, compare=False, repr=False)
     """The worker has left the loop by `break`, which ends the call for all workers."""
+    drop_last: bool = False
 
 
 @dataclass

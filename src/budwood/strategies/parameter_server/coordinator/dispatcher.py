@@ -158,10 +158,12 @@ class Dispatcher:
         batches = call.count
         if batches is None:
             position.begin_pass(key)
-            batches = math.ceil(call.records / call.batch_size)
+            _, end = Cursor().rest_of_pass(call.batch_size, call.records, call.drop_last)
+            batches = math.ceil(end / call.batch_size)
         order = position.order(call.edges, call.shuffle)
+        cursor = Cursor(*position.cursors[key])
         return TrainingProgress(
-            key, order, call.batch_size, batches, Cursor(*position.cursors[key])
+            key, order, call.batch_size, batches, cursor, drop_last=call.drop_last
         )
 
     def _begin_training(self, progress: TrainingProgress) -> None:

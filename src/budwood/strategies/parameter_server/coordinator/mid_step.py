@@ -51,7 +51,8 @@ def _call_to_data(call: SharedCall) -> dict[str, Any]:
     data = {"records": call.records, "batch_size": call.batch_size, "data": call.data}
     if isinstance(call, EvaluateCall):
         return {"kind": "evaluate", **data}
-    return {"kind": "batches", **data, "count": call.count, "shuffle": call.shuffle}
+    options = {"count": call.count, "shuffle": call.shuffle, "drop_last": call.drop_last}
+    return {"kind": "batches", **data, **options}
 
 
 def _call_from_data(data: dict[str, Any]) -> SharedCall:
@@ -60,7 +61,12 @@ def _call_from_data(data: dict[str, Any]) -> SharedCall:
     if data["kind"] == "evaluate":
         return EvaluateCall(data["records"], data["batch_size"], data["data"])
     return BatchesCall(
-        data["records"], data["batch_size"], data["count"], data["shuffle"], data["data"]
+        records=data["records"],
+        batch_size=data["batch_size"],
+        count=data["count"],
+        shuffle=data["shuffle"],
+        data=data["data"],
+        drop_last=data.get("drop_last", False),
     )
 
 
@@ -76,6 +82,7 @@ def _progress_to_data(progress: TrainingProgress) -> dict[str, Any]:
         "left": [(positions.start, positions.stop) for positions in progress.unfinished],
         "next_index": progress.next_index,
         "early": sorted(progress.done_early),
+        "drop_last": progress.drop_last,
     }
 
 
@@ -90,4 +97,5 @@ def _progress_from_data(data: dict[str, Any]) -> TrainingProgress:
         unfinished=[range(start, stop) for start, stop in data["left"]],
         next_index=data["next_index"],
         done_early=set(data["early"]),
+        drop_last=data.get("drop_last", False),
     )

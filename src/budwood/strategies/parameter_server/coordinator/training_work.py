@@ -42,6 +42,7 @@ class TrainingProgress:
     """The index of the first batch that is not done."""
     done_early: set[int] = field(default_factory=set)
     """The indexes above `next_index` of the batches that are done."""
+    drop_last: bool = False
 
     @property
     def batches_done(self) -> int:
@@ -115,12 +116,14 @@ class TrainingWork:
     def _begin_pass(self) -> None:
         """Queue the positions from the cursor to the end of the epoch or of the call."""
         progress = self.progress
-        length = progress.order.length
-        start = progress.cursor.offset
-        stop = min(start + progress.later_batches * progress.batch_size, length)
-        progress.epoch = progress.cursor.epoch
+        cursor, end_of_pass = progress.cursor.rest_of_pass(
+            progress.batch_size, progress.order.length, progress.drop_last
+        )
+        start = cursor.offset
+        stop = min(start + progress.later_batches * progress.batch_size, end_of_pass)
+        progress.epoch = cursor.epoch
         progress.later_batches -= math.ceil((stop - start) / progress.batch_size)
-        progress.cursor = progress.cursor.after(stop - start, length)
+        progress.cursor = cursor.after(stop - start, end_of_pass)
         edges = [start, *self._task_edges_between(start, stop), stop]
         self.tasks.add(range(first, end) for first, end in pairwise(edges))
 

@@ -75,6 +75,7 @@ class LeasedBatches:
             batch_size=request.batch_size,
             count=request.count,
             shuffle=request.shuffle,
+            drop_last=request.drop_last,
             data=str(source),
             edges=source.edges,
             name=position.name(source.identity, source.length, source.mark()),
