@@ -51,6 +51,17 @@ def test_models_that_began_differently_get_a_warning(train, capsys):
     assert capsys.readouterr().err.count("a model of its own") == 1
 
 
+def test_weights_that_agree_only_because_the_data_does_get_a_warning(train, capsys):
+    def fn(config):
+        model, optimizer = build()
+        for batch in bw.batches(torch.ones(8, 1), batch_size=4):
+            model(batch.data).sum().backward()
+            optimizer.step()
+
+    train(fn, workers=2)
+    assert capsys.readouterr().err.count("do not seem to share their gradients") == 1
+
+
 def test_other_ways_to_train_are_left_alone(train, capsys):
     def fn(config):
         rank = bw.context().world_rank

@@ -76,11 +76,9 @@ class Source:
         sampled_rows = []
         for column in self._columns:
             for index in (0, self.length // 2, self.length - 1):
-                row = column[index : index + 1].reshape(-1)
-                # The repr of an object may differ between processes.
-                if str(row.dtype) != "object":
-                    stride = len(row) // _CHECKSUM_VALUES_PER_ROW + 1
-                    sampled_rows.append(row[::stride].tolist())
+                values = sampled_values(column[index : index + 1])
+                if values is not None:
+                    sampled_rows.append(values)
         return f"{zlib.crc32(repr(sampled_rows).encode()):x}"
 
     def load(self, ids: np.ndarray) -> Any:
@@ -122,6 +120,16 @@ class _Shard:
 
     def __getitem__(self, index: int) -> Any:
         return self._data[self._ids[index]]
+
+
+def sampled_values(array: Any) -> list[Any] | None:
+    """Returns a few of an array's elements, unless their repr may differ between processes."""
+    flat = array.reshape(-1)
+    if str(flat.dtype) == "object":
+        return None
+    stride = len(flat) // _CHECKSUM_VALUES_PER_ROW + 1
+    values: list[Any] = flat[::stride].tolist()
+    return values
 
 
 def _is_tensor_data_set(data: Any) -> bool:

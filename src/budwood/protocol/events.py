@@ -204,6 +204,8 @@ class WeightsSampled(AttemptEvent):
     checksum_at_start: int
     """The checksum of the weights before the attempt's first update."""
     checksum: int
+    checksum_of_slice: int | None
+    """The data of that first update. This is None if the ranks have exchanged anything."""
 
 
 class Heartbeat(AttemptEvent):

@@ -10,6 +10,7 @@ import sys
 import zlib
 from typing import Any
 
+from budwood.data.checksums import checksum_of_sample
 from budwood.transport.communicator import Communicator, has_own_process_group
 from budwood.trial.driver_client import DriverClient
 from budwood.trial.state.samples import sample_of
@@ -28,6 +29,7 @@ class WeightWatch:
         self._first_parameters: list[Any] = []
         """The parameters of the first such step, which are compared again at the function's end."""
         self._checksum_at_start: int | None = None
+        self._checksum_of_slice: int | None = None
         self._steps_with_updates = 0
 
     def start(self) -> None:
@@ -53,6 +55,7 @@ class WeightWatch:
     def end_step(self, batches: int) -> None:
         """`batches` is the number of batches that the trial has handed out."""
         self._communicator.has_given_a_slice = False
+        self._communicator.latest_slice = None
         if not self._parameters:
             return
         self._steps_with_updates += 1
@@ -74,11 +77,16 @@ class WeightWatch:
         if self._checksum_at_start is None:
             self._checksum_at_start = _checksum(stepped)
             self._first_parameters = stepped
+            if self._communicator.latest_slice is not None:
+                self._checksum_of_slice = checksum_of_sample(self._communicator.latest_slice)
         self._parameters.update((id(parameter), parameter) for parameter in stepped)
 
     def _send(self, moment: str, parameters: list[Any]) -> None:
         assert self._checksum_at_start is not None
-        self._driver.report_weights(moment, self._checksum_at_start, _checksum(parameters))
+        of_slice = self._checksum_of_slice if self._communicator.operations == 0 else None
+        self._driver.report_weights(
+            moment, self._checksum_at_start, _checksum(parameters), of_slice
+        )
 
 
 def _checksum(parameters: list[Any]) -> int:

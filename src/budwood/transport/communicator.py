@@ -50,6 +50,8 @@ class Communicator:
     on_one_host = True
     has_given_a_slice = False
     """In the current step, the function has taken a slice of a batch that other ranks share."""
+    latest_slice: Any = None
+    """The data of the latest such slice that the function has loaded."""
 
     def run(self, operation: Callable[[], T]) -> T:
         """Run one operation. Every rank must run the same operations, in the same order."""

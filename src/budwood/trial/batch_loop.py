@@ -71,6 +71,8 @@ class Batch:
         key = samples.start, samples.stop
         if key not in self._loaded:
             self._loaded[key] = self._loader.load(self.index, self.ids, samples)
+            if self._communicator.size > 1 and self._micro_batch is None:
+                self._communicator.latest_slice = self._loaded[key]
         return self._loaded[key]
 
     @property

@@ -87,10 +87,9 @@ class DriverClient:
         """Send the metrics of a rank other than 0. They are recorded, and decide nothing."""
         self._link.send(events.RankReported(*self.next_header(), rank, report))
 
-    def report_weights(self, moment: str, checksum_at_start: int, checksum: int) -> None:
+    def report_weights(self, moment: str, at_start: int, now: int, of_slice: int | None) -> None:
         """Send checksums of this rank's weights, to be compared with those of its peers."""
-        event = events.WeightsSampled(*self.next_header(), moment, checksum_at_start, checksum)
-        self._link.send(event)
+        self._link.send(events.WeightsSampled(*self.next_header(), moment, at_start, now, of_slice))
 
     def report_monitor(self, version: int, metrics: dict[str, Scalar]) -> None:
         report = Report(version, metrics, 0, self._stopwatch.trial_seconds(), time.time())

@@ -14,6 +14,10 @@ _DRIFTED_APART = (
     "the workers do not share their gradients: each has stepped an optimizer on its own slice of "
     f"the batches, and their weights now differ. {_CURE}"
 )
+_NO_SIGN_OF_SHARING = (
+    "the workers do not seem to share their gradients: each has stepped an optimizer on its own "
+    f"slice of the batches. Their weights agree, but so did the data in their slices. {_CURE}"
+)
 _NEVER_ALIKE = (
     "each worker trains a model of its own, on only its slice of each batch. If every model is to "
     "see whole batches, index the data with batch.ids. If there is to be one model, build it alike "
@@ -33,16 +37,27 @@ class WeightComparison:
 
     def __init__(self) -> None:
         self._first_samples: dict[str, WeightsSampled] = {}
-        self._has_found = False
+        self._findings: set[Finding] = set()
 
     def add(self, sample: WeightsSampled) -> Finding | None:
-        """Returns at most one finding in an attempt."""
+        """Returns each finding only once in an attempt."""
         first = self._first_samples.setdefault(sample.moment, sample)
-        is_from_a_peer = first.process_number != sample.process_number
-        if self._has_found or not is_from_a_peer or first.checksum == sample.checksum:
+        if first.process_number == sample.process_number:
             return None
-        self._has_found = True
-        if first.checksum_at_start == sample.checksum_at_start:
-            return Finding(_DRIFTED_APART, is_error=True)
-        # Models that began differently may be meant to differ, as in an ensemble.
-        return Finding(_NEVER_ALIKE, is_error=False)
+        finding = _compare(first, sample)
+        if finding is None or finding in self._findings:
+            return None
+        self._findings.add(finding)
+        return finding
+
+
+def _compare(one: WeightsSampled, other: WeightsSampled) -> Finding | None:
+    if one.checksum == other.checksum:
+        # With equal data, equal weights prove nothing.
+        if one.checksum_of_slice is not None and one.checksum_of_slice == other.checksum_of_slice:
+            return Finding(_NO_SIGN_OF_SHARING, is_error=False)
+        return None
+    if one.checksum_at_start == other.checksum_at_start:
+        return Finding(_DRIFTED_APART, is_error=True)
+    # Models that began differently may be meant to differ, as in an ensemble.
+    return Finding(_NEVER_ALIKE, is_error=False)
