@@ -181,7 +181,11 @@ def _take_rows(column: Any, ids: np.ndarray) -> Any:
         return column[ids]  # type: ignore[index]
     is_tensor = hasattr(column, "index_select")
     if is_tensor:
-        return column.index_select(0, sys.modules["torch"].from_numpy(ids).to(column.device))
+        # A blocking copy to a GPU would wait for all the work that is queued there.
+        on_device = (
+            sys.modules["torch"].from_numpy(ids).to(column.device, non_blocking=column.is_cuda)
+        )
+        return column.index_select(0, on_device)
     if _is_array(column):
         return _by_position(column)[ids]
     return [column[index] for index in ids.tolist()]

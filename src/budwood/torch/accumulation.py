@@ -2,6 +2,9 @@
 
 A loop over `backward` need not call `zero_grad`. So a used gradient is replaced, and an unused one
 is added to, as in a loop that steps its optimizer at every fourth batch.
+
+What depends on the values of tensors is kept as a *flag*, a boolean tensor on their device, since
+reading a flag waits for a GPU.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ import zlib
 from collections.abc import Iterator
 from functools import cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -43,7 +46,7 @@ class _Mark:
         self._references = list(map(weakref.ref, parameters))
         """The references are weak, as a loop may drop a model that it has never updated."""
         self._scaler = scaler
-        self._scale = _scale_of(scaler)
+        self._scale = _scale_of(scaler, parameters[-1])
         self._versions = [parameter._version for parameter in parameters]
         # torch does not count a change through `.data`, so some values are kept too.
         self._samples = [sample_of(parameter).clone() for parameter in self._witnesses]
@@ -58,25 +61,40 @@ class _Mark:
         """The gradients have been dropped, or their model has."""
         return self._gradient() is None
 
-    def is_unused(self) -> bool:
+    def may_be_unused(self) -> bool:
+        """Returns False if an update shows without a look at any values."""
         parameters: list[Any] = [reference() for reference in self._references]
         if self.is_stale or any(parameter is None for parameter in parameters):
             return False
         if parameters[-1].grad is not self._gradient():
             return False
-        if self._versions != [parameter._version for parameter in parameters]:
-            return False
-        if self._scale != _scale_of(self._scaler):
-            return False  # A scaler lowers its scale when it skips an update.
-        samples = map(sample_of, self._witnesses)
-        return all(map(torch.equal, samples, self._samples))
+        return self._versions == [parameter._version for parameter in parameters]
+
+    def flags_of_no_update(self) -> list[Any]:
+        """If `may_be_unused`, the gradients are unused if all these flags are set."""
+        pairs = list(zip(map(sample_of, self._witnesses), self._samples, strict=True))
+        if self._scaler is not None:  # A scaler lowers its scale when it skips an update.
+            pairs.append((_scale_of(self._scaler, self._witnesses[-1]), self._scale))
+        return [_are_equal(now, then) for now, then in pairs]
+
+    def is_unused(self) -> bool:
+        return self.may_be_unused() and all(self.flags_of_no_update())
 
     def checksum(self) -> int:
         """Identifies the parameters and their gradients in another process too."""
         gradients = [parameter.grad for parameter in self._witnesses]
         dense = [each for each in gradients if each is not None and not each.is_sparse]
         values = [sample_of(tensor).tolist() for tensor in self._witnesses + dense]
-        return zlib.crc32(repr([values, self._scale]).encode())
+        scale = None if self._scale is None else float(self._scale)
+        return zlib.crc32(repr([values, scale]).encode())
+
+
+class KeptGradients(NamedTuple):
+    """Gradients that the parameters still have from an earlier call of `backward`."""
+
+    batch_index: int
+    is_wanted: Any
+    """A flag: no update has used the gradients, and they are worth adding to."""
 
 
 class GradientTracker:
@@ -107,25 +125,40 @@ class GradientTracker:
         self._marks = [mark for mark in self._marks if mark not in dropped]
         return dropped
 
-    def take_unused(self, parameters: list[Any], scaler: Any) -> _Mark | None:
-        """Returns the mark of these parameters, if no update has used their gradients."""
+    def take_unused(self, parameters: list[Any], scaler: Any) -> KeptGradients | None:
+        """Returns None if an update has plainly used the gradients of these parameters."""
         marks = self.forget(parameters) if self._marks else []
-        if marks:
-            return marks[-1] if all(mark.is_unused() for mark in marks) else None
-        if not (self._restored and (with_gradients := _with_gradients(parameters))):
+        marks = marks or self._take_restored(parameters, scaler)
+        if not (marks and all(mark.may_be_unused() for mark in marks)):
             return None
+        values = [_values_of(each.grad) for each in _with_gradients(parameters)]
+        if not values:
+            return None
+        flags = [flag for mark in marks for flag in mark.flags_of_no_update()]
+        # Zeroed gradients are not wanted, nor those for which a loop has skipped an update.
+        flags.append(_stack([each.any() for each in values]).any())
+        # But a scaler must see an overflow in any of the batches, in order to lower its scale.
+        if scaler is None or not scaler.is_enabled():
+            flags += [each.isfinite().all() for each in values]
+        return KeptGradients(marks[-1].batch_index, _stack(flags).all())
+
+    def _take_restored(self, parameters: list[Any], scaler: Any) -> list[_Mark]:
+        if not (self._restored and (with_gradients := _with_gradients(parameters))):
+            return []
         mark = _Mark(with_gradients, scaler, batch_index=-1)
         if mark.checksum() not in self._restored:
-            return None
+            return []
         self._restored.remove(mark.checksum())
-        return mark
+        return [mark]
 
     def should_add_to(
-        self, mark: _Mark, batch_index: int, caller: CodeType, session: Session | None
+        self, kept: KeptGradients, batch_index: int, caller: CodeType, session: Session | None
     ) -> bool:
         """Guess what a loop means that has not said so, and tell the user of the guess."""
+        if not kept.is_wanted:
+            return False
         reason = None
-        if mark.batch_index == batch_index:
+        if kept.batch_index == batch_index:
             reason = "they are of the same batch"
         elif _mentions_grad(caller):
             reason = f"{caller.co_name} reads .grad by itself"
@@ -169,11 +202,22 @@ def _after_optimizer_step(optimizer: Any, *_: Any) -> None:
 class EarlierGradients:
     """The gradients of earlier batches, which are set aside while `backward` computes new ones."""
 
-    def __init__(self, parameters: list[Any]) -> None:
+    def __init__(self, parameters: list[Any], is_wanted: Any) -> None:
+        """The gradients are added only if the flag `is_wanted` is set."""
+        self._is_wanted = is_wanted
         self._of_rows = [(layer, layer._take_gradient()) for layer in embeddings_in(parameters)]
         self._of_parameters = [(each, each.grad) for each in _with_gradients(parameters)]
 
     def add_to_the_new(self) -> None:
+        pairs = [(parameter.grad, earlier) for parameter, earlier in self._of_parameters]
+        are_all_dense = all(_is_dense(new) and _is_dense(earlier) for new, earlier in pairs)
+        if are_all_dense and not self._of_rows:
+            for new, earlier in pairs:
+                new.add_(earlier.where(self._is_wanted.to(earlier.device), 0))
+        elif self._is_wanted:
+            self._add_gradients_of_any_kind()
+
+    def _add_gradients_of_any_kind(self) -> None:
         for parameter, earlier in self._of_parameters:
             new = parameter.grad
             if new is None:
@@ -187,23 +231,34 @@ class EarlierGradients:
             layer._set_gradient(sum_gradients(terms) if terms else None)
 
 
-def are_worth_keeping(parameters: list[Any], scaler: Any) -> bool:
-    """Gradients that were zeroed are not, nor those for which a loop has skipped an update."""
-    gradients = [each.grad for each in _with_gradients(parameters)]
-    values = [each._values() if each.is_sparse else each for each in gradients]
-    if not any(each.any() for each in values):
-        return False
-    # A scaler must see an overflow in any of the batches, in order to lower its scale.
-    has_scaler = scaler is not None and scaler.is_enabled()
-    return has_scaler or all(each.isfinite().all() for each in values)
+def _is_dense(gradient: Any) -> bool:
+    return gradient is not None and not gradient.is_sparse
+
+
+def _values_of(gradient: Any) -> Any:
+    return gradient._values() if gradient.is_sparse else gradient
+
+
+def _are_equal(now: Any, then: Any) -> Any:
+    """Returns a flag. The loop may have moved a parameter, or given it another shape."""
+    if now.shape != then.shape:
+        return torch.zeros((), dtype=torch.bool, device=now.device)
+    return now.eq(then.to(now.device)).all()
+
+
+def _stack(flags: list[Any]) -> Any:
+    return torch.stack([flag.to(flags[0].device) for flag in flags])
 
 
 def _with_gradients(parameters: list[Any]) -> list[Any]:
     return [parameter for parameter in parameters if parameter.grad is not None]
 
 
-def _scale_of(scaler: Any) -> float | None:
-    return None if scaler is None else float(scaler.get_scale())
+def _scale_of(scaler: Any, parameter: Any) -> Any:
+    """Returns the scale as a tensor, since the scaler's `get_scale` waits for the device."""
+    if scaler is None:
+        return None
+    return scaler.scale(torch.ones((), dtype=torch.float32, device=parameter.device))
 
 
 def _mentions_grad(code: CodeType) -> bool:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
 from budwood.tables.table import SparseGradient, weighted_sum
-from budwood.torch.accumulation import EarlierGradients, are_worth_keeping, tracker_of
+from budwood.torch.accumulation import EarlierGradients, tracker_of
+from budwood.torch.deferred_loss import defer
 from budwood.torch.embedding import embeddings_in
 from budwood.torch.model_parts import ModelParts, parts_of
 from budwood.torch.reducers.base import Contribution, Reducer
@@ -72,10 +73,8 @@ def backward(
     if session is not None:
         session.strategy.before_backward()
     if accumulate is False or (session is not None and not session.strategy.can_accumulate):
-        batch_loss = computation.run()
-    else:
-        batch_loss = computation.run_on_unused_gradients(accumulate, sys._getframe(1).f_code)
-    return torch.scalar_tensor(batch_loss, dtype=torch.float64)
+        return computation.run()
+    return computation.run_on_unused_gradients(accumulate, sys._getframe(1).f_code)
 
 
 @dataclass(slots=True)
@@ -83,12 +82,32 @@ class _SliceTotals:
     """What one rank has computed for its slice of the batch, beside the gradients."""
 
     weighted_loss: float = 0
-    """The sum of each micro-batch's mean loss times its weight."""
+    """The sum of each micro-batch's mean loss times its weight, for those that have been read."""
+    unread_losses: list[tuple[Any, float]] = field(default_factory=list)
+    """The mean losses that are still on their device, each with its weight."""
     weight: float = 0
     divisor: float = 0
     """The rank's gradients are those of `weighted_loss / divisor`."""
     has_graph: bool = False
     """The loss of at least one micro-batch depends on a parameter that is trained."""
+
+    def add_loss(self, mean: Any, weight: float) -> None:
+        self.weight += weight
+        if _is_free_to_read(mean):
+            self.weighted_loss += mean.item() * weight
+        else:
+            # A compiled model may use the memory of its output again.
+            self.unread_losses.append((mean.detach().clone(), weight))
+
+    def read_losses(self) -> None:
+        """This waits for the device, if any loss is still there."""
+        for mean, weight in self.unread_losses:
+            self.weighted_loss += mean.item() * weight
+        self.unread_losses = []
+
+    def mean_loss(self) -> float:
+        self.read_losses()
+        return self.weighted_loss / (self.weight or 1)
 
 
 class _RankMessage(NamedTuple):
@@ -112,7 +131,8 @@ class _GroupSums(NamedTuple):
 class _Result(NamedTuple):
     """The result of the collective operation. A rank that missed it gets a peer's result."""
 
-    loss: float
+    loss: float | Callable[[], float]
+    """A worker that is alone gives a function, if the loss is still on its device."""
     sums: _GroupSums | None
     """This is None for a worker that is alone, whose gradients are in place already."""
 
@@ -137,23 +157,26 @@ class _BatchGradient:
         self._micro_batch_size = micro_batch_size
         self._scaler = scaler
 
-    def run(self) -> float:
+    def run(self) -> torch.Tensor:
         """Set the gradients, and return the batch's loss."""
         result = self._communicator.run(self._compute)
         if result.sums is not None:
             self._put_into_model(result.sums)
-        return result.loss
+        if callable(result.loss):
+            return defer(result.loss)
+        return torch.scalar_tensor(result.loss, dtype=torch.float64)
 
-    def run_on_unused_gradients(self, accumulate: bool | None, caller: CodeType) -> float:
+    def run_on_unused_gradients(self, accumulate: bool | None, caller: CodeType) -> torch.Tensor:
         """Like `run`, but gradients that still await an update may be added to."""
         parameters = self._model.parameters
         index = self._batch.index
         tracker = tracker_of(self._session)
-        mark = tracker.take_unused(parameters, self._scaler)
+        kept = tracker.take_unused(parameters, self._scaler)
         earlier = None
-        if mark is not None and are_worth_keeping(parameters, self._scaler):
-            should_add = accumulate or tracker.should_add_to(mark, index, caller, self._session)
-            earlier = EarlierGradients(parameters) if should_add else None
+        if kept is not None and (
+            accumulate or tracker.should_add_to(kept, index, caller, self._session)
+        ):
+            earlier = EarlierGradients(parameters, kept.is_wanted)
         try:
             return self.run()
         except BaseException:
@@ -182,13 +205,14 @@ class _BatchGradient:
                 if parameter.grad is not None:
                     parameter.grad.mul_(totals.divisor / totals.weight)
         self._batch._weight = totals.weight
-        return _Result(totals.weighted_loss / (totals.weight or 1), sums=None)
+        return _Result(totals.mean_loss if totals.unread_losses else totals.mean_loss(), sums=None)
 
     def _compute_in_group(self) -> _Result:
         communicator = self._communicator
         assert isinstance(communicator, GroupCommunicator)
         reducer = reducer_for(communicator, self._model)
         totals = self._compute_slice(reducer)
+        totals.read_losses()
         replica = self._replica()
         embeddings = embeddings_in(self._model.parameters)
         own_message = _RankMessage(
@@ -257,8 +281,7 @@ class _BatchGradient:
         return mean_and_weight(self._loss(data), _length(micro_batch), "loss", must_be_tensor=True)
 
     def _backpropagate(self, mean: Any, weight: float, totals: _SliceTotals) -> None:
-        totals.weighted_loss += mean.item() * weight
-        totals.weight += weight
+        totals.add_loss(mean, weight)
         loss = mean if weight == totals.divisor else mean * (weight / totals.divisor)
         if not loss.requires_grad:
             return
@@ -283,6 +306,10 @@ class _BatchGradient:
         assert self._session is not None
         modules = [*self._model.modules, *self._session.tracked_modules()]
         return Replica(self._communicator, modules, self._model.parameters)
+
+
+def _is_free_to_read(tensor: Any) -> bool:
+    return bool(tensor.is_cpu)
 
 
 def _length(samples: slice) -> int:

@@ -68,6 +68,7 @@ _OWN_PICKLE = ("pandas.", "polars.")
 """These fill caches as they are read, so their attributes would show changes that are none."""
 _LOSSY_PICKLE = ("lightgbm.basic.Booster",)
 _BUDWOOD_WITH_STATE = ("budwood.torch.embedding.Embedding",)
+_DEFERRED_LOSS = "budwood.torch.deferred_loss.DeferredLoss"
 _MACHINERY_BUT_NOT_SUBCLASSES = ("budwood.", "contextlib.")
 
 _CONTAINERS = (
@@ -131,6 +132,8 @@ def _rule_for(cls: type) -> _Rule:
         return _layout_of_progress_bar
     if is_among(*_BUDWOOD_WITH_STATE):
         return Layout(content=contents.MUST_BE_NAMED)
+    if is_among(_DEFERRED_LOSS):
+        return _layout_of_deferred_loss
     if is_among("multiprocessing.process.BaseProcess"):
         return Layout(content=contents.PROCESS)
     if is_among("threading.Event"):
@@ -213,6 +216,11 @@ def _layout_of_tensor(tensor: Any) -> Layout:
     if kinds.is_lazy(tensor):
         return Layout(tensor_facets, contents.DATA)
     return Layout(tensor_facets, contents.SPECIAL_TENSOR)
+
+
+def _layout_of_deferred_loss(loss: Any) -> Layout:
+    loss.item()  # Its first use makes it a plain tensor.
+    return _layout_of_tensor(loss)
 
 
 def _layout_of_array(array: Any) -> Layout:
