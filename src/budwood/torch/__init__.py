@@ -7,5 +7,6 @@ with needs("torch", "budwood.torch"):
     from budwood.torch.evaluation import evaluate, monitor
     from budwood.torch.gradients import backward
     from budwood.torch.outputs import export, predict
+    from budwood.torch.prepared.loader import prepare
 
-__all__ = ["Embedding", "backward", "evaluate", "export", "monitor", "predict"]
+__all__ = ["Embedding", "backward", "evaluate", "export", "monitor", "predict", "prepare"]

@@ -113,8 +113,10 @@ def steps(n: int | range, /, **objects: Any) -> Steps:
     [1, 2, 3]
     """
     values, count = _values_of_loop(n)
-    tracked = Objects(objects)
     session = _session_for("bw.steps")
+    if session is not None and session.prepared_models and not objects:
+        objects = {"model": session.prepared_models[0]}
+    tracked = Objects(objects)
     if session is None:
         return Steps(standalone.steps(count, has_state=bool(objects)), values, count)
     indexes, steps_left = session.steps(count, tracked)

@@ -26,6 +26,8 @@ class Session:
         self.lock = threading.RLock()
         self.at_return: list[Callable[[], object]] = []
         """Integrations put calls here that report what is left, once the function has returned."""
+        self.prepared_models: list[Any] = []
+        """The models that were given to `prepare`. A loop that names nothing names the first."""
         self.break_watch: BreakWatch | None = None
         """This is None unless the function has a loop whose state this process may save."""
 

@@ -47,12 +47,14 @@ class Baseline:
         frames: The user's frames, from the trial's function down to the loop.
         named: The node of each object that was given to `bw.steps`, by its name.
         private: The nodes of the named objects that no other trial may inherit.
+        own_state: What Budwood itself keeps beside the variables. Set it before `add_frames`.
         seed: The seed of torch's global RNG, which tells whether the ranks are seeded alike.
     """
 
     def __init__(self, graph: Graph, objects: Objects) -> None:
         self.graph = graph
         self.seed = rng.own_seed()
+        self.own_state: dict[str, Any] = {}
         self.frames: list[Frame] = []
         self.named: dict[str, Node] = {}
         self.shared_models: list[str] = []
@@ -99,6 +101,7 @@ class Baseline:
         if (torch := sys.modules.get("torch")) is not None:
             graph.start_at(("modes", "torch"), torch, Layout((facets.DEFAULT_DTYPE,)), Origin.FOUND)
         graph.walk()
+        graph.add_root(("budwood", "prepare"), self.own_state, Origin.FOUND)
         while unwatched := [each for each in graph.namespaces() if each.origin is Origin.SHARED]:
             for namespace in unwatched:
                 graph.take_over(namespace, Origin.FOUND)

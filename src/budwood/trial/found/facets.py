@@ -138,7 +138,7 @@ def _read_tensor(tensor: Any) -> Parts:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         hooks = getattr(tensor, name)
         # Budwood's own hooks are installed again when they are needed.
-        parts[name] = None if hooks and all(map(_is_budwoods, hooks.values())) else hooks
+        parts[name] = hooks if hooks and not all(map(_is_budwoods, hooks.values())) else None
     return parts
 
 

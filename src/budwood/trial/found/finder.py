@@ -37,6 +37,7 @@ class StateFinder:
 
     Attributes:
         found: The found state, once a loop has named some objects.
+        own_state: What `prepare` keeps, which is saved like a variable of the function.
         ignored: The names that were given to `bw.ignore`.
         unsaved: The variables that every checkpoint lacks, beside those that `found` names.
     """
@@ -50,6 +51,7 @@ class StateFinder:
         self._driver = driver
         self._graph: Graph | None = None
         self.found: FoundState | None = None
+        self.own_state: dict[str, Any] = {"loaders": [], "passes": {}}
         self.ignored = IgnoredNames()
         self.unsaved: tuple[str, ...] = ()
 
@@ -79,6 +81,7 @@ class StateFinder:
         with self.giving_up_on_error():
             graph = self._graph or self._shared_graph()
             self.found = FoundState(graph, objects, self.ignored, Notices(self._driver, self._log))
+            self.found.baseline.own_state = self.own_state
             if callers[-1].bytecode.is_loop_head(callers[-1].first_position):
                 self.found.add_frames(callers)
 

@@ -229,6 +229,7 @@ class Saver:
     def _reachable_ids(self) -> set[int]:
         if self._reachable is None:
             roots = [node.value for node in self._baseline.named.values()]
+            roots.append(self._baseline.own_state)
             for namespace in self._graph.namespaces():
                 roots += facets.values(facets.GLOBALS.read(namespace.value))
             for frame, (_, needed) in self._frames.items():

@@ -49,6 +49,7 @@ _NO_FIXED_RANKS = "its workers come and go freely"
 _UNSUPPORTED_CALLS = {
     "bw.last_checkpoint": _SERVERS_SAVE,
     "bw.inherited_weights": "bw.steps takes them by itself",
+    "prepare": "take the batches from bw.batches, and call backward",
     "bw.shard": _NO_FIXED_RANKS,
     "bw.barrier": _NO_FIXED_RANKS,
     "bw.broadcast": _NO_FIXED_RANKS,

@@ -1,0 +1,1 @@
+"""`prepare`: making an ordinary loop over a `DataLoader` data-parallel, elastic and resumable."""

@@ -1,0 +1,101 @@
+"""`prepare`, and the loader that it returns."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from budwood.torch.model_parts import parts_of
+from budwood.torch.prepared.fetching import Share
+from budwood.torch.prepared.loop import PreparedLoop, ProcessState
+from budwood.torch.prepared.passes import require_supported
+from budwood.trial import calls
+from budwood.trial.frames import is_a_plain_loop
+from budwood.trial.session import Session
+from budwood.trial.step_loop import Phase
+from budwood.validate import require_float
+
+_process_states: WeakKeyDictionary[Session, ProcessState] = WeakKeyDictionary()
+
+
+def prepare(model: Any, loader: Any) -> PreparedLoader:
+    """Returns a loader that makes an ordinary training loop data-parallel, elastic and resumable.
+
+    The given loader's batch is the global batch, and each worker gets a slice of it. After
+    `loss.backward()`, `.grad` is the gradient of the whole batch. The loss must be a mean.
+
+    Args:
+        model: A module, or a list of all the modules or parameters that the loop trains.
+        loader: A `DataLoader` over a data set with indexes.
+
+    >>> import torch
+    >>> loader = torch.utils.data.DataLoader(range(4), batch_size=2)
+    >>> [batch.tolist() for batch in prepare(torch.nn.Linear(1, 1), loader)]
+    [[0, 1], [2, 3]]
+    """
+    if isinstance(loader, PreparedLoader):
+        raise TypeError("this loader is prepared already: give all the models at once, in a list")
+    if isinstance(model, Iterator | tuple):
+        model = list(model)
+    parts_of(model)  # This refuses what is no model.
+    require_supported(loader)
+    session = calls.running_session("prepare")
+    if session is not None and session.parts.loop.phase is Phase.BEFORE_LOOP:
+        session.prepared_models.append(model)
+        # The variable may soon hold only the prepared loader, which found state leaves alone.
+        session.parts.finder.own_state["loaders"].append(loader)
+    return PreparedLoader(model, loader)
+
+
+class PreparedLoader:
+    """What `prepare` returns. Any other attribute, such as `dataset`, is the given loader's."""
+
+    def __init__(self, model: Any, loader: Any) -> None:
+        self._model = model
+        self._loader = loader
+        self._loop: PreparedLoop | None = None
+        self._plain_number = 0
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        session = calls.running_session("prepare")
+        if session is None:
+            self._loop = None
+            return self._iterate_alone()
+        is_plain = is_a_plain_loop(sys._getframe(1))
+        process = _process_state(session)
+        self._loop = PreparedLoop(session, process, self._model, self._loader, is_plain)
+        return self._loop.run()
+
+    def _iterate_alone(self) -> Iterator[Any]:
+        for self._plain_number, batch in enumerate(self._loader):  # noqa: B020
+            yield batch
+
+    @property
+    def batch_index(self) -> int:
+        """The count that `enumerate` would give. With this, a pass can go on in its middle."""
+        return self._plain_number if self._loop is None else self._loop.number
+
+    def weigh(self, weight: Any) -> None:
+        """Call this before `backward()` if the loss is a mean over tokens, with their number."""
+        own = self._loop.slice if self._loop else None
+        if own is not None and own.samples.stop > own.samples.start:
+            own.weight = require_float("weight", float(weight), least=0)
+
+
+def _process_state(session: Session) -> ProcessState:
+    if session not in _process_states:
+        place = session.launch.place
+        is_new_worker = place is not None and place.joining
+        share = Share(place.rank, place.size) if place else Share(0, 1)
+        _process_states[session] = ProcessState(None if is_new_worker else share)
+    return _process_states[session]

@@ -1,0 +1,64 @@
+"""The order of a loader's batches in one pass, kept as plain data so that checkpoints hold it."""
+
+from __future__ import annotations
+
+from itertools import accumulate, chain
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+
+_MOST_SAMPLES = 100_000_000
+
+
+class Pass(TypedDict):
+    """One pass over a loader. The keys are the format on disk."""
+
+    ids: Any
+    """The indexes of the samples, batch after batch: an array, or a list if they are no numbers."""
+    ends: Any
+    """For each batch, where its indexes end."""
+    seed: int
+    done: int
+    """The batches that have been handed out."""
+
+
+def require_supported(loader: Any) -> None:
+    if not isinstance(loader, torch.utils.data.DataLoader):
+        raise TypeError(f"prepare(model, loader) takes a DataLoader, not {type(loader).__name__}")
+    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        raise ValueError("prepare needs a data set with indexes, and this loader's is iterable")
+    if loader.batch_sampler is None:
+        raise ValueError("prepare shares out each batch, so the loader needs a batch_size")
+    if getattr(loader.sampler, "num_replicas", 1) > 1:
+        raise ValueError(
+            "prepare gives each worker its slice by itself: leave the DistributedSampler out, and "
+            "give the loader the batch size of all workers together"
+        )
+    is_counted = hasattr(loader.batch_sampler, "__len__") and hasattr(loader.sampler, "__len__")
+    if not is_counted or len(loader) * (loader.batch_size or 1) > _MOST_SAMPLES:
+        raise ValueError(
+            "prepare draws the order of a whole pass at its start, so the loader's sampler needs a "
+            f"length, of at most {_MOST_SAMPLES:,} samples. Loop over a shorter one several times"
+        )
+
+
+def begin_pass(loader: Any) -> Pass:
+    """Draw the same random numbers as the loader itself would, and so get the same order."""
+    seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+    batches = [list(batch) for batch in loader.batch_sampler]
+    ids = list(chain.from_iterable(batches))
+    are_numbers = {int}.issuperset(map(type, ids))
+    return Pass(
+        ids=np.array(ids, dtype=np.int64) if are_numbers else ids,
+        ends=np.array(list(accumulate(map(len, batches))), dtype=np.int64),
+        seed=seed,
+        done=0,
+    )
+
+
+def ids_of(a_pass: Pass, number: int) -> list[Any]:
+    """Returns the indexes of the samples in one batch of the pass."""
+    start = a_pass["ends"][number - 1] if number else 0
+    ids = a_pass["ids"][start : a_pass["ends"][number]]
+    return ids if isinstance(ids, list) else list(ids.tolist())

@@ -1,0 +1,135 @@
+"""Summing the workers' gradients at the end of a plain `loss.backward()`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from budwood.tables.table import SparseGradient, weighted_sum
+from budwood.torch.embedding import embeddings_in
+from budwood.torch.gradients import GroupSums, put_into_model
+from budwood.torch.model_parts import ModelParts
+from budwood.torch.reducers.base import Contribution
+from budwood.torch.reducers.selection import reducer_for
+from budwood.torch.replicas import BufferValues, Replica
+from budwood.transport.communicator import GroupCommunicator
+
+_OTHER_BATCHES = (
+    "the workers' loaders give different batches. Seed the sampler alike on every worker: prepare "
+    "gives each its own slice, and its own random numbers inside the loop"
+)
+
+
+class BackwardHooks:
+    """Calls a function once in each backward pass, when all the gradients are there."""
+
+    def __init__(self, on_gradients: Callable[[], None]) -> None:
+        self._on_gradients = on_gradients
+        self._handles = WeakIdKeyDictionary()
+        self._queued_for_pass: int | None = None
+
+    def cover(self, parameters: list[Any]) -> None:
+        """This is called for each batch, as the loop may unfreeze or add parameters."""
+        for parameter in parameters:
+            if parameter not in self._handles:
+                self._handles[parameter] = parameter.register_post_accumulate_grad_hook(self._queue)
+
+    def _queue(self, _: Any) -> None:
+        backward_pass = torch._C._current_graph_task_id()
+        if self._queued_for_pass != backward_pass:
+            self._queued_for_pass = backward_pass
+            torch.autograd.Variable._execution_engine.queue_callback(self._on_gradients)
+
+    def remove(self) -> None:
+        for handle in self._handles.values():
+            handle.remove()
+        self._handles.clear()
+
+
+@dataclass
+class Slice:
+    """What one worker has of the batch that is under way."""
+
+    batch_index: int
+    batch_length: int
+    batch_digest: int
+    """A hash of the indexes of the whole batch."""
+    samples: slice
+    weight: float
+    mark: int | None
+    """The batch to which this worker could rewind."""
+    is_mark_due: bool
+
+
+class _Message(NamedTuple):
+    """What each rank sends to its peers."""
+
+    own: Slice
+    contribution: Contribution
+    checksum: str
+    buffers: BufferValues
+    embedding_gradients: list[SparseGradient | None]
+
+
+class Outcome(NamedTuple):
+    """The result of sharing one backward pass, which is the same on every rank."""
+
+    is_whole: bool
+    """The slices make up the batch. They do not if a worker was lost with its slice."""
+    can_rewind: bool
+    should_mark: bool
+    sums: GroupSums | None
+
+
+def share_gradients(
+    communicator: GroupCommunicator, model: ModelParts, modules: list[Any], own: Slice
+) -> Outcome:
+    """Give each parameter the mean of the ranks' gradients, by the weights of their slices.
+
+    Gradients that were accumulated earlier are the same on every rank, so the mean keeps them.
+    """
+    replica = Replica(communicator, modules, model.parameters)
+    rows = [layer._take_gradient() for layer in embeddings_in(model.parameters)]
+
+    def operation() -> Outcome:
+        if communicator.size == 1:
+            return _outcome([own], GroupSums([], rows, {}))
+        reducer = reducer_for(communicator, model)
+        contribution = reducer.contribute(own.weight / own.batch_length)
+        message = _Message(own, contribution, replica.checksum(), replica.changed_buffers(), rows)
+        messages = communicator.gather(f"backward() in batch {own.batch_index}", message)
+        slices = [each.own for each in messages]
+        if any(each.batch_digest != own.batch_digest for each in slices):
+            raise RuntimeError(_OTHER_BATCHES)
+        replica.require_same([each.checksum for each in messages])
+
+        total = sum(each.weight for each in slices) or 1
+        factors = [each.weight / total for each in slices]
+        contributions = [each.contribution for each in messages]
+        gradients = reducer.reduce(contributions, factors, own.batch_length / total)
+        by_layer = zip(*(each.embedding_gradients for each in messages), strict=True)
+        summed_rows = [weighted_sum(zip(by_rank, factors, strict=True)) for by_rank in by_layer]
+        return _outcome(slices, GroupSums(gradients, summed_rows, messages[0].buffers))
+
+    outcome = communicator.run(operation)
+    if outcome.sums is not None:
+        put_into_model(outcome.sums, model, replica)
+    return outcome
+
+
+def _outcome(slices: list[Slice], sums: GroupSums) -> Outcome:
+    covered = 0
+    for start, stop in sorted((each.samples.start, each.samples.stop) for each in slices):
+        if start < stop:
+            covered = stop if start == covered else -1
+    marks = {each.mark for each in slices}
+    return Outcome(
+        is_whole=covered == slices[0].batch_length,
+        can_rewind=len(marks) == 1 and None not in marks,
+        should_mark=len(marks) > 1 or slices[0].is_mark_due,
+        sums=sums,
+    )
