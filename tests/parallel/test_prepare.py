@@ -209,6 +209,25 @@ def test_each_worker_has_its_own_random_draws_and_a_missing_backward_is_pointed_
     assert "ended with no backward()" in capsys.readouterr().err
 
 
+def test_a_loss_that_is_no_mean_over_the_samples_is_pointed_out(train, capsys):
+    def fn(config):
+        model = nn.Linear(4, 2).double()
+        loader = prepare(model, DataLoader(DATA, batch_size=41))
+        for _ in bw.steps(1):
+            for ids, x, _ in loader:
+                (model(x).square().sum() / len(x) + model.weight.sum()).backward()
+                if config["is_wrong"]:
+                    (mse_loss(model(x), x[:, :2], reduction="sum") - model(x).sum()).backward()
+                    cross_entropy(model(x), ids % 2, ignore_index=0).backward()
+
+    train(fn, {"is_wrong": False}, workers=2, **SMALL)
+    assert capsys.readouterr().err == ""
+    train(fn, {"is_wrong": True}, workers=2, **SMALL)
+    warnings = capsys.readouterr().err
+    assert "the loss is a sum" in warnings
+    assert "loader.weigh()" in warnings
+
+
 def test_workers_whose_loaders_disagree_get_an_error(train):
     def fn(config):
         model = network()

@@ -15,7 +15,6 @@ from budwood.trial import calls
 from budwood.trial.frames import is_a_plain_loop
 from budwood.trial.session import Session
 from budwood.trial.step_loop import Phase
-from budwood.validate import require_float
 
 _process_states: WeakKeyDictionary[Session, ProcessState] = WeakKeyDictionary()
 
@@ -87,9 +86,8 @@ class PreparedLoader:
 
     def weigh(self, weight: Any) -> None:
         """Call this before `backward()` if the loss is a mean over tokens, with their number."""
-        own = self._loop.slice if self._loop else None
-        if own is not None and own.samples.stop > own.samples.start:
-            own.weight = require_float("weight", float(weight), least=0)
+        if self._loop is not None:
+            self._loop.weigh(weight)
 
 
 def _process_state(session: Session) -> ProcessState:

@@ -19,12 +19,14 @@ from typing import Any
 
 from budwood.torch.model_parts import parts_of
 from budwood.torch.prepared.fetching import Fetcher, Share, samples_to_load
+from budwood.torch.prepared.loss_check import LossCheck
 from budwood.torch.prepared.passes import Pass, begin_pass, ids_of
 from budwood.torch.prepared.sharing import BackwardHooks, Slice, share_gradients
 from budwood.transport.communicator import GroupCommunicator
 from budwood.trial.checkpointing.marks import Mark
 from budwood.trial.session import Session
 from budwood.trial.state import rng
+from budwood.validate import require_float
 
 _MARKING_SHARE = 0.02
 """Taking marks may use this share of the training time."""
@@ -45,8 +47,9 @@ class ProcessState:
     """The keys of the passes that a live iterator is taking."""
     newest: PreparedLoop | None = None
     """Of several loops under way, as with `zip`, only this one shares the gradients."""
-    own_random_numbers: ExitStack = field(default_factory=ExitStack)
-    """This is open while the global RNGs are the worker's own, and not those that all share."""
+    has_checked_the_loss: bool = False
+    open_batch: ExitStack = field(default_factory=ExitStack)
+    """This is open while a shared batch is under way. The global RNGs are then the worker's own."""
 
 
 class PreparedLoop:
@@ -66,14 +69,15 @@ class PreparedLoop:
         self._step = 0
         self._fetcher = Fetcher(loader)
         self._hooks = BackwardHooks(self._on_gradients)
-        self._own_random_numbers = process.own_random_numbers
+        self._open_batch = process.open_batch
         self._mark: Mark | None = None
         self._marked_batch = 0
         self._next_mark_at = 0.0
         self._should_mark = True
         self._must_rewind = False
         self._has_shared = False
-        self.slice: Slice | None = None
+        self._is_weighed = False
+        self._slice: Slice | None = None
         """The slice that the body is at, if other workers have the rest of the batch."""
         self.number = 0
         """The batch that the body is at, counted from the start of the pass."""
@@ -86,7 +90,7 @@ class PreparedLoop:
         keys = (f"{shape}, iterator {number}" for number in count())
         self._key = next(key for key in keys if key not in self._process.open_passes)
         self._step = replay.steps_begun
-        self._own_random_numbers.close()
+        self._open_batch.close()
         if replay.enter_batches([self._key]) is None:
             return  # A replay passes over a loop that was finished before the checkpoint.
         self._process.open_passes.add(self._key)
@@ -139,7 +143,7 @@ class PreparedLoop:
             return self._fetcher.fetch(a_pass, self.number, self._process.share, ids)
 
         own, own_ids = samples_to_load(ids, self._process.share)
-        self.slice = Slice(
+        self._slice = Slice(
             batch_index=position.batches - 1,
             batch_length=len(ids),
             batch_digest=zlib.crc32(repr(ids).encode()),
@@ -152,28 +156,38 @@ class PreparedLoop:
         self._process.newest = self
         self._hooks.cover(parts_of(self._model).parameters)
         # The workers draw different amounts, which must not move the generators that they share.
-        self._own_random_numbers.close()
-        self._session.strategy.keep_until_step_end(self._own_random_numbers)
-        reseed = self._own_random_numbers.enter_context(rng.apart(a_pass["seed"]))
+        self._open_batch.close()
+        self._session.strategy.keep_until_step_end(self._open_batch)
+        reseed = self._open_batch.enter_context(rng.apart(a_pass["seed"]))
         reseed(self.number, own.start)
+        if not self._process.has_checked_the_loss:
+            self._process.has_checked_the_loss = True
+            check = LossCheck(self._session.warn, lambda: self._is_weighed)
+            self._open_batch.enter_context(check)
         return self._fetcher.fetch(a_pass, self.number, self._process.share, own_ids)
 
+    def weigh(self, weight: Any) -> None:
+        """A worker that has only stand-ins for samples keeps its weight of zero."""
+        self._is_weighed = True
+        if self._slice is not None and self._slice.samples.stop > self._slice.samples.start:
+            self._slice.weight = require_float("weight", float(weight), least=0)
+
     def _end_batch(self) -> None:
-        if self.slice is None:
+        if self._slice is None:
             return
-        self._own_random_numbers.close()
+        self._open_batch.close()
         if not self._has_shared and self._process.newest is self:
             self._session.warn(_NO_BACKWARD)
-        self.slice = None
+        self._slice = None
 
     def _on_gradients(self) -> None:
-        if self.slice is None or self._must_rewind or self._process.newest is not self:
+        if self._slice is None or self._must_rewind or self._process.newest is not self:
             return
         communicator = self._session.strategy.communicator
         assert isinstance(communicator, GroupCommunicator)
         model = parts_of(self._model)
         modules = [*model.modules, *self._session.tracked_modules()]
-        outcome = share_gradients(communicator, model, modules, self.slice)
+        outcome = share_gradients(communicator, model, modules, self._slice)
         self._has_shared = True
         self._should_mark = outcome.should_mark
         self._process.share = Share(communicator.rank, communicator.size)
@@ -202,10 +216,10 @@ class PreparedLoop:
 
     def _close(self) -> None:
         parts = self._parts
-        self._own_random_numbers.close()
+        self._open_batch.close()
         self._fetcher.close()
         self._hooks.remove()
-        self.slice = None
+        self._slice = None
         self._mark = None
         self._process.open_passes.discard(self._key)
         if self._process.newest is self:
