@@ -40,7 +40,9 @@ def ordinary(config):
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.9)
-    loader = DataLoader(DATA, batch_size=5, shuffle=True, generator=torch.Generator().manual_seed(1))
+    loader = DataLoader(
+        DATA, batch_size=5, shuffle=True, generator=torch.Generator().manual_seed(1)
+    )
     if config.get("prepares", True):
         loader = prepare(model, loader)
     batches = 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -37,7 +36,6 @@ class ReplicatedStrategy(Strategy, BatchHooks):
     def __init__(self, parts: AttemptParts) -> None:
         self.parts = parts
         self._manual_steps = ManualSteps(parts)
-        self._open_batch: ExitStack | None = None
         self._restore_again: Restore | None = None
 
     @property
@@ -108,15 +106,11 @@ class ReplicatedStrategy(Strategy, BatchHooks):
     def end_step(self) -> None:
         parts = self.parts
         parts.exit_state.require_running()
-        if self._open_batch is not None:
-            self._open_batch.close()
+        parts.open_batch.close()
         parts.replay.end_step()
         self._run_monitors()
         parts.loop.close_step()
         self.settle_step(parts.loop.take_metrics())
-
-    def keep_until_step_end(self, stack: ExitStack) -> None:
-        self._open_batch = stack
 
     def leave_loop(self) -> None:
         self.parts.leave_loop(saves=self.is_leader)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from budwood.data.position import DataPosition
@@ -69,6 +70,8 @@ class AttemptParts:
         self.loop = StepLoop(start.step if start else 0, job.max_steps, self.stopwatch)
         self.data_position = DataPosition(launch.seed)
         self.replay = StepReplay()
+        self.open_batch = ExitStack()
+        """While a group is in a batch of `prepare`, the global RNGs are the worker's own."""
         self.monitors = MonitorSet()
         self.storage = open_storage(job.layout, launch, host, self.exit_state)
         self.restorer = Restorer(job.layout, launch, self.config, self.storage, self.driver)
@@ -128,6 +131,7 @@ class AttemptParts:
         """The function has left its loop early, if it is still in it."""
         if self.loop.phase is not Phase.IN_LOOP or self.is_in_forked_child:
             return
+        self.open_batch.close()
         self.loop.break_off()
         if saves:
             self.policy.save_on_leaving_loop()
@@ -154,6 +158,7 @@ class AttemptParts:
 
     def close(self) -> None:
         self.complete_loop()  # A loop that is still open must not save when it is collected.
+        self.open_batch.close()
         self.finder.close()
         self.storage.close()
         self.restorer.close()

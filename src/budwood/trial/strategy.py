@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -114,9 +113,6 @@ class Strategy(ABC):
 
     def before_backward(self) -> None:  # noqa: B027
         """The function has called `budwood.torch.backward`, or loops over a prepared loader."""
-
-    def keep_until_step_end(self, stack: ExitStack) -> None:  # noqa: B027
-        """Close the stack before the step is saved, if a loop over batches is still open then."""
 
     def excuse(self, error: BaseException, reason: str, traceback: str) -> str | None:
         """If the trial outlives this error of the function: why this one worker is lost."""

@@ -12,7 +12,6 @@ import math
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -48,8 +47,6 @@ class ProcessState:
     newest: PreparedLoop | None = None
     """Of several loops under way, as with `zip`, only this one shares the gradients."""
     has_checked_the_loss: bool = False
-    open_batch: ExitStack = field(default_factory=ExitStack)
-    """This is open while a shared batch is under way. The global RNGs are then the worker's own."""
 
 
 class PreparedLoop:
@@ -69,7 +66,7 @@ class PreparedLoop:
         self._step = 0
         self._fetcher = Fetcher(loader)
         self._hooks = BackwardHooks(self._on_gradients)
-        self._open_batch = process.open_batch
+        self._open_batch = session.parts.open_batch
         self._mark: Mark | None = None
         self._marked_batch = 0
         self._next_mark_at = 0.0
@@ -87,7 +84,8 @@ class PreparedLoop:
         hooks: Any = self._session.strategy
         loader = self._loader
         shape = f"{len(loader.dataset)} samples, {len(loader)} batches"
-        keys = (f"{shape}, iterator {number}" for number in count())
+        kind = "loop" if self._is_plain else "iterator"
+        keys = (f"{shape}, {kind} {number}" for number in count())
         self._key = next(key for key in keys if key not in self._process.open_passes)
         self._step = replay.steps_begun
         self._open_batch.close()
@@ -157,7 +155,6 @@ class PreparedLoop:
         self._hooks.cover(parts_of(self._model).parameters)
         # The workers draw different amounts, which must not move the generators that they share.
         self._open_batch.close()
-        self._session.strategy.keep_until_step_end(self._open_batch)
         reseed = self._open_batch.enter_context(rng.apart(a_pass["seed"]))
         reseed(self.number, own.start)
         if not self._process.has_checked_the_loss:

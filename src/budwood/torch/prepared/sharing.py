@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from budwood.tables.table import SparseGradient, weighted_sum
 from budwood.torch.embedding import embeddings_in
-from budwood.torch.gradients import GroupSums, put_into_model
+from budwood.torch.group_sums import GroupSums
 from budwood.torch.model_parts import ModelParts
 from budwood.torch.reducers.base import Contribution
 from budwood.torch.reducers.selection import reducer_for
@@ -82,7 +82,7 @@ class Outcome(NamedTuple):
     """The slices make up the batch. They do not if a worker was lost with its slice."""
     can_rewind: bool
     should_mark: bool
-    sums: GroupSums | None
+    sums: GroupSums
 
 
 def share_gradients(
@@ -116,8 +116,7 @@ def share_gradients(
         return _outcome(slices, GroupSums(gradients, summed_rows, messages[0].buffers))
 
     outcome = communicator.run(operation)
-    if outcome.sums is not None:
-        put_into_model(outcome.sums, model, replica)
+    outcome.sums.put_into(model.parameters, replica)
     return outcome
 
 
