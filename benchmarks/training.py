@@ -14,6 +14,8 @@ TOOLS = {
     "Budwood, 2 workers": ("budwood", 2),
     "Budwood, 1 worker": ("budwood", 1),
     "Budwood, async": ("budwood", 2, "async"),
+    "prepare, 2 workers": ("prepared", 2),
+    "prepare, 1 worker": ("prepared", 1),
     "Plain loop": ("plain",),
     "DDP on gloo": ("torchrun",),
     "DDP on gloo, tuned": ("torchrun", "tuned"),
@@ -134,20 +136,28 @@ CASES = [
     Comparison(
         speed,
         "Samples a second",
-        ["Budwood, 2 workers", "DDP on gloo", "DDP on gloo, tuned", "Plain loop"],
+        [
+            "Budwood, 2 workers",
+            "prepare, 2 workers",
+            "DDP on gloo",
+            "DDP on gloo, tuned",
+            "Plain loop",
+        ],
     ),
     Comparison(
-        alone, "Speed of one worker, as a share of a plain loop's (%)", ["Budwood, 1 worker"]
+        alone,
+        "Speed of one worker, as a share of a plain loop's (%)",
+        ["Budwood, 1 worker", "prepare, 1 worker"],
     ),
     Comparison(
         recovery,
         "From kill -9 of a rank to the next update (ms)",
-        ["Budwood, 2 workers", "DDP on gloo"],
+        ["Budwood, 2 workers", "prepare, 2 workers", "DDP on gloo"],
     ),
     Comparison(
         kills,
         "Share of the fault-free speed, with a kill every 10 s (%)",
-        ["Budwood, 2 workers", "DDP on gloo", "Ray Train"],
+        ["Budwood, 2 workers", "prepare, 2 workers", "DDP on gloo", "Ray Train"],
     ),
     Comparison(stall, "Stall to checkpoint 100 MB (ms)", ["Budwood", "torch.save"]),
 ]

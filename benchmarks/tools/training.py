@@ -164,6 +164,37 @@ def budwood(workers, server_mode=None):
     bw.train(train, args={"data": data}, path=f"{work.FOLDER}/run", quiet=True, **options)
 
 
+class Rows(torch.utils.data.TensorDataset):
+    """Gives a batch with one `index_select` for each tensor, as the other loops take theirs."""
+
+    def __getitems__(self, ids):
+        index = torch.tensor(ids)
+        return [tensor.index_select(0, index) for tensor in self.tensors]
+
+
+def prepared(workers):
+    import budwood as bw
+    from budwood.torch import prepare
+
+    def train(config, data):
+        model, optimizer = make_model_and_optimizer()
+        after_update = start_logging(lambda: bw.context().world_rank == 0)
+        loader = torch.utils.data.DataLoader(data, BATCH, shuffle=True, collate_fn=tuple)
+        loader = prepare(model, loader)
+        update = 0
+        for _ in bw.steps(UPDATES // UPDATES_IN_AN_EPOCH, model=model):
+            for images, labels in loader:
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(images), labels).backward()
+                optimizer.step()
+                after_update(update)
+                update += 1
+
+    data = Rows(*(tensor[: UPDATES_IN_AN_EPOCH * BATCH] for tensor in work.fashion_data()[0]))
+    sizes = 1 if workers == "1" else (1, int(workers))
+    bw.train(train, args={"data": data}, workers=sizes, path=f"{work.FOLDER}/run", quiet=True)
+
+
 def torchrun(*tuned):
     from torch.distributed.run import main
 

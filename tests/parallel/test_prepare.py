@@ -135,7 +135,7 @@ def test_a_loop_that_cannot_be_rewound_is_exact_after_a_loss_too(train, way):
     assert job.inexact is None
 
 
-def test_two_models_a_scaler_and_a_mean_over_tokens_work(train):
+def test_two_models_a_compiled_one_and_a_mean_over_tokens_work(train):
     labels = torch.randint(-1, 3, (41, 4), generator=torch.Generator().manual_seed(2))
     labels[:, 0] = 1
 
@@ -143,20 +143,42 @@ def test_two_models_a_scaler_and_a_mean_over_tokens_work(train):
         tagger = nn.Linear(4, 12).double()
         critic = network()
         optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (tagger, critic)]
-        scaler = torch.amp.GradScaler("cpu", enabled=False)
+        compiled = torch.compile(critic, backend="eager")
         loader = prepare([tagger, critic], DataLoader(DATA, batch_size=7, drop_last=True))
         for _ in bw.steps(2, model=nn.ModuleList([tagger, critic])):
             for ids, x, y in loader:
                 loader.weigh((labels[ids] >= 0).sum())
                 loss = cross_entropy(tagger(x).view(-1, 3, 4), labels[ids], ignore_index=-1)
-                scaler.scale(loss).backward()
+                loss.backward()
                 loader.weigh(len(ids))
-                mse_loss(critic(x), y).backward()
+                mse_loss(compiled(x), y).backward()
                 for optimizer in optimizers:
-                    scaler.step(optimizer)
+                    optimizer.step()
                     optimizer.zero_grad()
 
     assert distance(train(fn, workers=3, **SMALL), train(fn)) < 1e-9
+
+
+def test_a_scaler_skips_an_overflow_on_every_worker_and_batch_norm_gets_no_single_sample(train):
+    def fn(config):
+        model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scaler = torch.amp.GradScaler("cpu", init_scale=8)
+        loader = prepare(model, DataLoader(DATA, batch_size=19))
+        for _ in bw.steps(1):
+            for ids, x, _ in loader:
+                optimizer.zero_grad()
+                with torch.autocast("cpu"):
+                    loss = model(x.float()).square().mean()
+                scaler.scale(loss * (torch.inf if 18 in ids else 1)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+            bw.report(scale=scaler.get_scale(), total=model[0].weight.sum())
+
+    job = train(fn, workers=2, **SMALL)
+    reports = [job.history_of(rank)[0] for rank in range(2)]
+    assert [report["scale"] for report in reports] == [4, 4]
+    assert reports[0]["total"] == reports[1]["total"]
 
 
 class Noisy(Dataset):
@@ -228,6 +250,20 @@ def test_a_loss_that_is_no_mean_over_the_samples_is_pointed_out(train, capsys):
     warnings = capsys.readouterr().err
     assert "the loss is a sum" in warnings
     assert "loader.weigh()" in warnings
+
+
+def test_a_trained_module_that_was_not_prepared_gets_an_error(train):
+    def fn(config):
+        body, head = network(), nn.Linear(1, 1).double()
+        optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], 0.1)
+        loader = prepare(body, DataLoader(DATA, batch_size=4))
+        for _ in bw.steps(1):
+            for _, x, y in loader:
+                mse_loss(head(body(x)), y).backward()
+                optimizer.step()
+
+    with pytest.raises(bw.RunFailed, match="Give every trained module"):
+        train(fn, workers=2, **SMALL)
 
 
 def test_workers_whose_loaders_disagree_get_an_error(train):

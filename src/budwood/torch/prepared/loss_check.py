@@ -43,7 +43,7 @@ def _terms_of(node: Any) -> list[Any]:
     """Returns the operations whose results the loss adds up."""
     terms = []
     pending = [node] if node is not None else []
-    seen = set()
+    seen: set[Any] = set()
     while pending:
         node = pending.pop()
         if node.name().startswith(_KEEPS_A_SUM):

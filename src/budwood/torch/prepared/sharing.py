@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from budwood.tables.table import SparseGradient, weighted_sum
@@ -18,6 +20,10 @@ from budwood.torch.reducers.selection import reducer_for
 from budwood.torch.replicas import BufferValues, Replica
 from budwood.transport.communicator import GroupCommunicator
 
+_NOT_PREPARED = (
+    "an optimizer updates a parameter of the shape {shape} that was not given to prepare, so each "
+    "worker would train it on its own slice. Give every trained module: prepare([a, b], loader)"
+)
 _OTHER_BATCHES = (
     "the workers' loaders give different batches. Seed the sampler alike on every worker: prepare "
     "gives each its own slice, and its own random numbers inside the loop"
@@ -25,15 +31,22 @@ _OTHER_BATCHES = (
 
 
 class BackwardHooks:
-    """Calls a function once in each backward pass, when all the gradients are there."""
+    """Calls a function once in each backward pass, when all the gradients are there.
+
+    It also refuses an optimizer's step with a gradient that it has not covered.
+    """
 
     def __init__(self, on_gradients: Callable[[], None]) -> None:
         self._on_gradients = on_gradients
         self._handles = WeakIdKeyDictionary()
         self._queued_for_pass: int | None = None
+        self._step_handle: Any = None
+        self._checked_optimizers: WeakSet[Any] = WeakSet()
 
     def cover(self, parameters: list[Any]) -> None:
         """This is called for each batch, as the loop may unfreeze or add parameters."""
+        if self._step_handle is None:
+            self._step_handle = register_optimizer_step_pre_hook(self._require_covered)
         for parameter in parameters:
             if parameter not in self._handles:
                 self._handles[parameter] = parameter.register_post_accumulate_grad_hook(self._queue)
@@ -44,7 +57,22 @@ class BackwardHooks:
             self._queued_for_pass = backward_pass
             torch.autograd.Variable._execution_engine.queue_callback(self._on_gradients)
 
+    def _require_covered(self, optimizer: Any, *_: Any) -> None:
+        if optimizer in self._checked_optimizers:
+            return
+        self._checked_optimizers.add(optimizer)
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                is_trained = parameter.requires_grad and parameter.grad is not None
+                # An optimizer of the slice itself, as for an adversarial example, is no fault.
+                is_a_weight = isinstance(parameter, torch.nn.Parameter)
+                if is_trained and is_a_weight and parameter not in self._handles:
+                    raise RuntimeError(_NOT_PREPARED.format(shape=tuple(parameter.shape)))
+
     def remove(self) -> None:
+        if self._step_handle is not None:
+            self._step_handle.remove()
+            self._step_handle = None
         for handle in self._handles.values():
             handle.remove()
         self._handles.clear()
