@@ -81,3 +81,29 @@ def test_the_ratings_example_learns_under_kills(scripts):
     output = scripts.finish(scripts.start(EXAMPLES / "ratings.py", *arguments))
     assert float(re.search(r"AUC (\S+)", output)[1]) > 0.85
     assert "killed by SIGKILL" in output
+
+
+def plain_version(source):
+    """Returns the program without Budwood, and the number of lines that this has changed."""
+    source, added = re.subn(r"^.*  # Added\.\n", "", source, flags=re.MULTILINE)
+    source, replaced = re.subn(r"^( *)\S.*  # Was: (.*)$", r"\1\2", source, flags=re.MULTILINE)
+    return source, added + replaced
+
+
+def test_four_changed_lines_train_a_plain_program_on_two_workers(scripts, two_cores):
+    metrics = {"image_classifier": ("runs/images", "accuracy"), "small_gpt": ("runs/gpt", "loss")}
+    for name in metrics:
+        source, changed_lines = plain_version((EXAMPLES / f"{name}.py").read_text())
+        assert changed_lines == 4
+        assert "budwood" not in source
+        Path(f"plain_{name}.py").write_text(source)
+    # One process runs all four programs, as importing torch takes longer than they do.
+    paths = [str(EXAMPLES / f"{name}.py") for name in metrics]
+    paths += [f"plain_{name}.py" for name in metrics]
+    script = scripts.write(f"import runpy, torch._dynamo\nlist(map(runpy.run_path, {paths}))")
+    output = scripts.finish(scripts.start(script, env={"OMP_NUM_THREADS": "1"}))
+    for path, metric in metrics.values():
+        plain_result = re.findall(rf"^\w+ \d+: {metric} (\S+)$", output, re.MULTILINE)[-1]
+        job = bw.load(path).best
+        assert job.history[-1][metric] == pytest.approx(float(plain_result), abs=0.01)
+        assert (len(job._record.attempts[0].members), job.inexact) == (2, None)
