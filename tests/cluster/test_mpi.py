@@ -18,6 +18,7 @@ def test_ranks_on_one_host_share_its_cores_and_only_the_first_goes_on(on, script
         os.sched_setaffinity(0, [cores[int(os.environ["PMI_RANK"]) % 2]])
 
         def fn(config):
+            assert "SLURM_NTASKS" not in os.environ
             note("here", os.getpid())
             wait_for(lambda: len(notes("here")) >= 2)
             return len(os.sched_getaffinity(0))
@@ -26,7 +27,7 @@ def test_ranks_on_one_host_share_its_cores_and_only_the_first_goes_on(on, script
             bw.tune(fn, {"x": bw.grid(range(6))}, minimize="loss", backend="mpi", path=name)
         note("after", 1)
     """)
-    scripts.finish(on("mpi", MPIR_CVAR_NUM_CLIQUES="1")(program))
+    scripts.finish(on("mpi", MPIR_CVAR_NUM_CLIQUES="1", SLURM_NTASKS="2")(program))
     assert {trial.score for trial in bw.load("second").trials} == {2}
     assert len(set(notes("here"))) == 4 and notes("after") == ["1"]
 

@@ -81,6 +81,9 @@ def test_lightning(check):
         assert "a second call" in str(error)
     else:
         raise AssertionError("a second fit would train nothing")
+
+    from tests.integrations import lightning_resumes
+    lightning_resumes.check_all()
     print("all is well")
     """
     assert "all is well" in check(source + PAUSING + then)
@@ -107,6 +110,9 @@ def test_transformers(check):
     then = """
     transformers.BertForSequenceClassification.from_pretrained(saved["transformers"])
     assert not list(Path("out").glob("*/checkpoint-*"))
+
+    from tests.integrations import trainer_resumes
+    trainer_resumes.check_all()
     print("all is well")
     """
     assert "all is well" in check(source + PAUSING + then)

@@ -33,6 +33,8 @@ class RunSettings:
     rerun_outdated: bool = False
     announce_reports: bool = False
     """A callback or the progress display wants to hear of each report."""
+    steps_are_epochs: bool = False
+    """The first release began the run, so a Lightning validation is not a step of its own."""
 
     # Where trials come from.
     first: tuple[dict[str, Any], ...] = ()

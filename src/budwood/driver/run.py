@@ -80,6 +80,7 @@ def new_record(request: RunRequest, old: RunRecord | None) -> RunRecord:
     record = RunRecord(request.kind, request.plan.goal, seed, request.space, "", time.time())
     record.objects = resume.recorded_objects(old, request.option_names, layout)
     record.workers = (request.plan.least_workers, request.most_workers)
+    record.steps_are_epochs = old is not None and old.steps_are_epochs
     if old is not None:
         resume.require_same_run(old, record, layout)
         record.created = old.created
@@ -195,6 +196,7 @@ class _Execution:
             seed=self._record.seed,
             code_changed=self._change is not None,
             revision=self._record.revision,
+            steps_are_epochs=self._record.steps_are_epochs,
             announce_reports=self._callbacks.wants_reports or self._is_job,
             seconds_spent=self._record.seconds,
             retry_failed=plan.retry_failed or self._is_presumably_mended(),

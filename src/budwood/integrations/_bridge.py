@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+from budwood.protocol.records import Position
 from budwood.trial import calls
+from budwood.trial.checkpointing.mid_step import MidStepState
 from budwood.trial.inherit.optimizer_settings import OptimizerSettings
 from budwood.trial.metrics import of_another_tool
+from budwood.trial.session import Session
+from budwood.trial.state import rng
+
+Save = Callable[[Path], tuple[Path, dict[str, Any]]]
+"""Writes the framework's checkpoint in a folder. Returns its path, and the progress beside it."""
 
 _SETTINGS = "settings"
 """The name under which a checkpoint holds the optimizers' settings."""
+_PROGRESS = "progress"
+"""The name under which a checkpoint holds all that the framework's own checkpoint lacks."""
 _sessions_with_a_bridge: WeakSet[Any] = WeakSet()
 
 
@@ -25,6 +36,13 @@ def expect_steps(count: float | None) -> None:
 
 
 def require_one_process(processes: int, library: str) -> None:
+    """`processes` is the framework's own count, which knows nothing of the trial's workers."""
+    workers = calls.context().world_size
+    if workers > 1:
+        raise ValueError(
+            f"Budwood's {library} integration trains in one process, so each of {workers} workers "
+            "would train alone: leave workers= out, and run several trials at once"
+        )
     if processes > 1:
         raise ValueError(
             f"Budwood's {library} integration trains in one process, not {processes}: "
@@ -32,24 +50,47 @@ def require_one_process(processes: int, library: str) -> None:
         )
 
 
+class _BetweenBatches(MidStepState):
+    """A place in a step that is opened only by its report, so the current step is the last done."""
+
+    def position(self, step: int) -> Position:
+        return super().position(step + 1)
+
+
 class Bridge:
     """Reports a framework's steps, and keeps its checkpoint, a file or a folder, under `name`."""
 
-    def __init__(self, name: str) -> None:
-        session = calls.current()
+    def __init__(self, session: Session, name: str) -> None:
         if session in _sessions_with_a_bridge:
             raise RuntimeError(
                 "this trial has been trained through Budwood's integration already, and a second "
                 "call would resume that. Use the framework's own call for the others"
             )
         _sessions_with_a_bridge.add(session)
+        self._parts = session.parts
         self._name = name
+        rng_at_call = rng.capture()
         self._saved = calls.last_checkpoint() or {}
         if self._saved and name not in self._saved:
             raise ValueError(f"the trial starts from a checkpoint that has no {name!r}")
+        self._rng_to_go_on_with = rng.capture()
+        if self._saved:
+            # The framework's set-up may split the data at random, and must split it as before.
+            rng.restore(rng_at_call)
         self.resume_path: str | None = str(self._saved[name]) if self._saved else None
         """The framework's checkpoint to continue from, or None for a fresh start."""
+        self.progress: dict[str, Any] = self._saved.pop(_PROGRESS, {})
+        """It is empty for a fresh start, and in a checkpoint of Budwood's first release."""
+        self.is_own_checkpoint = session.launch.own_checkpoint
+        self.steps_are_epochs = session.launch.steps_are_epochs
         self._settings: OptimizerSettings | None = None
+        self._folder = self._parts.restorer.new_scratch_folder()
+        start = session.launch.continues_from
+        self._batches_in_step = start.position.batch if start else 0
+
+    @property
+    def steps_done(self) -> int:
+        return self._parts.loop.step
 
     def restoring(
         self, optimizers: list[Any], schedulers: list[Any]
@@ -60,16 +101,59 @@ class Bridge:
         learning rate.
         """
         self._settings = OptimizerSettings({"optimizers": optimizers, "schedulers": schedulers})
-        session = calls.current()
-        if not self._saved or session is None or session.launch.own_checkpoint:
+        if not self._saved or self.is_own_checkpoint:
             return nullcontext()
         return self._settings.kept(self._saved[_SETTINGS], config_differs=True)
 
-    def report(self, metrics: Mapping[str, Any], save: Callable[[], Path] | None) -> None:
-        """Report one step. `save` writes a checkpoint, and is called only if one is wanted."""
+    def restore_rng(self) -> None:
+        """Call this once the framework is back at the place where the checkpoint was taken."""
+        rng.restore(self._rng_to_go_on_with)
 
-        def checkpoint() -> dict[str, Any]:
-            assert save is not None and self._settings is not None
-            return {self._name: save(), _SETTINGS: self._settings.notes()}
+    def report_inexact(self, reason: str) -> None:
+        self._parts.driver.report_inexact(reason)
 
-        calls.report(of_another_tool(metrics), checkpoint=checkpoint if save else None)
+    def report_lost_attributes(self, names: list[str]) -> None:
+        if names:
+            self.report_inexact(
+                f"{', '.join(map(repr, names))} could not be saved, and training went on from a "
+                "checkpoint. Keep such state in numbers, tensors, lists or dicts"
+            )
+
+    def report(self, metrics: Mapping[str, Any], save: Save) -> None:
+        """Report one step. `save` is called only if a checkpoint is wanted."""
+        self._batches_in_step = 0
+        calls.report(of_another_tool(metrics), checkpoint=partial(self._checkpoint, save))
+        self._remove_files()
+
+    def save_reported_step(self) -> None:
+        """Save the step now if that has not been done, as its state is about to be replaced."""
+        if self._parts.checkpointer.has_unsaved_state:
+            self._parts.driver.report_checkpoint(self._parts.policy.save_step())
+
+    def between_batches(self, save: Save) -> None:
+        """Save if `checkpoint_every` has passed. Save and leave if the worker or the run ends."""
+        parts = self._parts
+        self._batches_in_step += 1
+
+        def prepare_to_save() -> MidStepState:
+            parts.checkpointer.take_given_state(partial(self._checkpoint, save))
+            return _BetweenBatches({}, [], self._batches_in_step, {})
+
+        # The weights are no longer those of the reported step, so that step cannot be saved now.
+        parts.checkpointer.drop_given_state()
+        send_heartbeat = partial(parts.driver.send_heartbeat, is_elastic=False, is_in_step=True)
+        parts.reporter.leave_if_terminated(prepare_to_save)
+        parts.reporter.check_in(prepare_to_save, send_heartbeat)
+        if parts.checkpointer.has_state_function:
+            parts.checkpointer.drop_given_state()
+            self._remove_files()
+
+    def _checkpoint(self, save: Save) -> dict[str, Any]:
+        assert self._settings is not None
+        self._remove_files()
+        self._folder.mkdir(parents=True)
+        path, progress = save(self._folder)
+        return {self._name: path, _SETTINGS: self._settings.notes(), _PROGRESS: progress}
+
+    def _remove_files(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)

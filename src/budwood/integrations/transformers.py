@@ -2,98 +2,264 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
-import shutil
+import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from budwood.errors import needs
 from budwood.integrations._bridge import Bridge, expect_steps, require_one_process
+from budwood.integrations._overrides import Overrides
 from budwood.trial import calls
 
 with needs("transformers", "budwood.integrations.transformers"):
-    from transformers import TrainerCallback
+    from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+
+    from budwood.integrations._attributes import ModelState
+    from budwood.integrations._data_pass import (
+        ORDER_IS_LOST,
+        WORKERS_ARE_LOST,
+        DataPass,
+        LoaderState,
+    )
 
 __all__ = ["train"]
 
+_LOSS_TOTALS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+"""The Trainer's attributes from which it computes the training loss that it logs."""
+_PLACE_IS_LOST = (
+    "the training loader was put back in its place by the Trainer, so its random numbers differ. "
+    "Keep its length, leave out ignore_data_skip and get_resumed_dataloader, and upgrade "
+    "transformers if its Trainer has no such method"
+)
 
-class _Hooks(TrainerCallback):  # type: ignore[misc]
-    """Reports each evaluation.
 
-    The Trainer saves only after the hooks of an evaluation have run. So `on_evaluate` marks a
-    report as pending, and `on_save` makes it. If no save comes, the report has no checkpoint.
+class _Training(TrainerCallback):  # type: ignore[misc]
+    """One call of `trainer.train` inside a trial.
+
+    It reports and saves only once an update or an epoch is wholly over. No callback runs that late,
+    so it also wraps some of the Trainer's methods.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self.bridge = Bridge("transformers")
+    def __init__(self, trainer: Any, bridge: Bridge) -> None:
         self._trainer = trainer
-        self._unreported_metrics: dict[str, Any] = {}
-        self._has_restored = False
+        self._bridge = bridge
+        self._saved = bridge.progress
+        self._unreported_metrics: dict[str, Any] = self._saved.get("metrics", {})
+        self._has_restored_optimizer = False
         self._has_trained = False
         """An evaluation before the first update, as with `eval_on_start`, is not a step."""
-        self._is_report_pending = False
-        self._user_wants_this_save = False
+        self._has_evaluated = False
+        self._model_state: ModelState | None = None
+        self._loaders = LoaderState([])
+        self._pass: DataPass | None = None
+        self._epoch = 0
+        self._updates_per_epoch = 0
+        self._pass_to_replay: dict[str, Any] | None = None
+        self._skipped_updates = 0
+        """The updates of the resumed epoch whose batches the Trainer skips in its own way."""
+        skips_batches = getattr(type(trainer), "get_resumed_dataloader", None)
+        self._can_set_place = (
+            skips_batches is not None
+            and skips_batches is Trainer.get_resumed_dataloader
+            and not trainer.args.ignore_data_skip
+        )
 
-    def restore(self, folder: str | None) -> None:
-        """Take the place of the Trainer's method that restores the optimizer and the scheduler.
-
-        The Trainer has no hook between building these two and restoring them.
-        """
+    def run(self, **options: Any) -> Any:
         trainer = self._trainer
-        self._has_restored = True
-        with self.bridge.restoring([trainer.optimizer], [trainer.lr_scheduler]):
-            type(trainer)._load_optimizer_and_scheduler(trainer, folder)
+        with Overrides() as overrides:
+            overrides.wrap(trainer, "_load_optimizer_and_scheduler", self._restore_optimizer)
+            overrides.wrap(trainer, "get_batch_samples", self._fetch)
+            overrides.wrap(trainer, "_maybe_log_save_evaluate", self._end_update_or_epoch)
+            if hasattr(trainer, "_init_training_state"):
+                overrides.wrap(trainer, "_init_training_state", self._find_place)
+            if self._can_set_place:
+                overrides.wrap(trainer, "get_resumed_dataloader", self._skip_batches)
+            if self._bridge.resume_path is not None:
+                options["resume_from_checkpoint"] = self._bridge.resume_path
+                overrides.set(trainer.args, "eval_on_start", False)
+                overrides.wrap(trainer, "_load_rng_state", self._restore_rng)
+            trainer.add_callback(self)
+            overrides.callback(trainer.remove_callback, self)
+            return trainer.train(**options)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not self._has_restored:
-            self.restore(None)
+    # Starting and resuming.
+
+    def _restore_optimizer(self, restore: Callable[[Any], None], folder: str | None) -> None:
+        self._has_restored_optimizer = True
+        with self._bridge.restoring([self._trainer.optimizer], [self._trainer.lr_scheduler]):
+            restore(folder)
+
+    def _find_place(
+        self, find: Callable[..., tuple[int, int]], max_steps: int, updates: int, *more: Any
+    ) -> tuple[int, int]:
+        """Returns the finished epochs, and the finished batches of the next epoch.
+
+        The Trainer derives both from its count of updates, which is wrong for a stream.
+        """
+        self._updates_per_epoch = updates
+        accumulated = self._trainer.args.gradient_accumulation_steps
+        self._epoch, batches = find(max_steps, updates, *more)
+        saved = self._saved
+        if saved.get("has_stopped_early") or self._trainer.state.global_step >= max_steps:
+            return sys.maxsize, 0
+        has_same_epochs = saved.get("updates_per_epoch") == updates and not saved["is_at_end"]
+        if has_same_epochs and saved["pass"] is None:
+            self._epoch = saved["epoch"]
+            return self._epoch, 0
+        if has_same_epochs and self._can_set_place:
+            self._epoch = saved["epoch"]
+            self._pass_to_replay = saved["pass"]
+            return self._epoch, saved["pass"]["fetches"] * accumulated
+        self._skipped_updates = batches // accumulated
+        return self._epoch, batches
+
+    def _skip_batches(self, skip: Callable[[Any, int], Any], loader: Any, batches: int) -> Any:
+        if self._pass_to_replay is not None:
+            return loader  # `_fetch` will replay the batches.
+        return skip(loader, batches)
+
+    def _restore_rng(self, restore: Callable[[str], None], folder: str) -> None:
+        """The Trainer's own RNG state is needed only if the Trainer has skipped the batches."""
+        if self._skipped_updates:
+            restore(folder)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        trainer = self._trainer
+        if not self._has_restored_optimizer:
+            self._restore_optimizer(lambda folder: None, None)
+        callbacks = filter(self._holds_training_state, trainer.callback_handler.callbacks)
+        self._model_state = ModelState(trainer.model, callbacks)
+        self._loaders = LoaderState([given["train_dataloader"]])
+        if self._saved:
+            self._restore_trainer()
+        if self._pass_to_replay is None:
+            self._go_on_from_checkpoint()
         if args.eval_strategy == "epoch":
             evaluations = state.num_train_epochs
         else:
             evaluations = state.max_steps / state.eval_steps
         expect_steps(math.ceil(evaluations))
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def _holds_training_state(self, callback: Any) -> bool:
+        """The Trainer's other callbacks only show or log what happens."""
+        is_the_users = not type(callback).__module__.startswith("transformers.")
+        return callback is not self and (is_the_users or type(callback) is EarlyStoppingCallback)
+
+    def _restore_trainer(self) -> None:
+        saved = self._saved
+        trainer = self._trainer
+        vars(trainer).update(saved["loss_totals"])
+        if saved["has_stopped_early"]:
+            return
+        self._bridge.report_lost_attributes(saved["model"]["unsaved"])
+        if self._pass_to_replay is not None and not self._pass_to_replay["can_be_replayed"]:
+            self._bridge.report_inexact(ORDER_IS_LOST)
+        has_lost_place = saved["pass"] is not None and self._pass_to_replay is None
+        if has_lost_place and self._bridge.is_own_checkpoint:
+            self._bridge.report_inexact(_PLACE_IS_LOST)
+        if self._loaders.has_persistent_workers:
+            self._bridge.report_inexact(WORKERS_ARE_LOST)
+
+    def _go_on_from_checkpoint(self) -> None:
+        if self._saved:
+            assert self._model_state is not None
+            self._model_state.restore(self._saved["model"])
+            self._loaders.restore(self._saved["loaders"])
+        if self._bridge.resume_path is not None:
+            self._bridge.restore_rng()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._pass = DataPass(self._loaders, self._pass_to_replay)
+        if self._skipped_updates:
+            self._pass.fetches = self._skipped_updates
+            self._pass.can_be_replayed = False
+
+    def _fetch(self, fetch: Callable[..., Any], batches: Any, count: int, *more: Any) -> Any:
+        """Get the batches of one update."""
+        assert self._pass is not None
+        if self._pass_to_replay is not None:
+            whole_update = self._trainer.args.gradient_accumulation_steps
+            fetch_again = partial(self._pass.fetch, partial(fetch, batches, whole_update, *more))
+            self._pass.replay(self._pass_to_replay, fetch_again)
+            self._pass_to_replay = None
+            self._go_on_from_checkpoint()
         self._has_trained = True
-        self._report_if_pending(None)
+        return self._pass.fetch(partial(fetch, batches, count, *more))
+
+    # Reporting and saving.
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if self._has_trained:
             self._unreported_metrics |= logs
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
-        if not self._has_trained:
-            return
-        # With several evaluation sets, only the first call still sees the user's own `should_save`.
-        if not self._is_report_pending:
-            self._user_wants_this_save = control.should_save or args.save_strategy == "best"
-        self._unreported_metrics |= metrics
-        self._is_report_pending = True
-        control.should_save = True
+        if self._has_trained:
+            self._unreported_metrics |= metrics
+            self._has_evaluated = True
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        is_only_for_budwood = self._is_report_pending and not self._user_wants_this_save
-        try:
-            self._report_if_pending(folder)
-        finally:
-            if is_only_for_budwood:
-                shutil.rmtree(folder, ignore_errors=True)
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._pass = None
+        self._epoch += 1
+        self._skipped_updates = 0
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._report_if_pending(None)
+    def _end_update_or_epoch(self, end: Callable[..., None], *given: Any, **named: Any) -> None:
+        end(*given, **named)
+        control = self._trainer.control
+        data_pass = self._pass
+        if data_pass is not None:
+            is_last_update = data_pass.fetches == self._updates_per_epoch
+            if is_last_update or control.should_epoch_stop or control.should_training_stop:
+                return  # The epoch's end comes next, and an evaluation here is reported then.
+        if self._has_evaluated:
+            self._report()
+        elif self._can_go_on_from_here():
+            self._bridge.between_batches(self._save)
 
-    def _report_if_pending(self, checkpoint_folder: Path | None) -> None:
-        if not self._is_report_pending:
-            return
+    def _can_go_on_from_here(self) -> bool:
+        if not self._can_set_place or self._trainer.control.should_training_stop:
+            return False
+        return self._pass is None or self._pass.can_be_replayed
+
+    def _report(self) -> None:
         metrics = self._unreported_metrics
         self._unreported_metrics = {}
-        self._is_report_pending = False
-        if checkpoint_folder is None:
-            self.bridge.report(metrics, save=None)
-        else:
-            self.bridge.report(metrics, save=lambda: checkpoint_folder)
+        self._has_evaluated = False
+        self._bridge.report(metrics, self._save)
+        trainer = self._trainer
+        if trainer.control.should_training_stop and trainer.args.load_best_model_at_end:
+            self._bridge.save_reported_step()
+
+    def _save(self, folder: Path) -> tuple[Path, dict[str, Any]]:
+        """Have the Trainer save, with no effect on the user's own checkpoints."""
+        assert self._model_state is not None
+        trainer = self._trainer
+        state = trainer.state
+        with Overrides() as overrides:
+            overrides.set(trainer, "_get_output_dir", lambda trial: str(folder))
+            overrides.set(trainer.args, "push_to_hub", False)
+            overrides.set(trainer.args, "save_total_limit", None)
+            overrides.set(trainer.args, "save_strategy", "no")  # Or this may count as the best.
+            overrides.set(state, "stateful_callbacks", copy.deepcopy(state.stateful_callbacks))
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+        is_at_end = state.global_step >= state.max_steps
+        return folder / f"checkpoint-{state.global_step}", {
+            "model": self._model_state.capture(with_gradients=False),
+            "loaders": self._loaders.capture(),
+            "pass": None if self._pass is None else self._pass.capture(),
+            "epoch": self._epoch,
+            "updates_per_epoch": self._updates_per_epoch,
+            "is_at_end": is_at_end,
+            "has_stopped_early": trainer.control.should_training_stop and not is_at_end,
+            "metrics": self._unreported_metrics,
+            "loss_totals": {
+                name: vars(trainer)[name] for name in _LOSS_TOTALS if name in vars(trainer)
+            },
+        }
 
 
 def train(trainer: Any, **options: Any) -> Any:
@@ -101,7 +267,8 @@ def train(trainer: Any, **options: Any) -> Any:
 
     The best trial's folder is `run.best.checkpoint.load()["transformers"]`.
     """
-    if calls.current() is None:
+    session = calls.current()
+    if session is None:
         return trainer.train(**options)
     args = trainer.args
     context = calls.context()
@@ -113,13 +280,4 @@ def train(trainer: Any, **options: Any) -> Any:
     if not Path(args.output_dir).absolute().is_relative_to(context.dir):
         # Trials that run at the same time must not share a folder.
         args.output_dir = os.path.join(args.output_dir, context.name)
-    hooks = _Hooks(trainer)
-    if hooks.bridge.resume_path:
-        options["resume_from_checkpoint"] = hooks.bridge.resume_path
-    trainer.add_callback(hooks)
-    trainer._load_optimizer_and_scheduler = hooks.restore
-    try:
-        return trainer.train(**options)
-    finally:
-        trainer.remove_callback(hooks)
-        del trainer._load_optimizer_and_scheduler
+    return _Training(trainer, Bridge(session, "transformers")).run(**options)

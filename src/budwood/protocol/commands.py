@@ -90,6 +90,8 @@ class Launch(ToAttempt):
     """The process's place in its group. It is None unless the run's trials are groups."""
     is_retraining: bool = False
     """The attempt only trains for a missing checkpoint, and must leave the trial's files alone."""
+    steps_are_epochs: bool = False
+    """The first release began the run, so a Lightning validation is not a step of its own."""
 
     @property
     def continues_from(self) -> CheckpointRecord | None:

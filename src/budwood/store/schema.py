@@ -73,6 +73,8 @@ class RunRecord(msgspec.Struct):
     """The paths that trials have given to `bw.records`, by their name in `revisions`."""
     objects: dict[str, ObjectRecord] | None = None
     """Each object that the space has ever held, by name. Older runs have kept only the names."""
+    steps_are_epochs: bool = True
+    """Lightning has one step to an epoch, as in the first release. It is False in newer runs."""
 
 
 @contextmanager

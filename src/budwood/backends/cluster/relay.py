@@ -23,6 +23,8 @@ CHUNK_BYTES = 1 << 22
 
 _MPI_VARIABLE_PREFIXES = ("PMI_", "PMIX_", "OMPI_", "HYDI_")
 """If it had these variables, a trial that starts MPI would pass for a rank, and end the job."""
+_SLURM_TASK_VARIABLES = ("SLURM_NTASKS", "SLURM_PROCID")
+"""With these, Lightning would take each trial for one rank of a job that spans all the tasks."""
 _CLEANER_SCRIPT = 'trap "" TERM INT; exec 3<&0; (read _ <&3; rm -rf -- "$1") &'
 """A shell script that removes a folder when its standard input closes.
 
@@ -34,11 +36,11 @@ _BOOT_SCRIPT = (
 )
 
 
-def _environment_without_mpi() -> dict[str, str]:
+def _environment_of_no_rank() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(_MPI_VARIABLE_PREFIXES)
+        if not name.startswith(_MPI_VARIABLE_PREFIXES) and name not in _SLURM_TASK_VARIABLES
     }
 
 
@@ -46,7 +48,7 @@ def _start_cleaner(folder: str) -> subprocess.Popen[bytes]:
     """Start a process that removes the folder if this process dies."""
     cleaner = subprocess.Popen(
         ["sh", "-c", _CLEANER_SCRIPT, "sh", folder],
-        env=_environment_without_mpi(),
+        env=_environment_of_no_rank(),
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -60,7 +62,7 @@ def _start_agent(agent_end: socket.socket, scratch_folder: str) -> subprocess.Po
     sys_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
     return subprocess.Popen(
         [sys.executable, "-c", _BOOT_SCRIPT, sys_path, str(agent_end.fileno()), scratch_folder],
-        env=_environment_without_mpi(),
+        env=_environment_of_no_rank(),
         stdin=subprocess.DEVNULL,
         pass_fds=[agent_end.fileno()],
         start_new_session=True,

@@ -93,6 +93,7 @@ class Launcher:
                 offer_from=offer_from,
                 host=first_worker.host,
                 is_retraining=live.is_retraining,
+                steps_are_epochs=self._state.settings.steps_are_epochs,
             )
         )
 

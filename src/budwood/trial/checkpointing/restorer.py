@@ -65,7 +65,7 @@ class Restorer:
         self._mutations = NO_MUTATIONS
         self._must_check_next_save = False
         self._is_restored_by_hand = False
-        self._file_copies = 0
+        self._scratch_folders = 0
 
     def restore(
         self, objects: Objects, settings: OptimizerSettings, found: FoundState | None
@@ -119,8 +119,13 @@ class Restorer:
             self._driver.warn(_SHAPE_WAS_MUTATED)
         return advice
 
+    def new_scratch_folder(self) -> Path:
+        """Returns the path for a folder that is removed when the attempt ends."""
+        self._scratch_folders += 1
+        return self._scratch_folder / str(self._scratch_folders)
+
     def close(self) -> None:
-        if self._file_copies:
+        if self._scratch_folders:
             shutil.rmtree(self._scratch_folder, ignore_errors=True)
 
     @property
@@ -204,10 +209,7 @@ class Restorer:
         targets: Targets | None = None,
     ) -> Snapshot:
         """With `copy_files`, the trial gets files of its own, which outlast the checkpoint."""
-        copy_folder = None
-        if copy_files:
-            self._file_copies += 1
-            copy_folder = self._scratch_folder / str(self._file_copies)
+        copy_folder = self.new_scratch_folder() if copy_files else None
         is_from_this_attempt = checkpoint is not self._launch.checkpoint
         snapshot = self._storage.read(
             checkpoint,

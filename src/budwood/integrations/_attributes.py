@@ -1,0 +1,174 @@
+"""The attributes that training changes, and that a framework's own checkpoint leaves out.
+
+Examples are a module's list of this epoch's losses, a callback's counter and a sampler's generator.
+"""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from enum import Enum
+from itertools import islice
+from typing import Any
+
+import numpy
+import torch
+
+_SCALARS = (type(None), int, float, str, bytes, Enum, numpy.generic, torch.device, torch.dtype)
+_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_SEQUENCES = (list, tuple, set, deque)
+_TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
+_ITEMS_COMPARED = (1000, 20, 5)
+"""For each depth: how many of a container's first items are looked at, beside its length."""
+
+
+class _NotPlainData(Exception):
+    """The value holds something other than numbers, text, arrays and containers of these."""
+
+
+class _Identity:
+    """Equal to another only if both stand for the very same object."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+class ChangedAttributes:
+    """Saves and restores the attributes of some objects that differ from what they are now.
+
+    What training leaves alone is not saved, so a copy of a trial keeps its own hyperparameters.
+    """
+
+    def __init__(self, owners: Mapping[str, Any], skipped: Collection[str] = ()) -> None:
+        self._owners = owners
+        self._skipped = _TORCHS_OWN.union(skipped)
+        self._baseline = {key: (value, _fingerprint(value)) for key, value in self._attributes()}
+
+    def capture(self) -> dict[str, Any]:
+        """Returns copies of the changed values, and the names of those that cannot be saved."""
+        changes = []
+        unsaved = []
+        for key, value in self._attributes():
+            original, fingerprint = self._baseline.get(key, (None, None))
+            if isinstance(value, _GENERATORS):
+                changes.append((*key, copy.deepcopy(value), True))
+            elif _fingerprint(value) != fingerprint and not self.is_cache(value):
+                try:
+                    changes.append((*key, _copy_of_plain_data(value), value is original))
+                except (_NotPlainData, RecursionError):
+                    unsaved.append(".".join(key))
+        return {"changes": changes, "unsaved": unsaved}
+
+    def is_cache(self, value: Any) -> bool:
+        """Whether training gives the same numbers if the changes to this value are lost."""
+        return False
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        for owner, name, value, was_changed_in_place in saved["changes"]:
+            if owner not in self._owners:
+                continue
+            attributes = vars(self._owners[owner])
+            if not (was_changed_in_place and _fill(attributes.get(name), value)):
+                attributes[name] = value
+
+    def _attributes(self) -> Iterator[tuple[tuple[str, str], Any]]:
+        for owner_name, owner in self._owners.items():
+            for name, value in vars(owner).items():
+                if name not in self._skipped:
+                    yield (owner_name, name), value
+
+
+class ModelState:
+    """What a model and its callbacks hold beside their `state_dict`."""
+
+    def __init__(self, model: Any, callbacks: Iterable[Any], skipped: Collection[str] = ()) -> None:
+        owners = dict(model.named_modules(prefix="model"))
+        counts: Counter[str] = Counter()
+        for callback in callbacks:
+            name = type(callback).__name__
+            owners[f"{name}[{counts[name]}]"] = callback
+            counts[name] += 1
+        self._attributes = ChangedAttributes(owners, skipped)
+        self._model = model
+        self._frozen_at_first = self._frozen()
+
+    def capture(self, *, with_gradients: bool) -> dict[str, Any]:
+        gradients = {}
+        if with_gradients:
+            gradients = {name: each.grad for name, each in self._model.named_parameters()}
+        frozen = self._frozen()
+        trained = {name: name not in frozen for name in frozen ^ self._frozen_at_first}
+        return {**self._attributes.capture(), "gradients": gradients, "trained": trained}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self._attributes.restore(saved)
+        for name, parameter in self._model.named_parameters():
+            if name in saved["trained"]:
+                parameter.requires_grad_(saved["trained"][name])
+            if (gradient := saved["gradients"].get(name)) is not None:
+                parameter.grad = gradient.to(parameter.device)
+
+    def _frozen(self) -> set[str]:
+        return {name for name, each in self._model.named_parameters() if not each.requires_grad}
+
+
+def _fingerprint(value: Any, depth: int = 0) -> Any:
+    """Returns something that compares unequal once the value has changed."""
+    if isinstance(value, _SCALARS):
+        return type(value), value
+    if type(value) is torch.Tensor and not value.is_inference():
+        return _Identity(value), value._version
+    if isinstance(value, numpy.ndarray):
+        return _Identity(value), value.flat[: _ITEMS_COMPARED[0]].tobytes()
+    if isinstance(value, (dict, *_SEQUENCES)) and depth < len(_ITEMS_COMPARED):
+        items = value.values() if isinstance(value, dict) else value
+        first_items = islice(items, _ITEMS_COMPARED[depth])
+        return len(value), [_fingerprint(item, depth + 1) for item in first_items]
+    return _Identity(value)
+
+
+def _copy_of_plain_data(value: Any) -> Any:
+    if isinstance(value, _SCALARS):
+        return value
+    if type(value) is torch.Tensor:
+        return value.detach().clone()
+    if isinstance(value, numpy.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = _copy_of_plain_data(item)
+        return mapping
+    if type(value) in _SEQUENCES:
+        items = [_copy_of_plain_data(item) for item in value]
+        return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
+    raise _NotPlainData
+
+
+def _fill(target: Any, value: Any) -> bool:
+    """Make `target` equal to `value` in place. Returns False if that is not possible."""
+    if type(target) is not type(value):
+        return False
+    if isinstance(value, torch.Tensor | numpy.ndarray) and target.shape == value.shape:
+        with torch.no_grad():
+            target[...] = value
+    elif isinstance(value, list | deque):
+        target.clear()
+        target.extend(value)
+    elif isinstance(value, dict | set):
+        target.clear()
+        target.update(value)
+    elif isinstance(value, torch.Generator | numpy.random.RandomState):
+        target.set_state(value.get_state())
+    elif isinstance(value, numpy.random.Generator):
+        target.bit_generator.state = value.bit_generator.state
+    elif isinstance(value, random.Random):
+        target.setstate(value.getstate())
+    else:
+        return False
+    return True
