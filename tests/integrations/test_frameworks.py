@@ -3,8 +3,10 @@
 import pytest
 
 PAUSING = """
-    import torch
+    import gc, torch
     from tests.helpers import PauseEveryStep, column
+
+    gc.freeze()  # The Trainer collects garbage in each call, which would take most of the time.
 
     options = {"backend": "inline", "seed": 0, "quiet": True, "minimize": METRIC}
     whole = bw.train(fn, {"lr": 0.1}, **options).best
@@ -29,7 +31,8 @@ PAUSING = """
 
 @pytest.fixture
 def check(scripts, request):
-    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(request.config.rootpath)}
+    root = request.config.rootpath
+    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{root / 'src'}:{root}"}
     return lambda source: scripts.run(source, env=environment)
 
 
