@@ -94,6 +94,7 @@ def test_each_sample_counts_once_in_an_epoch_while_workers_die_and_join(train):
         nn.init.zeros_(model.weight)
         optimizer = torch.optim.SGD(model.parameters(), 1.0)
         loader = prepare(model, DataLoader(range(40), batch_size=8, shuffle=True))
+        next(iter(loader))  # A look at the first batch, which a new worker takes by itself.
         for epoch in bw.steps(100_000):
             for ids in loader:
                 if (epoch, loader.batch_index, bw.context().world_rank) == (1, 2, 1):

@@ -25,8 +25,10 @@ from budwood.transport.communicator import GroupCommunicator
 from budwood.trial.checkpointing.marks import Mark
 from budwood.trial.session import Session
 from budwood.trial.state import rng
+from budwood.trial.step_loop import Phase
 from budwood.validate import require_float
 
+_WHOLE_BATCH = Share(0, 1)
 _MARKING_SHARE = 0.02
 """Taking marks may use this share of the training time."""
 _CANNOT_REWIND = "a worker was lost with its slice of a batch, and the loop could not be rewound"
@@ -137,8 +139,10 @@ class PreparedLoop:
         a_pass["done"] += 1
         position.batches += 1
         if not is_shared:
-            self._process.share = Share(0, 1)
-            return self._fetcher.fetch(a_pass, self.number, self._process.share, ids)
+            # A new worker is alone only until it has joined, which it does at its loop.
+            if self._parts.loop.phase is not Phase.BEFORE_LOOP:
+                self._process.share = _WHOLE_BATCH
+            return self._fetcher.fetch(a_pass, self.number, _WHOLE_BATCH, ids)
 
         own, own_ids = samples_to_load(ids, self._process.share)
         self._slice = Slice(
