@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 
 import budwood as bw
+from budwood.checkpoints.manifest import read_manifest
+from budwood.strategies import rank_states
 from tests.helpers import checkpoints_on_disk, column, first_time, note, notes, wait_for
 from tests.parallel.training import X, Y, flat, network
 
@@ -36,24 +38,24 @@ def test_ranks_shards_barriers_and_broadcasts(train):
 
 
 @pytest.mark.parametrize("waits", [0, 1])
-def test_reporting_is_no_barrier_and_one_rank_saves(train, waits):
-    class State(dict):
-        def state_dict(self):
-            note("saves", bw.context().world_rank)
-
-        def load_state_dict(self, state):
-            pass
+def test_a_rank_may_run_on_without_the_other(train, monkeypatch, waits):
+    monkeypatch.setattr(rank_states, "_VERDICT_SECONDS", 0.05)
+    if waits == 1:
+        monkeypatch.setattr(rank_states, "_ABSENT_SECONDS", 0.3)
 
     def fn(config):
         if bw.context().world_rank == waits:
             wait_for(Path("done").exists)
-        for step in bw.steps(3, state=State()):
+        for step in bw.steps(3, state={}):
             bw.report(loss=10 * bw.context().world_rank - step)
         Path("done").touch()
 
     job = train(fn, workers=2, minimize="loss", path="job")
     assert (column(job, "loss"), job.history_of(1)[-1]["loss"]) == ([0, -1, -2], 8)
-    assert set(notes("saves")) == {"0"} and len(checkpoints_on_disk("job")) == 1
+    assert len(checkpoints_on_disk("job")) == 1
+    # The leader keeps the states of a rank that is ahead, and says so if a rank never came.
+    unsaved = read_manifest(job.checkpoint.path).record.unsaved
+    assert unsaved == (("the state of rank 1",) if waits == 1 else ())
 
 
 def for_torchrun(config):

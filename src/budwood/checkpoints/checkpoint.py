@@ -23,6 +23,8 @@ class SavedState(NamedTuple):
     """The user's state, by name."""
     notes: dict[str, Any]
     """What Budwood itself needs to continue the trial. Users never see the notes."""
+    rank_part: dict[str, Any] | None = None
+    """The values of the rank that was asked for, if the checkpoint has a part for that rank."""
 
 
 def read_state(
@@ -33,6 +35,7 @@ def read_state(
     private: bool = True,
     targets: Targets | None = None,
     array_notes: bool = True,
+    rank: tuple[int, int] = (0, 1),
 ) -> SavedState:
     """Check a checkpoint against its checksums, and read it. Damage leaves every target untouched.
 
@@ -43,13 +46,19 @@ def read_state(
         private: Also read the values that the user has marked with `bw.private`.
         targets: Gives the live tensors into which large tensors are read.
         array_notes: Also read the notes that hold arrays, which only a continued trial needs.
+        rank: A rank and its group's size. The leader's values that its part replaces are not read.
     """
     read_manifest(folder)
     state = json.loads((folder / STATE).read_text())
     notes = state["runtime"]
-    skipped_names = () if private else notes.get("private", ())
-    live_tensors = targets(notes) if targets else {}
+    skipped_names = set(() if private else notes.get("private", ()))
     decoder = Decoder(folder, state, files=files, devices=devices)
+    rank_part = _read_rank_part(decoder, notes, *rank)
+    live_tensors = targets(notes) if targets and rank_part is None else {}
+    if rank_part is not None:
+        rank_part = {name: rank_part[name] for name in rank_part if name not in skipped_names}
+        with_whole_tensors = {note["paths"][0][0] for note in notes.get("sharded", ())}
+        skipped_names |= rank_part.keys() - with_whole_tensors
     values = {}
     for name, data in state["values"]:
         is_a_note = name.startswith(ARRAY_NOTE_PREFIX)
@@ -60,7 +69,20 @@ def read_state(
             notes[name] = value
         else:
             values[name] = value
-    return SavedState(values, notes)
+    return SavedState(values, notes, rank_part)
+
+
+def _read_rank_part(
+    decoder: Decoder, notes: dict[str, Any], rank: int, size: int
+) -> dict[str, Any] | None:
+    """A part is of use only to a group of the size that saved it."""
+    stored = notes.get("rank_parts", {}).get(str(rank))
+    if stored is None or notes["ranks"]["size"] != size:
+        return None
+    from budwood.checkpoints import rank_parts
+
+    values: dict[str, Any] = rank_parts.load(stored, decoder.read_bytes)
+    return values
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,17 @@ class Decoder:
             case _:
                 return self._read_pickle(data["file"])[data["index"]]
 
+    def read_bytes(self, key: str) -> Any:
+        """Return the bytes of the tensor or the array under a key, as a new flat array."""
+        import numpy
+
+        has_arrays = (self._folder / ARRAYS).exists()
+        is_an_array = has_arrays and key in self._file_holding(key, ARRAYS)
+        file = self._file_holding(key, ARRAYS if is_an_array else TENSORS)
+        content = numpy.empty(file.spec(key).nbytes, "uint8")
+        file.read_into(key, content)
+        return content
+
     def _decode_pairs(self, pairs: Iterable[Any], targets: Any) -> dict[Any, Any]:
         mapping = {}
         for encoded_key, item in pairs:

@@ -28,6 +28,19 @@ StandIns = Mapping[tuple[str, str], Callable[..., Any]]
 """The replacement of each class or function that a pickle names, by its module and its name."""
 
 
+_ONE_SHARD = (
+    "it holds a sharded tensor (a DTensor), of which this rank has only a shard. Give the sharded "
+    "model itself to bw.steps, or save what full_tensor() returns on every rank"
+)
+
+
+def is_whole(dtensor: Any) -> bool:
+    """Tell whether this rank holds all of a `DTensor`."""
+    mesh_sizes = dtensor.device_mesh.shape
+    spread = zip(dtensor.placements, mesh_sizes, strict=True)
+    return all(placement.is_replicate() or size == 1 for placement, size in spread)
+
+
 class _StoredStorage(NamedTuple):
     """A torch storage whose bytes have been stored."""
 
@@ -75,6 +88,8 @@ class _TorchPickler(_Pickler):
         The id is a plain tuple, so that the pickle names no class of ours.
         """
         if type(value) not in self._storage_types:
+            if type(value).__name__ == "DTensor" and not is_whole(value):
+                raise TypeError(_ONE_SHARD)
             return None
         torch = self._torch
         if type(value) is torch.TypedStorage:

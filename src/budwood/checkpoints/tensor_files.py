@@ -151,6 +151,9 @@ class TensorFile:
             self._entries = json.loads(file.read(length))
         self._data_start = _LENGTH_BYTES + length
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
     def spec(self, key: str) -> TensorSpec:
         entry = self._entries[key]
         return TensorSpec(_DTYPE_NAME_BY_CODE[entry["dtype"]], tuple(entry["shape"]))

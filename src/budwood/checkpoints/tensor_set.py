@@ -7,7 +7,7 @@ the trial's previous checkpoint is not written again: its file is a hard link to
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from hashlib import blake2b
 from itertools import chain
 from pathlib import Path
@@ -73,6 +73,12 @@ class TensorSet:
     @property
     def nbytes(self) -> int:
         return sum(entry.spec.nbytes for entry in self._entries.values())
+
+    def contents_of_size(self, sizes: Container[int]) -> Iterator[tuple[str, Any]]:
+        """Yield the key and the bytes of each value that has one of these numbers of bytes."""
+        for key, entry in self._entries.items():
+            if entry.spec.nbytes in sizes:
+                yield key, raw_bytes(entry.value)
 
     def copy_into(self, buffer: Any) -> None:
         """Copy the values into a flat array of bytes, so that training may change the originals."""

@@ -1,8 +1,9 @@
 """The all-reduce strategy: each worker holds the whole model, and all share each batch.
 
-The leader reports and saves, and at first the other ranks run on without it. Once the ranks train
-through `backward`, the group is elastic: the ranks then also end each step together, so that any
-of them can take over as the leader, and new workers can join.
+The leader reports and saves. At first each rank has state of its own, which it gives to the leader
+for a checkpoint. Once the ranks train through `backward`, the group is elastic: the ranks then hold
+the same state and end each step together, so that any of them can take over as the leader, and new
+workers can join.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from budwood.protocol.commands import HeartbeatReply, Launch, Membership, StepReply
 from budwood.protocol.records import Scalar
+from budwood.strategies.rank_states import StateCollector, StateSender
 from budwood.strategies.replicated import ReplicatedStrategy, Restore
 from budwood.strategies.settings import AllReduce
 from budwood.strategies.weight_watch import WeightWatch
@@ -41,7 +43,8 @@ _HEARTBEAT_SECONDS = 0.05
 
 def open_process(job: Job, launch: Launch, link: Link, sockets: Sockets) -> FunctionProcess:
     parts = AttemptParts(job, launch, link, sockets.host)
-    return FunctionProcess(parts, AllReduceStrategy(parts, MeshConnector(launch, sockets)))
+    strategy = AllReduceStrategy(parts, MeshConnector(launch, sockets), sockets)
+    return FunctionProcess(parts, strategy)
 
 
 class _GroupProgress(NamedTuple):
@@ -79,7 +82,10 @@ class _Prologue:
 class AllReduceStrategy(ReplicatedStrategy):
     """One rank of a group."""
 
-    def __init__(self, parts: AttemptParts, connector: MeshConnector) -> None:
+    def __init__(
+        self, parts: AttemptParts, connector: MeshConnector, sockets: Sockets | None = None
+    ) -> None:
+        """Without `sockets`, as in the simulator, only the leader's state is saved."""
         super().__init__(parts)
         place = parts.launch.place
         settings = parts.job.strategy
@@ -98,6 +104,15 @@ class AllReduceStrategy(ReplicatedStrategy):
         self._steps_since_sigterm = 0
         self._next_heartbeat_between_steps = 0.0
         parts.driver.set_heartbeat_interval(_HEARTBEAT_SECONDS)
+        self._collector: StateCollector | None = None
+        self._sender: StateSender | None = None
+        if sockets is None or place.size == 1 or place.joining:
+            return
+        if place.rank == 0:
+            timeout = settings.hang_timeout
+            self._collector = StateCollector(parts.launch, sockets, parts.exit_state, timeout)
+        else:
+            self._sender = StateSender(parts.launch, sockets, parts.checkpointer.rank_state)
 
     # A new worker has its place in the group even before it has the group's communicator.
 
@@ -140,6 +155,7 @@ class AllReduceStrategy(ReplicatedStrategy):
             return
         if self.parts.checkpointer.is_all_state_in_objects and not has_own_process_group():
             self._group.become_elastic()
+            self._stop_exchanging_states()
 
     def between_batches(self, batches_done: int) -> None:
         """Where other code keeps the ranks together, they need not be between the same batches."""
@@ -154,14 +170,51 @@ class AllReduceStrategy(ReplicatedStrategy):
     def finish(self, returned: dict[str, Scalar], step: int | None) -> None:
         self._weight_watch.end_function(has_loop=self.parts.loop.phase is not Phase.BEFORE_LOOP)
         super().finish(returned, step)
+        if self._sender is not None:
+            self._sender.finish()
 
     def leave_loop(self) -> None:
         self._group.is_elastic = False
+        self.offer_state()
         super().leave_loop()
 
     def close(self) -> None:
         self._weight_watch.stop()
+        self._stop_exchanging_states()
+        if self._collector is not None:
+            self._collector.close()
         self._group.close()
+
+    # The state of each rank, while the group is not elastic.
+
+    def enter_loop(self, count: int, objects: Objects) -> int:
+        checkpointer = self.parts.checkpointer
+        has_state = bool(objects) or checkpointer.is_resumable
+        if self._collector is not None and has_state:
+            self._collector.enter_loop()
+            checkpointer.collect_states = self._collector.collect
+        elif self._sender is not None and has_state:
+            self._sender.enter_loop()
+        elif self._sender is not None:
+            self._sender.finish()
+        return super().enter_loop(count, objects)
+
+    def offer_state(self) -> None:
+        parts = self.parts
+        if self._sender is None or parts.is_in_forked_child or parts.exit_state.was_told_to_end:
+            return
+        if parts.loop.phase is Phase.IN_LOOP and parts.loop.is_step_open:
+            try:
+                self._sender.leave_loop(parts.loop.step)
+            except BaseException as error:  # Python would drop it, as this runs in a finaliser.
+                parts.exit_state.note_error(error)
+
+    def _stop_exchanging_states(self) -> None:
+        if self._collector is not None:
+            self._collector.stop()
+        if self._sender is not None:
+            self._sender.close()
+        self.parts.checkpointer.collect_states = None
 
     # The end of a step.
 
@@ -173,8 +226,18 @@ class AllReduceStrategy(ReplicatedStrategy):
         if self._group.is_elastic:
             self._settle_step_together(metrics)
         elif self.is_leader:
-            parts.reporter.obey(parts.reporter.submit(metrics))
-        elif parts.exit_state.got_sigterm:
+            reply = parts.reporter.submit(metrics)
+            if self._collector is not None and parts.loop.phase is Phase.IN_LOOP:
+                self._collector.end_step(parts.loop.step)
+            parts.reporter.obey(reply)
+        else:
+            self._settle_step_as_follower()
+
+    def _settle_step_as_follower(self) -> None:
+        parts = self.parts
+        if self._sender is not None and parts.loop.phase is Phase.IN_LOOP:
+            self._sender.end_step(parts.loop.step)
+        if parts.exit_state.got_sigterm:
             # The leader may have had the signal too, and needs this rank until it has saved.
             self._steps_since_sigterm += 1
             if self._steps_since_sigterm > 1:

@@ -146,7 +146,7 @@ def export(checkpoint: AnyPath, path: AnyPath, *, name: str = "model") -> None:
     """
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"export takes a checkpoint or its path, not {type(checkpoint).__name__}")
-    values, _ = read_state(Path(checkpoint).expanduser())
+    values = read_state(Path(checkpoint).expanduser()).values
     if not isinstance(values.get(name), Mapping):
         raise ValueError(
             f"the checkpoint has no state dict named {name!r}; it holds: {', '.join(values)}."

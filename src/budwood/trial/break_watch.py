@@ -55,6 +55,8 @@ class BreakWatch:
         parts.replay.stop_recording()  # Batches after the loop must not be saved as its own.
         if self._strategy.rank == 0:
             parts.policy.save_provisionally()
+        else:
+            self._strategy.offer_state()
 
     def come_back(self) -> None:
         self.is_left = False

@@ -114,6 +114,9 @@ class Strategy(ABC):
     def before_backward(self) -> None:  # noqa: B027
         """The function has called `budwood.torch.backward`, or loops over a prepared loader."""
 
+    def offer_state(self) -> None:  # noqa: B027
+        """A rank beside the leader is leaving its `for`, where the leader may save the step."""
+
     def excuse(self, error: BaseException, reason: str, traceback: str) -> str | None:
         """If the trial outlives this error of the function: why this one worker is lost."""
         return None

@@ -156,7 +156,7 @@ def test_a_variable_that_keeps_the_donors_setting_is_pointed_out(copied, capsys)
     assert "total" not in warnings
 
 
-def test_a_rank_keeps_its_own_shard_and_the_trial_is_marked(train):
+def test_a_new_rank_keeps_its_own_shard_and_the_trial_is_marked(train):
     def fn(config):
         shard = list(range(bw.context().world_rank, 20, 2))
         for _ in bw.steps(3, state={}):
@@ -164,7 +164,7 @@ def test_a_rank_keeps_its_own_shard_and_the_trial_is_marked(train):
             bw.report(parity=shard[0] % 2)
             bw.barrier()
 
-    train(fn, path="run", workers=2, max_steps=2)
+    train(fn, path="run", workers=1, max_steps=2)
     job = train(fn, path="run", workers=2, max_steps=3)
     assert job.history_of(1)[-1]["parity"] == 1
     assert "shard differs from rank to rank" in job.inexact

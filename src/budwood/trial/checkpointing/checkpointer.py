@@ -23,13 +23,18 @@ from budwood.trial.found.notes import Source
 from budwood.trial.inherit.mutations import scalars
 from budwood.trial.inherit.optimizer_settings import OptimizerSettings
 from budwood.trial.job import Job
+from budwood.trial.state import sharded
 from budwood.trial.state.objects import Objects, unwrap
 from budwood.trial.step_loop import Phase, StepLoop
 from budwood.trial.stopwatch import Activity, Stopwatch
 from budwood.trial.strategy import GivenState
 
 if TYPE_CHECKING:
+    from budwood.trial.checkpointing.ranks import RankState
     from budwood.trial.found.state import FoundState
+
+CollectStates = Callable[[int, "RankState", bool], "dict[int, RankState | None]"]
+"""Takes a step, the leader's state and whether the loop is being left. Gives the other ranks'."""
 
 NOT_RESUMABLE = (
     "the trial is to start from a checkpoint, but the function never takes it up: "
@@ -91,6 +96,9 @@ class Checkpointer:
         self._private_names: set[str] = set()
         self._is_restored_by_hand = False
         self._sharded_model: ShardedModel | None = None
+        self.collect_states: CollectStates | None = None
+        """The leader of a group has this while the other ranks' states may differ from its own."""
+        self._have_ranks_differed = False
 
         self.has_given_values = False
         """A report of the current step came with a dict, which must be saved."""
@@ -192,10 +200,38 @@ class Checkpointer:
         )
         if self._settings is not None:
             notes = Notes(**notes, **self._settings.notes())
+        if self._restorer.seed_as_built is not None:
+            notes["seed"] = self._restorer.seed_as_built
         if mid_step is not None:
             notes["mid_step"] = mid_step.to_json_data()
         snapshot.notes.update(notes)
         return snapshot
+
+    def rank_state(self, snapshot: Snapshot | None = None) -> RankState:
+        """Returns the state in the form in which a rank gives it to its leader."""
+        from budwood.trial.checkpointing.ranks import RankState
+
+        return RankState.of(
+            snapshot or self.snapshot(None), self.objects.paths if self.objects else ()
+        )
+
+    def _add_other_ranks(self, snapshot: Snapshot, is_leaving_loop: bool) -> None:
+        from budwood.trial.checkpointing import ranks
+
+        if self.collect_states is None:
+            ranks.make_tensors_whole(snapshot, [])
+            return
+        assert self._launch.place is not None
+        own = self.rank_state(snapshot)
+        loop = self._loop
+        if loop.phase is Phase.IN_LOOP or is_leaving_loop:
+            others = self.collect_states(loop.step, own, loop.is_step_open)
+        elif self._have_ranks_differed or own.shards:
+            others = dict.fromkeys(range(1, self._launch.place.size))  # They have all run on.
+        else:
+            return
+        ranks.add_other_ranks(snapshot, own, others)
+        self._have_ranks_differed = bool(snapshot.rank_parts)
 
     def save(
         self,
@@ -203,6 +239,7 @@ class Checkpointer:
         mid_step: MidStepState | None = None,
         may_defer: bool = False,
         allowance: Allowance | None = None,
+        is_leaving_loop: bool = False,
     ) -> CheckpointRecord:
         """Save the end of the current step, or with `mid_step` the place between two batches."""
         step = self._loop.step
@@ -220,6 +257,8 @@ class Checkpointer:
             self._add_values(self._state_function(), may_change=False)
         snapshot = self.snapshot(mid_step)
         snapshot.notes.update(further_notes)
+        if self.collect_states is not None or sharded.is_in_use():
+            self._add_other_ranks(snapshot, is_leaving_loop)
         found = self._finder.found
         if found is not None and mid_step is not None:
             self.last_save_time = self._stopwatch.now()  # A refusal counts as a try.

@@ -139,9 +139,15 @@ class SavePolicy:
         return self._save_if_cheap(report.step_seconds)
 
     def save_step(
-        self, *, may_defer: bool = False, allowance: Allowance | None = None
+        self,
+        *,
+        may_defer: bool = False,
+        allowance: Allowance | None = None,
+        is_leaving_loop: bool = False,
     ) -> CheckpointRecord:
-        checkpoint = self._checkpointer.save(may_defer=may_defer, allowance=allowance)
+        checkpoint = self._checkpointer.save(
+            may_defer=may_defer, allowance=allowance, is_leaving_loop=is_leaving_loop
+        )
         self.forget_step()
         scored = self._scored_weights
         if scored is None or scored.step != self._loop.step:
@@ -156,7 +162,7 @@ class SavePolicy:
             return
         try:
             self._before_leaving_loop = self._last_save()
-            self.final_checkpoint = self.save_step()
+            self.final_checkpoint = self.save_step(is_leaving_loop=True)
         except BaseException as error:  # Python would drop it, as this runs in a finaliser.
             self._exit_state.note_error(error)
 

@@ -19,7 +19,7 @@ from budwood.trial.found.notes import Source
 from budwood.trial.inherit import weights
 from budwood.trial.inherit.mutations import NO_MUTATIONS, Mutations, as_built, scalars
 from budwood.trial.inherit.optimizer_settings import OptimizerSettings, is_optimizer
-from budwood.trial.state import rng
+from budwood.trial.state import rng, sharded
 from budwood.trial.state.objects import Objects
 
 if TYPE_CHECKING:
@@ -32,6 +32,18 @@ _TOOK_NO_WEIGHTS = (
 _KEEPS_DONORS_SETTINGS = (
     "{} was first made inside the donor's loop, so it keeps the donor's settings. "
     "Make it above the loop, or set its settings in each step"
+)
+_OTHER_SIZE = (
+    "its state differed from rank to rank, and was saved with workers={saved}. With workers={now}, "
+    "every rank has gone on from the state of rank 0"
+)
+_STREAMS_BEGUN_ANEW = (
+    "its ranks are seeded differently, and only the random streams of rank 0 were saved. "
+    "Give the state to bw.steps, which saves every rank's"
+)
+_HOLDS_ONE_SHARD = (
+    "the checkpoint is from an earlier release, which saved only rank 0's shard of {name!r}. "
+    "No trial can go on from it, so start a new run"
 )
 _SHAPE_WAS_MUTATED = "a mutation has changed a tensor's shape: give its value mutable=False"
 
@@ -62,6 +74,10 @@ class Restorer:
         self.took_weights = False
         self.built_values: dict[str, Any] = {}
         """The scalars inside the objects, before any restore."""
+        self.seed_as_built: int | None = None
+        """The seed of torch's RNG, in a rank whose function restores its state by hand."""
+        self._rank = launch.place.rank if launch.place else 0
+        self._size = launch.place.size if launch.place else 1
         self._mutations = NO_MUTATIONS
         self._must_check_next_save = False
         self._is_restored_by_hand = False
@@ -75,7 +91,7 @@ class Restorer:
             self.built_values = as_built(objects.shared)
         snapshot = None
         if self._donor is not None and objects:
-            donor = self._read(self._donor)
+            donor = self._read(self._donor, objects=objects)
             self._note_weights(weights.take(objects.shared, donor.values))
         elif self._start is not None:
             snapshot = self._restore_state(self._start, objects, settings, found)
@@ -89,6 +105,8 @@ class Restorer:
         if self._storage.newest is not None:
             snapshot = self._read(self._storage.newest, copy_files=True)
         if is_first_call:
+            if self._size > 1:
+                self.seed_as_built = rng.own_seed()
             self._set_rng(snapshot)
             self._must_check_next_save = bool(self._mutations)
         return snapshot
@@ -152,7 +170,7 @@ class Restorer:
             return objects.targets(notes, self._names_to_skip(objects, notes).union(rebound))
 
         launch = self._launch
-        snapshot = self._read(checkpoint, targets=targets)
+        snapshot = self._read(checkpoint, targets=targets, objects=objects, found=found)
         notes = snapshot.notes
         if "found" in notes and notes["found"]["lossy"]:
             raise LossyCheckpoint(f"{notes['found']['lossy'][0]} cannot go on from its pickle")
@@ -160,7 +178,10 @@ class Restorer:
         is_mutated = bool(self._mutations)
         with nullcontext() if launch.own_checkpoint else settings.kept(notes, is_mutated):
             skip = self._names_to_skip(objects, notes)
-            snapshot.restore_objects(objects, trial_folder, skip, found, self._source())
+            snapshot.restore_objects(objects, trial_folder, skip, found, self._source(snapshot))
+        if self._rank == 0 and self._was_saved_by_other_ranks(notes):
+            tell = self._driver.report_inexact if launch.own_checkpoint else self._driver.warn
+            tell(_OTHER_SIZE.format(saved=notes["ranks"]["size"], now=self._size))
         if is_mutated and found is not None:
             self._renew_optimizers_made_in_the_loop(found, settings)
         restored_values = as_built(objects.shared) if is_mutated else self.built_values
@@ -170,15 +191,29 @@ class Restorer:
             self._driver.warn(warning)
         return snapshot
 
-    def _source(self) -> Source:
+    def _was_saved_by_other_ranks(self, notes: Notes) -> bool:
+        """Whether the ranks' states differed, in a group of another size than this one."""
+        ranks = notes.get("ranks")
+        return ranks is not None and bool(ranks["notes"]) and ranks["size"] != self._size
+
+    def _is_from_another_rank(self, notes: Notes) -> bool:
+        ranks = notes.get("ranks")
+        if ranks is not None and ranks["size"] == self._size:
+            return self._rank in ranks["lacking"]
+        return self._rank > 0 or self._was_saved_by_other_ranks(notes)
+
+    def _source(self, snapshot: Snapshot) -> Source:
         launch = self._launch
         place = launch.place
         return Source(
             is_own=launch.own_checkpoint,
-            is_from_another_rank=place is not None and place.rank > 0,
+            is_from_another_rank=self._is_from_another_rank(snapshot.notes),
             takes_private=self._takes_private_state,
             rebuilds_the_same_data=(
-                launch.own_checkpoint and place is None and not self._is_restored_by_hand
+                launch.own_checkpoint
+                and place is None
+                and "ranks" not in snapshot.notes
+                and not self._is_restored_by_hand
             ),
             mutations=self._mutations,
         )
@@ -207,6 +242,8 @@ class Restorer:
         *,
         copy_files: bool = False,
         targets: Targets | None = None,
+        objects: Objects | None = None,
+        found: FoundState | None = None,
     ) -> Snapshot:
         """With `copy_files`, the trial gets files of its own, which outlast the checkpoint."""
         copy_folder = self.new_scratch_folder() if copy_files else None
@@ -217,6 +254,7 @@ class Restorer:
             copy_files_to=copy_folder,
             targets=targets,
         )
+        _take_own_state(snapshot, self._rank, objects, found)
         is_anothers_state = checkpoint is self._start and not self._launch.own_checkpoint
         if is_anothers_state and "config" in snapshot.notes:
             self._mutations = Mutations(snapshot.notes["config"], scalars(self._config))
@@ -224,10 +262,31 @@ class Restorer:
 
     def _set_rng(self, snapshot: Snapshot | None) -> None:
         heritage = self._launch.heritage
+        notes = snapshot.notes if snapshot else Notes()
+        streams = notes["ranks"]["streams"] if "ranks" in notes else []
         if heritage is not None and heritage.seed is not None:
             rng.seed(heritage.seed, gpus=bool(self._launch.gpus))
-        elif snapshot is not None:
-            snapshot.restore_rng()
+            self._give_own_streams(streams, heritage.seed)
+            return
+        if snapshot is None:
+            return
+        snapshot.restore_rng()
+        seed = hash((self._launch.seed, self._start.step if self._start else 0))
+        if self._was_saved_by_other_ranks(notes):
+            self._give_own_streams(streams, seed)
+        elif self._rank > 0 and "ranks" not in notes and self._is_seeded_unlike(notes):
+            self._give_own_streams(["torch", "cuda"], seed)
+            self._driver.report_inexact(_STREAMS_BEGUN_ANEW)
+
+    def _is_seeded_unlike(self, notes: Notes) -> bool:
+        if self.seed_as_built is None or not self._launch.own_checkpoint:
+            return False
+        return notes.get("seed", self.seed_as_built) != self.seed_as_built
+
+    def _give_own_streams(self, streams: list[str], seed: int) -> None:
+        """The RNGs that differed by rank must differ again, though their states are of no use."""
+        if self._rank > 0 and streams:
+            rng.seed_apart(streams, seed, self._rank)
 
     def _names_to_skip(self, objects: Objects, notes: Notes) -> set[str]:
         """The names of the objects that this process does not restore."""
@@ -243,3 +302,43 @@ class Restorer:
         if names:
             self.took_weights = True
             self._driver.report_inherited_weights(tuple(names))
+
+
+def _take_own_state(
+    snapshot: Snapshot, rank: int, objects: Objects | None, found: FoundState | None
+) -> None:
+    """Turn the leader's state into this rank's: take its part, and cut out its shards."""
+    notes = snapshot.notes
+    if snapshot.rank_part is None and "sharded" not in notes:
+        if sharded.is_in_use():
+            _refuse_single_shards(snapshot)
+        return
+    leaders = snapshot.tree()
+    tree = leaders
+    if snapshot.rank_part is not None:
+        tree = leaders | snapshot.rank_part
+        own_notes: Notes = notes["ranks"]["notes"][str(rank)]
+        notes.pop("found", None)
+        notes.update(own_notes)
+    if "sharded" in notes:
+        tree = sharded.cut_shards(tree, leaders, notes["sharded"], _sharded_tensors(objects, found))
+    snapshot.set_tree(tree)
+
+
+def _sharded_tensors(objects: Objects | None, found: FoundState | None) -> list[Any]:
+    """Returns the sharded tensors that the function has built."""
+    if objects is None or not sharded.is_in_use():
+        return []
+    values, _ = objects.capture()
+    tensors = [tensor for _, tensor in sharded.find(values)]
+    if found is not None:
+        tensors += filter(sharded.is_sharded, (node.value for node in found.baseline.graph.own))
+    return tensors
+
+
+def _refuse_single_shards(snapshot: Snapshot) -> None:
+    from budwood.checkpoints.pickling import is_whole
+
+    for path, tensor in sharded.find(snapshot.values):
+        if not is_whole(tensor):
+            raise ValueError(_HOLDS_ONE_SHARD.format(name=path[0]))

@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from msgspec import Struct
 
 from budwood.trial.checkpointing import mid_step_format_1
 from budwood.trial.checkpointing.mid_step import MidStepState
 from budwood.trial.found.finder import StateFinder
-from budwood.trial.found.notes import FoundNotes, Source
+from budwood.trial.found.notes import FOUND_VALUE, FoundNotes, Source
 from budwood.trial.inherit.optimizer_settings import SettingsNotes
 from budwood.trial.state import rng
 from budwood.trial.state.objects import ObjectNotes, Objects
 
 if TYPE_CHECKING:
+    from budwood.checkpoints.rank_parts import Blocks, RankPart
     from budwood.trial.found.state import FoundState
+
+
+class RankNotes(TypedDict):
+    """What a checkpoint says of the ranks beside the leader. The keys are the format on disk."""
+
+    size: int
+    notes: dict[str, Any]
+    """The `Notes` of each rank whose state differs from the leader's."""
+    streams: list[str]
+    """The keys of the RNGs whose states differ by rank."""
+    lacking: list[int]
+    """The ranks that did not give their state."""
+    unsaved: list[str]
+    """All that the checkpoint lacks of the ranks beside the leader, as the user is told it."""
 
 
 class Notes(ObjectNotes, SettingsNotes, total=False):
@@ -38,6 +53,11 @@ class Notes(ObjectNotes, SettingsNotes, total=False):
     midway: str
     """The mid-step state of checkpoint format 1."""
     found: FoundNotes
+    ranks: RankNotes
+    sharded: list[Any]
+    """A `ShardedNote` for each tensor that was put together from the ranks' shards."""
+    seed: int
+    """The seed of the leader's torch RNG, as a function that restores by hand had set it."""
     monitors: dict[str, Any]
     """The coordinator's unfinished evaluations. These hold arrays, and are stored as a value."""
 
@@ -49,6 +69,11 @@ class Snapshot(Struct):
     notes: Notes
     found: dict[str, Any] | None = None
     """The changes that were found beyond the named objects."""
+    rank_parts: dict[int, RankPart] = {}
+    """When saving: the state of each rank that differs from the leader's."""
+    blocks: Blocks = {}
+    rank_part: dict[str, Any] | None = None
+    """When restoring: the `tree` of this rank's own state, if the checkpoint has one."""
 
     @classmethod
     def capture(
@@ -70,7 +95,17 @@ class Snapshot(Struct):
 
     @property
     def unsaved(self) -> tuple[str, ...]:
-        return tuple(self.notes["found"]["unsaved"]) if "found" in self.notes else ()
+        own = self.notes["found"]["unsaved"] if "found" in self.notes else []
+        of_other_ranks = self.notes["ranks"]["unsaved"] if "ranks" in self.notes else []
+        return tuple(dict.fromkeys(own + of_other_ranks))
+
+    def tree(self) -> dict[str, Any]:
+        """Returns the values and the found state in one dict."""
+        return {**self.values, FOUND_VALUE: self.found}
+
+    def set_tree(self, tree: dict[str, Any]) -> None:
+        self.values = dict(tree)
+        self.found = self.values.pop(FOUND_VALUE)
 
     def restore_objects(
         self,

@@ -85,17 +85,19 @@ class CheckpointStorage:
         copy_files_to: Path | None,
         targets: Targets | None,
     ) -> Snapshot:
-        values, notes = read_state(
+        place = self._launch.place
+        values, notes, rank_part = read_state(
             self._layout.checkpoint(checkpoint.id),
             files=copy_files_to,
             devices=True,
             private=with_private,
             targets=targets,
+            rank=(place.rank, place.size) if place and not place.is_server else (0, 1),
         )
         if _MONITORS in notes:
             notes["monitors"] = notes.pop(_MONITORS)
         found = notes.pop(FOUND_VALUE, None)
-        return Snapshot(values, cast(Notes, notes), found)
+        return Snapshot(values, cast(Notes, notes), found, rank_part=rank_part)
 
     def add(self, values: Mapping[str, Any], *, may_change: bool) -> None:
         """Put the values of `bw.report(checkpoint=...)` into the next checkpoint."""
@@ -119,6 +121,10 @@ class CheckpointStorage:
                 writer.add({_MONITORS: notes.pop("monitors")}, store_paths=False)
             if snapshot.found is not None:
                 writer.add({FOUND_VALUE: snapshot.found}, store_paths=False)
+            if snapshot.rank_parts:
+                from budwood.checkpoints.rank_parts import store
+
+                notes["rank_parts"] = store(snapshot.rank_parts, snapshot.blocks, writer.tensors)
             checkpoint = self._pending_record(writer.id, request)
             commit = partial(writer.commit, checkpoint, self._launch.seed, notes, self._previous())
             if request.may_defer and writer.tensors.nbytes >= LARGE_CHECKPOINT:

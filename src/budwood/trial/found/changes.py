@@ -63,7 +63,7 @@ class Changes:
 def note_first_content(graph: Graph, node: Node) -> None:
     """Take the digest of a node's content. Named arrays need none, as they are always saved."""
     content = node.layout.content
-    if content is None or content is contents.DATA:
+    if content is None or content is contents.DATA or content is contents.SHARDED:
         return
     if content is contents.NATIVE:
         node.table_sample = sample_of_table(node.value)

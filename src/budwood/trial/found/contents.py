@@ -94,10 +94,22 @@ def _set_data(tensor: Any, data: Any) -> None:
     tensor.data = data
 
 
+def _digest_of_shard(tensor: Any) -> int:
+    return memory.digest(tensor.detach().to_local())
+
+
+def _fill_shard(tensor: Any, saved: Any) -> None:
+    if tensor.shape != saved.shape:
+        raise ValueError(f"its shape is {tuple(tensor.shape)}, but was {tuple(saved.shape)}")
+    tensor.detach().copy_(saved.detach())
+
+
 ELEMENTS = Content("elements", memory.digest, lambda array: array, kinds.ARRAY.set_state)
 DATA = Content("data", None, lambda tensor: tensor.detach(), _set_data)
 """The tensor has been given other memory, as by `tensor.data = ...` or a lazy module."""
 SPECIAL_TENSOR = Content("special tensor", None, DATA.get, kinds.ARRAY.set_state)
+SHARDED = Content("sharded", _digest_of_shard, DATA.get, _fill_shard)
+"""A `DTensor` is saved whether or not it has changed, since every rank must save the same ones."""
 MEMORY_MAP = Content(
     "memory map", memory.digest, lambda array: array.__array__().copy(), kinds.ARRAY.set_state
 )

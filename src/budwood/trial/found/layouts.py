@@ -57,6 +57,7 @@ _MACHINERY = (
     *("torch._dynamo.eval_frame._TorchDynamoContext", "torch._TorchCompile", "torch._inductor."),
     *("torch.jit.ScriptFunction", "torch.ScriptMethod", "torch._C._functions.", "mpi4py."),
     *("torch._C.AccumulateGrad", "torch.autograd.graph.", "numba."),
+    *("torch.distributed.fsdp._fully_shard._fsdp_", "torch.distributed._composable.contract."),
 )
 _READ_ONLY_DATA = (
     *("mmap.", "h5py.", "zarr.", "pyarrow.", "sqlite3.", "lmdb."),
@@ -149,6 +150,8 @@ def _rule_for(cls: type) -> _Rule:
         return _layout_of_file
     if is_among(*_LOSSY_PICKLE):
         return Layout(content=contents.LOSSY)
+    if cls.__name__ == "DTensor" and is_among("torch.Tensor"):
+        return Layout((facets.TENSOR,), contents.SHARDED)
     if is_among("torch.Tensor"):
         return _layout_of_tensor
     if is_among("numpy.memmap"):

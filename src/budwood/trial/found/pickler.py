@@ -5,6 +5,7 @@ A reference is a persistent id: a tuple that begins with one of these words.
     "node"    an object of the graph, by its row in a table of addresses
     "named"   a large array that the named values hold already, by its path in them
     "array"   any other large array, by its index in a list that is stored beside the pickle
+    "sharded" a `DTensor`, by its index in a second such list
     "mark"    the start of a change, by its number
     "helper"  a function of `unpickler.py`, so that no pickle names a module of ours
 """
@@ -30,6 +31,7 @@ from budwood.trial.found.layouts import SCALARS
 from budwood.trial.found.obstacles import Unsaveable
 from budwood.trial.frames import Frame
 from budwood.trial.state.kinds import is_lazy, overrides
+from budwood.trial.state.sharded import is_sharded
 
 LARGE_ARRAY = 1 << 12
 """An array of fewer bytes goes into the pickle itself."""
@@ -90,6 +92,7 @@ class GraphPickler(CodePickler):
         self.addresses: list[tuple[Any, ...]] = []
         """Each row has the index of its holder's row, followed by the fields of a `Step`."""
         self.arrays: list[Any] = []
+        self.sharded: list[Any] = []
         self._rows: dict[Node, int] = {}
         self._array_indexes: dict[int, int] = {}
         self._kept_alive: list[Any] = []
@@ -121,6 +124,9 @@ class GraphPickler(CodePickler):
             return "mark", value.number
         if cls is _Helper:
             return "helper", value.name
+        if is_sharded(value):
+            self.sharded.append(value)
+            return "sharded", len(self.sharded) - 1
         if cls is Elements and value.array.nbytes >= LARGE_ARRAY:
             return self._large_array(value, value.array, value.destination)
         if (

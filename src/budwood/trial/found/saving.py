@@ -180,7 +180,8 @@ class Saver:
         ]
         pickler.write((of_content, of_parts, of_frames))
         addresses = pickle.dumps(pickler.addresses)
-        return {"addresses": addresses, "pickle": file.getvalue(), "arrays": pickler.arrays}
+        stored = {"addresses": addresses, "pickle": file.getvalue(), "arrays": pickler.arrays}
+        return stored | {"sharded": pickler.sharded} if pickler.sharded else stored
 
     def _drop_what_cannot_be_pickled(self) -> None:
         changes = self._changes

@@ -56,6 +56,7 @@ class GraphUnpickler(Unpickler):
     ) -> None:
         super().__init__(io.BytesIO(stored["pickle"]), {})
         self._arrays = stored["arrays"]
+        self._sharded = stored.get("sharded", ())
         self._addresses = addresses
         self._graph = graph
         self._named_values = named_values
@@ -89,6 +90,8 @@ class GraphUnpickler(Unpickler):
                 return number
             case "array", index:
                 return self._arrays[index]
+            case "sharded", index:
+                return self._sharded[index]
             case "named", path, None:
                 if path not in self._new_arrays:
                     self._new_arrays[path] = self._named_array(path, None)

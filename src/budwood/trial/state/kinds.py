@@ -138,6 +138,24 @@ def _set_bit_generator_state(generator: Any, saved: Any) -> None:
     generator.bit_generator.state = saved
 
 
+def _is_accelerates_plain_loader(value: Any) -> bool:
+    """Such a loader has a `state_dict` method, which raises."""
+    is_prepared = is_instance(value, "accelerate.data_loader", "DataLoaderAdapter")
+    return is_prepared and not hasattr(value.base_dataloader, "state_dict")
+
+
+def _get_loader_state(loader: Any) -> dict[str, Any]:
+    generator = getattr(loader, "synchronized_generator", None)
+    return {"epoch": loader.iteration, "rng": None if generator is None else generator.get_state()}
+
+
+def _set_loader_state(loader: Any, saved: dict[str, Any]) -> None:
+    loader.iteration = saved["epoch"]
+    generator = getattr(loader, "synchronized_generator", None)
+    if generator is not None and saved["rng"] is not None:
+        generator.set_state(saved["rng"])
+
+
 STATE_DICT = Kind(
     get_state=lambda value: value.state_dict(),
     set_state=lambda value, saved: value.load_state_dict(saved),
@@ -158,6 +176,7 @@ RNG_WITH_GET_STATE = Kind(
     get_state=lambda generator: generator.get_state(),
     set_state=lambda generator, saved: generator.set_state(saved),
 )
+ACCELERATE_LOADER = Kind(get_state=_get_loader_state, set_state=_set_loader_state)
 PICKLED_OBJECT = Kind(get_state=_itself, set_state=_copy_attributes, parts=_attributes_if_plain)
 """Any other object with attributes. The object is pickled whole, with everything that it holds."""
 LEFT_OUT = Kind(get_state=lambda value: None, set_state=lambda value, saved: None)
@@ -168,6 +187,8 @@ def kind_of(value: Any) -> Kind | None:
     """Returns the way to restore the value in place, or None if the value can only be replaced."""
     if isinstance(value, _NEVER_RESTORED_IN_PLACE):
         return None
+    if _is_accelerates_plain_loader(value):
+        return ACCELERATE_LOADER
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return STATE_DICT
     if is_instance(value, "numpy", "ndarray"):

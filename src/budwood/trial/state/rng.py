@@ -9,7 +9,7 @@ from __future__ import annotations
 import base64
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,6 +64,14 @@ def restore(saved: dict[str, Any]) -> None:
         with_module(_NUMPY, lambda numpy_random: numpy_random.set_state(saved["numpy"]))
     if "torch" in saved:
         with_module(_TORCH, restore_torch)
+
+
+def seed_apart(names: Iterable[str], *numbers: int) -> None:
+    """Seed the RNGs that have these keys in `capture` from the numbers. The others go on."""
+    before = capture()
+    seed(hash(numbers) % 2**32, gpus=False)
+    seeded = capture()
+    restore(before | {name: seeded[name] for name in names if name in seeded})
 
 
 def _as_json(value: Any) -> Any:

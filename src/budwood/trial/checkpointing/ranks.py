@@ -1,0 +1,100 @@
+"""One checkpoint out of the states of all ranks, and each rank's own state out of that checkpoint.
+
+The leader's state is stored like that of a trial of one process, with its sharded tensors made
+whole. A rank whose state differs from the leader's adds a rank part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
+
+from budwood.checkpoints import rank_parts
+from budwood.checkpoints.rank_parts import Blocks, RankPart
+from budwood.trial.checkpointing.snapshot import Notes, RankNotes, Snapshot
+from budwood.trial.state import sharded
+from budwood.trial.state.sharded import ShardedTensors, Shards
+
+_NOTES_THAT_ARE_STATE = ("streams", "training", "switched")
+_LACKS_SHARDS = (
+    "the state has sharded tensors, and rank {rank} gave no shards for this checkpoint. Every rank "
+    "must go through the same steps of bw.steps, and no state may be reported after the loop"
+)
+
+
+class RankState(NamedTuple):
+    """What a rank sends to the leader for one checkpoint."""
+
+    part: RankPart
+    blocks: Blocks
+    notes: Notes
+    shards: Shards
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, files: Container[str]) -> RankState:
+        """The names in `files` are left out, as only the leader's files are saved."""
+        tensors = ShardedTensors(snapshot.tree()) if sharded.is_in_use() else None
+        tree = tensors.rest if tensors else snapshot.tree()
+        tree = {name: value for name, value in tree.items() if name not in files}
+        try:
+            part, blocks = rank_parts.pack(tree)
+        except Exception as error:
+            raise TypeError(f"the state cannot be saved in a checkpoint: {error}") from None
+        return cls(part, blocks, snapshot.notes, tensors.shards() if tensors else {})
+
+    def without(self, digests: Container[str]) -> RankState:
+        blocks = {digest: block for digest, block in self.blocks.items() if digest not in digests}
+        return self._replace(blocks=blocks)
+
+    def differs_from(self, other: RankState) -> bool:
+        if self.part != other.part:
+            return True
+        return any(self.notes.get(key) != other.notes.get(key) for key in _NOTES_THAT_ARE_STATE)
+
+
+def add_other_ranks(
+    snapshot: Snapshot, own: RankState, others: dict[int, RankState | None]
+) -> None:
+    """Complete the leader's snapshot. None stands for a rank that has not given its state."""
+    given = {rank: state for rank, state in others.items() if state is not None}
+    lacking = sorted(others.keys() - given.keys())
+    if lacking and own.shards:
+        raise RuntimeError(_LACKS_SHARDS.format(rank=lacking[0]))
+    make_tensors_whole(snapshot, [state.shards for state in given.values()])
+
+    differing = {rank: state for rank, state in given.items() if state.differs_from(own)}
+    snapshot.rank_parts = {rank: state.part for rank, state in differing.items()}
+    snapshot.blocks = dict(own.blocks)
+    for state in differing.values():
+        snapshot.blocks |= state.blocks
+    unsaved = [f"the state of rank {rank}" for rank in lacking]
+    for state in given.values():
+        unsaved += state.notes["found"]["unsaved"] if "found" in state.notes else ()
+    snapshot.notes["ranks"] = RankNotes(
+        size=len(others) + 1,
+        notes={str(rank): state.notes for rank, state in differing.items()},
+        streams=_streams_that_differ(own, differing.values()),
+        lacking=lacking,
+        unsaved=unsaved,
+    )
+
+
+def make_tensors_whole(snapshot: Snapshot, others: list[Shards]) -> None:
+    if not sharded.is_in_use():
+        return
+    tensors = ShardedTensors(snapshot.tree())
+    if tensors.notes or any(others):
+        snapshot.set_tree(tensors.with_whole_tensors(others))
+        snapshot.notes["sharded"] = tensors.notes
+
+
+def _streams_that_differ(own: RankState, others: Iterable[RankState]) -> list[str]:
+    streams: dict[str, Any] = own.notes["streams"]
+    return sorted(
+        {
+            name
+            for other in others
+            for name, state in other.notes["streams"].items()
+            if state != streams.get(name, state)
+        }
+    )
