@@ -42,8 +42,9 @@ def sharded(config):
 
 
 def test_a_sharded_model_goes_on_with_any_number_of_workers_and_loads_whole(train):
+    options = {"path": "job", "checkpoint_every": 0, "minimize": "output", "score": "last"}
     for workers, max_steps in ((2, 3), (1, 4), (3, 6)):
-        job = train(sharded, workers=workers, max_steps=max_steps, path="job", checkpoint_every=0)
+        job = train(sharded, workers=workers, max_steps=max_steps, **options)
     assert not first_time("killed") and job.inexact is None
 
     plain = network()

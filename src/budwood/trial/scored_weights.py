@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from budwood.checkpoints.tensor_files import raw_bytes
 from budwood.trial.state import kinds, walk
 from budwood.trial.state.samples import sample_of
 
@@ -78,7 +79,5 @@ def _holds_floats(value: Any) -> bool:
 
 def _sample(array: Any) -> bytes:
     """As bytes, NaN equals NaN."""
-    sample = sample_of(array)
-    if hasattr(sample, "detach"):
-        sample = sample.cpu().double().numpy()
-    return bytes(sample.tobytes())
+    # After `Tensor.numpy`, a parameter's memory could not be resized, as FSDP2 needs to.
+    return bytes(raw_bytes(sample_of(array)).tobytes())

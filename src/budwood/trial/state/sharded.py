@@ -87,7 +87,8 @@ class ShardedTensors:
             paths[0]: _put_together(paths[0], tensor, [each[paths] for each in (own, *others)])
             for paths, tensor in zip(own, self._tensors, strict=True)
         }
-        return replaced(self.rest, whole)
+        state: dict[str, Any] = replaced(self.rest, whole)
+        return state
 
 
 def is_in_use() -> bool:
@@ -135,7 +136,7 @@ def cut_shards(
     function trains without a group, and gets whole tensors.
     """
     meshes = list({tensor.device_mesh: None for tensor in live})
-    replacements = {}
+    replacements: dict[Path, Any] = {}
     for note in notes:
         first_path, *_ = paths = [tuple(path) for path in note["paths"]]
         if first_path[0] not in whole:
