@@ -9,7 +9,7 @@ of those tasks are left.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from budwood.data.order import Order
 from budwood.data.sources import OnDisk
@@ -83,10 +83,31 @@ class DataSetName(NamedTuple):
     """The length, and the number of other data sets of that length that the step used before."""
 
 
+class StreamBookmark(NamedTuple):
+    """What another process needs, beside the cursor, to go on with a stream."""
+
+    seed: int
+    """The seed of the random draws in the current pass, which another trial may have begun."""
+    first_sample: int | None
+    """The checksum of that pass's first sample."""
+    own_state: str | None
+    """The stream's `state_dict`, pickled."""
+
+    def bookmark(self) -> StreamBookmark:
+        return self
+
+
+class StreamPosition(Protocol):
+    """The reader of a stream, or until the stream is read again, its restored bookmark."""
+
+    def bookmark(self) -> StreamBookmark: ...
+
+
 class _UsedDataSet(NamedTuple):
     """A data set that the current step has used."""
 
-    length: int
+    kind: int | str
+    """The data set's length, or for a stream, its kind."""
     checksum_or_object: Any
 
     def matches(self, identity: Any, checksum: str | None) -> bool:
@@ -103,6 +124,8 @@ class DataPosition:
         """The number of batches that the trial has handed out, from all data sets."""
         self.cursors: dict[str, Cursor] = {}
         """The cursor for each data set's key, with the most recently opened last."""
+        self.streams: dict[str, StreamPosition] = {}
+        """For each key that is a stream's, what belongs to its cursor."""
         self._latest_key_at: dict[str, str] = {}
         """For each place, the key of the data set that was last opened there."""
         self._used_in_step: list[_UsedDataSet] = []
@@ -119,19 +142,24 @@ class DataPosition:
         key = f"{length}:{checksum}" if checksum else place
         return DataSetName(key, place)
 
+    def name_stream(self, identity: Any, kind: str) -> DataSetName:
+        """A stream has no length, and reading it may change it. So it goes by its place alone."""
+        place = f"{kind}#{self._number_in_step(identity, kind, None)}"
+        return DataSetName(place, place)
+
     def _tell_namesakes_apart(self, mark: str, contents: str) -> str:
         """Files such as train/x.npy and valid/x.npy have one mark if they are equally large."""
         is_first = self._first_contents.setdefault(mark, contents) == contents
         return mark if is_first else f"{mark}+{contents}"
 
-    def _number_in_step(self, identity: Any, length: int, checksum: str | None) -> int:
-        equally_long = [used for used in self._used_in_step if used.length == length]
-        for number, used in enumerate(equally_long):
+    def _number_in_step(self, identity: Any, kind: int | str, checksum: str | None) -> int:
+        of_that_kind = [used for used in self._used_in_step if used.kind == kind]
+        for number, used in enumerate(of_that_kind):
             if used.matches(identity, checksum):
                 return number
-        self._used_in_step.append(_UsedDataSet(length, checksum or identity))
+        self._used_in_step.append(_UsedDataSet(kind, checksum or identity))
         del self._used_in_step[:-_MOST_DATA_SETS_IN_A_STEP]
-        return len(equally_long)
+        return len(of_that_kind)
 
     def open(self, key: str, place: str) -> str:
         """Make sure that the data set of this name has a cursor. Returns the key.
@@ -148,6 +176,7 @@ class DataPosition:
         if len(self.cursors) > _MOST_CURSORS:
             least_recent = next(iter(self.cursors))
             del self.cursors[least_recent]
+            self.streams.pop(least_recent, None)
         return key
 
     def next_step(self) -> None:
@@ -181,6 +210,7 @@ class DataPosition:
             "cursors": dict(self.cursors),
             "latest": dict(self._latest_key_at),
             "unused_gradients": list(self.unused_gradients),
+            "streams": {key: list(stream.bookmark()) for key, stream in self.streams.items()},
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -192,4 +222,6 @@ class DataPosition:
             if shared_key in self.cursors:
                 self.cursors.setdefault(key, self.cursors[shared_key])
         self._latest_key_at = dict(state["latest"])
+        bookmarks = state.get("streams", {})
+        self.streams = {key: StreamBookmark(*fields) for key, fields in bookmarks.items()}
         self.unused_gradients = state.get("unused_gradients", ())

@@ -118,6 +118,7 @@ class _RankMessage(NamedTuple):
     checksum: str
     buffers: BufferValues
     embedding_gradients: list[SparseGradient | None]
+    stream_checksum: int | None
 
 
 class _GroupSums(NamedTuple):
@@ -221,8 +222,10 @@ class _BatchGradient:
             checksum=replica.checksum(),
             buffers=replica.changed_buffers(),
             embedding_gradients=[layer._take_gradient() for layer in embeddings],
+            stream_checksum=self._batch._stream_checksum,
         )
         messages = communicator.gather(f"backward of batch {self._batch.index}", own_message)
+        _require_one_stream(messages)
         replica.require_same([message.checksum for message in messages])
         return self._sum_over_ranks(messages, reducer)
 
@@ -319,6 +322,14 @@ def _length(samples: slice) -> int:
 def _start_scaler(scaler: Any) -> None:
     """A scaler refuses to step before it has scaled something, as on a rank with no samples."""
     scaler.scale(torch.zeros((), device=getattr(scaler, "_device", "cpu")))
+
+
+def _require_one_stream(messages: Sequence[_RankMessage]) -> None:
+    if any(message.stream_checksum != messages[0].stream_checksum for message in messages):
+        raise RuntimeError(
+            "the stream gives each worker other samples. bw.batches divides each batch among the "
+            "workers, so do not split the stream by rank, and give its shuffling a fixed seed"
+        )
 
 
 def _require_a_graph(all_totals: Sequence[_SliceTotals]) -> None:

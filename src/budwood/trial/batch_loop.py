@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 from budwood.data.position import Cursor, DataPosition
 from budwood.data.sources import Source
@@ -16,6 +17,8 @@ from budwood.trial.step_replay import StepReplay
 if TYPE_CHECKING:
     import numpy as np
 
+    from budwood.data.streams import Stream
+
 
 class Batch:
     """One global batch.
@@ -25,6 +28,9 @@ class Batch:
         epoch: The pass over its data that it belongs to.
         ids: The indexes of its samples.
     """
+
+    _stream_checksum: int | None = None
+    """For a batch of a stream, this differs between ranks whose streams give other samples."""
 
     def __init__(
         self,
@@ -84,16 +90,18 @@ class Batch:
 class BatchRequest:
     """The arguments of `bw.batches`, and how the function takes the batches."""
 
-    source: Source
+    source: Source | Stream
     batch_size: int
     count: int | None
     shuffle: bool
     prefetch: int
-    length: int
-    """The batches of the whole loop."""
+    length: int | None
+    """The batches of the whole loop. This is None for a pass over a stream."""
     is_plain_loop: bool
     """A `for` statement takes the batches, with nothing in between that counts them."""
     drop_last: bool = False
+    open_feed: Callable[[BatchRequest, DataPosition, Communicator], Feed] | None = None
+    """A stream needs this, as its samples cannot be read by their ids."""
 
 
 class BatchHooks:
@@ -112,8 +120,26 @@ class BatchHooks:
         """The loop's body has come to its end."""
 
 
+class Feed(Protocol):
+    """Makes the batches of one loop out of its data, and moves the data position past each."""
+
+    key: str
+    """The data's key in the data position."""
+
+    def continue_pass(self) -> int:
+        """Go on with the pass that is under way. Returns the batches that count as done."""
+
+    def has_more(self, batches_done: int) -> bool:
+        """Returns False once the loop is known to be over."""
+
+    def next_batch(self, batches_done: int) -> Batch | None:
+        """Returns None if the loop turns out to be over."""
+
+    def close(self) -> None: ...
+
+
 class BatchLoop:
-    """Hands out the batches of one request, and moves the data position past each."""
+    """Hands out the batches of one request, and calls the strategy's hooks around them."""
 
     def __init__(
         self,
@@ -126,35 +152,31 @@ class BatchLoop:
         self._request = request
         self._position = position
         self._replay = replay
-        self._communicator = communicator
         self._hooks = hooks
-        source = request.source
-        self._key = position.open(*position.name(source.identity, source.length, source.mark()))
-        self._order = position.order(source.edges, request.shuffle)
+        open_feed = request.open_feed or _IndexedFeed
+        self._feed: Feed = open_feed(request, position, communicator)
         self._step = replay.steps_begun
         self._batches_done = 0
 
     def run(self) -> Iterator[Batch]:
         if not self._begin():
             return
-        request = self._request
-        seed = self._position.seed
-        loader = Loader(
-            request.source, self._communicator, request.prefetch, seed, request.batch_size
-        )
         batch = None
         try:
-            while self._batches_done < request.length:
-                if not request.is_plain_loop:
+            while self._feed.has_more(self._batches_done):
+                if not self._request.is_plain_loop:
                     self._replay.stop_recording()
                 if self._is_at_a_position(batch):
                     self._hooks.between_batches(self._batches_done)
-                batch = self._next_batch(loader)
+                batch = self._feed.next_batch(self._batches_done)
+                if batch is None:
+                    return
+                self._batches_done += 1
                 self._hooks.before_batch()
                 yield batch
                 self._hooks.after_batch(batch)
         finally:
-            loader.close()
+            self._feed.close()
             if self._is_in_its_first_step:
                 self._replay.leave_batches()
 
@@ -163,14 +185,10 @@ class BatchLoop:
         """An iterator that the function keeps may outlive the step in which it began."""
         return self._step == self._replay.steps_begun
 
-    @property
-    def _cursor(self) -> Cursor:
-        return self._position.cursors.get(self._key, Cursor())
-
     def _begin(self) -> bool:
         """Find the first batch. Returns False if a replay is to pass over the whole loop."""
         request = self._request
-        arguments = [self._key, request.batch_size, request.length, request.shuffle]
+        arguments = [self._feed.key, request.batch_size, request.length, request.shuffle]
         batches_done = self._replay.enter_batches(arguments)
         if batches_done is None:
             return False
@@ -181,11 +199,9 @@ class BatchLoop:
             return True
         if not self._request.is_plain_loop:
             # An earlier process may have held this pass in an iterator, across several steps.
-            start, end = self._rest_of_pass(self._cursor)
-            batches_left = math.ceil((end - start.offset) / request.batch_size)
-            self._batches_done = request.length - batches_left
+            self._batches_done = self._feed.continue_pass()
         elif batches_done == 0:
-            self._position.begin_pass(self._key)
+            self._position.begin_pass(self._feed.key)
         return True
 
     def _is_at_a_position(self, last_batch: Batch | None) -> bool:
@@ -193,29 +209,62 @@ class BatchLoop:
             return False  # The function collects its batches, and has not trained on them yet.
         return self._is_in_its_first_step and self._replay.has_position
 
-    def _next_batch(self, loader: Loader) -> Batch:
-        request = self._request
-        loader.look_ahead(self._upcoming, request.length - self._batches_done)
-        index, cursor = self._position.hand_out(
-            self._key, request.batch_size, request.source.length, request.drop_last
+
+class _IndexedFeed:
+    """The feed for data whose samples can be read by their ids."""
+
+    def __init__(
+        self, request: BatchRequest, position: DataPosition, communicator: Communicator
+    ) -> None:
+        source = request.source
+        assert isinstance(source, Source) and request.length is not None
+        self._request = request
+        self._loop_length = request.length
+        self._data_length = source.length
+        self._position = position
+        self._communicator = communicator
+        self.key = position.open(*position.name(source.identity, source.length, source.mark()))
+        self._order = position.order(source.edges, request.shuffle)
+        self._loader = Loader(
+            source, communicator, request.prefetch, position.seed, request.batch_size
         )
-        self._batches_done += 1
-        return Batch(index, cursor.epoch, self._ids_at(cursor), loader, self._communicator)
+
+    def continue_pass(self) -> int:
+        start, end = self._rest_of_pass(self._cursor)
+        return self._loop_length - math.ceil((end - start.offset) / self._request.batch_size)
+
+    def has_more(self, batches_done: int) -> bool:
+        return batches_done < self._loop_length
+
+    def next_batch(self, batches_done: int) -> Batch:
+        request = self._request
+        batches_left = self._loop_length - batches_done
+        self._loader.look_ahead(partial(self._upcoming, batches_left), batches_left)
+        index, cursor = self._position.hand_out(
+            self.key, request.batch_size, self._data_length, request.drop_last
+        )
+        return Batch(index, cursor.epoch, self._ids_at(cursor), self._loader, self._communicator)
+
+    def close(self) -> None:
+        self._loader.close()
+
+    @property
+    def _cursor(self) -> Cursor:
+        return self._position.cursors.get(self.key, Cursor())
 
     def _rest_of_pass(self, cursor: Cursor) -> tuple[Cursor, int]:
         request = self._request
-        return cursor.rest_of_pass(request.batch_size, request.source.length, request.drop_last)
+        return cursor.rest_of_pass(request.batch_size, self._data_length, request.drop_last)
 
     def _ids_at(self, cursor: Cursor) -> np.ndarray:
         positions = range(cursor.offset, cursor.offset + self._request.batch_size)
         return self._order.ids(cursor.epoch, positions)
 
-    def _upcoming(self) -> Iterator[tuple[int, np.ndarray]]:
+    def _upcoming(self, count: int) -> Iterator[tuple[int, np.ndarray]]:
         """The index and the ids of each batch that is still to come, for prefetching."""
-        request = self._request
         cursor = self._cursor
         first = self._position.batches
-        for index in range(first, first + request.length - self._batches_done):
+        for index in range(first, first + count):
             start, end = self._rest_of_pass(cursor)
             yield index, self._ids_at(start)
-            cursor = start.after(request.batch_size, end)
+            cursor = start.after(self._request.batch_size, end)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import sys
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from budwood.data.sources import Collate, Source
+from budwood.data.streams import Stream, is_stream
 from budwood.trial import calls, standalone
 from budwood.trial.batch_loop import Batch, BatchRequest
 from budwood.trial.frames import is_a_plain_loop
@@ -19,7 +22,7 @@ from budwood.validate import require_bool, require_int
 class Batches:
     """What `bw.batches` returns. Each loop over it is a pass, or the next `count` batches."""
 
-    _source: Source
+    _source: Source | Stream
     _size: int
     _count: int | None
     _shuffle: bool
@@ -27,7 +30,16 @@ class Batches:
     _drop_last: bool = False
 
     def __len__(self) -> int:
-        if self._count is not None:
+        if self._length is None:
+            raise TypeError("a pass over a stream has no len(): give bw.batches a count=")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return self._length != 0
+
+    @property
+    def _length(self) -> int | None:
+        if self._count is not None or isinstance(self._source, Stream):
             return self._count
         if self._drop_last:
             return self._source.length // self._size
@@ -40,7 +52,7 @@ class Batches:
             count=self._count,
             shuffle=self._shuffle,
             prefetch=self._prefetch,
-            length=len(self),
+            length=self._length,
             is_plain_loop=is_a_plain_loop(sys._getframe(1)),
             drop_last=self._drop_last,
         )
@@ -49,6 +61,11 @@ class Batches:
 
 def _iterate(request: BatchRequest) -> Iterator[Batch]:
     session = calls.running_session("bw.batches")
+    if isinstance(request.source, Stream):
+        from budwood.trial.stream_feed import StreamFeed  # It is slow to import.
+
+        report = warnings.warn if session is None else session.parts.driver.report_inexact
+        request = replace(request, open_feed=partial(StreamFeed, report_inexact=report))
     if session is None:
         yield from standalone.batches(request)
     else:
@@ -60,7 +77,7 @@ def batches(
     *,
     batch_size: int,
     count: int | None = None,
-    shuffle: bool = True,
+    shuffle: bool | None = None,
     collate: Collate | None = None,
     prefetch: int = 1,
     drop_last: bool = False,
@@ -71,18 +88,30 @@ def batches(
     batch of a pass may be smaller.
 
     Args:
-        data: An array or tensor, a tuple or dict of them, a map-style data set, or `bw.records`.
-        collate: For a data set, makes a batch of a list of samples.
-        prefetch: For a data set, how many processes load ahead. That needs torch.
+        data: An array or tensor, a tuple or dict of them, a map-style data set, `bw.records`, or
+            a stream such as an iterable data set.
+        shuffle: By default, all data is shuffled but a stream, which keeps its own order.
+        collate: For a data set or a stream, makes a batch of a list of samples.
+        prefetch: For a map-style data set, how many processes load ahead. That needs torch.
         drop_last: Leave out the last batch of a pass if it is smaller.
 
     >>> import numpy as np
     >>> [batch.data.tolist() for batch in batches(np.arange(5), batch_size=2, shuffle=False)]
     [[0, 1], [2, 3], [4]]
     """
-    source = Source(data, collate)
+    if isinstance(data, Iterator) and not hasattr(data, "__getitem__"):
+        raise TypeError(
+            f"data must be able to begin a pass again, so not {type(data).__name__}. Give an "
+            "object whose __iter__ makes the iterator, such as an IterableDataset"
+        )
+    source = Stream(data, collate) if is_stream(data) else Source(data, collate)
     batch_size = require_int("batch_size", batch_size, least=1)
-    if require_bool("drop_last", drop_last) and source.length < batch_size:
+    drop_last = require_bool("drop_last", drop_last)
+    shuffle = isinstance(source, Source) if shuffle is None else require_bool("shuffle", shuffle)
+    prefetch = require_int("prefetch", prefetch, least=0)
+    if isinstance(source, Stream):
+        _require_options_of_a_stream(source, shuffle, prefetch)
+    elif drop_last and source.length < batch_size:
         raise ValueError(
             f"drop_last=True leaves no batch: batch_size is {batch_size:,}, and the data has only "
             f"{source.length:,} samples. Lower batch_size, or leave drop_last out"
@@ -91,7 +120,17 @@ def batches(
         source,
         batch_size,
         None if count is None else require_int("count", count, least=0),
-        require_bool("shuffle", shuffle),
-        require_int("prefetch", prefetch, least=0),
+        shuffle,
+        prefetch,
         drop_last,
     )
+
+
+def _require_options_of_a_stream(stream: Stream, shuffle: bool, prefetch: int) -> None:
+    if shuffle:
+        raise ValueError(
+            f"bw.batches cannot shuffle {stream}, which can only be read in order. Leave shuffle "
+            "out, and let the stream shuffle itself, as with Hugging Face's .shuffle(seed=0)"
+        )
+    if prefetch > 1:
+        raise ValueError(f"no process loads ahead from {stream}: leave prefetch={prefetch} out")

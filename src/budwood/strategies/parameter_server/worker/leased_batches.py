@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from budwood.data.sources import Source
 from budwood.errors import UnsupportedByParameterServer
 from budwood.strategies.parameter_server.local_state import LocalState
 from budwood.strategies.parameter_server.messages import (
@@ -70,6 +71,12 @@ class LeasedBatches:
         coordinator = self._coordinator
         position = self._parts.data_position
         source = request.source
+        if not isinstance(source, Source):
+            raise UnsupportedByParameterServer(
+                f"bw.batches cannot take {source}",
+                "the workers are given records by their numbers. Use bw.records, or a data set "
+                "with __len__ and __getitem__",
+            )
         call = BatchesCall(
             records=source.length,
             batch_size=request.batch_size,
