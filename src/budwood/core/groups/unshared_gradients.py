@@ -7,8 +7,8 @@ from typing import NamedTuple
 from budwood.protocol.events import WeightsSampled
 
 _CURE = (
-    "Call budwood.torch.backward(model, loss, batch) in place of loss.backward(), wrap the model "
-    "in DistributedDataParallel, or give workers=1"
+    "Call budwood.torch.backward(model, loss, batch) in place of loss.backward(), or keep that "
+    "line and take the batches from budwood.torch.prepare(model, loader) in place of bw.batches"
 )
 _DRIFTED_APART = (
     "the workers do not share their gradients: each has stepped an optimizer on its own slice of "
