@@ -73,6 +73,29 @@ def test_a_break_saves_every_rank(train):
     assert [second.history_of(rank)[-1]["total"] for rank in (0, 1)] == [3, 6]
 
 
+def test_a_rank_that_cannot_give_its_state_takes_the_leaders_and_says_so(train, capsys):
+    class OnlyOnTheLeader:
+        count = 0
+
+        def state_dict(self):
+            assert bw.context().world_rank == 0, "not consolidated here"
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    def fn(config):
+        state = OnlyOnTheLeader()
+        for _ in bw.steps(2, state=state):
+            state.count += 1
+            bw.report(count=state.count)
+
+    train(fn, workers=2, path="job", max_steps=1)
+    job = train(fn, workers=2, path="job", max_steps=2)
+    assert job.history_of(1)[-1]["count"] == 2 and "the state of rank 1" in job.inexact
+    assert "rank 1 cannot be saved (not consolidated here" in capsys.readouterr().err
+
+
 def test_a_copy_has_the_state_of_each_rank_and_streams_that_differ_as_before(tune):
     def fn(config):
         rank = bw.context().world_rank

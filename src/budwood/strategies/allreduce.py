@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import pickle
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.protocol.commands import HeartbeatReply, Launch, Membership, StepReply
 from budwood.protocol.records import Scalar
@@ -37,6 +37,14 @@ from budwood.trial.step_loop import Phase
 from budwood.trial.stopwatch import Activity
 from budwood.trial.strategy import GivenState
 
+if TYPE_CHECKING:
+    from budwood.trial.checkpointing.ranks import RankState
+
+_NO_STATE = (
+    "the state of rank {rank} cannot be saved ({error}). So trials are not paused, and if a trial "
+    "must go on from a checkpoint, this rank takes rank 0's state and the trial is marked as "
+    "inexact. Give bw.steps only objects whose state every rank can take"
+)
 _HEARTBEAT_SECONDS = 0.05
 """A group's heartbeats are frequent, as a new worker waits for one before it can join."""
 
@@ -112,7 +120,7 @@ class AllReduceStrategy(ReplicatedStrategy):
             timeout = settings.hang_timeout
             self._collector = StateCollector(parts.launch, sockets, parts.exit_state, timeout)
         else:
-            self._sender = StateSender(parts.launch, sockets, parts.checkpointer.rank_state)
+            self._sender = StateSender(parts.launch, sockets, self._capture_state)
 
     # A new worker has its place in the group even before it has the group's communicator.
 
@@ -208,6 +216,14 @@ class AllReduceStrategy(ReplicatedStrategy):
                 self._sender.leave_loop(parts.loop.step)
             except BaseException as error:  # Python would drop it, as this runs in a finaliser.
                 parts.exit_state.note_error(error)
+
+    def _capture_state(self) -> RankState | None:
+        """Some objects give their state only on the leader, and that must not fail the trial."""
+        try:
+            return self.parts.checkpointer.rank_state()
+        except Exception as error:
+            self.parts.driver.warn(_NO_STATE.format(rank=self.rank, error=error))
+            return None
 
     def _stop_exchanging_states(self) -> None:
         if self._collector is not None:

@@ -86,7 +86,9 @@ def _hang_up(sock: socket.socket) -> None:
 class StateSender:
     """A follower's side. Once the leader has hung up, the follower runs on by itself."""
 
-    def __init__(self, launch: Launch, sockets: Sockets, capture: Callable[[], RankState]) -> None:
+    def __init__(
+        self, launch: Launch, sockets: Sockets, capture: Callable[[], RankState | None]
+    ) -> None:
         assert launch.place is not None
         self._launch = launch
         self._rank = launch.place.rank
@@ -129,7 +131,10 @@ class StateSender:
         if self._verdict.step < step:
             self._say(_Message.STATE, step, self._capture())
         elif self._verdict.step == step and self._verdict.known_blocks is not None:
-            self._say(_Message.STATE, step, self._capture().without(self._verdict.known_blocks))
+            state = self._capture()
+            if state is not None:
+                state = state.without(self._verdict.known_blocks)
+            self._say(_Message.STATE, step, state)
 
     def leave_loop(self, step: int) -> None:
         """The leader takes this state only if it leaves its own loop in the same step."""
@@ -189,7 +194,7 @@ class _Follower:
         self.settled_step = 0
         """The last step for which the follower has sent its state, whether or not that was kept."""
         self.answered_step = 0
-        self.states: dict[tuple[int, bool], tuple[RankState, int]] = {}
+        self.states: dict[tuple[int, bool], tuple[RankState | None, int]] = {}
         """Each state with its size, by its step and by whether the follower has left in it."""
 
     def tell(self, verdict: _Verdict) -> None:
@@ -334,7 +339,7 @@ class StateCollector:
             self._changed.notify()
 
     def _note(
-        self, follower: _Follower, kind: _Message, step: int, state: tuple[RankState, int]
+        self, follower: _Follower, kind: _Message, step: int, state: tuple[RankState | None, int]
     ) -> None:
         follower.is_in_loop = kind not in (_Message.STATE_ON_LEAVING, _Message.FINISHED)
         if kind is _Message.FINISHED:
