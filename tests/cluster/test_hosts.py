@@ -214,6 +214,20 @@ def test_a_request_is_checked_against_the_hosts(tune, two_hosts):
         tune(counter, cpus=1.5, workers=3, **two_hosts)
 
 
+def test_ranks_on_another_host_get_their_own_state_back(train, two_hosts):
+    def fn(config):
+        own = np.zeros(100_000)
+        for step in bw.steps(3, own=own):
+            own += bw.context().world_rank
+            bw.report(loss=-step, own=own[-1])
+
+    job = train(fn, workers=3, minimize="loss", scheduler=PauseEveryStep(), **two_hosts)
+    last = [job.history_of(rank)[-1] for rank in range(3)]
+    assert {entry["host"] for entry in last} == {"north", "south"}
+    assert ([entry["own"] for entry in last], job.inexact) == ([0, 3, 6], None)
+    assert len(job._record.attempts) > 1
+
+
 def test_a_group_outlives_a_host_that_closes_nothing(train, two_hosts, monkeypatch):
     """All its processes stop, as if the cable were cut. Predictions then need one disk."""
     from budwood.torch import predict

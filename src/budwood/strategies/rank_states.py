@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.protocol.commands import Launch
 from budwood.transport.framing import NO_SIGPIPE, IncomingFrame, encode_header
-from budwood.transport.sockets import Sockets, socket_name
+from budwood.transport.sockets import Sockets, states_socket_name
 from budwood.trial.exit_state import ExitState
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class _Verdict(NamedTuple):
 
 
 def _name(launch: Launch) -> str:
-    return f"{socket_name(launch.trial, launch.attempt, 0)}s"
+    return states_socket_name(launch.trial, launch.attempt)
 
 
 def _send(sock: socket.socket, message: Any) -> None:

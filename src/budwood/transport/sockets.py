@@ -74,3 +74,11 @@ class Sockets(Struct, frozen=True):
 def socket_name(trial: int, attempt: int, process_number: int) -> str:
     """Returns the name of the socket at which a process of a group listens."""
     return f"{trial}-{attempt}-{process_number}"
+
+
+def states_socket_name(trial: int, attempt: int) -> str:
+    """Returns the name of the socket at which a leader takes the states of the other ranks.
+
+    A tunnel leads only to a name of three numbers, and no process's number is written as "00".
+    """
+    return f"{trial}-{attempt}-00"
