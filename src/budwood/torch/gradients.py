@@ -14,6 +14,7 @@ from budwood.tables.table import SparseGradient, weighted_sum
 from budwood.torch.accumulation import EarlierGradients, tracker_of
 from budwood.torch.deferred_loss import defer
 from budwood.torch.embedding import embeddings_in
+from budwood.torch.group_sums import GroupSums
 from budwood.torch.model_parts import ModelParts, parts_of
 from budwood.torch.reducers.base import Contribution, Reducer
 from budwood.torch.reducers.selection import reducer_for
@@ -121,20 +122,12 @@ class _RankMessage(NamedTuple):
     stream_checksum: int | None
 
 
-class _GroupSums(NamedTuple):
-    """What every rank of a group puts into its model."""
-
-    gradients: list[Any]
-    embedding_gradients: list[SparseGradient | None]
-    leaders_buffers: BufferValues
-
-
 class _Result(NamedTuple):
     """The result of the collective operation. A rank that missed it gets a peer's result."""
 
     loss: float | Callable[[], float]
     """A worker that is alone gives a function, if the loss is still on its device."""
-    sums: _GroupSums | None
+    sums: GroupSums | None
     """This is None for a worker that is alone, whose gradients are in place already."""
 
 
@@ -162,7 +155,7 @@ class _BatchGradient:
         """Set the gradients, and return the batch's loss."""
         result = self._communicator.run(self._compute)
         if result.sums is not None:
-            self._put_into_model(result.sums)
+            result.sums.put_into(self._model.parameters, self._replica())
         if callable(result.loss):
             return defer(result.loss)
         return torch.scalar_tensor(result.loss, dtype=torch.float64)
@@ -242,7 +235,7 @@ class _BatchGradient:
         embedding_gradients = [
             weighted_sum(zip(by_rank, factors, strict=True)) for by_rank in by_embedding
         ]
-        return _Result(batch_loss, _GroupSums(gradients, embedding_gradients, messages[0].buffers))
+        return _Result(batch_loss, GroupSums(gradients, embedding_gradients, messages[0].buffers))
 
     def _prescale(self, totals: _SliceTotals) -> float:
         """Returns this rank's factor in the sum, if the batch's weight is its number of samples."""
@@ -293,17 +286,6 @@ class _BatchGradient:
             loss = self._scaler.scale(loss)
         loss.backward()
 
-    def _put_into_model(self, sums: _GroupSums) -> None:
-        parameters = self._model.parameters
-        for parameter, gradient in zip(parameters, sums.gradients, strict=False):
-            _copy_gradient(parameter, gradient)
-        if sums.embedding_gradients:
-            layers = embeddings_in(parameters)
-            for layer, gradient in zip(layers, sums.embedding_gradients, strict=True):
-                layer._set_gradient(gradient)
-        if sums.leaders_buffers:
-            self._replica().set_buffers(sums.leaders_buffers)
-
     def _replica(self) -> Replica:
         """The replica also covers the modules of `bw.steps` that `backward` was not given."""
         assert self._session is not None
@@ -337,14 +319,3 @@ def _require_a_graph(all_totals: Sequence[_SliceTotals]) -> None:
         return
     if any(totals.weight > 0 for totals in all_totals):
         raise RuntimeError("the loss does not require grad: is it detached, or the model frozen?")
-
-
-def _copy_gradient(parameter: Any, gradient: Any) -> None:
-    """The parameter gets a copy, since the result must stay as it is for a peer that missed it."""
-    current = parameter.grad
-    if gradient is None:
-        parameter.grad = None
-    elif current is None or current.is_sparse or gradient.is_sparse:
-        parameter.grad = gradient.to(parameter.device, copy=True)
-    else:
-        current.copy_(gradient)

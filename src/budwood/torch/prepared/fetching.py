@@ -22,16 +22,15 @@ class Share(NamedTuple):
     rank: int
     size: int
 
-    def of(self, length: int) -> slice:
-        return batch_part(length, self.rank, self.size)
 
-
-def samples_to_load(ids: list[Any], share: Share | None) -> tuple[slice, list[Any]]:
+def samples_to_load(loader: Any, ids: list[Any], share: Share | None) -> tuple[slice, list[Any]]:
     """Returns the worker's slice, and the samples that it runs the loop's body on.
 
     A worker with an empty slice must still run the body, so it gets samples that do not count.
     """
-    own = share.of(len(ids)) if share else slice(0, 0)
+    own = slice(0, 0)
+    if share is not None:
+        own = batch_part(len(ids), share.rank, share.size, batch_size=loader.batch_size)
     return own, ids[own] or ids[:_FEWEST_STAND_INS]
 
 
@@ -90,12 +89,13 @@ class Fetcher:
         return next(self._ahead)
 
     def _start(self, a_pass: Pass, first: int, share: Share | None) -> Iterator[Any]:
+        loader = self._loader
+
         def requests() -> Iterator[tuple[int, list[Any]]]:
             for number in range(first, len(a_pass["ends"])):
-                own, ids = samples_to_load(ids_of(a_pass, number), share)
+                own, ids = samples_to_load(loader, ids_of(a_pass, number), share)
                 yield hash((a_pass["seed"], number, own.start)) % 2**32, ids
 
-        loader = self._loader
         self.close()
         processes = torch.utils.data.DataLoader(
             _Slices(loader.dataset, loader.collate_fn),

@@ -144,7 +144,7 @@ class PreparedLoop:
                 self._process.share = _WHOLE_BATCH
             return self._fetcher.fetch(a_pass, self.number, _WHOLE_BATCH, ids)
 
-        own, own_ids = samples_to_load(ids, self._process.share)
+        own, own_ids = samples_to_load(self._loader, ids, self._process.share)
         self._slice = Slice(
             batch_index=position.batches - 1,
             batch_length=len(ids),
