@@ -65,6 +65,8 @@ class _Fit:
                 # The hyperparameters may be any objects, and the file is the run's own.
                 if "weights_only" in inspect.signature(trainer.fit).parameters:
                     options["weights_only"] = False
+                else:
+                    overrides.wrap(trainer.strategy, "load_checkpoint", _load_any_objects)
                 overrides.set(trainer, "num_sanity_val_steps", 0)
             trainer.fit(model, *data, **options)
         if self._model_state is None and self._bridge.resume_path is not None:
@@ -227,6 +229,14 @@ class _Fit:
             "should_stop": trainer.should_stop,
             "accumulated_batches": trainer.accumulate_grad_batches if is_scheduled else None,
         }
+
+
+def _load_any_objects(load: Callable[[Any], Any], path: Any) -> Any:
+    """Lightning before 2.6 has no argument that allows more than weights in a checkpoint."""
+    from unittest.mock import patch  # Only these versions need it, and it is slow to import.
+
+    with patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
+        return load(path)
 
 
 def _package_of(trainer: Any) -> Any:

@@ -29,12 +29,17 @@ with needs("transformers", "budwood.integrations.transformers"):
 
 __all__ = ["train"]
 
+_IS_RECENT = hasattr(Trainer, "get_resumed_dataloader")
+"""An older Trainer resumes in its own way, as it has no methods through which to change that."""
 _LOSS_TOTALS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 """The Trainer's attributes from which it computes the training loss that it logs."""
 _PLACE_IS_LOST = (
     "the training loader was put back in its place by the Trainer, so its random numbers differ. "
-    "Keep its length, leave out ignore_data_skip and get_resumed_dataloader, and upgrade "
-    "transformers if its Trainer has no such method"
+    "Keep its length, and leave out ignore_data_skip and get_resumed_dataloader"
+)
+_IS_TOO_OLD = (
+    "the Trainer of this version of transformers hides its place in the data and its running loss, "
+    "so they could not be restored. Upgrade transformers, to 5.27 or later"
 )
 
 
@@ -62,10 +67,9 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         self._pass_to_replay: dict[str, Any] | None = None
         self._skipped_updates = 0
         """The updates of the resumed epoch whose batches the Trainer skips in its own way."""
-        skips_batches = getattr(type(trainer), "get_resumed_dataloader", None)
         self._can_set_place = (
-            skips_batches is not None
-            and skips_batches is Trainer.get_resumed_dataloader
+            _IS_RECENT
+            and type(trainer).get_resumed_dataloader is Trainer.get_resumed_dataloader
             and not trainer.args.ignore_data_skip
         )
 
@@ -75,14 +79,14 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             overrides.wrap(trainer, "_load_optimizer_and_scheduler", self._restore_optimizer)
             overrides.wrap(trainer, "get_batch_samples", self._fetch)
             overrides.wrap(trainer, "_maybe_log_save_evaluate", self._end_update_or_epoch)
-            if hasattr(trainer, "_init_training_state"):
+            if _IS_RECENT:
                 overrides.wrap(trainer, "_init_training_state", self._find_place)
+                overrides.wrap(trainer, "_load_rng_state", self._restore_rng)
             if self._can_set_place:
                 overrides.wrap(trainer, "get_resumed_dataloader", self._skip_batches)
             if self._bridge.resume_path is not None:
                 options["resume_from_checkpoint"] = self._bridge.resume_path
                 overrides.set(trainer.args, "eval_on_start", False)
-                overrides.wrap(trainer, "_load_rng_state", self._restore_rng)
             trainer.add_callback(self)
             overrides.callback(trainer.remove_callback, self)
             return trainer.train(**options)
@@ -135,8 +139,10 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         callbacks = filter(self._holds_training_state, trainer.callback_handler.callbacks)
         self._model_state = ModelState(trainer.model, callbacks)
         self._loaders = LoaderState([given["train_dataloader"]])
-        if self._saved:
+        if self._saved and _IS_RECENT:
             self._restore_trainer()
+        elif self._saved:
+            self._bridge.report_inexact(_IS_TOO_OLD)
         if self._pass_to_replay is None:
             self._go_on_from_checkpoint()
         if args.eval_strategy == "epoch":
