@@ -1,5 +1,6 @@
 """Checks that a broken Lightning trial equals an unbroken one. `test_frameworks.py` runs them."""
 
+import copy
 import random
 from pathlib import Path
 
@@ -36,6 +37,18 @@ class Stream(IterableDataset):
             yield Noisy()[int(torch.randint(16, ()))]
 
 
+class Average:
+    """This is no module, so Lightning's checkpoint holds none of it."""
+
+    def __init__(self, layer):
+        self.layer = copy.deepcopy(layer)
+        self.updates = 0
+
+    def update(self, layer):
+        self.updates += 1
+        self.layer.weight.data.lerp_(layer.weight.data, 1 / self.updates)
+
+
 class Net(lightning.LightningModule):
     def __init__(self, config, folder=Path("data")):
         super().__init__()
@@ -45,6 +58,7 @@ class Net(lightning.LightningModule):
             torch.nn.Linear(2, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1)
         ).double()
         self.mean_loss = torchmetrics.MeanMetric()
+        self.average = Average(self.layers[0])
         self.losses = []
         self.noise = 1.0
 
@@ -73,6 +87,7 @@ class Net(lightning.LightningModule):
         number = self.trainer.fit_loop.total_batch_idx
         interruptions.saw_batch(self.config, number, x.tolist())
         loss = self.loss(x)
+        self.average.update(self.layers[0])
         self.losses.append(loss)
         self.mean_loss(loss)
         self.log("loss", loss, on_epoch=True)
@@ -87,6 +102,7 @@ class Net(lightning.LightningModule):
 
     def on_train_epoch_end(self):
         self.log("total", torch.stack(self.losses).sum())
+        self.log("average", self.average.layer.weight.sum())
         self.losses.clear()
 
     def configure_optimizers(self):
@@ -174,11 +190,11 @@ def check_a_stream():
 def check_a_copy_inside_an_epoch():
     config = {"trainer": {"val_check_interval": 3, "max_epochs": 1}}
     donor = run(train, config, max_steps=1)
-    copy = run(train, config | {"lr": 0.02}, start_from=donor.latest_checkpoint)
-    assert (column(copy, "at"), round(column(copy, "rate")[0], 6)) == ([6], 0.02)
+    child = run(train, config | {"lr": 0.02}, start_from=donor.latest_checkpoint)
+    assert (column(child, "at"), round(column(child, "rate")[0], 6)) == ([6], 0.02)
     larger_batches = config | {"loader": {"batch_size": 4}}
-    copy = run(train, larger_batches, start_from=donor.latest_checkpoint)
-    assert (column(copy, "step"), column(copy, "at")) == ([2], [6])
+    child = run(train, larger_batches, start_from=donor.latest_checkpoint)
+    assert (column(child, "step"), column(child, "at")) == ([2], [6])
 
 
 def check_a_run_of_the_first_release_keeps_epochs_as_steps():

@@ -43,6 +43,18 @@ class Watched(transformers.Trainer):
         return super().training_step(model, inputs, *more)
 
 
+class Counting(transformers.TrainerCallback):
+    def __init__(self, trainer):
+        self.trainer = trainer
+        self.updates = 0
+
+    def on_step_end(self, *_, **__):
+        self.updates += 1
+
+    def on_evaluate(self, *_, metrics, **__):
+        metrics["updates"] = self.updates
+
+
 def train(config, train=integration.train):
     torch.manual_seed(0)
     options = {
@@ -61,6 +73,7 @@ def train(config, train=integration.train):
     data = Stream() if config.get("stream") else SAMPLES
     trainer = Watched(Net(), arguments, collate_with_noise, data, SAMPLES[:2], callbacks=callbacks)
     trainer.config = config
+    trainer.add_callback(Counting(trainer))
     train(trainer)
     interruptions.keep_weights(config, trainer.model)
 

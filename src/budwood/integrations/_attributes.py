@@ -16,12 +16,18 @@ from typing import Any
 import numpy
 import torch
 
+from budwood.identity.places import is_users_class
+from budwood.trial.state.kinds import is_instance, is_lazy
+
 _SCALARS = (type(None), int, float, str, bytes, Enum, numpy.generic, torch.device, torch.dtype)
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _SEQUENCES = (list, tuple, set, deque)
 _TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
+_DEPTH_OF_HELPERS = 2
+_NO_HELPERS = (type, Enum, torch.nn.Module, torch.utils.data.Dataset)
 _ITEMS_COMPARED = (1000, 20, 5)
 """For each depth: how many of a container's first items are looked at, beside its length."""
+_ELEMENTS_COMPARED = 16
 
 
 class _NotPlainData(Exception):
@@ -45,8 +51,10 @@ class ChangedAttributes:
     """
 
     def __init__(self, owners: Mapping[str, Any], skipped: Collection[str] = ()) -> None:
-        self._owners = owners
+        self._owners = dict(owners)
         self._skipped = _TORCHS_OWN.union(skipped)
+        for _ in range(_DEPTH_OF_HELPERS):
+            self._add_helpers()
         self._baseline = {key: (value, _fingerprint(value)) for key, value in self._attributes()}
 
     def capture(self) -> dict[str, Any]:
@@ -76,6 +84,23 @@ class ChangedAttributes:
             if not (was_changed_in_place and _fill(attributes.get(name), value)):
                 attributes[name] = value
 
+    def modules(self) -> dict[str, Any]:
+        """The torch modules that the objects hold as plain attributes, by their names."""
+        found = self._attributes()
+        return {".".join(key): value for key, value in found if isinstance(value, torch.nn.Module)}
+
+    def _add_helpers(self) -> None:
+        """Look into the attributes that are objects of the user's own classes, such as meters."""
+        known = {id(owner) for owner in self._owners.values()}
+        for key, value in list(self._attributes()):
+            if id(value) in known or isinstance(value, _NO_HELPERS):
+                continue
+            if is_instance(value, "transformers.trainer", "Trainer"):
+                continue  # Callbacks often hold the Trainer, which restores itself.
+            if is_users_class(type(value)) and hasattr(value, "__dict__"):
+                known.add(id(value))
+                self._owners[".".join(key)] = value
+
     def _attributes(self) -> Iterator[tuple[tuple[str, str], Any]]:
         for owner_name, owner in self._owners.items():
             for name, value in vars(owner).items():
@@ -96,6 +121,13 @@ class ModelState:
         self._attributes = ChangedAttributes(owners, skipped)
         self._model = model
         self._frozen_at_first = self._frozen()
+        models_own = set(model.parameters())
+        self._other_models = {
+            name: (module, _fingerprint_of_weights(module))
+            for name, module in self._attributes.modules().items()
+            if models_own.isdisjoint(module.parameters())
+        }
+        """The models that are no part of the trained model, such as a callback's moving average."""
 
     def capture(self, *, with_gradients: bool) -> dict[str, Any]:
         gradients = {}
@@ -103,10 +135,23 @@ class ModelState:
             gradients = {name: each.grad for name, each in self._model.named_parameters()}
         frozen = self._frozen()
         trained = {name: name not in frozen for name in frozen ^ self._frozen_at_first}
-        return {**self._attributes.capture(), "gradients": gradients, "trained": trained}
+        other_models = {
+            name: module.state_dict()
+            for name, (module, fingerprint) in self._other_models.items()
+            if _fingerprint_of_weights(module) != fingerprint
+        }
+        return {
+            **self._attributes.capture(),
+            "gradients": gradients,
+            "trained": trained,
+            "other_models": other_models,
+        }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._attributes.restore(saved)
+        for name, (module, _) in self._other_models.items():
+            if name in saved.get("other_models", ()):
+                module.load_state_dict(saved["other_models"][name])
         for name, parameter in self._model.named_parameters():
             if name in saved["trained"]:
                 parameter.requires_grad_(saved["trained"][name])
@@ -121,8 +166,8 @@ def _fingerprint(value: Any, depth: int = 0) -> Any:
     """Returns something that compares unequal once the value has changed."""
     if isinstance(value, _SCALARS):
         return type(value), value
-    if type(value) is torch.Tensor and not value.is_inference():
-        return _Identity(value), value._version
+    if type(value) is torch.Tensor:
+        return _fingerprint_of_tensor(value)
     if isinstance(value, numpy.ndarray):
         return _Identity(value), value.flat[: _ITEMS_COMPARED[0]].tobytes()
     if isinstance(value, (dict, *_SEQUENCES)) and depth < len(_ITEMS_COMPARED):
@@ -130,6 +175,18 @@ def _fingerprint(value: Any, depth: int = 0) -> Any:
         first_items = islice(items, _ITEMS_COMPARED[depth])
         return len(value), [_fingerprint(item, depth + 1) for item in first_items]
     return _Identity(value)
+
+
+def _fingerprint_of_tensor(tensor: Any) -> Any:
+    """A change through `.data` leaves the version as it is, so some elements are compared too."""
+    version = None if tensor.is_inference() else tensor._version
+    is_readable = tensor.layout == torch.strided and not (tensor.is_meta or is_lazy(tensor))
+    elements = tensor.detach().flatten()[:_ELEMENTS_COMPARED].tolist() if is_readable else None
+    return _Identity(tensor), version, repr(elements)  # As text, NaN equals NaN.
+
+
+def _fingerprint_of_weights(module: Any) -> list[Any]:
+    return [_fingerprint_of_tensor(each) for each in (*module.parameters(), *module.buffers())]
 
 
 def _copy_of_plain_data(value: Any) -> Any:
