@@ -170,6 +170,9 @@ def _check_winners_have_checkpoints(state, record):
     best_ids = [trial_id for _, trial_id in state.ranking.entries[:1]]
     for trial_id in best_ids + _front(state.pareto):
         winner = state.trials[trial_id]
+        losses = [each for each in winner.attempts if each.is_retraining and each.outcome == "lost"]
+        if winner.at_score is None and len(losses) > state.settings.restarts:
+            continue  # Retraining has used up its restarts, and has said so.
         assert winner.at_score, f"the best trial, {winner.id}, has no checkpoint"
         holds = record.disk[winner.at_score.id]
         assert holds == (winner.id, winner.score_step), f"{winner.at_score.id} holds another state"

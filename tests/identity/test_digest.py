@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 import torch
 
-from budwood.identity import checksums
+from budwood.identity import checksums, places
 from budwood.identity.digest import Detail, Digester
+from budwood.identity.modules import source_digests
 
 SCRIPT = '''
 import argparse, functools, logging, time
@@ -156,3 +157,17 @@ def test_large_data_is_sampled_from_end_to_end(monkeypatch):
     assert checksum(5000) == unchanged
     for changed in (0, -1, slice(300_000, 700_000)):
         assert not set(checksum(changed)) & set(unchanged)
+
+
+def test_a_library_that_pip_has_put_into_any_folder_is_not_the_users_code(monkeypatch, tmp_path):
+    (tmp_path / "Library-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert places.is_installed(str(tmp_path / "library/part.py"))
+    assert not places.is_installed(str(tmp_path / "mine/part.py"))
+
+
+def test_only_the_nearest_modules_of_a_large_package_are_read(monkeypatch, tmp_path):
+    for number in range(10):
+        Path(f"link_{number}.py").write_text(f"import link_{number + 1}\n#{'-' * 300_000}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert len(source_digests(["link_0"], package=None)) == 4

@@ -4,36 +4,52 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections import deque
 from collections.abc import Iterable
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 
 from budwood.identity.bytecode import summarize
 from budwood.identity.places import is_installed, may_name_users_module
 
+_MOST_SOURCE_BYTES = 1 << 20
+
 
 def source_digests(names: Iterable[str], package: str | None) -> list[str]:
     """Returns a digest for each of the user's modules among these, and among all that they import.
 
-    The result does not depend on which of the modules this process has imported so far.
+    The result does not depend on which of the modules this process has imported so far. It covers
+    the nearest modules first, and only so many, since a large library may be installed as editable.
     """
     digests = []
+    source_bytes = 0
     seen: set[str] = set()
-    waiting = _absolute(names, package)
-    while waiting:
-        name = waiting.pop()
+    waiting = deque(sorted(_absolute(names, package)))
+    while waiting and source_bytes < _MOST_SOURCE_BYTES:
+        name = waiting.popleft()
         spec = None if name in seen else _find_users_module(name)
         seen.add(name)
         if spec is None or not str(spec.origin).endswith(".py"):
             continue
         try:
-            with open(str(spec.origin), "rb") as file, warnings.catch_warnings(action="ignore"):
-                summary = summarize(compile(file.read(), name, "exec", dont_inherit=True))
+            with open(str(spec.origin), "rb") as file:
+                source = file.read()
+            digest, imports = _read_source(source, name)
         except (OSError, SyntaxError, ValueError):
             continue  # The trial that imports the module will show the error.
-        digests.append(summary.digest)
-        waiting += _absolute(summary.imports, spec.parent)
+        source_bytes += len(source)
+        digests.append(digest)
+        waiting += sorted(_absolute(imports, spec.parent))
     return digests
+
+
+@lru_cache(maxsize=512)
+def _read_source(source: bytes, name: str) -> tuple[str, Iterable[str]]:
+    """Returns the digest of a module's code, and the modules that it imports."""
+    with warnings.catch_warnings(action="ignore"):
+        summary = summarize(compile(source, name, "exec", dont_inherit=True))
+    return summary.digest, summary.imports
 
 
 def _absolute(names: Iterable[str], package: str | None) -> list[str]:

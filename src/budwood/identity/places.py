@@ -14,7 +14,23 @@ _PROJECT = "<project>"
 
 
 def is_installed(path: str) -> bool:
-    return "site-packages" in path or "dist-packages" in path
+    if "site-packages" in path or "dist-packages" in path:
+        return True
+    # `pip install --target` puts a package into any folder, with its metadata beside it.
+    for folder in sys.path:
+        if folder and path.startswith(folder + os.sep):
+            package = path[len(folder) + 1 :].partition(os.sep)[0]
+            if package.lower() in _distributions_in(folder):
+                return True
+    return False
+
+
+@cache
+def _distributions_in(folder: str) -> frozenset[str]:
+    names = os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else []
+    return frozenset(
+        name.partition("-")[0].lower() for name in names if name.endswith(".dist-info")
+    )
 
 
 @cache
