@@ -57,6 +57,21 @@ def test_the_gradient_is_the_whole_batchs(train, monkeypatch, workers, transport
     assert job.returned == {rank: {"result": 1} for rank in range(workers)}
 
 
+@pytest.mark.parametrize(("length", "sizes"), [(9, [4, 3, 2]), (8, [4, 4]), (6, [4, 2])])
+def test_no_micro_batch_leaves_batch_norm_a_single_sample(length, sizes):
+    model = nn.BatchNorm1d(1)
+    seen = []
+
+    def loss(samples):
+        seen.append(samples.flatten().tolist())
+        return model(samples).square().mean()
+
+    for batch in bw.batches(torch.arange(float(length))[:, None], batch_size=9, shuffle=False):
+        backward(model, loss, batch, micro_batch_size=4)
+    assert [len(samples) for samples in seen] == sizes
+    assert [sample for samples in seen for sample in samples] == list(range(length))
+
+
 @pytest.mark.parametrize(("workers", "transport"), SETUPS)
 def test_an_overflow_on_one_rank_makes_all_skip_the_update(train, workers, transport):
     def fn(config):

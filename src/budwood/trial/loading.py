@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.data.position import batch_part, part
@@ -22,10 +23,16 @@ UpcomingBatches = Callable[[], Iterator[tuple[int, "np.ndarray"]]]
 
 
 def pieces(samples: slice, size: int | None) -> list[slice]:
-    """Split a slice of a batch into micro-batches of that size, or into one if `size` is None."""
+    """Split a slice of a batch into micro-batches of that size, or into one if `size` is None.
+
+    Batch norm cannot train on one sample. So a last micro-batch of one sample takes a second
+    sample from the micro-batch before it, if that leaves two there.
+    """
     step = size or max(samples.stop - samples.start, 1)
-    starts = range(samples.start, samples.stop, step)
-    return [slice(start, min(start + step, samples.stop)) for start in starts]
+    edges = [*range(samples.start, samples.stop, step), samples.stop]
+    if step > 2 and len(edges) > 2 and edges[-1] - edges[-2] == 1:
+        edges[-2] -= 1
+    return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
 class _Split(NamedTuple):
