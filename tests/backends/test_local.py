@@ -254,3 +254,16 @@ def test_wrap_runs_around_every_trial_inside_its_worker(tune, backend):
     run = tune(fn, {"x": bw.grid([1, 0])}, wrap=wrap, parallel=1, backend=backend)
     pid = run.best.history[0]["pid"]
     assert notes("calls") == [f"enter 1 {pid}", "exit 0", f"enter 0 {pid}", "exit 1"]
+
+
+def test_a_trial_does_not_pass_for_one_of_the_tasks_of_a_slurm_job(tune, monkeypatch):
+    for name in ("SLURM_NTASKS", "SLURM_PROCID", "SLURM_CPUS_PER_TASK"):
+        monkeypatch.setenv(name, "2")
+
+    def fn(config):
+        seen = {"SLURM_NTASKS", "SLURM_PROCID", "SLURM_CPUS_PER_TASK"} & os.environ.keys()
+        return {"loss": 0, "seen": " ".join(seen)}
+
+    run = tune(fn, {"x": bw.grid([1, 2, 3])})
+    assert [trial.history[0]["seen"] for trial in run.trials] == ["SLURM_CPUS_PER_TASK"] * 3
+    assert os.environ["SLURM_NTASKS"] == "2"

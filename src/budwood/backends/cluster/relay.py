@@ -23,8 +23,6 @@ CHUNK_BYTES = 1 << 22
 
 _MPI_VARIABLE_PREFIXES = ("PMI_", "PMIX_", "OMPI_", "HYDI_")
 """If it had these variables, a trial that starts MPI would pass for a rank, and end the job."""
-_SLURM_TASK_VARIABLES = ("SLURM_NTASKS", "SLURM_PROCID")
-"""With these, Lightning would take each trial for one rank of a job that spans all the tasks."""
 _CLEANER_SCRIPT = 'trap "" TERM INT; exec 3<&0; (read _ <&3; rm -rf -- "$1") &'
 """A shell script that removes a folder when its standard input closes.
 
@@ -40,7 +38,7 @@ def _environment_of_no_rank() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(_MPI_VARIABLE_PREFIXES) and name not in _SLURM_TASK_VARIABLES
+        if not name.startswith(_MPI_VARIABLE_PREFIXES)
     }
 
 

@@ -38,6 +38,8 @@ ABORT = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 """The signal that ends an attempt. Training frameworks take SIGUSR1 for Slurm's warning."""
 _SECONDS_TO_EXIT = 5
 """The user's exit functions may take this long."""
+_SLURM_TASK_VARIABLES = ("SLURM_NTASKS", "SLURM_PROCID")
+"""With these, Lightning would take each trial for one rank of a job that spans all the tasks."""
 
 
 class _ChannelLink:
@@ -73,6 +75,8 @@ class WorkerLoop:
         """`channel` is a socket to the agent, and `stacks` is a file for the stacks of a crash."""
         self._job = job
         self._setup = setup
+        for name in _SLURM_TASK_VARIABLES:
+            os.environ.pop(name, None)
         self._channel = Channel(socket.socket(fileno=channel), TO_WORKER)
         self._stacks = stacks
         self._pools = pools
