@@ -7,10 +7,13 @@ from torch import distributed, nn
 import budwood as bw
 
 X = torch.arange(8.0)[:, None]
+EQUAL_ROWS = torch.ones(8, 1)
 
 
-def train_epoch(model, optimizer, take=lambda batch: batch.data, share=lambda gradient: None):
-    for batch in bw.batches(X, batch_size=4):
+def train_epoch(
+    model, optimizer, take=lambda batch: batch.data, share=lambda gradient: None, data=X
+):
+    for batch in bw.batches(data, batch_size=4):
         optimizer.zero_grad()
         model(take(batch)).mean().backward()
         share(model.weight.grad)
@@ -36,7 +39,13 @@ def with_reports_from_rank_0(config):
         bw.report(weight=model.weight.item())
 
 
-@pytest.mark.parametrize("fn", [with_a_warm_up, with_reports_from_rank_0])
+def with_equal_data_in_all_slices(config):
+    train_epoch(*build(), data=EQUAL_ROWS)
+
+
+@pytest.mark.parametrize(
+    "fn", [with_a_warm_up, with_reports_from_rank_0, with_equal_data_in_all_slices]
+)
 def test_a_plain_backward_on_slices_fails_the_trial(train, fn):
     with pytest.raises(bw.RunFailed, match=r"do not share their gradients.*torch\.backward"):
         train(fn, workers=2)
@@ -51,15 +60,11 @@ def test_models_that_began_differently_get_a_warning(train, capsys):
     assert capsys.readouterr().err.count("a model of its own") == 1
 
 
-def test_weights_that_agree_only_because_the_data_does_get_a_warning(train, capsys):
+def test_ranks_that_share_by_hand_may_have_equal_data(train):
     def fn(config):
-        model, optimizer = build()
-        for batch in bw.batches(torch.ones(8, 1), batch_size=4):
-            model(batch.data).sum().backward()
-            optimizer.step()
+        train_epoch(*build(), share=lambda grad: grad.copy_(bw.broadcast(grad)), data=EQUAL_ROWS)
 
-    train(fn, workers=2)
-    assert capsys.readouterr().err.count("do not seem to share their gradients") == 1
+    assert train(fn, workers=2).status == "completed"
 
 
 def test_other_ways_to_train_are_left_alone(train, capsys):

@@ -205,7 +205,7 @@ class WeightsSampled(AttemptEvent):
     """The checksum of the weights before the attempt's first update."""
     checksum: int
     checksum_of_slice: int | None
-    """The data of that first update. This is None if the ranks have exchanged anything."""
+    """The data of all updates so far. This is None if the ranks may have exchanged anything."""
 
 
 class Heartbeat(AttemptEvent):

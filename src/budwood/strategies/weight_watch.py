@@ -15,6 +15,9 @@ from budwood.transport.communicator import Communicator, has_own_process_group
 from budwood.trial.driver_client import DriverClient
 from budwood.trial.state.samples import sample_of
 
+_LIBRARIES_THAT_SHARE = ("mpi4py.MPI", "horovod", "hivemind", "ray.util.collective")
+"""With one of these, the ranks may exchange gradients out of Budwood's sight."""
+
 
 class WeightWatch:
     """Watches the optimizers that step after the rank has taken a slice of a batch."""
@@ -29,7 +32,8 @@ class WeightWatch:
         self._first_parameters: list[Any] = []
         """The parameters of the first such step, which are compared again at the function's end."""
         self._checksum_at_start: int | None = None
-        self._checksum_of_slice: int | None = None
+        self._checksum_of_slices: int | None = 0
+        """This covers the data of every update, and is None once it can prove nothing."""
         self._steps_with_updates = 0
 
     def start(self) -> None:
@@ -77,13 +81,21 @@ class WeightWatch:
         if self._checksum_at_start is None:
             self._checksum_at_start = _checksum(stepped)
             self._first_parameters = stepped
-            if self._communicator.latest_slice is not None:
-                self._checksum_of_slice = checksum_of_sample(self._communicator.latest_slice)
         self._parameters.update((id(parameter), parameter) for parameter in stepped)
+        data = self._communicator.latest_slice
+        if data is None or self._checksum_of_slices is None or self._may_have_exchanged():
+            self._checksum_of_slices = None
+        else:
+            self._checksum_of_slices = checksum_of_sample([self._checksum_of_slices, data])
+
+    def _may_have_exchanged(self) -> bool:
+        if self._communicator.operations > 0:
+            return True
+        return any(name in sys.modules for name in _LIBRARIES_THAT_SHARE)
 
     def _send(self, moment: str, parameters: list[Any]) -> None:
         assert self._checksum_at_start is not None
-        of_slice = self._checksum_of_slice if self._communicator.operations == 0 else None
+        of_slice = None if self._may_have_exchanged() else self._checksum_of_slices
         self._driver.report_weights(
             moment, self._checksum_at_start, _checksum(parameters), of_slice
         )

@@ -15,8 +15,9 @@ _DRIFTED_APART = (
     f"the batches, and their weights now differ. {_CURE}"
 )
 _NO_SIGN_OF_SHARING = (
-    "the workers do not seem to share their gradients: each has stepped an optimizer on its own "
-    f"slice of the batches. Their weights agree, but so did the data in their slices. {_CURE}"
+    "the workers do not share their gradients: each has stepped an optimizer on its own slice of "
+    "the batches, and they have exchanged nothing. Their weights agree only because the data in "
+    f"their slices does. {_CURE}"
 )
 _NEVER_ALIKE = (
     "each worker trains a model of its own, on only its slice of each batch. If every model is to "
@@ -55,7 +56,7 @@ def _compare(one: WeightsSampled, other: WeightsSampled) -> Finding | None:
     if one.checksum == other.checksum:
         # With equal data, equal weights prove nothing.
         if one.checksum_of_slice is not None and one.checksum_of_slice == other.checksum_of_slice:
-            return Finding(_NO_SIGN_OF_SHARING, is_error=False)
+            return Finding(_NO_SIGN_OF_SHARING, is_error=True)
         return None
     if one.checksum_at_start == other.checksum_at_start:
         return Finding(_DRIFTED_APART, is_error=True)
