@@ -37,6 +37,22 @@ def test_ranks_shards_barriers_and_broadcasts(train):
     assert len({job.history_of(rank)[0]["pid"] for rank in range(3)}) == 3
 
 
+def test_a_rank_that_reports_after_the_leader_has_ended_is_shown_with_its_own_process(train):
+    def has_a_process_ended():
+        attempt = bw.load("job").trials[0]._record.attempts[0]
+        return any(process.left for process in attempt.members)
+
+    def fn(config):
+        bw.barrier()
+        if bw.context().world_rank == 1:
+            wait_for(lambda: bw.load("job").trials[0]._record.attempts and has_a_process_ended())
+        bw.report(own_pid=os.getpid())
+
+    job = train(fn, workers=2, path="job")
+    entries = [job.history_of(rank)[0] for rank in range(2)]
+    assert [entry["pid"] for entry in entries] == [entry["own_pid"] for entry in entries]
+
+
 @pytest.mark.parametrize("waits", [0, 1])
 def test_a_rank_may_run_on_without_the_other(train, monkeypatch, waits):
     monkeypatch.setattr(rank_states, "_VERDICT_SECONDS", 0.05)

@@ -54,11 +54,17 @@ def _process_with_rank(attempt: Attempt, rank: int, timestamp: float) -> Process
     workers = [
         process
         for process in processes
-        if not process.is_server and (process.left or math.inf) >= timestamp
+        if not process.is_server and not _has_given_up_its_rank(attempt, process, timestamp)
     ]
     if rank < len(workers):
         return workers[rank]
     return processes[0] if processes else None
+
+
+def _has_given_up_its_rank(attempt: Attempt, process: ProcessRecord, timestamp: float) -> bool:
+    """Ranks move up only in a new membership, and not when one rank ends before the others."""
+    has_left = (process.left or math.inf) < timestamp
+    return has_left and attempt.membership > 1 and process.outcome != "returned"
 
 
 def short_repr(value: Any) -> str:
