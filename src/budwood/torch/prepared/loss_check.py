@@ -31,15 +31,15 @@ class LossCheck(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.backward:
-            terms = _terms_of(args[0].grad_fn)
-            if terms and all(map(_is_a_sum, terms)):
+            terms = terms_of(args[0].grad_fn)
+            if terms and all(map(is_a_sum, terms)):
                 self._warn(_IS_A_SUM)
-            elif any(map(_has_another_divisor, terms)) and not self._is_weighed():
+            elif any(map(has_another_divisor, terms)) and not self._is_weighed():
                 self._warn(_NEEDS_A_WEIGHT)
         return func(*args, **(kwargs or {}))
 
 
-def _terms_of(node: Any) -> list[Any]:
+def terms_of(node: Any) -> list[Any]:
     """Returns the operations whose results the loss adds up."""
     terms = []
     pending = [node] if node is not None else []
@@ -55,12 +55,12 @@ def _terms_of(node: Any) -> list[Any]:
     return terms
 
 
-def _is_a_sum(node: Any) -> bool:
+def is_a_sum(node: Any) -> bool:
     is_a_summed_loss = getattr(node, "_saved_reduction", None) == _SUM_REDUCTION
     return is_a_summed_loss or node.name().startswith("SumBackward")
 
 
-def _has_another_divisor(node: Any) -> bool:
-    if not node.name().startswith("NllLoss") or _is_a_sum(node):
+def has_another_divisor(node: Any) -> bool:
+    if not node.name().startswith("NllLoss") or is_a_sum(node):
         return False
     return bool(node._saved_total_weight != node._saved_target.numel())

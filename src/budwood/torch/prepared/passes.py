@@ -43,9 +43,15 @@ def require_supported(loader: Any) -> None:
         )
 
 
-def begin_pass(loader: Any) -> Pass:
+def draw_seed(loader: Any) -> int:
+    """Draw the number that the loader itself draws as it makes an iterator."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+
+
+def begin_pass(loader: Any, seed: int | None = None) -> Pass:
     """Draw the same random numbers as the loader itself would, and so get the same order."""
-    seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+    if seed is None:
+        seed = draw_seed(loader)
     batches = [list(batch) for batch in loader.batch_sampler]
     ids = list(chain.from_iterable(batches))
     are_numbers = {int}.issuperset(map(type, ids))

@@ -111,6 +111,8 @@ class Outcome(NamedTuple):
     can_rewind: bool
     should_mark: bool
     sums: GroupSums
+    slices: list[Slice]
+    """What each rank that took part has of the batch."""
 
 
 def share_gradients(
@@ -159,4 +161,5 @@ def _outcome(slices: list[Slice], sums: GroupSums) -> Outcome:
         can_rewind=len(marks) == 1 and None not in marks,
         should_mark=len(marks) > 1 or slices[0].is_mark_due,
         sums=sums,
+        slices=slices,
     )
