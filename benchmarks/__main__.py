@@ -33,6 +33,14 @@ CASE_NAMES = [
 ]
 
 
+def chosen_comparisons(names, without=()):
+    """Return the comparisons among the named cases, less the tools in `without`."""
+    chosen = [COMPARISONS[name] for name in names or COMPARISONS if name in COMPARISONS]
+    return [
+        case._replace(tools=[tool for tool in case.tools if tool not in without]) for case in chosen
+    ]
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=benchmarks.__doc__)
     add = parser.add_argument
@@ -42,7 +50,8 @@ def parse_arguments():
     add("--fashion", default="/usr/share/datasets/fashion-mnist", help="its folder")
     add("--curves", help="the folder of the learning curves, for the case curves")
     add("--seeds", type=int, default=10, help="for curves and plain; race has half")
-    add("--results", default="benchmark-results", help="where long cases keep theirs")
+    add("--results", default="benchmark-results", help="where figures are kept as they come")
+    add("--without", action="append", default=[], metavar="TOOL", help="leave this tool out")
     add("--against", type=Path, help="a checkout of Budwood to compare with, in place of the peers")
     options = parser.parse_args()
 
@@ -53,7 +62,13 @@ def parse_arguments():
     unknown = [name for name in options.cases if name not in CASE_NAMES]
     if unknown:
         parser.error(f"there is no case {unknown[0]!r}")
+    tools = {tool for case in chosen_comparisons(options.cases) for tool in case.tools}
+    for tool in options.without:
+        if tool not in tools:
+            parser.error(f"--without takes a tool of these cases, {sorted(tools)}, not {tool!r}")
     if options.against:
+        if options.without:
+            parser.error("--against runs no peers, so leave --without out")
         if not (options.against / "src/budwood").is_dir():
             parser.error(f"{options.against} is no checkout of Budwood: it has no src/budwood")
         if not options.cases or not set(options.cases) <= set(COMPARISONS):
@@ -88,17 +103,18 @@ def run_case(name, options, results):
         freed_workers.main()
     elif name == "cluster":
         cluster.main(options.rounds)
-    else:
-        compare(COMPARISONS[name], rounds=1 if name == "scale" else options.rounds)
 
 
 def main():
     options = parse_arguments()
     os.environ |= offline.go_offline()
     os.environ["BENCHMARK_FASHION"] = os.path.abspath(options.fashion)
-    packages = ("budwood", "ray", "optuna", "rustuna")
+    packages = ("budwood", "ray", "optuna", "rustuna", "torch", "torchft")
     print(", ".join(f"{package} {version(package)}" for package in packages))
     results = Results(options.results)
+    if not options.against:
+        comparisons = chosen_comparisons(options.cases, options.without)
+        compare(comparisons, options.rounds, Path(options.results, "comparisons.csv"))
     for name in options.cases or CASE_NAMES:
         run_case(name, options, results)
 

@@ -15,7 +15,7 @@ def main(rounds):
         for _ in range(2):
             cluster.add(num_cpus=1)
         title = "Empty trials a second, on one Ray cluster"
-        compare(Comparison(overhead.empty, title, ["Budwood on Ray", "Ray Tune"]), rounds)
+        compare([Comparison(overhead.empty, title, ["Budwood on Ray", "Ray Tune"])], rounds)
         with Launch() as launch:
             launch.start("tools.with_budwood", "costs")
             launch.finish()

@@ -68,12 +68,17 @@ class Launch:
     def numbers(self, name):
         return [float(line) for line in self.lines(name)]
 
-    def wait_for(self, condition, seconds=300):
+    def check(self):
+        """Raise if a process that was started has failed."""
+        if any(process.poll() not in (None, 0) for process in self.started):
+            raise self._failure()
+
+    def wait_for(self, condition, seconds=300, what="the tool"):
         deadline = time.monotonic() + seconds
         while not condition():
-            has_failed = any(process.poll() not in (None, 0) for process in self.started)
-            if has_failed or time.monotonic() > deadline:
-                raise self._failure()
+            self.check()
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"waited {seconds} s for {what}\n{self._failure()}")
             time.sleep(0.01)
 
     def processes(self):

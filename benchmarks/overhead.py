@@ -161,5 +161,6 @@ CASES = [
         scale,
         "Time per trial, in one round (us)",
         ["random 10000", "random 100000", "auto 10000", "auto 100000"],
+        most_rounds=1,
     ),
 ]

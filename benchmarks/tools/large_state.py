@@ -4,7 +4,6 @@ import json
 import shutil
 import sys
 import time
-import warnings
 from pathlib import Path
 
 import psutil
@@ -90,22 +89,19 @@ def with_torch_save():
 
 
 def with_async_save():
-    """Torch's own saving in the background. Each save first waits for the one before it."""
     from torch.distributed import checkpoint
 
-    warnings.simplefilter("ignore")
+    from benchmarks.tools.async_saver import AsyncSaver
+
     model = build()
-    under_way = []
+    saver = AsyncSaver()
 
     def save(step):
-        for earlier, future in under_way:
-            future.result()
-            shutil.rmtree(f"{FOLDER}/step-{earlier - 1}", ignore_errors=True)
-        under_way.clear()
+        saver.wait()
+        steps_saved = STEPS if step is None else step
+        shutil.rmtree(f"{FOLDER}/step-{steps_saved - 2}", ignore_errors=True)
         if step is not None:
-            writer = checkpoint.FileSystemWriter(f"{FOLDER}/step-{step}", sync_files=False)
-            future = checkpoint.async_save(model.state_dict(), storage_writer=writer, no_dist=True)
-            under_way.append((step, future))
+            saver.save(model.state_dict(), f"{FOLDER}/step-{step}")
 
     if PHASE == "restored":
         checkpoint.load(

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 import timeit
+from functools import lru_cache
 from statistics import median
 
 import torch
@@ -25,21 +26,24 @@ def make_model_and_optimizer():
 
 
 def start_logging(should_log):
-    """Note this process's id, and return the function to call after each update.
+    """Return the function to call after each update, in every process.
 
-    `should_log` is asked at each update, since a process's rank may change.
+    `should_log` is asked at each update, since a process's rank may change. Each process also keeps
+    the time of its latest update in a file under "ranks", which shows that it is training.
     """
-    with open(f"{work.FOLDER}/pids", "a") as file:
-        print(os.getpid(), file=file)
-    log = os.open(f"{work.FOLDER}/updates", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     if os.path.exists(f"{work.FOLDER}/turn-plain"):
-        if sys.argv[2] == "plain":
+        if sys.argv[1] == "plain":
             return start_taking_turns("plain", other_name="budwood")
         return start_taking_turns("budwood", other_name="plain")
+    log = os.open(f"{work.FOLDER}/updates", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.makedirs(f"{work.FOLDER}/ranks", exist_ok=True)
+    latest = os.open(f"{work.FOLDER}/ranks/{os.getpid()}", os.O_WRONLY | os.O_CREAT)
 
-    def after_update(update):
+    def after_update(update, samples=BATCH):
+        now = time.monotonic()
+        os.pwrite(latest, b"%20f" % now, 0)
         if should_log():
-            os.write(log, b"%d %f\n" % (update, time.monotonic()))
+            os.write(log, b"%d %f %d\n" % (update, now, samples))
 
     return after_update
 
@@ -88,6 +92,16 @@ def extra_seconds(rank, data, samples):
     return (float(os.environ["BENCHMARK_SLOW"]) - 1) * usual_seconds
 
 
+@lru_cache(maxsize=1)
+def order_of_epoch(epoch, samples):
+    return torch.randperm(samples, generator=torch.Generator().manual_seed(epoch))
+
+
+def use_batch_scheduling():
+    """Gloo's threads then do not push each other off the cores."""
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def train_by_hand(rank=0, world_size=1, load=None, save=None):
     """Run the plain loop, or with a `world_size` above 1 the usual loop for DDP.
 
@@ -110,8 +124,7 @@ def train_by_hand(rank=0, world_size=1, load=None, save=None):
 
     for update in range(first_update, UPDATES):
         epoch, index = divmod(update, UPDATES_IN_AN_EPOCH)
-        if index == 0 or update == first_update:
-            order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(epoch))
+        order = order_of_epoch(epoch, len(labels))
         ids = order[index * BATCH : (index + 1) * BATCH].chunk(world_size)[rank]
         optimizer.zero_grad()
         if delay:
@@ -172,13 +185,28 @@ class Rows(torch.utils.data.TensorDataset):
         return [tensor.index_select(0, index) for tensor in self.tensors]
 
 
+def is_first_worker():
+    import budwood as bw
+
+    return bw.context().world_rank == 0
+
+
+def train_on_rows(train, workers):
+    """Have Budwood call `train(config, data)` on up to `workers` elastic workers."""
+    import budwood as bw
+
+    data = Rows(*(tensor[: UPDATES_IN_AN_EPOCH * BATCH] for tensor in work.fashion_data()[0]))
+    sizes = 1 if workers == "1" else (1, int(workers))
+    bw.train(train, args={"data": data}, workers=sizes, path=f"{work.FOLDER}/run", quiet=True)
+
+
 def prepared(workers):
     import budwood as bw
     from budwood.torch import prepare
 
     def train(config, data):
         model, optimizer = make_model_and_optimizer()
-        after_update = start_logging(lambda: bw.context().world_rank == 0)
+        after_update = start_logging(is_first_worker)
         loader = torch.utils.data.DataLoader(data, BATCH, shuffle=True, collate_fn=tuple)
         loader = prepare(model, loader)
         update = 0
@@ -190,9 +218,7 @@ def prepared(workers):
                 after_update(update)
                 update += 1
 
-    data = Rows(*(tensor[: UPDATES_IN_AN_EPOCH * BATCH] for tensor in work.fashion_data()[0]))
-    sizes = 1 if workers == "1" else (1, int(workers))
-    bw.train(train, args={"data": data}, workers=sizes, path=f"{work.FOLDER}/run", quiet=True)
+    train_on_rows(train, workers)
 
 
 def torchrun(*tuned):
@@ -200,15 +226,15 @@ def torchrun(*tuned):
 
     options = ["--nproc-per-node=2", "--max-restarts=100", "--master-addr=127.0.0.1"]
     options += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    main([*options, "--module", "benchmarks.tools.training", "training", "ddp_rank", *tuned])
+    main([*options, "--module", "benchmarks.tools.training", "ddp_rank", *tuned])
 
 
 def ddp_rank(tuned=""):
     """Run one of the processes that `torchrun` starts."""
     import torch.distributed as dist
 
-    if tuned:  # Gloo's threads then do not push each other off the cores.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if tuned:
+        use_batch_scheduling()
     path = f"{work.FOLDER}/state.pt"
     rank = int(os.environ["RANK"])
     world_size = int(os.environ["WORLD_SIZE"])
@@ -264,30 +290,5 @@ def ray_train():
     TorchTrainer(loop, scaling_config=scaling_config, run_config=run_config).fit()
 
 
-def stall(tool):
-    """Note how long each of several saves of 100 MB holds the loop up."""
-    import budwood as bw
-
-    def train(config):
-        model = nn.Sequential(*(nn.Linear(1581, 1581, bias=False) for _ in range(10)))
-        objects = {"model": model} if tool == "budwood" else {}
-        ended = None
-        for step in bw.steps(9, **objects):
-            began = time.perf_counter()
-            if ended and step > 1:
-                with open(f"{work.FOLDER}/stalls", "a") as file:
-                    print(began - ended, file=file)
-            # A background writer that hogs the GIL makes a sleep overrun, which counts as a stall.
-            longest_overrun = 0
-            while (now := time.perf_counter()) < began + 0.6:
-                time.sleep(0.001)
-                longest_overrun = max(longest_overrun, time.perf_counter() - now - 0.001)
-            ended = time.perf_counter() - longest_overrun
-            if tool != "budwood":
-                torch.save(model.state_dict(), f"{work.FOLDER}/state-{step}.pt")
-
-    bw.train(train, checkpoint_every=0, path=f"{work.FOLDER}/run", quiet=True)
-
-
 if __name__ == "__main__":
-    globals()[sys.argv[2]](*sys.argv[3:])
+    globals()[sys.argv[1]](*sys.argv[2:])
