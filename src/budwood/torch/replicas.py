@@ -33,6 +33,15 @@ def checksum(parameter: Any) -> str:
     return repr(sample_of(parameter).double().sum().item())
 
 
+def _can_be_sent(buffer: Any) -> bool:
+    return not buffer.is_sparse and buffer.numel() > 0
+
+
+def _bytes_of(buffer: Any) -> bytes:
+    flat = buffer.detach().cpu().contiguous().view(-1)
+    return bytes(flat.view(torch.uint8).numpy().tobytes())
+
+
 class Replica:
     """One rank's copy of the model, which must stay the same as the leader's copy."""
 
@@ -78,10 +87,13 @@ class Replica:
         for index, buffer in enumerate(self._persistent_buffers()):
             # Every rank keeps track of the changes, since it may become the leader.
             is_changed = may_have_changed(buffer)
-            if is_changed and is_leader and not buffer.is_sparse and buffer.numel() > 0:
-                flat = buffer.detach().cpu().contiguous().view(-1)
-                changed[index] = flat.view(torch.uint8).numpy().tobytes()
+            if is_changed and is_leader and _can_be_sent(buffer):
+                changed[index] = _bytes_of(buffer)
         return changed
+
+    def all_buffers(self) -> BufferValues:
+        buffers = enumerate(self._persistent_buffers())
+        return {index: _bytes_of(buffer) for index, buffer in buffers if _can_be_sent(buffer)}
 
     def set_buffers(self, values: BufferValues) -> None:
         buffers = self._persistent_buffers()

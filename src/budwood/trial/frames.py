@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dis import opmap, opname
 from functools import cache
 from inspect import CO_GENERATOR, CO_OPTIMIZED, getattr_static, isgeneratorfunction
@@ -16,6 +16,7 @@ from budwood.trial.bytecode import Operand, bytecode_of
 
 _START_OF_A_FOR = [opmap["GET_ITER"], opmap["FOR_ITER"]]
 _COUNTING_WRAPPERS = frozenset({"enumerate", "islice", "zip", "iter", "takewhile"})
+_NUMBERS = (int, float, bool, type(None))
 _FUNCTION_RUNNER = "budwood.trial.function_process"
 
 
@@ -56,6 +57,10 @@ class Frame:
         """Otherwise the frame runs a module's own code, whose variables are globals."""
         return bool(self.code.co_flags & CO_OPTIMIZED)
 
+    @property
+    def is_in_torch(self) -> bool:
+        return _module_of(self._frame).startswith("torch.")
+
     def read(self) -> dict[str, Any]:
         """Returns the bound variables, without the globals."""
         if not self.is_a_function:
@@ -66,6 +71,19 @@ class Frame:
             for name, value in variables.items()
             if name not in self.skipped and value is not variables
         }
+
+    def read_numbers(self, live: Container[str]) -> dict[str, Any]:
+        """Returns those of the `live` variables that hold a plain number. This is quick."""
+        if not self.is_a_function:
+            return {}
+        variables = self._frame.f_locals
+        numbers = {}
+        for name, value in list(variables.items()):
+            if name in live and type(value) in _NUMBERS and name not in self.skipped:
+                numbers[name] = value
+            elif name not in live and name in self.code.co_varnames and type(variables) is dict:
+                del variables[name]  # Before Python 3.13 this is a copy, which keeps tensors alive.
+        return numbers
 
     def read_all(self) -> dict[str, Any]:
         """Returns all that a name can stand for here: the globals, and even skipped variables."""
@@ -89,10 +107,13 @@ class Frame:
         return next(each for each in gc.get_referrers(marker) if isinstance(each, CellType))
 
 
-def frames_of_the_trial() -> list[Frame]:
-    """Returns the user's frames, from the trial's function down to the caller of Budwood."""
+def frames_of_the_trial(thread: int | None = None) -> list[Frame]:
+    """Returns the user's frames, from the trial's function down to the caller of Budwood.
+
+    Give the trial's `thread` if this call may come from another, as in a backward pass on a GPU.
+    """
     stack = []
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1) if thread is None else sys._current_frames()[thread]
     while frame is not None and _module_of(frame) != _FUNCTION_RUNNER:
         if not (_is_budwoods(frame) or _is_a_progress_bar(frame)):
             stack.append(frame)

@@ -1,37 +1,28 @@
-"""One loop over a prepared loader.
-
-The loop's body belongs to the user, and cannot be run again for the slice of a lost worker. So the
-workers of a group each keep a *mark*: a copy of their state between two batches, which they take
-anew every so often. After a loss they let the body end, rewind to the mark, and go on with new
-slices.
-"""
+"""One loop over a prepared loader."""
 
 from __future__ import annotations
 
-import math
-import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from budwood.torch.model_parts import parts_of
+from budwood.torch.model_parts import ModelParts, parts_of
 from budwood.torch.prepared.fetching import Fetcher, Share, samples_to_load
 from budwood.torch.prepared.loss_check import LossCheck
 from budwood.torch.prepared.passes import Pass, begin_pass, ids_of
-from budwood.torch.prepared.sharing import BackwardHooks, Slice, share_gradients
+from budwood.torch.prepared.recovery import CANNOT_REWIND, Recovery
+from budwood.torch.prepared.rehearsal import BatchTop, SharedPass, stamps_of
+from budwood.torch.prepared.sharing import BackwardHooks, Outcome, Slice, share_gradients
+from budwood.torch.replicas import Replica
 from budwood.transport.communicator import GroupCommunicator
-from budwood.trial.checkpointing.marks import Mark
 from budwood.trial.session import Session
 from budwood.trial.state import rng
 from budwood.trial.step_loop import Phase
 from budwood.validate import require_float
 
 _WHOLE_BATCH = Share(0, 1)
-_MARKING_SHARE = 0.02
-"""Taking marks may use this share of the training time."""
-_CANNOT_REWIND = "a worker was lost with its slice of a batch, and the loop could not be rewound"
 _NO_BACKWARD = (
     "a batch of a prepared loader ended with no backward(), so each worker has seen only its own "
     "slice of it. For validation, use a loader that is not prepared, or budwood.torch.evaluate"
@@ -69,11 +60,9 @@ class PreparedLoop:
         self._fetcher = Fetcher(loader)
         self._hooks = BackwardHooks(self._on_gradients)
         self._open_batch = session.parts.open_batch
-        self._mark: Mark | None = None
-        self._marked_batch = 0
-        self._next_mark_at = 0.0
-        self._should_mark = True
-        self._must_rewind = False
+        self._recovery = Recovery(session)
+        self._top: BatchTop | None = None
+        self._last_pass: SharedPass | None = None
         self._has_shared = False
         self._is_weighed = False
         self._slice: Slice | None = None
@@ -121,42 +110,90 @@ class PreparedLoop:
             if self._is_at_a_position:
                 hooks.between_batches(self._pass["done"])
             is_shared = self._session.strategy.communicator.size > 1
-            if is_shared and self._should_mark:
-                self._take_mark(hooks)
-            ids = ids_of(self._pass, self._pass["done"])
+            if is_shared and self._recovery.should_mark:
+                self._recovery.take_mark(parts_of(self._model), self._is_at_a_position)
+            ids = self._next_batch()
             hooks.before_batch()
-            yield self._hand_out(ids, is_shared)
-            self._end_batch()
-            if self._must_rewind:
-                self._rewind()
-            else:
+            if not is_shared:
+                yield self._hand_out_whole(ids)
+                hooks.after_batch(ids)
+            elif (yield from self._share_out(ids)):
                 hooks.after_batch(ids)
 
-    def _hand_out(self, ids: list[Any], is_shared: bool) -> Any:
+    def _next_batch(self) -> list[Any]:
         a_pass = self._pass
-        position = self._parts.data_position
         self.number = a_pass["done"]
         a_pass["done"] += 1
-        position.batches += 1
-        if not is_shared:
-            # A new worker is alone only until it has joined, which it does at its loop.
-            if self._parts.loop.phase is not Phase.BEFORE_LOOP:
-                self._process.share = _WHOLE_BATCH
-            return self._fetcher.fetch(a_pass, self.number, _WHOLE_BATCH, ids)
+        self._parts.data_position.batches += 1
+        return ids_of(a_pass, self.number)
 
-        own, own_ids = samples_to_load(self._loader, ids, self._process.share)
+    def _hand_out_whole(self, ids: list[Any]) -> Any:
+        # A new worker is alone only until it has joined, which it does at its loop.
+        if self._parts.loop.phase is not Phase.BEFORE_LOOP:
+            self._process.share = _WHOLE_BATCH
+        return self._fetcher.fetch(self._pass, self.number, _WHOLE_BATCH, ids)
+
+    def _share_out(self, ids: list[Any]) -> Generator[Any, None, bool]:
+        """Run the body until the batch is done. Returns False if the loop is back at its mark."""
+        recovery = self._recovery
+        while True:
+            self._note_the_top()
+            share = self._process.share
+            yield self._hand_out(ids, share)
+            self._end_body()
+            if not recovery.is_needed:
+                return True
+            is_at_the_top = yield from self._rehearse(ids, share)
+            if not is_at_the_top:
+                recovery.rewind_to_the_mark()
+            recovery.end()
+            self._follow_the_membership()
+            if not is_at_the_top:
+                return False
+
+    def _note_the_top(self) -> None:
+        model = parts_of(self._model)
+        self._hooks.cover(model.parameters)
+        mark = self._recovery.mark
+        if mark is None:
+            return
+        if self._process.share is None:
+            communicator = self._session.strategy.communicator
+            replica = Replica(communicator, self._modules_of(model), model.parameters)
+            self._last_pass = SharedPass.copied_from(model.parameters, replica)
+        self._top = BatchTop(model.parameters, self._last_pass, mark)
+
+    def _modules_of(self, model: ModelParts) -> list[Any]:
+        """Returns the modules whose buffers the workers keep alike."""
+        return [*model.modules, *self._session.tracked_modules()]
+
+    def _rehearse(self, ids: list[Any], share: Share | None) -> Generator[Any, None, bool]:
+        """Returns True if every worker is now as good as at the top of the batch."""
+        recovery = self._recovery
+        rehearsal = recovery.rehearsal
+        is_ready = rehearsal is not None and rehearsal.rewind()
+        if not recovery.all_agree(is_ready):
+            return False
+        assert rehearsal is not None
+        yield self._hand_out(ids, share)
+        self._end_body()
+        return recovery.all_agree(rehearsal.has_passed and rehearsal.rewind())
+
+    def _hand_out(self, ids: list[Any], share: Share | None) -> Any:
+        a_pass = self._pass
+        own, own_ids = samples_to_load(self._loader, ids, share)
+        mark = self._recovery.mark
         self._slice = Slice(
-            batch_index=position.batches - 1,
+            batch_index=self._parts.data_position.batches - 1,
             batch_length=len(ids),
             batch_digest=zlib.crc32(repr(ids).encode()),
             samples=own,
             weight=own.stop - own.start,
-            mark=self._marked_batch if self._mark else None,
-            is_mark_due=time.monotonic() >= self._next_mark_at,
+            mark=mark.batch if mark else None,
+            is_mark_due=self._recovery.is_mark_due,
         )
         self._has_shared = False
         self._process.newest = self
-        self._hooks.cover(parts_of(self._model).parameters)
         # The workers draw different amounts, which must not move the generators that they share.
         self._open_batch.close()
         reseed = self._open_batch.enter_context(rng.apart(a_pass["seed"]))
@@ -165,7 +202,7 @@ class PreparedLoop:
             self._process.has_checked_the_loss = True
             check = LossCheck(self._session.warn, lambda: self._is_weighed)
             self._open_batch.enter_context(check)
-        return self._fetcher.fetch(a_pass, self.number, self._process.share, own_ids)
+        return self._fetcher.fetch(a_pass, self.number, share, own_ids)
 
     def weigh(self, weight: Any) -> None:
         """A worker that has only stand-ins for samples keeps its weight of zero."""
@@ -173,47 +210,47 @@ class PreparedLoop:
         if self._slice is not None and self._slice.samples.stop > self._slice.samples.start:
             self._slice.weight = require_float("weight", float(weight), least=0)
 
-    def _end_batch(self) -> None:
-        if self._slice is None:
-            return
+    def _end_body(self) -> None:
         self._open_batch.close()
-        if not self._has_shared and self._process.newest is self:
+        if not (self._has_shared or self._recovery.is_needed) and self._process.newest is self:
             self._session.warn(_NO_BACKWARD)
         self._slice = None
 
     def _on_gradients(self) -> None:
-        if self._slice is None or self._must_rewind or self._process.newest is not self:
+        if self._slice is None or self._process.newest is not self:
             return
+        recovery = self._recovery
+        if not recovery.is_needed:
+            self._share_gradients(self._slice)
+        elif recovery.rehearsal is not None and not self._has_shared:
+            recovery.rehearsal.on_gradients()
+        self._has_shared = True
+
+    def _share_gradients(self, own: Slice) -> None:
         communicator = self._session.strategy.communicator
         assert isinstance(communicator, GroupCommunicator)
         model = parts_of(self._model)
-        modules = [*model.modules, *self._session.tracked_modules()]
-        outcome = share_gradients(communicator, model, modules, self._slice)
-        self._has_shared = True
-        self._should_mark = outcome.should_mark
-        self._process.share = Share(communicator.rank, communicator.size)
+        modules = self._modules_of(model)
+        outcome = share_gradients(communicator, model, modules, own, self._on_loss)
         if outcome.is_whole:
-            return
-        if not (outcome.can_rewind and self._is_at_a_position):
-            self._parts.exit_state.fail("lost", _CANNOT_REWIND)
-        self._must_rewind = True
+            self._last_pass = SharedPass(outcome.sums, stamps_of(model.parameters))
+        self._recovery.should_mark = outcome.should_mark
+        self._follow_the_membership()
 
-    def _take_mark(self, hooks: Any) -> None:
-        self._should_mark = False
-        self._mark = None
-        self._next_mark_at = math.inf
+    def _on_loss(self, outcome: Outcome, replica: Replica) -> None:
+        self._note_loss(outcome)
+        assert self._top is not None
+        if not self._has_shared:
+            self._recovery.plan_rehearsal(self._top, outcome, replica)
+
+    def _note_loss(self, outcome: Outcome) -> None:
         if not self._is_at_a_position:
-            return
-        began = time.monotonic()
-        self._mark = Mark(self._parts, hooks.mid_step_state(self._pass["done"]))
-        self._marked_batch = self._parts.data_position.batches
-        self._next_mark_at = began + (time.monotonic() - began) / _MARKING_SHARE
+            self._recovery.give_up()
+        self._recovery.note_loss(outcome.can_rewind)
 
-    def _rewind(self) -> None:
-        assert self._mark is not None
-        if not self._mark.rewind():
-            self._parts.exit_state.fail("lost", _CANNOT_REWIND)
-        self._must_rewind = False
+    def _follow_the_membership(self) -> None:
+        communicator = self._session.strategy.communicator
+        self._process.share = Share(communicator.rank, communicator.size)
 
     def _close(self) -> None:
         parts = self._parts
@@ -221,14 +258,16 @@ class PreparedLoop:
         self._fetcher.close()
         self._hooks.remove()
         self._slice = None
-        self._mark = None
+        self._recovery.forget()
+        self._last_pass = None
+        self._top = None
         self._process.open_passes.discard(self._key)
         if self._process.newest is self:
             self._process.newest = None
         if parts.is_in_forked_child:
             return
         self._passes.pop(self._key, None)
-        if self._must_rewind:  # The body has left the loop, with an update from part of a batch.
-            parts.exit_state.note_fault("lost", _CANNOT_REWIND)
+        if self._recovery.is_needed:  # The body has left the loop, with part of a batch done.
+            parts.exit_state.note_fault("lost", CANNOT_REWIND)
         if self._step == parts.replay.steps_begun:
             parts.replay.leave_batches()

@@ -116,11 +116,16 @@ class Outcome(NamedTuple):
 
 
 def share_gradients(
-    communicator: GroupCommunicator, model: ModelParts, modules: list[Any], own: Slice
+    communicator: GroupCommunicator,
+    model: ModelParts,
+    modules: list[Any],
+    own: Slice,
+    on_loss: Callable[[Outcome, Replica], None] | None = None,
 ) -> Outcome:
     """Give each parameter the mean of the ranks' gradients, by the weights of their slices.
 
     Gradients that were accumulated earlier are the same on every rank, so the mean keeps them.
+    If the slices do not make up the batch, `on_loss` is called while the model is still unchanged.
     """
     replica = Replica(communicator, modules, model.parameters)
     rows = [layer._take_gradient() for layer in embeddings_in(model.parameters)]
@@ -146,6 +151,8 @@ def share_gradients(
         return _outcome(slices, GroupSums(gradients, summed_rows, messages[0].buffers))
 
     outcome = communicator.run(operation)
+    if on_loss is not None and not outcome.is_whole:
+        on_loss(outcome, replica)
     outcome.sums.put_into(model.parameters, replica)
     return outcome
 

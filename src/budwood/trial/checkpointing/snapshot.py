@@ -17,6 +17,7 @@ from budwood.trial.state.objects import ObjectNotes, Objects
 
 if TYPE_CHECKING:
     from budwood.checkpoints.rank_parts import Blocks, RankPart
+    from budwood.trial.found.baseline import LiveFrames
     from budwood.trial.found.state import FoundState
 
 
@@ -77,7 +78,11 @@ class Snapshot(Struct):
 
     @classmethod
     def capture(
-        cls, objects: Objects | None, finder: StateFinder, is_in_mid_step: bool
+        cls,
+        objects: Objects | None,
+        finder: StateFinder,
+        is_in_mid_step: bool,
+        live: LiveFrames | None = None,
     ) -> Snapshot:
         """The values may share memory with the objects, so use them before training goes on."""
         notes = Notes(streams=rng.capture())
@@ -89,7 +94,7 @@ class Snapshot(Struct):
         snapshot = cls(values, Notes(**notes, **object_notes))
         if found is not None and found.has_frames:
             with finder.giving_up_on_error():
-                saved = found.save(values, list(rebound), is_in_mid_step=is_in_mid_step)
+                saved = found.save(values, list(rebound), is_in_mid_step=is_in_mid_step, live=live)
                 snapshot.found, snapshot.notes["found"] = saved
         return snapshot
 

@@ -30,6 +30,9 @@ class Liveness(NamedTuple):
     """The function may read these even if the loop's body runs once more."""
 
 
+LiveFrames = dict[Frame, Liveness]
+
+
 def _liveness(frame: Frame, position: int) -> Liveness:
     bytecode = frame.bytecode
     live = bytecode.live_variables(position)
@@ -122,18 +125,18 @@ class Baseline:
 
     # The frames and their variables.
 
-    def present_frames(self) -> list[Frame]:
+    def present_frames(self, thread: int | None = None) -> list[Frame]:
         """Returns the user's frames as they are now. In mid-step, those go below the loop."""
         known = {frame: frame for frame in self.frames}
-        present = frames_of_the_trial()
+        present = frames_of_the_trial(thread)
         for frame in present:
             self._skip_shared_cells(frame)
         return [known.get(frame, frame) for frame in present]
 
-    def liveness_at_the_loop(self) -> dict[Frame, Liveness]:
+    def liveness_at_the_loop(self) -> LiveFrames:
         return {frame: _liveness(frame, frame.first_position) for frame in self.frames}
 
-    def liveness_in_mid_step(self) -> dict[Frame, Liveness]:
+    def liveness_in_mid_step(self) -> LiveFrames:
         live = self.liveness_at_the_loop()
         for frame in self.present_frames():
             needed = _liveness(frame, frame.position).needed

@@ -107,6 +107,14 @@ def compare(graph: Graph) -> Changes:
     return changes
 
 
+def has_left_its_first_content(node: Node) -> bool:
+    """After `compare`: whether a content that is saved only once it has changed has done so."""
+    if node.digest is None:
+        return False
+    is_an_array = node.layout.content is contents.ELEMENTS
+    return node.has_changed or (is_an_array and memory.placement(node.value) != node.placement)
+
+
 def _compare_content(graph: Graph, node: Node, changes: Changes) -> None:
     value = node.value
     content = node.layout.content

@@ -7,7 +7,7 @@ from typing import Any
 
 from budwood.trial import frames
 from budwood.trial.found import contents, facets, obstacles, stack
-from budwood.trial.found.baseline import Baseline
+from budwood.trial.found.baseline import Baseline, LiveFrames
 from budwood.trial.found.digests import deep_digest
 from budwood.trial.found.graph import Graph
 from budwood.trial.found.ignored import IgnoredNames
@@ -65,14 +65,23 @@ class FoundState:
     # Saving.
 
     def save(
-        self, named_values: Mapping[str, Any], rebound: list[str], *, is_in_mid_step: bool
+        self,
+        named_values: Mapping[str, Any],
+        rebound: list[str],
+        *,
+        is_in_mid_step: bool,
+        live: LiveFrames | None = None,
     ) -> tuple[dict[str, Any] | None, FoundNotes]:
-        """Returns the value to store and its notes. In mid-step, call this from the batch loop."""
+        """Returns the value to store and its notes. In mid-step, call this from the batch loop.
+
+        `live` names the variables to save. By default, those are the ones that matter now.
+        """
         baseline = self.baseline
         assert self._data is not None
-        live = (
-            baseline.liveness_in_mid_step() if is_in_mid_step else baseline.liveness_at_the_loop()
-        )
+        if live is None and is_in_mid_step:
+            live = baseline.liveness_in_mid_step()
+        elif live is None:
+            live = baseline.liveness_at_the_loop()
         findings = Saver(baseline, live, self._ignored).save(named_values, self._private_names)
         problems = [*findings.problems, *self._problems_beyond_the_graph()]
         unsaved = sorted({problem.label for problem in problems})
@@ -150,6 +159,28 @@ class FoundState:
         lines = [(frame.key, frame.line_in_function) for frame in self.baseline.present_frames()]
         if notes is not None and lines != [tuple(line) for line in notes["lines"]]:
             raise RuntimeError(_DIFFERENT_PLACE)
+
+    def digest_inside_a_batch(self, live_at_the_head: LiveFrames, thread: int) -> str:
+        """Returns a hash of all that the rest of the batch, or a later batch, may read."""
+        baseline = self.baseline
+        roots = [baseline.own_state, *(node.value for node in baseline.named.values())]
+        for node in baseline.graph.own:
+            for facet in (facets.GLOBALS, facets.CLASS_ATTRIBUTES):
+                if facet in node.parts:
+                    roots.append(self._without_ignored(facet.read(node.value)))
+        for frame in baseline.present_frames(thread):
+            if frame.is_in_torch:
+                continue
+            live = frame.bytecode.live_variables(frame.position)
+            if frame in live_at_the_head:
+                live |= live_at_the_head[frame].saved
+            variables = {name: value for name, value in frame.read().items() if name in live}
+            roots.append(self._without_ignored(variables))
+        return deep_digest(baseline.graph, roots)
+
+    def _without_ignored(self, variables: facets.Parts) -> list[Any]:
+        pairs = [pair for pair in facets.pairs(variables) if not self._ignored.covers(pair[0])]
+        return sorted(pairs, key=lambda pair: pair[0])
 
     # Restoring and verifying.
 
