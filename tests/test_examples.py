@@ -90,20 +90,43 @@ def plain_version(source):
     return source, added + replaced
 
 
-def test_four_changed_lines_train_a_plain_program_on_two_workers(scripts, two_cores):
-    metrics = {"image_classifier": ("runs/images", "accuracy"), "small_gpt": ("runs/gpt", "loss")}
+RUN_WITH_A_TINY_MODEL = """
+import runpy, sys, torch._dynamo, transformers
+
+transformers.logging.disable_progress_bar()  # Its thread would keep the runs from forking.
+transformers.set_seed(0)
+sizes = {"vocab_size": 384, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+tiny = transformers.LlamaConfig(num_hidden_layers=1, initializer_range=0.5, **sizes)
+transformers.LlamaForCausalLM(tiny).save_pretrained("tiny")
+transformers.ByT5Tokenizer().save_pretrained("tiny")
+
+programs = sys.argv[1:]
+sys.argv[1:] = ["--model", "tiny", "--updates", "20"]
+for program in programs:
+    runpy.run_path(program)
+"""
+
+
+def test_at_most_four_changed_lines_train_a_plain_program_on_two_workers(scripts, two_cores):
+    metrics = {
+        "image_classifier": ("runs/images", "accuracy"),
+        "small_gpt": ("runs/gpt", "loss"),
+        "lora": ("runs/lora", "eval_loss"),
+    }
     for name in metrics:
         source, changed_lines = plain_version((EXAMPLES / f"{name}.py").read_text())
-        assert changed_lines == 4
+        assert changed_lines <= 4
         assert "budwood" not in source
         Path(f"plain_{name}.py").write_text(source)
-    # One process runs all four programs, as importing torch takes longer than they do.
-    paths = [str(EXAMPLES / f"{name}.py") for name in metrics]
+    # One process runs all the programs, as importing torch takes longer than they do.
+    paths = [EXAMPLES / f"{name}.py" for name in metrics]
     paths += [f"plain_{name}.py" for name in metrics]
-    script = scripts.write(f"import runpy, torch._dynamo\nlist(map(runpy.run_path, {paths}))")
-    output = scripts.finish(scripts.start(script, env={"OMP_NUM_THREADS": "1"}))
+    env = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    output = scripts.finish(scripts.start(scripts.write(RUN_WITH_A_TINY_MODEL), *paths, env=env))
     for path, metric in metrics.values():
-        plain_result = re.findall(rf"^\w+ \d+: {metric} (\S+)$", output, re.MULTILINE)[-1]
+        pattern = rf"^(?:\w+ \d+: {metric} |{{'{metric}': '?)([\d.]+)(?:$|.*'eval_runtime')"
+        plain_result = re.findall(pattern, output, re.MULTILINE)[-1]
         job = bw.load(path).best
         assert job.history[-1][metric] == pytest.approx(float(plain_result), abs=0.01)
-        assert (len(job._record.attempts[0].members), job.inexact) == (2, None)
+        workers = 1 if metric == "eval_loss" else 2
+        assert (len(job._record.attempts[0].members), job.inexact) == (workers, None)
