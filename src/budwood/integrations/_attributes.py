@@ -20,9 +20,9 @@ from budwood.identity.places import is_users_class
 from budwood.trial.state.kinds import is_instance, is_lazy
 
 _SCALARS = (type(None), int, float, str, bytes, Enum, numpy.generic, torch.device, torch.dtype)
-_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _SEQUENCES = (list, tuple, set, deque)
-_TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
+TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
 _DEPTH_OF_HELPERS = 2
 _NO_HELPERS = (type, Enum, torch.nn.Module, torch.utils.data.Dataset)
 _ITEMS_COMPARED = (1000, 20, 5)
@@ -52,7 +52,7 @@ class ChangedAttributes:
 
     def __init__(self, owners: Mapping[str, Any], skipped: Collection[str] = ()) -> None:
         self._owners = dict(owners)
-        self._skipped = _TORCHS_OWN.union(skipped)
+        self._skipped = TORCHS_OWN.union(skipped)
         for _ in range(_DEPTH_OF_HELPERS):
             self._add_helpers()
         self._baseline = {key: (value, _fingerprint(value)) for key, value in self._attributes()}
@@ -63,7 +63,7 @@ class ChangedAttributes:
         unsaved = []
         for key, value in self._attributes():
             original, fingerprint = self._baseline.get(key, (None, None))
-            if isinstance(value, _GENERATORS):
+            if isinstance(value, GENERATORS):
                 changes.append((*key, copy.deepcopy(value), True))
             elif _fingerprint(value) != fingerprint and not self.is_cache(value):
                 try:
@@ -81,8 +81,12 @@ class ChangedAttributes:
             if owner not in self._owners:
                 continue
             attributes = vars(self._owners[owner])
-            if not (was_changed_in_place and _fill(attributes.get(name), value)):
+            if not (was_changed_in_place and fill(attributes.get(name), value)):
                 attributes[name] = value
+
+    def owners(self) -> list[Any]:
+        """The objects whose attributes are looked at, together with their helpers."""
+        return list(self._owners.values())
 
     def modules(self) -> dict[str, Any]:
         """The torch modules that the objects hold as plain attributes, by their names."""
@@ -129,6 +133,11 @@ class ModelState:
         }
         """The models that are no part of the trained model, such as a callback's moving average."""
 
+    def owners(self) -> list[Any]:
+        """The model's layers, the callbacks, their helpers, and the layers of any further model."""
+        others = [layer for module, _ in self._other_models.values() for layer in module.modules()]
+        return self._attributes.owners() + others
+
     def capture(self, *, with_gradients: bool) -> dict[str, Any]:
         gradients = {}
         if with_gradients:
@@ -167,7 +176,7 @@ def _fingerprint(value: Any, depth: int = 0) -> Any:
     if isinstance(value, _SCALARS):
         return type(value), value
     if type(value) is torch.Tensor:
-        return _fingerprint_of_tensor(value)
+        return fingerprint_of_tensor(value)
     if isinstance(value, numpy.ndarray):
         return _Identity(value), value.flat[: _ITEMS_COMPARED[0]].tobytes()
     if isinstance(value, (dict, *_SEQUENCES)) and depth < len(_ITEMS_COMPARED):
@@ -177,7 +186,7 @@ def _fingerprint(value: Any, depth: int = 0) -> Any:
     return _Identity(value)
 
 
-def _fingerprint_of_tensor(tensor: Any) -> Any:
+def fingerprint_of_tensor(tensor: Any) -> Any:
     """A change through `.data` leaves the version as it is, so some elements are compared too."""
     version = None if tensor.is_inference() else tensor._version
     is_readable = tensor.layout == torch.strided and not (tensor.is_meta or is_lazy(tensor))
@@ -186,7 +195,7 @@ def _fingerprint_of_tensor(tensor: Any) -> Any:
 
 
 def _fingerprint_of_weights(module: Any) -> list[Any]:
-    return [_fingerprint_of_tensor(each) for each in (*module.parameters(), *module.buffers())]
+    return [fingerprint_of_tensor(each) for each in (*module.parameters(), *module.buffers())]
 
 
 def _copy_of_plain_data(value: Any) -> Any:
@@ -207,7 +216,7 @@ def _copy_of_plain_data(value: Any) -> Any:
     raise _NotPlainData
 
 
-def _fill(target: Any, value: Any) -> bool:
+def fill(target: Any, value: Any) -> bool:
     """Make `target` equal to `value` in place. Returns False if that is not possible."""
     if type(target) is not type(value):
         return False

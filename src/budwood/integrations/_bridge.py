@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+from budwood.protocol.commands import HeartbeatReply
 from budwood.protocol.records import Position
 from budwood.trial import calls
 from budwood.trial.checkpointing.mid_step import MidStepState
@@ -35,18 +36,29 @@ def expect_steps(count: float | None) -> None:
         session.expect_steps(int(count))
 
 
-def require_one_process(processes: int, library: str) -> None:
-    """`processes` is the framework's own count, which knows nothing of the trial's workers."""
-    workers = calls.context().world_size
-    if workers > 1:
+def is_in_a_group(session: Session, library: str) -> bool:
+    """Whether the trial has several workers, or may get more."""
+    place = session.launch.place
+    if place is None:
+        return False
+    from budwood.strategies.allreduce import AllReduceStrategy  # Only a group has imported it.
+
+    if isinstance(session.strategy, AllReduceStrategy):
+        return place.size > 1 or not place.fixed
+    if session.strategy.world_size > 1:
         raise ValueError(
-            f"Budwood's {library} integration trains in one process, so each of {workers} workers "
-            "would train alone: leave workers= out, and run several trials at once"
+            f"Budwood's {library} integration shares gradients only by all-reduce, so each worker "
+            "would train alone: leave strategy= out"
         )
+    return False
+
+
+def require_one_process(processes: int, library: str, cure: str) -> None:
+    """`processes` is the framework's own count, which knows nothing of the trial's workers."""
     if processes > 1:
         raise ValueError(
-            f"Budwood's {library} integration trains in one process, not {processes}: "
-            "give each trial one device, and run several trials at once"
+            f"{library} is set to train in {processes} processes of its own. {cure}, and give "
+            f"workers={processes} to Budwood, which then shares each batch among its workers"
         )
 
 
@@ -69,8 +81,11 @@ class Bridge:
         _sessions_with_a_bridge.add(session)
         self._parts = session.parts
         self._name = name
+        self.is_own_checkpoint = session.launch.own_checkpoint
+        start = session.launch.continues_from
+        self._batches_in_step = start.position.batch if start else 0
         rng_at_call = rng.capture()
-        self._saved = calls.last_checkpoint() or {}
+        self._saved = self._take_up_checkpoint()
         if self._saved and name not in self._saved:
             raise ValueError(f"the trial starts from a checkpoint that has no {name!r}")
         self._rng_to_go_on_with = rng.capture()
@@ -81,12 +96,17 @@ class Bridge:
         """The framework's checkpoint to continue from, or None for a fresh start."""
         self.progress: dict[str, Any] = self._saved.pop(_PROGRESS, {})
         """It is empty for a fresh start, and in a checkpoint of Budwood's first release."""
-        self.is_own_checkpoint = session.launch.own_checkpoint
         self.steps_are_epochs = session.launch.steps_are_epochs
         self._settings: OptimizerSettings | None = None
         self._folder = self._parts.restorer.new_scratch_folder()
-        start = session.launch.continues_from
-        self._batches_in_step = start.position.batch if start else 0
+
+    def _take_up_checkpoint(self) -> dict[str, Any]:
+        return calls.last_checkpoint() or {}
+
+    @property
+    def is_leader(self) -> bool:
+        """Only the leader reports and saves."""
+        return True
 
     @property
     def steps_done(self) -> int:
@@ -119,7 +139,7 @@ class Bridge:
                 "checkpoint. Keep such state in numbers, tensors, lists or dicts"
             )
 
-    def report(self, metrics: Mapping[str, Any], save: Save) -> None:
+    def report(self, metrics: Mapping[str, Any], save: Save, *, may_be_last: bool) -> None:
         """Report one step. `save` is called only if a checkpoint is wanted."""
         self._batches_in_step = 0
         calls.report(of_another_tool(metrics), checkpoint=partial(self._checkpoint, save))
@@ -127,7 +147,7 @@ class Bridge:
 
     def save_reported_step(self) -> None:
         """Save the step now if that has not been done, as its state is about to be replaced."""
-        if self._parts.checkpointer.has_unsaved_state:
+        if self.is_leader and self._parts.checkpointer.has_unsaved_state:
             self._parts.driver.report_checkpoint(self._parts.policy.save_step())
 
     def between_batches(self, save: Save) -> None:
@@ -141,12 +161,15 @@ class Bridge:
 
         # The weights are no longer those of the reported step, so that step cannot be saved now.
         parts.checkpointer.drop_given_state()
-        send_heartbeat = partial(parts.driver.send_heartbeat, is_elastic=False, is_in_step=True)
         parts.reporter.leave_if_terminated(prepare_to_save)
-        parts.reporter.check_in(prepare_to_save, send_heartbeat)
+        if self.is_leader:
+            parts.reporter.check_in(prepare_to_save, self._send_heartbeat)
         if parts.checkpointer.has_state_function:
             parts.checkpointer.drop_given_state()
             self._remove_files()
+
+    def _send_heartbeat(self) -> HeartbeatReply:
+        return self._parts.driver.send_heartbeat(is_elastic=False, is_in_step=True)
 
     def _checkpoint(self, save: Save) -> dict[str, Any]:
         assert self._settings is not None

@@ -7,10 +7,10 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from budwood.errors import needs
-from budwood.integrations._bridge import Bridge, expect_steps, require_one_process
+from budwood.integrations._bridge import Bridge, expect_steps, is_in_a_group, require_one_process
 from budwood.integrations._lightning_metrics import LoggedMetrics
 from budwood.integrations._lightning_steps import steps_ahead, validates_inside_epochs
 from budwood.integrations._overrides import Overrides
@@ -22,6 +22,9 @@ with needs("lightning", "budwood.integrations.lightning"):
 
     from budwood.integrations._attributes import ModelState
     from budwood.integrations._lightning_data import LightningData
+
+if TYPE_CHECKING:
+    from budwood.integrations._groups.lightning import LightningGroup
 
 __all__ = ["fit"]
 
@@ -43,10 +46,13 @@ class _Fit:
     or two epochs, and has the loops go on from there as if they had never stopped.
     """
 
-    def __init__(self, trainer: Any, package: Any, bridge: Bridge) -> None:
+    def __init__(
+        self, trainer: Any, package: Any, bridge: Bridge, group: LightningGroup | None = None
+    ) -> None:
         self._trainer = trainer
         self._package = package
         self._bridge = bridge
+        self._group = group
         self._fit_loop = trainer.fit_loop
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._saved = bridge.progress
@@ -87,6 +93,8 @@ class _Fit:
         overrides.wrap(self._epoch_loop, "on_advance_end", self._end_batch)
         overrides.wrap(self._fit_loop, "on_advance_end", self._end_epoch)
         self._data.install(overrides)
+        if self._group is not None:
+            self._group.install(overrides)
 
     # Starting and resuming.
 
@@ -123,6 +131,9 @@ class _Fit:
         if self._bridge.resume_path is not None and not self._is_entering_midway:
             self._go_on_from_checkpoint()
         self._expect_steps()
+        if self._group is not None:
+            assert self._model_state is not None
+            self._group.begin_training(self._model_state.owners(), self._save)
 
     def _note_model_state(self) -> None:
         """Lightning's own callbacks are left out, as they give their state to its checkpoint."""
@@ -210,7 +221,14 @@ class _Fit:
         self._report(epoch)
 
     def _report(self, epoch: int) -> None:
-        self._bridge.report({"epoch": epoch} | self._metrics.take_new(), self._save)
+        trainer = self._trainer
+        may_be_last = (
+            trainer.should_stop
+            or 0 <= trainer.max_steps <= trainer.global_step
+            or 0 <= trainer.max_epochs <= trainer.current_epoch
+        )
+        metrics = {"epoch": epoch} | self._metrics.take_new()
+        self._bridge.report(metrics, self._save, may_be_last=may_be_last)
 
     def _save(self, folder: Path) -> tuple[Path, dict[str, Any]]:
         assert self._model_state is not None
@@ -258,5 +276,13 @@ def fit(trainer: Any, model: Any, *data: Any, **options: Any) -> None:
         trainer.fit(model, *data, **options)
         return
     package = _package_of(trainer)
-    require_one_process(trainer.world_size, "Lightning")
-    _Fit(trainer, package, Bridge(session, "lightning")).run(model, *data, **options)
+    require_one_process(trainer.world_size, "Lightning", "Give its Trainer devices=1")
+    if not is_in_a_group(session, "Lightning"):
+        _Fit(trainer, package, Bridge(session, "lightning")).run(model, *data, **options)
+        return
+    from budwood.integrations._groups.bridge import GroupBridge
+    from budwood.integrations._groups.lightning import LightningGroup
+
+    bridge = GroupBridge(session, "lightning")
+    group = LightningGroup(trainer, model, bridge)
+    _Fit(trainer, package, bridge, group).run(model, *data, **options)

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from budwood.errors import needs
-from budwood.integrations._bridge import Bridge, expect_steps, require_one_process
+from budwood.integrations._bridge import Bridge, expect_steps, is_in_a_group, require_one_process
 from budwood.integrations._overrides import Overrides
 from budwood.trial import calls
 
@@ -26,6 +26,9 @@ with needs("transformers", "budwood.integrations.transformers"):
         DataPass,
         LoaderState,
     )
+
+if TYPE_CHECKING:
+    from budwood.integrations._groups.trainer import TrainerGroup
 
 __all__ = ["train"]
 
@@ -50,9 +53,10 @@ class _Training(TrainerCallback):  # type: ignore[misc]
     so it also wraps some of the Trainer's methods.
     """
 
-    def __init__(self, trainer: Any, bridge: Bridge) -> None:
+    def __init__(self, trainer: Any, bridge: Bridge, group: TrainerGroup | None = None) -> None:
         self._trainer = trainer
         self._bridge = bridge
+        self._group = group
         self._saved = bridge.progress
         self._unreported_metrics: dict[str, Any] = self._saved.get("metrics", {})
         self._has_restored_optimizer = False
@@ -84,6 +88,8 @@ class _Training(TrainerCallback):  # type: ignore[misc]
                 overrides.wrap(trainer, "_load_rng_state", self._restore_rng)
             if self._can_set_place:
                 overrides.wrap(trainer, "get_resumed_dataloader", self._skip_batches)
+            if self._group is not None:
+                self._group.install(overrides)
             if self._bridge.resume_path is not None:
                 options["resume_from_checkpoint"] = self._bridge.resume_path
                 overrides.set(trainer.args, "eval_on_start", False)
@@ -150,6 +156,8 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         else:
             evaluations = state.max_steps / state.eval_steps
         expect_steps(math.ceil(evaluations))
+        if self._group is not None:
+            self._group.begin_training(self._model_state.owners(), self._save)
 
     def _holds_training_state(self, callback: Any) -> bool:
         """The Trainer's other callbacks only show or log what happens."""
@@ -235,8 +243,10 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         metrics = self._unreported_metrics
         self._unreported_metrics = {}
         self._has_evaluated = False
-        self._bridge.report(metrics, self._save)
         trainer = self._trainer
+        has_no_epoch_left = self._epoch >= trainer.state.num_train_epochs
+        may_be_last = trainer.control.should_training_stop or has_no_epoch_left
+        self._bridge.report(metrics, self._save, may_be_last=may_be_last)
         if trainer.control.should_training_stop and trainer.args.load_best_model_at_end:
             self._bridge.save_reported_step()
 
@@ -278,7 +288,6 @@ def train(trainer: Any, **options: Any) -> Any:
         return trainer.train(**options)
     args = trainer.args
     context = calls.context()
-    require_one_process(args.world_size, "Trainer")
     if args.eval_strategy == "no":
         raise ValueError('a step is an evaluation: set eval_strategy="epoch" or "steps"')
     if args.save_only_model:
@@ -286,4 +295,12 @@ def train(trainer: Any, **options: Any) -> Any:
     if not Path(args.output_dir).absolute().is_relative_to(context.dir):
         # Trials that run at the same time must not share a folder.
         args.output_dir = os.path.join(args.output_dir, context.name)
-    return _Training(trainer, Bridge(session, "transformers")).run(**options)
+    if not is_in_a_group(session, "Trainer"):
+        require_one_process(args.world_size, "The Trainer", "Start the program without torchrun")
+        return _Training(trainer, Bridge(session, "transformers")).run(**options)
+    from budwood.integrations._groups.bridge import GroupBridge
+    from budwood.integrations._groups.trainer import TrainerGroup, make_it_one_process
+
+    make_it_one_process(trainer)
+    bridge = GroupBridge(session, "transformers")
+    return _Training(trainer, bridge, TrainerGroup(trainer, bridge)).run(**options)

@@ -9,6 +9,7 @@ workers can join.
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -109,6 +110,8 @@ class AllReduceStrategy(ReplicatedStrategy):
         """The worker is new to a running group, and is still in the code above the loop."""
         self._prologue = _Prologue(place.prologue)
         self._weight_watch = WeightWatch(self._group, parts.driver)
+        self._capture_values: Callable[[], dict[str, Any]] | None = None
+        """Gives the state of a framework, which has its own loop and so no tracked objects."""
         self._steps_since_sigterm = 0
         self._next_heartbeat_between_steps = 0.0
         parts.driver.set_heartbeat_interval(_HEARTBEAT_SECONDS)
@@ -164,6 +167,17 @@ class AllReduceStrategy(ReplicatedStrategy):
         if self.parts.checkpointer.is_all_state_in_objects and not has_own_process_group():
             self._group.become_elastic()
             self._stop_exchanging_states()
+
+    def become_elastic_with(self, capture_values: Callable[[], dict[str, Any]]) -> None:
+        """A framework begins to train. A new worker gets these values from `join_for_values`."""
+        self._capture_values = capture_values
+        self._stop_exchanging_states()
+        if not self._group.is_elastic:
+            self._group.become_elastic()
+
+    def end_elastic_training(self) -> None:
+        self._capture_values = None
+        self._group.is_elastic = False
 
     def between_batches(self, batches_done: int) -> None:
         """Where other code keeps the ranks together, they need not be between the same batches."""
@@ -269,6 +283,8 @@ class AllReduceStrategy(ReplicatedStrategy):
             return self._group.gather("the end of a step", reply)[0]
 
         parts.reporter.obey(self._group.run(share_the_reply))
+        if self._capture_values is not None:
+            return  # Only the framework knows where a new worker could go on from.
         if parts.loop.steps_left == 0:
             self._group.is_elastic = False
             return
@@ -302,8 +318,13 @@ class AllReduceStrategy(ReplicatedStrategy):
 
     def _pack_state(self, batches_done: int | None) -> list[Any]:
         parts = self.parts
-        mid_step = None if batches_done is None else self.mid_step_state(batches_done)
-        snapshot = parts.checkpointer.snapshot(mid_step)
+        if self._capture_values is not None:
+            values = self._capture_values()
+            snapshot = parts.checkpointer.snapshot(None)
+        else:
+            mid_step = None if batches_done is None else self.mid_step_state(batches_done)
+            snapshot = parts.checkpointer.snapshot(mid_step)
+            values = snapshot.tree()
         progress = _GroupProgress(
             steps_done=parts.loop.steps_done,
             trial_seconds=parts.stopwatch.trial_seconds(),
@@ -312,7 +333,6 @@ class AllReduceStrategy(ReplicatedStrategy):
             notes=snapshot.notes,
         )
         objects = parts.checkpointer.objects
-        values = {**snapshot.values, FOUND_VALUE: snapshot.found}
         return pack(progress, values, objects.filled_in_place() if objects else set())
 
     def choose_restore(self, objects: Objects) -> Restore:
@@ -329,6 +349,25 @@ class AllReduceStrategy(ReplicatedStrategy):
         return notes
 
     def _join(self) -> Restore:
+        parts = self.parts
+        handover = self._wait_for_handover()
+
+        def restore() -> Notes:
+            values = handover.values()
+            found = values.pop(FOUND_VALUE)
+            snapshot = Snapshot(values, handover.facts.notes, found)
+            return parts.checkpointer.restore_from_peer(snapshot)
+
+        return restore
+
+    def join_for_values(self) -> dict[str, Any]:
+        """Returns the values that the leader's framework has given, and takes the leader's RNGs."""
+        handover = self._wait_for_handover()
+        snapshot = Snapshot(handover.values(), handover.facts.notes)
+        self.parts.checkpointer.restore_notes_from_peer(snapshot)
+        return snapshot.values
+
+    def _wait_for_handover(self) -> Handover:
         """Wait until the group takes this worker in. Its state then comes from a peer."""
         parts = self.parts
         handover = Handover(self._group.join())
@@ -337,10 +376,4 @@ class AllReduceStrategy(ReplicatedStrategy):
         parts.move_to_step(progress.steps_done)
         parts.stopwatch.set_trial_seconds(progress.trial_seconds)
         parts.policy.set_thresholds(progress.save_threshold, progress.offer_from)
-
-        def restore() -> Notes:
-            values = handover.values()
-            found = values.pop(FOUND_VALUE)
-            return parts.checkpointer.restore_from_peer(Snapshot(values, progress.notes, found))
-
-        return restore
+        return handover

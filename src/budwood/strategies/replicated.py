@@ -147,7 +147,9 @@ class ReplicatedStrategy(Strategy, BatchHooks):
         if not self._manual_steps.admit_report():
             return
         self._manual_steps.move_to_report(metrics, step)
-        if state is not None and self.is_leader:
+        # Any rank of an elastic group may be the leader by the time that the step is reported.
+        may_lead = self.is_leader or (self.communicator.is_elastic and callable(state))
+        if state is not None and may_lead:
             self.parts.checkpointer.take_given_state(state)
         self.settle_step(metrics)
 

@@ -35,12 +35,19 @@ def require_supported(loader: Any) -> None:
             "prepare gives each worker its slice by itself: leave the DistributedSampler out, and "
             "give the loader the batch size of all workers together"
         )
-    is_counted = hasattr(loader.batch_sampler, "__len__") and hasattr(loader.sampler, "__len__")
-    if not is_counted or len(loader) * (loader.batch_size or 1) > _MOST_SAMPLES:
+    if not can_draw_order(loader):
         raise ValueError(
             "prepare draws the order of a whole pass at its start, so the loader's sampler needs a "
             f"length, of at most {_MOST_SAMPLES:,} samples. Loop over a shorter one several times"
         )
+
+
+def can_draw_order(loader: Any) -> bool:
+    """Whether the indexes of a whole pass can be listed at its start."""
+    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        return False
+    is_counted = hasattr(loader.batch_sampler, "__len__") and hasattr(loader.sampler, "__len__")
+    return is_counted and len(loader) * (loader.batch_size or 1) <= _MOST_SAMPLES
 
 
 def draw_seed(loader: Any) -> int:

@@ -297,10 +297,14 @@ class Checkpointer:
             borrowed_names=self.objects.filled_in_place(),
         )
         snapshot.restore_objects(self.objects, trial_folder, self.objects.paths, self.found, source)
+        self.restore_notes_from_peer(snapshot)
+        return snapshot.notes
+
+    def restore_notes_from_peer(self, snapshot: Snapshot) -> None:
+        """Take up all of a running rank's state but its values."""
         snapshot.restore_rng()
         self._restore_data_position(snapshot.notes)
         self.last_save_time = self._stopwatch.lap(Activity.RESTORING)
-        return snapshot.notes
 
     def last_checkpoint(self) -> dict[str, Any] | None:
         """The values of the newest checkpoint, for the function to restore by hand."""

@@ -1,0 +1,228 @@
+"""Running the training loop of Hugging Face's Trainer on one worker of a group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+from budwood.integrations._bridge import Save
+from budwood.integrations._groups.batches import WholeBatch, giving_whole_batches
+from budwood.integrations._groups.bridge import GroupBridge
+from budwood.integrations._groups.step import SharedStep, whole_loss
+from budwood.integrations._overrides import Overrides
+from budwood.torch.prepared.fetching import Share
+
+_IS_TOO_OLD = "the Trainer trains on several workers only from transformers 5.27 on: upgrade it"
+_SHARDS_THE_MODEL = (
+    "on several workers, Budwood's Trainer integration keeps the whole model in each worker. "
+    "Leave fsdp, deepspeed and parallelism_config out"
+)
+_FINDS_A_BATCH_SIZE = (
+    "the workers must agree on the batch, so leave auto_find_batch_size out on several workers"
+)
+_NO_BACKWARD = (
+    "training_step made no call of self.accelerator.backward(loss), so each worker would train on "
+    "its own slice. Call that in place of loss.backward()"
+)
+
+
+def make_it_one_process(trainer: Any) -> None:
+    """Undo the process group that `TrainingArguments` makes on GPUs, or with `use_cpu`.
+
+    It does so because a worker has the variables of torchrun. Such a group could not change.
+    """
+    args = trainer.args
+    if not hasattr(trainer, "get_resumed_dataloader"):
+        raise ValueError(_IS_TOO_OLD)
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or args.parallelism_config:
+        raise ValueError(_SHARDS_THE_MODEL)
+    if args.auto_find_batch_size:
+        raise ValueError(_FINDS_A_BATCH_SIZE)
+    if args.distributed_state.distributed_type == DistributedType.NO:
+        return
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+    for state in (PartialState._shared_state, AcceleratorState._shared_state):
+        state.update(
+            distributed_type=DistributedType.NO,
+            backend=None,
+            num_processes=1,
+            process_index=0,
+            local_process_index=0,
+        )
+
+
+class TrainerGroup:
+    """The Trainer takes each worker for the only process, but has only the leader write files."""
+
+    def __init__(self, trainer: Any, bridge: GroupBridge) -> None:
+        self._trainer = trainer
+        self._bridge = bridge
+        self._step = SharedStep(bridge.session, self._model, self._changed_by_a_step)
+        self._owners: list[Any] = []
+        self._count_items = trainer._get_num_items_in_batch
+        self._count_operations = trainer.floating_point_ops
+        self._track_tokens = trainer._track_num_input_tokens
+        self._uncounted: list[WholeBatch] = []
+        """The batches of the next update, until their items have been counted."""
+        self._items_in_update: float | None = None
+        self._loaded: dict[tuple[WholeBatch, Share | None], Any] = {}
+        """The slices that were loaded to be counted, and have not been trained on yet."""
+        self._computed_loss: Any = None
+        self._counts_of_slice = (0, 0)
+        self._operations = 0
+        self._tokens = 0
+        """The floating-point operations and the input tokens of the last whole batch."""
+
+    def install(self, overrides: Overrides) -> None:
+        trainer = self._trainer
+        self._let_only_the_leader_write()
+        overrides.set(trainer.accelerator.dataloader_config, "dispatch_batches", False)
+        overrides.wrap(trainer, "get_train_dataloader", self._make_loader)
+        overrides.set(trainer, "_get_num_items_in_batch", self._note_update)
+        overrides.wrap(trainer, "training_step", self._training_step)
+        overrides.wrap(trainer, "compute_loss", self._keep_loss)
+        overrides.wrap(trainer.accelerator, "backward", self._backward)
+        overrides.set(trainer, "floating_point_ops", lambda batch: self._operations)
+        overrides.set(trainer, "_track_num_input_tokens", self._add_tokens)
+        overrides.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
+        overrides.wrap(trainer, "_finalize_training", self._finalize)
+        overrides.callback(self._bridge.end_training)
+
+    # Setting up, and writing files.
+
+    def _let_only_the_leader_write(self) -> None:
+        """This outlasts the training, so that `trainer.save_model` after it writes only once."""
+        trainer = self._trainer
+        save_model = trainer.save_model
+
+        def save_model_on_the_leader(*given: Any, **named: Any) -> None:
+            if self._bridge.is_leader or self._bridge.is_saving:
+                save_model(*given, **named)
+
+        trainer.save_model = save_model_on_the_leader
+        trainer.is_world_process_zero = lambda: self._bridge.is_leader
+        trainer.is_local_process_zero = lambda: self._bridge.is_leader
+
+    def _make_loader(self, make: Callable[[], Any]) -> Any:
+        loader = make()
+        if hasattr(loader, "base_dataloader"):  # Accelerate has wrapped torch's loader.
+            loader.base_dataloader = giving_whole_batches(loader.base_dataloader)
+            return loader
+        return giving_whole_batches(loader)
+
+    def begin_training(self, owners: list[Any], save: Save) -> None:
+        """`owners` are the objects of the user that a training step may change."""
+        self._owners = owners
+        self._bridge.begin_training(save)
+
+    def _save_checkpoint(self, save: Callable[..., None], *given: Any) -> None:
+        if self._bridge.is_saving:
+            save(*given)
+            return
+        state = self._trainer.state
+        communicator = self._bridge.session.strategy.communicator
+
+        def save_on_the_leader() -> str | None:
+            """If the leader is lost meanwhile, this is run again, and the next leader saves."""
+            if self._bridge.is_leader:
+                save(*given)
+            return communicator.gather("the Trainer's save", state.best_model_checkpoint)[0]
+
+        state.best_model_checkpoint = communicator.run(save_on_the_leader)
+
+    def _finalize(self, finalize: Callable[..., Any], *given: Any) -> Any:
+        with Overrides() as overrides:
+            if not self._bridge.is_leader:
+                overrides.set(self._trainer.args, "save_total_limit", None)
+            return finalize(*given)
+
+    # One batch.
+
+    def _model(self) -> list[Any]:
+        groups = self._trainer.optimizer.param_groups
+        return [self._trainer.model, *(each for group in groups for each in group["params"])]
+
+    def _changed_by_a_step(self) -> list[Any]:
+        return [*self._owners, self._trainer]
+
+    def _note_update(self, batches: list[WholeBatch], device: Any) -> None:
+        """The items are counted later, as a resumed trial fetches batches that it will drop."""
+        self._uncounted = batches
+
+    def _count_items_in_slices(self, batches: list[WholeBatch], share: Share) -> float | None:
+        self._loaded = {(batch, share): batch.load(share) for batch in batches}
+        slices = [self._loaded[batch, share] for batch in batches if _length(batch, share)]
+        count = self._count_items(slices, self._trainer.args.device)
+        return None if count is None else float(count)
+
+    def _training_step(
+        self, training_step: Callable[..., Any], model: Any, batch: WholeBatch, _: None
+    ) -> Any:
+        if self._uncounted:
+            count = partial(self._count_items_in_slices, self._uncounted)
+            self._items_in_update = self._step.sum_over_slices("the start of an update", count)
+            self._uncounted = []
+
+        def train(share: Share | None) -> Any:
+            inputs = self._loaded.pop((batch, share), None)
+            if inputs is None:
+                inputs = batch.load(share)
+            self._counts_of_slice = (self._count_operations(inputs), self._tokens_in(inputs))
+            loss = training_step(model, inputs, self._items_for_slice(batch, share))
+            if not self._step.backward_passes:
+                raise RuntimeError(_NO_BACKWARD)
+            return loss
+
+        return self._step.run(batch, train)
+
+    def _items_for_slice(self, batch: WholeBatch, share: Share | None) -> Any:
+        """Returns the divisor for a loss that adds its items up.
+
+        The slices' losses are averaged by their samples. With this divisor, that mean is the sum
+        over all slices, divided by the items of the whole update.
+        """
+        if self._items_in_update is None:
+            return None
+        proportion = _length(batch, share) / batch.length or 1
+        return torch.tensor(self._items_in_update * proportion, dtype=torch.float64)
+
+    def _keep_loss(self, compute: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        loss = compute(*given, **named)
+        if self._step.is_in_step and torch.is_tensor(loss):
+            self._computed_loss = loss
+        return loss
+
+    def _backward(self, backward: Callable[..., None], loss: Any, **named: Any) -> None:
+        run = partial(backward, loss, **named)
+        if not self._step.is_in_step:
+            run()
+            return
+        notes = self._step.backward(run, loss, self._counts_of_slice, self._computed_loss)
+        self._computed_loss = None
+        self._operations = sum(each.value[0] for each in notes)
+        self._tokens = sum(each.value[1] for each in notes)
+        if not named.get("retain_graph"):
+            loss.data.fill_(whole_loss(notes))  # The Trainer logs this tensor.
+
+    def _tokens_in(self, inputs: Any) -> int:
+        state = self._trainer.state
+        tokens_before = state.num_input_tokens_seen
+        self._track_tokens(inputs)
+        tokens: int = state.num_input_tokens_seen - tokens_before
+        state.num_input_tokens_seen = tokens_before
+        return tokens
+
+    def _add_tokens(self, batch: WholeBatch) -> None:
+        self._trainer.state.num_input_tokens_seen += self._tokens
+
+
+def _length(batch: WholeBatch, share: Share | None) -> int:
+    own = batch.part(share)
+    return int(own.stop - own.start)
