@@ -74,12 +74,3 @@ def assert_same(broken, whole, *, redoes_batches=False):
     assert metrics(broken) == metrics(whole), (metrics(broken), metrics(whole))
     assert redoes_batches or samples(broken) == samples(whole), (samples(broken), samples(whole))
     assert_same_weights(broken.config["name"], whole.config["name"])
-
-
-def assert_refuses_two_workers(function):
-    try:
-        run(function, backend="local", workers=2, cpus=0.5)
-    except bw.RunFailed as error:
-        assert "each of 2 workers would train alone" in str(error), error
-    else:
-        raise AssertionError("two workers trained without sharing their gradients")

@@ -224,4 +224,3 @@ def check_all():
     check_a_copy_inside_an_epoch()
     check_a_run_of_the_first_release_keeps_epochs_as_steps()
     check_what_is_inexact_says_so()
-    interruptions.assert_refuses_two_workers(train)

@@ -85,8 +85,9 @@ def test_lightning(check):
     else:
         raise AssertionError("a second fit would train nothing")
 
-    from tests.integrations import lightning_resumes
+    from tests.integrations import lightning_resumes, lightning_workers
     lightning_resumes.check_all()
+    lightning_workers.check_all()
     print("all is well")
     """
     assert "all is well" in check(source + PAUSING + then)
@@ -114,8 +115,9 @@ def test_transformers(check):
     transformers.BertForSequenceClassification.from_pretrained(saved["transformers"])
     assert not list(Path("out").glob("*/checkpoint-*"))
 
-    from tests.integrations import trainer_resumes
+    from tests.integrations import trainer_resumes, trainer_workers
     trainer_resumes.check_all()
+    trainer_workers.check_all()
     print("all is well")
     """
     assert "all is well" in check(source + PAUSING + then)

@@ -132,4 +132,3 @@ def check_all():
     check_the_users_own_checkpoints_stay()
     check_a_stream_of_several_epochs()
     check_what_is_inexact_says_so()
-    interruptions.assert_refuses_two_workers(train)

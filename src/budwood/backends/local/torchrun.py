@@ -81,6 +81,10 @@ class Torchrun:
         from torch.distributed import FileStore
 
         self._rendezvous_count += 1
+        if self._place.joining:
+            # Hugging Face's Trainer makes a process group unasked. No peer is there to meet.
+            own_path = f"{self._store_path}-{self._launch.process_number}-{self._rendezvous_count}"
+            yield FileStore(own_path, 1), 0, 1
         if self._spans_hosts:
             yield from sys.modules[_RENDEZVOUS_MODULE]._env_rendezvous_handler(url, **options)
         store = FileStore(f"{self._store_path}-{self._rendezvous_count}", self._place.size)

@@ -32,9 +32,9 @@ _NO_BACKWARD = (
 
 
 def make_it_one_process(trainer: Any) -> None:
-    """Undo the process group that `TrainingArguments` makes on GPUs, or with `use_cpu`.
+    """Undo the process group that `TrainingArguments` has made, as it could not change its size.
 
-    It does so because a worker has the variables of torchrun. Such a group could not change.
+    `TrainingArguments` makes one because a worker has the variables of torchrun.
     """
     args = trainer.args
     if not hasattr(trainer, "get_resumed_dataloader"):
@@ -43,8 +43,6 @@ def make_it_one_process(trainer: Any) -> None:
         raise ValueError(_SHARDS_THE_MODEL)
     if args.auto_find_batch_size:
         raise ValueError(_FINDS_A_BATCH_SIZE)
-    if args.distributed_state.distributed_type == DistributedType.NO:
-        return
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
