@@ -100,7 +100,7 @@ class LightningGroup:
         is_global_zero = property(lambda _: self._bridge.is_leader or self._bridge.is_saving)
         kind = type(strategy)
         strategy.__class__ = type(kind.__name__, (kind,), {"is_global_zero": is_global_zero})
-        rank_zero_only.rank = self._bridge.rank  # type: ignore[attr-defined]
+        rank_zero_only.rank = self._bridge.rank
 
     def _prepare_data(self, prepare: Callable[[], None]) -> None:
         if self._bridge.session.strategy.local_rank == 0:
@@ -218,7 +218,7 @@ class LightningGroup:
 
     def _share_logs(self, purpose: str) -> None:
         self._logs.apply(self._step.exchange(purpose, self._logs.of_the_slice()))
-        rank_zero_only.rank = self._bridge.rank  # type: ignore[attr-defined]
+        rank_zero_only.rank = self._bridge.rank
 
 
 def _proportion(batch: WholeBatch, share: Share | None) -> float:

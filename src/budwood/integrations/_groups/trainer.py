@@ -127,7 +127,7 @@ class TrainerGroup:
         state = self._trainer.state
         communicator = self._bridge.session.strategy.communicator
 
-        def save_on_the_leader() -> str | None:
+        def save_on_the_leader() -> Any:
             """If the leader is lost meanwhile, this is run again, and the next leader saves."""
             if self._bridge.is_leader:
                 save(*given)
