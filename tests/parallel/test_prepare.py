@@ -1,6 +1,7 @@
 """An ordinary loop over a prepared loader trains like one unbroken process, on any workers."""
 
 import os
+import re
 import signal
 from collections import Counter
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+from torch.utils.data import ChainDataset, DataLoader, Dataset, DistributedSampler, TensorDataset
 
 import budwood as bw
 from budwood.torch import prepare
@@ -253,6 +254,28 @@ def test_a_loss_that_is_no_mean_over_the_samples_is_pointed_out(train, capsys):
     assert "loader.weigh()" in warnings
 
 
+def test_a_total_over_slices_is_pointed_out_and_a_total_of_means_is_exact(train, capsys):
+    def fn(config):
+        model = network()
+        loader = prepare(model, DataLoader(DATA, batch_size=10))
+        for epoch in bw.steps(2):
+            totals = Counter()
+            for _, x, y in loader:
+                loss = mse_loss(model(x), y)
+                loss.backward()
+                if (epoch, loader.batch_index, bw.context().world_rank) == (1, 2, 1):
+                    die_once("once")
+                totals.update(of_slices=loss.item(), whole=loader.mean(loss))
+            bw.report(**totals, epoch_time=os.getpid())
+        with pytest.raises(RuntimeError, match="call it inside the loop"):
+            loader.mean(1.0)
+
+    job = train(fn, workers=(1, 2), **SMALL)
+    assert re.findall("different values for '(.*?)'", capsys.readouterr().err) == ["of_slices"]
+    assert column(job, "whole") == pytest.approx(column(train(fn), "of_slices"), abs=1e-9)
+    assert len(job._record.attempts) == 1
+
+
 def test_a_trained_module_that_was_not_prepared_gets_an_error(train):
     def fn(config):
         body, head = network(), nn.Linear(1, 1).double()
@@ -287,6 +310,7 @@ def test_workers_whose_loaders_disagree_get_an_error(train):
         (DataLoader(DATA, batch_size=None), "needs a batch_size"),
         (DataLoader(DATA, sampler=DistributedSampler(DATA, 2, 0)), "DistributedSampler"),
         (DataLoader(DATA, sampler=iter(range(3))), "needs a length"),
+        (DataLoader(ChainDataset([]), num_workers=1), "leave num_workers=1 out"),
         (prepare(network(), DataLoader(DATA)), "prepared already"),
     ],
 )

@@ -28,9 +28,10 @@ def is_stream(data: Any) -> bool:
 class Stream:
     """An iterable of samples, with what its library offers for going on from a position."""
 
-    def __init__(self, data: Any, collate: Collate | None) -> None:
+    def __init__(self, data: Any, collate: Collate | None, is_told_the_epoch: bool = True) -> None:
         self.data = data
         self.collate = collate
+        self._is_told_the_epoch = is_told_the_epoch
         self._being_read = data
 
     def __str__(self) -> str:
@@ -53,7 +54,7 @@ class Stream:
         # Hugging Face would begin every later pass, in any trial, at a state that was loaded once.
         data = copy.deepcopy(self.data) if self.is_from_hugging_face else self.data
         self._being_read = data
-        if hasattr(data, "set_epoch"):
+        if self._is_told_the_epoch and hasattr(data, "set_epoch"):
             data.set_epoch(epoch)
         if state is not None:
             data.load_state_dict(state)

@@ -112,6 +112,8 @@ class AllReduceStrategy(ReplicatedStrategy):
         self._weight_watch = WeightWatch(self._group, parts.driver)
         self._capture_values: Callable[[], dict[str, Any]] | None = None
         """Gives the state of a framework, which has its own loop and so no tracked objects."""
+        self.check_ranks_metrics: Callable[[list[dict[str, Scalar]]], None] | None = None
+        """In an elastic group, the leader calls this with each rank's metrics of a step."""
         self._steps_since_sigterm = 0
         self._next_heartbeat_between_steps = 0.0
         parts.driver.set_heartbeat_interval(_HEARTBEAT_SECONDS)
@@ -280,7 +282,11 @@ class AllReduceStrategy(ReplicatedStrategy):
 
         def share_the_reply() -> StepReply | None:
             reply = submit_once() if self.is_leader else None
-            return self._group.gather("the end of a step", reply)[0]
+            check = self.check_ranks_metrics
+            messages = self._group.gather("the end of a step", (reply, metrics if check else {}))
+            if check and self.is_leader:
+                check([ranks_metrics for _, ranks_metrics in messages])
+            return messages[0][0]
 
         parts.reporter.obey(self._group.run(share_the_reply))
         if self._capture_values is not None:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from budwood.data.position import Cursor, DataPosition, DataSetName
+from budwood.data.position import DataPosition, DataSetName
 from budwood.data.sources import Source
 from budwood.data.streams import Stream
 from budwood.transport.communicator import Communicator
 from budwood.trial.batch_loop import Batch, BatchRequest
 from budwood.trial.loading import Loader
-from budwood.trial.stream_reader import StreamReader
+from budwood.trial.stream_reader import StreamBatcher, StreamReader
 
 
 class _Window:
@@ -43,7 +43,6 @@ class StreamFeed:
         """`report_inexact` is told why the stream could not go on from its position."""
         stream = request.source
         assert isinstance(stream, Stream)
-        self._report_inexact = report_inexact
         self._request = request
         self._stream = stream
         self._position = position
@@ -54,6 +53,14 @@ class StreamFeed:
         way_of_reading = "passes" if self._begins_a_pass else "batches"
         self._kind = f"{way_of_reading} of {type(stream.data).__name__}"
         self.key = position.open(*self._name())
+        self._batcher = StreamBatcher(
+            stream,
+            self.key,
+            position,
+            batch_size=request.batch_size,
+            drop_last=request.drop_last,
+            report_inexact=report_inexact,
+        )
 
     def continue_pass(self) -> int:
         return 0
@@ -61,7 +68,7 @@ class StreamFeed:
     def has_more(self, batches_done: int) -> bool:
         if self._request.count is not None:
             return batches_done < self._request.count
-        return batches_done == 0 or self._cursor.offset > 0
+        return batches_done == 0 or self._batcher.cursor.offset > 0
 
     def next_batch(self, batches_done: int) -> Batch | None:
         batch = self._read_batch()
@@ -73,61 +80,26 @@ class StreamFeed:
     def close(self) -> None:
         """The reader stays open for the next loop."""
 
-    @property
-    def _cursor(self) -> Cursor:
-        return self._position.cursors.get(self.key, Cursor())
-
     def _name(self) -> DataSetName:
         return self._position.name_stream(self._stream.data, self._kind)
 
     def _read_batch(self) -> Batch | None:
         """Returns None if the pass has no further batch. The cursor is then at the next pass."""
-        request = self._request
-        position = self._position
-        cursor = self._cursor
-        reader = self._reader()
-        samples = reader.read(cursor, request.batch_size)
-        end = cursor.offset + len(samples)
-        is_whole = len(samples) == request.batch_size
-        is_batch = is_whole or (bool(samples) and not request.drop_last)
-        if not is_batch and cursor.offset == 0:
-            raise ValueError(self._why_there_is_no_batch(len(samples), cursor.epoch))
-        position.cursors[self.key] = (
-            Cursor(cursor.epoch, end) if is_whole else Cursor(cursor.epoch + 1)
-        )
-        if not is_batch:
-            return None
-
-        source = Source(_Window(samples, cursor.offset), self._stream.collate)
-        loader = Loader(source, self._communicator, 0, position.seed, request.batch_size)
-        ids = np.arange(cursor.offset, end)
-        batch = Batch(position.batches, cursor.epoch, ids, loader, self._communicator)
-        batch._stream_checksum = reader.first_sample
-        position.batches += 1
-        return batch
-
-    def _why_there_is_no_batch(self, sample_count: int, epoch: int) -> str:
-        if sample_count > 0:
-            return (
-                f"drop_last=True leaves no batch: batch_size is {self._request.batch_size:,}, and "
-                f"{self._stream} has only {sample_count:,} samples. Lower batch_size, or leave "
-                "drop_last out"
-            )
-        cure = ". Its __iter__ must begin anew once a pass has ended" if epoch > 0 else ""
-        return f"{self._stream} has no samples in epoch {epoch}{cure}"
-
-    def _reader(self) -> StreamReader:
-        """A restore, or a stream that the function has made anew, needs a new reader."""
         if not self._begins_a_pass:
             self._require_its_place()
         position = self._position
-        known = position.streams.get(self.key)
-        if isinstance(known, StreamReader) and known.stream.data is self._stream.data:
-            return known
-        bookmark = known.bookmark() if known else None
-        reader = StreamReader(self._stream, self.key, position.seed, bookmark, self._report_inexact)
-        position.streams[self.key] = reader
-        return reader
+        cursor = self._batcher.cursor
+        samples = self._batcher.read()
+        if samples is None:
+            return None
+
+        source = Source(_Window(samples, cursor.offset), self._stream.collate)
+        loader = Loader(source, self._communicator, 0, position.seed, self._request.batch_size)
+        ids = np.arange(cursor.offset, cursor.offset + len(samples))
+        batch = Batch(position.batches, cursor.epoch, ids, loader, self._communicator)
+        batch._stream_checksum = self._batcher.reader().first_sample
+        position.batches += 1
+        return batch
 
     def _require_its_place(self) -> None:
         """This also gives the stream its place in each step that a kept iterator lasts into."""

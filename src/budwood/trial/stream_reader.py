@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from budwood.data.checksums import checksum_of_sample
-from budwood.data.position import Cursor, StreamBookmark
+from budwood.data.position import Cursor, DataPosition, StreamBookmark
 from budwood.data.streams import Stream
 from budwood.trial.state import rng
 
@@ -107,3 +107,61 @@ class StreamReader:
             self._first_sample = checksum_of_sample(sample)
         self._cursor = Cursor(epoch, offset + 1)
         return sample
+
+
+class StreamBatcher:
+    """Cuts a stream into batches, and keeps the stream's cursor and reader in the data position."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        key: str,
+        position: DataPosition,
+        *,
+        batch_size: int,
+        drop_last: bool,
+        report_inexact: Callable[[str], None],
+    ) -> None:
+        self.key = key
+        self._stream = stream
+        self._position = position
+        self._batch_size = batch_size
+        self._drop_last = drop_last
+        self._report_inexact = report_inexact
+
+    @property
+    def cursor(self) -> Cursor:
+        return self._position.cursors.get(self.key, Cursor())
+
+    def read(self) -> list[Any] | None:
+        """Returns None if the pass has no further batch. The cursor is then at the next pass."""
+        cursor = self.cursor
+        samples = self.reader().read(cursor, self._batch_size)
+        is_whole = len(samples) == self._batch_size
+        is_batch = is_whole or (bool(samples) and not self._drop_last)
+        if not is_batch and cursor.offset == 0:
+            raise ValueError(self._why_there_is_no_batch(len(samples), cursor.epoch))
+        end = Cursor(cursor.epoch, cursor.offset + len(samples))
+        self._position.cursors[self.key] = end if is_whole else Cursor(cursor.epoch + 1)
+        return samples if is_batch else None
+
+    def _why_there_is_no_batch(self, sample_count: int, epoch: int) -> str:
+        if sample_count > 0:
+            return (
+                f"drop_last=True leaves no batch: batch_size is {self._batch_size:,}, and "
+                f"{self._stream} has only {sample_count:,} samples. Lower batch_size, or leave "
+                "drop_last out"
+            )
+        cure = ". Its __iter__ must begin anew once a pass has ended" if epoch > 0 else ""
+        return f"{self._stream} has no samples in epoch {epoch}{cure}"
+
+    def reader(self) -> StreamReader:
+        """A restore, or a stream that the function has made anew, needs a new reader."""
+        position = self._position
+        known = position.streams.get(self.key)
+        if isinstance(known, StreamReader) and known.stream.data is self._stream.data:
+            return known
+        bookmark = known.bookmark() if known else None
+        reader = StreamReader(self._stream, self.key, position.seed, bookmark, self._report_inexact)
+        position.streams[self.key] = reader
+        return reader

@@ -81,12 +81,14 @@ class Fetcher:
     def fetch(self, a_pass: Pass, number: int, share: Share | None, ids: list[Any]) -> Any:
         loader = self._loader
         if loader.num_workers == 0:
-            data = _collated(loader.dataset, loader.collate_fn, ids)
-            return pin_memory(data) if self._pins else data
+            return self._pinned(_collated(loader.dataset, loader.collate_fn, ids))
         if self._ahead is None or self._expected != (a_pass["seed"], number, share):
             self._ahead = self._start(a_pass, number, share)
         self._expected = (a_pass["seed"], number + 1, share)
         return next(self._ahead)
+
+    def _pinned(self, data: Any) -> Any:
+        return pin_memory(data) if self._pins else data
 
     def _start(self, a_pass: Pass, first: int, share: Share | None) -> Iterator[Any]:
         loader = self._loader

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -27,7 +28,7 @@ def prepare(model: Any, loader: Any) -> PreparedLoader:
 
     Args:
         model: A module, or a list of all the modules or parameters that the loop trains.
-        loader: A `DataLoader` over a data set with indexes.
+        loader: A `DataLoader`, over a data set with indexes or over an iterable one.
 
     >>> import torch
     >>> loader = torch.utils.data.DataLoader(range(4), batch_size=2)
@@ -88,6 +89,19 @@ class PreparedLoader:
         """Call this before `backward()` if the loss is a mean over tokens, with their number."""
         if self._loop is not None:
             self._loop.weigh(weight)
+
+    def mean(self, value: Any) -> float:
+        """Returns the whole batch's value of a mean over this worker's slice, such as the loss.
+
+        Every worker must make the call. Make it after `backward()`.
+        """
+        if getattr(value, "ndim", 0) > 0 and math.prod(value.shape) != 1:
+            raise ValueError(
+                f"loader.mean() takes one number, and not an array of the shape "
+                f"{tuple(value.shape)}: give it the mean over this worker's samples"
+            )
+        number = float(value.item() if hasattr(value, "item") else value)
+        return number if self._loop is None else self._loop.mean(number)
 
 
 def _process_state(session: Session) -> ProcessState:

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
 from budwood.torch.model_parts import ModelParts, parts_of
-from budwood.torch.prepared.fetching import Fetcher, Share, samples_to_load
+from budwood.torch.prepared.feeds import feed_of
+from budwood.torch.prepared.fetching import Share, samples_to_load
 from budwood.torch.prepared.loss_check import LossCheck
-from budwood.torch.prepared.passes import Pass, begin_pass, ids_of
+from budwood.torch.prepared.passes import Pass
 from budwood.torch.prepared.recovery import CANNOT_REWIND, Recovery
 from budwood.torch.prepared.rehearsal import BatchTop, SharedPass, stamps_of
-from budwood.torch.prepared.sharing import BackwardHooks, Outcome, Slice, share_gradients
+from budwood.torch.prepared.sharing import (
+    BackwardHooks,
+    Outcome,
+    Slice,
+    share_gradients,
+    share_mean,
+)
+from budwood.torch.prepared.slice_metrics import warn_of_differences
 from budwood.torch.replicas import Replica
 from budwood.transport.communicator import GroupCommunicator
 from budwood.trial.session import Session
@@ -23,6 +31,10 @@ from budwood.trial.step_loop import Phase
 from budwood.validate import require_float
 
 _WHOLE_BATCH = Share(0, 1)
+_MEAN_OUTSIDE_A_BATCH = (
+    "loader.mean() takes the mean over one batch, so call it inside the loop over the loader, and "
+    "add up what it returns"
+)
 _NO_BACKWARD = (
     "a batch of a prepared loader ended with no backward(), so each worker has seen only its own "
     "slice of it. For validation, use a loader that is not prepared, or budwood.torch.evaluate"
@@ -57,14 +69,16 @@ class PreparedLoop:
         self._passes: dict[str, Pass] = session.parts.finder.own_state["passes"]
         self._key = ""
         self._step = 0
-        self._fetcher = Fetcher(loader)
+        self._feed = feed_of(loader, session.parts)
         self._hooks = BackwardHooks(self._on_gradients)
         self._open_batch = session.parts.open_batch
         self._recovery = Recovery(session)
         self._top: BatchTop | None = None
         self._last_pass: SharedPass | None = None
         self._has_shared = False
+        self._has_taken_a_mean = False
         self._is_weighed = False
+        self._is_over = False
         self._slice: Slice | None = None
         """The slice that the body is at, if other workers have the rest of the batch."""
         self.number = 0
@@ -73,10 +87,8 @@ class PreparedLoop:
     def run(self) -> Iterator[Any]:
         replay = self._parts.replay
         hooks: Any = self._session.strategy
-        loader = self._loader
-        shape = f"{len(loader.dataset)} samples, {len(loader)} batches"
         kind = "loop" if self._is_plain else "iterator"
-        keys = (f"{shape}, {kind} {number}" for number in count())
+        keys = (f"{self._feed.shape}, {kind} {number}" for number in count())
         self._key = next(key for key in keys if key not in self._process.open_passes)
         self._step = replay.steps_begun
         self._open_batch.close()
@@ -89,8 +101,10 @@ class PreparedLoop:
             if replay.depth == 1:
                 hooks.before_batches()
             self._session.strategy.before_backward()
+            hooks.check_ranks_metrics = partial(warn_of_differences, self._session.warn)
+            self._feed.open(self._key)
             if self._key not in self._passes:  # Otherwise a checkpoint holds a pass under way.
-                self._passes[self._key] = begin_pass(loader)
+                self._passes[self._key] = self._feed.begin_pass()
             yield from self._batches(hooks)
         finally:
             self._close()
@@ -106,44 +120,46 @@ class PreparedLoop:
         return self._step == replay.steps_begun and replay.has_position
 
     def _batches(self, hooks: Any) -> Iterator[Any]:
-        while self._pass["done"] < len(self._pass["ends"]):
+        while self._feed.has_more(self._pass):
             if self._is_at_a_position:
                 hooks.between_batches(self._pass["done"])
             is_shared = self._session.strategy.communicator.size > 1
             if is_shared and self._recovery.should_mark:
                 self._recovery.take_mark(parts_of(self._model), self._is_at_a_position)
-            ids = self._next_batch()
+            items = self._feed.next_items(self._pass)
+            if items is None:
+                return
+            self._count_batch()
             hooks.before_batch()
             if not is_shared:
-                yield self._hand_out_whole(ids)
-                hooks.after_batch(ids)
-            elif (yield from self._share_out(ids)):
-                hooks.after_batch(ids)
+                yield self._hand_out_whole(items)
+                hooks.after_batch(items)
+            elif (yield from self._share_out(items)):
+                hooks.after_batch(items)
 
-    def _next_batch(self) -> list[Any]:
+    def _count_batch(self) -> None:
         a_pass = self._pass
         self.number = a_pass["done"]
         a_pass["done"] += 1
         self._parts.data_position.batches += 1
-        return ids_of(a_pass, self.number)
 
-    def _hand_out_whole(self, ids: list[Any]) -> Any:
+    def _hand_out_whole(self, items: list[Any]) -> Any:
         # A new worker is alone only until it has joined, which it does at its loop.
         if self._parts.loop.phase is not Phase.BEFORE_LOOP:
             self._process.share = _WHOLE_BATCH
-        return self._fetcher.fetch(self._pass, self.number, _WHOLE_BATCH, ids)
+        return self._feed.fetch(self._pass, self.number, _WHOLE_BATCH, items)
 
-    def _share_out(self, ids: list[Any]) -> Generator[Any, None, bool]:
+    def _share_out(self, items: list[Any]) -> Generator[Any, None, bool]:
         """Run the body until the batch is done. Returns False if the loop is back at its mark."""
         recovery = self._recovery
         while True:
             self._note_the_top()
             share = self._process.share
-            yield self._hand_out(ids, share)
+            yield self._hand_out(items, share)
             self._end_body()
             if not recovery.is_needed:
                 return True
-            is_at_the_top = yield from self._rehearse(ids, share)
+            is_at_the_top = yield from self._rehearse(items, share)
             if not is_at_the_top:
                 recovery.rewind_to_the_mark()
             recovery.end()
@@ -167,7 +183,7 @@ class PreparedLoop:
         """Returns the modules whose buffers the workers keep alike."""
         return [*model.modules, *self._session.tracked_modules()]
 
-    def _rehearse(self, ids: list[Any], share: Share | None) -> Generator[Any, None, bool]:
+    def _rehearse(self, items: list[Any], share: Share | None) -> Generator[Any, None, bool]:
         """Returns True if every worker is now as good as at the top of the batch."""
         recovery = self._recovery
         rehearsal = recovery.rehearsal
@@ -175,24 +191,25 @@ class PreparedLoop:
         if not recovery.all_agree(is_ready):
             return False
         assert rehearsal is not None
-        yield self._hand_out(ids, share)
+        yield self._hand_out(items, share)
         self._end_body()
         return recovery.all_agree(rehearsal.has_passed and rehearsal.rewind())
 
-    def _hand_out(self, ids: list[Any], share: Share | None) -> Any:
+    def _hand_out(self, items: list[Any], share: Share | None) -> Any:
         a_pass = self._pass
-        own, own_ids = samples_to_load(self._loader, ids, share)
+        own, own_items = samples_to_load(self._loader, items, share)
         mark = self._recovery.mark
         self._slice = Slice(
             batch_index=self._parts.data_position.batches - 1,
-            batch_length=len(ids),
-            batch_digest=zlib.crc32(repr(ids).encode()),
+            batch_length=len(items),
+            batch_digest=self._feed.digest(items),
             samples=own,
             weight=own.stop - own.start,
             mark=mark.batch if mark else None,
             is_mark_due=self._recovery.is_mark_due,
         )
         self._has_shared = False
+        self._has_taken_a_mean = False
         self._process.newest = self
         # The workers draw different amounts, which must not move the generators that they share.
         self._open_batch.close()
@@ -202,7 +219,7 @@ class PreparedLoop:
             self._process.has_checked_the_loss = True
             check = LossCheck(self._session.warn, lambda: self._is_weighed)
             self._open_batch.enter_context(check)
-        return self._fetcher.fetch(a_pass, self.number, share, own_ids)
+        return self._feed.fetch(a_pass, self.number, share, own_items)
 
     def weigh(self, weight: Any) -> None:
         """A worker that has only stand-ins for samples keeps its weight of zero."""
@@ -210,9 +227,22 @@ class PreparedLoop:
         if self._slice is not None and self._slice.samples.stop > self._slice.samples.start:
             self._slice.weight = require_float("weight", float(weight), least=0)
 
+    def mean(self, value: float) -> float:
+        if self._is_over:
+            raise RuntimeError(_MEAN_OUTSIDE_A_BATCH)
+        if self._slice is None or self._recovery.is_needed:
+            return value
+        mean, outcome = share_mean(self._session.strategy.communicator, self._slice, value)
+        self._has_taken_a_mean = True
+        self._take_up(outcome)
+        if not outcome.is_whole:
+            self._note_loss(outcome)
+        return mean
+
     def _end_body(self) -> None:
         self._open_batch.close()
-        if not (self._has_shared or self._recovery.is_needed) and self._process.newest is self:
+        has_met_the_others = self._has_shared or self._has_taken_a_mean
+        if not (has_met_the_others or self._recovery.is_needed) and self._process.newest is self:
             self._session.warn(_NO_BACKWARD)
         self._slice = None
 
@@ -234,6 +264,9 @@ class PreparedLoop:
         outcome = share_gradients(communicator, model, modules, own, self._on_loss)
         if outcome.is_whole:
             self._last_pass = SharedPass(outcome.sums, stamps_of(model.parameters))
+        self._take_up(outcome)
+
+    def _take_up(self, outcome: Outcome) -> None:
         self._recovery.should_mark = outcome.should_mark
         self._follow_the_membership()
 
@@ -254,8 +287,9 @@ class PreparedLoop:
 
     def _close(self) -> None:
         parts = self._parts
+        self._is_over = True
         self._open_batch.close()
-        self._fetcher.close()
+        self._feed.close()
         self._hooks.remove()
         self._slice = None
         self._recovery.forget()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import accumulate, chain
 from typing import Any, TypedDict
 
@@ -15,7 +16,10 @@ class Pass(TypedDict):
     """One pass over a loader. The keys are the format on disk."""
 
     ids: Any
-    """The indexes of the samples, batch after batch: an array, or a list if they are no numbers."""
+    """The indexes of the samples, batch after batch: an array, or a list if they are no numbers.
+
+    A pass over a stream has none, and its position is in the `DataPosition`.
+    """
     ends: Any
     """For each batch, where its indexes end."""
     seed: int
@@ -23,13 +27,35 @@ class Pass(TypedDict):
     """The batches that have been handed out."""
 
 
+def reads_a_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, torch.utils.data.IterableDataset)
+
+
 def require_supported(loader: Any) -> None:
     if not isinstance(loader, torch.utils.data.DataLoader):
         raise TypeError(f"prepare(model, loader) takes a DataLoader, not {type(loader).__name__}")
-    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
-        raise ValueError("prepare needs a data set with indexes, and this loader's is iterable")
     if loader.batch_sampler is None:
         raise ValueError("prepare shares out each batch, so the loader needs a batch_size")
+    if reads_a_stream(loader):
+        _require_supported_stream(loader)
+    else:
+        _require_supported_sampler(loader)
+
+
+def _require_supported_stream(loader: Any) -> None:
+    if loader.num_workers > 0:
+        raise ValueError(
+            "prepare reads an iterable data set in the worker's own process, so that it can go on "
+            f"from any batch: leave num_workers={loader.num_workers} out"
+        )
+    if isinstance(loader.dataset, Iterator):
+        raise ValueError(
+            f"{type(loader.dataset).__name__} is its own iterator, so prepare cannot read a pass "
+            "again after a worker is lost. Let its __iter__ make a new iterator, as with yield"
+        )
+
+
+def _require_supported_sampler(loader: Any) -> None:
     if getattr(loader.sampler, "num_replicas", 1) > 1:
         raise ValueError(
             "prepare gives each worker its slice by itself: leave the DistributedSampler out, and "

@@ -65,7 +65,7 @@ class BatchTop:
         last_sums = {}
         if last_pass is not None:
             last_sums = dict(zip(last_pass.stamps, last_pass.sums.gradients, strict=False))
-        guesses = []
+        guesses: list[Any] = []
         present_stamps = stamps_of(self.parameters)
         for parameter, stamp, now in zip(
             self.parameters, self._stamps, present_stamps, strict=True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,15 +19,16 @@ from budwood.torch.model_parts import ModelParts
 from budwood.torch.reducers.base import Contribution
 from budwood.torch.reducers.selection import reducer_for
 from budwood.torch.replicas import BufferValues, Replica
-from budwood.transport.communicator import GroupCommunicator
+from budwood.transport.communicator import Communicator, GroupCommunicator
 
 _NOT_PREPARED = (
     "an optimizer updates a parameter of the shape {shape} that was not given to prepare, so each "
     "worker would train it on its own slice. Give every trained module: prepare([a, b], loader)"
 )
 _OTHER_BATCHES = (
-    "the workers' loaders give different batches. Seed the sampler alike on every worker: prepare "
-    "gives each its own slice, and its own random numbers inside the loop"
+    "the workers' loaders give different batches. Seed the sampler or the stream alike on every "
+    "worker, and do not split the data by rank: prepare gives each worker its own slice, and its "
+    "own random numbers inside the loop"
 )
 
 
@@ -155,6 +157,19 @@ def share_gradients(
         on_loss(outcome, replica)
     outcome.sums.put_into(model.parameters, replica)
     return outcome
+
+
+def share_mean(communicator: Communicator, own: Slice, value: float) -> tuple[float, Outcome]:
+    """Returns the mean of the ranks' values, by the weights of their slices."""
+
+    def operation() -> tuple[float, Outcome]:
+        pairs = communicator.gather(f"mean() in batch {own.batch_index}", (own, value))
+        slices = [each for each, _ in pairs]
+        total = sum(each.weight * number for each, number in pairs if each.weight)
+        mean = total / (sum(each.weight for each in slices) or math.nan)
+        return mean, _outcome(slices, GroupSums([], [], {}))
+
+    return communicator.run(operation)
 
 
 def _outcome(slices: list[Slice], sums: GroupSums) -> Outcome:
