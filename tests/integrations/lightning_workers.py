@@ -90,6 +90,14 @@ class WithTeacher(Tagger):
         return super().training_step(batch)
 
 
+class Recurrent(Tagger):
+    """It carries a state for each sample of the batch on to the next batch."""
+
+    def training_step(self, batch):
+        self.hidden = batch[1].mean(1)
+        return super().training_step(batch)
+
+
 class TwoOptimizers(Tagger):
     """It optimizes manually, as a GAN does."""
 
@@ -188,6 +196,12 @@ def check_manual_optimization():
     assert attempts(job) == 2
 
 
+def check_state_that_belongs_to_a_slice_is_named():
+    config = {"module": "Recurrent", "trainer": {"max_epochs": 2, "limit_train_batches": 2}}
+    job = run(train, config, workers=2, scheduler=PauseEveryStep(), minimize="val_loss")
+    assert "'model.hidden' differed between the workers" in job.inexact
+
+
 def check_what_cannot_be_shared_is_refused():
     with pytest.raises(bw.RunFailed, match=r"no call of self\.manual_backward"):
         run(train, {"module": "TwoOptimizers", "forgets": True}, workers=2)
@@ -201,5 +215,6 @@ def check_all():
     check_a_stream()
     check_a_step_that_cannot_be_called_again_goes_back_to_a_checkpoint()
     check_manual_optimization()
+    check_state_that_belongs_to_a_slice_is_named()
     check_what_cannot_be_shared_is_refused()
     groups.check_a_population(train, "val_loss")

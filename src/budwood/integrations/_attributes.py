@@ -16,6 +16,7 @@ from typing import Any
 import numpy
 import torch
 
+from budwood.data.checksums import checksum_of_sample
 from budwood.identity.places import is_users_class
 from budwood.trial.state.kinds import is_instance, is_lazy
 
@@ -138,6 +139,14 @@ class ModelState:
         others = [layer for module, _ in self._other_models.values() for layer in module.modules()]
         return self._attributes.owners() + others
 
+    def checksums_of_arrays(self) -> dict[str, int]:
+        """Returns a checksum for each changed attribute that holds tensors or arrays."""
+        return {
+            f"{owner}.{name}": checksum_of_sample(value)
+            for owner, name, value, _ in self._attributes.capture()["changes"]
+            if _holds_an_array(value)
+        }
+
     def capture(self, *, with_gradients: bool) -> dict[str, Any]:
         gradients = {}
         if with_gradients:
@@ -169,6 +178,12 @@ class ModelState:
 
     def _frozen(self) -> set[str]:
         return {name for name, each in self._model.named_parameters() if not each.requires_grad}
+
+
+def _holds_an_array(value: Any) -> bool:
+    if isinstance(value, (dict, *_SEQUENCES)):
+        return any(map(_holds_an_array, value.values() if isinstance(value, dict) else value))
+    return bool(getattr(value, "ndim", 0) > 0)
 
 
 def _fingerprint(value: Any, depth: int = 0) -> Any:

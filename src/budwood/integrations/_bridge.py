@@ -26,6 +26,8 @@ _SETTINGS = "settings"
 """The name under which a checkpoint holds the optimizers' settings."""
 _PROGRESS = "progress"
 """The name under which a checkpoint holds all that the framework's own checkpoint lacks."""
+OF_ONE_WORKER = "of one worker"
+"""The name under which a group's checkpoint lists the attributes that differed by worker."""
 _sessions_with_a_bridge: WeakSet[Any] = WeakSet()
 
 
@@ -96,6 +98,11 @@ class Bridge:
         """The framework's checkpoint to continue from, or None for a fresh start."""
         self.progress: dict[str, Any] = self._saved.pop(_PROGRESS, {})
         """It is empty for a fresh start, and in a checkpoint of Budwood's first release."""
+        for attribute in self._saved.get(OF_ONE_WORKER, ()):
+            self.report_inexact(
+                f"{attribute!r} differed between the workers, and training went on with the value "
+                "of one of them"
+            )
         self.steps_are_epochs = session.launch.steps_are_epochs
         self._settings: OptimizerSettings | None = None
         self._folder = self._parts.restorer.new_scratch_folder()

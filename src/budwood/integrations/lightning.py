@@ -133,7 +133,7 @@ class _Fit:
         self._expect_steps()
         if self._group is not None:
             assert self._model_state is not None
-            self._group.begin_training(self._model_state.owners(), self._save)
+            self._group.begin_training(self._model_state, self._save)
 
     def _note_model_state(self) -> None:
         """Lightning's own callbacks are left out, as they give their state to its checkpoint."""

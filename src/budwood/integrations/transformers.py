@@ -157,7 +157,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             evaluations = state.max_steps / state.eval_steps
         expect_steps(math.ceil(evaluations))
         if self._group is not None:
-            self._group.begin_training(self._model_state.owners(), self._save)
+            self._group.begin_training(self._model_state, self._save)
 
     def _holds_training_state(self, callback: Any) -> bool:
         """The Trainer's other callbacks only show or log what happens."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy
 
-from budwood.integrations._bridge import Bridge, Save
+from budwood.integrations._attributes import ModelState
+from budwood.integrations._bridge import OF_ONE_WORKER, Bridge, Save
 from budwood.protocol.commands import HeartbeatReply
 from budwood.protocol.records import Scalar
 from budwood.strategies.allreduce import AllReduceStrategy
@@ -32,6 +33,11 @@ _DIFFERS = (
     "sees only its worker's slice of the batch, so a total that you keep by hand covers only those "
     "slices. Have the framework add the values up, or compute the metric during validation"
 )
+_BELONGS_TO_A_SLICE = (
+    "{name!r} holds tensors that differ between the workers, as a training step sees only its "
+    "worker's slice. A checkpoint holds them for one worker only, and they do not follow the "
+    "samples when workers come or go. Training that depends on them needs workers=1"
+)
 
 
 class GroupBridge(Bridge):
@@ -48,6 +54,8 @@ class GroupBridge(Bridge):
         self._strategy = session.strategy
         self.is_new_worker = session.launch.place.joining
         self._differing_metrics: set[str] = set()
+        self._differing_attributes: set[str] = set()
+        self._model_state: ModelState | None = None
         self.is_saving = False
         """Any one worker may save by itself, as one does that has been told to exit."""
         super().__init__(session, name)
@@ -60,8 +68,9 @@ class GroupBridge(Bridge):
     def is_leader(self) -> bool:
         return self._strategy.is_leader
 
-    def begin_training(self, save: Save) -> None:
+    def begin_training(self, model_state: ModelState, save: Save) -> None:
         """From now on, workers may come and go. Before, they wait for each other without limit."""
+        self._model_state = model_state
         self._strategy.become_elastic_with(partial(self._values_for_a_new_worker, save))
 
     def broadcast(self, purpose: str, value: T) -> T:
@@ -85,9 +94,12 @@ class GroupBridge(Bridge):
     def _checkpoint(self, save: Save) -> dict[str, Any]:
         self.is_saving = True
         try:
-            return super()._checkpoint(save)
+            values = super()._checkpoint(save)
         finally:
             self.is_saving = False
+        if self._differing_attributes:
+            values[OF_ONE_WORKER] = sorted(self._differing_attributes & self._checksums().keys())
+        return values
 
     def _values_for_a_new_worker(self, save: Save) -> dict[str, Any]:
         values = self._checkpoint(save)
@@ -111,20 +123,39 @@ class GroupBridge(Bridge):
         if self.is_leader and is_due and not may_be_last:
             self._strategy.send_heartbeat(None)  # A new worker may join here.
 
+    def between_batches(self, save: Save) -> None:
+        if self._batches_in_step == 0:
+            self._compare({})  # By the end of the step, what the batches leave may be cleared.
+        super().between_batches(save)
+
     def end_training(self) -> None:
         self._strategy.end_elastic_training()
 
+    def _checksums(self) -> dict[str, int]:
+        assert self._model_state is not None
+        return self._model_state.checksums_of_arrays()
+
     def _compare(self, metrics: dict[str, Scalar]) -> None:
+        """Warn of each metric and each attribute that is not the same in all workers."""
         communicator = self._strategy.communicator
-        gather = partial(communicator.gather, "the metrics of a step", metrics)
-        leaders, *others = communicator.run(gather)
-        for name in leaders.keys() - self._differing_metrics:
-            values = [each[name] for each in others if name in each]
-            if name.endswith(_TIMES) or all(_are_close(leaders[name], each) for each in values):
+        untimed = {name: value for name, value in metrics.items() if not name.endswith(_TIMES)}
+        gather = partial(communicator.gather, "comparing the workers", (untimed, self._checksums()))
+        every_workers_metrics, every_workers_checksums = zip(*communicator.run(gather), strict=True)
+        self._warn_of_differences(every_workers_metrics, self._differing_metrics, _DIFFERS)
+        self._warn_of_differences(
+            every_workers_checksums, self._differing_attributes, _BELONGS_TO_A_SLICE
+        )
+
+    def _warn_of_differences(
+        self, by_worker: Sequence[Mapping[str, Scalar]], known: set[str], warning: str
+    ) -> None:
+        leaders, *others = by_worker
+        for name in leaders.keys() - known:
+            if all(_are_close(leaders[name], each[name]) for each in others if name in each):
                 continue
-            self._differing_metrics.add(name)
+            known.add(name)
             if self.is_leader:
-                self._parts.driver.warn(_DIFFERS.format(name=name))
+                self._parts.driver.warn(warning.format(name=name))
 
     def _send_heartbeat(self) -> HeartbeatReply:
         return self._strategy.send_heartbeat(self._batches_in_step)

@@ -10,6 +10,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from lightning_utilities.core.rank_zero import rank_zero_only
 
+from budwood.integrations._attributes import ModelState
 from budwood.integrations._bridge import Save
 from budwood.integrations._groups.batches import WholeBatch, giving_whole_batches
 from budwood.integrations._groups.bridge import GroupBridge
@@ -59,6 +60,7 @@ class LightningGroup:
         self._step = SharedStep(bridge.session, self._model, self._changed_by_a_step)
         self._logs = BatchLogs(module, self._step.warn_once)
         self._owners: list[Any] = []
+        """The objects of the user that a training step may change."""
         self._returned_loss: Any = None
         """With automatic optimization: the loss as `training_step` has returned it."""
         self._result: Any = None
@@ -112,9 +114,8 @@ class LightningGroup:
         loader = process(loader)
         return giving_whole_batches(loader) if self._trainer.training else loader
 
-    def begin_training(self, owners: list[Any], save: Save) -> None:
-        """`owners` are the objects of the user that a training step may change."""
-        self._owners = owners
+    def begin_training(self, model_state: ModelState, save: Save) -> None:
+        self._owners = model_state.owners()
         bridge = self._bridge
         if not bridge.is_new_worker:
             # Each worker's logger has picked a folder by itself, and only the leader's is used.
@@ -125,7 +126,7 @@ class LightningGroup:
         strategy = self._trainer.strategy
         self._overrides.set(strategy, "broadcast", self._broadcast)
         self._overrides.set(strategy, "reduce_boolean_decision", self._broadcast)
-        bridge.begin_training(save)
+        bridge.begin_training(model_state, save)
 
     def _broadcast(self, value: Any, *_: Any, **__: Any) -> Any:
         if self._bridge.is_saving:

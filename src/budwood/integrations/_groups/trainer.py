@@ -10,6 +10,7 @@ import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
+from budwood.integrations._attributes import ModelState
 from budwood.integrations._bridge import Save
 from budwood.integrations._groups.batches import WholeBatch, giving_whole_batches
 from budwood.integrations._groups.bridge import GroupBridge
@@ -64,6 +65,7 @@ class TrainerGroup:
         self._bridge = bridge
         self._step = SharedStep(bridge.session, self._model, self._changed_by_a_step)
         self._owners: list[Any] = []
+        """The objects of the user that a training step may change."""
         self._count_items = trainer._get_num_items_in_batch
         self._count_operations = trainer.floating_point_ops
         self._track_tokens = trainer._track_num_input_tokens
@@ -115,10 +117,9 @@ class TrainerGroup:
             return loader
         return giving_whole_batches(loader)
 
-    def begin_training(self, owners: list[Any], save: Save) -> None:
-        """`owners` are the objects of the user that a training step may change."""
-        self._owners = owners
-        self._bridge.begin_training(save)
+    def begin_training(self, model_state: ModelState, save: Save) -> None:
+        self._owners = model_state.owners()
+        self._bridge.begin_training(model_state, save)
 
     def _save_checkpoint(self, save: Callable[..., None], *given: Any) -> None:
         if self._bridge.is_saving:
