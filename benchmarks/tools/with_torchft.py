@@ -101,6 +101,19 @@ def start_manager(number, lighthouse, store, model, optimizer):
         )
 
 
+def gradients_in_one_buffer(model):
+    """Return a tensor of which all the gradients are views, so that one all-reduce shares them.
+
+    On gloo, the DDP wrapper of torchft 0.2 fails an assertion if a peer dies during an all-reduce.
+    """
+    parameters = list(model.parameters())
+    sizes = [parameter.numel() for parameter in parameters]
+    buffer = torch.zeros(sum(sizes))
+    for parameter, part in zip(parameters, buffer.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
+    return buffer
+
+
 def wait_for_the_first_replicas(number):
     """No replica begins alone. One that is restarted does not wait, as the files are there."""
     Path(work.FOLDER, f"ready-{number}").touch()
@@ -121,13 +134,13 @@ def replica(number, lighthouse, *variants):
     model, plain_optimizer = make_model_and_optimizer()
     store = start_store()
     manager = start_manager(number, lighthouse, store, model, plain_optimizer)
-    wrapped = torchft.DistributedDataParallel(manager, model, gradient_as_bucket_view=True)
+    gradients = gradients_in_one_buffer(model)
     optimizer = torchft.Optimizer(manager, plain_optimizer)
     after_update = start_logging(lambda: manager.participating_rank() == 0)
     wait_for_the_first_replicas(number)
 
     while manager.current_step() < UPDATES:
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
         share, shares = int(number), REPLICAS
         if splits_whole_batch:
             # A replica that is catching up has no rank, and torchft zeroes its gradient.
@@ -136,8 +149,9 @@ def replica(number, lighthouse, *variants):
         epoch, index = divmod(step, UPDATES_IN_AN_EPOCH)
         ids = order_of_epoch(epoch, len(labels))[index * BATCH : (index + 1) * BATCH]
         ids = ids.chunk(shares)[share]
-        logits = wrapped(images.index_select(0, ids))
+        logits = model(images.index_select(0, ids))
         nn.functional.cross_entropy(logits, labels.index_select(0, ids)).backward()
+        manager.allreduce(gradients).wait()
         optimizer.step()
         has_committed = manager.current_step() > step
         if has_committed and manager.is_participating():
