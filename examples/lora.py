@@ -1,4 +1,4 @@
-"""A LoRA fine-tune of a small pretrained model with Hugging Face's Trainer.
+"""A LoRA fine-tune of a small pretrained model with Hugging Face's Trainer, on one or two workers.
 
 The model learns to write like Python's own `argparse` module. This needs `pip install peft`.
 Three lines differ from the plain program, and each has a comment that says how.
@@ -42,4 +42,4 @@ def train(config):
 
 
 config = {"lr": 0.002, **vars(parser.parse_args())}
-budwood.train(train, config, workers=1, path="runs/lora")  # Was: train(config)
+budwood.train(train, config, workers=(1, 2), path="runs/lora")  # Was: train(config)

@@ -128,5 +128,4 @@ def test_at_most_four_changed_lines_train_a_plain_program_on_two_workers(scripts
         plain_result = re.findall(pattern, output, re.MULTILINE)[-1]
         job = bw.load(path).best
         assert job.history[-1][metric] == pytest.approx(float(plain_result), abs=0.01)
-        workers = 1 if metric == "eval_loss" else 2
-        assert (len(job._record.attempts[0].members), job.inexact) == (workers, None)
+        assert (len(job._record.attempts[0].members), job.inexact) == (2, None)
