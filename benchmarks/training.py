@@ -3,7 +3,7 @@
 import os
 import time
 from contextlib import suppress
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -120,6 +120,11 @@ def _kill_a_rank(launch):
     return killed_at
 
 
+def _without_undone_runs(updates):
+    """Under `prepare`, the batch that a kill hits runs three times, and only the last counts."""
+    return [list(runs)[-1] for _, runs in groupby(updates, lambda update: update.index)]
+
+
 def recovery(launch, tool):
     """Return the milliseconds to the next update and to a new one, and the work that was lost."""
     _start(launch, tool, epochs=1000)
@@ -131,10 +136,10 @@ def recovery(launch, tool):
     last_before = [update for update in _updates(launch) if update.time <= killed_at][-1]
     launch.wait_for(lambda: _updates(launch)[-1].index > last_before.index + 5)
 
-    after = [update for update in _updates(launch) if update.time > killed_at]
+    after = _without_undone_runs(update for update in _updates(launch) if update.time > killed_at)
     # One update may still be finished by the survivor, with the gradient that it already had.
     recovered = after[1] if after[0].index == last_before.index + 1 else after[0]
-    caught_up = next(update for update in after if update.index > last_before.index + 1)
+    caught_up = {update.index: update for update in after}[last_before.index + 2]
     done_again = sum(
         max(earlier.index - later.index + 1, 0)
         for earlier, later in pairwise([last_before, *after])
