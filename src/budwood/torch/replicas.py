@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +30,11 @@ def may_have_changed(buffer: Any) -> bool:
 
 
 def checksum(parameter: Any) -> str:
-    """Returns the sum of a sample of the elements. The sum is text, so that NaN equals NaN."""
+    """Returns a checksum of a sample of the elements. It is text, so that NaN equals NaN."""
+    is_plain = type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided
+    if is_plain and parameter.is_cpu and parameter.dtype in (torch.float32, torch.float64):
+        # This runs for every batch, and numpy is the quicker with so few elements.
+        return str(zlib.crc32(sample_of(parameter.numpy(force=True)).tobytes()))
     return repr(sample_of(parameter).double().sum().item())
 
 
@@ -50,35 +55,35 @@ class Replica:
     ) -> None:
         self._communicator = communicator
         self._modules = modules
+        self._layers = layers_of(modules)
         self._parameters = parameters
 
     def checksum(self) -> str:
         """Returns the checksum of one parameter, which is another in each collective operation."""
-        _, parameter = self._parameter_to_compare()
-        return checksum(parameter)
+        return checksum(self._parameter_to_compare())
 
     def require_same(self, checksums: Sequence[str]) -> None:
         """Raise unless every rank's result of `checksum` is the same."""
         for rank, ranks_checksum in enumerate(checksums):
             if ranks_checksum != checksums[0]:
-                name, _ = self._parameter_to_compare()
+                name = self._name_of(self._parameter_to_compare())
                 raise RuntimeError(
                     f"the replicas differ: {name} is not the same on ranks 0 and {rank}. "
                     "Give every trained module to backward, give all state to bw.steps, and let no "
                     "change of the model depend on the rank, the time or a worker's own slice"
                 )
 
-    def _parameter_to_compare(self) -> tuple[str, Any]:
-        distinct_modules = dict.fromkeys(self._modules)
-        named: list[tuple[str, Any]] = [
-            pair for module in distinct_modules for pair in module.named_parameters()
-        ]
-        if not named:
-            named = [("a parameter", parameter) for parameter in self._parameters]
-        if not named:
-            return "", torch.zeros(1)
+    def _parameter_to_compare(self) -> Any:
+        slots = [each for layer in self._layers for each in layer._parameters.values()]
+        parameters = [each for each in slots if each is not None] or self._parameters
+        if not parameters:
+            return torch.zeros(1)
         # Unlike the count itself, its hash cannot fall into step with the operations of a batch.
-        return named[hash((self._communicator.operations,)) % len(named)]
+        return parameters[hash((self._communicator.operations,)) % len(parameters)]
+
+    def _name_of(self, parameter: Any) -> str:
+        named = (pair for module in self._modules for pair in module.named_parameters())
+        return next((name for name, each in named if each is parameter), "a parameter")
 
     def changed_buffers(self) -> BufferValues:
         """Returns the buffers that the leader's slice may have changed. Other ranks return none."""
@@ -106,7 +111,7 @@ class Replica:
         """The other buffers are caches, which each rank fills as it needs them."""
         return [
             buffer
-            for layer in layers_of(self._modules)
+            for layer in self._layers
             for name, buffer in layer._buffers.items()
             if buffer is not None and name not in layer._non_persistent_buffers_set
         ]

@@ -31,7 +31,7 @@ class Feed(Protocol):
     def next_items(self, a_pass: Pass) -> list[Any] | None:
         """Returns None if the pass turns out to be over."""
 
-    def digest(self, items: list[Any]) -> int:
+    def digest(self, a_pass: Pass, items: list[Any]) -> int:
         """Returns a number that differs between ranks whose loaders give other batches."""
 
     def fetch(self, a_pass: Pass, number: int, share: Share | None, items: list[Any]) -> Any:
@@ -63,8 +63,9 @@ class _IndexedFeed(Fetcher):
     def next_items(self, a_pass: Pass) -> list[Any]:
         return ids_of(a_pass, a_pass["done"])
 
-    def digest(self, items: list[Any]) -> int:
-        return zlib.crc32(repr(items).encode())
+    def digest(self, a_pass: Pass, items: list[Any]) -> int:
+        are_numbers = not isinstance(a_pass["ids"], list)
+        return hash(tuple(items)) if are_numbers else zlib.crc32(repr(items).encode())
 
 
 class _StreamFeed(Fetcher):
@@ -100,7 +101,7 @@ class _StreamFeed(Fetcher):
     def next_items(self, a_pass: Pass) -> list[Any] | None:
         return self._batcher.read()
 
-    def digest(self, items: list[Any]) -> int:
+    def digest(self, a_pass: Pass, items: list[Any]) -> int:
         return checksum_of_sample(items[0])
 
     def fetch(self, a_pass: Pass, number: int, share: Share | None, items: list[Any]) -> Any:

@@ -202,7 +202,7 @@ class PreparedLoop:
         self._slice = Slice(
             batch_index=self._parts.data_position.batches - 1,
             batch_length=len(items),
-            batch_digest=self._feed.digest(items),
+            batch_digest=self._feed.digest(a_pass, items),
             samples=own,
             weight=own.stop - own.start,
             mark=mark.batch if mark else None,

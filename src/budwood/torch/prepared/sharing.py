@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import is_
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -41,6 +42,7 @@ class BackwardHooks:
     def __init__(self, on_gradients: Callable[[], None]) -> None:
         self._on_gradients = on_gradients
         self._handles = WeakIdKeyDictionary()
+        self._covered: list[Any] = []
         self._queued_for_pass: int | None = None
         self._step_handle: Any = None
         self._checked_optimizers: WeakSet[Any] = WeakSet()
@@ -49,6 +51,10 @@ class BackwardHooks:
         """This is called for each batch, as the loop may unfreeze or add parameters."""
         if self._step_handle is None:
             self._step_handle = register_optimizer_step_pre_hook(self._require_covered)
+        is_as_before = len(parameters) == len(self._covered)
+        if is_as_before and all(map(is_, parameters, self._covered)):
+            return
+        self._covered = parameters
         for parameter in parameters:
             if parameter not in self._handles:
                 self._handles[parameter] = parameter.register_post_accumulate_grad_hook(self._queue)
@@ -78,6 +84,7 @@ class BackwardHooks:
         for handle in self._handles.values():
             handle.remove()
         self._handles.clear()
+        self._covered = []
 
 
 @dataclass
@@ -103,6 +110,17 @@ class _Message(NamedTuple):
     checksum: str
     buffers: BufferValues
     embedding_gradients: list[SparseGradient | None]
+
+    def to_plain(self) -> tuple[Any, ...]:
+        """Pickle takes several times as long over a class of ours as over the built-in ones."""
+        fields = vars(self.own) | {"samples": (self.own.samples.start, self.own.samples.stop)}
+        return fields, tuple(self.contribution), *self[2:]
+
+    @classmethod
+    def from_plain(cls, plain: tuple[Any, ...]) -> _Message:
+        fields, contribution, *rest = plain
+        own = Slice(**fields | {"samples": slice(*fields["samples"])})
+        return cls(own, Contribution(*contribution), *rest)
 
 
 class Outcome(NamedTuple):
@@ -138,7 +156,8 @@ def share_gradients(
         reducer = reducer_for(communicator, model)
         contribution = reducer.contribute(own.weight / own.batch_length)
         message = _Message(own, contribution, replica.checksum(), replica.changed_buffers(), rows)
-        messages = communicator.gather(f"backward() in batch {own.batch_index}", message)
+        gathered = communicator.gather(f"backward() in batch {own.batch_index}", message.to_plain())
+        messages = [_Message.from_plain(each) for each in gathered]
         slices = [each.own for each in messages]
         if any(each.batch_digest != own.batch_digest for each in slices):
             raise RuntimeError(_OTHER_BATCHES)
