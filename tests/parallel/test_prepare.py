@@ -149,6 +149,7 @@ def test_two_models_a_compiled_one_and_a_mean_over_tokens_work(train):
         loader = prepare([tagger, critic], DataLoader(DATA, batch_size=7, drop_last=True))
         for _ in bw.steps(2, model=nn.ModuleList([tagger, critic])):
             for ids, x, y in loader:
+                next(iter(loader))  # A look at another pass must not disturb this one.
                 loader.weigh((labels[ids] >= 0).sum())
                 loss = cross_entropy(tagger(x).view(-1, 3, 4), labels[ids], ignore_index=-1)
                 loss.backward()

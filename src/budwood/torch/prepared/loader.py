@@ -55,7 +55,7 @@ class PreparedLoader:
     def __init__(self, model: Any, loader: Any) -> None:
         self._model = model
         self._loader = loader
-        self._loop: PreparedLoop | None = None
+        self._loops: list[PreparedLoop] = []
         self._plain_number = 0
 
     def __len__(self) -> int:
@@ -69,12 +69,20 @@ class PreparedLoader:
     def __iter__(self) -> Iterator[Any]:
         session = calls.running_session("prepare")
         if session is None:
-            self._loop = None
+            self._loops = []
             return self._iterate_alone()
         is_plain = is_a_plain_loop(sys._getframe(1))
         process = _process_state(session)
-        self._loop = PreparedLoop(session, process, self._model, self._loader, is_plain)
-        return self._loop.run()
+        loop = PreparedLoop(session, process, self._model, self._loader, is_plain)
+        self._loops = [*(each for each in self._loops if each.is_running), loop]
+        return loop.run()
+
+    @property
+    def _loop(self) -> PreparedLoop | None:
+        """A loop's body may take a look at a batch of another pass, and then go on."""
+        running = [each for each in self._loops if each.is_running]
+        loops = running or self._loops
+        return loops[-1] if loops else None
 
     def _iterate_alone(self) -> Iterator[Any]:
         for self._plain_number, batch in enumerate(self._loader):  # noqa: B020

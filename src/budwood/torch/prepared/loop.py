@@ -78,7 +78,9 @@ class PreparedLoop:
         self._has_shared = False
         self._has_taken_a_mean = False
         self._is_weighed = False
-        self._is_over = False
+        self._outer: PreparedLoop | None = None
+        """The loop that was the newest when this one began."""
+        self.is_running = False
         self._slice: Slice | None = None
         """The slice that the body is at, if other workers have the rest of the batch."""
         self.number = 0
@@ -95,6 +97,8 @@ class PreparedLoop:
         if replay.enter_batches([self._key]) is None:
             return  # A replay passes over a loop that was finished before the checkpoint.
         self._process.open_passes.add(self._key)
+        self._outer = self._process.newest
+        self.is_running = True
         try:
             if not self._is_plain or self._parts.finder.found is None:
                 replay.stop_recording()
@@ -157,6 +161,7 @@ class PreparedLoop:
             share = self._process.share
             yield self._hand_out(items, share)
             self._end_body()
+            self._top = None  # It holds the mark, which may soon be replaced.
             if not recovery.is_needed:
                 return True
             is_at_the_top = yield from self._rehearse(items, share)
@@ -228,7 +233,7 @@ class PreparedLoop:
             self._slice.weight = require_float("weight", float(weight), least=0)
 
     def mean(self, value: float) -> float:
-        if self._is_over:
+        if not self.is_running:
             raise RuntimeError(_MEAN_OUTSIDE_A_BATCH)
         if self._slice is None or self._recovery.is_needed:
             return value
@@ -287,7 +292,7 @@ class PreparedLoop:
 
     def _close(self) -> None:
         parts = self._parts
-        self._is_over = True
+        self.is_running = False
         self._open_batch.close()
         self._feed.close()
         self._hooks.remove()
@@ -297,7 +302,9 @@ class PreparedLoop:
         self._top = None
         self._process.open_passes.discard(self._key)
         if self._process.newest is self:
-            self._process.newest = None
+            is_in_another = self._outer is not None and self._outer.is_running
+            self._process.newest = self._outer if is_in_another else None
+        self._outer = None
         if parts.is_in_forked_child:
             return
         self._passes.pop(self._key, None)
