@@ -131,6 +131,54 @@ def test_ranks_that_restore_by_hand_do_not_share_the_leaders_stream_in_silence(t
     assert "seeded differently" in job.inexact
 
 
+def draws():
+    return {"python": random.random(), "numpy": np.random.rand(), "torch": torch.rand(())}
+
+
+def test_ranks_with_a_process_group_draw_apart_unless_they_have_seeded_themselves(train):
+    def fn(config):
+        draws()
+        np.random.seed(7)
+        dist.init_process_group("gloo")
+        for _ in bw.steps(4, state={}):
+            bw.report(**draws())
+        dist.barrier()
+
+    names = ("python", "numpy", "torch")
+    unbroken = histories(train(fn, workers=2, max_steps=2), *names)
+    train(fn, workers=2, path="job", max_steps=1)
+    assert histories(train(fn, workers=2, path="job", max_steps=2), *names) == unbroken
+
+    job = train(fn, workers=3, path="job", max_steps=3)
+    last_draws = [history[3] for history in histories(job, *names, ranks=3)]
+    assert [len(set(of_ranks)) for of_ranks in zip(*last_draws, strict=True)] == [3, 1, 3]
+    assert job.inexact is None
+
+
+def draws_for_a_batch():
+    for _ in bw.batches(torch.ones(2), batch_size=2):
+        bw.report(**draws())
+
+
+def with_batches_in_a_helper(config):
+    dist.init_process_group("gloo")
+    draws_for_a_batch()
+    dist.barrier()
+
+
+def with_the_trials_seed(config):
+    torch.manual_seed(bw.context().seed)
+    dist.init_process_group("gloo")
+    bw.report(**draws())
+    dist.barrier()
+
+
+@pytest.mark.parametrize("fn", [with_batches_in_a_helper, with_the_trials_seed])
+def test_ranks_that_count_on_one_seed_keep_it(train, fn):
+    leaders, followers = histories(train(fn, workers=2), "torch")
+    assert leaders == followers != {}
+
+
 def test_an_accelerate_loop_goes_on_exactly(train):
     accelerate = pytest.importorskip("accelerate")
 
@@ -143,7 +191,6 @@ def test_an_accelerate_loop_goes_on_exactly(train):
         samples = torch.arange(16.0).view(-1, 1)
         loaders = [torch.utils.data.DataLoader(samples, 4, shuffle=True) for _ in range(2)]
         model, optimizer, named, found = accelerator.prepare(model, optimizer, *loaders)
-        torch.manual_seed(dist.get_rank())
         for _ in bw.steps(3, model=model, named=named):
             for batch in (*named, *found):
                 loss = (model(batch) - 1).square().mean()

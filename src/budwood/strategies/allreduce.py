@@ -190,6 +190,7 @@ class AllReduceStrategy(ReplicatedStrategy):
         super().before_batch()
         if self._group.size > 1:
             self._weight_watch.start()
+            self.parts.restorer.warn_if_seeded_apart()
 
     def finish(self, returned: dict[str, Scalar], step: int | None) -> None:
         self._weight_watch.end_function(has_loop=self.parts.loop.phase is not Phase.BEFORE_LOOP)

@@ -9,6 +9,7 @@ from typing import Any
 
 from budwood.backends.host import INTERFACE
 from budwood.protocol.commands import Launch, Place
+from budwood.trial import calls
 from budwood.trial.state.import_hooks import with_module
 
 _RENDEZVOUS_MODULE = "torch.distributed.rendezvous"
@@ -85,6 +86,8 @@ class Torchrun:
             # Hugging Face's Trainer makes a process group unasked. No peer is there to meet.
             own_path = f"{self._store_path}-{self._launch.process_number}-{self._rendezvous_count}"
             yield FileStore(own_path, 1), 0, 1
+        if self._rendezvous_count == 1 and (session := calls.current()) is not None:
+            session.parts.restorer.seed_ranks_apart()
         if self._spans_hosts:
             yield from sys.modules[_RENDEZVOUS_MODULE]._env_rendezvous_handler(url, **options)
         store = FileStore(f"{self._store_path}-{self._rendezvous_count}", self._place.size)

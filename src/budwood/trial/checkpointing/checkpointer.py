@@ -202,6 +202,8 @@ class Checkpointer:
             notes = Notes(**notes, **self._settings.notes())
         if self._restorer.seed_as_built is not None:
             notes["seed"] = self._restorer.seed_as_built
+        if self._restorer.unseeded_streams:
+            notes["unseeded"] = self._restorer.unseeded_streams
         if mid_step is not None:
             notes["mid_step"] = mid_step.to_json_data()
         snapshot.notes.update(notes)
@@ -231,7 +233,7 @@ class Checkpointer:
         else:
             return
         ranks.add_other_ranks(snapshot, own, others)
-        self._have_ranks_differed = bool(snapshot.rank_parts)
+        self._have_ranks_differed = snapshot.notes["ranks"]["differ"]
 
     def save(
         self,

@@ -15,7 +15,7 @@ from budwood.trial.checkpointing.snapshot import Notes, RankNotes, Snapshot
 from budwood.trial.state import sharded
 from budwood.trial.state.sharded import ShardedTensors, Shards
 
-_NOTES_THAT_ARE_STATE = ("streams", "training", "switched")
+_NOTES_THAT_ARE_STATE = ("training", "switched")
 _LACKS_SHARDS = (
     "the state has sharded tensors, and rank {rank} gave no shards for this checkpoint. Every rank "
     "must go through the same steps of bw.steps, and no state may be reported after the loop"
@@ -46,10 +46,12 @@ class RankState(NamedTuple):
         blocks = {digest: block for digest, block in self.blocks.items() if digest not in digests}
         return self._replace(blocks=blocks)
 
-    def differs_from(self, other: RankState) -> bool:
+    def differs_from(self, other: RankState, ignored_streams: Container[str] = ()) -> bool:
         if self.part != other.part:
             return True
-        return any(self.notes.get(key) != other.notes.get(key) for key in _NOTES_THAT_ARE_STATE)
+        if any(self.notes.get(key) != other.notes.get(key) for key in _NOTES_THAT_ARE_STATE):
+            return True
+        return any(name not in ignored_streams for name in _streams_that_differ(other, [self]))
 
 
 def add_other_ranks(
@@ -73,6 +75,9 @@ def add_other_ranks(
     snapshot.notes["ranks"] = RankNotes(
         size=len(others) + 1,
         notes={str(rank): state.notes for rank, state in differing.items()},
+        differ=any(
+            state.differs_from(own, state.notes.get("unseeded", ())) for state in differing.values()
+        ),
         streams=_streams_that_differ(own, differing.values()),
         lacking=lacking,
         unsaved=unsaved,

@@ -41,6 +41,10 @@ _STREAMS_BEGUN_ANEW = (
     "its ranks are seeded differently, and only the random streams of rank 0 were saved. "
     "Give the state to bw.steps, which saves every rank's"
 )
+_SEEDED_APART = (
+    "since init_process_group, each rank draws random numbers of its own, but bw.batches needs the "
+    "same data on all ranks. If the data or the model is built at random, seed the function itself"
+)
 _HOLDS_ONE_SHARD = (
     "the checkpoint is from an earlier release, which saved only rank 0's shard of {name!r}. "
     "No trial can go on from it, so start a new run"
@@ -78,6 +82,13 @@ class Restorer:
         """The seed of torch's RNG, in a rank whose function restores its state by hand."""
         self._rank = launch.place.rank if launch.place else 0
         self._size = launch.place.size if launch.place else 1
+        self.unseeded_streams: list[str] = []
+        """The RNGs that differ by rank although the function has not seeded them."""
+        self._seed = launch.seed
+        """The seed that Budwood last gave to this rank's RNGs."""
+        self._has_set_rng = False
+        self._has_leaders_streams = False
+        self._has_warned_of_seeds = False
         self._mutations = NO_MUTATIONS
         self._must_check_next_save = False
         self._is_restored_by_hand = False
@@ -89,6 +100,7 @@ class Restorer:
         """Restore the objects in place, and the RNG state. Returns the checkpoint's notes."""
         if not self.built_values:
             self.built_values = as_built(objects.shared)
+        self._forget_streams_seeded_since()
         snapshot = None
         if self._donor is not None and objects:
             donor = self._read(self._donor, objects=objects)
@@ -107,9 +119,33 @@ class Restorer:
         if is_first_call:
             if self._size > 1:
                 self.seed_as_built = rng.own_seed()
+            self._forget_streams_seeded_since()
             self._set_rng(snapshot)
             self._must_check_next_save = bool(self._mutations)
         return snapshot
+
+    def seed_ranks_apart(self) -> None:
+        """The function makes a process group, so its ranks draw apart as they do under torchrun."""
+        if self._rank == 0:
+            return
+        from budwood.trial import rank_streams
+
+        streams = rank_streams.streams_from(self._seed)
+        if not streams or rank_streams.wants_one_seed():
+            return
+        self.unseeded_streams = streams
+        step = self._start.step if self._start and self._has_leaders_streams else 0
+        gpus = bool(self._launch.gpus)
+        self._seed = rng.seed_apart(streams, self._seed, step, self._rank, gpus=gpus)
+        if self._has_leaders_streams and self._is_restored_by_hand and self._launch.own_checkpoint:
+            self._driver.report_inexact(_STREAMS_BEGUN_ANEW)
+
+    def _forget_streams_seeded_since(self) -> None:
+        """Call this before a restore, after which the RNGs no longer show who seeded them."""
+        if self.unseeded_streams and not self._has_set_rng:
+            from budwood.trial.rank_streams import streams_from
+
+            self.unseeded_streams = streams_from(self._seed)
 
     def read_donors_weights(self) -> dict[str, Any] | None:
         if self._donor is None:
@@ -129,6 +165,12 @@ class Restorer:
     def warn_if_weights_were_ignored(self) -> None:
         if self._donor is not None and not self.took_weights:
             self._driver.warn(_TOOK_NO_WEIGHTS)
+
+    def warn_if_seeded_apart(self) -> None:
+        """The function uses `bw.batches`, which its code did not show at the seeding."""
+        if self.unseeded_streams and not self._has_warned_of_seeds:
+            self._has_warned_of_seeds = True
+            self._driver.warn(_SEEDED_APART)
 
     def advice_for(self, error: BaseException) -> str | None:
         """What to do about the error, if a mutation of the configuration has caused it."""
@@ -194,7 +236,7 @@ class Restorer:
     def _was_saved_by_other_ranks(self, notes: Notes) -> bool:
         """Whether the ranks' states differed, in a group of another size than this one."""
         ranks = notes.get("ranks")
-        return ranks is not None and bool(ranks["notes"]) and ranks["size"] != self._size
+        return ranks is not None and ranks["differ"] and ranks["size"] != self._size
 
     def _is_from_another_rank(self, notes: Notes) -> bool:
         ranks = notes.get("ranks")
@@ -208,6 +250,7 @@ class Restorer:
         return Source(
             is_own=launch.own_checkpoint,
             is_from_another_rank=self._is_from_another_rank(snapshot.notes),
+            has_unseeded_stream="torch" in self.unseeded_streams,
             takes_private=self._takes_private_state,
             rebuilds_the_same_data=(
                 launch.own_checkpoint
@@ -261,22 +304,25 @@ class Restorer:
         return snapshot
 
     def _set_rng(self, snapshot: Snapshot | None) -> None:
+        self._has_set_rng = True
         heritage = self._launch.heritage
         notes = snapshot.notes if snapshot else Notes()
         streams = notes["ranks"]["streams"] if "ranks" in notes else []
         if heritage is not None and heritage.seed is not None:
             rng.seed(heritage.seed, gpus=bool(self._launch.gpus))
+            self._seed = heritage.seed
             self._give_own_streams(streams, heritage.seed)
             return
         if snapshot is None:
             return
         snapshot.restore_rng()
         seed = hash((self._launch.seed, self._start.step if self._start else 0))
-        if self._was_saved_by_other_ranks(notes):
-            self._give_own_streams(streams, seed)
-        elif self._rank > 0 and "ranks" not in notes and self._is_seeded_unlike(notes):
+        self._has_leaders_streams = self._is_from_another_rank(notes)
+        if self._rank > 0 and "ranks" not in notes and self._is_seeded_unlike(notes):
             self._give_own_streams(["torch", "cuda"], seed)
             self._driver.report_inexact(_STREAMS_BEGUN_ANEW)
+        elif self._has_leaders_streams:
+            self._give_own_streams(streams, seed)
 
     def _is_seeded_unlike(self, notes: Notes) -> bool:
         if self.seed_as_built is None or not self._launch.own_checkpoint:
@@ -285,8 +331,9 @@ class Restorer:
 
     def _give_own_streams(self, streams: list[str], seed: int) -> None:
         """The RNGs that differed by rank must differ again, though their states are of no use."""
-        if self._rank > 0 and streams:
-            rng.seed_apart(streams, seed, self._rank)
+        names = {*streams, *self.unseeded_streams}
+        if self._rank > 0 and names:
+            rng.seed_apart(names, seed, self._rank, gpus=bool(self._launch.gpus))
 
     def _names_to_skip(self, objects: Objects, notes: Notes) -> set[str]:
         """The names of the objects that this process does not restore."""

@@ -27,6 +27,8 @@ class RankNotes(TypedDict):
     size: int
     notes: dict[str, Any]
     """The `Notes` of each rank whose state differs from the leader's."""
+    differ: bool
+    """The states differ in more than the RNGs that the function has left unseeded."""
     streams: list[str]
     """The keys of the RNGs whose states differ by rank."""
     lacking: list[int]
@@ -59,6 +61,8 @@ class Notes(ObjectNotes, SettingsNotes, total=False):
     """A `ShardedNote` for each tensor that was put together from the ranks' shards."""
     seed: int
     """The seed of the leader's torch RNG, as a function that restores by hand had set it."""
+    unseeded: list[str]
+    """The keys of the RNGs that Budwood, and not the function, has seeded apart on this rank."""
     monitors: dict[str, Any]
     """The coordinator's unfinished evaluations. These hold arrays, and are stored as a value."""
 

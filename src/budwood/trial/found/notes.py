@@ -43,6 +43,8 @@ class Source(Struct, frozen=True):
     is_own: bool = True
     """The state is this trial's own, and not that of a donor or of `start_from`."""
     is_from_another_rank: bool = False
+    has_unseeded_stream: bool = False
+    """Torch's RNG differs by rank only because the function has left the seed to Budwood."""
     is_from_a_peer: bool = False
     """The state comes from a running worker of the group, and not from a checkpoint."""
     takes_private: bool = True

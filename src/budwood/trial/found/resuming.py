@@ -90,7 +90,8 @@ class Resumer:
     def _check_ranks(self, notes: FoundNotes, source: Source) -> None:
         if source.is_from_a_peer and notes["unsaved"]:
             self._notices.joined_without(notes["unsaved"])
-        if source.is_own and source.is_from_another_rank and notes["seed"] != self._baseline.seed:
+        is_seeded_unlike = notes["seed"] != self._baseline.seed and not source.has_unseeded_stream
+        if source.is_own and source.is_from_another_rank and is_seeded_unlike:
             self._notices.differs_by_rank("the global random number generator")
 
     def _tell_of_gaps(self, patch: Patch, source: Source) -> None:

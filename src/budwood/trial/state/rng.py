@@ -9,7 +9,7 @@ from __future__ import annotations
 import base64
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,12 +66,17 @@ def restore(saved: dict[str, Any]) -> None:
         with_module(_TORCH, restore_torch)
 
 
-def seed_apart(names: Iterable[str], *numbers: int) -> None:
-    """Seed the RNGs that have these keys in `capture` from the numbers. The others go on."""
+def seed_apart(names: Collection[str], *numbers: int, gpus: bool = False) -> int:
+    """Seed the RNGs that have these keys in `capture` from the numbers. The others go on.
+
+    Returns the seed. With `gpus`, "cuda" is seeded even if CUDA has not started yet.
+    """
+    value = hash(numbers) % 2**32
     before = capture()
-    seed(hash(numbers) % 2**32, gpus=False)
+    seed(value, gpus=gpus and "cuda" in names)
     seeded = capture()
     restore(before | {name: seeded[name] for name in names if name in seeded})
+    return value
 
 
 def _as_json(value: Any) -> Any:
