@@ -6,11 +6,14 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.checkpoints.decoder import Decoder
-from budwood.checkpoints.manifest import STATE, read_manifest
+from budwood.checkpoints.manifest import SHARDS_PREFIX, STATE, check_parts, read_manifest
 from budwood.checkpoints.writer import ARRAY_NOTE_PREFIX
+
+if TYPE_CHECKING:
+    from budwood.checkpoints.shards import Allocate
 
 Targets = Callable[[dict[str, Any]], dict[str, Any]]
 """Takes a checkpoint's notes, and returns the live tensors to read into: see `Decoder.decode`."""
@@ -36,6 +39,7 @@ def read_state(
     targets: Targets | None = None,
     array_notes: bool = True,
     rank: tuple[int, int] = (0, 1),
+    allocate: Allocate | None = None,
 ) -> SavedState:
     """Check a checkpoint against its checksums, and read it. Damage leaves every target untouched.
 
@@ -47,28 +51,51 @@ def read_state(
         targets: Gives the live tensors into which large tensors are read.
         array_notes: Also read the notes that hold arrays, which only a continued trial needs.
         rank: A rank and its group's size. The leader's values that its part replaces are not read.
+        allocate: Gives the `DTensor` for each sharded tensor. By default these are read whole.
     """
-    read_manifest(folder)
+    parts = {part.name: part for part in read_manifest(folder, checksums=False).record.parts}
+    # A file of shards is checked only by the ranks that read from it.
+    check_parts(
+        folder, [part for name, part in parts.items() if not name.startswith(SHARDS_PREFIX)]
+    )
     state = json.loads((folder / STATE).read_text())
     notes = state["runtime"]
-    skipped_names = set(() if private else notes.get("private", ()))
+    private_names = set(() if private else notes.get("private", ()))
     decoder = Decoder(folder, state, files=files, devices=devices)
     rank_part = _read_rank_part(decoder, notes, *rank)
-    live_tensors = targets(notes) if targets and rank_part is None else {}
     if rank_part is not None:
-        rank_part = {name: rank_part[name] for name in rank_part if name not in skipped_names}
-        with_whole_tensors = {note["paths"][0][0] for note in notes.get("sharded", ())}
-        skipped_names |= rank_part.keys() - with_whole_tensors
-    values = {}
-    for name, data in state["values"]:
-        is_a_note = name.startswith(ARRAY_NOTE_PREFIX)
-        if name in skipped_names or (is_a_note and not array_notes):
-            continue
-        value = decoder.decode(data, live_tensors.get(name))
-        if is_a_note:
-            notes[name] = value
-        else:
-            values[name] = value
+        rank_part = {name: rank_part[name] for name in rank_part if name not in private_names}
+    stored = {
+        name: data
+        for name, data in state["values"]
+        if name not in private_names and (array_notes or not name.startswith(ARRAY_NOTE_PREFIX))
+    }
+    sharded_notes = notes.get("sharded", ())
+    if sharded_notes:
+        from budwood.checkpoints import shards
+
+        sharded_notes = [
+            each for each in sharded_notes if shards.is_needed(each, stored, private_names)
+        ]
+        sharded_tensors = shards.read(
+            folder,
+            sharded_notes,
+            allocate or shards.allocate_whole,
+            check=lambda name: check_parts(folder, [parts[name]]),
+        )
+
+    live_tensors = targets(notes) if targets and rank_part is None else {}
+    values = {
+        name: decoder.decode(data, live_tensors.get(name))
+        for name, data in stored.items()
+        if rank_part is None or name not in rank_part
+    }
+    if sharded_notes:
+        values = shards.with_tensors(values, sharded_notes, sharded_tensors)
+        if rank_part is not None:
+            rank_part = shards.with_tensors(rank_part, sharded_notes, sharded_tensors)
+    for name in [name for name in values if name.startswith(ARRAY_NOTE_PREFIX)]:
+        notes[name] = values.pop(name)
     return SavedState(values, notes, rank_part)
 
 

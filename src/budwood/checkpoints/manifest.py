@@ -7,6 +7,8 @@ checkpoint, which may be read well a moment later.
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -17,6 +19,8 @@ from budwood.protocol.records import CheckpointRecord, Part
 FORMAT = 2
 MANIFEST = "checkpoint.json"
 STATE = "state.json"
+SHARDS_PREFIX = "shards-"
+"""Begins the name of a file that holds one rank's shards of the sharded tensors."""
 
 
 class DamagedCheckpoint(StorageError):
@@ -62,7 +66,7 @@ def read_manifest(folder: Path, *, checksums: bool = True) -> Manifest:
 
     Without `checksums`, only the size of each part is checked.
     """
-    try:
+    with _telling_damage_from_failure(folder):
         if not folder.exists():
             raise DamagedCheckpoint(
                 f"there is no checkpoint at {folder}: it was moved, or its run no longer keeps it"
@@ -75,13 +79,24 @@ def read_manifest(folder: Path, *, checksums: bool = True) -> Manifest:
                 f"{FORMAT}: upgrade Budwood"
             )
         manifest = msgspec.json.decode(text, type=Manifest)
-        for part in manifest.record.parts:
+    check_parts(folder, manifest.record.parts, checksums=checksums)
+    return manifest
+
+
+def check_parts(folder: Path, parts: Iterable[Part], *, checksums: bool = True) -> None:
+    with _telling_damage_from_failure(folder):
+        for part in parts:
             if not _is_intact(folder, part, checksums):
                 raise DamagedCheckpoint(
                     f"the checkpoint {folder} is damaged: {part.name} does not match its checksum"
                 )
+
+
+@contextmanager
+def _telling_damage_from_failure(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, UnicodeError) as error:
         raise DamagedCheckpoint(f"the checkpoint {folder} is damaged: {error}") from None
     except OSError as error:
         raise UnreadableCheckpoint(f"cannot read the checkpoint {folder}: {error}") from error
-    return manifest

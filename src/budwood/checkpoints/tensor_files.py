@@ -115,7 +115,8 @@ def header_for(specs: Mapping[str, TensorSpec]) -> bytes:
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
-def _chunks(pieces: Iterable[Any]) -> Iterator[memoryview]:
+def chunks(pieces: Iterable[Any]) -> Iterator[memoryview]:
+    """Yield the bytes of flat buffers, at most a megabyte at a time."""
     for piece in pieces:
         view = memoryview(piece)
         for start in range(0, len(view), _CHUNK_BYTES):
@@ -126,7 +127,7 @@ def write_part(folder: Path, name: str, pieces: Iterable[Any]) -> Part:
     """Write flat buffers of bytes to a new file, and take its checksum on the way."""
     checksum = 0
     with open(folder / name, "xb") as file:
-        for chunk in _chunks(pieces):
+        for chunk in chunks(pieces):
             checksum = zlib.crc32(chunk, checksum)
             file.write(chunk)
         return Part(name, file.tell(), checksum)
@@ -135,7 +136,7 @@ def write_part(folder: Path, name: str, pieces: Iterable[Any]) -> Part:
 def has_content(path: Path, pieces: Iterable[Any]) -> bool:
     """Tell whether a file holds exactly these bytes. Reading stops at the first difference."""
     with open(path, "rb") as file:
-        for chunk in _chunks(pieces):
+        for chunk in chunks(pieces):
             if file.read(len(chunk)) != chunk.tobytes():
                 return False
         return file.read(1) == b""
@@ -158,10 +159,11 @@ class TensorFile:
         entry = self._entries[key]
         return TensorSpec(_DTYPE_NAME_BY_CODE[entry["dtype"]], tuple(entry["shape"]))
 
-    def read_into(self, key: str, target: Any) -> None:
-        """Fill `target`, which is contiguous, is on the CPU and has the tensor's spec."""
-        start, end = self._entries[key]["data_offsets"]
+    def read_into(self, key: str, target: Any, skipped_bytes: int = 0) -> None:
+        """Fill `target`, which is contiguous and on the CPU, from the bytes of a tensor."""
+        start, _ = self._entries[key]["data_offsets"]
+        content = raw_bytes(target)
         with open(self._path, "rb") as file:
-            file.seek(self._data_start + start)
-            if file.readinto(raw_bytes(target)) != end - start:
+            file.seek(self._data_start + start + skipped_bytes)
+            if file.readinto(content) != content.nbytes:
                 raise EOFError(f"{self._path} ends in the middle of {key!r}")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import msgspec
 
 from budwood.checkpoints.encoder import Encoder
 from budwood.checkpoints.manifest import FORMAT, MANIFEST, STATE, Manifest, measure
+from budwood.checkpoints.tensor_files import write_part
 from budwood.checkpoints.tensor_set import PreviousCheckpoint
 from budwood.files import StagedPath, walk
 from budwood.protocol.records import CheckpointRecord, Part
@@ -35,6 +37,7 @@ class CheckpointWriter:
         self._encoder = Encoder(self._staged.path)
         self.tensors = self._encoder.tensors
         self._encoded_values: dict[str, Any] = {}
+        self._added_parts: dict[str, Part] = {}
 
     def add(self, values: Mapping[str, Any], *, copy: bool = False, store_paths: bool) -> None:
         """Add values to the checkpoint. Their tensors are written by `commit`.
@@ -46,6 +49,21 @@ class CheckpointWriter:
             self._encoded_values[name] = self._encoder.encode(
                 name, value, copy=copy, store_paths=store_paths or isinstance(value, Path)
             )
+
+    def write_file(self, name: str, content: Iterable[Any]) -> None:
+        """Write flat buffers of bytes to a part, in place of one from a save that was given up."""
+        (self._staged.path / name).unlink(missing_ok=True)
+        self._added_parts[name] = write_part(self._staged.path, name, content)
+
+    def link_file(self, source: Path, part: Part) -> None:
+        """Take in a file whose checksum is known. The source stays, and must never change."""
+        target = self._staged.path / part.name
+        target.unlink(missing_ok=True)
+        try:
+            os.link(source, target)
+        except OSError:  # The file system has no hard links.
+            shutil.copyfile(source, target)
+        self._added_parts[part.name] = part
 
     def commit(
         self,
@@ -71,7 +89,7 @@ class CheckpointWriter:
         }
         (folder / STATE).write_text(json.dumps(state))
         tensor_parts = [*self._encoder.streamed_parts, *self.tensors.write(folder, previous)]
-        parts = self._list_parts(tensor_parts)
+        parts = self._list_parts([*tensor_parts, *self._added_parts.values()])
         record = msgspec.structs.replace(pending, committed=True, parts=parts)
         manifest = Manifest(FORMAT, record, seed)
         (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))

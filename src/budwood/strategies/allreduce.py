@@ -18,6 +18,7 @@ from budwood.protocol.records import Scalar
 from budwood.strategies.rank_states import StateCollector, StateSender
 from budwood.strategies.replicated import ReplicatedStrategy, Restore
 from budwood.strategies.settings import AllReduce
+from budwood.strategies.shard_spool import ShardSpool
 from budwood.strategies.weight_watch import WeightWatch
 from budwood.transport.communicator import (
     Communicator,
@@ -40,6 +41,7 @@ from budwood.trial.strategy import GivenState
 
 if TYPE_CHECKING:
     from budwood.trial.checkpointing.ranks import RankState
+    from budwood.trial.state.sharded import ShardedTensors
 
 _NO_STATE = (
     "the state of rank {rank} cannot be saved ({error}). So trials are not paused, and if a trial "
@@ -121,11 +123,14 @@ class AllReduceStrategy(ReplicatedStrategy):
         self._sender: StateSender | None = None
         if sockets is None or place.size == 1 or place.joining:
             return
+        spool = ShardSpool(parts.job.layout, parts.launch.trial)
         if place.rank == 0:
             timeout = settings.hang_timeout
-            self._collector = StateCollector(parts.launch, sockets, parts.exit_state, timeout)
+            self._collector = StateCollector(
+                parts.launch, sockets, spool, parts.exit_state, timeout
+            )
         else:
-            self._sender = StateSender(parts.launch, sockets, self._capture_state)
+            self._sender = StateSender(parts.launch, sockets, spool, self._capture_state)
 
     # A new worker has its place in the group even before it has the group's communicator.
 
@@ -234,13 +239,13 @@ class AllReduceStrategy(ReplicatedStrategy):
             except BaseException as error:  # Python would drop it, as this runs in a finaliser.
                 parts.exit_state.note_error(error)
 
-    def _capture_state(self) -> RankState | None:
+    def _capture_state(self) -> tuple[RankState | None, ShardedTensors | None]:
         """Some objects give their state only on the leader, and that must not fail the trial."""
         try:
             return self.parts.checkpointer.rank_state()
         except Exception as error:
             self.parts.driver.warn(_NO_STATE.format(rank=self.rank, error=error))
-            return None
+            return None, None
 
     def _stop_exchanging_states(self) -> None:
         if self._collector is not None:

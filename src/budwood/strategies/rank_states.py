@@ -5,6 +5,8 @@ any other rank, waits for the leader's *verdict*: go on, or send your state firs
 waits long, as the leader may need it to go on. If no verdict comes in time, the follower sends its
 state unasked, and the leader keeps that until it has come to the same step.
 
+A follower's shards of sharded tensors go to the leader's disk instead, through `shard_spool.py`.
+
 These messages have connections of their own, so the ranks' other calls need not be in step.
 """
 
@@ -15,18 +17,24 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec.structs import replace
+
 from budwood.protocol.commands import Launch
+from budwood.strategies.shard_spool import ShardSpool, SpooledFile, send_file
 from budwood.transport.framing import NO_SIGPIPE, IncomingFrame, encode_header
 from budwood.transport.sockets import Sockets, states_socket_name
 from budwood.trial.exit_state import ExitState
 
 if TYPE_CHECKING:
     from budwood.trial.checkpointing.ranks import RankState
+    from budwood.trial.state.sharded import ShardedTensors
+
+Capture = Callable[[], "tuple[RankState | None, ShardedTensors | None]"]
 
 _VERDICT_SECONDS = 1.0
 """How long a follower waits for a verdict."""
@@ -40,11 +48,15 @@ _SMALLEST_SHARED_BLOCK = 1 << 14
 
 
 class _Message(Enum):
-    """What a follower says. It adds its rank, a step, and for the two kinds of state the state."""
+    """What a follower says. It adds its rank, a step, and for some kinds a content."""
 
     ENTERED_LOOP = auto()
     ENDED_STEP = auto()
+    BEGAN_SHARDS = auto()
+    PIECE_OF_SHARDS = auto()
+    """The content is the name of a file, and its next bytes."""
     STATE = auto()
+    """The content is the state, and the file of its shards. So it is for the next kind."""
     STATE_ON_LEAVING = auto()
     FINISHED = auto()
 
@@ -55,6 +67,14 @@ class _Verdict(NamedTuple):
     step: int
     known_blocks: set[str] | None
     """If this step's state is wanted, the digests of the blocks that need not be sent."""
+
+
+class _HeldState(NamedTuple):
+    """A follower's state, which the leader keeps until it has settled the step."""
+
+    state: RankState | None
+    file: SpooledFile | None
+    nbytes: int
 
 
 def _name(launch: Launch) -> str:
@@ -87,13 +107,15 @@ class StateSender:
     """A follower's side. Once the leader has hung up, the follower runs on by itself."""
 
     def __init__(
-        self, launch: Launch, sockets: Sockets, capture: Callable[[], RankState | None]
+        self, launch: Launch, sockets: Sockets, spool: ShardSpool, capture: Capture
     ) -> None:
         assert launch.place is not None
         self._launch = launch
         self._rank = launch.place.rank
         self._leaders_host = launch.place.hosts[0]
         self._sockets = sockets
+        self._spool = spool
+        self._files_written = 0
         self._capture = capture
         self._socket: socket.socket | None = None
         self._frame = IncomingFrame()
@@ -129,18 +151,15 @@ class StateSender:
         if self._socket is None:
             return
         if self._verdict.step < step:
-            self._say(_Message.STATE, step, self._capture())
+            self._give_state(_Message.STATE, step)
         elif self._verdict.step == step and self._verdict.known_blocks is not None:
-            state = self._capture()
-            if state is not None:
-                state = state.without(self._verdict.known_blocks)
-            self._say(_Message.STATE, step, state)
+            self._give_state(_Message.STATE, step, self._verdict.known_blocks)
 
     def leave_loop(self, step: int) -> None:
         """The leader takes this state only if it leaves its own loop in the same step."""
         if self._socket is not None and not self._has_left:
             self._has_left = True
-            self._say(_Message.STATE_ON_LEAVING, step, self._capture())
+            self._give_state(_Message.STATE_ON_LEAVING, step)
 
     def finish(self) -> None:
         """Tell the leader that no more states will come, and that this is no fault."""
@@ -154,11 +173,32 @@ class StateSender:
             _hang_up(self._socket)
             self._socket = None
 
-    def _say(self, kind: _Message, step: int, state: RankState | None = None) -> None:
+    def _give_state(self, kind: _Message, step: int, known_blocks: Container[str] = ()) -> None:
+        state, tensors = self._capture()
+        if state is not None:
+            state = state.without(known_blocks)
+        file = None if tensors is None else self._give_shards(step, tensors)
+        self._say(kind, step, (state, file))
+        if file is not None and self._socket is None:
+            self._spool.remove(file)
+
+    def _give_shards(self, step: int, tensors: ShardedTensors) -> SpooledFile:
+        self._say(_Message.BEGAN_SHARDS, step)
+        self._files_written += 1
+        name = f"{self._launch.attempt}-{self._rank}-{self._files_written}"
+        if self._sockets.host == self._leaders_host:
+            return self._spool.write(name, tensors.file_content())
+
+        def send(piece: bytes) -> None:
+            self._say(_Message.PIECE_OF_SHARDS, step, (name, piece))
+
+        return send_file(name, tensors.file_content(), send)
+
+    def _say(self, kind: _Message, step: int, content: Any = None) -> None:
         if self._socket is None:
             return
         try:
-            _send(self._socket, (kind, self._rank, step, state))
+            _send(self._socket, (kind, self._rank, step, content))
         except OSError:
             self.close()
 
@@ -194,8 +234,9 @@ class _Follower:
         self.settled_step = 0
         """The last step for which the follower has sent its state, whether or not that was kept."""
         self.answered_step = 0
-        self.states: dict[tuple[int, bool], tuple[RankState | None, int]] = {}
-        """Each state with its size, by its step and by whether the follower has left in it."""
+        self.is_writing_shards = False
+        self.states: dict[tuple[int, bool], _HeldState] = {}
+        """Each state, by its step and by whether the follower has left in it."""
 
     def tell(self, verdict: _Verdict) -> None:
         if self.socket is not None and self.answered_step < verdict.step:
@@ -208,13 +249,20 @@ class StateCollector:
     """The leader's side. A thread reads the connections, so that no follower waits to send."""
 
     def __init__(
-        self, launch: Launch, sockets: Sockets, exit_state: ExitState, hang_timeout: float
+        self,
+        launch: Launch,
+        sockets: Sockets,
+        spool: ShardSpool,
+        exit_state: ExitState,
+        hang_timeout: float,
     ) -> None:
         assert launch.place is not None
         self._sockets = sockets
         self._name = _name(launch)
         self._exit_state = exit_state
         self._hang_timeout = hang_timeout
+        self._spool = spool
+        spool.clear()  # An attempt that was killed may have left files.
         self._listener = sockets.listen(self._name)
         self._followers = {rank: _Follower() for rank in range(1, launch.place.size)}
         self._verdict = _Verdict(0, None)
@@ -234,14 +282,16 @@ class StateCollector:
         with self._changed:
             self._verdict = _Verdict(step, None)
             for follower in self._followers.values():
-                follower.states = {key: s for key, s in follower.states.items() if key[0] > step}
+                for key in [key for key in follower.states if key[0] <= step]:
+                    self._drop(follower.states.pop(key))
                 # Any other follower is told when it asks, so that no socket fills up with verdicts.
                 if follower.step in (step - 1, step):
                     follower.tell(self._verdict)
 
-    def collect(self, step: int, own: RankState, is_leaving: bool) -> dict[int, RankState | None]:
+    def collect(
+        self, step: int, own: RankState, is_leaving: bool, meanwhile: Callable[[], None]
+    ) -> dict[int, RankState | None]:
         """Returns each follower's state at this step, or None for one that has not given it."""
-        began = time.monotonic()
         known = {key for key, block in own.blocks.items() if len(block) >= _SMALLEST_SHARED_BLOCK}
         states: dict[int, RankState | None] = {}
         with self._changed:
@@ -250,6 +300,9 @@ class StateCollector:
                 for follower in self._followers.values():
                     if follower.step == step:
                         follower.tell(self._verdict)
+        meanwhile()
+        began = time.monotonic()
+        with self._changed:
             for rank, follower in self._followers.items():
                 while (step, is_leaving) not in follower.states:
                     patience = self._patience(follower, step, is_leaving, bool(own.shards))
@@ -257,12 +310,27 @@ class StateCollector:
                     if seconds_left <= 0:
                         break
                     self._changed.wait(seconds_left)
-                states[rank], _ = follower.states.get((step, is_leaving), (None, 0))
+                held = follower.states.get((step, is_leaving))
+                states[rank] = None if held is None else self._with_shard_file(rank, held)
                 has_died = follower.is_gone and not follower.has_finished
                 if states[rank] is None and has_died and not is_leaving:
                     self._exit_state.fail("lost", f"Connection closed by rank {rank} in a save")
                 follower.is_awaited = states[rank] is not None
         return states
+
+    def _with_shard_file(self, rank: int, held: _HeldState) -> RankState | None:
+        if held.state is None or held.file is None:
+            return held.state
+        from budwood.checkpoints.shards import ShardFile, file_name
+
+        if (error := self._spool.error_of(held.file)) is not None:
+            self._exit_state.fail("storage", f"cannot write the shards of rank {rank}: {error}")
+        part = replace(held.file.part, name=file_name(rank))
+        return held.state._replace(shard_file=ShardFile(self._spool.path(held.file), part))
+
+    def _drop(self, held: _HeldState) -> None:
+        if held.file is not None:
+            self._spool.remove(held.file)
 
     def _patience(
         self, follower: _Follower, step: int, is_leaving: bool, has_shards: bool
@@ -272,6 +340,8 @@ class StateCollector:
         if follower.is_gone:
             # The driver ends the attempt meanwhile, and knows the true cause.
             return 0 if is_leaving else _ABSENT_SECONDS
+        if follower.is_writing_shards:
+            return self._hang_timeout
         if is_leaving:
             return _ABSENT_SECONDS if has_shards else _LEAVING_SECONDS
         if not follower.is_awaited and follower.step < step:
@@ -284,6 +354,7 @@ class StateCollector:
             _hang_up(self._alarm)
             self._thread.join()
             self._thread = None
+            self._spool.clear()
         self._followers.clear()
 
     def close(self) -> None:
@@ -331,27 +402,38 @@ class StateCollector:
             return
         body = frames[sock].body
         frames[sock] = IncomingFrame()
-        kind, rank, step, state = pickle.loads(body)
+        kind, rank, step, content = pickle.loads(body)
+        if kind is _Message.PIECE_OF_SHARDS:
+            self._spool.append(*content)
+            return
         with self._changed:
             follower = self._followers[rank]
             follower.socket = sock
-            self._note(follower, kind, step, (state, len(body)))
+            if kind in (_Message.STATE, _Message.STATE_ON_LEAVING):
+                state, file = content
+                nbytes = len(body) + (file.part.size if file else 0)
+                self._hold(follower, kind, step, _HeldState(state, file, nbytes))
+            self._note(follower, kind, step)
             self._changed.notify()
 
-    def _note(
-        self, follower: _Follower, kind: _Message, step: int, state: tuple[RankState | None, int]
-    ) -> None:
+    def _note(self, follower: _Follower, kind: _Message, step: int) -> None:
         follower.is_in_loop = kind not in (_Message.STATE_ON_LEAVING, _Message.FINISHED)
+        follower.is_writing_shards = kind is _Message.BEGAN_SHARDS
         if kind is _Message.FINISHED:
             follower.has_finished = True
-        elif kind is _Message.STATE_ON_LEAVING:
-            follower.states[step, True] = state
         elif kind is _Message.ENDED_STEP:
             follower.step = step
             if step <= self._verdict.step:
                 follower.tell(self._verdict)
         elif kind is _Message.STATE:
             follower.settled_step = step
-            held_bytes = sum(size for _, size in follower.states.values())
-            if step >= self._verdict.step and held_bytes < _MOST_HELD_BYTES:
-                follower.states[step, False] = state
+
+    def _hold(self, follower: _Follower, kind: _Message, step: int, held: _HeldState) -> None:
+        is_leaving = kind is _Message.STATE_ON_LEAVING
+        has_room = sum(each.nbytes for each in follower.states.values()) < _MOST_HELD_BYTES
+        # No checkpoint can do without a rank's shards, so those of the next step are always kept.
+        is_needed_soon = held.file is not None and step <= self._verdict.step + 2
+        if is_leaving or (step >= self._verdict.step and (has_room or is_needed_soon)):
+            follower.states[step, is_leaving] = held
+        else:
+            self._drop(held)

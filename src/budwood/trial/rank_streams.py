@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import dis
+import importlib
 import random
 import sys
 from collections.abc import Iterator
@@ -45,15 +46,14 @@ def streams_from(seed: int) -> list[str]:
 
     Python and numpy do not keep their seeds, so their next bytes are looked up in the seed's own.
     """
-    import numpy.random
-
+    numpy_random = importlib.import_module("numpy.random")
     streams = []
     python_copy = random.Random()
     python_copy.setstate(random.getstate())
     if python_copy.randbytes(_PROBE_BYTES) in random.Random(seed).randbytes(_SEARCHED_BYTES):
         streams.append("python")
-    numpy_copy = numpy.random.RandomState(copy.deepcopy(numpy.random.get_bit_generator()))
-    if numpy_copy.bytes(_PROBE_BYTES) in numpy.random.RandomState(seed).bytes(_SEARCHED_BYTES):
+    numpy_copy = numpy_random.RandomState(copy.deepcopy(numpy_random.get_bit_generator()))
+    if numpy_copy.bytes(_PROBE_BYTES) in numpy_random.RandomState(seed).bytes(_SEARCHED_BYTES):
         streams.append("numpy")
     if sys.modules["torch"].initial_seed() == seed:
         streams += ["torch", "cuda"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from msgspec.structs import replace
@@ -32,9 +33,16 @@ from budwood.trial.strategy import GivenState
 if TYPE_CHECKING:
     from budwood.trial.checkpointing.ranks import RankState
     from budwood.trial.found.state import FoundState
+    from budwood.trial.state.sharded import ShardedTensors
 
-CollectStates = Callable[[int, "RankState", bool], "dict[int, RankState | None]"]
-"""Takes a step, the leader's state and whether the loop is being left. Gives the other ranks'."""
+CollectStates = Callable[
+    [int, "RankState", bool, Callable[[], None]], "dict[int, RankState | None]"
+]
+"""Gives the other ranks' states.
+
+It takes a step, the leader's state, whether the loop is being left, and what the leader is to do
+while the other ranks are at work.
+"""
 
 NOT_RESUMABLE = (
     "the trial is to start from a checkpoint, but the function never takes it up: "
@@ -209,25 +217,31 @@ class Checkpointer:
         snapshot.notes.update(notes)
         return snapshot
 
-    def rank_state(self, snapshot: Snapshot | None = None) -> RankState:
-        """Returns the state in the form in which a rank gives it to its leader."""
+    def rank_state(self) -> tuple[RankState, ShardedTensors | None]:
+        """Returns the state in the form in which a rank gives it to its leader, and its shards."""
+        snapshot = self.snapshot(None)
+        snapshot.take_out_sharded_tensors()
+        return self._rank_state_of(snapshot), snapshot.sharded
+
+    def _rank_state_of(self, snapshot: Snapshot) -> RankState:
         from budwood.trial.checkpointing.ranks import RankState
 
-        return RankState.of(
-            snapshot or self.snapshot(None), self.objects.paths if self.objects else ()
-        )
+        return RankState.of(snapshot, self.objects.paths if self.objects else ())
 
     def _add_other_ranks(self, snapshot: Snapshot, is_leaving_loop: bool) -> None:
         from budwood.trial.checkpointing import ranks
 
+        snapshot.take_out_sharded_tensors()
+        write_own_shards = partial(self._storage.write_shards, snapshot)
         if self.collect_states is None:
-            ranks.make_tensors_whole(snapshot, [])
+            ranks.add_shards(snapshot, {})
+            write_own_shards()
             return
         assert self._launch.place is not None
-        own = self.rank_state(snapshot)
+        own = self._rank_state_of(snapshot)
         loop = self._loop
         if loop.phase is Phase.IN_LOOP or is_leaving_loop:
-            others = self.collect_states(loop.step, own, loop.is_step_open)
+            others = self.collect_states(loop.step, own, loop.is_step_open, write_own_shards)
         elif self._have_ranks_differed or own.shards:
             others = dict.fromkeys(range(1, self._launch.place.size))  # They have all run on.
         else:

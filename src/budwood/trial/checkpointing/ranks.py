@@ -1,7 +1,7 @@
 """One checkpoint out of the states of all ranks, and each rank's own state out of that checkpoint.
 
-The leader's state is stored like that of a trial of one process, with its sharded tensors made
-whole. A rank whose state differs from the leader's adds a rank part.
+The leader's state is stored like that of a trial of one process. A rank whose state differs from
+the leader's adds a rank part, and each rank adds a file with its shards of any sharded tensors.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from budwood.checkpoints import rank_parts
 from budwood.checkpoints.rank_parts import Blocks, RankPart
+from budwood.checkpoints.shards import ShardFile
 from budwood.trial.checkpointing.snapshot import Notes, RankNotes, Snapshot
-from budwood.trial.state import sharded
 from budwood.trial.state.sharded import ShardedTensors, Shards
 
 _NOTES_THAT_ARE_STATE = ("training", "switched")
@@ -29,18 +29,20 @@ class RankState(NamedTuple):
     blocks: Blocks
     notes: Notes
     shards: Shards
+    shard_file: ShardFile | None = None
+    """The leader fills this in, once the rank's shards are on the leader's disk."""
 
     @classmethod
     def of(cls, snapshot: Snapshot, files: Container[str]) -> RankState:
         """The names in `files` are left out, as only the leader's files are saved."""
-        tensors = ShardedTensors(snapshot.tree()) if sharded.is_in_use() else None
-        tree = tensors.rest if tensors else snapshot.tree()
-        tree = {name: value for name, value in tree.items() if name not in files}
+        tree = {name: value for name, value in snapshot.tree().items() if name not in files}
         try:
             part, blocks = rank_parts.pack(tree)
         except Exception as error:
             raise TypeError(f"the state cannot be saved in a checkpoint: {error}") from None
-        return cls(part, blocks, snapshot.notes, tensors.shards() if tensors else {})
+        return cls(
+            part, blocks, snapshot.notes, snapshot.sharded.shards if snapshot.sharded else {}
+        )
 
     def without(self, digests: Container[str]) -> RankState:
         blocks = {digest: block for digest, block in self.blocks.items() if digest not in digests}
@@ -62,7 +64,7 @@ def add_other_ranks(
     lacking = sorted(others.keys() - given.keys())
     if lacking and own.shards:
         raise RuntimeError(_LACKS_SHARDS.format(rank=lacking[0]))
-    make_tensors_whole(snapshot, [state.shards for state in given.values()])
+    add_shards(snapshot, given)
 
     differing = {rank: state for rank, state in given.items() if state.differs_from(own)}
     snapshot.rank_parts = {rank: state.part for rank, state in differing.items()}
@@ -84,13 +86,13 @@ def add_other_ranks(
     )
 
 
-def make_tensors_whole(snapshot: Snapshot, others: list[Shards]) -> None:
-    if not sharded.is_in_use():
+def add_shards(snapshot: Snapshot, others: dict[int, RankState]) -> None:
+    """Note where the shards of all ranks are, and have the other ranks' files taken in."""
+    shards = {rank: state.shards for rank, state in others.items()}
+    if snapshot.sharded is None and not any(shards.values()):
         return
-    tensors = ShardedTensors(snapshot.tree())
-    if tensors.notes or any(others):
-        snapshot.set_tree(tensors.with_whole_tensors(others))
-        snapshot.notes["sharded"] = tensors.notes
+    snapshot.notes["sharded"] = (snapshot.sharded or ShardedTensors({})).notes(shards)
+    snapshot.shard_files = [state.shard_file for state in others.values() if state.shard_file]
 
 
 def _streams_that_differ(own: RankState, others: Iterable[RankState]) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,6 +24,7 @@ from budwood.trial.state import rng, sharded
 from budwood.trial.state.objects import Objects
 
 if TYPE_CHECKING:
+    from budwood.checkpoints.shards import Allocate
     from budwood.trial.found.state import FoundState
 
 _TOOK_NO_WEIGHTS = (
@@ -296,8 +298,9 @@ class Restorer:
             with_private=self._takes_private_state or is_from_this_attempt,
             copy_files_to=copy_folder,
             targets=targets,
+            allocate=_allocator_of_shards(objects, found),
         )
-        _take_own_state(snapshot, self._rank, objects, found)
+        _take_own_state(snapshot, self._rank)
         is_anothers_state = checkpoint is self._start and not self._launch.own_checkpoint
         if is_anothers_state and "config" in snapshot.notes:
             self._mutations = Mutations(snapshot.notes["config"], scalars(self._config))
@@ -351,36 +354,31 @@ class Restorer:
             self._driver.report_inherited_weights(tuple(names))
 
 
-def _take_own_state(
-    snapshot: Snapshot, rank: int, objects: Objects | None, found: FoundState | None
-) -> None:
-    """Turn the leader's state into this rank's: take its part, and cut out its shards."""
+def _take_own_state(snapshot: Snapshot, rank: int) -> None:
+    """Turn the leader's state into this rank's, if the checkpoint has a part for this rank."""
     notes = snapshot.notes
-    if snapshot.rank_part is None and "sharded" not in notes:
-        if sharded.is_in_use():
-            _refuse_single_shards(snapshot)
-        return
-    leaders = snapshot.tree()
-    tree = leaders
     if snapshot.rank_part is not None:
-        tree = leaders | snapshot.rank_part
+        snapshot.set_tree(snapshot.tree() | snapshot.rank_part)
         own_notes: Notes = notes["ranks"]["notes"][str(rank)]
         notes.pop("found", None)
         notes.update(own_notes)
-    if "sharded" in notes:
-        tree = sharded.cut_shards(tree, leaders, notes["sharded"], _sharded_tensors(objects, found))
-    snapshot.set_tree(tree)
+    elif sharded.is_in_use() and "sharded" not in notes:
+        _refuse_single_shards(snapshot)
 
 
-def _sharded_tensors(objects: Objects | None, found: FoundState | None) -> list[Any]:
-    """Returns the sharded tensors that the function has built."""
+def _allocator_of_shards(objects: Objects | None, found: FoundState | None) -> Allocate | None:
     if objects is None or not sharded.is_in_use():
-        return []
-    values, _ = objects.capture()
-    tensors = [tensor for _, tensor in sharded.find(values)]
-    if found is not None:
-        tensors += filter(sharded.is_sharded, (node.value for node in found.baseline.graph.own))
-    return tensors
+        return None
+
+    @cache
+    def live_meshes() -> list[Any]:
+        values, _ = objects.capture()
+        tensors = [tensor for _, tensor in sharded.find(values)]
+        if found is not None:
+            tensors += filter(sharded.is_sharded, (node.value for node in found.baseline.graph.own))
+        return list({tensor.device_mesh: None for tensor in tensors})
+
+    return lambda note: sharded.allocate_shard(note, live_meshes())
 
 
 def _refuse_single_shards(snapshot: Snapshot) -> None:

@@ -14,9 +14,11 @@ from budwood.trial.found.notes import FOUND_VALUE, FoundNotes, Source
 from budwood.trial.inherit.optimizer_settings import SettingsNotes
 from budwood.trial.state import rng
 from budwood.trial.state.objects import ObjectNotes, Objects
+from budwood.trial.state.sharded import ShardedTensors, is_in_use
 
 if TYPE_CHECKING:
     from budwood.checkpoints.rank_parts import Blocks, RankPart
+    from budwood.checkpoints.shards import ShardFile
     from budwood.trial.found.baseline import LiveFrames
     from budwood.trial.found.state import FoundState
 
@@ -58,7 +60,7 @@ class Notes(ObjectNotes, SettingsNotes, total=False):
     found: FoundNotes
     ranks: RankNotes
     sharded: list[Any]
-    """A `ShardedNote` for each tensor that was put together from the ranks' shards."""
+    """A `ShardedNote` for each tensor of which the ranks have saved their shards."""
     seed: int
     """The seed of the leader's torch RNG, as a function that restores by hand had set it."""
     unseeded: list[str]
@@ -77,6 +79,9 @@ class Snapshot(Struct):
     rank_parts: dict[int, RankPart] = {}
     """When saving: the state of each rank that differs from the leader's."""
     blocks: Blocks = {}
+    sharded: ShardedTensors | None = None
+    """When saving: the sharded tensors that were taken out of the values and the found state."""
+    shard_files: list[ShardFile] = []
     rank_part: dict[str, Any] | None = None
     """When restoring: the `tree` of this rank's own state, if the checkpoint has one."""
 
@@ -115,6 +120,14 @@ class Snapshot(Struct):
     def set_tree(self, tree: dict[str, Any]) -> None:
         self.values = dict(tree)
         self.found = self.values.pop(FOUND_VALUE)
+
+    def take_out_sharded_tensors(self) -> None:
+        if not is_in_use():
+            return
+        tensors = ShardedTensors(self.tree())
+        if tensors.shards:
+            self.sharded = tensors
+            self.set_tree(tensors.rest)
 
     def restore_objects(
         self,

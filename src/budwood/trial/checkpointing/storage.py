@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import Struct
 
@@ -24,6 +24,9 @@ from budwood.trial.checkpointing.snapshot import Notes, Snapshot
 from budwood.trial.checkpointing.storage_faults import is_storage_fault
 from budwood.trial.exit_state import ExitState
 from budwood.trial.found.notes import FOUND_VALUE
+
+if TYPE_CHECKING:
+    from budwood.checkpoints.shards import Allocate
 
 _WORTH_SKIPPING = 64 << 20
 """A checkpoint of fewer bytes is saved for every step that may be the best."""
@@ -71,6 +74,8 @@ class CheckpointStorage:
         """The last whole checkpoint that holds this trial's state."""
         self._expected_size = self.newest.size if self.newest else 0
         self._compared_bytes = 0
+        self._has_shards = False
+        """Shards are never written in the background, as a copy would double their memory."""
         self._writer: CheckpointWriter | None = None
         self._ids_used = 0
         self._buffer = CopyBuffer()
@@ -84,6 +89,7 @@ class CheckpointStorage:
         with_private: bool,
         copy_files_to: Path | None,
         targets: Targets | None,
+        allocate: Allocate | None = None,
     ) -> Snapshot:
         place = self._launch.place
         values, notes, rank_part = read_state(
@@ -93,6 +99,7 @@ class CheckpointStorage:
             private=with_private,
             targets=targets,
             rank=(place.rank, place.size) if place and not place.is_server else (0, 1),
+            allocate=allocate,
         )
         if _MONITORS in notes:
             notes["monitors"] = notes.pop(_MONITORS)
@@ -103,6 +110,16 @@ class CheckpointStorage:
         """Put the values of `bw.report(checkpoint=...)` into the next checkpoint."""
         with self._writing() as writer:
             writer.add(values, copy=may_change, store_paths=True)
+
+    def write_shards(self, snapshot: Snapshot) -> None:
+        """Put the leader's own shards into the next checkpoint, if it has any."""
+        if snapshot.sharded is None:
+            return
+        from budwood.checkpoints.shards import file_name
+
+        self._has_shards = True
+        with self._writing() as writer:
+            writer.write_file(file_name(0), snapshot.sharded.file_content())
 
     def prepare_to_write(self) -> None:
         """Wait for the write that is under way, and end the attempt if any write has failed."""
@@ -125,9 +142,12 @@ class CheckpointStorage:
                 from budwood.checkpoints.rank_parts import store
 
                 notes["rank_parts"] = store(snapshot.rank_parts, snapshot.blocks, writer.tensors)
+            for file in snapshot.shard_files:
+                writer.link_file(file.path, file.part)
             checkpoint = self._pending_record(writer.id, request)
             commit = partial(writer.commit, checkpoint, self._launch.seed, notes, self._previous())
-            if request.may_defer and writer.tensors.nbytes >= LARGE_CHECKPOINT:
+            may_defer = request.may_defer and not self._has_shards
+            if may_defer and writer.tensors.nbytes >= LARGE_CHECKPOINT:
                 self._copy_to_memory(writer, request.allowance)
                 self._pending_write = commit
             else:
@@ -159,7 +179,8 @@ class CheckpointStorage:
         if self._expected_size + self._compared_bytes < _WORTH_SKIPPING:
             return True
         write_seconds = self._background.seconds or self._expected_size / _BYTES_A_SECOND
-        wait = max(write_seconds - allowance.training_left, 0)
+        hidden_seconds = 0 if self._has_shards else allowance.training_left
+        wait = max(write_seconds - hidden_seconds, 0)
         wait += self._compared_bytes / _COMPARED_BYTES_A_SECOND
         if self._background.is_busy or self._buffer.is_being_prepared:
             wait += write_seconds

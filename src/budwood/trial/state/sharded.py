@@ -1,48 +1,39 @@
 """Tensors that are spread over the ranks of a group: torch's `DTensor`, as FSDP2 makes them.
 
-A checkpoint holds each such tensor whole. So it loads without a group, and any number of ranks can
-cut their own shards out of it.
+Each rank saves and restores only its own shards, in the form of `checkpoints/shards.py`. The
+planners of `torch.distributed.checkpoint` are used without its collective calls, because only the
+leader knows whether a step is saved, and the function may have ended its process group by then.
 """
 
 from __future__ import annotations
 
-import copy
 import math
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood import limits
-from budwood.checkpoints.tensor_files import raw_bytes
+from budwood.checkpoints.tensor_files import DTYPES, TensorSpec, header_for, raw_bytes
 from budwood.trial.state import walk
 
-Path = tuple[Any, ...]
-"""The keys and indexes that lead to a tensor, through dicts, lists and tuples."""
-
-
-class ShardedNote(TypedDict):
-    """Where a checkpoint has a sharded tensor, and how. The keys are the format on disk."""
-
-    paths: list[Path]
-    """The whole tensor is stored at the first path. The others held the same memory."""
-    mesh: list[str | None]
-    """The name of each dimension of the device mesh."""
-    split: list[int | None]
-    """For each dimension of the mesh, the tensor's dimension that is split along it, if any."""
-    requires_grad: bool
+if TYPE_CHECKING:
+    from budwood.checkpoints.shards import KeyPath, ShardedNote
 
 
 class Shard(NamedTuple):
-    """The block of a sharded tensor that one rank holds."""
+    """The block of a sharded tensor that one rank saves."""
 
+    key: str
+    """The block's name in the rank's file."""
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
-    content: Any
-    """The elements, as a flat array of bytes."""
 
 
-Shards = dict[tuple[Path, ...], Shard]
-"""One rank's shard of each tensor, by the paths at which the state holds the tensor."""
+Shards = dict[tuple["KeyPath", ...], Shard | None]
+"""One rank's shard of each tensor, by the paths at which the state holds the tensor.
+
+The shard is None if it is empty, or if it is a replica of one that another rank saves.
+"""
 
 
 class ShardedTensors:
@@ -50,45 +41,89 @@ class ShardedTensors:
 
     Attributes:
         rest: The state with None in the place of each sharded tensor.
-        notes: A note for each tensor.
+        shards: The blocks that this rank saves.
     """
 
     def __init__(self, state: dict[str, Any]) -> None:
-        self.notes: list[ShardedNote] = []
-        self._tensors: list[Any] = []
-        notes_by_memory: dict[Any, ShardedNote] = {}
+        from budwood.checkpoints.shards import replaced
+
+        notes: dict[Any, ShardedNote] = {}
+        tensors = []
         found = list(find(state))
         for path, tensor in found:
             memory = _memory_of(tensor)
-            if memory not in notes_by_memory:
-                notes_by_memory[memory] = _note_of(tensor, path)
-                self.notes.append(notes_by_memory[memory])
-                self._tensors.append(tensor)
-            notes_by_memory[memory]["paths"].append(path)
-        self.rest = replaced(state, {path: None for path, _ in found})
+            if memory not in notes:
+                notes[memory] = _note_of(tensor, path)
+                tensors.append(tensor)
+            notes[memory]["paths"].append(path)
+        self._notes = list(notes.values())
+        self.rest: dict[str, Any] = replaced(state, {path: None for path, _ in found})
+        self.shards: Shards = {tuple(note["paths"]): None for note in self._notes}
+        self._blocks: dict[str, Any] = {}
+        if tensors:
+            self._plan(tensors)
 
-    def shards(self) -> Shards:
-        shards = {}
-        for note, tensor in zip(self.notes, self._tensors, strict=True):
-            [chunk] = tensor.__create_chunk_list__()
-            content = raw_bytes(tensor.detach().to_local())
-            shards[tuple(note["paths"])] = Shard(tuple(chunk.offsets), tuple(chunk.sizes), content)
-        return shards
+    def _plan(self, tensors: list[Any]) -> None:
+        from torch.distributed.checkpoint import DefaultSavePlanner
 
-    def with_whole_tensors(self, others: list[Shards]) -> dict[str, Any]:
-        """Returns the state with each tensor put together from the shards of all ranks."""
-        own = self.shards()
-        for paths in {paths for shards in others for paths in shards.keys() ^ own.keys()}:
+        planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner.set_up_planner(
+            {
+                str(index): tensor.detach()
+                for index, tensor in enumerate(tensors)
+                if _is_the_first_replica(tensor)
+            }
+        )
+        for item in planner.create_local_plan().items:
+            chunk = item.tensor_data.chunk
+            if math.prod(chunk.sizes) == 0:
+                continue
+            paths = self._notes[int(item.index.fqn)]["paths"]
+            key = f"{'.'.join(map(str, paths[0]))}#{item.index.fqn}"
+            self.shards[tuple(paths)] = Shard(key, tuple(chunk.offsets), tuple(chunk.sizes))
+            self._blocks[key] = planner.resolve_data(item)
+
+    def file_content(self) -> Iterator[Any]:
+        """Yield the buffers of this rank's file. A GPU's blocks come to the CPU one at a time."""
+        # With the widest types first, every tensor is aligned in the file.
+        keys = sorted(self._blocks, key=lambda key: -self._blocks[key].element_size())
+        yield header_for({key: _spec_of(self._blocks[key]) for key in keys})
+        for key in keys:
+            yield raw_bytes(self._blocks[key])
+
+    def notes(self, others: dict[int, Shards]) -> list[ShardedNote]:
+        """Returns the leader's notes, given the shards of each other rank."""
+        from budwood.checkpoints.shards import StoredShard, file_name
+
+        unmatched = [
+            paths for each in others.values() for paths in each.keys() ^ self.shards.keys()
+        ]
+        if unmatched:
             raise TypeError(
-                f"{_name(paths[0])} is a sharded tensor on only some ranks, so it cannot be saved. "
-                "Every rank must hold the same sharded tensors"
+                f"{_name(unmatched[0][0])} is a sharded tensor on only some ranks, so it cannot be "
+                "saved. Every rank must hold the same sharded tensors"
             )
-        whole = {
-            paths[0]: _put_together(paths[0], tensor, [each[paths] for each in (own, *others)])
-            for paths, tensor in zip(own, self._tensors, strict=True)
-        }
-        state: dict[str, Any] = replaced(self.rest, whole)
-        return state
+        by_rank = sorted({0: self.shards, **others}.items())
+        for note in self._notes:
+            # Ranks on separate meshes may hold the same block. The lowest rank's is taken.
+            distinct: dict[tuple[int, ...], StoredShard] = {}
+            for rank, shards in by_rank:
+                shard = shards[tuple(note["paths"])]
+                if shard is not None and shard.offsets not in distinct:
+                    distinct[shard.offsets] = StoredShard(
+                        file=file_name(rank),
+                        key=shard.key,
+                        offsets=list(shard.offsets),
+                        sizes=list(shard.sizes),
+                    )
+            note["shards"] = list(distinct.values())
+            elements = sum(math.prod(each["sizes"]) for each in note["shards"])
+            if elements != math.prod(note["shape"]):
+                raise TypeError(
+                    f"{_name(note['paths'][0])} cannot be saved, as the ranks do not hold all its "
+                    "shards"
+                )
+        return self._notes
 
 
 def is_in_use() -> bool:
@@ -99,7 +134,7 @@ def is_sharded(value: Any) -> bool:
     return type(value).__name__ == "DTensor" and is_in_use()
 
 
-def find(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def find(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Yield the sharded tensors inside the containers that a checkpoint stores as JSON."""
     if is_sharded(value):
         yield path, value
@@ -112,47 +147,30 @@ def find(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
                 yield from find(part, (*path, key))
 
 
-def replaced(value: Any, replacements: dict[Path, Any]) -> Any:
-    """Returns the value with others at these paths. The containers on the way are copied."""
-    if not replacements:
-        return value
-    if () in replacements:
-        return replacements[()]
-    by_key: dict[Any, dict[Path, Any]] = {}
-    for (key, *rest), replacement in replacements.items():
-        by_key.setdefault(key, {})[tuple(rest)] = replacement
-    container = list(value) if type(value) is tuple else copy.copy(value)
-    for key, inner in by_key.items():
-        container[key] = replaced(container[key], inner)
-    return tuple(container) if type(value) is tuple else container
+def allocate_shard(note: ShardedNote, meshes: list[Any]) -> Any:
+    """Returns an empty `DTensor` for a saved one, on the matching one of the function's meshes.
 
-
-def cut_shards(
-    state: dict[str, Any], whole: dict[str, Any], notes: list[ShardedNote], live: Iterable[Any]
-) -> dict[str, Any]:
-    """Returns `state` with this rank's shards of the tensors in `whole`.
-
-    The shards are put on the meshes of the `live` tensors. If no live tensor is sharded, the
-    function trains without a group, and gets whole tensors.
+    A function with no mesh trains without a group, and gets a whole tensor.
     """
-    meshes = list({tensor.device_mesh: None for tensor in live})
-    replacements: dict[Path, Any] = {}
-    for note in notes:
-        first_path, *_ = paths = [tuple(path) for path in note["paths"]]
-        if first_path[0] not in whole:
-            continue  # The value is private.
-        tensor: Any = whole
-        for key in first_path:
-            tensor = tensor[key]
-        if meshes:
-            tensor = _own_shard(tensor, _mesh_for(note, meshes), note["split"])
-        tensor.requires_grad_(note["requires_grad"])
-        replacements |= {path: tensor for path in paths if path[0] in state}
-    restored: dict[str, Any] = replaced(state, replacements)
-    return restored
+    import torch
+    from torch.distributed import tensor as dtensor
+
+    from budwood.checkpoints.shards import allocate_whole
+
+    if not meshes:
+        return allocate_whole(note)
+    placements = [
+        dtensor.Replicate() if dim is None else dtensor.Shard(dim) for dim in note["split"]
+    ]
+    return dtensor.empty(
+        note["shape"],
+        dtype=getattr(torch, note["dtype"]),
+        device_mesh=_mesh_for(note, meshes),
+        placements=placements,
+    )
 
 
-def _name(path: Path) -> str:
+def _name(path: KeyPath) -> str:
     if path[0].startswith("$"):
         return "a tensor that the loop has changed"
     return repr(".".join(map(str, path)))
@@ -169,7 +187,7 @@ def _dimensions_of(mesh: Any) -> list[str | None]:
     return list(mesh.mesh_dim_names or [None] * mesh.ndim)
 
 
-def _note_of(tensor: Any, path: Path) -> ShardedNote:
+def _note_of(tensor: Any, path: KeyPath) -> ShardedNote:
     split = []
     for placement in tensor.placements:
         if type(placement).__name__ not in ("Shard", "Replicate"):
@@ -178,28 +196,29 @@ def _note_of(tensor: Any, path: Path) -> ShardedNote:
                 "Replicate. Redistribute the tensor before the end of the step"
             )
         split.append(getattr(placement, "dim", None))
-    return ShardedNote(
-        paths=[],
-        mesh=_dimensions_of(tensor.device_mesh),
-        split=split,
-        requires_grad=tensor.requires_grad,
-    )
+    return {
+        "paths": [],
+        "shape": list(tensor.shape),
+        "dtype": TensorSpec.of(tensor).dtype,
+        "mesh": _dimensions_of(tensor.device_mesh),
+        "split": split,
+        "requires_grad": tensor.requires_grad,
+        "shards": [],
+    }
 
 
-def _put_together(path: Path, tensor: Any, shards: list[Shard]) -> Any:
-    import torch
+def _is_the_first_replica(tensor: Any) -> bool:
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return False  # This rank is not on the tensor's mesh.
+    places = zip(tensor.placements, coordinate, strict=True)
+    return all(index == 0 for placement, index in places if placement.is_replicate())
 
-    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    # Where ranks hold replicas of one block, the lowest rank's is taken.
-    distinct = {shard.offsets: shard for shard in reversed(shards) if math.prod(shard.sizes)}
-    if sum(math.prod(shard.sizes) for shard in distinct.values()) != whole.numel():
-        raise TypeError(f"{_name(path)} cannot be saved, as the ranks do not hold all its shards")
-    for offsets, sizes, content in distinct.values():
-        block = torch.empty(sizes, dtype=tensor.dtype, device="cpu")
-        raw_bytes(block)[:] = content
-        places = zip(offsets, sizes, strict=True)
-        whole[tuple(slice(offset, offset + size) for offset, size in places)] = block
-    return whole
+
+def _spec_of(block: Any) -> TensorSpec:
+    """A type that safetensors lacks, such as a complex one, is stored as bytes."""
+    spec = TensorSpec.of(block)
+    return spec if spec.dtype in DTYPES else TensorSpec("uint8", (block.nbytes,))
 
 
 def _mesh_for(note: ShardedNote, meshes: list[Any]) -> Any:
@@ -211,11 +230,3 @@ def _mesh_for(note: ShardedNote, meshes: list[Any]) -> Any:
             "before, and give different meshes different mesh_dim_names"
         )
     return matching[0]
-
-
-def _own_shard(whole: Any, mesh: Any, split: list[int | None]) -> Any:
-    from torch.distributed import tensor as dtensor
-
-    placements = [dtensor.Replicate() if dim is None else dtensor.Shard(dim) for dim in split]
-    # With no source rank, each rank cuts its shard out of its own copy, and nothing is sent.
-    return dtensor.distribute_tensor(whole, mesh, placements, src_data_rank=None)
