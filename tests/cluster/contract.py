@@ -97,12 +97,6 @@ def group():
 
     from tests.parallel import training
 
-    def sharded_rows():
-        from torch.distributed.tensor import Shard, distribute_tensor
-
-        mesh = torch.distributed.init_device_mesh("cpu", (4,))
-        return distribute_tensor(torch.arange(2.0**21), mesh, [Shard(0)])
-
     def fn(config):
         context = bw.context()
         note("places", f"{context.dir} {context.local_rank}")
@@ -111,8 +105,7 @@ def group():
         torch.distributed.init_process_group("gloo")
         torch.distributed.all_reduce(total := torch.tensor([1.0 + int(os.environ["RANK"])]))
         assert int(os.environ["LOCAL_RANK"]) == context.local_rank
-        for _ in bw.steps(1, rows=sharded_rows()):
-            bw.barrier()
+        bw.barrier()
         return {"total": total, "near": int(os.environ["LOCAL_WORLD_SIZE"])}
 
     job = bw.train(fn, {"style": "elastic"}, workers=(3, 4), cpus=0.5 * HOSTS, **OPTIONS).best
@@ -122,7 +115,6 @@ def group():
 
     job = bw.train(fn, {"style": "torchrun"}, workers=4, **OPTIONS | {"path": "fixed"}).best
     assert job.returned == {rank: {"total": 10, "near": 4 // HOSTS} for rank in range(4)}
-    assert torch.equal(job.checkpoint.load()["rows"], torch.arange(2.0**21))
 
 
 def servers():

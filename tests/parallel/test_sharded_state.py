@@ -13,6 +13,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import budwood as bw
 from budwood.checkpoints.manifest import DamagedCheckpoint
+from budwood.trial import calls
 from tests.helpers import first_time
 
 X = torch.linspace(-1, 1, 36, dtype=torch.float64).view(12, 3).sin()
@@ -68,6 +69,8 @@ def test_a_sharded_model_goes_on_with_any_number_of_workers_and_loads_whole(trai
 def test_any_placement_is_restored_and_a_damaged_file_of_shards_is_found(train):
     def fn(config):
         dist.init_process_group("gloo")
+        if dist.get_rank() == 1:  # It sends its file in pieces, as it would from another host.
+            calls.current().strategy._sender._shares_leaders_disk = False
         mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
         state = {
             "columns": distribute_tensor(X.clone(), mesh, [Shard(1)]),

@@ -53,11 +53,9 @@ def read_state(
         rank: A rank and its group's size. The leader's values that its part replaces are not read.
         allocate: Gives the `DTensor` for each sharded tensor. By default these are read whole.
     """
-    parts = {part.name: part for part in read_manifest(folder, checksums=False).record.parts}
+    parts = read_manifest(folder, checksums=False).record.parts
     # A file of shards is checked only by the ranks that read from it.
-    check_parts(
-        folder, [part for name, part in parts.items() if not name.startswith(SHARDS_PREFIX)]
-    )
+    check_parts(folder, [part for part in parts if not part.name.startswith(SHARDS_PREFIX)])
     state = json.loads((folder / STATE).read_text())
     notes = state["runtime"]
     private_names = set(() if private else notes.get("private", ()))
@@ -70,19 +68,12 @@ def read_state(
         for name, data in state["values"]
         if name not in private_names and (array_notes or not name.startswith(ARRAY_NOTE_PREFIX))
     }
-    sharded_notes = notes.get("sharded", ())
-    if sharded_notes:
-        from budwood.checkpoints import shards
+    sharded = None
+    if "sharded" in notes:
+        from budwood.checkpoints.shards import LoadedTensors, is_needed
 
-        sharded_notes = [
-            each for each in sharded_notes if shards.is_needed(each, stored, private_names)
-        ]
-        sharded_tensors = shards.read(
-            folder,
-            sharded_notes,
-            allocate or shards.allocate_whole,
-            check=lambda name: check_parts(folder, [parts[name]]),
-        )
+        needed = [note for note in notes["sharded"] if is_needed(note, stored, private_names)]
+        sharded = LoadedTensors(folder, parts, needed, allocate)
 
     live_tensors = targets(notes) if targets and rank_part is None else {}
     values = {
@@ -90,10 +81,9 @@ def read_state(
         for name, data in stored.items()
         if rank_part is None or name not in rank_part
     }
-    if sharded_notes:
-        values = shards.with_tensors(values, sharded_notes, sharded_tensors)
-        if rank_part is not None:
-            rank_part = shards.with_tensors(rank_part, sharded_notes, sharded_tensors)
+    if sharded is not None:
+        values = sharded.put_into(values)
+        rank_part = None if rank_part is None else sharded.put_into(rank_part)
     for name in [name for name in values if name.startswith(ARRAY_NOTE_PREFIX)]:
         notes[name] = values.pop(name)
     return SavedState(values, notes, rank_part)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
-from budwood.checkpoints.manifest import SHARDS_PREFIX
+from budwood.checkpoints.manifest import SHARDS_PREFIX, check_parts
 from budwood.checkpoints.tensor_files import TensorFile
 from budwood.protocol.records import Part
 
@@ -69,18 +69,28 @@ def allocate_whole(note: ShardedNote) -> Any:
     return torch.empty(note["shape"], dtype=getattr(torch, note["dtype"]), device="cpu")
 
 
-def with_tensors(
-    values: dict[str, Any], notes: Sequence[ShardedNote], tensors: Sequence[Any]
-) -> dict[str, Any]:
-    """Returns the values with each note's tensor at those of its paths that the values have."""
-    replacements = {
-        tuple(path): tensor
-        for note, tensor in zip(notes, tensors, strict=True)
-        for path in note["paths"]
-        if path[0] in values
-    }
-    completed: dict[str, Any] = replaced(values, replacements)
-    return completed
+class LoadedTensors:
+    """The tensors of some notes, read from a checkpoint. Without `allocate`, they are whole."""
+
+    def __init__(
+        self,
+        folder: Path,
+        parts: Sequence[Part],
+        notes: Sequence[ShardedNote],
+        allocate: Allocate | None,
+    ) -> None:
+        tensors = list(map(allocate or allocate_whole, notes))
+        _fill(tensors, notes, folder, parts)
+        self._by_path: dict[KeyPath, Any] = {}
+        for note, tensor in zip(notes, tensors, strict=True):
+            tensor.requires_grad_(note["requires_grad"])
+            self._by_path |= {tuple(path): tensor for path in note["paths"]}
+
+    def put_into(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Returns the values with each tensor at those of its paths that the values have."""
+        tensors = {path: tensor for path, tensor in self._by_path.items() if path[0] in values}
+        completed: dict[str, Any] = replaced(values, tensors)
+        return completed
 
 
 def is_needed(note: ShardedNote, names: Container[str], private_names: Container[str]) -> bool:
@@ -104,27 +114,26 @@ def replaced(value: Any, replacements: dict[KeyPath, Any]) -> Any:
     return tuple(container) if type(value) is tuple else container
 
 
-def read(
-    folder: Path, notes: Sequence[ShardedNote], allocate: Allocate, check: Callable[[str], None]
-) -> list[Any]:
-    """Returns a tensor for each note. `check` gets the name of each file before it is read."""
+def _fill(
+    tensors: list[Any], notes: Sequence[ShardedNote], folder: Path, parts: Sequence[Part]
+) -> None:
+    """Fill each tensor from its note's shards. A file is checked before its first block is read."""
     from torch.distributed.checkpoint import DefaultLoadPlanner
 
-    tensors = {str(index): allocate(note) for index, note in enumerate(notes)}
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    planner.set_up_planner(tensors, _metadata(notes))
+    planner.set_up_planner(
+        {str(index): each for index, each in enumerate(tensors)}, _metadata(notes)
+    )
     files: dict[str, TensorFile] = {}
     for item in planner.create_local_plan().items:
         shard = notes[int(item.storage_index.fqn)]["shards"][item.storage_index.index]
         name = shard["file"]
         if name not in files:
-            check(name)
+            check_parts(folder, [part for part in parts if part.name == name])
             files[name] = TensorFile(folder / name)
         block = planner.resolve_tensor(item).detach()
         _read_block(files[name], shard, item.storage_offsets, block)
         planner.commit_tensor(item, block)
-    pairs = zip(notes, tensors.values(), strict=True)
-    return [tensor.requires_grad_(note["requires_grad"]) for note, tensor in pairs]
 
 
 def _metadata(notes: Sequence[ShardedNote]) -> Any:

@@ -115,6 +115,7 @@ class StateSender:
         self._leaders_host = launch.place.hosts[0]
         self._sockets = sockets
         self._spool = spool
+        self._shares_leaders_disk = sockets.host == self._leaders_host
         self._files_written = 0
         self._capture = capture
         self._socket: socket.socket | None = None
@@ -186,7 +187,7 @@ class StateSender:
         self._say(_Message.BEGAN_SHARDS, step)
         self._files_written += 1
         name = f"{self._launch.attempt}-{self._rank}-{self._files_written}"
-        if self._sockets.host == self._leaders_host:
+        if self._shares_leaders_disk:
             return self._spool.write(name, tensors.file_content())
 
         def send(piece: bytes) -> None:
