@@ -65,14 +65,14 @@ def loop_with_habits(config):
     begun = 0
     state = {"begun": 0, "is_warm": False}
     for epoch in bw.steps(config["epochs"], model=nn.ModuleList([model, critic])):
-        for ids in loader:
-            place = (epoch, done % BATCHES)
+        for count, ids in enumerate(loader, done):
+            place = (epoch, count - epoch * BATCHES)
             pass_by(config, *place, "top")
             begun += 1
             if "counts in a dict" in habits:
                 state["begun"] += 1
             if "sets the rate" in habits:
-                optimizer.param_groups[0]["lr"] = 0.02 / (1 + done)
+                optimizer.param_groups[0]["lr"] = 0.02 / (1 + count)
             was_warm = state["is_warm"]
             if "flips a flag" in habits:
                 state["is_warm"] = done % 2 == 0
@@ -87,7 +87,7 @@ def loop_with_habits(config):
                 critic_optimizer.zero_grad()
                 softplus(critic(output.detach())).mean().backward()
                 critic_optimizer.step()
-            if "accumulates" not in habits or done % 3 == 2:
+            if "accumulates" not in habits or count % 3 == 2:
                 limit = 1 + was_warm + 1 / (begun + state["begun"])
                 nn.utils.clip_grad_norm_(model.parameters(), limit)
                 optimizer.step()

@@ -115,7 +115,7 @@ def test_each_sample_counts_once_in_an_epoch_while_workers_die_and_join(train):
     assert (len(job._record.attempts), job.inexact) == (1, None)
 
 
-@pytest.mark.parametrize("way", ["enumerate", "next"])
+@pytest.mark.parametrize("way", ["zip", "next"])
 def test_a_loop_that_cannot_be_rewound_is_exact_after_a_loss_too(train, way):
     def fn(config):
         model = network()
@@ -123,8 +123,8 @@ def test_a_loop_that_cannot_be_rewound_is_exact_after_a_loss_too(train, way):
         loader = prepare(model, DataLoader(DATA, batch_size=4, shuffle=True))
         iterator = iter(loader)
         for step in bw.steps(3, model=model):
-            batches = loader if way == "enumerate" else (next(iterator) for _ in range(3))
-            for index, (_, x, y) in enumerate(batches):
+            batches = loader if way == "zip" else (next(iterator) for _ in range(3))
+            for index, (_, x, y) in zip(range(99), batches, strict=False):
                 if (step, index, bw.context().world_rank) == (1, 1, 1):
                     die_once("once")
                 optimizer.zero_grad()

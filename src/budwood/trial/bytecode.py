@@ -114,6 +114,15 @@ class Bytecode:
             get_iter -= 1
         return self._expression(self._statement_start(get_iter), get_iter)
 
+    def loop_of_the_statement(self, position: int) -> int | None:
+        """Returns the loop's head, if the position is in the first line of a `for` statement."""
+        for later in range(position, len(self._instructions)):
+            if self.is_loop_head(later):
+                return later
+            if self._instructions[later].opname.startswith(_BETWEEN_STATEMENTS):
+                break
+        return None
+
     def loops_around(self, position: int) -> list[int]:
         """Returns the heads of the `for` statements in whose bodies the position lies."""
         offset = self._offsets[position]

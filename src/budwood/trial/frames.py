@@ -16,6 +16,7 @@ from budwood.trial.bytecode import Operand, bytecode_of
 
 _START_OF_A_FOR = [opmap["GET_ITER"], opmap["FOR_ITER"]]
 _COUNTING_WRAPPERS = frozenset({"enumerate", "islice", "zip", "iter", "takewhile"})
+_PROGRESS_BARS = ("tqdm.", "rich.")
 _NUMBERS = (int, float, bool, type(None))
 _FUNCTION_RUNNER = "budwood.trial.function_process"
 
@@ -157,6 +158,45 @@ def is_a_plain_loop(caller: FrameType) -> bool:
     return _is_the_trials_function(caller)
 
 
+def is_an_enumerated_loop(caller: FrameType) -> bool:
+    """Whether a `for` statement takes the batches through one `enumerate`, and any progress bars.
+
+    `caller` is the frame that asks for the iterator.
+    """
+    frame = caller
+    while frame.f_back and _is_a_progress_bar(frame):
+        frame = frame.f_back
+    if _is_a_generator(frame) and not _is_the_trials_function(frame):
+        return False
+    bytecode = bytecode_of(frame.f_code)
+    head = bytecode.loop_of_the_statement(bytecode.position_of(frame.f_lasti))
+    if head is None:
+        return False
+    operands = bytecode.iterable_of(head).operands
+    words = [word for operand in operands for word in (operand.name, *operand.attributes)]
+    if [word for word in words if word in _COUNTING_WRAPPERS] != ["enumerate"]:
+        return False
+    outermost = operands[0]
+    if outermost.name != "enumerate":
+        module = getattr(_value_of(outermost, frame), "__module__", None) or ""
+        is_a_bar_around_it = module.startswith(_PROGRESS_BARS) and operands[1].name == "enumerate"
+        if not is_a_bar_around_it:
+            return False
+    return not any(_is_a_held_iterator(_value_of(operand, frame)) for operand in operands)
+
+
+def is_on_the_way_to_the_for(generator: FrameType | None) -> bool:
+    """Whether this is the frame of one of Budwood's running generators, or of a bar over one."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (_is_budwoods(frame) or _is_a_progress_bar(frame)):
+        if frame is generator:
+            # A bar over `filter(..., loader)` may give another number of items than the loader.
+            modules = (type(value).__module__ for value in frame.f_locals.values())
+            return _is_budwoods(frame) or any(name.startswith("budwood.") for name in modules)
+        frame = frame.f_back
+    return False
+
+
 def is_breaking(frame: FrameType) -> bool:
     """In a generator that is being closed: whether `break` or `return` closes it, and no error."""
     while frame.f_back and (_is_budwoods(frame) or _is_a_progress_bar(frame)):
@@ -178,13 +218,14 @@ def frame_of_the_for(caller: FrameType) -> FrameType | None:
 def is_iterator_held(frame: FrameType) -> bool:
     """Whether the `for` that the frame is at takes its items from an iterator in a variable."""
     bytecode = bytecode_of(frame.f_code)
-    for operand in bytecode.iterable_of(bytecode.position_of(frame.f_lasti)).operands:
-        value = _value_of(operand, frame)
-        value = getattr_static(value, "iterable", value)  # This looks inside tqdm.
-        # Such an iterator gives itself to the `for`. `Steps` gives a new one.
-        if isinstance(value, Iterator) and not isgeneratorfunction(type(value).__iter__):
-            return True
-    return False
+    operands = bytecode.iterable_of(bytecode.position_of(frame.f_lasti)).operands
+    return any(_is_a_held_iterator(_value_of(operand, frame)) for operand in operands)
+
+
+def _is_a_held_iterator(value: Any) -> bool:
+    value = getattr_static(value, "iterable", value)  # This looks inside tqdm.
+    # Such an iterator gives itself to the `for`. `Steps` gives a new one.
+    return isinstance(value, Iterator) and not isgeneratorfunction(type(value).__iter__)
 
 
 def _value_of(operand: Operand, frame: FrameType) -> Any:
@@ -263,7 +304,7 @@ def _is_a_generator(frame: FrameType) -> bool:
 
 
 def _is_a_progress_bar(frame: FrameType) -> bool:
-    return _module_of(frame).startswith(("tqdm.", "rich."))
+    return _module_of(frame).startswith(_PROGRESS_BARS)
 
 
 def _is_the_trials_function(generator: FrameType) -> bool:

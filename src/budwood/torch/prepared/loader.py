@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 
 from budwood.torch.model_parts import parts_of
 from budwood.torch.prepared.fetching import Share
-from budwood.torch.prepared.loop import PreparedLoop, ProcessState
+from budwood.torch.prepared.loop import LoopForm, PreparedLoop, ProcessState
 from budwood.torch.prepared.passes import require_supported
 from budwood.trial import calls
-from budwood.trial.frames import is_a_plain_loop
+from budwood.trial.frames import is_a_plain_loop, is_an_enumerated_loop
 from budwood.trial.session import Session
 from budwood.trial.step_loop import Phase
 
@@ -71,9 +71,12 @@ class PreparedLoader:
         if session is None:
             self._loops = []
             return self._iterate_alone()
-        is_plain = is_a_plain_loop(sys._getframe(1))
+        caller = sys._getframe(1)
+        form = LoopForm.PLAIN if is_a_plain_loop(caller) else LoopForm.OTHER
+        if form is LoopForm.OTHER and is_an_enumerated_loop(caller):
+            form = LoopForm.ENUMERATED
         process = _process_state(session)
-        loop = PreparedLoop(session, process, self._model, self._loader, is_plain)
+        loop = PreparedLoop(session, process, self._model, self._loader, form)
         self._loops = [*(each for each in self._loops if each.is_running), loop]
         return loop.run()
 
@@ -90,7 +93,7 @@ class PreparedLoader:
 
     @property
     def batch_index(self) -> int:
-        """The count that `enumerate` would give. With this, a pass can go on in its middle."""
+        """The count that `enumerate` would give, for a loop of a form that has no exact count."""
         return self._plain_number if self._loop is None else self._loop.number
 
     def weigh(self, weight: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 from itertools import count
 from typing import Any
@@ -13,7 +14,7 @@ from budwood.torch.prepared.feeds import feed_of
 from budwood.torch.prepared.fetching import Share, samples_to_load
 from budwood.torch.prepared.loss_check import LossCheck
 from budwood.torch.prepared.passes import Pass
-from budwood.torch.prepared.recovery import CANNOT_REWIND, Recovery
+from budwood.torch.prepared.recovery import CANNOT_REWIND, MarkingPace, Recovery
 from budwood.torch.prepared.rehearsal import BatchTop, SharedPass, stamps_of
 from budwood.torch.prepared.sharing import (
     BackwardHooks,
@@ -25,6 +26,7 @@ from budwood.torch.prepared.sharing import (
 from budwood.torch.prepared.slice_metrics import warn_of_differences
 from budwood.torch.replicas import Replica
 from budwood.transport.communicator import GroupCommunicator
+from budwood.trial import enumeration
 from budwood.trial.session import Session
 from budwood.trial.state import rng
 from budwood.trial.step_loop import Phase
@@ -41,6 +43,17 @@ _NO_BACKWARD = (
 )
 
 
+class LoopForm(Enum):
+    """How the function takes the batches."""
+
+    PLAIN = auto()
+    """A `for` statement takes them, with at most a progress bar in between."""
+    ENUMERATED = auto()
+    """The same, with one `enumerate` too."""
+    OTHER = auto()
+    """Something in between may keep a count, so the loop cannot go back or begin in its middle."""
+
+
 @dataclass
 class ProcessState:
     """What all the prepared loaders of one attempt share, and no checkpoint holds."""
@@ -52,27 +65,30 @@ class ProcessState:
     newest: PreparedLoop | None = None
     """Of several loops under way, as with `zip`, only this one shares the gradients."""
     has_checked_the_loss: bool = False
+    marking: MarkingPace = field(default_factory=MarkingPace)
 
 
 class PreparedLoop:
     """Hands out this worker's slices of one pass, and shares the gradients that the body makes."""
 
     def __init__(
-        self, session: Session, process: ProcessState, model: Any, loader: Any, is_plain: bool
+        self, session: Session, process: ProcessState, model: Any, loader: Any, form: LoopForm
     ) -> None:
         self._session = session
         self._parts = session.parts
         self._process = process
         self._model = model
         self._loader = loader
-        self._is_plain = is_plain
+        self._form = form
+        self._next_count: int | None = None
+        """Under `enumerate`, the count that it would give to the next batch."""
         self._passes: dict[str, Pass] = session.parts.finder.own_state["passes"]
         self._key = ""
         self._step = 0
         self._feed = feed_of(loader, session.parts)
         self._hooks = BackwardHooks(self._on_gradients)
         self._open_batch = session.parts.open_batch
-        self._recovery = Recovery(session)
+        self._recovery = Recovery(session, process.marking)
         self._top: BatchTop | None = None
         self._last_pass: SharedPass | None = None
         self._has_shared = False
@@ -89,7 +105,10 @@ class PreparedLoop:
     def run(self) -> Iterator[Any]:
         replay = self._parts.replay
         hooks: Any = self._session.strategy
-        kind = "loop" if self._is_plain else "iterator"
+        if self._form is LoopForm.ENUMERATED:
+            self._next_count = enumeration.read_count()
+        is_plain = self._form is LoopForm.PLAIN or self._next_count is not None
+        kind = "loop" if is_plain else "iterator"
         keys = (f"{self._feed.shape}, {kind} {number}" for number in count())
         self._key = next(key for key in keys if key not in self._process.open_passes)
         self._step = replay.steps_begun
@@ -100,7 +119,7 @@ class PreparedLoop:
         self._outer = self._process.newest
         self.is_running = True
         try:
-            if not self._is_plain or self._parts.finder.found is None:
+            if not is_plain or self._parts.finder.found is None:
                 replay.stop_recording()
             if replay.depth == 1:
                 hooks.before_batches()
@@ -109,6 +128,8 @@ class PreparedLoop:
             self._feed.open(self._key)
             if self._key not in self._passes:  # Otherwise a checkpoint holds a pass under way.
                 self._passes[self._key] = self._feed.begin_pass()
+            if self._next_count is not None:
+                self._pass.setdefault("first_count", self._next_count)
             yield from self._batches(hooks)
         finally:
             self._close()
@@ -147,7 +168,17 @@ class PreparedLoop:
         a_pass["done"] += 1
         self._parts.data_position.batches += 1
 
+    def _keep_enumerate_in_step(self) -> None:
+        """The count is off if the pass has begun in its middle, or has gone back."""
+        if self._next_count is None:
+            return
+        count = self._pass["first_count"] + self.number
+        if count != self._next_count and not enumeration.set_count(count):
+            self._recovery.give_up()
+        self._next_count = count + 1
+
     def _hand_out_whole(self, items: list[Any]) -> Any:
+        self._keep_enumerate_in_step()
         # A new worker is alone only until it has joined, which it does at its loop.
         if self._parts.loop.phase is not Phase.BEFORE_LOOP:
             self._process.share = _WHOLE_BATCH
@@ -201,6 +232,7 @@ class PreparedLoop:
         return recovery.all_agree(rehearsal.has_passed and rehearsal.rewind())
 
     def _hand_out(self, items: list[Any], share: Share | None) -> Any:
+        self._keep_enumerate_in_step()
         a_pass = self._pass
         own, own_items = samples_to_load(self._loader, items, share)
         mark = self._recovery.mark

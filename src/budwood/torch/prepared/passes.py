@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import accumulate, chain
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ class Pass(TypedDict):
     seed: int
     done: int
     """The batches that have been handed out."""
+    first_count: NotRequired[int]
+    """Under `enumerate`, the count of the first batch."""
 
 
 def reads_a_stream(loader: Any) -> bool:

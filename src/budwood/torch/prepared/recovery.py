@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import time
 from typing import NoReturn
-from weakref import WeakKeyDictionary
 
 from budwood.torch.model_parts import ModelParts
 from budwood.torch.prepared.rehearsal import BatchTop, Rehearsal
@@ -20,11 +19,26 @@ from budwood.trial.checkpointing.marks import Mark, expect_changes
 from budwood.trial.session import Session
 
 CANNOT_REWIND = "a worker was lost with its slice of a batch, and the loop could not be rewound"
-_MARKING_SHARE = 0.005
+_USUAL_SHARE = 0.005
 """Taking marks may use this share of the training time."""
+_SHARE_ONCE_NEEDED = 0.02
 _EARLY_GROWTH = 8
 """A mark cannot undo the first change to an array, so a worker's first marks come sooner."""
-_first_mark_times: WeakKeyDictionary[Session, float] = WeakKeyDictionary()
+
+
+class MarkingPace:
+    """Says how often one worker takes its marks."""
+
+    def __init__(self) -> None:
+        self.has_needed_a_mark = False
+        self._first_mark_at: float | None = None
+
+    def next_mark_at(self, began: float, ended: float) -> float:
+        """`began` and `ended` are the times of the latest mark."""
+        if self._first_mark_at is None:
+            self._first_mark_at = began
+        share = _SHARE_ONCE_NEEDED if self.has_needed_a_mark else _USUAL_SHARE
+        return began + min((ended - began) / share, _EARLY_GROWTH * (began - self._first_mark_at))
 
 
 class Recovery:
@@ -35,7 +49,8 @@ class Recovery:
         rehearsal: This is None unless the loss was noticed where a rehearsal may pass.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, pace: MarkingPace) -> None:
+        self._pace = pace
         self._session = session
         self._parts = session.parts
         self.mark: Mark | None = None
@@ -59,9 +74,7 @@ class Recovery:
         buffers = [buffer for module in model.modules for buffer in module.buffers()]
         expect_changes(self._parts, model.parameters + buffers)
         self.mark = Mark(self._parts)
-        usual_wait = (time.monotonic() - began) / _MARKING_SHARE
-        early_wait = _EARLY_GROWTH * (began - _first_mark_times.setdefault(self._session, began))
-        self._next_mark_at = began + min(usual_wait, early_wait)
+        self._next_mark_at = self._pace.next_mark_at(began, time.monotonic())
 
     def forget(self) -> None:
         self.mark = None
@@ -88,6 +101,8 @@ class Recovery:
         return communicator.run(lambda: all(communicator.gather("a rehearsal", is_ready)))
 
     def rewind_to_the_mark(self) -> None:
+        if self.mark is not None and self.mark.batch < self._parts.data_position.batches - 1:
+            self._pace.has_needed_a_mark = True
         if not (self._do_marks_agree and self.mark is not None and self.mark.rewind()):
             self.give_up()
 
