@@ -69,6 +69,13 @@ def fashion_data():
     return fashion_data.load(os.environ["BENCHMARK_FASHION"])
 
 
+@functools.lru_cache(maxsize=1)
+def order_of_epoch(epoch, samples):
+    import torch
+
+    return torch.randperm(samples, generator=torch.Generator().manual_seed(epoch))
+
+
 def fashion_model():
     from torch import nn
 

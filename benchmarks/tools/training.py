@@ -4,7 +4,6 @@ import os
 import sys
 import time
 import timeit
-from functools import lru_cache
 from statistics import median
 
 import torch
@@ -92,11 +91,6 @@ def extra_seconds(rank, data, samples):
     return (float(os.environ["BENCHMARK_SLOW"]) - 1) * usual_seconds
 
 
-@lru_cache(maxsize=1)
-def order_of_epoch(epoch, samples):
-    return torch.randperm(samples, generator=torch.Generator().manual_seed(epoch))
-
-
 def use_batch_scheduling():
     """Gloo's threads then do not push each other off the cores."""
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -124,7 +118,7 @@ def train_by_hand(rank=0, world_size=1, load=None, save=None):
 
     for update in range(first_update, UPDATES):
         epoch, index = divmod(update, UPDATES_IN_AN_EPOCH)
-        order = order_of_epoch(epoch, len(labels))
+        order = work.order_of_epoch(epoch, len(labels))
         ids = order[index * BATCH : (index + 1) * BATCH].chunk(world_size)[rank]
         optimizer.zero_grad()
         if delay:

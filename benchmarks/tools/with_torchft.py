@@ -23,7 +23,6 @@ from benchmarks.tools.training import (
     UPDATES,
     UPDATES_IN_AN_EPOCH,
     make_model_and_optimizer,
-    order_of_epoch,
     start_logging,
     use_batch_scheduling,
 )
@@ -147,7 +146,7 @@ def replica(number, lighthouse, *variants):
             share, shares = manager.participating_rank() or 0, manager.num_participants()
         step = manager.current_step()
         epoch, index = divmod(step, UPDATES_IN_AN_EPOCH)
-        ids = order_of_epoch(epoch, len(labels))[index * BATCH : (index + 1) * BATCH]
+        ids = work.order_of_epoch(epoch, len(labels))[index * BATCH : (index + 1) * BATCH]
         ids = ids.chunk(shares)[share]
         logits = model(images.index_select(0, ids))
         nn.functional.cross_entropy(logits, labels.index_select(0, ids)).backward()
