@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from budwood.integrations._groups.batches import WholeBatch
@@ -49,11 +48,6 @@ class Notes(NamedTuple):
     loss: float | None
     value: Any
     """Whatever the framework adds, such as what the step has logged."""
-
-
-@dataclass
-class _NotedSlice(Slice):
-    notes: Notes | None = None
 
 
 class SharedStep:
@@ -144,7 +138,7 @@ class SharedStep:
         weight = 0.0
         if self.samples:
             weight = self._weight_of(loss if unscaled_loss is None else unscaled_loss)
-        own = _NotedSlice(
+        own = Slice(
             batch_index=self._parts.data_position.batches - 1,
             batch_length=batch.length,
             batch_digest=batch.digest,
@@ -167,8 +161,7 @@ class SharedStep:
         if not outcome.is_whole:
             raise _SliceLost
         self.backward_passes += 1
-        slices: list[Any] = outcome.slices
-        return [each.notes for each in slices if each.notes.samples]
+        return [each.notes for each in outcome.slices if each.notes.samples]
 
     def exchange(self, purpose: str, value: Any) -> list[Notes]:
         """Like `backward`, with no gradients. The notes of a lost worker are missing."""

@@ -151,9 +151,12 @@ class TrainerGroup:
     def _changed_by_a_step(self) -> list[Any]:
         return [*self._owners, self._trainer]
 
-    def _note_update(self, batches: list[WholeBatch], device: Any) -> None:
+    def _note_update(self, batches: list[Any], device: Any) -> Any:
         """The items are counted later, as a resumed trial fetches batches that it will drop."""
+        if not batches or not isinstance(batches[0], WholeBatch):
+            return self._count_items(batches, device)  # An evaluation counts its items too.
         self._uncounted = batches
+        return None
 
     def _count_items_in_slices(self, batches: list[WholeBatch], share: Share) -> float | None:
         self._loaded = {(batch, share): batch.load(share) for batch in batches}

@@ -100,6 +100,8 @@ class Slice:
     mark: int | None
     """The batch to which this worker could rewind."""
     is_mark_due: bool
+    notes: Any = None
+    """Whatever else the peers must have together with the gradients."""
 
 
 class _Message(NamedTuple):
