@@ -101,6 +101,16 @@ def test_a_rank_that_keeps_the_others_waiting_is_aborted():
     assert the(commands, Membership).members == (0,)
 
 
+def test_a_newcomer_that_waits_for_a_long_step_to_end_makes_no_rank_count_as_hung():
+    run = elastic_group(1, 3, patience=30)
+    run.end(0, "lost", process=1, reason="killed")
+    ask_for_membership(run, 3, operations=None)
+    assert only(run.wait(100), Abort) == []
+
+    ask_for_membership(run, 0)
+    assert processes_of(run.wait(30), Abort) == [2]
+
+
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_a_failure_is_blamed_on_its_cause_and_not_on_the_broken_connections(order):
     reasons = ["RuntimeError: Connection closed by peer", "ValueError: bad batch"]

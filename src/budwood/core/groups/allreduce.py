@@ -144,6 +144,8 @@ class AllReduceGroup(Group):
             self._prologue = request.prologue
         if request.elastic:
             self._is_elastic = True
+        # A newcomer holds nobody up, and may have to wait for the end of a step of any length.
+        if request.elastic and request.process_number in self.ranks:
             patience_left = max(self._settings.patience - request.waited, SECONDS_TO_FOLLOW)
             process.gives_up_at = now + patience_left
         else:
