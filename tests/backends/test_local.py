@@ -267,3 +267,17 @@ def test_a_trial_does_not_pass_for_one_of_the_tasks_of_a_slurm_job(tune, monkeyp
     run = tune(fn, {"x": bw.grid([1, 2, 3])})
     assert [trial.history[0]["seen"] for trial in run.trials] == ["SLURM_CPUS_PER_TASK"] * 3
     assert os.environ["SLURM_NTASKS"] == "2"
+
+
+@pytest.mark.parametrize("setting", ["", "gc.set_threshold(123)"], ids=["default", "own"])
+def test_loading_the_job_leaves_the_collectors_threshold_as_it_was(scripts, setting):
+    Path("mine.py").write_text(
+        f"import gc\n{setting}\ndef fn(config):\n    return gc.get_threshold()[0]\n"
+    )
+    output = scripts.run("""
+        import gc, mine, threading
+        threading.Thread(target=time.sleep, args=(999,), daemon=True).start()
+        print(gc.get_threshold()[0], bw.train(mine.fn, quiet=True).best.history[0]["result"])
+    """)
+    in_the_driver, in_the_worker = output.split()
+    assert in_the_worker == in_the_driver
