@@ -52,6 +52,7 @@ job = bw.train(
     workers=(1, 4),
     args={"train_data": train_data, "valid_data": valid_data},
     callbacks=[killer],
+    restarts=1000,  # The kills are on purpose, so no number of them should fail the job.
     path=options.path,
 ).best
 print(f"Accuracy {job.history[-1]['accuracy']:.4f} after {killer.kills} kills")

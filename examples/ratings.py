@@ -87,6 +87,7 @@ run = bw.train(
     strategy=bw.ParameterServer(mode=options.mode, save_every=50),
     args={"data": bw.records(options.file, columns=options.columns)},
     callbacks=[killer],
+    restarts=1000,  # The kills are on purpose, so no number of them should fail the job.
     path=options.path or f"runs/ratings-{options.mode}",
 )
 export(run.best.checkpoint, run.path / "model.pt")
