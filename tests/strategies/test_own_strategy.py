@@ -26,6 +26,7 @@ def fit(config, kills_a_worker=False):
     if bw.context().world_rank == 0:
         note("first steps", STEPS - len(steps))
     for step in steps:
+        # The copies are averaged after a step's reports, so no score can be that of the checkpoint.
         bw.report(loss=abs(weight[0] - TARGETS.mean()))
         for batch in bw.batches(TARGETS, batch_size=4, shuffle=False):
             descend(weight, batch.data, config["rate"])
@@ -58,5 +59,7 @@ def test_trials_under_local_sgd_are_paused_and_continued(tune):
     run = tune(fit, space, scheduler=PauseEveryStep(), parallel=1, **TWO_WORKERS)
     assert set(notes("first steps")) >= {"0", "1", "2", "3"}
     for trial in run.trials:
-        expected = local_sgd_by_hand(trial.config["rate"], trial.latest_checkpoint.step)
-        assert trial.latest_checkpoint.load()["weight"] == expected
+        with pytest.warns(UserWarning, match="'weight' changed after step 4 had reported"):
+            checkpoint = trial.latest_checkpoint
+        expected = local_sgd_by_hand(trial.config["rate"], checkpoint.step)
+        assert checkpoint.load()["weight"] == expected
