@@ -1,20 +1,51 @@
 """The fixtures that all tests share. Each test runs in an empty folder of its own."""
 
-import importlib
+import gc
 import itertools
 import os
 import signal
-import sys
 
 import pytest
 
 import budwood as bw
-from tests.helpers import Scripts
+from tests import parts
+from tests.helpers import Scripts, with_quick_startup
+from tests.preload import preload
 
 # The libraries that the integrations are tested with would otherwise call home.
 os.environ |= {"HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
+# The idle threads of OpenMP and OpenBLAS would otherwise spin, on cores that other tests need.
+os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
+os.environ["PYTHONPATH"] = with_quick_startup(os.environ.get("PYTHONPATH"))
 # A shell's background job ignores Ctrl-C, and the programs that it starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", choices=parts.PARTS, help="run only this part of the tests")
+
+
+def pytest_configure(config):
+    if part := config.getoption("part"):
+        config.pluginmanager.register(parts.OnlyPart(part))
+
+
+def pytest_ignore_collect(collection_path):
+    """The tests' helpers and programs have no doctests, and some take seconds to import."""
+    if collection_path.suffix == ".py" and not collection_path.name.startswith("test_"):
+        return True
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spare the garbage collector from walking the imported libraries again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
@@ -36,6 +67,7 @@ def _own_folder(tmp_path, monkeypatch, request):
 @pytest.fixture
 def tune(tmp_path):
     """bw.tune in a new folder: quiet, seeded, with no early stopping, minimizing "loss"."""
+    preload()
     numbers = itertools.count()
 
     def call(fn, space=None, **options):
@@ -51,9 +83,7 @@ def tune(tmp_path):
 @pytest.fixture
 def train(tmp_path):
     """bw.train in a new folder, quiet and seeded. The call returns the job, and not the run."""
-    if "torch" in sys.modules:
-        # Each run's fork server would otherwise import this anew, which takes seconds.
-        importlib.import_module("torch._dynamo")
+    preload()
     numbers = itertools.count()
 
     def call(fn, config=None, **options):

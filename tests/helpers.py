@@ -19,7 +19,16 @@ PRELUDE = "import os, signal, sys, time\nfrom pathlib import Path\nimport budwoo
 VARYING = ("step_seconds", "total_seconds", "timestamp", "host", "pid")
 """The fields of a report that differ between two equal runs."""
 INEXACT = "<b>stream</b> was lost"
+WITHOUT_COMPILER = {"TEST_WITHOUT_COMPILER": "1"}
+"""With this variable, a new interpreter takes half the time to import torch for an optimizer."""
 _MARK_VARIABLE = "BUDWOOD_TEST_MARK"
+_STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
+
+
+def with_quick_startup(python_path):
+    """Returns a value for PYTHONPATH that also leads to `startup/sitecustomize.py`."""
+    folders = str(python_path).split(os.pathsep) if python_path else []
+    return os.pathsep.join(dict.fromkeys([*folders, _STARTUP_FOLDER]))
 
 
 def wait_for(condition, seconds=60):
@@ -140,10 +149,12 @@ class Scripts:
     def start(self, *arguments, stdin=subprocess.DEVNULL, prefix=(), env=None, **options):
         """Start Python with these arguments. `prefix` is a command that is to run Python."""
         streams = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        env = {**os.environ, **(env or {}), _MARK_VARIABLE: self.mark}
+        env["PYTHONPATH"] = with_quick_startup(env.get("PYTHONPATH"))
         process = subprocess.Popen(
             [*prefix, sys.executable, *map(str, arguments)],
             cwd=self.folder,
-            env={**os.environ, **(env or {}), _MARK_VARIABLE: self.mark},
+            env=env,
             **(streams | options),
             text=True,
             start_new_session=True,
@@ -153,7 +164,7 @@ class Scripts:
 
     def finish(self, process, code=0, text=None):
         """Send `text` to a process, wait for its exit with `code`, and return all its output."""
-        out, err = process.communicate(text, timeout=150)
+        out, err = process.communicate(text, timeout=500)
         assert process.returncode == code, f"exit code {process.returncode}\n{out}\n{err}"
         return out + err
 

@@ -6,7 +6,7 @@ import pytest
 
 import budwood as bw
 from budwood.backends import host
-from tests.helpers import note, notes, statuses, wait_for
+from tests.helpers import WITHOUT_COMPILER, note, notes, statuses, wait_for
 
 
 def spans(run):
@@ -27,7 +27,8 @@ def nap(config):
 
 @pytest.mark.parametrize("late", [False, True], ids=["imported early", "imported in the trial"])
 def test_thread_pools_have_the_trials_cores(scripts, two_cores, late):
-    scripts.run(f"""
+    scripts.run(
+        f"""
         import importlib, threadpoolctl
         load = lambda: [importlib.import_module(name) for name in ("numpy", "torch")][1]
         if {not late}:
@@ -40,7 +41,9 @@ def test_thread_pools_have_the_trials_cores(scripts, two_cores, late):
 
         space = {{"cpus": bw.grid([1, 2]), "x": bw.grid([1, 2])}}
         bw.tune(fn, space, cpus=lambda config: config["cpus"], minimize="loss", path="run")
-    """)
+    """,
+        env=WITHOUT_COMPILER,
+    )
     assert [t.history[0]["sizes"] for t in bw.load("run").trials] == ["{1}", "{1}", "{2}", "{2}"]
 
 

@@ -13,7 +13,7 @@ import pytest
 import budwood as bw
 from budwood.cli.main import main
 from budwood.cli.params import to_config
-from tests.helpers import statuses, trials_at, wait_for
+from tests.helpers import WITHOUT_COMPILER, statuses, trials_at, wait_for
 
 TEXTS = ["=cmd()", "two\nlines, \x1b[2J", "plain", None]
 ELASTIC = """
@@ -140,7 +140,7 @@ def test_a_job_is_watched_resized_stopped_and_continued(cli, scripts, two_cores)
 
     scripts.write(ELASTIC, "model.py")
     line = "-m budwood train model:train -p x=1e-3 --workers 1:2 --minimize loss --path r".split()
-    driver = scripts.start(*line)
+    driver = scripts.start(*line, env=WITHOUT_COMPILER)
     wait_for(lambda: 2 in sizes())
     follower = scripts.start("-m", "budwood", "log", "r", "0", "--follow")
     terminal, other_end = pty.openpty()
@@ -162,7 +162,7 @@ def test_a_job_is_watched_resized_stopped_and_continued(cli, scripts, two_cores)
     assert f"step {len(sizes()) - 1}\n" in scripts.finish(follower)
     assert "no driver" in cli("stop r", code=1)
     steps = len(sizes()) + 2
-    scripts.finish(scripts.start(*line, "--max-steps", steps))
+    scripts.finish(scripts.start(*line, "--max-steps", steps, env=WITHOUT_COMPILER))
     assert [entry["step"] for entry in bw.load("r").best.history] == [*range(1, steps + 1)]
     assert bw.load("r").best.score == 0.001
 
@@ -201,7 +201,7 @@ def test_train_with_a_parameter_server(scripts):
     scripts.write(ELASTIC, "code/net.py")
     line = "-m budwood train code/net.py:train -p x=0.1 --strategy async --max-steps 2 --path r"
     line += " --json"
-    facts = json.loads(scripts.start(*line.split()).communicate()[0])
+    facts = json.loads(scripts.start(*line.split(), env=WITHOUT_COMPILER).communicate()[0])
     assert (facts["status"], facts["step"]) == ("completed", 2)
     assert any(member.is_server for member in bw.load("r").best._record.attempts[0].members)
 

@@ -2,6 +2,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,7 +14,8 @@ from budwood.backends.cluster import user_modules
 from budwood.backends.cluster.engines.base import HostSpec
 from budwood.backends.cluster.engines.local_engine import LocalEngine
 from budwood.protocol.hosts import Host
-from tests.cluster.engines import HOSTS_PYTHON_PATH, WITHOUT_COMPILER
+from tests.cluster.engines import HOSTS_PYTHON_PATH
+from tests.helpers import WITHOUT_COMPILER
 
 MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "-n", "3"]
 TWO_MPI_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}
@@ -31,7 +33,8 @@ def _repository_counts_as_installed(monkeypatch):
 
 @pytest.fixture(scope="session")
 def _ray_head():
-    cluster = RayCluster(lean=True, python_path=HOSTS_PYTHON_PATH)
+    with mock.patch.dict(os.environ, WITHOUT_COMPILER):
+        cluster = RayCluster(lean=True, python_path=HOSTS_PYTHON_PATH)
     yield cluster
     cluster.close()
 
@@ -48,8 +51,9 @@ def on(request, scripts):
     """`on(backend)` gives a `scripts.start` for programs that are to use that back end."""
 
     def starter(backend, **more):
-        python_path = str(ROOT) if backend == "local" else HOSTS_PYTHON_PATH
-        env = go_offline() | {"PYTHONPATH": python_path}
+        env = go_offline() | {"PYTHONPATH": HOSTS_PYTHON_PATH}
+        if backend != "local":
+            env |= WITHOUT_COMPILER
         if backend == "ray":
             env |= request.getfixturevalue("ray_cluster").env
         prefix = MPIEXEC if backend == "mpi" else ()
@@ -65,7 +69,8 @@ def two_hosts(monkeypatch):
     def host_specs(self):
         return [HostSpec(Host(name, 2), "127.0.0.1") for name in ("north", "south")]
 
-    monkeypatch.setenv("PYTHONPATH", WITHOUT_COMPILER, prepend=os.pathsep)
+    for name, value in WITHOUT_COMPILER.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setattr(BackendFactory, "_find_host_specs", host_specs)
     monkeypatch.setattr(
         BackendFactory, "_engine", lambda self, has_groups: LocalEngine(self.host_specs)

@@ -9,12 +9,11 @@ from pathlib import Path
 from benchmarks.launch import ROOT
 from benchmarks.offline import go_offline
 from benchmarks.ray_cluster import LEAN_HEAD_OPTIONS, LEAN_VARIABLES
+from tests.helpers import WITHOUT_COMPILER, with_quick_startup
 
 HOSTS = ("head", "north", "south")
 """The driver runs on the first. Each has two cores to offer."""
-WITHOUT_COMPILER = str(Path(__file__).with_name("without_compiler"))
-"""A folder for PYTHONPATH that halves the time which a host takes to import torch."""
-HOSTS_PYTHON_PATH = os.pathsep.join([str(ROOT), WITHOUT_COMPILER])
+HOSTS_PYTHON_PATH = with_quick_startup(ROOT)
 _BIN = Path(sys.executable).parent
 _RAY_PORT = 6379
 
@@ -25,7 +24,7 @@ def _environment(network):
         "GLOO_SOCKET_IFNAME": "eth0",
         "TMPDIR": str(network.folder),
     }
-    return go_offline() | own
+    return go_offline() | WITHOUT_COMPILER | own
 
 
 class MpiRanks:

@@ -22,8 +22,6 @@ SILENCE = 8
 """The runs' value of `limits.HOST_SILENCE`, with which an outage may last 3.7 s."""
 SHORT_OUTAGE = 2
 
-pytestmark = pytest.mark.timeout(400)
-
 
 def new_network():
     if reason := why_unavailable():

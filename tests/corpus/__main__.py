@@ -1,6 +1,5 @@
 """`python -m tests.corpus [FILE ...] [-k TEXT]` prints a verdict for each loop in the files."""
 
-import importlib
 import json
 import sys
 import textwrap
@@ -12,6 +11,7 @@ import click
 
 from tests.corpus import discovery
 from tests.corpus.harness import Verdict, judge
+from tests.preload import preload
 
 
 @click.command()
@@ -32,9 +32,7 @@ def main(files, texts, as_json):
     }
     if not loops:
         raise click.UsageError("no loop was found; see --help for what counts as one")
-    if "torch" in sys.modules:
-        # The first optimizer of each worker would otherwise import this, which takes seconds.
-        importlib.import_module("torch._dynamo")
+    preload()
 
     counts = Counter()
     for name, loop in loops.items():

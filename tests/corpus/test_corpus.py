@@ -35,7 +35,6 @@ def judgements(request):
     return {line["name"]: line for line in map(json.loads, output.splitlines())}
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", VERDICTS)
 def test_a_loop_has_its_verdict(judgements, name):
     judgement = judgements[name]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import budwood as bw
-from tests.helpers import column, essence, notes, statuses, trials_at, wait_for
+from tests.helpers import WITHOUT_COMPILER, column, essence, notes, statuses, trials_at, wait_for
 
 COUNTING = """
     def fn(config):
@@ -106,7 +106,7 @@ def test_nothing_outlives_the_driver(scripts, short_folder, monkeypatch, how):
 
         bw.tune(fn, {"x": bw.grid([1, 2])}, minimize="loss", parallel=2, grace=0.2, path="run")
     """)
-    process = scripts.start(name, "stay" if "fork server" in how else "hide")
+    process = scripts.start(name, "stay" if "fork server" in how else "hide", env=WITHOUT_COMPILER)
     wait_for(lambda: notes("loading1") and notes("loading2"))
     assert len(scripts.alive()) >= 1 + 1 + 2 * 4
     assert any(path.is_socket() for path in short_folder.rglob("*"))
@@ -172,13 +172,18 @@ def test_a_driver_killed_at_random_moments_loses_no_finished_trial(scripts, orde
         assert essence(run) == essence(bw.load("unbroken"))
 
 
-STEADY = """
-def train(config):
-    for step in bw.steps(8, state={"a": 1}):
-        time.sleep(0.05 + 0.2 * (step == 2))
-        Path(f"step-{step + 1}").touch()
+HELD_IN_A_STEP = """
+from budwood.driver import signals
+signals._DUPLICATE_WITHIN = 60  # A busy machine may hold an echo back for any time.
 
-bw.train(train, path="run", timeout=2)
+def train(config):
+    for step in bw.steps(10**6, state={"a": 1}):
+        if step == 2:
+            Path("held").touch()
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+
+bw.train(train, path="run")
 """
 
 
@@ -186,20 +191,36 @@ bw.train(train, path="run", timeout=2)
     ("signals", "code"), [([signal.SIGINT] * 2, -signal.SIGINT), ([signal.SIGHUP], 129)]
 )
 def test_an_echoed_ctrl_c_and_a_hangup_save_too(scripts, signals, code):
-    process = scripts.start(scripts.write(STEADY))
-    wait_for(Path("step-2").exists)
-    for number in signals:
-        process.send_signal(number)
-        time.sleep(0.002)
+    process = scripts.start(scripts.write(HELD_IN_A_STEP))
+    wait_for(Path("held").exists)
+    first, *echoes = signals
+    process.send_signal(first)
+    assert "Saving" in process.stderr.readline() + process.stderr.readline()
+    for echo in echoes:
+        process.send_signal(echo)
+    Path("go").touch()
     assert "interrupted. To continue" in scripts.finish(process, code)
     job = bw.load("run").best
     assert job.latest_checkpoint.step == len(job.history) >= 2
+
+
+STEADY = """
+def train(config):
+    for step in bw.steps(8, state={"a": 1}):
+        time.sleep(0.05)
+        Path(f"step-{step + 1}").touch()
+        while step == 1 and not os.path.exists("go"):
+            time.sleep(0.01)
+
+bw.train(train, path="run", timeout=3)
+"""
 
 
 def test_time_in_which_the_driver_is_suspended_is_not_the_trials(scripts):
     process = scripts.start(scripts.write(STEADY))
     wait_for(Path("step-1").exists)
     process.send_signal(signal.SIGSTOP)
-    time.sleep(2.5)
+    Path("go").touch()
+    time.sleep(3.5)
     process.send_signal(signal.SIGCONT)
     assert "completed" in scripts.finish(process)

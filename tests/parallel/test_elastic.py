@@ -12,10 +12,19 @@ import pytest
 import torch
 
 import budwood as bw
-from budwood.core.groups import autoscale
 from budwood.torch import backward
 from budwood.torch.reducers.mesh_store import MeshStore
-from tests.helpers import checkpoints_on_disk, column, first_time, note, notes, wait_for
+from budwood.trial import parts
+from budwood.trial.stopwatch import Stopwatch
+from tests.helpers import (
+    WITHOUT_COMPILER,
+    checkpoints_on_disk,
+    column,
+    first_time,
+    note,
+    notes,
+    wait_for,
+)
 from tests.parallel.training import (
     Budwood,
     X,
@@ -39,6 +48,12 @@ ELASTIC = {"workers": (1, 3), "cpus": 0.25}
 @pytest.fixture
 def slowly(monkeypatch):
     monkeypatch.setenv("TEST_BATCH_SECONDS", "0.02")
+
+
+@pytest.fixture
+def patiently(monkeypatch):
+    """A group of fewer than three slows down, so that it is not over before a newcomer arrives."""
+    monkeypatch.setenv("TEST_FULL_SIZE", "3")
 
 
 def sizes():
@@ -79,7 +94,7 @@ def test_random_kills_stops_and_joins_still_equal_a_plain_loop(train, slowly, lo
 @pytest.mark.parametrize("transport", ["shared", "gloo"])
 @pytest.mark.parametrize("rank", [0, 1, 2])
 def test_survivors_go_on_in_their_processes_and_a_newcomer_joins(
-    train, slowly, monkeypatch, capsys, rank, transport
+    train, patiently, monkeypatch, capsys, rank, transport
 ):
     config, attempts = {"steps": 5}, []
 
@@ -92,7 +107,7 @@ def test_survivors_go_on_in_their_processes_and_a_newcomer_joins(
     assert_like_a_plain_loop(classifier, config, job)
     assert attempts == [0] and len(pids()) == 4 and sizes()[-1] == 3
     assert f"rank {rank}: its process was killed by SIGKILL" in capsys.readouterr().err
-    monkeypatch.delenv("TEST_BATCH_SECONDS")
+    monkeypatch.delenv("TEST_FULL_SIZE")
     alone = train(classifier, config)
     for name in ("before", "loss", "epochs", "accuracy"):
         assert column(job, name) == pytest.approx(column(alone, name), abs=1e-9)
@@ -121,7 +136,7 @@ def test_a_rank_that_dies_while_gloo_connects_holds_nobody_up(train, monkeypatch
 @pytest.mark.parametrize(
     ("how", "reason"), [(0, "kept the others waiting for 1 s"), (signal.SIGSTOP, "was stopped by")]
 )
-def test_a_hung_rank_is_named_shown_and_replaced(train, slowly, capsys, how, reason):
+def test_a_hung_rank_is_named_shown_and_replaced(train, patiently, capsys, how, reason):
     fn, strategy = (
         partial(classifier, api=strike([14], 1, how)),
         bw.AllReduce(hang_timeout=how or 1),
@@ -134,7 +149,7 @@ def test_a_hung_rank_is_named_shown_and_replaced(train, slowly, capsys, how, rea
     assert len(pids()) == 4
 
 
-def test_a_worker_that_is_told_to_exit_leaves_between_two_batches(train, slowly):
+def test_a_worker_that_is_told_to_exit_leaves_between_two_batches(train, patiently):
     job = train(partial(classifier, api=strike([14], 0, signal.SIGTERM)), {"steps": 4}, **ELASTIC)
     assert_like_a_plain_loop(classifier, {"steps": 4}, job)
     assert len(pids()) == 4
@@ -162,7 +177,8 @@ bw.train(classifier, config, workers=(1, 2), cpus=0.5, path="job", checkpoint_ev
 
 @pytest.mark.parametrize(("how", "every"), [(signal.SIGKILL, 0.1), (signal.SIGINT, 1000)])
 def test_it_survives_the_driver_in_one_huge_step(scripts, request, train, how, every):
-    process = scripts.start(scripts.write(SCRIPT), request.config.rootpath, every)
+    root = request.config.rootpath
+    process = scripts.start(scripts.write(SCRIPT), root, every, env=WITHOUT_COMPILER)
     wait_for(lambda: len(notes("sizes")) > 80)
     process.send_signal(how)
     scripts.finish(process, -how)
@@ -259,7 +275,7 @@ def test_replicas_that_differ_are_a_loud_error(train):
         train(fn, workers=2)
 
 
-def test_a_newcomer_is_told_what_was_broadcast_above_the_loop(train, slowly):
+def test_a_newcomer_is_told_what_was_broadcast_above_the_loop(train, patiently):
     def fn(config):
         note("names", bw.broadcast(os.getpid()))
         bw.barrier()
@@ -284,12 +300,12 @@ def test_a_large_checkpoint_is_written_while_training_goes_on(train):
     assert len(checkpoints_on_disk("job")) == 2
 
 
-def tuned(config, seconds=lambda rows: 0, steps=4):
+def tuned(config, work=lambda rows: None, steps=4):
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"], momentum=0.9)
 
     def loss(data):
-        time.sleep(seconds(len(data[0])))
+        work(len(data[0]))
         return torch.nn.functional.cross_entropy(model(data[0]), data[1])
 
     for _ in bw.steps(steps, model=model, optimizer=optimizer):
@@ -327,9 +343,19 @@ def test_schedulers_work_over_groups(tune, scheduler):
     ids=["quicker", "no quicker", "ordered"],
 )
 def test_freed_workers_join_a_trial_if_they_speed_it_up(tune, monkeypatch, seconds, ordered, size):
-    monkeypatch.setattr(autoscale, "_WINDOW_SECONDS", 0.25)
-    monkeypatch.setattr(autoscale, "_LEAST_GAIN", 0.35)
+    """The workers' clocks count only `seconds`, so the machine's load decides nothing."""
+    now = 0.0
+
+    def work(rows):
+        nonlocal now
+        now += seconds(rows)
+        if bw.context().world_size == 2:
+            first_time("joined")
+        is_newcomer_due = not ordered and now > 1 and not os.path.exists("joined")
+        time.sleep(0.3 if is_newcomer_due else 0.005)
+
+    monkeypatch.setattr(parts, "Stopwatch", lambda clock: Stopwatch(lambda: now))
     options = {"workers": (1, 2), "cpus": 0.5, "ordered": ordered}
-    [trial] = tune(tuned, {"lr": 0.1}, args={"seconds": seconds, "steps": 20}, **options).trials
+    [trial] = tune(tuned, {"lr": 0.1}, args={"work": work, "steps": 35}, **options).trials
     seen = column(trial, "size")
     assert (seen[0], max(seen), seen[-1]) == (1, 1 if ordered else 2, size)

@@ -128,7 +128,7 @@ def test_a_timeout_shows_every_ranks_stack(train):
         bw.barrier()
 
     with pytest.raises(bw.RunFailed, match=r"(?s)timed out.*Rank 0:.*barrier.*Rank 1:.*time.sleep"):
-        train(fn, workers=2, timeout=0.5)
+        train(fn, workers=2, timeout=3)
 
 
 def test_a_search_of_groups_gets_its_resources_all_at_once(tune, monkeypatch):

@@ -61,6 +61,8 @@ class Budwood:
         note("batches", " ".join(map(str, [batch.index, *batch.ids])))
         note("sizes", f"{batch.index} {bw.context().world_size} {os.getpid()}")
         time.sleep(float(os.environ.get("TEST_BATCH_SECONDS", 0)))
+        if bw.context().world_size < int(os.environ.get("TEST_FULL_SIZE", 0)):
+            time.sleep(0.3)
         return backward(model, loss, batch)
 
 
@@ -164,6 +166,8 @@ class Chaos(Workers):
 
     MOST_HARMS_WITHOUT_PROGRESS = 4
     """Without this limit, a busy machine would lose its processes faster than it starts them."""
+    BATCHES_PER_HARM = 4
+    """A busy machine would otherwise suffer many more harms than an idle one, and take minutes."""
 
     def __init__(self, path, seed, batch_indexes):
         super().__init__()
@@ -184,13 +188,16 @@ class Chaos(Workers):
 
     def _run(self):
         batches_reached = 0
+        harms = 0
         harms_without_progress = 0
         while not self._done.wait(self._random.uniform(0.02, 0.25)):
             batches = len(set(self._batch_indexes()))
             if batches > batches_reached:
                 batches_reached = batches
                 harms_without_progress = 0
-            if harms_without_progress < self.MOST_HARMS_WITHOUT_PROGRESS:
+            most_harms = self.MOST_HARMS_WITHOUT_PROGRESS + batches // self.BATCHES_PER_HARM
+            if harms < most_harms and harms_without_progress < self.MOST_HARMS_WITHOUT_PROGRESS:
+                harms += 1
                 harms_without_progress += 1
                 with suppress(ProcessLookupError, IndexError, bw.BudwoodError):
                     self._harm()

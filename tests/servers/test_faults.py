@@ -12,7 +12,7 @@ from torch import nn
 
 import budwood as bw
 from budwood.torch import Embedding, backward
-from tests.helpers import column, first_time, note, notes, wait_for
+from tests.helpers import WITHOUT_COMPILER, column, first_time, note, notes, wait_for
 from tests.parallel.training import Workers, chaos
 from tests.servers.recommender import SMALL
 
@@ -116,7 +116,7 @@ sys.path.insert(0, sys.argv[1])
 from tests.servers.test_faults import counting, note
 def each(batch):
     note("indexes", batch.index)
-    time.sleep(0.04)
+    time.sleep(0.01 if batch.index < 27 else 0.5)  # The job must not end before the signal comes.
 strategy = bw.ParameterServer(mode="async", servers=2)
 options = {"args": {"each": each}, "workers": 2, "cpus": 0.2, "path": "job"}
 bw.train(counting, {"steps": 2}, strategy=strategy, **options)
@@ -124,7 +124,7 @@ bw.train(counting, {"steps": 2}, strategy=strategy, **options)
 
 
 def test_ctrl_c_saves_in_mid_step_and_it_goes_on_with_other_settings(scripts, request, train):
-    process = scripts.start(scripts.write(SCRIPT), request.config.rootpath)
+    process = scripts.start(scripts.write(SCRIPT), request.config.rootpath, env=WITHOUT_COMPILER)
     wait_for(lambda: len(notes("indexes")) > 28)
     process.send_signal(signal.SIGINT)
     scripts.finish(process, -signal.SIGINT)

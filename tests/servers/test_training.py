@@ -10,7 +10,15 @@ from torch import nn
 
 import budwood as bw
 from budwood.torch import backward, evaluate
-from tests.helpers import PauseEveryStep, checkpoints_on_disk, column, first_time, note, notes
+from tests.helpers import (
+    PauseEveryStep,
+    checkpoints_on_disk,
+    column,
+    first_time,
+    note,
+    notes,
+    wait_for,
+)
 from tests.parallel.training import X, Y, flat, network
 from tests.servers.recommender import DATA, SMALL, build, distance, recommender, update, weights
 
@@ -116,6 +124,14 @@ def test_several_workers_learn_and_the_schedule_follows_the_version(train, mode)
     assert (max(column(job, "staleness")) > 0) == (mode == "async")
 
 
+def wait_for_other_batches(count):
+    """This makes a worker slower than the others by a ratio that the load does not change."""
+    wanted = len(notes("computed")) + count
+    deadline = time.monotonic() + 0.4  # Near the end, the others have no batch left to compute.
+    while len(notes("computed")) < wanted and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
 def uneven(config):
     """Each gradient is -1, so the weight is the sum of the rates."""
     model = nn.Linear(1, 1, bias=False).double()
@@ -127,7 +143,11 @@ def uneven(config):
     for _ in bw.steps(1, model=model, optimizer=optimizer):
         for batch in bw.batches(torch.ones(120, 1).double(), batch_size=2):
             note("computed", is_slow)
-            time.sleep(0.05 if is_slow else 0.004)
+            if is_slow:
+                wait_for_other_batches(8)
+            else:
+                wait_for(lambda: "True" in notes("computed"))
+                time.sleep(0.004)
             backward(model, lambda x: -model(x).mean(), batch)
             optimizer.step()
         bw.report(weight=model.weight)

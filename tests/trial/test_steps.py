@@ -200,8 +200,6 @@ def a_model_for_each_fold(config):
 
 @pytest.mark.parametrize("fn", [two_phases, a_model_for_each_fold])
 def test_one_loop_for_several_phases_is_exact(tune, fn):
-    import torch._dynamo  # noqa: F401  Each worker would otherwise spend seconds on this import.
-
     paused = tune(fn, trials=1, scheduler=PauseEveryStep(), reuse_workers=False)
     assert essence(paused) == essence(tune(fn, trials=1))
     trial = paused.best

@@ -5,8 +5,10 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 
 import budwood as bw
+from budwood.torch import backward
 from tests.helpers import column, first_time, note, notes
 from tests.trial.found.conftest import plain_history
 
@@ -118,10 +120,6 @@ def test_a_kill_between_batches_changes_no_number(train, fn, goes_on_at_the_batc
 
 
 def test_a_worker_that_joins_gets_the_optimizer_and_the_totals(train):
-    import torch
-
-    from budwood.torch import backward
-
     def fn(config):
         model = torch.nn.Linear(1, 1).double()
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
