@@ -42,14 +42,16 @@ class Tagger(lightning.LightningModule):
         self.layers = torch.nn.Sequential(
             torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3)
         ).double()
-        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3, ignore_index=-1)
+        self.f1 = torchmetrics.F1Score(
+            "multiclass", num_classes=3, average="macro", ignore_index=-1
+        )
         self.ids = torchmetrics.CatMetric()
         self.batches = 0
         self.losses = []
 
     def loss(self, x, labels):
         logits = self.layers(x).flatten(0, 1) * (1 + 1 / (1 + self.batches))
-        return logits, cross_entropy(logits, labels.flatten(), ignore_index=-1)
+        return logits, cross_entropy(logits, labels.flatten(), ignore_index=-1, label_smoothing=0.1)
 
     def training_step(self, batch):
         ids, x, labels = batch
@@ -57,8 +59,8 @@ class Tagger(lightning.LightningModule):
         logits, loss = self.loss(x, labels)
         self.losses.append(loss.detach())
         self.ids.update(ids)
-        self.accuracy.update(logits, labels.flatten())
-        self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
+        self.log("mean_f1", self.f1(logits, labels.flatten()), on_step=False, on_epoch=True)
+        self.log("f1", self.f1, on_step=True, on_epoch=True)
         self.log("loss", loss, on_epoch=True)
         self.log("samples", float(len(ids)), on_step=False, on_epoch=True, reduce_fx="sum")
         self.log("rate", self.trainer.optimizers[0].param_groups[0]["lr"])
@@ -150,6 +152,8 @@ def train(config, fit=fit):
     groups.keep_weights(config, model)
     if config.get("writes"):
         assert Path(trainer.checkpoint_callback.best_model_path).exists()
+        trainer.save_checkpoint(f"{config['name']}.ckpt")
+        assert torch.load(f"{config['name']}.ckpt")["global_step"] == trainer.global_step
 
 
 def check_any_number_of_workers_and_any_fault():
@@ -205,6 +209,8 @@ def check_state_that_belongs_to_a_slice_is_named():
 def check_what_cannot_be_shared_is_refused():
     with pytest.raises(bw.RunFailed, match=r"no call of self\.manual_backward"):
         run(train, {"module": "TwoOptimizers", "forgets": True}, workers=2)
+    with pytest.raises(bw.RunFailed, match="Leave strategy= out"):
+        run(train, {"trainer": {"strategy": "ddp", "devices": 1}}, workers=2)
     with pytest.raises(bw.RunFailed, match="must come from a DataLoader"):
         run(train, {"list": True}, workers=2)
 

@@ -35,7 +35,7 @@ def pad(samples):
 
 
 class MeanOverTokens(torch.nn.Module):
-    """It takes the mean over the tokens of its own batch, as a masked language model does."""
+    """It takes the mean over the tokens of its own batch. The padding changes its result."""
 
     def __init__(self):
         super().__init__()
@@ -44,7 +44,9 @@ class MeanOverTokens(torch.nn.Module):
         ).double()
 
     def forward(self, input_ids, labels):
-        return {"loss": cross_entropy(self.layers(input_ids).flatten(0, 1), labels.flatten())}
+        logits = self.layers(input_ids)
+        logits = logits - logits.mean(1, keepdim=True) / 2
+        return {"loss": cross_entropy(logits.flatten(0, 1), labels.flatten())}
 
 
 class SumOverTokens(MeanOverTokens):
@@ -53,7 +55,7 @@ class SumOverTokens(MeanOverTokens):
     def forward(self, input_ids, labels, **more):
         logits = self.layers(input_ids).flatten(0, 1)
         total = cross_entropy(logits, labels.flatten(), reduction="sum")
-        return {"loss": total / more.get("num_items_in_batch", (labels >= 0).sum())}
+        return {"loss": total / more["num_items_in_batch"]}
 
 
 class Watched(transformers.Trainer):
@@ -79,23 +81,19 @@ def train(config, train=integration.train):
         "logging_steps": 2,
         "save_strategy": "no",
         "disable_tqdm": True,
-        "include_num_input_tokens_seen": "non_padding",
+        "include_num_input_tokens_seen": "all",
     }
     arguments = transformers.TrainingArguments(config["name"], **options | config.get("args", {}))
     model = globals()[config.get("model", "SumOverTokens")]()
     data = Stream() if config.get("stream") else TEXTS
 
-    def collate(samples):
-        batch = pad(samples)
-        return batch | {"attention_mask": batch["input_ids"] > 0} if counts_tokens else batch
-
-    counts_tokens = isinstance(model, SumOverTokens)
-    if not counts_tokens:
-        arguments.include_num_input_tokens_seen = "no"
-    trainer = Watched(model, arguments, collate, data, TEXTS)
+    trainer = Watched(model, arguments, pad, data, TEXTS)
     trainer.config = config
     train(trainer)
     groups.keep_weights(config, trainer.model)
+    if arguments.load_best_model_at_end:
+        trainer.save_model(f"{config['name']}.final")
+        assert Path(f"{config['name']}.final/model.safetensors").exists()
 
 
 def check_any_number_of_workers_and_any_fault():

@@ -175,8 +175,12 @@ class AllReduceStrategy(ReplicatedStrategy):
             self._group.become_elastic()
             self._stop_exchanging_states()
 
-    def become_elastic_with(self, capture_values: Callable[[], dict[str, Any]]) -> None:
-        """A framework begins to train. A new worker gets these values from `join_for_values`."""
+    def become_elastic_with(self, capture_values: Callable[[], dict[str, Any]], cure: str) -> None:
+        """A framework begins to train. A new worker gets these values from `join_for_values`.
+
+        `cure` tells the framework's user what to do if the ranks get out of step.
+        """
+        self._group.cure_for_mismatch = cure
         self._capture_values = capture_values
         self._stop_exchanging_states()
         if not self._group.is_elastic:

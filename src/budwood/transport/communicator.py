@@ -21,6 +21,9 @@ from budwood.transport.sockets import Sockets, socket_name
 T = TypeVar("T")
 PackState = Callable[[], list[Any]]
 """Returns the state for a new worker, as the pieces of one message."""
+_MAKE_THE_SAME_CALLS = (
+    "Every rank must make the same calls of batches, backward, evaluate, barrier and broadcast"
+)
 
 
 def has_own_process_group() -> bool:
@@ -132,6 +135,7 @@ class GroupCommunicator(Communicator):
         self.has_whole_gpus = launch.resources.gpus >= 1
         self.failed_connects = 0
         """For how many memberships in a row the transport for gradients has failed to connect."""
+        self.cure_for_mismatch = _MAKE_THE_SAME_CALLS
         self._process_number = launch.process_number
         self._connector = connector
         self._request_membership = request_membership
@@ -177,9 +181,8 @@ class GroupCommunicator(Communicator):
             peers_purpose, values[peer] = pickle.loads(peers_message)
             if peers_purpose != purpose:
                 raise RuntimeError(
-                    f"rank {self.rank} is at {purpose}, but rank {peer} at {peers_purpose}. Every "
-                    "rank must make the same calls of batches, backward, evaluate, barrier and "
-                    "broadcast"
+                    f"rank {self.rank} is at {purpose}, but rank {peer} at {peers_purpose}. "
+                    + self.cure_for_mismatch
                 )
         return values
 

@@ -18,7 +18,7 @@ from budwood.torch.prepared.passes import Pass, begin_pass, can_draw_order, draw
 from budwood.trial.state import rng
 
 _NEEDS = "on several workers, Budwood gives each worker a slice of each batch. For that, "
-_Load = Callable[[Share | None, list[Any]], Any]
+_Load = Callable[[Share, list[Any]], Any]
 """Takes a worker's share and the items of its slice, and returns the collated samples."""
 
 
@@ -36,16 +36,27 @@ class WholeBatch:
         self.digest = digest
         """Workers whose loaders have given the same batch have the same digest."""
         self.length = len(items)
+        self._loaded: tuple[Share, Any] | None = None
 
-    def part(self, share: Share | None) -> slice:
+    def part(self, share: Share) -> slice:
         return samples_to_load(self._loader, self._items, share)[0]
 
-    def load(self, share: Share | None) -> Any:
-        """Returns the worker's slice. For an empty slice, it returns samples that do not count."""
+    def rows(self, share: Share) -> slice:
+        """The samples that `load` gives. For an empty part, they are the first of the batch."""
         own, items = samples_to_load(self._loader, self._items, share)
-        with rng.apart(self.seed) as reseed:
-            reseed(own.start)
-            return self._load(share, items)
+        return own if own.stop > own.start else slice(0, len(items))
+
+    def load(self, share: Share) -> Any:
+        """Returns the collated samples of a share, and keeps them until `forget` is called."""
+        if self._loaded is None or self._loaded[0] != share:
+            own, items = samples_to_load(self._loader, self._items, share)
+            with rng.apart(self.seed) as reseed:
+                reseed(own.start)
+                self._loaded = share, self._load(share, items)
+        return self._loaded[1]
+
+    def forget(self) -> None:
+        self._loaded = None
 
 
 def giving_whole_batches(loader: Any) -> Any:
@@ -126,6 +137,6 @@ def _batches_of_indexes(loader: Any, seed: int, a_pass: Pass | None) -> Iterator
         yield WholeBatch(loader, ids, load, seed=hash((seed, number)), digest=digest)
 
 
-def _collate(loader: Any, _: Share | None, samples: list[Any]) -> Any:
+def _collate(loader: Any, _: Share, samples: list[Any]) -> Any:
     data = loader.collate_fn(samples)
     return pin_memory(data) if loader.pin_memory and torch.cuda.is_available() else data

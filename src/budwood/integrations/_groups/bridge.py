@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +33,10 @@ _DIFFERS = (
     "{name!r} differs between the workers, and the value of rank 0 is reported. A training step "
     "sees only its worker's slice of the batch, so a total that you keep by hand covers only those "
     "slices. Have the framework add the values up, or compute the metric during validation"
+)
+_TAKE_THE_SAME_BRANCH = (
+    "Every worker must skip a batch, run a backward pass or stop at the same moment. So let no "
+    "such decision depend on the data or the loss of the worker's own slice, or on the clock"
 )
 _BELONGS_TO_A_SLICE = (
     "{name!r} holds tensors that differ between the workers, as a training step sees only its "
@@ -71,11 +76,21 @@ class GroupBridge(Bridge):
     def begin_training(self, model_state: ModelState, save: Save) -> None:
         """From now on, workers may come and go. Before, they wait for each other without limit."""
         self._model_state = model_state
-        self._strategy.become_elastic_with(partial(self._values_for_a_new_worker, save))
+        capture = partial(self._values_for_a_new_worker, save)
+        self._strategy.become_elastic_with(capture, _TAKE_THE_SAME_BRANCH)
 
     def broadcast(self, purpose: str, value: T) -> T:
         """Returns the leader's value. Every worker must make this call."""
         return self._strategy.communicator.broadcast(purpose, value)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Inside this block, the worker writes files and asks no peer, whatever its rank."""
+        self.is_saving = True
+        try:
+            yield
+        finally:
+            self.is_saving = False
 
     def _take_up_checkpoint(self) -> dict[str, Any]:
         saved = super()._take_up_checkpoint()
@@ -92,11 +107,8 @@ class GroupBridge(Bridge):
         return saved
 
     def _checkpoint(self, save: Save) -> dict[str, Any]:
-        self.is_saving = True
-        try:
+        with self.saving():
             values = super()._checkpoint(save)
-        finally:
-            self.is_saving = False
         if self._differing_attributes:
             values[OF_ONE_WORKER] = sorted(self._differing_attributes & self._checksums().keys())
         return values

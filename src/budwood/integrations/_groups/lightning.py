@@ -17,7 +17,6 @@ from budwood.integrations._groups.bridge import GroupBridge
 from budwood.integrations._groups.lightning_logs import BatchLogs
 from budwood.integrations._groups.step import SharedStep, whole_loss
 from budwood.integrations._overrides import Overrides
-from budwood.torch.prepared.fetching import Share
 
 _TAKES_AN_ITERATOR = (
     "on several workers, Budwood gives each worker a slice of each batch. For that, training_step "
@@ -31,10 +30,9 @@ _NO_MANUAL_BACKWARD = (
     "training_step has stepped an optimizer with no call of self.manual_backward(loss), so each "
     "worker would train on its own slice. Call that in place of loss.backward()"
 )
-_UNEVEN_SLICES = (
-    "the batches of the training loaders do not divide among the workers in the same proportions, "
-    "so some samples count a little more than in one process. Use batch sizes that the number of "
-    "workers divides"
+_HAS_A_STRATEGY = (
+    "Budwood shares each batch among its workers by itself, so Lightning must use one device. "
+    "Leave strategy= out of its Trainer, and give devices=1"
 )
 
 
@@ -61,6 +59,7 @@ class LightningGroup:
         self._logs = BatchLogs(module, self._step.warn_once)
         self._owners: list[Any] = []
         """The objects of the user that a training step may change."""
+        self._prepared_datamodules: list[Any] = []
         self._returned_loss: Any = None
         """With automatic optimization: the loss as `training_step` has returned it."""
         self._result: Any = None
@@ -71,11 +70,12 @@ class LightningGroup:
     def install(self, overrides: Overrides) -> None:
         trainer = self._trainer
         loop = self._epoch_loop
+        if hasattr(trainer.strategy, "parallel_devices"):
+            raise ValueError(_HAS_A_STRATEGY)
         if getattr(trainer, "_val_check_time_interval", None) is not None:
             raise ValueError(_VALIDATES_BY_THE_CLOCK)
         self._choose_device()
         self._let_only_the_leader_write()
-        overrides.wrap(trainer._data_connector, "prepare_data", self._prepare_data)
         overrides.wrap(trainer.strategy, "process_dataloader", self._process_loader)
         overrides.wrap(loop, "advance", self._advance)
         overrides.wrap(trainer.strategy, "training_step", self._training_step)
@@ -84,7 +84,7 @@ class LightningGroup:
         overrides.wrap(trainer.precision_plugin, "backward", self._backward)
         overrides.wrap(loop._results, "log", self._log)
         overrides.wrap(trainer._logger_connector, "on_batch_end", self._end_batch)
-        overrides.callback(self._bridge.end_training)
+        overrides.callback(self._end_training)
         overrides.enter_context(self._overrides)
 
     # Setting up.
@@ -97,7 +97,9 @@ class LightningGroup:
             strategy._root_device = torch.device("cuda", place.device)
 
     def _let_only_the_leader_write(self) -> None:
-        """This outlasts the fit, so that `trainer.save_checkpoint` after it writes only once."""
+        """This outlasts the fit, as the function may go on to `trainer.test`."""
+        connector = self._trainer._data_connector
+        connector.prepare_data = partial(self._prepare_data, connector.prepare_data)
         strategy = self._trainer.strategy
         is_global_zero = property(lambda _: self._bridge.is_leader or self._bridge.is_saving)
         kind = type(strategy)
@@ -105,10 +107,22 @@ class LightningGroup:
         rank_zero_only.rank = self._bridge.rank
 
     def _prepare_data(self, prepare: Callable[[], None]) -> None:
+        """A later call with the same data module would write files while other workers read."""
+        datamodule = self._trainer.datamodule
+        is_first_call = not self._prepared_datamodules
+        if not is_first_call and (datamodule is None or datamodule in self._prepared_datamodules):
+            return
+        self._prepared_datamodules.append(datamodule)
         if self._bridge.session.strategy.local_rank == 0:
             prepare()
-        if not self._bridge.is_new_worker:
+        if not (is_first_call and self._bridge.is_new_worker):
             self._bridge.broadcast("the end of prepare_data", None)
+
+    def _end_training(self) -> None:
+        """The function may go on to read the file, so each worker now writes it, in one move."""
+        trainer = self._trainer
+        trainer.save_checkpoint = self._bridge.saving()(trainer.save_checkpoint)
+        self._bridge.end_training()
 
     def _process_loader(self, process: Callable[[Any], Any], loader: Any) -> Any:
         loader = process(loader)
@@ -162,14 +176,12 @@ class LightningGroup:
         batches: list[WholeBatch] = []
         apply_to_collection(whole, WholeBatch, batches.append)
 
-        def train(share: Share | None) -> None:
-            if len({_proportion(batch, share) for batch in batches}) > 1:
-                self._step.warn_once(_UNEVEN_SLICES)
-            own = apply_to_collection(whole, WholeBatch, WholeBatch.load, share)
+        def train(slices: dict[WholeBatch, Any]) -> None:
+            own = apply_to_collection(whole, WholeBatch, slices.__getitem__)
             self._logs.begin()
             advance(_OneBatch((own, *indexes), fetcher.done))
 
-        self._step.run(batches[0], train)
+        self._step.run(batches, train)
 
     def _training_step(self, training_step: Callable[..., Any], *given: Any) -> Any:
         output = training_step(*given)
@@ -220,8 +232,3 @@ class LightningGroup:
     def _share_logs(self, purpose: str) -> None:
         self._logs.apply(self._step.exchange(purpose, self._logs.of_the_slice()))
         rank_zero_only.rank = self._bridge.rank
-
-
-def _proportion(batch: WholeBatch, share: Share | None) -> float:
-    own = batch.part(share)
-    return float((own.stop - own.start) / batch.length)

@@ -53,6 +53,16 @@ class _SliceLogs(NamedTuple):
     logged: dict[_Key, _Logged]
     updates: dict[int, bytes]
     """What the slice has added to each metric of torchmetrics, by the metric's index."""
+    results: dict[int, float | None]
+    """What a call of each such metric has returned for the slice."""
+
+
+class _WholeResult(NamedTuple):
+    """What a call of a metric has returned for each slice, and would for the whole batch."""
+
+    metric: Any
+    of_slices: list[float | None]
+    of_batch: float | None
 
 
 class BatchLogs:
@@ -84,20 +94,32 @@ class BatchLogs:
             for key, call in self._calls.items()
         }
         changed = [(index, each) for index, each in enumerate(self._metrics) if each.has_changed]
-        return _SliceLogs(logged, {index: pickle.dumps(each.added()) for index, each in changed})
+        return _SliceLogs(
+            logged,
+            updates={index: pickle.dumps(each.added()) for index, each in changed},
+            results={index: _as_number(each.metric) for index, each in changed if each.was_called},
+        )
 
     def apply(self, notes: list[Notes]) -> None:
         """Log the values of the whole batch. `notes` has each worker's `of_the_slice`."""
+        whole_results: list[_WholeResult] = []
         for index, metric in enumerate(self._metrics):
-            updates = [each.value.updates[index] for each in notes if index in each.value.updates]
-            if updates and not metric.merge([pickle.loads(each) for each in updates]):
+            having = [each.value for each in notes if index in each.value.updates]
+            updates = [pickle.loads(each.updates[index]) for each in having]
+            results = [each.results.get(index) for each in having]
+            if len(having) > 1 and None not in results and metric.only_adds_up:
+                result = metric.result_for(updates)
+                whole_results.append(_WholeResult(metric.metric, results, result))
+            if updates and not metric.merge(updates):
                 self._warn(_CANNOT_MERGE.format(name=type(metric.metric).__name__))
         for key, call in self._calls.items():
-            having = [each for each in notes if key in each.value.logged]
-            self._log_whole(key, call, having)
+            having_logged = [each for each in notes if key in each.value.logged]
+            self._log_whole(key, call, having_logged, whole_results)
         self._calls.clear()
 
-    def _log_whole(self, key: _Key, call: _Call, notes: list[Notes]) -> None:
+    def _log_whole(
+        self, key: _Key, call: _Call, notes: list[Notes], whole_results: list[_WholeResult]
+    ) -> None:
         hook, name, _ = key
         logged: list[_Logged] = [each.value.logged[key] for each in notes]
         sizes = [own.batch_size or each.samples for own, each in zip(logged, notes, strict=True)]
@@ -113,6 +135,9 @@ class BatchLogs:
             is_the_loss = repr(numbers) == repr([each.loss for each in notes])
             weights = [each.weight for each in notes] if is_the_loss else list(map(float, sizes))
             number = _combine(numbers, weights, call.options.get("reduce_fx"))
+            whole_result = _whole_result_of(value, numbers, whole_results)
+            if whole_result is not None and not is_the_loss:
+                number = whole_result
             value = _with_number(value, number)
         call.log(hook, name, value, **call.options | {"batch_size": batch_size or 1})
 
@@ -126,11 +151,24 @@ class _MetricUpdates:
 
     def _note_state(self) -> None:
         self._update_count = self.metric._update_count
+        self._result = self.metric._forward_cache
         self._state = {name: _copy(value) for name, value in self.metric.metric_state.items()}
 
     @property
     def has_changed(self) -> bool:
         return bool(self.metric._update_count > self._update_count)
+
+    @property
+    def was_called(self) -> bool:
+        """Unlike `update`, a call of the metric also gives a result for the batch."""
+        return self.metric._forward_cache is not self._result
+
+    @property
+    def only_adds_up(self) -> bool:
+        return all(
+            isinstance(value, list) or self.metric._reductions[name] in (dim_zero_sum, dim_zero_cat)
+            for name, value in self._state.items()
+        )
 
     def added(self) -> dict[str, Any]:
         added = {}
@@ -147,11 +185,21 @@ class _MetricUpdates:
                 added[name] = _on_cpu(value)
         return added
 
+    def result_for(self, updates: list[dict[str, Any]]) -> float | None:
+        """Returns what a call with the whole batch would give. `merge` must follow this."""
+        self._set_state(self.metric._defaults, updates)
+        return _as_number(self.metric.compute())
+
     def merge(self, updates: list[dict[str, Any]]) -> bool:
         """Give the metric the updates of all slices. Returns False if it got only the first."""
+        is_whole = self._set_state(self._state, updates)
+        self._note_state()
+        return is_whole
+
+    def _set_state(self, state: dict[str, Any], updates: list[dict[str, Any]]) -> bool:
         metric = self.metric
         is_whole = True
-        for name, before in self._state.items():
+        for name, before in state.items():
             reduction = metric._reductions[name]
             parts = [_on_device(update[name], metric.device) for update in updates]
             if isinstance(before, list):
@@ -167,8 +215,19 @@ class _MetricUpdates:
                 is_whole = len(parts) == 1
             setattr(metric, name, merged)
         metric._computed = None
-        self._note_state()
         return is_whole
+
+
+def _whole_result_of(value: Any, numbers: list[float], results: list[_WholeResult]) -> float | None:
+    """Lightning copies a logged tensor, so only its numbers show which metric it is from."""
+    if isinstance(value, Metric):
+        return next((each.of_batch for each in results if each.metric is value), None)
+    matches = [index for index, each in enumerate(results) if each.of_slices == numbers]
+    if not matches:
+        return None
+    # Metrics with equal numbers are taken in turn, which is the order of a `MetricCollection`.
+    results.append(results.pop(matches[0]))
+    return results[-1].of_batch
 
 
 def _copy(state: Any) -> Any:

@@ -7,31 +7,30 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from budwood.integrations._groups.batches import WholeBatch
+from budwood.integrations._groups.loss_weight import weight_of
+from budwood.integrations._groups.slicing import Slicer
 from budwood.integrations._groups.undo import Undo
 from budwood.torch.embedding import embeddings_in
 from budwood.torch.model_parts import ModelParts, parts_of
-from budwood.torch.prepared.fetching import Share
-from budwood.torch.prepared.loss_check import has_another_divisor, is_a_sum, terms_of
 from budwood.torch.prepared.sharing import Slice, share_gradients
 from budwood.transport.communicator import GroupCommunicator
 from budwood.trial.session import Session
 from budwood.trial.state import rng
 
 T = TypeVar("T")
-_MEAN_REDUCTION = 1
-"""This is torch's number for `reduction="mean"`."""
 _CANNOT_REDO = (
     "a worker was lost with its slice of a batch, and the training step had already changed "
     "weights, so it could not be called again"
 )
-_IS_A_SUM = (
-    "the loss is a sum, and the workers' gradients are averaged, so they are too small by the "
-    "number of workers. Take the mean, and multiply it by the size of the whole batch"
+_DIVIDES_BY_THE_WHOLE_BATCH = (
+    "the loss is a sum over the worker's slice, divided by the size of the whole batch. The "
+    "workers' gradients are averaged, so they are too small. Divide by the length of the data "
+    "that the step has been given"
 )
-_HAS_SEVERAL_DIVISORS = (
-    "the loss adds a cross-entropy with class weights or ignored targets to other terms. Each "
-    "worker divides by the count of its own slice, so the gradient differs a little from that of "
-    "one process"
+_UNEVEN_SLICES = (
+    "the batches of the training loaders do not divide among the workers in the same proportions, "
+    "so some samples count a little more than in one process. Use batch sizes that the number of "
+    "workers divides"
 )
 
 
@@ -60,15 +59,13 @@ class SharedStep:
         owners: Callable[[], Iterable[Any]],
     ) -> None:
         """`model` gives the modules and parameters, and `owners` all that a step may change."""
-        place = session.launch.place
         communicator = session.strategy.communicator
-        assert place is not None and isinstance(communicator, GroupCommunicator)
+        assert isinstance(communicator, GroupCommunicator)
         self._parts = session.parts
         self._communicator = communicator
         self._model = model
         self._owners = owners
-        self.share = None if place.joining else Share(place.rank, place.size)
-        """This follows the membership of the last operation. A new worker has no slice at first."""
+        self.slicer = Slicer(communicator)
         self.backward_passes = 0
         """The backward passes that have been shared in the current call of the step."""
         self._batch: WholeBatch | None = None
@@ -86,15 +83,15 @@ class SharedStep:
         """The length of this worker's slice of the current batch."""
         return int(self._own.stop - self._own.start)
 
-    def run(self, batch: WholeBatch, train: Callable[[Share | None], T]) -> T:
-        """`train` loads the slice of the share that it is given, and takes the step with it."""
+    def run(self, batches: list[WholeBatch], train: Callable[[dict[WholeBatch, Any]], T]) -> T:
+        """`train` takes the step, with this worker's slice of each of the loaders' batches."""
         self._parts.data_position.batches += 1
-        self._parts.driver.count_samples(batch.length)
-        self._batch = batch
+        self._parts.driver.count_samples(batches[0].length)
+        self._batch = batches[0]
         try:
             while True:
                 try:
-                    return self._call(batch, train)
+                    return self._call(batches, train)
                 except _SliceLost:
                     self._undo_step()
         finally:
@@ -102,14 +99,21 @@ class SharedStep:
             self._undo = None
             self._fingerprint_at_loss = None
 
-    def _call(self, batch: WholeBatch, train: Callable[[Share | None], T]) -> T:
-        self._own = batch.part(self.share)
+    def _call(self, batches: list[WholeBatch], train: Callable[[dict[WholeBatch, Any]], T]) -> T:
+        slicer = self.slicer
+        slicer.agree(batches)
+        if len({slicer.samples(batch) / batch.length for batch in batches}) > 1:
+            self.warn_once(_UNEVEN_SLICES)
+        slices = {batch: slicer.load(batch) for batch in batches}
+        for batch in batches:
+            batch.forget()  # The step may change its data, so a second call loads the data anew.
+        self._own = batches[0].part(slicer.share)
         self._undo = Undo(self._owners())
         self.backward_passes = 0
         # The workers draw different amounts, which must not move the generators that they share.
-        with rng.apart(batch.seed) as reseed:
+        with rng.apart(batches[0].seed) as reseed:
             reseed(self._own.start, self._own.stop)
-            return train(self.share)
+            return train(slices)
 
     def _undo_step(self) -> None:
         assert self._undo is not None
@@ -135,9 +139,10 @@ class SharedStep:
             if self._fingerprint_at_loss != self._undo.fingerprint():
                 self._give_up()  # The step has made its change, such as a moving average, twice.
             self._fingerprint_at_loss = None
-        weight = 0.0
-        if self.samples:
-            weight = self._weight_of(loss if unscaled_loss is None else unscaled_loss)
+        weight: float = self.samples
+        if 0 < self.samples < batch.length:
+            judged = loss if unscaled_loss is None else unscaled_loss
+            weight = weight_of(judged, self.samples, self.warn_once)
         own = Slice(
             batch_index=self._parts.data_position.batches - 1,
             batch_length=batch.length,
@@ -152,7 +157,6 @@ class SharedStep:
         accumulated = _take_gradients(model)
         backward()
         outcome = share_gradients(self._communicator, model, model.modules, own)
-        self._follow_membership()
         if not outcome.is_whole:
             if embeddings_in(model.parameters):
                 self._give_up()
@@ -161,41 +165,17 @@ class SharedStep:
         if not outcome.is_whole:
             raise _SliceLost
         self.backward_passes += 1
-        return [each.notes for each in outcome.slices if each.notes.samples]
+        notes = [each.notes for each in outcome.slices if each.notes.samples]
+        is_first_batch = self._parts.data_position.batches == 1
+        if is_first_batch and len(notes) > 1 and {each.weight for each in notes} == {batch.length}:
+            self.warn_once(_DIVIDES_BY_THE_WHOLE_BATCH)
+        return notes
 
     def exchange(self, purpose: str, value: Any) -> list[Notes]:
         """Like `backward`, with no gradients. The notes of a lost worker are missing."""
         notes = Notes(self.samples, self.samples, None, value)
         every_workers = self._communicator.run(lambda: self._communicator.gather(purpose, notes))
-        self._follow_membership()
         return [each for each in every_workers if each.samples]
-
-    def sum_over_slices(self, purpose: str, count: Callable[[Share], float | None]) -> float | None:
-        """Between two steps: add up what `count` gives for each worker's share."""
-        communicator = self._communicator
-
-        def operation() -> list[float | None]:
-            self._follow_membership()
-            assert self.share is not None
-            return communicator.gather(purpose, count(self.share))
-
-        counts = [each for each in communicator.run(operation) if each is not None]
-        return sum(counts) if counts else None
-
-    def _follow_membership(self) -> None:
-        self.share = Share(self._communicator.rank, self._communicator.size)
-
-    def _weight_of(self, loss: Any) -> float:
-        """A lone cross-entropy knows its own divisor, such as the tokens that are not padding."""
-        terms = terms_of(getattr(loss, "grad_fn", None))
-        if len(terms) == 1 and _is_a_mean_cross_entropy(terms[0]):
-            return float(terms[0]._saved_total_weight)
-        if self._communicator.size > 1:
-            if terms and all(map(is_a_sum, terms)):
-                self.warn_once(_IS_A_SUM)
-            elif any(map(has_another_divisor, terms)):
-                self.warn_once(_HAS_SEVERAL_DIVISORS)
-        return self.samples
 
     def warn_once(self, text: str) -> None:
         if text not in self._warnings:
@@ -219,10 +199,6 @@ def whole_loss(notes: list[Notes]) -> float:
 
 def _as_number(loss: Any) -> float | None:
     return float(loss.detach()) if loss.numel() == 1 else None
-
-
-def _is_a_mean_cross_entropy(node: Any) -> bool:
-    return bool(node.name().startswith("NllLoss") and node._saved_reduction == _MEAN_REDUCTION)
 
 
 def _take_gradients(model: ModelParts) -> list[tuple[Any, Any]]:

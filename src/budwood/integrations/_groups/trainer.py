@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +18,6 @@ from budwood.integrations._groups.batches import WholeBatch, giving_whole_batche
 from budwood.integrations._groups.bridge import GroupBridge
 from budwood.integrations._groups.step import SharedStep, whole_loss
 from budwood.integrations._overrides import Overrides
-from budwood.torch.prepared.fetching import Share
 
 _IS_TOO_OLD = "the Trainer trains on several workers only from transformers 5.27 on: upgrade it"
 _SHARDS_THE_MODEL = (
@@ -72,8 +73,6 @@ class TrainerGroup:
         self._uncounted: list[WholeBatch] = []
         """The batches of the next update, until their items have been counted."""
         self._items_in_update: float | None = None
-        self._loaded: dict[tuple[WholeBatch, Share | None], Any] = {}
-        """The slices that were loaded to be counted, and have not been trained on yet."""
         self._computed_loss: Any = None
         self._counts_of_slice = (0, 0)
         self._operations = 0
@@ -98,17 +97,31 @@ class TrainerGroup:
     # Setting up, and writing files.
 
     def _let_only_the_leader_write(self) -> None:
-        """This outlasts the training, so that `trainer.save_model` after it writes only once."""
+        """This outlasts the training, as the function may go on to use the Trainer."""
         trainer = self._trainer
-        save_model = trainer.save_model
-
-        def save_model_on_the_leader(*given: Any, **named: Any) -> None:
-            if self._bridge.is_leader or self._bridge.is_saving:
-                save_model(*given, **named)
-
-        trainer.save_model = save_model_on_the_leader
+        trainer.save_model = partial(self._save_model, trainer.save_model)
         trainer.is_world_process_zero = lambda: self._bridge.is_leader
         trainer.is_local_process_zero = lambda: self._bridge.is_leader
+
+    def _save_model(
+        self, save: Callable[..., None], output_dir: Any = None, _internal_call: bool = False
+    ) -> None:
+        """The function may go on to read the files, so each worker writes them, in one move."""
+        args = self._trainer.args
+        if _internal_call:
+            if self._bridge.is_leader or self._bridge.is_saving:
+                save(output_dir, _internal_call=True)
+            return
+        folder = Path(output_dir or args.output_dir).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as aside:
+            save(aside, _internal_call=True)
+            for file in filter(Path.is_file, list(Path(aside).rglob("*"))):
+                target = folder / file.relative_to(aside)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
+        if args.push_to_hub and self._bridge.is_leader:
+            self._trainer.push_to_hub(revision=args.hub_revision)
 
     def _make_loader(self, make: Callable[[], Any]) -> Any:
         loader = make()
@@ -158,33 +171,37 @@ class TrainerGroup:
         self._uncounted = batches
         return None
 
-    def _count_items_in_slices(self, batches: list[WholeBatch], share: Share) -> float | None:
-        self._loaded = {(batch, share): batch.load(share) for batch in batches}
-        slices = [self._loaded[batch, share] for batch in batches if _length(batch, share)]
-        count = self._count_items(slices, self._trainer.args.device)
-        return None if count is None else float(count)
+    def _count_items_in_update(self, batches: list[WholeBatch]) -> float | None:
+        slicer = self._step.slicer
+        slicer.agree(batches)  # The count may depend on how the rows are padded.
+
+        def count_own() -> float | None:
+            slices = [slicer.load(batch) for batch in batches if slicer.samples(batch)]
+            count = self._count_items(slices, self._trainer.args.device)
+            return None if count is None else float(count)
+
+        counts = slicer.gather("the start of an update", count_own)
+        known = [count for count in counts if count is not None]
+        return sum(known) if known else None
 
     def _training_step(
         self, training_step: Callable[..., Any], model: Any, batch: WholeBatch, _: None
     ) -> Any:
         if self._uncounted:
-            count = partial(self._count_items_in_slices, self._uncounted)
-            self._items_in_update = self._step.sum_over_slices("the start of an update", count)
+            self._items_in_update = self._count_items_in_update(self._uncounted)
             self._uncounted = []
 
-        def train(share: Share | None) -> Any:
-            inputs = self._loaded.pop((batch, share), None)
-            if inputs is None:
-                inputs = batch.load(share)
+        def train(slices: dict[WholeBatch, Any]) -> Any:
+            inputs = slices[batch]
             self._counts_of_slice = (self._count_operations(inputs), self._tokens_in(inputs))
-            loss = training_step(model, inputs, self._items_for_slice(batch, share))
+            loss = training_step(model, inputs, self._items_for_slice(batch))
             if not self._step.backward_passes:
                 raise RuntimeError(_NO_BACKWARD)
             return loss
 
-        return self._step.run(batch, train)
+        return self._step.run([batch], train)
 
-    def _items_for_slice(self, batch: WholeBatch, share: Share | None) -> Any:
+    def _items_for_slice(self, batch: WholeBatch) -> Any:
         """Returns the divisor for a loss that adds its items up.
 
         The slices' losses are averaged by their samples. With this divisor, that mean is the sum
@@ -192,7 +209,7 @@ class TrainerGroup:
         """
         if self._items_in_update is None:
             return None
-        proportion = _length(batch, share) / batch.length or 1
+        proportion = self._step.samples / batch.length or 1
         return torch.tensor(self._items_in_update * proportion, dtype=torch.float64)
 
     def _keep_loss(self, compute: Callable[..., Any], *given: Any, **named: Any) -> Any:
@@ -223,8 +240,3 @@ class TrainerGroup:
 
     def _add_tokens(self, batch: WholeBatch) -> None:
         self._trainer.state.num_input_tokens_seen += self._tokens
-
-
-def _length(batch: WholeBatch, share: Share | None) -> int:
-    own = batch.part(share)
-    return int(own.stop - own.start)
