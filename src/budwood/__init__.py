@@ -149,9 +149,12 @@ if not TYPE_CHECKING:
         """Import a public name on its first use, and keep it for later uses."""
         from importlib import import_module
 
+        from budwood.garbage import few_collections
+
         for module_name, names in _NAMES_BY_MODULE.items():
             if name in names:
-                value = getattr(import_module(f"budwood.{module_name}"), name)
+                with few_collections():
+                    value = getattr(import_module(f"budwood.{module_name}"), name)
                 globals()[name] = value
                 return value
         raise AttributeError(f"module 'budwood' has no attribute {name!r}")

@@ -19,8 +19,8 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Iterator, Sequence, Set
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
@@ -36,6 +36,7 @@ from budwood.backends.local.setup import Setup
 from budwood.backends.local.worker import WorkerLoop
 from budwood.backends.threads import ThreadPools, thread_count_variables
 from budwood.files import anonymous_file
+from budwood.garbage import few_collections
 from budwood.layout import Layout
 from budwood.trial.found import finder
 from budwood.trial.job import Job
@@ -47,8 +48,6 @@ _BOOT_SCRIPT = (
     "import json, sys; setup = json.loads(sys.argv[1]); sys.path[:] = setup['sys_path']; "
     "from budwood.backends.local.forkserver import {main}; {main}(setup, *map(int, sys.argv[2:]))"
 )
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
-"""The garbage collector's threshold while the job loads."""
 
 
 class WorkerDescriptors(NamedTuple):
@@ -78,19 +77,6 @@ def _read_job_file(descriptor: int, setup: Setup) -> tuple[Job, ScriptEffects]:
         os.environ.update(variables)
     effects.apply()
     return replace(job, layout=Layout(Path(setup.root))), effects
-
-
-@contextmanager
-def _few_collections() -> Iterator[None]:
-    """Collect seldom in this block. A fifth of torch's import would go on walking its objects."""
-    usual = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    raised = gc.get_threshold()
-    try:
-        yield
-    finally:
-        if gc.get_threshold() == raised:  # One of the user's modules may have set its own.
-            gc.set_threshold(*usual)
 
 
 def command_line(
@@ -160,7 +146,7 @@ class ForkServer:
             with processes.dying_with_parent():
                 if self._is_agent_gone():  # The agent may have died before this block began.
                     return
-                with _few_collections():
+                with few_collections():
                     self._load(job)
         except BaseException:
             with suppress(ConnectionError):
