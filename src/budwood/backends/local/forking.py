@@ -133,7 +133,12 @@ def _stop_pool_threads() -> None:
     for pool in loaded_pools():
         if hasattr(pool.dynlib, "omp_pause_resource_all"):
             pool.dynlib.omp_pause_resource_all(_OMP_PAUSE_SOFT)
-    # OpenBLAS stops its threads at every fork, so this forks a child that does nothing.
+        if hasattr(pool.dynlib, "blas_thread_shutdown_"):
+            pool.dynlib.blas_thread_shutdown_()
+    if not _has_unsafe_threads():
+        return
+    # Some builds of OpenBLAS hide that function, but all call it at every fork. So this forks a
+    # child that does nothing, which takes tens of milliseconds in a large process.
     pid = fork()
     if pid == 0:
         os._exit(0)
