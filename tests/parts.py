@@ -78,6 +78,11 @@ class OnlyPart:
             return True
         return None
 
+    def pytest_collection_modifyitems(self, items):
+        """pytest ignores no file that is named on its command line."""
+        own_files = {file for file in {item.path for item in items} if part_of(file) == self._part}
+        items[:] = [item for item in items if item.path in own_files]
+
 
 def _has_room_in_memory():
     return _MEMORY.is_dir() and shutil.disk_usage(_MEMORY).free >= _LEAST_FREE_MEMORY
