@@ -14,7 +14,7 @@ from budwood.backends.cluster import user_modules
 from budwood.backends.cluster.engines.base import HostSpec
 from budwood.backends.cluster.engines.local_engine import LocalEngine
 from budwood.protocol.hosts import Host
-from tests.cluster.engines import HOSTS_PYTHON_PATH
+from tests.cluster.engines import python_path_in
 from tests.helpers import WITHOUT_COMPILER
 
 MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "-n", "3"]
@@ -32,9 +32,14 @@ def _repository_counts_as_installed(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def _ray_head():
+def python_path(tmp_path_factory):
+    return python_path_in(tmp_path_factory.mktemp("python-path"))
+
+
+@pytest.fixture(scope="session")
+def _ray_head(python_path):
     with mock.patch.dict(os.environ, WITHOUT_COMPILER):
-        cluster = RayCluster(lean=True, python_path=HOSTS_PYTHON_PATH)
+        cluster = RayCluster(lean=True, python_path=python_path)
     yield cluster
     cluster.close()
 
@@ -47,11 +52,11 @@ def ray_cluster(_ray_head):
 
 
 @pytest.fixture
-def on(request, scripts):
+def on(request, scripts, python_path):
     """`on(backend)` gives a `scripts.start` for programs that are to use that back end."""
 
     def starter(backend, **more):
-        env = go_offline() | {"PYTHONPATH": HOSTS_PYTHON_PATH}
+        env = go_offline() | {"PYTHONPATH": python_path}
         if backend != "local":
             env |= WITHOUT_COMPILER
         if backend == "ray":

@@ -13,14 +13,25 @@ from tests.helpers import WITHOUT_COMPILER, with_quick_startup
 
 HOSTS = ("head", "north", "south")
 """The driver runs on the first. Each has two cores to offer."""
-HOSTS_PYTHON_PATH = with_quick_startup(ROOT)
 _BIN = Path(sys.executable).parent
 _RAY_PORT = 6379
 
 
+def python_path_in(folder):
+    """Returns a PYTHONPATH under which the tests' modules count as installed. It lies in `folder`.
+
+    Each run would otherwise send each of its hosts the repository's hundreds of files.
+    """
+    packages = folder / "packages"
+    (packages / "placeholder.dist-info").mkdir(parents=True)
+    for name in ("tests", "benchmarks"):
+        (packages / name).symlink_to(ROOT / name)
+    return with_quick_startup(packages)
+
+
 def _environment(network):
     own = {
-        "PYTHONPATH": HOSTS_PYTHON_PATH,
+        "PYTHONPATH": python_path_in(network.folder),
         "GLOO_SOCKET_IFNAME": "eth0",
         "TMPDIR": str(network.folder),
     }
