@@ -7,6 +7,7 @@ import os
 import random
 import re
 import signal
+import threading
 import time
 import uuid
 
@@ -106,6 +107,12 @@ def check_random_kills_joins_and_a_killed_driver(function, one_process, batches,
     assert_like(job, one_process)
     assert attempts(job) == 2, job._record.attempts
     assert joins(job) > 0
+
+
+def check_a_driver_that_cannot_fork(function):
+    """The fork server is then a new interpreter. This leaves a thread, so it must come last."""
+    threading.Thread(target=time.sleep, args=[999], daemon=True).start()
+    assert_like(run(function, workers=2), alone(function))
 
 
 def check_a_population(function, objective):

@@ -3,10 +3,11 @@
 import pytest
 
 PAUSING = """
-    import gc, torch
+    import gc, torch, tqdm
     from tests.helpers import PauseEveryStep, column
 
     gc.freeze()  # The Trainer collects garbage in each call, which would take most of the time.
+    tqdm.tqdm.monitor_interval = 0  # Its thread would make each later run start a new interpreter.
 
     options = {"backend": "inline", "seed": 0, "quiet": True, "minimize": METRIC}
     whole = bw.train(fn, {"lr": 0.1}, **options).best
@@ -85,9 +86,10 @@ def test_lightning(check):
     else:
         raise AssertionError("a second fit would train nothing")
 
-    from tests.integrations import lightning_resumes, lightning_workers
+    from tests.integrations import groups, lightning_resumes, lightning_workers
     lightning_resumes.check_all()
     lightning_workers.check_all()
+    groups.check_a_driver_that_cannot_fork(lightning_workers.train)
     print("all is well")
     """
     assert "all is well" in check(source + PAUSING + then)
@@ -115,9 +117,10 @@ def test_transformers(check):
     transformers.BertForSequenceClassification.from_pretrained(saved["transformers"])
     assert not list(Path("out").glob("*/checkpoint-*"))
 
-    from tests.integrations import trainer_resumes, trainer_workers
+    from tests.integrations import groups, trainer_resumes, trainer_workers
     trainer_resumes.check_all()
     trainer_workers.check_all()
+    groups.check_a_driver_that_cannot_fork(trainer_workers.train)
     print("all is well")
     """
     assert "all is well" in check(source + PAUSING + then)
