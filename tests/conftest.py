@@ -28,6 +28,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if part := config.getoption("part"):
         config.pluginmanager.register(parts.OnlyPart(part))
+    if part == "integrations":
+        from benchmarks.offline import go_offline
+
+        go_offline()  # For root, this leaves the libraries no network but loopback.
 
 
 def pytest_ignore_collect(collection_path):
