@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from budwood.tables.table import SparseGradient
 from budwood.torch.embedding import embeddings_in
-from budwood.torch.reducers.pair import PendingSum
 from budwood.torch.replicas import BufferValues, Replica
 
 
@@ -35,7 +34,5 @@ def _copy_gradient(parameter: Any, gradient: Any) -> None:
         parameter.grad = None
     elif current is None or current.is_sparse or gradient.is_sparse:
         parameter.grad = gradient.to(parameter.device, copy=True)
-    elif isinstance(gradient, PendingSum):
-        gradient.write_into(current.detach())
     else:
         current.copy_(gradient)

@@ -6,7 +6,6 @@ from typing import Any
 
 from budwood.torch.model_parts import ModelParts, layers_of
 from budwood.torch.reducers.base import Reducer
-from budwood.torch.reducers.pair import PairReducer, suits_a_pair
 from budwood.torch.reducers.shared_memory import SharedMemoryReducer
 from budwood.transport.communicator import GroupCommunicator
 
@@ -14,7 +13,7 @@ from budwood.transport.communicator import GroupCommunicator
 def reducer_for(communicator: GroupCommunicator, model: ModelParts) -> Reducer:
     """Returns a reducer that lasts while the membership and the parameters' shapes do."""
     parameters = model.parameters
-    layout = tuple((each.shape, each.dtype, each.is_cpu) for each in parameters)
+    layout = tuple((parameter.shape, parameter.dtype) for parameter in parameters)
     reducer: Reducer | None = communicator.mesh.cache.get(layout)
     if reducer is None:
         # This raises if the ranks' models differ in size, which a transport would not notice.
@@ -47,7 +46,7 @@ def _reducer_class(communicator: GroupCommunicator, parameters: list[Any]) -> ty
     if transport == "shared":
         if not communicator.on_one_host:
             raise ValueError('transport="shared" cannot join workers on several hosts: use "auto"')
-        return PairReducer if suits_a_pair(communicator, parameters) else SharedMemoryReducer
+        return SharedMemoryReducer
 
     # This import is late, since some builds of torch lack `torch.distributed`.
     from budwood.torch.reducers.process_groups import GlooReducer, NcclReducer

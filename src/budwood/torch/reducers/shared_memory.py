@@ -20,26 +20,6 @@ from budwood.torch.reducers.base import Bucket, Reducer, TensorsByParameter
 from budwood.transport.communicator import GroupCommunicator
 
 
-def map_rows(communicator: GroupCommunicator, bucket: Bucket, row_count: int) -> Any:
-    """Returns a matrix that all ranks share, with room for the bucket in each row."""
-    length = row_count * bucket.size_in_bytes
-    descriptor = _open_shared_file(communicator, length)
-    try:
-        memory = mmap.mmap(descriptor, length)
-    finally:
-        os.close(descriptor)
-    return torch.frombuffer(memory, dtype=bucket.dtype).view(row_count, bucket.size)
-
-
-def _open_shared_file(communicator: GroupCommunicator, length: int) -> int:
-    """The leader makes the file. Returns this rank's own descriptor for it."""
-    if communicator.rank != 0:
-        return communicator.mesh.share_descriptor(None, communicator.patience)
-    with anonymous_file() as file:
-        file.truncate(length)
-        return communicator.mesh.share_descriptor(file.fileno(), communicator.patience)
-
-
 class SharedMemoryReducer(Reducer):
     """Sums the buckets in memory that all ranks have mapped."""
 
@@ -54,11 +34,30 @@ class SharedMemoryReducer(Reducer):
         for bucket in self._buckets:
             if bucket.size == 0:
                 continue
-            rows = map_rows(communicator, bucket, communicator.size + 1)
+            rows = self._map_rows(bucket)
             self._own_gradients |= bucket.views(rows[communicator.rank])
             self._summed_gradients |= bucket.views(rows[-1])
             own_columns = part(bucket.size, communicator.rank, communicator.size)
             self._rows_to_sum.append(list(rows[:, own_columns]))
+
+    def _map_rows(self, bucket: Bucket) -> Any:
+        row_count = self._communicator.size + 1
+        length = row_count * bucket.size_in_bytes
+        descriptor = self._open_shared_file(length)
+        try:
+            memory = mmap.mmap(descriptor, length)
+        finally:
+            os.close(descriptor)
+        return torch.frombuffer(memory, dtype=bucket.dtype).view(row_count, bucket.size)
+
+    def _open_shared_file(self, length: int) -> int:
+        """The leader makes the file. Returns this rank's own descriptor for it."""
+        communicator = self._communicator
+        if communicator.rank != 0:
+            return communicator.mesh.share_descriptor(None, communicator.patience)
+        with anonymous_file() as file:
+            file.truncate(length)
+            return communicator.mesh.share_descriptor(file.fileno(), communicator.patience)
 
     def _send_buckets(self, prescale: float) -> bool:
         self._copy_gradients_into(self._own_gradients)
