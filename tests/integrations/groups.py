@@ -56,7 +56,7 @@ def run(function, config=(), differing=None, **options):
     options = {"seed": 0, "quiet": True, "cpus": 0.2, "path": f"{config['name']}.run"} | options
     with contextlib.redirect_stderr(io.StringIO()) as warnings:
         job = bw.train(function, config, **options).best
-    named_in_warnings = re.findall(r"'(\w+)' differs between the workers", warnings.getvalue())
+    named_in_warnings = re.findall(r"different values for '(\w+)'", warnings.getvalue())
     assert set(named_in_warnings) == {differing} - {None}, warnings.getvalue()
     return job
 

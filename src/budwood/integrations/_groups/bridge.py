@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,26 +13,19 @@ import numpy
 from budwood.integrations._attributes import ModelState
 from budwood.integrations._bridge import OF_ONE_WORKER, Bridge, Save
 from budwood.protocol.commands import HeartbeatReply
-from budwood.protocol.records import Scalar
 from budwood.strategies.allreduce import AllReduceStrategy
+from budwood.torch.prepared.slice_metrics import warn_of_differences
 from budwood.transport.communicator import has_own_process_group
-from budwood.trial.metrics import of_another_tool
 from budwood.trial.session import Session
 
 T = TypeVar("T")
 _FILES = "files"
 _BATCHES_IN_STEP = "batches in the step"
-_TIMES = ("runtime", "per_second", "time")
-"""A metric whose name ends like this is expected to differ between workers."""
 _HAS_A_PROCESS_GROUP = (
     "Budwood's integration shares the gradients between the workers by itself, and the function "
     "has also set up torch.distributed. Leave init_process_group out"
 )
-_DIFFERS = (
-    "{name!r} differs between the workers, and the value of rank 0 is reported. A training step "
-    "sees only its worker's slice of the batch, so a total that you keep by hand covers only those "
-    "slices. Have the framework add the values up, or compute the metric during validation"
-)
+_LET_THE_FRAMEWORK_ADD = "have the framework add it up, or compute it during validation"
 _TAKE_THE_SAME_BRANCH = (
     "Every worker must skip a batch, run a backward pass or stop at the same moment. So let no "
     "such decision depend on the data or the loss of the worker's own slice, or on the clock"
@@ -58,7 +50,6 @@ class GroupBridge(Bridge):
         self.session = session
         self._strategy = session.strategy
         self.is_new_worker = session.launch.place.joining
-        self._differing_metrics: set[str] = set()
         self._differing_attributes: set[str] = set()
         self._model_state: ModelState | None = None
         self.is_saving = False
@@ -76,6 +67,8 @@ class GroupBridge(Bridge):
     def begin_training(self, model_state: ModelState, save: Save) -> None:
         """From now on, workers may come and go. Before, they wait for each other without limit."""
         self._model_state = model_state
+        check = partial(warn_of_differences, self.session.warn, _LET_THE_FRAMEWORK_ADD)
+        self._strategy.check_ranks_metrics = check
         capture = partial(self._values_for_a_new_worker, save)
         self._strategy.become_elastic_with(capture, _TAKE_THE_SAME_BRANCH)
 
@@ -129,7 +122,7 @@ class GroupBridge(Bridge):
         }
 
     def report(self, metrics: Mapping[str, Any], save: Save, *, may_be_last: bool) -> None:
-        self._compare(of_another_tool(metrics))
+        self._compare_attributes()
         super().report(metrics, save, may_be_last=may_be_last)
         is_due = self._parts.driver.is_heartbeat_due(self._parts.stopwatch.now())
         if self.is_leader and is_due and not may_be_last:
@@ -137,7 +130,7 @@ class GroupBridge(Bridge):
 
     def between_batches(self, save: Save) -> None:
         if self._batches_in_step == 0:
-            self._compare({})  # By the end of the step, what the batches leave may be cleared.
+            self._compare_attributes()  # What the batches leave may be cleared within the step.
         super().between_batches(save)
 
     def end_training(self) -> None:
@@ -147,34 +140,15 @@ class GroupBridge(Bridge):
         assert self._model_state is not None
         return self._model_state.checksums_of_arrays()
 
-    def _compare(self, metrics: dict[str, Scalar]) -> None:
-        """Warn of each metric and each attribute that is not the same in all workers."""
+    def _compare_attributes(self) -> None:
+        """Warn of each attribute whose tensors are not the same in all workers."""
         communicator = self._strategy.communicator
-        untimed = {name: value for name, value in metrics.items() if not name.endswith(_TIMES)}
-        gather = partial(communicator.gather, "comparing the workers", (untimed, self._checksums()))
-        every_workers_metrics, every_workers_checksums = zip(*communicator.run(gather), strict=True)
-        self._warn_of_differences(every_workers_metrics, self._differing_metrics, _DIFFERS)
-        self._warn_of_differences(
-            every_workers_checksums, self._differing_attributes, _BELONGS_TO_A_SLICE
-        )
-
-    def _warn_of_differences(
-        self, by_worker: Sequence[Mapping[str, Scalar]], known: set[str], warning: str
-    ) -> None:
-        leaders, *others = by_worker
-        for name in leaders.keys() - known:
-            if all(_are_close(leaders[name], each[name]) for each in others if name in each):
-                continue
-            known.add(name)
-            if self.is_leader:
-                self._parts.driver.warn(warning.format(name=name))
+        gather = partial(communicator.gather, "the end of a batch or a step", self._checksums())
+        leaders, *others = communicator.run(gather)
+        for name in leaders.keys() - self._differing_attributes:
+            if any(each.get(name, leaders[name]) != leaders[name] for each in others):
+                self._differing_attributes.add(name)
+                self._parts.driver.warn(_BELONGS_TO_A_SLICE.format(name=name))
 
     def _send_heartbeat(self) -> HeartbeatReply:
         return self._strategy.send_heartbeat(self._batches_in_step)
-
-
-def _are_close(first: Scalar, second: Scalar) -> bool:
-    """A GPU may give other last digits for the same validation."""
-    if isinstance(first, float) and isinstance(second, float):
-        return math.isclose(first, second, rel_tol=1e-4) or repr(first) == repr(second)
-    return first == second

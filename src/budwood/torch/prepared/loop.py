@@ -37,6 +37,7 @@ _MEAN_OUTSIDE_A_BATCH = (
     "loader.mean() takes the mean over one batch, so call it inside the loop over the loader, and "
     "add up what it returns"
 )
+_TAKE_THE_MEAN = "add up loader.mean(loss) in place of loss.item()"
 _NO_BACKWARD = (
     "a batch of a prepared loader ended with no backward(), so each worker has seen only its own "
     "slice of it. For validation, use a loader that is not prepared, or budwood.torch.evaluate"
@@ -124,7 +125,9 @@ class PreparedLoop:
             if replay.depth == 1:
                 hooks.before_batches()
             self._session.strategy.before_backward()
-            hooks.check_ranks_metrics = partial(warn_of_differences, self._session.warn)
+            hooks.check_ranks_metrics = partial(
+                warn_of_differences, self._session.warn, _TAKE_THE_MEAN
+            )
             self._feed.open(self._key)
             if self._key not in self._passes:  # Otherwise a checkpoint holds a pass under way.
                 self._passes[self._key] = self._feed.begin_pass()

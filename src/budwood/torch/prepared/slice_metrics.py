@@ -16,18 +16,19 @@ _MEASURES_THE_WORKER = re.compile(
 _ROUNDING = 1e-6
 _DIFFERS = (
     "the workers report different values for {name!r}, and only the first worker's is recorded. If "
-    "it comes from a prepared loader's batches, it covers only that worker's slices: add up "
-    "loader.mean(loss) in place of loss.item()"
+    "it comes from the training batches, it covers only that worker's slices: {cure}"
 )
 
 
-def warn_of_differences(warn: Callable[[str], None], by_rank: list[dict[str, Scalar]]) -> None:
+def warn_of_differences(
+    warn: Callable[[str], None], cure: str, by_rank: list[dict[str, Scalar]]
+) -> None:
     """`by_rank` has the metrics of one step. The driver shows each warning only once."""
     leaders, *others = by_rank
     for name, value in leaders.items():
         differs = any(_differ(value, metrics.get(name)) for metrics in others)
         if differs and not _MEASURES_THE_WORKER.search(name):
-            warn(_DIFFERS.format(name=name))
+            warn(_DIFFERS.format(name=name, cure=cure))
 
 
 def _differ(first: Scalar, second: Scalar) -> bool:
