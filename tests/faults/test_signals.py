@@ -173,7 +173,9 @@ def test_a_driver_killed_at_random_moments_loses_no_finished_trial(scripts, orde
 
 
 HELD_IN_A_STEP = """
+import signal
 from budwood.driver import signals
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
 signals._DUPLICATE_WITHIN = 60  # A busy machine may hold an echo back for any time.
 
 def train(config):
