@@ -8,6 +8,7 @@ again before the next exchange has shown that every rank is done with it.
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 from typing import Any
@@ -67,6 +68,10 @@ class SharedMemoryReducer(Reducer):
         self, factors: list[float], postscale: float, must_resend: bool
     ) -> TensorsByParameter:
         for first_row, *other_rows, result in self._rows_to_sum:
+            if len(other_rows) == 1 and math.isclose(sum(factors), 1, rel_tol=1e-15):
+                # The mean of two rows takes one pass over the memory, and not two.
+                torch.lerp(first_row, other_rows[0], factors[1], out=result)
+                continue
             torch.mul(first_row, factors[0], out=result)
             for row, factor in zip(other_rows, factors[1:], strict=True):
                 result.add_(row, alpha=factor)
