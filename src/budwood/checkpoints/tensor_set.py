@@ -33,6 +33,7 @@ LARGE_CHECKPOINT = 8 << 20
 LARGE_TENSOR = 1 << 18
 """A tensor of fewer bytes is not worth a file of its own."""
 
+_COPIED_BY_TWO_THREADS = 2 << 20
 _RESERVED_KEY = "__metadata__"
 """The safetensors format gives this key a meaning of its own."""
 
@@ -82,12 +83,25 @@ class TensorSet:
 
     def copy_into(self, buffer: Any) -> None:
         """Copy the values into a flat array of bytes, so that training may change the originals."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        import numpy
+
         start = 0
-        for entry in self._entries.values():
-            end = start + entry.spec.nbytes
-            buffer[start:end] = raw_bytes(entry.value)
-            entry.value = buffer[start:end]
-            start = end
+        # Training waits for this copy, and one thread alone cannot keep the memory busy.
+        with ThreadPoolExecutor(1) as helper:
+            for entry in self._entries.values():
+                source = raw_bytes(entry.value)
+                target = buffer[start : start + len(source)]
+                if len(source) < _COPIED_BY_TWO_THREADS:
+                    target[:] = source
+                else:
+                    middle = len(source) // 2
+                    first_half = helper.submit(numpy.copyto, target[:middle], source[:middle])
+                    target[middle:] = source[middle:]
+                    first_half.result()
+                entry.value = target
+                start += len(source)
 
     def own_files(self) -> dict[str, str]:
         """Return the file name of each tensor that has a file to itself, by the tensor's key.
