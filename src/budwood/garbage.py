@@ -18,5 +18,9 @@ def few_collections() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_freeze_count() == 0:
+            # This moves the new objects to the oldest generation, with no walk through them.
+            gc.freeze()
+            gc.unfreeze()
         if gc.get_threshold() == raised:  # One of the user's modules may have set its own.
             gc.set_threshold(*usual)

@@ -32,7 +32,7 @@ BackendName = Literal["local", "inline", "ray", "mpi"]
 Schedulers = Scheduler | str | Sequence[Scheduler | str] | None
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Options:
     """The options of a run as the user gave them, not yet checked.
 

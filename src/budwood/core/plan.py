@@ -10,7 +10,7 @@ from budwood.core.settings import RunSettings
 from budwood.core.view import RunView, TrialView
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Plan(RunSettings):
     """The settings of a run, with the algorithms that steer it.
 

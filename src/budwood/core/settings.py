@@ -14,7 +14,7 @@ from budwood.protocol.records import CheckpointRecord, Heritage, Resources
 from budwood.space.tree import Space
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class RunSettings:
     """The checked arguments of a call, in the form that the core needs.
 

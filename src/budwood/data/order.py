@@ -31,7 +31,7 @@ class BlockOrder(NamedTuple):
     """The position at which each block begins, followed by the length of the data set."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Order:
     """Maps positions to ids. Data on disk is shuffled by blocks, so a pass reads each block once.
 

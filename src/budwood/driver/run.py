@@ -41,7 +41,7 @@ from budwood.store.writer import Store, require_run_or_empty
 from budwood.trial.job import Job
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class RunRequest:
     """A call, checked and put into the terms of the layers below."""
 

@@ -36,7 +36,7 @@ def _distributions_in(folder: str) -> frozenset[str]:
 @cache
 def is_users_file(path: str) -> bool:
     """Whether code from this file is the user's, rather than Python's, Budwood's or a library's."""
-    return not (is_installed(path) or path.startswith((BUDWOOD_FOLDER, _PYTHON_FOLDER, "<frozen ")))
+    return not (path.startswith((BUDWOOD_FOLDER, _PYTHON_FOLDER, "<frozen ")) or is_installed(path))
 
 
 def is_users_module(module: object) -> bool:

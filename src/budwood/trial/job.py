@@ -14,7 +14,7 @@ from budwood.trial.strategy import StrategySettings
 Wrap = Callable[[dict[str, Any]], AbstractContextManager[Any]]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Job:
     """The user's function, and the settings of the run that a worker needs to call it."""
 

@@ -62,7 +62,7 @@ def _no_parts(value: Any) -> walk.Parts:
     return ()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Kind:
     """The way in which the objects of one kind are saved and restored."""
 
