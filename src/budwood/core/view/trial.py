@@ -1,0 +1,244 @@
+"""What searchers and schedulers see of one trial."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from msgspec import Struct
+
+from budwood.core.state import RunState
+from budwood.core.view.list_view import ListView
+from budwood.protocol.causes import Cause
+from budwood.protocol.records import Scalar, Status, TrialRecord
+from budwood.space.suggested import position_of, rebuild
+from budwood.space.tree import Parameter
+
+
+class OfferView(Struct, frozen=True):
+    """A checkpoint from which other trials may start."""
+
+    step: int
+    loss: float
+    worker: int
+    """The slot in which the donor ran."""
+
+
+class TrialView:
+    """One trial, as it is now."""
+
+    __slots__ = ("_record", "_state", "id")
+
+    def __init__(self, state: RunState, record: TrialRecord) -> None:
+        self._state = state
+        self._record = record
+        self.id = record.id
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, TrialView):
+            return NotImplemented
+        return self._record is other._record
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self._state.config(self._record)
+
+    @property
+    def status(self) -> Status:
+        """A trial that is due to run is "running" if it has a slot, and "pending" if it has none.
+
+        So the algorithms see the same status whether or not a crash has cost the trial its process.
+        """
+        if self._record.turn is None:
+            return self._record.status
+        return "running" if self._record.has_slot else "pending"
+
+    @property
+    def step(self) -> int:
+        """The number of steps done so far."""
+        return self._record.step
+
+    @property
+    def first_step(self) -> int:
+        """The number of steps that the trial took over with another trial's state."""
+        return self._record.first_step
+
+    @property
+    def parent(self) -> TrialView | None:
+        """The trial whose state or weights this trial started from."""
+        return self._view_of(self._record.parent)
+
+    @property
+    def replaces(self) -> TrialView | None:
+        """The population member whose place this trial took."""
+        return self._view_of(self._record.replaces)
+
+    def _view_of(self, trial_id: int | None) -> TrialView | None:
+        if trial_id is None:
+            return None
+        return TrialView(self._state, self._state.trials[trial_id])
+
+    @property
+    def died(self) -> bool:
+        """True if the trial failed, or was stopped for any reason but to be replaced."""
+        if self.status == "stopped":
+            return self._record.cause is not Cause.REPLACED
+        return self.status == "failed"
+
+    @property
+    def offer(self) -> OfferView | None:
+        """The checkpoint that a new trial would get if it started from this trial now."""
+        offer = self._record.offer
+        if offer is None:
+            return None
+        return OfferView(offer.step, self._state.settings.goal.loss(offer.scores), offer.slot)
+
+    @property
+    def max_steps(self) -> int | None:
+        """The step at which this trial will end, if that is known."""
+        return self._state.last_step(self._record.max_steps)
+
+    @property
+    def score(self) -> float | None:
+        return self._record.scores[0] if self._record.scores else None
+
+    @property
+    def loss(self) -> float:
+        return self._state.loss(self._record)
+
+    @property
+    def partial(self) -> bool:
+        """True if the trial's score cannot win, as only a trial's end gives a score that can."""
+        return self._state.scoreboard.terms.is_partial(self._record)
+
+    @property
+    def estimate(self) -> tuple[float, ...] | None:
+        """The trial's own score as one of `points`, or None if it has no score or has failed.
+
+        Unless `run.steps_give_scores`, a partial trial has an estimate of its score at its end.
+        """
+        scores = self._state.scoreboard.estimate_of(self._record)
+        return None if scores is None else self._state.settings.goal.point(scores)
+
+    @property
+    def repeats(self) -> list[TrialView]:
+        """All the trials of this trial's configuration, including this trial, by id."""
+        records = self._state.scoreboard.repeats_of(self._record)
+        return [TrialView(self._state, record) for record in records]
+
+    @property
+    def steps(self) -> Sequence[int]:
+        """The steps that reported the objective."""
+        return ListView(self._state.curves[self.id].steps)
+
+    @property
+    def previous_step(self) -> int:
+        """The last but one of `steps`, or -1."""
+        steps = self._state.curves[self.id].steps
+        return steps[-2] if len(steps) > 1 else -1
+
+    @property
+    def losses(self) -> Sequence[float]:
+        """The loss at each of `steps`."""
+        return ListView(self._state.curves[self.id].losses)
+
+    @property
+    def points(self) -> Sequence[tuple[float, ...]]:
+        """A tuple for each of `steps`, with the loss of every objective.
+
+        These losses disregard the constraints. If there are constraints, the tuple ends with how
+        far the step is beyond them, which is 0 or less if it meets them all.
+        """
+        return ListView(self._state.curves[self.id].scores, self._state.settings.goal.point)
+
+    @property
+    def reported_points(self) -> Sequence[tuple[float, ...]]:
+        """The trial's `points` as they were before it returned a score."""
+        curve = self._state.curves[self.id].reported
+        return ListView(curve.scores, self._state.settings.goal.point)
+
+    @property
+    def score_index(self) -> int | None:
+        """The index in `steps` of the step that gave the trial's score, if it has a score."""
+        if not self._record.scores:
+            return None
+        return bisect_left(self._state.curves[self.id].steps, self._record.score_step)
+
+    @property
+    def pause_steps(self) -> float:
+        """How many of a running trial's steps take as long as pausing and continuing it would.
+
+        This is infinite if the trial has no state to continue from, or once a pause has shown that
+        the function has state that cannot be saved. Otherwise it is 0 in an ordered run, which
+        measures no time.
+        """
+        if not self._record.resumable or self._state.has_incomplete_state:
+            return math.inf
+        if self._state.settings.ordered:
+            return 0
+        return self._state.pause_cost.in_steps(self.id)
+
+    @property
+    def seconds(self) -> float | None:
+        """How long the trial has run, in all its attempts. An ordered run gives None."""
+        if self._state.settings.ordered:
+            return None
+        seconds = 0.0
+        for attempt in self._record.attempts:
+            is_live = self._record.status == "running" and attempt is self._record.attempts[-1]
+            ended = self._state.now if attempt.ended is None and is_live else attempt.ended
+            if attempt.began is not None and ended is not None:
+                seconds += max(ended - attempt.began, 0)
+        return seconds
+
+    @property
+    def step_seconds(self) -> float | None:
+        """`seconds` for each of the trial's own steps, or for the whole trial if it has no step."""
+        seconds = self.seconds
+        return None if seconds is None else seconds / max(self.step - self.first_step, 1)
+
+    @property
+    def memo(self) -> str | None:
+        """The memo of the suggestion that the trial came from."""
+        return self._record.memo
+
+    @property
+    def best_index(self) -> int:
+        """The index in `losses` of the first lowest loss."""
+        return self._state.curves[self.id].best
+
+    @property
+    def metrics(self) -> Mapping[str, Scalar]:
+        """The newest value of each metric."""
+        return MappingProxyType(self._state.metrics[self.id])
+
+    @property
+    def suggested(self) -> list[Parameter]:
+        """The parameters that the trial has asked `bw.suggest` for so far."""
+        return [
+            Parameter(suggested.name, rebuild(suggested.distribution))
+            for suggested in self._record.suggested
+        ]
+
+    def positions(self, parameters: Sequence[Parameter]) -> dict[str, Any]:
+        """Returns what `bw.suggest` gave this trial for these parameters, by name.
+
+        A value is left out if it lies outside its parameter's distribution.
+        """
+        values = {suggested.name: suggested.value for suggested in self._record.suggested}
+        positions = {}
+        for parameter in parameters:
+            if parameter.name in values:
+                position = position_of(parameter.distribution, values[parameter.name])
+                if position is not None:
+                    positions[parameter.name] = position
+        return positions
+
+    def __repr__(self) -> str:
+        return f"<trial {self.id}: {self.status}, step {self.step}, score {self.score}>"
