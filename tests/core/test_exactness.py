@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import budwood as bw
-from budwood.protocol.commands import Launch, StepReply
+from budwood.protocol.commands import Abort, Launch, StepReply
 from budwood.protocol.events import CheckpointSaved, Interrupted, WentOnInexactly
 from budwood.protocol.records import CheckpointRecord, Position
 from budwood.schedule.auto import AutoScheduler
@@ -216,6 +216,21 @@ def test_an_interrupted_trial_keeps_what_it_could_save():
     assert (run.trial().status, run.trial().inexact) == ("paused", None)
     assert the(run.continue_run(), Launch).checkpoint.step == 1
     assert run.trial().inexact is not None
+
+
+@pytest.mark.parametrize("insists", [False, True])
+def test_a_pause_is_called_off_even_if_its_attempt_is_aborted_before_the_save(insists):
+    run = Harness(schedulers=(PauseEveryStep(),), grace=0) if insists else auto(grace=0)
+    assert run.step(0, 1, 0.5, saved=False).needs_whole_state
+    assert the(run.send(Interrupted("by Ctrl-C")), Abort)
+    assert not the(ask_again(run, 0, 1), StepReply).go_on
+    run.end(0, "obeyed")
+    assert run.trial().decision is None
+    if insists:
+        assert run.trial().status == "stopped"
+    else:
+        assert the(run.continue_run(), Launch).trial == 0
+        assert run.trial().inexact is not None
 
 
 class StartsATrialAfterTheFirstStep(PauseEveryStep):

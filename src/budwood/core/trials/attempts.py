@@ -146,6 +146,10 @@ class LiveAttempt(Struct):
         self.is_ending = False
         self.ends_by_decision = False
 
+    def note_suspended(self) -> None:
+        self.is_ending = True
+        self.ends_by_decision = False
+
     def note_aborted(self, now: float, broken_limit: str | None) -> None:
         """The first abort starts the wait for the kill, and the second abort is the kill."""
         self.kill_at = math.inf if self.is_aborted else now + KILL_AFTER

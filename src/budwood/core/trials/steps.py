@@ -70,11 +70,19 @@ class StepHandler:
 
     def reply_again(self, live: LiveAttempt) -> None:
         """The attempt was told to save and pause, and its checkpoint lacks variables."""
-        if not live.is_aborted and self._call_off_inexact_pause(live.trial):
+        trial = live.trial
+        is_called_off = self._call_off_inexact_pause(trial)
+        if is_called_off and not live.is_aborted:
             live.note_pause_called_off()
             self._answer(live, can_save=True, uses_turn=True)
-        else:
-            self._outbox.emit(StepReply(live.trial.id, live.number, go_on=False))
+            return
+
+        if is_called_off and trial.decision is None:
+            # An aborted attempt cannot go on, so the trial keeps its slot for the next attempt.
+            live.note_suspended()
+            if self._settings.ordered:
+                self._state.put_last_among_allocated(trial)
+        self._outbox.emit(StepReply(trial.id, live.number, go_on=False))
 
     def _note_progress(self, trial: TrialState, event: StepReported, is_new_step: bool) -> None:
         state = self._state
