@@ -73,7 +73,7 @@ class Harness:
     def _begin_driver(self, findings=None):
         space = Space({"x": bw.grid(range(self._values))})
         goal = Goal((Objective("loss", "minimize"),), "best")
-        plan = Plan(space, goal, searcher=GridSearch(), **self._settings)
+        plan = Plan(space, goal, **({"searcher": GridSearch()} | self._settings))
         records = [self.trial(trial_id) for trial_id in sorted(self._rows)]
         reports = [
             (trial_id, report.step, report.metrics)

@@ -6,6 +6,7 @@ import threading
 import time
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -133,6 +134,15 @@ def test_its_effort_follows_the_cost_of_the_trials_unless_the_run_is_ordered(
     run = tune(lambda c: skip(seconds) or bowl(c), CUBE, **options)
     assert max(sizes) == observations
     assert (reasons(run)[-1] == "TPE") == (seconds == 0)
+
+
+@pytest.mark.parametrize(
+    ("running", "free_slots", "observations"), [(62, 2, 100), (61, 3, 0), (1, 3, 100)]
+)
+def test_tpe_serves_a_queue_among_many_workers(running, free_slots, observations):
+    trials = [SimpleNamespace(status="completed", seconds=1)] * 50
+    run = SimpleNamespace(trials=trials, running=[None] * running)
+    assert effort.affordable_observations(run, free_slots) == observations
 
 
 def test_the_driver_answers_workers_while_it_thinks(tune, monkeypatch):

@@ -37,6 +37,7 @@ from budwood.protocol.commands import Command
 from budwood.protocol.events import (
     AttemptEnded,
     AttemptEvent,
+    AttemptStarted,
     CapacityChanged,
     Computed,
     DriverStalled,
@@ -108,6 +109,7 @@ class Core:
         """The attempts that have not ended, by their trial's id."""
         self._step_budget = step_budget
         self._failures = failures
+        self._factory = factory
         self._suggestions = factory.suggestions
         self._allocator = allocator
         self._turns = turns
@@ -231,6 +233,9 @@ class Core:
             self._time_limits.enforce(now)
         else:
             self._advance(now)
+        if isinstance(event, AttemptStarted):
+            # To ask takes a moment of the driver's time, which must not delay the last launch.
+            self._factory.ask_ahead()
 
     # The events of the whole run.
 

@@ -25,6 +25,9 @@ _LEAST_DECISION_SECONDS = min(_OBSERVATIONS_BY_SECONDS)
 _ORDERED_OBSERVATIONS = 200
 """An ordered run may not go by the clock. It has this effort, for `_QUICK_TRIALS` trials."""
 _TRIALS_TIMED = 32
+_MANY_RUNNING = 16
+_LONGEST_QUEUE = 2
+"""If many quick trials run and more workers than this are free, the process has fallen behind."""
 
 
 def affordable_observations(run: RunView, free_slots: int) -> int:
@@ -44,6 +47,8 @@ def affordable_observations(run: RunView, free_slots: int) -> int:
         if allowed >= needed:
             return observations
 
+    if running >= _MANY_RUNNING and free_slots > _LONGEST_QUEUE:
+        return 0
     is_instant = seconds_between_trials < _LEAST_DECISION_SECONDS
     last_trial = _FREE_TRIALS if is_instant else _QUICK_TRIALS
     return _LEAST_OBSERVATIONS if len(run.trials) < last_trial else 0

@@ -28,6 +28,8 @@ _TRIES_FOR_A_NEW_CONFIG = 100
 """A searcher that repeats known configurations is asked so many times before it is given up."""
 _TRIES_FOR_A_NEW_VALUE = 8
 """The same limit for one call of `bw.suggest`."""
+_RUNNING_TO_ASK_AHEAD = 8
+"""With so many trials running, a choice loses little by lacking the very latest result."""
 
 
 class TrialFactory:
@@ -113,6 +115,14 @@ class TrialFactory:
         else:
             self.why_no_trial = Ending(EndKind.FINISHED, "the searcher has nothing new")
         return False
+
+    def ask_ahead(self) -> None:
+        """Let a slow searcher work out its next trial now, so that no worker has to wait for it."""
+        state = self._state
+        if not self.suggestions.can_ask_ahead or state.ending is not None:
+            return
+        if len(state.allocated) >= _RUNNING_TO_ASK_AHEAD and len(state.trials) < self._plan.trials:
+            self.suggestions.ask_ahead(self._views.for_question("suggest", len(state.trials)))
 
     def create_urgent_confirmation(self) -> bool:
         """Queue a repeat for `confirm`, if that goes before any paused trial. True if it does."""

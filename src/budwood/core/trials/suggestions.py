@@ -23,6 +23,10 @@ class SuggestionSource:
         self._may_defer = plan.computes_in_background and not (plan.ordered or plan.population)
         self._deferred: DeferredSuggestions | None = None
         self._computed: Computed | None = None
+        self._is_asked_ahead = False
+        """The deferred answer is for a slot that has yet to come free."""
+        self.can_ask_ahead = False
+        """The last answer was deferred and has been used, so the next one is probably slow too."""
 
     @property
     def is_waiting(self) -> bool:
@@ -33,21 +37,34 @@ class SuggestionSource:
         """Returns the searcher's suggestions. There are none for as long as `is_waiting`."""
         if self._deferred is not None:
             return self._take_deferred(self._deferred, run)
+        self.can_ask_ahead = False
         answer = self._searcher.suggest(run, count)
         if not isinstance(answer, DeferredSuggestions):
             return self._checked(answer)
         if not self._may_defer:
             return answer.finish(run, answer.compute())
-        self._deferred = answer
-        self._outbox.emit(Compute(answer.compute))
+        self._compute(answer, is_asked_ahead=False)
         return []
+
+    def ask_ahead(self, run: RunView) -> None:
+        """Have an answer ready for the next `ask`. Call this only while `can_ask_ahead` holds."""
+        self.can_ask_ahead = False
+        answer = self._searcher.suggest(run, 1)
+        # A searcher that defers keeps no state, so a quick answer can be dropped and asked again.
+        if isinstance(answer, DeferredSuggestions):
+            self._compute(answer, is_asked_ahead=True)
+
+    def _compute(self, answer: DeferredSuggestions, *, is_asked_ahead: bool) -> None:
+        self._deferred = answer
+        self._is_asked_ahead = is_asked_ahead
+        self._outbox.emit(Compute(answer.compute))
 
     def receive(self, event: Computed) -> None:
         self._computed = event
 
     def drop_unused_answer(self) -> None:
         """Forget an answer whose slot has gone to other work, as the answer would grow stale."""
-        if self._computed is not None:
+        if self._computed is not None and not self._is_asked_ahead:
             self._deferred = None
             self._computed = None
 
@@ -55,7 +72,9 @@ class SuggestionSource:
         computed = self._computed
         if computed is None:
             return []
-        self.drop_unused_answer()
+        self._deferred = None
+        self._computed = None
+        self.can_ask_ahead = True
         return deferred.finish(run, computed.result())
 
     def _checked(self, answer: object) -> Sequence[Suggestion]:
