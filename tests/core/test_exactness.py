@@ -102,6 +102,18 @@ def test_inexact_retraining_gives_the_checkpoint_a_caveat_and_the_trial_no_mark(
     assert run.trial().inexact is None
 
 
+def test_retraining_reads_a_checkpoint_three_times_whatever_the_restarts():
+    run = Harness(restarts=0)
+    run.step(0, 1, 0.5)
+    run.send(replace(run.step_event(0, 2, 0.1, saved=False), is_left_unsaved=True))
+    run.step(0, 3, 0.3)
+    run.end(0, "returned")
+    for _ in range(2):
+        assert the(run.end(0, "unreadable checkpoint", reason="EIO"), Launch).is_retraining
+    [warning] = warnings(run.end(0, "unreadable checkpoint", reason="EIO"))
+    assert warning.endswith("could not be trained again: EIO")
+
+
 # Pauses.
 
 

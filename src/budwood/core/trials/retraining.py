@@ -20,6 +20,7 @@ from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
 from budwood.core.trials.exactness import why_start_is_inexact
 from budwood.core.trials.launcher import Launcher
+from budwood.core.trials.starting_points import READS_OF_ONE_CHECKPOINT
 from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.commands import Discard, HeartbeatReply, StepReply, SuggestReply
 from budwood.protocol.events import (
@@ -40,7 +41,7 @@ _EXPLANATION = (
     "Its checkpoint was lost, or saving it would have held training up (checkpoint_every=0 saves "
     "every step). What those steps write outside bw.context().dir is written again"
 )
-_WORTH_ANOTHER_TRY = ("lost", "obeyed", "damaged checkpoint", "unreadable checkpoint")
+_WORTH_ANOTHER_TRY = ("lost", "obeyed", "damaged checkpoint")
 
 
 class _Task(Struct):
@@ -49,6 +50,8 @@ class _Task(Struct):
     trial: TrialState
     step: int
     tries: int = 0
+    failed_reads: int = 0
+    """So many of the tries met an I/O error on their checkpoint, which uses up no restart."""
     reported: dict[str, Scalar] = field(default_factory=dict)
     """What the step has reported in the current try."""
     inexact: str | None = None
@@ -268,13 +271,19 @@ class Retraining:
             return
         if checkpoint is not None:
             self._tasks.popleft()
-        elif not self._may_try_again(task, live, event):
+            return
+        if event.outcome == "unreadable checkpoint":
+            task.failed_reads += 1
+        if not self._may_try_again(task, live, event):
             self._give_up(live.broken_limit or event.reason or "it did not save that step")
 
     def _may_try_again(self, task: _Task, live: LiveAttempt, event: AttemptEnded) -> bool:
         if task.is_hopeless or live.broken_limit is not None:
             return False
-        return event.outcome in _WORTH_ANOTHER_TRY and task.tries <= self._settings.restarts
+        if event.outcome == "unreadable checkpoint":
+            return task.failed_reads < READS_OF_ONE_CHECKPOINT
+        has_restart_left = task.tries - task.failed_reads <= self._settings.restarts
+        return event.outcome in _WORTH_ANOTHER_TRY and has_restart_left
 
     # Comparing the two trainings, and telling the user.
 

@@ -18,7 +18,7 @@ from budwood.protocol.commands import Supersede
 from budwood.protocol.events import StepReported
 from budwood.protocol.records import CheckpointRecord, Position
 
-_READS_OF_ONE_CHECKPOINT = 3
+READS_OF_ONE_CHECKPOINT = 3
 _MOST_SET_UP_REPORTS = 3
 
 
@@ -70,7 +70,7 @@ class StartingPoints:
         """
         trial = live.trial
         self._failed_reads[trial.id] += 1
-        if self._failed_reads[trial.id] < _READS_OF_ONE_CHECKPOINT:
+        if self._failed_reads[trial.id] < READS_OF_ONE_CHECKPOINT:
             return True
         del self._failed_reads[trial.id]
         if live.start is None or trial.checkpoint_before(live.start.position) is None:
