@@ -185,6 +185,18 @@ def test_a_spike_on_a_learning_curve_is_no_warning(tune, capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize("seed", range(3, 7))
+def test_ordinary_learning_curves_are_not_called_lucky(tune, seed):
+    def fn(config):
+        for step in bw.steps(15):
+            level = 0.1 * config["floor"] + math.exp(-(step + 1) / 15 * (2 + 8 * config["speed"]))
+            bw.report(loss=random.gauss(level, 0.01 + 0.04 * config["speed"]))
+
+    space = {"floor": bw.uniform(0, 1), "speed": bw.uniform(0, 1)}
+    run = tune(fn, space, trials=6, searcher="random", seed=seed, **INLINE)
+    assert not [finding for finding in run.findings if "luck" in finding]
+
+
 def test_an_inner_optimum_near_an_edge_is_not_named(tune):
     first = [{"x": x} for x in (1, 1.019, 1.02, 1.022, 1.5)]
     options = INLINE | {"first": first, "trials": 5}

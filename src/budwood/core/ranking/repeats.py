@@ -36,7 +36,7 @@ class Repeats(NamedTuple):
 
 def take_together(trials: Sequence[TrialRecord], goal: Goal, terms: Terms) -> Repeats | None:
     """Returns the summary of one configuration's trials, or None if none of them has a score."""
-    counted = _comparable(trials, terms)
+    counted = repeats_that_count(trials, terms)
     if not counted:
         return None
     rows = [trial.scores for trial in counted if trial.scores is not None]
@@ -53,7 +53,7 @@ def take_together(trials: Sequence[TrialRecord], goal: Goal, terms: Terms) -> Re
     return Repeats(len(counted), means, goal.loss(means), squares, best.id, best.confirms)
 
 
-def _comparable(trials: Sequence[TrialRecord], terms: Terms) -> list[TrialRecord]:
+def repeats_that_count(trials: Sequence[TrialRecord], terms: Terms) -> list[TrialRecord]:
     """Leave out the repeats of earlier code, and those that got less than half as far as others."""
     scored = [trial for trial in trials if has_whole_score(trial, terms)]
     if len(scored) < 2:

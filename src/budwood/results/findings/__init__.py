@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from budwood.results.contents import RunContents
-from budwood.results.findings import edges, luck, missing, stopping
+from budwood.results.findings import edges, luck, missing, spikes, stopping
 
 
 def findings_of(run: RunContents) -> list[str]:
@@ -15,7 +15,7 @@ def findings_of(run: RunContents) -> list[str]:
         missing.unconfirmed(run),
         luck.partial_scores(run),
         luck.missing_repeats(run),
-        luck.jitter(run) or luck.close_race(run),
+        spikes.spike(run) or luck.close_race(run),
         edges.best_at_an_edge(run),
         stopping.early_steps_mislead(run),
         stopping.unknown_length(run) or stopping.overstated_length(run),
@@ -27,5 +27,9 @@ def warnings_of(run: RunContents) -> list[str]:
     """Return the findings by which the winner is probably wrong. Even a quiet run shows them."""
     if run._record.kind == "train" or not run._goal.objectives:
         return []
-    sentences = [missing.skipped_steps(run), missing.never_returned(run), luck.fluke(run)]
+    sentences = [
+        missing.skipped_steps(run),
+        missing.never_returned(run),
+        spikes.spike_among_measurements(run),
+    ]
     return [sentence for sentence in sentences if sentence]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from budwood.protocol.causes import Cause
 from budwood.results.contents import RunContents
+from budwood.results.findings.leaders import leading_trials
 from budwood.results.trial import Trial
-
-_RIVALS = 4
 
 
 def skipped_steps(run: RunContents) -> str | None:
@@ -16,7 +15,7 @@ def skipped_steps(run: RunContents) -> str | None:
     shows a fault only where trials differ.
     """
     goal = run._goal
-    leaders = [run.trials[each.best] for each in run._final.leaders[: _RIVALS + 1]]
+    leaders = leading_trials(run)
     if goal.score == "best" or len(leaders) < 2 or leaders[0]._record.returned:
         return None
     winner, *rivals = leaders

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from statistics import median
 
 from budwood.results.contents import RunContents
+from budwood.results.findings.leaders import has_population
 from budwood.results.trial import Trial
 from budwood.surrogates.early_steps import doubt, rank_correlation
 
@@ -61,8 +62,7 @@ def overstated_length(run: RunContents) -> str | None:
 def early_steps_mislead(run: RunContents) -> str | None:
     """Say so if trials were cut short at a step that does not show how they go on."""
     goal = run._goal
-    has_population = any(trial.replaces is not None for trial in run.trials)
-    if goal.score == "mean" or goal.has_front or has_population:
+    if goal.score == "mean" or goal.has_front or has_population(run):
         return None
     scored = [trial for trial in run.trials if trial.score is not None and trial.status != "failed"]
     lengths = sorted(trial._record.step for trial in scored)
