@@ -7,7 +7,7 @@ import pytest
 
 import budwood as bw
 from budwood.search.grid import GridSearch
-from tests.helpers import essence
+from tests.helpers import essence, statuses
 
 INLINE = {"backend": "inline"}
 RACE = INLINE | {"searcher": "random", "confirm": 0.4}
@@ -205,6 +205,29 @@ def test_the_default_scheduler_finishes_the_best_mean_and_not_the_lucky_seeds(tu
         "completed"
     }
     assert sum(len(trial.history) for trial in run.trials) < 12 * 8 or order == -1
+
+
+@pytest.mark.parametrize("score", ["best", "mean"])
+@pytest.mark.parametrize("slow_starts", [1, 2])
+def test_one_poor_start_does_not_cost_a_configuration_that_cannot_pause(tune, score, slow_starts):
+    def fn(config):
+        repeat = bw.context().trial_id % 3
+        loss = {"steady": 5, "fair": 6, "good": 4, "poor": 9}[config["kind"]] + 0.01 * repeat
+        starts_slowly = config["kind"] == "good" and repeat < slow_starts
+        for step in bw.steps(8):
+            bw.report(loss=loss + (5 if starts_slowly and step < 2 else 0))
+
+    first = [{"kind": kind} for kind in ("steady", "fair", "good", "poor")]
+    space = {"kind": bw.choice(["steady", "fair", "good", "poor"]), "idle": bw.uniform(0, 1)}
+    options = {"scheduler": "auto", "score": score, "first": first, "searcher": "random"}
+    run = tune(fn, space, trials=12, total_steps=1000, repeats=3, **INLINE | options)
+    assert statuses(run)[6] == "stopped"
+    assert statuses(run)[9:] == ["stopped"] * 3
+    if slow_starts == 1:
+        assert (run.best.config["kind"], run.best.repeats) == ("good", 2)
+        assert "leaves out 1 of its 3 repeats, which were stopped early" in run.findings[0]
+    else:
+        assert run.best.config["kind"] == "steady"
 
 
 def test_a_race_may_not_take_the_trials_that_a_grid_needs(tune):

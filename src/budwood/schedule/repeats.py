@@ -19,6 +19,9 @@ _CLEARLY_BEHIND = 2.5
 errors behind the leader's."""
 _MOST_PEERS = 16
 """So many of the best configurations show how far repeats scatter."""
+_LEAST_REPEATS_TO_FORGIVE_ONE = 3
+"""With so many repeats, one poor start is put down to bad luck if the next repeat leads. With
+fewer, the configuration would be ranked by that one lucky repeat alone."""
 
 
 class RepeatsTogether(Scheduler):
@@ -48,10 +51,17 @@ def judge_at_once(
 
     `proposal` is the decision that the scores so far would call for, if they had no noise.
     """
-    stopped = [each for each in trial.repeats if each.status == "stopped" and _is_sound(each)]
+    stopped = [
+        each
+        for each in trial.repeats
+        if each.status == "stopped" and each.step >= step and _is_sound(each)
+    ]
     if stopped:
-        # The final mean would leave out the stopped repeat, so it takes a lead to go on without it.
+        # The final mean leaves out a stopped repeat, so it takes a lead to go on without it.
         if run.mean_ranking(step).place(trial.repeats[0]) == 0:
+            return None
+        may_forgive = len(stopped) == 1 and run.repeats >= _LEAST_REPEATS_TO_FORGIVE_ONE
+        if may_forgive and _leads_by_itself(run, trial, step):
             return None
         return Decision.stop(f"it is a repeat of trial {stopped[0].id}, which was stopped")
     if proposal is not None and _is_clearly_behind(run, trial, step):
@@ -64,13 +74,24 @@ def _is_sound(trial: TrialView) -> bool:
     return trial.status != "failed" and bool(trial.losses) and trial.losses[-1] < math.inf
 
 
+def _leads_by_itself(run: RunView, trial: TrialView, step: int) -> bool:
+    """Return whether the trial beats the mean of the leader's repeats in every objective."""
+    leader = run.trials[run.mean_ranking(step)[0][1]]
+    for objective in range(len(run.directions)):
+        own = _losses_at(run, [trial], step, objective)
+        leaders = _losses_at(run, leader.repeats, step, objective)
+        if not (own and leaders) or own[0] >= fmean(leaders):
+            return False
+    return True
+
+
 def _is_clearly_behind(run: RunView, trial: TrialView, step: int) -> bool:
     """Return whether the configuration is behind the leader in every objective, beyond doubt."""
     peers = [run.trials[first_id] for _, first_id in run.mean_ranking(step)[:_MOST_PEERS]]
     if trial.repeats[0] not in peers:
         peers.append(trial.repeats[0])
     for objective in range(len(run.directions)):
-        samples = {peer: _losses_at(run, peer, step, objective) for peer in peers}
+        samples = {peer: _losses_at(run, peer.repeats, step, objective) for peer in peers}
         own = samples[trial.repeats[0]]
         leader = samples[peers[0]]
         variances = [_variance(losses) for losses in samples.values() if len(losses) > 1]
@@ -82,10 +103,10 @@ def _is_clearly_behind(run: RunView, trial: TrialView, step: int) -> bool:
     return True
 
 
-def _losses_at(run: RunView, trial: TrialView, step: int, objective: int) -> list[float]:
+def _losses_at(run: RunView, repeats: list[TrialView], step: int, objective: int) -> list[float]:
     """Return the loss at this step, or the mean up to it, of each repeat that has got so far."""
     losses = []
-    for repeat in trial.repeats:
+    for repeat in repeats:
         index = bisect_left(repeat.steps, step)
         points = repeat.reported_points
         if index < len(points):
