@@ -1,11 +1,15 @@
 import itertools
 import os
+import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import budwood as bw
+from budwood.integrations._bridge import Bridge
+from budwood.trial import calls
 from tests.helpers import column, statuses
 
 SPACE = {"x": bw.uniform(0, 1)}
@@ -75,6 +79,77 @@ def test_a_function_that_finishes_at_max_steps_runs_to_its_end(tune, length):
     expected = (0.5, None) if length == 4 else (0.1, "reached max_steps")
     assert (trial.score, trial.reason) == expected
     assert (trial.status, len(trial.history)) == ("completed", 4)
+
+
+def over_a_range(length, done):
+    for step in range(1, length + 1):
+        done.append(step)
+        bw.report(loss=1)
+
+
+def until_a_break(length, done):
+    while True:
+        done.append(len(done) + 1)
+        bw.report(loss=1, checkpoint={"step": len(done)})
+        if len(done) == length:
+            break
+
+
+def until_an_error(length, done):
+    steps = iter(range(1, length + 1))
+    try:
+        while True:
+            done.append(next(steps))
+            bw.report(loss=1)
+    except StopIteration:
+        pass
+
+
+def with_an_idle_last_round(length, done):
+    for step in range(1, length + 2):
+        if step <= length:
+            done.append(step)
+            bw.report(loss=1)
+
+
+@pytest.mark.parametrize(
+    ("loop", "steps_run"),
+    [(over_a_range, 3), (until_a_break, 3), (until_an_error, 4), (with_an_idle_last_round, 3)],
+)
+def test_a_plain_loop_runs_a_step_after_max_steps_only_if_it_may_end_first(tune, loop, steps_run):
+    done = {9: [], 3: []}
+    finished = []
+
+    def fn(config):
+        loop(config["length"], done[config["length"]])
+        finished.append(config["length"])
+
+    tracer = sys.gettrace()
+    run = tune(fn, {"length": bw.grid([9, 3])}, max_steps=3, backend="inline")
+    assert [(trial.reason, len(trial.history)) for trial in run.trials] == [
+        ("reached max_steps", 3),
+        (None, 3),
+    ]
+    assert finished == [3]
+    assert len(done[9]) == (steps_run if tracer is None else 4)
+    assert sys.gettrace() is tracer
+
+
+def test_a_step_after_max_steps_leaves_no_checkpoint(train):
+    def save_step(step, folder):
+        (folder / "weights").write_text(str(step))
+        return folder / "weights", {}
+
+    def framework_of_unknown_length(config):
+        bridge = Bridge(calls.running_session("the test"), "weights")
+        bridge.restoring(optimizers=[], schedulers=[])
+        for step in itertools.count(1):
+            save = partial(save_step, step)
+            bridge.between_batches(save)
+            bridge.report({"loss": 1}, save, may_be_last=False)
+
+    job = train(framework_of_unknown_length, max_steps=2, checkpoint_every=0, backend="inline")
+    assert job.latest_checkpoint.load()["weights"].read_text() == "2"
 
 
 def breaks_on_request(config):

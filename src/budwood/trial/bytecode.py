@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_")
+_EXITS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_", "YIELD_VALUE")
 _READS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _DELETES = ("DELETE_FAST", "DELETE_DEREF")
 _WRITES = ("STORE_FAST", "STORE_DEREF")
@@ -140,6 +141,32 @@ class Bytecode:
         depth = self._depths_from(0, 0, least=0)[loop_head]
         inside = self._depths_from(loop_head, depth, least=depth)
         return {self._offsets[position] for position in inside}
+
+    def positions_that_may_reach(self, target: int) -> set[int]:
+        """Returns the positions from which some way leads to the target."""
+        return self._positions_before({target}, avoided=None)
+
+    def positions_that_may_avoid(self, target: int) -> set[int]:
+        """Returns the positions from which the code may return or raise, and miss the target."""
+        exits = {
+            position
+            for position, instruction in enumerate(self._instructions)
+            if instruction.opname.startswith(_EXITS)
+        }
+        return self._positions_before(exits, avoided=target)
+
+    def _positions_before(self, ends: set[int], avoided: int | None) -> set[int]:
+        """Returns `ends`, and all positions that lead to one of them without passing `avoided`."""
+        found = set(ends)
+        has_grown = True
+        while has_grown:
+            size = len(found)
+            for position in reversed(range(len(self._instructions))):
+                leads_on = any(edge.target in found for edge in self._edges[position])
+                if leads_on and position != avoided:
+                    found.add(position)
+            has_grown = len(found) > size
+        return found
 
     def waiting_for(self, call: int) -> Expression:
         """Returns what a statement has evaluated ahead of a call: `total` in `total += f()`.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -93,6 +94,9 @@ def report(
     scalars = to_metrics(more, session.job.goal if session else None)
     if session is not None:
         session.report(scalars, step, checkpoint)
+        # With `step`, or with no metrics, the same call may next add to the same step.
+        if session.is_plain_loop_at_max_steps and step is None and scalars:
+            session.spare_step_after_max_steps(caller=sys._getframe(1))
     elif program_client.is_open():
         program_client.ask("report", scalars, step, checkpoint is not None)
 

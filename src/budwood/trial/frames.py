@@ -263,6 +263,35 @@ class LoopTracer:
             self._on_leaving()
 
 
+def watch_for_another_report(caller: FrameType, on_certain: Callable[[], None]) -> None:
+    """Call `on_certain` before the first line from which `caller` is bound to report again.
+
+    `caller` is in a call of `bw.report`. Only a way back to that same call counts, as in a loop.
+    """
+    # A caller that does not name `report` may use the same line to call other functions.
+    names_the_call = "report" in caller.f_code.co_names
+    # A debugger keeps its own trace function.
+    if not names_the_call or _is_budwoods(caller) or sys.gettrace() is not None:
+        return
+    bytecode = bytecode_of(caller.f_code)
+    call = bytecode.position_of(caller.f_lasti)
+    may_report = bytecode.positions_that_may_reach(call)
+    may_not_report = bytecode.positions_that_may_avoid(call)
+
+    def on_event(frame: FrameType, event: str, _: object) -> None:
+        position = bytecode.position_of(frame.f_lasti)
+        is_over = event == "return" or position not in may_report
+        is_certain = event == "line" and position not in may_not_report
+        if is_over or is_certain:
+            frame.f_trace = None
+            sys.settrace(None)
+        if is_certain and not is_over:
+            on_certain()
+
+    caller.f_trace = on_event
+    sys.settrace(_trace_no_other_frame)
+
+
 def _trace_no_other_frame(*_: object) -> None:
     """Python calls a frame's own trace function only while there is a global one."""
 

@@ -112,6 +112,8 @@ class StepReporter:
             self.save_mid_step(mid_step(), may_defer=True)
 
     def save_mid_step(self, mid_step: MidStepState, *, may_defer: bool) -> None:
+        if self._loop.has_done_max_steps:
+            return  # A loop of unknown length may begin one more step, which must leave no trace.
         try:
             checkpoint = self._checkpointer.save(mid_step=mid_step, may_defer=may_defer)
         except CannotSaveMidStep:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from budwood.protocol.records import Scalar, Suggested
 from budwood.trial.parts import AttemptParts
 from budwood.trial.state.objects import Objects
+from budwood.trial.step_loop import Phase
 from budwood.trial.strategy import GivenState, Strategy
 
 if TYPE_CHECKING:
@@ -49,6 +51,23 @@ class Session:
             self.strategy.report(metrics, step, state)
             if self.parts.checkpointer.objects is not None:
                 self.parts.policy.note_report(metrics)
+
+    @property
+    def is_plain_loop_at_max_steps(self) -> bool:
+        loop = self.parts.loop
+        return loop.phase is Phase.BEFORE_LOOP and loop.has_done_max_steps
+
+    def spare_step_after_max_steps(self, caller: FrameType) -> None:
+        """End the trial as soon as it is certain that the function will report another step.
+
+        The core lets a plain loop go on after `max_steps`, as that may have been its last step. It
+        ends the trial at the next report, so that report is sent before the step's work is done.
+        """
+        if self.launch.place is not None:
+            return  # The ranks of a group report together, but may take different branches.
+        from budwood.trial.frames import watch_for_another_report
+
+        watch_for_another_report(caller, lambda: self.report({}, self.step + 1, None))
 
     def steps(self, count: int, objects: Objects) -> tuple[Iterator[int], int]:
         """The loop, and how many of its steps are left."""

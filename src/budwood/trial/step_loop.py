@@ -75,6 +75,10 @@ class StepLoop:
         return self.step in (self.expected_end, self._max_steps)
 
     @property
+    def has_done_max_steps(self) -> bool:
+        return self.steps_done == self._max_steps
+
+    @property
     def steps_left(self) -> int:
         """The steps of the loop that have not begun."""
         return max(self._loop_end - self.step, 0)
