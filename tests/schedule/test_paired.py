@@ -213,3 +213,21 @@ def test_a_metric_that_is_reported_twice_in_a_step_counts_once(tune):
 
     best = tune(fn, trials=1, constraints="size <= 5", **MEAN).best
     assert best.scores == {"loss": 2, "size": 2}
+
+
+@pytest.mark.parametrize(("questions", "slips"), [(12, 1), (100, 2)])
+def test_a_clear_winner_survives_a_wrong_answer_to_the_first_questions(tune, questions, slips):
+    def fn(config):
+        for question in bw.steps(questions):
+            if config["kind"] == "best":
+                is_right = question >= slips
+            elif config["kind"] == "poor":
+                is_right = False
+            else:
+                is_right = question < 0.7 * questions or question == questions - config["kind"]
+            bw.report(accuracy=int(is_right))
+
+    space = {"kind": bw.grid([1, 2, "poor", "best"])}
+    run = tune(fn, space, maximize="accuracy", scheduler="paired", **MEAN)
+    assert run.best.config == {"kind": "best"}
+    assert len(run.trials[2].history) <= slips + 2

@@ -7,6 +7,7 @@ remaining steps could bring its mean up to the leader's.
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Sequence
 
@@ -29,6 +30,9 @@ _TRUSTED_SHARE = 0.5
 """An early gap counts in full if other trials have kept this share of theirs."""
 _WIDEST_UNSEEN_GAP = 8
 """One step is not enough to stop a trial whose gap is so many times as wide as any of theirs."""
+_STEPS_TO_FORGIVE_ONE = 20
+_STEPS_TO_FORGIVE_TWO = 60
+"""A trial of so many steps is judged without its widest gap, or without its two widest gaps."""
 _LOOKS_PER_DOUBLING = 8
 """A long trial is not judged after every step, as each look goes through all its steps."""
 
@@ -93,7 +97,28 @@ def _is_behind(
     # The steps that are done are part of the final mean, so the doubt ends with the last step.
     standard_error = math.sqrt(variance * (1 / count - 1 / total))
     margin = _LEAST_MARGIN + _MARGIN_PER_LOG_STEPS * math.log(total / count)
-    return trust * sum(gaps) / count > margin * standard_error
+    mean_gap = (sum(gaps) - _forgiven(gaps, leader, objective)) / count
+    return trust * mean_gap > margin * standard_error
+
+
+def _forgiven(gaps: list[float], leader: Points, objective: int) -> float:
+    """Return the sum of the gaps that are put down to bad luck.
+
+    On single questions, the gap between two trials is mostly 0 and now and then huge. A standard
+    error does not allow for that, and one wrong answer would stop even the best trial. Steps are
+    taken to be such questions if there are many, or if the leader scores only 0 or 1 on them.
+    """
+    if len(leader) >= _STEPS_TO_FORGIVE_TWO:
+        count = 2
+    elif len(leader) >= _STEPS_TO_FORGIVE_ONE or _is_yes_or_no(leader, objective):
+        count = 1
+    else:
+        return 0
+    return sum(max(gap, 0) for gap in heapq.nlargest(count, gaps))
+
+
+def _is_yes_or_no(points: Points, objective: int) -> bool:
+    return {abs(point[objective]) for point in points} == {0, 1}
 
 
 def _witnesses(run: RunView, peers: list[TrialView], count: int) -> list[Points]:
