@@ -2,7 +2,7 @@
 
 import msgspec
 
-from budwood.protocol.commands import Supersede, WriteReport, WriteTrial
+from budwood.protocol.commands import Supersede, SupersedeLastReport, WriteReport, WriteTrial
 from budwood.protocol.records import TrialRecord
 
 _decode_trial = msgspec.json.Decoder(TrialRecord).decode
@@ -88,6 +88,8 @@ class Record:
             case Supersede(trial=trial_id, from_step=from_step, evaluations=False):
                 history = self.histories.get(trial_id, [])
                 self.histories[trial_id] = [each for each in history if each.step < from_step]
+            case SupersedeLastReport(trial=trial_id):
+                self.histories[trial_id].pop()
 
     def discard(self, checkpoint_id):
         self.disk.pop(checkpoint_id, None)

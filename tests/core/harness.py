@@ -15,6 +15,7 @@ from budwood.protocol.commands import (
     Launch,
     StepReply,
     Supersede,
+    SupersedeLastReport,
     WriteReport,
     WriteTrial,
 )
@@ -114,6 +115,8 @@ class Harness:
             case Supersede(trial=trial_id, from_step=from_step, evaluations=False):
                 history = self._reports[trial_id]
                 self._reports[trial_id] = [each for each in history if each.step < from_step]
+            case SupersedeLastReport(trial=trial_id):
+                self._reports[trial_id].pop()
             case Discard(checkpoint=checkpoint_id):
                 self.kept.discard(checkpoint_id)
 

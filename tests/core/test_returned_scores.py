@@ -1,10 +1,13 @@
 """A score that a function returns is compared only with other returned scores."""
 
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
 
 import budwood as bw
 from budwood.search.random import RandomSearch
-from tests.helpers import statuses
+from tests.helpers import column, statuses
 
 FOLDS = [0.0, -0.10, 0.05, 0.03, 0.02]
 SPACE = {"x": bw.uniform(0, 1)}
@@ -183,3 +186,22 @@ def test_the_one_trial_that_does_not_give_up_can_win(tune, steps):
         return None
 
     assert tune(train, {"x": bw.grid([2, 1, 3])}, backend="inline").best.config == {"x": 1}
+
+
+def test_a_reopened_trial_keeps_its_returned_score_until_it_gets_further(tune):
+    def train(config):
+        for step in bw.steps(4, state={}):
+            if Path("broken").exists():
+                raise KeyError("a typo")
+            bw.report(loss=10 - step)
+        return 0.5 if step == 1 else None
+
+    options = {"trials": 1, "backend": "inline", "path": "run"}
+    tune(train, max_steps=2, **options)
+    Path("broken").touch()
+    with suppress(bw.RunFailed):
+        tune(train, **options)
+    assert bw.load("run").best.score == 0.5
+    Path("broken").unlink()
+    best = tune(train, **options).best
+    assert (best.score, column(best, "loss")) == (7, [10, 9, 8, 7])

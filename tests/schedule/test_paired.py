@@ -231,3 +231,20 @@ def test_a_clear_winner_survives_a_wrong_answer_to_the_first_questions(tune, que
     run = tune(fn, space, maximize="accuracy", scheduler="paired", **MEAN)
     assert run.best.config == {"kind": "best"}
     assert len(run.trials[2].history) <= slips + 2
+
+
+@pytest.mark.parametrize("summary", [{"loss": 100}, {"size": 100}, {"loss": 100, "size": 100}])
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_summary_is_no_measurement_once_max_steps_is_raised(tune, summary, returns):
+    def fn(config):
+        for fold in bw.steps(6, state={}):
+            bw.report(loss=fold, size=fold)
+        if bw.context().step < 6:
+            return summary if returns else bw.report(summary)
+        return None
+
+    options = MEAN | {"trials": 1, "constraints": "size <= 200", "path": "run"}
+    for max_steps in (2, 4, 6):
+        best = tune(fn, max_steps=max_steps, **options).best
+    assert best.scores == {"loss": 2.5, "size": 2.5}
+    assert [row["loss"] for row in best.history] == [0, 1, 2, 3, 4, 5]

@@ -16,8 +16,8 @@ from budwood.core.ranking.seen_configs import SeenConfigs
 from budwood.core.settings import RunSettings
 from budwood.core.trials.pause_cost import PauseCost
 from budwood.core.trials.trial_state import TrialState
-from budwood.protocol.causes import Reason, steps_spent
-from budwood.protocol.commands import Supersede
+from budwood.protocol.causes import Cause, Reason, steps_spent
+from budwood.protocol.commands import Supersede, SupersedeLastReport
 from budwood.protocol.records import (
     FINISHED,
     MOVES,
@@ -105,6 +105,9 @@ class RunState:
         self.donors: dict[int, TrialState] = {}
         """The trials that have an offer."""
         self._last_turn = 0
+        self._before_closing_report: dict[int, list[PastReport]] = {}
+        """The other reports of the last step, for each loaded trial that has a *closing report*.
+        That is the report of the code after a trial's loop, such as the score that it returned."""
 
         self._load(list(trials), reports)
 
@@ -131,15 +134,30 @@ class RunState:
             self.seen_configs.note_code_change()
 
     def _load_curves(self, reports: Iterable[PastReport]) -> None:
-        """The last report of a trial that has returned its score holds that score."""
-        last_reports: dict[int, PastReport] = {}
+        """Rebuild the curves, and note which trials end with a closing report."""
+        of_last_step: dict[int, list[PastReport]] = {}
         for report in reports:
-            trial_id = report[0]
-            if trial_id in last_reports:
-                self._extend_curve(*last_reports[trial_id])
-            last_reports[trial_id] = report
-        for trial_id, report in last_reports.items():
-            self._extend_curve(*report, is_returned=self.trials[trial_id].returned)
+            trial_id, step, _ = report
+            if step < self.trials[trial_id].step:
+                self._extend_curve(*report)
+            else:
+                of_last_step.setdefault(trial_id, []).append(report)
+        for trial_id, (*others, last) in of_last_step.items():
+            trial = self.trials[trial_id]
+            for report in others:
+                self._extend_curve(*report)
+            self._extend_curve(*last, is_returned=trial.returned)
+            if trial.returned or (others and self._is_mean_of_a_loop_cut_short(trial)):
+                self._before_closing_report[trial_id] = others
+
+    def _is_mean_of_a_loop_cut_short(self, trial: TrialRecord) -> bool:
+        """Returns True if the score is a mean, and `max_steps` has cut a `bw.steps` loop short.
+
+        A second report of such a trial's last step is a closing report, even if it has no score.
+        """
+        if self.settings.goal.score != "mean" or trial.max_steps is None:
+            return False
+        return trial.cause is Cause.REACHED_MAX_STEPS or trial.step == trial.reopened_at
 
     # The run as a whole.
 
@@ -249,8 +267,6 @@ class RunState:
         step = start.step if start else trial.first_step
         self.steps_done -= trial.furthest_step - step
         trial.reopen(step)
-        self.curves[trial.id].before_return = None
-        self.by_step.refresh(trial.id)
         self.enqueue(trial)
         self.set_status(trial, "pending", Reason(reason))
         self.outbox.log_decision(trial, "reopen", reason)
@@ -387,10 +403,30 @@ class RunState:
         self, trial: TrialState, step: int | None, before_attempt: int | None = None
     ) -> None:
         """Forget what the trial reported after `step`, or with None all that it reported."""
+        if step == trial.step and trial.id in self._before_closing_report:
+            return  # The trial has reported nothing since it was reopened.
+        self._before_closing_report.pop(trial.id, None)
         from_step = 0 if step is None else step + 1
         trial.roll_back_to(step)
         self.outbox.emit(Supersede(trial.id, from_step, before_attempt=before_attempt))
         self.curves[trial.id].roll_back(from_step)
+        self.by_step.refresh(trial.id)
+        self._rescore(trial)
+
+    def withdraw_closing_report(self, trial: TrialState) -> None:
+        """Take back the closing report of a reopened trial. Call this before any new report.
+
+        Otherwise the score that the function had returned would be taken for that of a step. Until
+        then the trial keeps that score, as it may fail to get any further.
+        """
+        other_reports = self._before_closing_report.pop(trial.id, None)
+        if other_reports is None:
+            return
+        trial.set_returned(False)
+        self.outbox.emit(SupersedeLastReport(trial.id))
+        self.curves[trial.id].roll_back(trial.step)
+        for report in other_reports:
+            self._extend_curve(*report)
         self.by_step.refresh(trial.id)
         self._rescore(trial)
 

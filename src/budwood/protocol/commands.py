@@ -202,6 +202,12 @@ class Supersede(Write):
     """If this is given, the reports of this attempt and of later attempts stay."""
 
 
+class SupersedeLastReport(Write):
+    """Take the trial's last report out of its history, but no other report of that step."""
+
+    trial: int
+
+
 class Discard(Command):
     """Remove a checkpoint that no trial needs any more."""
 

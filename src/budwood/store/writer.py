@@ -14,7 +14,14 @@ import msgspec
 from budwood import jsontext
 from budwood.errors import StorageError
 from budwood.layout import Layout
-from budwood.protocol.commands import Supersede, Write, WriteDecision, WriteReport, WriteTrial
+from budwood.protocol.commands import (
+    Supersede,
+    SupersedeLastReport,
+    Write,
+    WriteDecision,
+    WriteReport,
+    WriteTrial,
+)
 from budwood.protocol.records import TrialRecord
 from budwood.store import file_systems, lock
 from budwood.store.checkpoints import CheckpointStore
@@ -39,6 +46,12 @@ _ADD_DECISION = "INSERT INTO decisions VALUES (NULL, ?, ?, ?, ?)"
 _SUPERSEDE = """
 UPDATE reports SET superseded = 1
 WHERE trial = ? AND step >= ? AND (rank < 0) = ? AND attempt < coalesce(?, attempt + 1)
+"""
+_SUPERSEDE_LAST_REPORT = """
+UPDATE reports SET superseded = 1 WHERE (trial, attempt, sequence) = (
+    SELECT trial, attempt, sequence FROM reports WHERE trial = ? AND rank = 0 AND NOT superseded
+    ORDER BY attempt DESC, sequence DESC LIMIT 1
+)
 """
 
 
@@ -194,6 +207,8 @@ class Store:
             self._add(
                 _SUPERSEDE, (write.trial, write.from_step, write.evaluations, write.before_attempt)
             )
+        elif isinstance(write, SupersedeLastReport):
+            self._add(_SUPERSEDE_LAST_REPORT, (write.trial,))
 
     def _add(self, statement: str, row: tuple[object, ...]) -> None:
         if not self._batches or self._batches[-1].statement is not statement:

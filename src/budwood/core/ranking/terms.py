@@ -40,8 +40,10 @@ class Terms(NamedTuple):
             return False
         if trial.status != "completed":
             return True
-        # A trial that could not go on under a higher `max_steps` keeps the score that it returned.
-        if self.returns_scores and not trial.returned and trial.reopened_at != trial.step:
+        # The first release cleared `returned` when it reopened a trial, even if the trial then
+        # failed to go on, and so kept the score that it had returned.
+        may_hold_a_returned_score = trial.max_steps is not None and trial.reopened_at == trial.step
+        if self.returns_scores and not (trial.returned or may_hold_a_returned_score):
             return True
         return trial.measurements < self.measurements
 

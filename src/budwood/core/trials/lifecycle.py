@@ -156,9 +156,13 @@ class Lifecycle:
             trial.set_resumable(True)
         if live.must_rewind and event.outcome in ("returned", "gave up"):
             self._steps.rewind(live)
-        if not live.must_rewind:
+        if live.must_rewind:
+            return
+        # A reopened trial that has nothing new to say keeps the score that it once returned.
+        if event.report is not None or event.returned_score:
+            self._state.withdraw_closing_report(trial)
             trial.set_returned(event.returned_score or self._sums_up_its_steps(trial.id, event))
-            self._steps.record(trial, event)
+        self._steps.record(trial, event)
 
     def _sums_up_its_steps(self, trial_id: int, event: AttemptEnded) -> bool:
         """Returns True if a trial whose score is a mean has reported one after its loop.

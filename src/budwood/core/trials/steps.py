@@ -106,6 +106,7 @@ class StepHandler:
         has_news = report is not None and (bool(report.metrics) or report.step > trial.step)
         self._state.note_revision(trial, adds_work=has_news or event.checkpoint is not None)
         if report is not None and has_news:
+            self._state.withdraw_closing_report(trial)
             scored = self._state.add_step(trial, report.step, report.metrics)
             self._outbox.emit(WriteReport(trial.id, event.attempt, event.sequence, report))
             if self._settings.announce_reports:

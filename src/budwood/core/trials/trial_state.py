@@ -88,7 +88,6 @@ class TrialState(TrialRecord, dict=True, gc=True):
     def reopen(self, step: int) -> None:
         """Make a finished trial ready to go on from this step, with its failures forgotten."""
         self.furthest_step = step
-        self.returned = False
         self.error = None
         self.restarts = 0
         self.retries = 0
