@@ -47,9 +47,9 @@ class Curve:
         self.best = 0
         """The index of the lowest loss, or of the first among equal losses."""
         self.before_return: Curve | None = None
-        """The curve as it was, if a returned score has since joined the reported ones."""
+        """A copy of the curve from before the function returned a score, if it has done so."""
         self._means: list[Scores] | None = None
-        """The mean of the first score, of the first two, and so on, as far as was asked for."""
+        """A cache of running means: of the first score, of the first two scores, and so on."""
         self._reports_by_metric: dict[str, list[_MetricReport]] | None = None
         """The values that each of the goal's metrics has had. Only `assemble` needs them."""
         self._metric_means: list[MetricMean] | None = None
@@ -78,7 +78,11 @@ class Curve:
     def _extend_means(
         self, goal: Goal, step: int, metrics: dict[str, Scalar], is_returned: bool
     ) -> bool:
-        """The curve has the steps that reported the first objective, once every metric has come."""
+        """Take in a report, for a goal with several metrics whose scores are means.
+
+        The curve stays empty until every metric has been reported. From then on it has each step
+        that reported the first objective.
+        """
         if self._metric_means is None:
             self._metric_means = [MetricMean() for _ in goal.metrics]
         first, *others = self._metric_means
@@ -148,7 +152,7 @@ class Curve:
             self.best = len(self.steps) - 1
 
     def _note_return(self) -> None:
-        """Call this before a returned score is added."""
+        """Keep a copy of the reported scores. Call this before a returned score is added."""
         if self.steps:
             self.before_return = earlier = Curve()
             earlier.steps = self.steps.copy()
@@ -183,7 +187,7 @@ class Curve:
         return (means[count - 1][0], *others)
 
     def scores_by(self, goal: Goal) -> Scores | None:
-        """Return what the steps come to by the goal's rule, or None if that is not finite."""
+        """Return the best, last or mean scores, as the goal says, or None if not finite."""
         if not self.steps:
             return None
         if goal.score == "mean":
@@ -305,7 +309,7 @@ class StepRankings:
         return self._rankings[step]
 
     def means_at(self, step: int) -> Ranking | ParetoRanking:
-        """Return the first trial of each configuration, ranked by its repeats' mean in `at`."""
+        """Return a ranking of each configuration's first trial, by its repeats' mean at `step`."""
         if step not in self._mean_rankings:
             first_ids = {self._repeat_ids(trial_id)[0] for _, trial_id in self.at(step).entries}
             means = ((first_id, self._mean_at(first_id, step)) for first_id in sorted(first_ids))
@@ -315,7 +319,10 @@ class StepRankings:
         return self._mean_rankings[step]
 
     def _mean_at(self, first_id: int, step: int) -> Scores | None:
-        """Repeats that have not got so far, or have no finite score there, are left out."""
+        """Return the mean scores of a configuration's repeats at this step.
+
+        Repeats that have not reached the step, or have no finite score there, are left out.
+        """
         curves = (self._curves[trial_id].reported for trial_id in self._repeat_ids(first_id))
         rows = (curve.scores_at(step, self._goal) for curve in curves)
         finite = [row for row in rows if row and self._goal.loss(row) < math.inf]

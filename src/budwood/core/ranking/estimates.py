@@ -1,7 +1,7 @@
 """Estimating the score that a trial would have had, if it had got to its end.
 
-The trial is compared with whole trials on the steps that both have done. So a trial that has had
-only an easy fold gets no credit for that.
+The trial is compared with *whole* trials, which did get to their end, on the steps that both have
+done. So a trial that has done only an easy fold gets no credit for the ease of that fold.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from budwood.protocol.goal import Goal
 from budwood.protocol.records import Scores
 
 BEST_REFERENCES = 8
-"""A partial trial is paired with so many of the best whole trials."""
+"""The number of the best whole trials with which a partial trial is compared."""
 SPREAD_REFERENCES = 16
-"""So many of the first whole trials show how returned scores relate to reported ones."""
+"""The number of the earliest whole trials that show how returned and reported scores relate."""
 
 
 class Reference(NamedTuple):
@@ -34,7 +34,7 @@ class Estimator:
 
     Args:
         best: The best of the whole trials, best first.
-        spread: Whole trials of all kinds, which show how the two scales relate.
+        spread: Whole trials, good and poor, which show how returned and reported scores relate.
     """
 
     def __init__(self, goal: Goal, best: Sequence[Reference], spread: Sequence[Reference]) -> None:
@@ -60,7 +60,8 @@ class Estimator:
         scores = tuple(mean_of(column) for column in zip(*rows, strict=True))
         if self._goal.score == "mean":
             return scores
-        # Nothing says that better reports lead to a better returned score, so no estimate leads.
+        # Better reports need not lead to a better returned score. So an estimate is never better
+        # than the median of the best whole trials.
         middle = self._best[len(self._best) // 2].scores
         if self._goal.has_front or self._goal.loss(scores) > self._goal.loss(middle):
             return scores

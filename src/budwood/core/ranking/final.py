@@ -13,9 +13,10 @@ from budwood.protocol.goal import Goal
 from budwood.protocol.records import TrialRecord
 
 _CREDIT_FOR_A_RACE = 2
-"""A configuration that `confirm` has raced counts as better by so many deviations of the noise.
+"""The credit for a configuration that `confirm` has raced, in standard deviations of the noise.
 
-A lucky score alone need not get a configuration into the race, and must not win it from outside.
+The searcher may leave a configuration out of the race because its one good score looks like luck.
+That score must not then beat the means of the configurations that did race.
 """
 
 
@@ -70,10 +71,11 @@ class FinalRanking:
 
 
 def in_cautious_order(configurations: list[Repeats], goal: Goal, tried: int) -> list[Repeats]:
-    """Returns the configurations by their means, less the luck that few repeats leave room for.
+    """Sort the configurations, best first, so that a mean of fewer repeats must lead by more.
 
     The luckiest of n configurations that were `tried` lies about sqrt(2 ln n) standard errors from
-    its true mean. Among configurations with equally many repeats, the mean alone decides.
+    its true mean, so each mean is made worse by that much. Among configurations with equally many
+    repeats, the mean alone decides.
     """
     noise = pooled_noise(configurations)
     if goal.has_front or not noise or not math.isfinite(noise):

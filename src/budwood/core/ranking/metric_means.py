@@ -14,7 +14,7 @@ class Measurement(NamedTuple):
     mean: float
     """The mean of this report and all earlier reports, or a summary that has taken its place."""
     is_apart: bool = False
-    """The report did not hold the first objective."""
+    """The metric came in a report of its own, without the first objective."""
 
 
 class MetricMean:
@@ -43,7 +43,7 @@ class MetricMean:
         earlier.append(Measurement(step, value, mean, is_apart))
 
     def sum_up(self, step: int, value: float) -> None:
-        """Let a value take the place of the mean."""
+        """Let a summary that the function has given after its loop take the place of the mean."""
         self.roll_back(step)
         self.measurements.append(Measurement(step, value, value))
 

@@ -28,7 +28,7 @@ class Repeats(NamedTuple):
 
     @property
     def standard_error(self) -> float | None:
-        """The standard error of the first objective's mean. It takes two repeats."""
+        """The standard error of the first objective's mean, or None with only one repeat."""
         if self.size < 2:
             return None
         return math.sqrt(self.squares / (self.size - 1) / self.size)
@@ -45,8 +45,8 @@ def take_together(trials: Sequence[TrialRecord], goal: Goal, terms: Terms) -> Re
     means = tuple(mean_of(column) for column in zip(*rows, strict=True))
     distances = [row[0] - means[0] for row in rows]
     squares = sum(distance * distance for distance in distances)
-    # The trial that first gave a configuration its lead may have lost its checkpoint by the time
-    # that the lead is confirmed.
+    # A repeat that `confirm` has made stands for the configuration, if there is one. The earlier
+    # trials may have lost their checkpoints by then.
     candidates = [trial for trial in counted if trial.confirms] or counted
     candidates = [trial for trial in candidates if trial.status == "completed"] or candidates
     best = min(candidates, key=lambda trial: goal.losses(trial.scores))
@@ -54,7 +54,11 @@ def take_together(trials: Sequence[TrialRecord], goal: Goal, terms: Terms) -> Re
 
 
 def repeats_that_count(trials: Sequence[TrialRecord], terms: Terms) -> list[TrialRecord]:
-    """Leave out the repeats of earlier code, and those that got less than half as far as others."""
+    """Returns the repeats that make up their configuration's mean.
+
+    A repeat counts if it has a whole score, and ran the newest code of any of them. It must also
+    have completed, or have done more than half as many steps as the longest repeat.
+    """
     scored = [trial for trial in trials if has_whole_score(trial, terms)]
     if len(scored) < 2:
         return scored

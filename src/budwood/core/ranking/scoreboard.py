@@ -1,4 +1,4 @@
-"""The rankings of a live run that compare like with like.
+"""The rankings of a live run, each of which holds only scores that can be compared fairly.
 
 In most runs a trial's score is that of one of its steps, and no configuration is repeated. All
 these rankings are then the plain ranking by score, and cost nothing. Otherwise each is built when
@@ -19,8 +19,8 @@ from budwood.core.ranking.terms import (
     Terms,
     has_ended_without_returning,
     has_returned_after_steps,
-    is_a_habit,
     is_at_rest,
+    usually_returns,
 )
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import Scores, TrialRecord
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from budwood.core.ranking.pareto import ParetoRanking
 
 _ROUNDING = 1e-6
+"""A returned score equals a reported score if their relative difference is below this."""
 
 
 class _LazyRanking:
@@ -67,7 +68,7 @@ class _LazyRanking:
 
 
 class Scoreboard:
-    """Knows which scores are partial, what repeats come to, and what a partial trial is worth.
+    """Tells which scores are partial, and gives the means of repeats and the estimates of scores.
 
     Every answer follows from the trials and their curves as they are now, and never from the order
     in which they changed. So a continued run gets the answers of an unbroken run.
@@ -96,7 +97,7 @@ class Scoreboard:
         self._returned_ids: list[int] = []
         """The sorted ids of the trials that returned a score after their steps."""
         self._unlike_ids: set[int] = set()
-        """Those of them whose returned score is not one that they had reported."""
+        """The trials of `_returned_ids` whose returned score differs from their reported scores."""
         self._silent_ids: set[int] = set()
         """The trials that came to their own end, and returned no score."""
         self._estimator: Estimator | None = None
@@ -127,7 +128,7 @@ class Scoreboard:
                 ranking.note_change(trial_id)
 
     def note_status(self, trial: TrialRecord, *, has_left_its_rest: bool = False) -> bool:
-        """Call this when the trial's status has changed. Returns True if the terms have, too."""
+        """Call this when the trial's status has changed. Returns True if `terms` has changed."""
         if trial.step <= 1 and trial.scores is None and self._is_plain:
             self._silent_ids.discard(trial.id)
             return False  # Most changes of status are those of a trial that has yet to run.
@@ -138,7 +139,7 @@ class Scoreboard:
             measurements = max(measurements, trial.measurements)
         elif has_left_its_rest and trial.measurements >= measurements > 0:
             measurements = Terms.of(self._goal, self._trials).measurements
-        returns_scores = is_a_habit(self._trials, self._returned_ids, self._silent_ids)
+        returns_scores = usually_returns(self._trials, self._returned_ids, self._silent_ids)
         self.terms = terms = Terms(self.terms.is_mean, returns_scores, measurements)
         self.note_progress(trial)
         if (terms, self.steps_give_scores) == before:
@@ -165,6 +166,7 @@ class Scoreboard:
 
     @property
     def _is_plain(self) -> bool:
+        """True if the plain ranking by each trial's own score serves every purpose."""
         return not (self._repeat_ids or self.terms.needs_the_end)
 
     @property
@@ -182,7 +184,7 @@ class Scoreboard:
         return self._plain if self._is_plain else self._whole.read()
 
     def alike(self) -> Ranking | ParetoRanking:
-        """Returns those trials, and also the partial ones if their scores are on the same scale."""
+        """Returns the trials of `whole`, and the partial trials too if their scale is the same."""
         if not self.steps_give_scores:
             return self.whole()
         return self._alike.read() if self._repeat_ids else self._plain
@@ -192,7 +194,7 @@ class Scoreboard:
         return self._reported.read() if self.terms.returns_scores else self._plain
 
     def estimated(self) -> Ranking | ParetoRanking:
-        """Returns all the trials, with an estimate for each partial score on another scale."""
+        """Returns all the trials. A partial score on another scale is replaced by an estimate."""
         if self.steps_give_scores:
             return self.alike()
         self._choose_references()
@@ -213,7 +215,7 @@ class Scoreboard:
         return [self._trials[trial_id] for trial_id in self.repeat_ids(trial.id)]
 
     def summary_of(self, trial: TrialRecord) -> Repeats | None:
-        """Returns what the trials of this trial's configuration come to."""
+        """Returns the summary of all the repeats of this trial's configuration."""
         first_id = trial.first_repeat
         if first_id not in self._repeat_ids:
             return take_together([trial], self._goal, self.terms)

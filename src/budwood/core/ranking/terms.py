@@ -28,7 +28,7 @@ class Terms(NamedTuple):
         returned = [trial.id for trial in trials if has_returned_after_steps(trial)]
         silent = [trial.id for trial in trials if has_ended_without_returning(trial)]
         measurements = max((trial.measurements for trial in trials if is_at_rest(trial)), default=0)
-        return cls(goal.score == "mean", is_a_habit(trials, returned, silent), measurements)
+        return cls(goal.score == "mean", usually_returns(trials, returned, silent), measurements)
 
     @property
     def needs_the_end(self) -> bool:
@@ -49,10 +49,10 @@ class Terms(NamedTuple):
 
 
 def has_returned_after_steps(trial: TrialRecord) -> bool:
-    """Returns True if the trial shows that a returned score takes the place of reported ones.
+    """Returns True if the trial has completed several steps, and then returned a score.
 
-    A function that returns before it has ended a step, as it may for a configuration that makes no
-    sense, shows nothing about the trials that do report.
+    A function may return at once for a configuration that makes no sense. Such a return does not
+    show whether the trials that report steps will return a score too.
     """
     if not (trial.returned and trial.status == "completed"):
         return False
@@ -67,13 +67,14 @@ def has_ended_without_returning(trial: TrialRecord) -> bool:
     return not was_ended_from_outside
 
 
-def is_a_habit(
+def usually_returns(
     trials: Sequence[TrialRecord], returned: Collection[int], silent: Collection[int]
 ) -> bool:
-    """Returns True if the returned scores, beside the ends without one, are the rule.
+    """Returns True if the function normally gives its score by returning it.
 
-    Some functions return a score only to give up, as in `if diverged: return 1e9`. However many
-    trials do so, a trial that goes further, to the end of its loop, shows the function's way.
+    At least as many trials must have returned a score as have ended without one. But some functions
+    return a score only to give up, as in `if diverged: return 1e9`. So the answer is also False if
+    a trial ran longer than all that returned a score, finished its loop, and returned none.
 
     Args:
         returned: The ids of the trials that returned a score after their steps.

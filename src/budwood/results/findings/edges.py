@@ -15,17 +15,19 @@ from budwood.space.suggested import rebuild
 _EDGE = 0.03
 """A value is at an edge if it lies within this share of its range."""
 _LEADERS = 3
+"""The number of the best configurations whose values are looked at."""
 _NEAR_THE_EDGE = 0.25
 """Most of the leading configurations must lie within this share of the range, too."""
 _LEAST_TRIALS = 10
-"""With fewer trials, only a search over one parameter shows anything."""
+"""With fewer trials, a parameter is named only if it is the only one that varies."""
 _LEAST_IMPORTANCE = 0.25
-"""A parameter matters if it has this much of an equal share in the importance."""
+"""A parameter matters if its importance is at least this share of the average parameter's."""
 
 End = Literal["lowest", "highest"]
 
 
 def best_at_an_edge(run: RunContents) -> str | None:
+    """Say so if the winner has a parameter at an end of its range, and that parameter matters."""
     leaders = [run.trials[each.best] for each in run._final.leaders]
     if len(leaders) < _LEADERS or run._goal.has_front or leaders[0].parent is not None:
         return None
@@ -105,7 +107,10 @@ def _is_natural(limits: Limits, end: End) -> bool:
 
 
 def _those_that_matter(names: list[str], run: RunContents) -> list[str]:
-    """A searcher also drives a parameter to an edge if that parameter makes no difference."""
+    """Return the names of the parameters that affect the score.
+
+    A searcher may also drive a parameter to an edge if that parameter makes no difference.
+    """
     scored = [trial for trial in run.trials if trial.score is not None and trial.status != "failed"]
     if len(scored) < _LEAST_TRIALS:
         configs = [dict(parameters_of(trial.config)) for trial in scored]

@@ -31,7 +31,7 @@ def partial_scores(run: RunContents) -> str | None:
     if not run._final.terms.is_mean:
         return _better_report(run._best, best)
     if best.status != "completed":
-        return None  # It is no news that the mean of a few easy folds is good.
+        return None  # A trial that was ended after a few easy folds often has a good mean.
     return (
         f"Trial {best.id} has a better mean ({best.score:.6g}) than the winner, but of only "
         f"{best._record.measurements} of {run._final.terms.measurements} steps, so it cannot win."
@@ -39,7 +39,10 @@ def partial_scores(run: RunContents) -> str | None:
 
 
 def _better_report(winner: Trial, other: Trial) -> str | None:
-    """A report is compared only with reports, as a returned score may be on another scale."""
+    """Say so if a trial that did not return has reported a better value than the winner ever did.
+
+    Only reports are compared, as the winner's returned score may be on another scale.
+    """
     objective = winner._goal.objectives[0]
     reports = [value for value in winner._measurements if math.isfinite(value)]
     if not reports or other.score is None:
@@ -54,7 +57,7 @@ def _better_report(winner: Trial, other: Trial) -> str | None:
 
 
 def missing_repeats(run: RunContents) -> str | None:
-    """Say so if the winning configuration has poor repeats, which its mean does not show."""
+    """Say so if the winner's mean leaves out repeats that failed or were stopped early."""
     if run._best is None or run._goal.has_front:
         return None
     first_id = run._best._record.first_repeat
@@ -87,7 +90,8 @@ def close_race(run: RunContents) -> str | None:
     first, second = final.leaders[:2]
     lead = second.loss - first.loss
     if final.noise:
-        if min(first.size, second.size) > 2:  # Their own repeats say more than those of others.
+        # With enough repeats of their own, these two show their noise better than the run does.
+        if min(first.size, second.size) > 2:
             error = math.hypot(first.standard_error or 0, second.standard_error or 0)
         else:
             error = final.noise * math.sqrt(1 / first.size + 1 / second.size)
@@ -112,6 +116,7 @@ def close_race(run: RunContents) -> str | None:
 
 
 def _error_of_paired_gap(one: Trial, other: Trial) -> float:
+    """Return the standard error of the mean gap between two trials on the same steps."""
     pairs = zip(one._measurements, other._measurements, strict=False)
     gaps = [mine - theirs for mine, theirs in pairs]
     if len(gaps) < 2 or not all(map(math.isfinite, gaps)):

@@ -11,8 +11,8 @@ from budwood.results.trial import Trial
 def skipped_steps(run: RunContents) -> str | None:
     """Say so if the winner has reported None where a rival has a score, and may gain by that.
 
-    None means that a step has no score, as in a loop that evaluates only now and then. So it
-    shows a fault only where trials differ.
+    None means that a step has no score, as in a loop that evaluates only now and then. So None
+    points to a fault only at a step for which another trial does have a score.
     """
     goal = run._goal
     leaders = leading_trials(run)

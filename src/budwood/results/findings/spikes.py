@@ -13,12 +13,12 @@ from budwood.results.trial import Trial
 from budwood.surrogates.early_steps import rank_correlation
 
 _STANDARD_ERRORS = 2
-"""A slope, or a gap between the levels of two learning curves, counts from this size on."""
+"""A slope, or a gap between two learning curves, is real if it has so many standard errors."""
 _STANDARD_ERRORS_OF_MEASUREMENTS = 1
-"""Among separate measurements the best step means little, so a smaller gap counts."""
+"""If the steps are separate measurements, the best step means little, so this gap is enough."""
 _MOST_STEPS = 25
 _LEAST_STEPS = 8
-"""The steps around a trial's best step, including that step, show the level of its curve there."""
+"""The limits on how many steps around a trial's best step show the level of its curve there."""
 _MOST_DEVIATIONS = 4
 """A step counts as at most so many median deviations worse than the median step."""
 _LEAST_TURNS = 0.35
@@ -30,7 +30,7 @@ _USUAL_TREND = 1
 _SCATTER_OF_TRENDS = 1.3
 """The trend that one curve has by chance seldom exceeds the usual trend by more than this."""
 _LEAST_LUCK = 0.1
-"""Luck is worth a word from this share of the gap between the winner and the median trial."""
+"""A spike is ignored if it is below this share of the winner's lead over the median trial."""
 _HUGE = 1e100
 """Larger values are left out, as their squares may overflow."""
 
@@ -71,7 +71,8 @@ def spike(run: RunContents) -> str | None:
         rivals_level = _level_of(rival, may_slope=has_trend)
         if rivals_level is None:
             continue
-        # A line through a curve that still improves ends at a loss that the curve has never held.
+        # If the rival still improves, its line ends at a loss that it may never have reached. So
+        # the rival gets the worse of that loss and its mean.
         rivals_loss = max(rivals_level.loss, rivals_level.mean_loss)
         standard_error = math.hypot(level.standard_error, rivals_level.standard_error)
         if level.loss - rivals_loss > margin * standard_error:

@@ -16,11 +16,12 @@ _LEAST_STEPS = 4
 """Stopping saves little on shorter trials."""
 _LEAST_PAIRS = 8
 _MOST_PAIRS = 64
+"""The limits on the number of long trials whose early and late orders are compared."""
 _LEAST_SPREAD = 0.25
 """The long trials must end this far apart, as a share of their early lead over the others.
 Otherwise they are all good, and no step could foretell their order."""
 _LEAST_DOUBT = 0.75
-"""Several steps are looked at, so one of them must mislead clearly before that is worth a word."""
+"""A step is said to mislead from this doubt on. The bar is high, as several steps are tested."""
 
 
 def unknown_length(run: RunContents) -> str | None:
@@ -60,7 +61,7 @@ def overstated_length(run: RunContents) -> str | None:
 
 
 def early_steps_mislead(run: RunContents) -> str | None:
-    """Say so if trials were cut short at a step that does not show how they go on."""
+    """Say so if trials were cut short at a step whose order does not predict their later order."""
     goal = run._goal
     if goal.score == "mean" or goal.has_front or has_population(run):
         return None
@@ -74,7 +75,6 @@ def early_steps_mislead(run: RunContents) -> str | None:
     long = [trial for trial in scored if trial._record.step >= late_step]
     curves = [_Losses(trial) for trial in long[:: math.ceil(len(long) / _MOST_PAIRS)]]
     curves = [curve for curve in curves if curve.steps]
-    # The steps at which trials were ended are tried from the last, which is the one to get past.
     early_steps = [step for step in sorted(set(cuts)) if 2 * step <= late_step]
     if not (curves and early_steps):
         return None
@@ -85,6 +85,7 @@ def early_steps_mislead(run: RunContents) -> str | None:
     if max(late) - min(late) < _LEAST_SPREAD * lead:
         return None
 
+    # The latest step that misleads is named, as a scheduler must wait until after that step.
     for step in reversed(early_steps):
         early = [curve.at(step) for curve in curves]
         correlation = rank_correlation(early, late)
@@ -101,7 +102,7 @@ def early_steps_mislead(run: RunContents) -> str | None:
 
 
 def _first_useful_step(curves: list[_Losses], late: list[float], step: int, late_step: int) -> int:
-    """Double `step` for as long as it misleads too."""
+    """Return the first of `step`, twice `step` and so on whose order does not mislead."""
     while 2 * step <= late_step:
         correlation = rank_correlation([curve.at(step) for curve in curves], late)
         if doubt(correlation, len(curves), share_kept=1) < _LEAST_DOUBT:
