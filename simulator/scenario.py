@@ -219,7 +219,7 @@ def _resources_by_size(config):
 
 def _population_options(rng):
     size = rng.randint(2, 5)
-    sizes = [{"population": size}, {"population": size, "starters": 7}, {}]
+    sizes = [{"population": size}, {"population": size}, {}]
     pbt = bw.PBT(
         **rng.choice(sizes),
         **rng.choice([{"interval": rng.randint(1, 3)}, {}]),

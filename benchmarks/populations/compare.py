@@ -14,12 +14,13 @@ SEEDS = range(20)
 STEPS = 30
 TOTAL_STEPS = 240
 _RANDOM = {"searcher": "random", "scheduler": None}
+_NO_COPIES = bw.PBT(exploit=False, explore=False)
 _BASELINE = "Random search, 8 trials"
 METHODS = {
     _BASELINE: (STEPS, _RANDOM),
     "Random search, 16 trials of half the length": (STEPS // 2, _RANDOM),
     "PBT": (STEPS, {"scheduler": bw.PBT()}),
-    "PBT with no further starters": (STEPS, {"scheduler": bw.PBT(population=8)}),
+    "PBT's first members, with no copies": (STEPS, {"scheduler": _NO_COPIES}),
     "The default searcher and scheduler": (STEPS, {}),
 }
 """The length of a trial, and the options of `bw.tune`."""

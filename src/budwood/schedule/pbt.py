@@ -2,7 +2,7 @@
 
 At the end of a round, a weak member *exploits* a strong member, the donor, by copying its state. It
 then *explores*, by mutating the donor's values. `population.py` defines rounds, places and deaths.
-`starters.py` has the rules by which the first round tries further configurations.
+`evidence.py` holds copies back for as long as the scores are only noise.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 from budwood.core.algorithms import Decision, Scheduler, Suggestion
 from budwood.core.interval import Default
 from budwood.core.view import RunView, TrialView
-from budwood.schedule import mutation, starters
+from budwood.schedule import evidence, mutation
 from budwood.schedule.mutation import Hyperparameters
 from budwood.schedule.population import (
     can_donate,
@@ -39,6 +39,8 @@ _NO_ROUND_WARNING = (
     "If your loop ends early, give a shorter interval"
 )
 _DEFAULT_POPULATION = Default(8)
+_FEWEST_PLACES = 4
+"""A budget of steps does not make the default population smaller than this."""
 _DEFAULT_INTERVAL = Default(3)
 """This is the interval for as long as the length of the loop is unknown."""
 
@@ -60,8 +62,6 @@ class PBT(Scheduler):
         population: The number of members. It may be more than `parallel`. If it is left out, there
             are 8, or as few as 4 if `total_steps` can take no more to their last step.
         interval: The steps of a round. If it is left out, a round is a tenth of the loop.
-        starters: So many configurations run the first round, and the best become the members. If
-            it is left out, it equals a given `population`. If both are left out, it is up to 32.
         synchronous: Compare the members only when all have ended the round.
         share: This share of the members, the weakest, copy from the same share of the strongest.
         exploit: With False nothing is copied, and `explore` acts on every member in every round.
@@ -77,7 +77,6 @@ class PBT(Scheduler):
 
     population: int = _DEFAULT_POPULATION
     interval: int = _DEFAULT_INTERVAL
-    starters: int | None = None
     synchronous: bool = False
     share: float = 0.25
     exploit: bool = True
@@ -89,13 +88,6 @@ class PBT(Scheduler):
     def __post_init__(self) -> None:
         require_int("population", self.population, least=2)
         require_int("interval", self.interval, least=1)
-        if self.starters is not None:
-            require_int("starters", self.starters, least=2)
-            if self.starters < self.population:
-                raise ValueError(
-                    f"starters={self.starters} cannot fill a population of {self.population}: "
-                    "give more starters, or a smaller population"
-                )
         for name in ("synchronous", "exploit", "copy_values"):
             require_bool(name, getattr(self, name))
         for name in ("share", "perturb"):
@@ -125,21 +117,20 @@ class PBT(Scheduler):
     def _uses_built_in_mutation(self) -> bool:
         return self.explore in (True, "pb2")
 
-    @property
-    def _adapts_to_budget(self) -> bool:
-        """True if the numbers of members and starters are left to the scheduler."""
-        return isinstance(self.population, Default) and self.starters is None and self.exploit
-
-    @property
-    def _most_starters(self) -> int:
-        if self._adapts_to_budget:
-            return starters.STARTERS_A_PLACE * self.population
-        return self.starters or self.population
-
     def _places(self, run: RunView) -> int:
-        if self._adapts_to_budget:
-            return starters.affordable_places(run, self.population)
-        return self.population
+        """Return how many members there are to be.
+
+        The default population shrinks to what `total_steps` can take to the last step, unless the
+        budget is too small even for a few members.
+        """
+        may_shrink = isinstance(self.population, Default) and self.exploit
+        # Until the searcher has been asked, some of the user's own configurations may lack a place.
+        if not may_shrink or not run.configurations or run.max_steps is None:
+            return self.population
+        affordable = run.total_steps / run.max_steps
+        return (
+            int(affordable) if _FEWEST_PLACES <= affordable < self.population else self.population
+        )
 
     def _interval(self, run: RunView) -> int:
         if isinstance(self.interval, Default):
@@ -160,12 +151,6 @@ class PBT(Scheduler):
                 f"the run has {len(run.members)} members, so it cannot go on with "
                 f"population={self.population}: raise that, or choose a new path"
             )
-        trials = len(run.trials) + run.trials_left
-        if self.starters is not None and trials <= self.starters:
-            raise ValueError(
-                f"trials={trials} leaves no trial for a copy after starters={self.starters}: "
-                "raise trials, or give fewer starters"
-            )
 
     def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
         if trial.losses[-1] == math.inf:
@@ -183,10 +168,6 @@ class PBT(Scheduler):
             if run.untried() is not None:
                 return None  # The searcher gives the first members their configurations.
             return Decision.start(Suggestion(run.space.sample(run.rng), "the space is used up"))
-        if self._tries_more_starters(run, members):
-            decision = starters.next_starter(run, members)
-            if decision is not None:
-                return decision
 
         interval = self._interval(run)
         dead = [member for member in members if member.died]
@@ -210,21 +191,6 @@ class PBT(Scheduler):
             return Decision.wait("members are running")
         return Decision.wait(self._explain_end(run, members))
 
-    def _tries_more_starters(self, run: RunView, members: list[TrialView]) -> bool:
-        """Return whether the members must wait at the end of their first round."""
-        if len(run.trials) >= self._most_starters or not run.trials_left:
-            return False
-        interval = self._interval(run)
-        if not all(starters.is_in_first_round(member, interval) for member in members):
-            return False
-        if self._adapts_to_budget and not starters.can_afford_another(run, members, interval):
-            return False
-        return run.untried() is not None
-
-    def _may_be_replaced(self, run: RunView, member: TrialView) -> bool:
-        deaths = deaths_without_progress(member, self._most_starters)
-        return run.trials_left > 0 and deaths < _DEATHS_BEFORE_GIVING_UP
-
     def _must_pause(self, run: RunView, member: TrialView, round_: int) -> bool:
         """Return whether a member that has just ended a round has a reason to pause.
 
@@ -234,15 +200,15 @@ class PBT(Scheduler):
         if self.synchronous or not _offers_current_step(member):
             return True
         # The member's worker may be needed by a member that has not started yet, by a member that
-        # is behind, by a further starter, or by the copy that replaces a dead member.
+        # is behind, or by the copy that replaces a dead member.
         members = run.members
-        if len(members) < self._places(run) or self._tries_more_starters(run, members):
+        if len(members) < self._places(run):
             return True
         interval = self._interval(run)
         paused = [other for other in members if other.status == "paused"]
         if any(last_round(other, interval) < round_ for other in paused):
             return True
-        if any(other.died and self._may_be_replaced(run, other) for other in members):
+        if any(other.died and _may_be_replaced(run, other) for other in members):
             return True
         return self._will_be_replaced(run, member, members)
 
@@ -269,13 +235,17 @@ class PBT(Scheduler):
             return f"no copy gets any further than trial {dead[-1].id} ({dead[-1].status})"
         if not any(member.offer or member.parent for member in members):
             warnings.warn(_NO_ROUND_WARNING.format(self._interval(run)), stacklevel=1)
+        elif self.exploit and len(run.trials) == len(members) and evidence.noise_of(members):
+            return (
+                "the population has reached its last step, and no member stood out from the noise"
+            )
         return "the population has reached its last step"
 
     def _replace(
         self, run: RunView, member: TrialView, members: list[TrialView]
     ) -> Decision | None:
         """Start a new trial in a paused or dead member's place, if that is due."""
-        if not self._may_be_replaced(run, member):
+        if not _may_be_replaced(run, member):
             return None
         donors, reason = self._select_donors(run, member, members)
         if donors:
@@ -325,6 +295,7 @@ class PBT(Scheduler):
             for other in ranked[:cutoff]
             if not other.died and can_donate(other, members, min_step)
         ]
+        donors = evidence.clearly_better_donors(donors, member, members, round_ * interval)
         rank = ranked_ids.index(member.id) + 1
         return _Selection(donors, f"ranked {rank} of {len(ranked)} at step {member.step}")
 
@@ -343,8 +314,7 @@ class PBT(Scheduler):
         if not self.copy_values and not member.died:
             positions |= _mutable_positions(hyperparameters, member)
 
-        deaths = deaths_without_progress(member, self._most_starters)
-        may_explore = deaths < _DEATHS_BEFORE_EXACT_COPY
+        may_explore = deaths_without_progress(member) < _DEATHS_BEFORE_EXACT_COPY
         if may_explore and self._uses_built_in_mutation:
             self._mutate_at_random(hyperparameters, positions, run.rng)
             if self.explore == "pb2":
@@ -374,6 +344,10 @@ class PBT(Scheduler):
                 positions[name] = distribution.sample(rng)
             else:
                 positions[name] = mutation.perturb(distribution, positions[name], self.perturb, rng)
+
+
+def _may_be_replaced(run: RunView, member: TrialView) -> bool:
+    return run.trials_left > 0 and deaths_without_progress(member) < _DEATHS_BEFORE_GIVING_UP
 
 
 def _offers_current_step(member: TrialView) -> bool:

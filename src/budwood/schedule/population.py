@@ -87,11 +87,10 @@ def _holder_in_round(member: TrialView, round_: int, interval: int) -> TrialView
     return holder
 
 
-def deaths_without_progress(member: TrialView, starters: int) -> int:
+def deaths_without_progress(member: TrialView) -> int:
     """Count the deaths in a dead member's place since a trial there last got further than before.
 
-    The count is 0 for a member that is alive. It begins anew with each trial that started from
-    scratch among the run's first `starters`, since poor starters are to be expected.
+    The count is 0 for a member that is alive.
     """
     if not member.died:
         return 0
@@ -99,8 +98,7 @@ def deaths_without_progress(member: TrialView, starters: int) -> int:
     furthest_step = -1
     for trial in reversed(list(place_holders(member))):
         step = last_finite_step(trial)
-        is_starter = trial.parent is None and trial.id < starters
-        if step > furthest_step or is_starter:
+        if step > furthest_step:
             furthest_step = step
             deaths = 0
         if trial.died:

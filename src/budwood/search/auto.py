@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from budwood.core.algorithms import DeferredSuggestions, Suggestion
 from budwood.core.view import RunView
 from budwood.search.effort import affordable_observations
+from budwood.search.random import next_grid_cell, spread_from, suggest_at_random
 from budwood.search.tpe import TPE, Demands, first_new_candidate
 from budwood.space.distributions import Choice
 
@@ -28,6 +29,13 @@ class AutoSearcher(TPE):
 
     TPE also serves the spaces that are written as code, or that have hundreds of options.
     """
+
+    def suggest(self, run: RunView, count: int) -> Sequence[Suggestion] | DeferredSuggestions:
+        if run.members:
+            # A population's first round says too little for a model, and copies need variety.
+            positions = spread_from(run, run.members) | next_grid_cell(run)
+            return suggest_at_random(run, "random, away from the other members", positions)
+        return super().suggest(run, count)
 
     def _has_enough_results(self, run: RunView) -> bool:
         random_trials = _MAX_RANDOM_TRIALS

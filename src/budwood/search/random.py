@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from random import Random
 from typing import Any
 
 from budwood.core.algorithms import Searcher, Suggestion
-from budwood.core.view import RunView
-from budwood.space.distributions import Choice
+from budwood.core.view import RunView, TrialView
+from budwood.space.distributions import Choice, Numeric
 from budwood.space.tree import Positions
 
 _MAX_DRAWS = 20
@@ -33,6 +35,36 @@ def next_grid_cell(run: RunView) -> Positions:
             turn, option = divmod(turn, len(distribution.options))
             cell[parameter.name] = option
     return cell
+
+
+def spread_from(run: RunView, trials: list[TrialView]) -> Positions:
+    """Draw positions in the parts of each parameter's range that have the fewest of the trials.
+
+    A range has as many equal parts as the next power of two. So 4, 8 or 16 trials that are drawn
+    one after the other form a Latin hypercube: each part of each range has exactly one of them.
+    """
+    located = [run.space.locate(trial.config) for trial in trials]
+    positions: Positions = {}
+    for parameter in run.space.parameters:
+        distribution = parameter.distribution
+        taken = [each[parameter.name] for each in located if parameter.name in each]
+        if isinstance(distribution, Numeric):
+            parts = 2 ** len(taken).bit_length()
+            taken_parts = [
+                min(int(distribution.to_unit(each) * parts), parts - 1) for each in taken
+            ]
+            part = _least_taken(parts, taken_parts, run.rng)
+            positions[parameter.name] = distribution.from_unit((part + run.rng.random()) / parts)
+        else:
+            positions[parameter.name] = _least_taken(int(distribution.size), taken, run.rng)
+    return positions
+
+
+def _least_taken(count: int, taken: list[int], rng: Random) -> int:
+    """Draw one of the indexes below `count` that occur least often in `taken`."""
+    times_taken = Counter(taken)
+    fewest = min(times_taken[index] for index in range(count))
+    return rng.choice([index for index in range(count) if times_taken[index] == fewest])
 
 
 def suggest_at_random(
