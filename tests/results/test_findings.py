@@ -87,12 +87,13 @@ def test_a_winner_whose_best_step_is_a_spike_gets_a_warning(tune, capsys, is_wil
     assert ("best step may be luck" in capsys.readouterr().err) == is_wild
 
 
-def test_a_winner_that_sometimes_diverges_is_said_to(tune):
+def test_a_winner_that_sometimes_diverges_is_said_to(tune, capsys):
     def fn(config):
         return math.nan if bw.context().trial_id == 1 else config["x"]
 
     run = tune(fn, {"x": bw.grid([0, 1])}, repeats=3, **INLINE)
     assert "leaves out 1 of its 3 repeats" in run.findings[0]
+    assert "leaves out 1 of its 3 repeats" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("misleads", [True, False])

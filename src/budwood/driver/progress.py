@@ -78,8 +78,11 @@ class Progress:
         """Sum up a run that has ended. A winner that is probably wrong gets a warning."""
         winner = run._best
         has_rivals = run._record.kind == "tune" and len(run.trials) > 1
-        if winner is None or not has_rivals or winner._record.step < 2:
+        if winner is None or not has_rivals:
             return
+        has_repeats = any(trial._record.repeat_of is not None for trial in run.trials)
+        if winner._record.step < 2 and not has_repeats:
+            return  # There is nothing to warn of, so the run is spared the import.
         from budwood.results.findings import warnings_of
 
         for finding in warnings_of(run):

@@ -30,6 +30,7 @@ def warnings_of(run: RunContents) -> list[str]:
     sentences = [
         missing.skipped_steps(run),
         missing.never_returned(run),
+        luck.missing_repeats(run),
         spikes.spike_among_measurements(run),
     ]
     return [sentence for sentence in sentences if sentence]
