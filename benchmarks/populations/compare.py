@@ -11,6 +11,8 @@ from benchmarks.populations.images import Images
 from benchmarks.populations.pendulum import Pendulum
 
 SEEDS = range(20)
+_MORE_SEEDS = range(60)
+"""On Pendulum, a few searches that learn little decide the mean, so 20 seeds resolve little."""
 STEPS = 30
 TOTAL_STEPS = 240
 _RANDOM = {"searcher": "random", "scheduler": None}
@@ -18,10 +20,8 @@ _NO_COPIES = bw.PBT(exploit=False, explore=False)
 _BASELINE = "Random search, 8 trials"
 METHODS = {
     _BASELINE: (STEPS, _RANDOM),
-    "Random search, 16 trials of half the length": (STEPS // 2, _RANDOM),
     "PBT": (STEPS, {"scheduler": bw.PBT()}),
     "PBT's first members, with no copies": (STEPS, {"scheduler": _NO_COPIES}),
-    "The default searcher and scheduler": (STEPS, {}),
 }
 """The length of a trial, and the options of `bw.tune`."""
 
@@ -53,8 +53,9 @@ def _lead(worths, baseline):
     return f"{np.mean(worths - baseline):+.2f} ({low:+.2f} to {high:+.2f}), ahead in {wins}"
 
 
-def main(results, fashion_folder, seeds=SEEDS):
-    for task in (Images(fashion_folder), Pendulum()):
+def main(results, fashion_folder):
+    cases = ((Images(fashion_folder), SEEDS), (Pendulum(), SEEDS), (Pendulum(), _MORE_SEEDS))
+    for task, seeds in cases:
         print(f"\n{task.name}, {len(seeds)} seeds: mean, median, steps, lead over random search")
         worths = {}
         for method in METHODS:
