@@ -165,6 +165,20 @@ class Suggested(Row):
     value: str
 
 
+class Note(Row):
+    """One value that a name was given by `bw.note`."""
+
+    name: str
+    value: str
+    """JSON text."""
+    after: Position | None = None
+    """The trial's newest checkpoint when the note was made, if it had one."""
+
+    def is_before(self, position: Position) -> bool:
+        """Returns True if the note was made before the trial's checkpoint at this position."""
+        return self.after is None or self.after < position
+
+
 class ObjectRecord(Row):
     """The digests by which a later call recognises an object of the space."""
 
@@ -266,6 +280,8 @@ class TrialRecord(Row):
     """
     inexact: str | None = None
     """Why the trial's numbers may not be those of an unbroken trial, if they may not."""
+    notes: tuple[Note, ...] = ()
+    """The last note of each name counts. Any earlier one is what a roll-back would bring back."""
 
     # Its checkpoints.
     resumable: bool = False
@@ -306,6 +322,11 @@ class TrialRecord(Row):
     def first_repeat(self) -> int:
         """The id of the first trial of this configuration, which may be this trial."""
         return self.id if self.repeat_of is None else self.repeat_of
+
+    @property
+    def current_notes(self) -> dict[str, str]:
+        """The value of each note as JSON text, by the note's name."""
+        return {note.name: note.value for note in self.notes}
 
     @property
     def own_checkpoints(self) -> tuple[CheckpointRecord, ...]:

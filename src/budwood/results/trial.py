@@ -200,6 +200,11 @@ class Trial:
         """The trial's `bw.context().dir`. The folder exists only if the trial asked for it."""
         return self._layout.trial_dir(self.id)
 
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What was noted on the trial with `bw.note`, by name."""
+        return {name: jsontext.loads(text) for name, text in self._record.current_notes.items()}
+
     @cached_property
     def history(self) -> list[dict[str, Any]]:
         """A dict for each step, with the metrics that the trial reported and their times."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any, Self
 
 from msgspec.structs import astuple, replace
@@ -13,8 +14,10 @@ from budwood.protocol.records import (
     MOVES,
     Attempt,
     CheckpointRecord,
+    Note,
     Offer,
     PendingDecision,
+    Position,
     ProcessRecord,
     Scores,
     Status,
@@ -153,6 +156,8 @@ class TrialState(TrialRecord, dict=True, gc=True):
         """Go back to the end of this step, or with None to where the trial began."""
         self.step = self.first_step if step is None else step
         self.returned = False
+        if step is None:
+            self.roll_back_notes(None)
 
     def set_revisions(self, revisions: tuple[int, ...]) -> None:
         self.revisions = revisions
@@ -181,6 +186,37 @@ class TrialState(TrialRecord, dict=True, gc=True):
 
     def forget_returned_values(self) -> None:
         self.values = ()
+
+    # Notes.
+
+    def add_notes(self, texts: Mapping[str, str], after: Position | None = None) -> None:
+        """Give these names new values, as `to_notes` returns them.
+
+        `after` is the position of the newest checkpoint from before the notes were made.
+        """
+        by_name: dict[str, list[Note]] = {}
+        for note in self.notes:
+            by_name.setdefault(note.name, []).append(note)
+        for name, text in texts.items():
+            versions = by_name.setdefault(name, [])
+            if not versions or versions[-1].value != text:
+                versions.append(Note(name, text, after))
+        kept = []
+        for versions in by_name.values():
+            kept += [old for old, new in pairwise(versions) if self._has_saved_between(old, new)]
+            kept.append(versions[-1])
+        self.notes = tuple(kept)
+
+    def _has_saved_between(self, old: Note, new: Note) -> bool:
+        positions = (checkpoint.position for checkpoint in self.checkpoints)
+        return any(old.is_before(each) and not new.is_before(each) for each in positions)
+
+    def roll_back_notes(self, start: CheckpointRecord | None) -> None:
+        """Give the notes the values that they had at this checkpoint. With None, drop them all."""
+        if self.notes:
+            self.notes = tuple(
+                note for note in self.notes if start and note.is_before(start.position)
+            )
 
     # Attempts and their processes.
 
