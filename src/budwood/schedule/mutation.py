@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from budwood.core.view import RunView, TrialView
-from budwood.space.distributions import Choice, Distribution, Normal, Numeric
+from budwood.space.distributions import Choice, Distribution, Numeric
 from budwood.space.tree import Parameter, Positions
 
 
@@ -75,8 +75,8 @@ def perturb(distribution: Distribution, position: Any, strength: float, rng: Ran
 def _move_number(distribution: Numeric, value: float, sign: int, distance: float) -> float | None:
     """Move a value by a distance in [0, 1]. Returns None if it cannot move that way."""
     target = distribution.to_unit(value) + sign * distance
-    if isinstance(distribution, Normal) and not 0 < target < 1:
-        return None  # A normal distribution has no end at which to stop.
+    if not distribution.has_ends and not 0 < target < 1:
+        return None  # There is no end at which to stop.
     moved = distribution.from_unit(min(max(target, 0), 1))
     if moved != value:
         return moved

@@ -55,6 +55,11 @@ class Distribution:
 class Numeric(Distribution):
     """A distribution of numbers, onto which a uniform draw from [0, 1] is mapped."""
 
+    @property
+    def has_ends(self) -> bool:
+        """Whether there is a lowest and a highest value."""
+        return True
+
     def from_unit(self, unit: float) -> float:
         """Return the value at a place in [0, 1]. This is the quantile function."""
         raise NotImplementedError
@@ -178,6 +183,10 @@ class Normal(Numeric):
     @property
     def size(self) -> float:
         return math.inf
+
+    @property
+    def has_ends(self) -> bool:
+        return False
 
     @cached_property
     def _normal_dist(self) -> NormalDist:

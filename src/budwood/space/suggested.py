@@ -12,7 +12,24 @@ from functools import lru_cache
 from typing import Any
 
 from budwood.space.distributions import Choice, Distribution, Normal, Numeric, Range
+from budwood.space.scipy_distributions import ScipyDistribution, from_scipy, is_from_scipy
 from budwood.space.values import ConfigCodec, require_within_size_limit
+from budwood.space.wandb_distributions import Weighted
+
+
+def require_distribution(name: str, value: Any) -> Distribution:
+    """Return the distribution that the second argument of `bw.suggest(name, value)` stands for."""
+    call = f"bw.suggest({name!r}, ...)"
+    if is_from_scipy(value):
+        value = from_scipy(value, f"the distribution of {call}")
+    if not isinstance(value, Distribution):
+        raise TypeError(f"{call} needs a distribution such as bw.uniform(0, 1), not {value!r}")
+    if isinstance(value, ScipyDistribution) and value.functions is not None:
+        raise TypeError(
+            f"{call} takes only those of scipy's distributions that have a name, such as "
+            f"scipy.stats.gamma(2): put this {value.name} in the space"
+        )
+    return value
 
 
 def describe(distribution: Distribution, codec: ConfigCodec | None = None) -> str:
@@ -21,6 +38,8 @@ def describe(distribution: Distribution, codec: ConfigCodec | None = None) -> st
         return json.dumps({"kind": "range", **asdict(distribution)})
     if isinstance(distribution, Normal):
         return json.dumps({"kind": "normal", **asdict(distribution)})
+    if isinstance(distribution, ScipyDistribution):
+        return json.dumps({"kind": "scipy", **asdict(distribution)})
 
     assert isinstance(distribution, Choice)
     codec = codec or ConfigCodec()
@@ -28,6 +47,8 @@ def describe(distribution: Distribution, codec: ConfigCodec | None = None) -> st
     if any(isinstance(value, Distribution) for value in codec.objects.values()):
         raise TypeError("bw.suggest takes no branches: use an `if`, and call bw.suggest inside it")
     fields = {"options": options, "grid": distribution.grid, "mutable": distribution.mutable}
+    if isinstance(distribution, Weighted):
+        fields["weights"] = distribution.weights
     return require_within_size_limit(json.dumps({"kind": "choice", **fields}))
 
 
@@ -38,7 +59,10 @@ def rebuild(description: str) -> Distribution:
     kind = fields.pop("kind")
     if kind == "choice":
         fields["options"] = tuple(fields["options"])
-        return Choice(**fields)
+        return Weighted(**fields) if "weights" in fields else Choice(**fields)
+    if kind == "scipy":
+        fields["arguments"] = tuple(map(tuple, fields["arguments"]))
+        return ScipyDistribution(**fields)
     return Range(**fields) if kind == "range" else Normal(**fields)
 
 

@@ -12,15 +12,13 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple, Protocol
 
-from budwood import limits
 from budwood.errors import did_you_mean
 from budwood.space.distributions import Choice, Distribution, Numeric
+from budwood.space.reading import SpaceReader, as_dict, child_name
 from budwood.space.values import ConfigCodec
 
 Positions = dict[str, Any]
 """A position for each parameter, by the parameter's name: a number, or the index of an option."""
-
-_FOREIGN_DISTRIBUTION_MODULES = ("scipy.stats", "optuna.distrib", "ray.tune.search")
 
 
 class Branch(NamedTuple):
@@ -79,13 +77,8 @@ class Space:
         names: ObjectNames | None = None,
         other_values: Iterable[Any] = (),
     ) -> None:
-        if not isinstance(tree, Mapping | None):
-            raise TypeError(
-                f"a space or configuration must be a dict, not {type(tree).__name__}; "
-                'for example {"lr": bw.loguniform(1e-4, 1)}'
-            )
         self.codec = ConfigCodec()
-        self._tree = dict(tree or {})
+        self._tree = SpaceReader().read(tree)
         self._compile()
         for value in other_values:
             self.codec.encode(value, learn=True)
@@ -99,7 +92,7 @@ class Space:
 
     def _compile(self) -> None:
         compiler = _Compiler(self.codec)
-        self._root = compiler.compile(self._tree, name="", branch=None, depth=0)
+        self._root = compiler.compile(self._tree, name="", branch=None)
         self.parameters = list(compiler.parameters.values())
 
     def __bool__(self) -> bool:
@@ -152,7 +145,7 @@ class Space:
 
     def _describe_entries(self, entries: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:
         for key, value in entries.items():
-            name = _child_name(prefix, key, dict)
+            name = child_name(prefix, key, dict)
             # An empty dict has no entries to list, so it is described as a value if it has a name.
             if type(value) is dict and (value or not name):
                 yield from self._describe_entries(value, name)
@@ -180,30 +173,20 @@ class Space:
 
 
 class _Compiler:
-    """Checks the user's nested values, turns them into nodes, and collects the parameters."""
+    """Turns nested values into nodes, and collects the parameters."""
 
     def __init__(self, codec: ConfigCodec) -> None:
         self.parameters: dict[str, Parameter] = {}
         self._codec = codec
-        self._value_count = 0
 
-    def compile(self, value: Any, name: str, branch: Branch | None, depth: int) -> _Node:
-        self._value_count += 1
-        if depth > limits.NESTING:
-            raise ValueError(f"a space may be nested {limits.NESTING} levels deep at most")
-        if self._value_count > limits.CONFIG_VALUES:
-            raise ValueError(
-                f"a space may hold {limits.CONFIG_VALUES:,} values at most; pass data through "
-                "args=, and use bw.integer for a long row of numbers"
-            )
+    def compile(self, value: Any, name: str, branch: Branch | None) -> _Node:
         if isinstance(value, Distribution):
-            return self._compile_parameter(Parameter(name, value, branch), depth)
+            return self._compile_parameter(Parameter(name, value, branch))
         if type(value) in (dict, list, tuple):
-            return self._compile_container(value, name, branch, depth)
-        _refuse_hidden_distributions(value, name)
+            return self._compile_container(value, name, branch)
         return _ConstantNode(name, value, self._codec)
 
-    def _compile_parameter(self, parameter: Parameter, depth: int) -> _Node:
+    def _compile_parameter(self, parameter: Parameter) -> _Node:
         name = parameter.name
         distribution = parameter.distribution
         if name in self.parameters:
@@ -213,47 +196,25 @@ class _Compiler:
             return _NumberNode(parameter, distribution)
         assert isinstance(distribution, Choice)
         options = [
-            self.compile(option, f"{name}[{index}]", Branch(name, index), depth + 1)
+            self.compile(option, f"{name}[{index}]", Branch(name, index))
             for index, option in enumerate(distribution.options)
         ]
         return _ChoiceNode(parameter, options, self._codec)
 
-    def _compile_container(self, value: Any, name: str, branch: Branch | None, depth: int) -> _Node:
+    def _compile_container(self, value: Any, name: str, branch: Branch | None) -> _Node:
         kind = type(value)
         if kind is dict:
             self._codec.encode(list(value), learn=True)  # The keys may be objects too.
         count_before = len(self.parameters)
         children = {
-            key: self.compile(item, _child_name(name, key, kind), branch, depth + 1)
-            for key, item in _as_dict(value).items()
+            key: self.compile(item, child_name(name, key, kind), branch)
+            for key, item in as_dict(value).items()
         }
         # A list or a tuple of constants is one constant. A dict stays a container, since a
         # configuration that is written by hand may give only some of its entries.
         if kind is not dict and len(self.parameters) == count_before:
             return _ConstantNode(name, value, self._codec)
         return _ContainerNode(name, kind, children)
-
-
-def _refuse_hidden_distributions(constant: Any, name: str) -> None:
-    """Raise if a constant holds a distribution, or is another library's: neither would be drawn."""
-    contents: list[Any] = []
-    if isinstance(constant, Mapping):
-        contents += constant.values()
-    elif isinstance(constant, tuple | list):
-        contents += constant
-    if not isinstance(constant, type):
-        contents += getattr(constant, "__dict__", {}).values()
-
-    if any(isinstance(item, Distribution) for item in contents):
-        raise TypeError(
-            f"{name} is a {type(constant).__name__} that holds a distribution; "
-            "distributions can be nested only in plain dicts, lists and tuples"
-        )
-    if type(constant).__module__.startswith(_FOREIGN_DISTRIBUTION_MODULES):
-        raise TypeError(
-            f"{name} is another library's distribution ({type(constant).__name__}); "
-            "use bw.uniform, bw.loguniform, bw.integer, bw.normal or bw.choice"
-        )
 
 
 class _Node:
@@ -391,7 +352,7 @@ class _ContainerNode(_Node):
     def match(self, value: Any, positions: Positions, by_hand: bool) -> str | None:
         if not isinstance(value, self._kind):
             return f"{self._name} is {value!r}, but the space has a {self._kind.__name__} there"
-        items = _as_dict(value)
+        items = as_dict(value)
         # Matching goes on after a mismatch, so that every value which fits gets its position.
         mismatch = None
         for key, item in items.items():
@@ -399,7 +360,7 @@ class _ContainerNode(_Node):
                 mismatch = self._children[key].match(item, positions, by_hand) or mismatch
             else:
                 hint = did_you_mean(str(key), map(str, self._children))
-                mismatch = f"the space has no {_child_name(self._name, key, self._kind)!r}.{hint}"
+                mismatch = f"the space has no {child_name(self._name, key, self._kind)!r}.{hint}"
         may_lack_items = by_hand and self._kind is dict
         if mismatch is None and len(items) < len(self._children) and not may_lack_items:
             return f"{self._name or 'the configuration'} lacks some values"
@@ -407,18 +368,6 @@ class _ContainerNode(_Node):
 
     def _to_kind(self, items: dict[Any, Any]) -> Any:
         return items if self._kind is dict else self._kind(items.values())
-
-
-def _as_dict(container: Any) -> dict[Any, Any]:
-    """Return a dict as it is, and a list or a tuple as a dict of its items by index."""
-    return container if isinstance(container, dict) else dict(enumerate(container))
-
-
-def _child_name(parent: str, key: Any, kind: type) -> str:
-    """Return the name of an item: `parent.key` in a dict, and `parent[key]` in a list or tuple."""
-    if kind is not dict:
-        return f"{parent}[{key}]"
-    return f"{parent}.{key}" if parent else str(key)
 
 
 def _key_or_none(codec: ConfigCodec, value: Any) -> str | None:
