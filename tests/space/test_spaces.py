@@ -88,9 +88,14 @@ def test_a_hand_picked_configuration_must_fit_the_space(tune, first, message):
         tune(lambda c: 0, {"lr": bw.uniform(0, 1)}, trials=2, first=first)
 
 
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+
 def test_a_distribution_that_would_never_be_drawn_is_refused(tune):
-    with pytest.raises(TypeError, match="OrderedDict that holds a distribution"):
-        tune(lambda c: 0, {"a": collections.OrderedDict(b=bw.uniform(0, 1))}, trials=1)
+    with pytest.raises(TypeError, match="Holder that holds a distribution"):
+        tune(lambda c: 0, {"a": Holder(bw.uniform(0, 1))}, trials=1)
 
 
 def layered(config):

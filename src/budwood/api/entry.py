@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def tune(
     fn: Callable[..., Any],
-    space: Mapping[str, Any] | None = None,
+    space: Any = None,
     *,
     minimize: str | Sequence[str] | None = None,
     maximize: str | Sequence[str] | None = None,
@@ -35,7 +35,7 @@ def tune(
     max_steps: int | None = None,
     searcher: Searcher | str | BaseSampler = "auto",
     scheduler: Schedulers = "auto",
-    first: Iterable[Mapping[str, Any]] = (),
+    first: Iterable[Any] = (),
     repeats: int = 1,
     confirm: float = 0,
     warm_start: WarmStart | None = None,
@@ -72,7 +72,7 @@ def tune(
 ) -> Run:
     """Search `space` for the configuration that gives `fn(config, **args)` the best score.
 
-    `fn` is any callable, or a subclass of `bw.Model`.
+    `fn` is any callable, or a subclass of `bw.Model`. `space` may also be a dataclass.
 
     The same call with the same `path` continues the run, whether it finished or was killed.
 
@@ -177,7 +177,7 @@ def tune(
 
 def train(
     fn: Callable[..., Any],
-    config: Mapping[str, Any] | None = None,
+    config: Any = None,
     *,
     schedule: Sequence[tuple[int, Mapping[str, Any]]] | None = None,
     minimize: str | Sequence[str] | None = None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
@@ -18,6 +18,7 @@ from budwood.api.strategy import kept_versions
 from budwood.core.plan import Plan
 from budwood.protocol.goal import Goal
 from budwood.search.grid import GridSearch
+from budwood.space.reading import as_config, is_config
 from budwood.space.tree import ObjectNames, Space
 from budwood.validate import require_bool, require_float, require_int
 
@@ -26,7 +27,9 @@ def make_plan(call: Call, placement: RunPlacement, names: ObjectNames | None = N
     """Returns the settings of the run as the core needs them."""
     options = call.options
     first = _list_first(options.first)
-    space = Space(call.space, names, _values_beside_the_space(call, first))
+    space = Space(
+        call.space, names, _values_beside_the_space(call, first), is_job=call.kind == "train"
+    )
     goal = make_goal(options, call.needs_objective)
     if call.kind == "train" and space.parameters:
         raise TypeError(
@@ -154,32 +157,35 @@ def _time_limit(name: str, value: float | None) -> float:
     return require_float(name, value, above=0)
 
 
-def _list_first(first: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def _list_first(first: Iterable[Any]) -> list[Any]:
     """Returns the configurations to try before any other. They may leave values out."""
     rule = 'first must be a list of configurations, such as [{"lr": 0.1}]'
-    if not isinstance(first, Iterable) or isinstance(first, Mapping):
+    if not isinstance(first, Iterable) or is_config(first):
         raise TypeError(f"{rule}, not {first!r}")
     configs = []
     for config in first:
-        if not isinstance(config, Mapping):
+        if not is_config(config):
             raise TypeError(f"{rule}, not {first!r}")
-        configs.append(dict(config))
+        configs.append(config)
     return configs
 
 
-def _values_beside_the_space(call: Call, first: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _values_beside_the_space(call: Call, first: list[Any]) -> list[dict[str, Any]]:
     """Returns the configurations that may hold objects which the space does not."""
     if call.replay is not None:
         return [entry.config for entry in call.replay.entries[1:]]
-    return [] if call.space else first
+    return [] if call.space else [as_config(config) for config in first]
 
 
-def _check_first(configs: list[dict[str, Any]], space: Space) -> tuple[dict[str, Any], ...]:
-    for index, config in enumerate(configs):
+def _check_first(configs: list[Any], space: Space) -> tuple[dict[str, Any], ...]:
+    checked = []
+    for index, given in enumerate(configs):
+        config = as_config(space.conform(given))
         try:
             if space:
                 space.require(config)
             space.codec.dumps(config)
         except ValueError as error:
             raise ValueError(f"first[{index}]: {error}") from None
-    return tuple(configs)
+        checked.append(config)
+    return tuple(checked)

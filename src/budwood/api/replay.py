@@ -12,6 +12,8 @@ from budwood.protocol.goal import Goal
 from budwood.protocol.records import Heritage
 from budwood.results.schedule import Schedule
 from budwood.schedule.replay import Replay
+from budwood.space.fields import Fields, with_items
+from budwood.space.reading import as_config, is_config
 from budwood.space.tree import Space
 from budwood.validate import require_int
 
@@ -73,7 +75,7 @@ class ScheduleReplay:
                 f"{first_step}: begin it there, or give the checkpoint of that step as start_from"
             )
         for entry in self.entries:
-            if Space(entry.config).parameters:
+            if Space(entry.config, is_job=True).parameters:
                 raise TypeError(
                     f"a schedule holds plain values, but {entry.config!r} has a distribution"
                 )
@@ -84,9 +86,9 @@ def _whole_entries(
 ) -> list[ScheduleEntry]:
     """Returns the entries of a schedule, each filled up to a whole configuration."""
     _check_shape(schedule)
-    if not isinstance(config, Mapping | None):
+    if config is not None and not is_config(config):
         raise TypeError(f"a configuration must be a dict, not {type(config).__name__}")
-    base = dict(config or {})
+    base = as_config(config)
     _, first_values = schedule[0]
     for name, value in first_values.items():
         if name in base and base[name] != value:
@@ -98,7 +100,10 @@ def _whole_entries(
     entries = []
     for step, values in schedule:
         from_step = require_int("a step of the schedule", step, least=0)
-        entry = ScheduleEntry(from_step, base | dict(values))
+        whole = base | dict(values)
+        if isinstance(values, Fields):
+            whole = with_items(values, whole)
+        entry = ScheduleEntry(from_step, whole)
         entries.append(entry)
         # A recorded entry is whole. An entry that the user wrote names only what changes.
         if not isinstance(schedule, Schedule):

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from budwood import limits
 from budwood.space.distributions import Choice, Distribution
+from budwood.space.fields import Fields, form_of, make_fields
 from budwood.space.scipy_distributions import from_scipy, is_from_scipy
+from budwood.space.structures import distributions_in, taken_apart
+from budwood.space.values import imported_as
 
 _FOREIGN_DISTRIBUTION_MODULES = ("optuna.distrib", "ray.tune.search")
 
@@ -16,21 +20,28 @@ _FOREIGN_DISTRIBUTION_MODULES = ("optuna.distrib", "ray.tune.search")
 class SpaceReader:
     """Reads one space, and refuses what could not be drawn or recorded.
 
+    Args:
+        is_job: The values are one configuration, in whose objects scipy's distributions are data.
+
     Attributes:
         has_scipy: Whether the space has a distribution of scipy's.
+        has_structures: Whether the space has any `Fields`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_job: bool = False) -> None:
         self.has_scipy = False
+        self.has_structures = False
+        self._is_job = is_job
         self._value_count = 0
 
     def read(self, space: Any) -> dict[Any, Any]:
-        if not isinstance(space, Mapping | None):
+        if space is not None and not is_config(space):
             raise TypeError(
-                f"a space or configuration must be a dict, not {type(space).__name__}; "
-                'for example {"lr": bw.loguniform(1e-4, 1)}'
+                "a space or configuration must be a dict, a dataclass or a namespace, not "
+                f'{type(space).__name__}; for example {{"lr": bw.loguniform(1e-4, 1)}}'
             )
-        tree: dict[Any, Any] = self._read(dict(space or {}), name="", depth=0)
+        _refuse_omegaconf(space, "the space")
+        tree: dict[Any, Any] = self._read(as_config(space), name="", depth=0)
         return tree
 
     def _read(self, value: Any, name: str, depth: int) -> Any:
@@ -44,8 +55,25 @@ class SpaceReader:
             return value
         if type(value) in (dict, list, tuple):
             return self._read_items(value, name, depth)
+        if isinstance(value, Fields):
+            return self._read_fields(value, name, depth)
+        _refuse_omegaconf(value, name)
+        if form_of(value) is not None and self._holds_parameters(value):
+            return self._read_fields(taken_apart(value, name), name, depth)
         _refuse_hidden_distributions(value, name)
         return value
+
+    def _holds_parameters(self, structure: Any) -> bool:
+        found = distributions_in(structure)
+        return any(isinstance(each, Distribution) or not self._is_job for each in found)
+
+    def _read_fields(self, fields: Fields, name: str, depth: int) -> Fields:
+        self.has_structures = True
+        kind = fields.__kind__
+        if isinstance(kind, str):  # The configuration is from `bw.load`.
+            found = imported_as(kind)
+            kind = found if isinstance(found, type) else kind
+        return make_fields(kind, fields.__form__, self._read_items(fields, name, depth))
 
     def _read_items(self, container: Any, name: str, depth: int) -> Any:
         kind = type(container)
@@ -53,7 +81,7 @@ class SpaceReader:
             key: self._read(item, child_name(name, key, kind), depth + 1)
             for key, item in as_dict(container).items()
         }
-        return items if kind is dict else kind(items.values())
+        return items if issubclass(kind, dict) else kind(items.values())
 
     def _count_value(self, depth: int) -> None:
         self._value_count += 1
@@ -64,6 +92,46 @@ class SpaceReader:
                 f"a space may hold {limits.CONFIG_VALUES:,} values at most; pass data through "
                 "args=, and use bw.integer for a long row of numbers"
             )
+
+
+def is_config(value: Any) -> bool:
+    """Return whether the value can be a whole space or configuration."""
+    is_distribution = isinstance(value, Distribution)  # Each is a dataclass.
+    return type(value) is dict or (form_of(value) is not None and not is_distribution)
+
+
+def as_config(whole: Any) -> dict[Any, Any]:
+    """Return a whole space or configuration as a dict, or as `Fields` if it keeps its class.
+
+    A function may rely on a mapping's being a dict, so only a subclass of dict keeps its class.
+    """
+    if isinstance(whole, Fields):
+        return whole.copy()
+    if whole is None:
+        return {}
+    if not isinstance(whole, Mapping):
+        return taken_apart(whole, "the configuration")
+    if isinstance(whole, dict) and type(whole) is not dict and any(distributions_in(whole)):
+        with suppress(TypeError):
+            return taken_apart(whole, "the space")
+    return dict(whole)
+
+
+def _refuse_omegaconf(value: Any, name: str) -> None:
+    """OmegaConf turns a distribution into a node of constants, as it does with any dataclass."""
+    if not str(type(value).__module__).startswith("omegaconf"):
+        return
+    pending = [value]
+    while pending:
+        node = vars(pending.pop())
+        made_from = getattr(node.get("_metadata"), "object_type", None)
+        if isinstance(made_from, type) and issubclass(made_from, Distribution):
+            raise TypeError(
+                f"{name} is an OmegaConf, which cannot hold a distribution: use a dict in the "
+                "space, and call OmegaConf.create(config) inside the function"
+            )
+        if isinstance(content := node.get("_content"), dict | list):
+            pending += as_dict(content).values()
 
 
 def _refuse_hidden_distributions(constant: Any, name: str) -> None:
@@ -79,7 +147,7 @@ def _refuse_hidden_distributions(constant: Any, name: str) -> None:
     if any(isinstance(item, Distribution) for item in contents):
         raise TypeError(
             f"{name} is a {type(constant).__name__} that holds a distribution; "
-            "distributions can be nested only in plain dicts, lists and tuples"
+            "distributions can be nested only in dicts, lists, tuples, dataclasses and namespaces"
         )
     if type(constant).__module__.startswith(_FOREIGN_DISTRIBUTION_MODULES):
         raise TypeError(

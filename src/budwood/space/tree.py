@@ -1,4 +1,4 @@
-"""A search space: constants and distributions, nested in dicts, lists and tuples.
+"""A search space: constants and distributions, nested in dicts, lists, tuples and structures.
 
 The user's dict is compiled into a tree of nodes, which turns positions into configurations and
 back.
@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, Protocol
 
 from budwood.errors import did_you_mean
 from budwood.space.distributions import Choice, Distribution, Numeric
+from budwood.space.fields import Fields, values_of, with_items
 from budwood.space.reading import SpaceReader, as_dict, child_name
-from budwood.space.values import ConfigCodec
+from budwood.space.values import ConfigCodec, class_name, label_of
 
 Positions = dict[str, Any]
 """A position for each parameter, by the parameter's name: a number, or the index of an option."""
@@ -57,6 +58,7 @@ class Space:
     Args:
         names: Gives the objects their names. Without it, they are numbered in their order.
         other_values: Values outside the space whose objects the codec is to know too.
+        is_job: The tree is the configuration of a job.
 
     Attributes:
         parameters: Every distribution, each after the choice that it depends on.
@@ -73,18 +75,22 @@ class Space:
 
     def __init__(
         self,
-        tree: Mapping[Any, Any] | None = None,
+        tree: Any = None,
         names: ObjectNames | None = None,
         other_values: Iterable[Any] = (),
+        *,
+        is_job: bool = False,
     ) -> None:
         self.codec = ConfigCodec()
-        self._tree = SpaceReader().read(tree)
+        reader = SpaceReader(is_job)
+        self._tree = reader.read(tree)
+        self._has_structures = reader.has_structures
         self._compile()
         for value in other_values:
             self.codec.encode(value, learn=True)
-        if names is not None and self.codec.objects:
+        if names is not None and self.codec.options:
             # An object's name may depend on all the others, and the nodes hold the names.
-            self.codec = self.codec.renamed(names.assign(self.codec.objects), names.find)
+            self.codec = self.codec.renamed(names.assign(self.codec.options), names.find)
             self._compile()
         self.size = self._root.size
         # A configuration that is too large to record is refused here, before the run begins.
@@ -125,16 +131,23 @@ class Space:
         A value that lies outside the space, as it may after the space was edited, is left out.
         """
         positions: Positions = {}
-        self._root.match(dict(config), positions, by_hand=False)
+        self._root.match(dict(config.items()), positions, by_hand=False)
         return positions
 
     def require(self, part: Mapping[str, Any]) -> Positions:
         """Like `locate`, for a part of a configuration. Raises unless all of it is in the space."""
         positions: Positions = {}
-        mismatch = self._root.match(dict(part), positions, by_hand=True)
+        mismatch = self._root.match(dict(part.items()), positions, by_hand=True)
         if mismatch:
             raise ValueError(mismatch)
         return positions
+
+    def conform(self, config: Any) -> Any:
+        """Return a configuration with `Fields` wherever the space has a structure.
+
+        A searcher or a user may have written a plain dict there, or the structure itself.
+        """
+        return self._root.conform(config) if self._has_structures else config
 
     def describe(self) -> dict[str, str]:
         """Return each entry, by its dotted name, as text that is the same in every process.
@@ -144,10 +157,12 @@ class Space:
         return dict(self._describe_entries(self._tree, ""))
 
     def _describe_entries(self, entries: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:
+        if isinstance(entries, Fields) and entries.__form__ != "mapping":
+            yield f"the class of {prefix or 'the configuration'}", class_name(entries)
         for key, value in entries.items():
             name = child_name(prefix, key, dict)
             # An empty dict has no entries to list, so it is described as a value if it has a name.
-            if type(value) is dict and (value or not name):
+            if isinstance(value, Fields) or (type(value) is dict and (value or not name)):
                 yield from self._describe_entries(value, name)
             else:
                 yield name, self._describe_value(value)
@@ -158,6 +173,8 @@ class Space:
             return f"{function}({self._describe_value(list(value.options))})"
         if isinstance(value, Distribution):
             return repr(value)
+        if isinstance(value, Fields):
+            return f"{class_name(value)}({self._describe_value(dict(value.items()))})"
         if type(value) is dict:
             pairs = (
                 f"{self._describe_value(key)}: {self._describe_value(item)}"
@@ -184,6 +201,9 @@ class _Compiler:
             return self._compile_parameter(Parameter(name, value, branch))
         if type(value) in (dict, list, tuple):
             return self._compile_container(value, name, branch)
+        if isinstance(value, Fields):
+            self._codec.encode(with_items(value, dict.fromkeys(value.keys())), learn=True)
+            return _FieldsNode(name, value, self._compile_items(value, name, branch))
         return _ConstantNode(name, value, self._codec)
 
     def _compile_parameter(self, parameter: Parameter) -> _Node:
@@ -206,15 +226,18 @@ class _Compiler:
         if kind is dict:
             self._codec.encode(list(value), learn=True)  # The keys may be objects too.
         count_before = len(self.parameters)
-        children = {
-            key: self.compile(item, child_name(name, key, kind), branch)
-            for key, item in as_dict(value).items()
-        }
+        children = self._compile_items(value, name, branch)
         # A list or a tuple of constants is one constant. A dict stays a container, since a
         # configuration that is written by hand may give only some of its entries.
         if kind is not dict and len(self.parameters) == count_before:
             return _ConstantNode(name, value, self._codec)
         return _ContainerNode(name, kind, children)
+
+    def _compile_items(self, value: Any, name: str, branch: Branch | None) -> dict[Any, _Node]:
+        return {
+            key: self.compile(item, child_name(name, key, type(value)), branch)
+            for key, item in as_dict(value).items()
+        }
 
 
 class _Node:
@@ -238,6 +261,10 @@ class _Node:
         Returns a message if any of the value does not fit, and otherwise None.
         """
         raise NotImplementedError
+
+    def conform(self, value: Any) -> Any:
+        """Do what `Space.conform` does, for this part of a configuration."""
+        return value
 
 
 class _ConstantNode(_Node):
@@ -326,6 +353,12 @@ class _ChoiceNode(_Node):
                 return None
         return f"{name} is {value!r}, which is not in {self._parameter.distribution!r}"
 
+    def conform(self, value: Any) -> Any:
+        positions: Positions = {}
+        if self.match(value, positions, by_hand=True) is not None:
+            return value
+        return self._options[positions[self._parameter.name]].conform(value)
+
 
 class _ContainerNode(_Node):
     """A dict, list or tuple. The children of a list or tuple are held by their indexes."""
@@ -366,8 +399,50 @@ class _ContainerNode(_Node):
             return f"{self._name or 'the configuration'} lacks some values"
         return mismatch
 
+    def conform(self, value: Any) -> Any:
+        if not isinstance(value, self._kind):
+            return value
+        items = {
+            key: self._children[key].conform(item) if key in self._children else item
+            for key, item in as_dict(value).items()
+        }
+        return self._to_kind(items)
+
     def _to_kind(self, items: dict[Any, Any]) -> Any:
         return items if self._kind is dict else self._kind(items.values())
+
+
+class _FieldsNode(_ContainerNode):
+    """A structure, such as a dataclass. A plain dict of its values matches it too."""
+
+    def __init__(self, name: str, template: Fields, children: dict[Any, _Node]) -> None:
+        super().__init__(name, dict, children)
+        self._template = template
+        self._class_name = class_name(template)
+
+    def match(self, value: Any, positions: Positions, by_hand: bool) -> str | None:
+        items = self._items_of(value)
+        if items is None:
+            return f"{self._name} is {value!r}, but the space has a {self._class_name} there"
+        return super().match(items, positions, by_hand)
+
+    def conform(self, value: Any) -> Any:
+        items = self._items_of(value)
+        return value if items is None else super().conform(items)
+
+    def _items_of(self, value: Any) -> dict[Any, Any] | None:
+        """Return None if the value is of another class."""
+        if isinstance(value, Fields) and class_name(value) != self._class_name:
+            return None
+        if isinstance(value, dict):
+            return dict(value.items())
+        if label_of(type(value)) != self._class_name:
+            return None
+        # The structure also holds what it has computed, which the space does not.
+        return {key: item for key, item in values_of(value).items() if key in self._children}
+
+    def _to_kind(self, items: dict[Any, Any]) -> Any:
+        return with_items(self._template, items)
 
 
 def _key_or_none(codec: ConfigCodec, value: Any) -> str | None:

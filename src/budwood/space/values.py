@@ -5,6 +5,7 @@ Plain data is written out. Whatever JSON has no form for becomes a dict with the
     {"$": "tuple", "items": [...]}
     {"$": "dict", "items": [[key, value], ...]}     if a key is not a string, or is "$"
     {"$": "object", "name": "..."}                  a class, a function or any other object
+    {"$": "fields", "class": "...", "form": "...", "items": [[key, value], ...]}     see `Fields`
 
 An object is written only as a name, from which a codec's table leads back to the object. A name is
 the object's *label*, as its repr gives it, with a number if other objects share the label. A reader
@@ -27,10 +28,13 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from budwood import jsontext, limits
+from budwood.space.fields import Fields, make_fields
 
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
 _JSON_KEY_TYPES = frozenset({str})
 _TAG = "$"
+_CLASS_PREFIX = "class "
+"""In the table of objects, this goes before the name of the class of a `Fields`."""
 _MAX_LABEL_LENGTH = 300
 
 FindOriginal = Callable[[Any, Mapping[str, Any]], str | None]
@@ -64,17 +68,30 @@ class ConfigCodec:
         self._by_label: dict[str, dict[str, Any]] = {}
         """The objects that this codec has learnt, by their label and then by their name."""
         self._find_original: FindOriginal | None = None
+        self.has_fields = False
+        """Whether the codec has met any `Fields`."""
+        self._classes: dict[Any, str] = {}
+        """The name of each class of a `Fields`. It stays the same when the class is edited."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The objects that are values of a configuration, and not the classes of `Fields`."""
+        classes = {_CLASS_PREFIX + name for name in self._classes.values()}
+        return {name: value for name, value in self.objects.items() if name not in classes}
 
     def renamed(
         self, new_names: Mapping[str, str], find_original: FindOriginal | None = None
     ) -> ConfigCodec:
         """Return a codec for the same objects, each under the new name for its present name."""
-        codec = ConfigCodec({new_names[name]: value for name, value in self.objects.items()})
+        codec = ConfigCodec({new_names[name]: value for name, value in self.options.items()})
+        for kind in self._classes:
+            codec._name_of_class(kind, learn=True)
         for key, named in self._by_id.items():
             codec._by_id[key] = _NamedObject(new_names[named.name], named.value)
         for label, namesakes in self._by_label.items():
             codec._by_label[label] = {new_names[name]: value for name, value in namesakes.items()}
         codec._find_original = find_original
+        codec.has_fields = self.has_fields
         return codec
 
     def dumps(self, value: Any, *, learn: bool = False) -> str:
@@ -88,7 +105,9 @@ class ConfigCodec:
 
     def key(self, value: Any) -> str:
         """Return text that is equal for equal values, whatever the order of their dicts' keys."""
-        return jsontext.dumps(self.encode(value), sort=True)
+        return jsontext.dumps(
+            self.encode(_comparable(value) if self.has_fields else value), sort=True
+        )
 
     def encode(self, value: Any, *, learn: bool = False, depth: int = 0) -> Any:
         """Return `value` as JSON data.
@@ -104,6 +123,8 @@ class ConfigCodec:
             items = [self.encode(item, learn=learn, depth=depth + 1) for item in value]
             return items if kind is list else {_TAG: "tuple", "items": items}
         if kind is not dict:
+            if isinstance(value, Fields):
+                return self._encode_fields(value, learn, depth)
             return self._encode_object(value, learn)
 
         if _TAG in value or not _JSON_KEY_TYPES.issuperset(map(type, value)):
@@ -126,7 +147,35 @@ class ConfigCodec:
         if tag == "object":
             return self._decode_object(data)
         items = self.decode(data["items"])
+        if tag == "fields":
+            self.has_fields = True
+            name = data["class"]
+            kind = self.objects.get(_CLASS_PREFIX + name, name)
+            return make_fields(kind, data["form"], dict(items))
         return tuple(items) if tag == "tuple" else dict(items)
+
+    def _encode_fields(self, fields: Fields, learn: bool, depth: int) -> Any:
+        self.has_fields = True
+        pairs = [list(pair) for pair in fields.items()]
+        return {
+            _TAG: "fields",
+            "class": self._name_of_class(fields.__kind__, learn),
+            "form": fields.__form__,
+            "items": self.encode(pairs, learn=learn, depth=depth),
+        }
+
+    def _name_of_class(self, kind: Any, learn: bool) -> str:
+        if isinstance(kind, str):
+            return kind
+        if kind in self._classes:
+            return self._classes[kind]
+        label = label_of(kind)
+        if not learn:
+            return label
+        name = next(each for each in numbered(label) if _CLASS_PREFIX + each not in self.objects)
+        self._classes[kind] = name
+        self.objects[_CLASS_PREFIX + name] = kind
+        return name
 
     def _encode_object(self, value: Any, learn: bool) -> Any:
         has_plain_value = is_plain_number(value)
@@ -207,14 +256,35 @@ class ResultConfigCodec(ConfigCodec):
         value = super()._decode_object(data)
         if not isinstance(value, ObjectName):
             return value
-        if self._resolves:
-            module_name, _, attribute = value.rpartition(".")
-            module = sys.modules.get(module_name or "__main__")
-            # Reading `__dict__` runs no module's `__getattr__`, which could import something.
-            found = getattr(module, "__dict__", {}).get(attribute)
-            if callable(found):
-                return found
-        return str(value)
+        found = imported_as(value) if self._resolves else None
+        return str(value) if found is None else found
+
+
+def imported_as(name: str) -> Any:
+    """Return the class or function with this label, or None unless it is imported already."""
+    module_name, _, attribute = name.rpartition(".")
+    module = sys.modules.get(module_name or "__main__")
+    # Reading `__dict__` runs no module's `__getattr__`, which could import something.
+    found = getattr(module, "__dict__", {}).get(attribute)
+    return found if callable(found) else None
+
+
+def _comparable(value: Any) -> Any:
+    """Return the value with each `Fields` as a dict. A mapping equals a dict with its items."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_comparable, value))
+    if type(value) is not dict and not isinstance(value, Fields):
+        return value
+    items = {key: _comparable(item) for key, item in value.items()}
+    if isinstance(value, Fields) and value.__form__ != "mapping":
+        return {_CLASS_PREFIX + class_name(value): items}
+    return items
+
+
+def class_name(fields: Fields) -> str:
+    """Return the label of the class, whether or not this process has the class."""
+    kind = fields.__kind__
+    return kind if isinstance(kind, str) else label_of(kind)
 
 
 def require_within_size_limit(text: str) -> str:

@@ -62,9 +62,9 @@ class FunctionProcess:
     def _call_function(self) -> dict[str, Scalar]:
         job = self._parts.job
         session = self._session
-        config = self._parts.config
         if '"$"' in self._parts.launch.config:  # Only a tagged value can be an unknown object.
-            _require_known(config)
+            _require_known(self._parts.config)
+        config = self._parts.config_for_function()
         returned: dict[str, Scalar] = {}
         self._parts.finder.look_before_the_call()
         with job.wrap(config) if job.wrap else nullcontext():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections import ChainMap
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from budwood.data.position import DataPosition
 from budwood.layout import Layout
 from budwood.protocol.commands import Launch
+from budwood.space.fields import Fields, assembled, with_items
 from budwood.space.values import WorkerConfigCodec
 from budwood.trial.checkpointing.checkpointer import Checkpointer
 from budwood.trial.checkpointing.mid_step import MidStepState
@@ -55,7 +57,12 @@ class AttemptParts:
         self.job = job
         self.launch = launch
         self._pid = os.getpid()
-        self.config: dict[str, Any] = WorkerConfigCodec(job.objects).loads(launch.config)
+        codec = WorkerConfigCodec(job.objects)
+        self._recorded_config = codec.loads(launch.config)
+        self._has_structures = codec.has_fields
+        self.config: dict[str, Any] = dict(self._recorded_config.items())
+        self._config_values = ChainMap(self.config)
+        """The configuration with each structure as a dict, in which mutations can be found."""
         self.suggested = {suggested.name: suggested for suggested in launch.suggested}
         """The answers to `bw.suggest` that the trial has had, in any attempt."""
         for name in self.suggested:  # Each joins the configuration when the function asks again.
@@ -74,12 +81,12 @@ class AttemptParts:
         """While a group is in a batch of `prepare`, the global RNGs are the worker's own."""
         self.monitors = MonitorSet()
         self.storage = open_storage(job.layout, launch, host, self.exit_state)
-        self.restorer = Restorer(job.layout, launch, self.config, self.storage, self.driver)
+        self.restorer = Restorer(job.layout, launch, self._config_values, self.storage, self.driver)
         self.finder = StateFinder(job, launch, self.driver)
         self.checkpointer = Checkpointer(
             job=job,
             launch=launch,
-            config=self.config,
+            config=self._config_values,
             loop=self.loop,
             data_position=self.data_position,
             storage=self.storage,
@@ -111,6 +118,19 @@ class AttemptParts:
     def is_in_forked_child(self) -> bool:
         """A process that the function forks, such as a data loader's, has a copy of the parts."""
         return os.getpid() != self._pid
+
+    def config_for_function(self) -> Any:
+        """Returns the configuration with its dataclasses and other structures put together."""
+        if not self._has_structures:
+            return self.config
+        recorded = self._recorded_config
+        is_a_structure = isinstance(recorded, Fields)
+        config = assembled(with_items(recorded, self.config) if is_a_structure else self.config)
+        # The function finds the values of `bw.suggest` in its own dict.
+        if isinstance(config, dict) and not isinstance(config, Fields):
+            self.config = config
+            self._config_values.maps.append(config)
+        return config
 
     def move_to_step(self, step: int) -> None:
         self.loop.move_to(step)

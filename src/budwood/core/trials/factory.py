@@ -207,7 +207,7 @@ class TrialFactory:
     def _create_repeats(self, suggestion: Suggestion, hand_picked: str | None = None) -> bool:
         """Queue `repeats` trials of a new configuration. Returns True if any trial was queued."""
         state = self._state
-        key = self._space.codec.key(suggestion.config)
+        key = self._space.codec.key(self._space.conform(suggestion.config))
         # From a donor's weights, a known configuration is another experiment.
         has_donor = isinstance(suggestion.start_from, TrialView)
         if not state.seen_configs.is_new(key) and not has_donor:
@@ -238,7 +238,7 @@ class TrialFactory:
         offers = has_warm_start if suggestion.offer is None else suggestion.offer
         return TrialRecord(
             trial_id,
-            self._space.codec.dumps(suggestion.config),
+            self._space.codec.dumps(self._space.conform(suggestion.config)),
             seed=self._own_seed(trial_id) if plan.origin_seed is None else plan.origin_seed,
             origin=plan.origin,
             first_step=plan.origin.step if plan.origin else 0,

@@ -249,7 +249,7 @@ class RunView:
 
     def is_new(self, config: Mapping[str, Any]) -> bool:
         """Returns True if trying this configuration would repeat no trial."""
-        return self._state.seen_configs.is_new(self.space.codec.key(config))
+        return self._state.seen_configs.is_new(self.space.codec.key(self.space.conform(config)))
 
     def untried(self) -> dict[str, Any] | None:
         """Returns a new configuration, or None if the space is used up.
