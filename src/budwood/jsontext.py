@@ -38,3 +38,14 @@ def dumps(data: Any, *, sort: bool = False) -> str:
 def loads(text: str) -> Any:
     """Returns the data that `dumps` made this text from."""
     return json.loads(text)
+
+
+def loads_each(texts: list[str]) -> list[Any]:
+    """Returns the data of each text, several times as quickly as a loop over `loads` would."""
+    array = f"[{','.join(texts)}]"
+    data: list[Any]
+    try:
+        data = msgspec.json.decode(array)
+    except msgspec.DecodeError:  # A text holds NaN, infinity or a stray surrogate.
+        data = json.loads(array)
+    return data

@@ -39,6 +39,7 @@ def folder(tune):
         print("hello from", index)
         if config["text"] is None:
             raise KeyError("oops")
+        bw.note(names=["a"] * index, sizes=dict.fromkeys("ab"[:index], 1), odd=[True, 0.5])
         for step in bw.steps(2, state={}):
             bw.report(loss=-index - step, odd=math.nan, mixed=[1, "a", 2.5][index])
 
@@ -129,6 +130,8 @@ def test_export(cli, folder):
     table = pandas.read_parquet("t.parquet")
     assert list(table["mixed"][:3]) == ["1", "a", "2.5"]
     assert list(table["score"][:3]) == [-1, -2, -3]
+    assert list(table["note.names"][2]) == ["a", "a"]
+    assert (table["note.sizes"][1], table["note.odd"][1]) == ('{"a": 1}', "[true, 0.5]")
     assert len(json.loads(cli("export r --history --format json --where 'trial < 2'"))) == 4
     assert "give --format" in cli("export r t.xlsx", code=2)
     assert "No such file" in cli("export r gone/t.csv", code=1)

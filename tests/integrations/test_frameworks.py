@@ -168,6 +168,7 @@ def test_tensorboard_and_mlflow_follow_a_run_that_is_continued(check):
     def fn(config):
         for step in bw.steps(3, state={}):
             bw.report({"odd (name)": 1}, loss=step / config["net"]["x"], note="text")
+        bw.note(features=["age"])
 
     space, store = {"net": {"x": bw.grid([1, 0])}, "kind": int}, "sqlite:///mlflow.db"
     for steps in (2, 99):
@@ -185,6 +186,7 @@ def test_tensorboard_and_mlflow_follow_a_run_that_is_continued(check):
     failed, done = client.search_runs([client.get_experiment_by_name("trials").experiment_id])
     assert (failed.info.status, done.info.status) == ("FAILED", "FINISHED")
     assert "ZeroDivisionError" in failed.data.tags["budwood.reason"]
+    assert done.data.tags["note.features"] == "['age']"
     assert (done.data.params["net.x"], done.data.metrics["odd _name_"]) == ("1", 1)
     assert [m.value for m in client.get_metric_history(done.info.run_id, "loss")] == [0, 1, 2]
 

@@ -10,8 +10,16 @@ import click
 from budwood.cli.flags import with_flag_names
 from budwood.driver.status import STATUS_COLOURS, duration
 from budwood.results.revisions import in_words
-from budwood.results.selection import Selection
-from budwood.results.table import CONFIG_PREFIX, Row, flatten
+from budwood.results.selection import Selection, describe
+from budwood.results.table import (
+    CONFIG_PREFIX,
+    NOTE_PREFIX,
+    STEP_PREFIX,
+    Row,
+    column_of,
+    flatten,
+    metric_of,
+)
 from budwood.results.trial import Trial
 from budwood.terminal import one_line
 
@@ -21,10 +29,11 @@ _RUNNING_TRIALS_SHOWN = 10
 _STATUS_COLUMN = 1
 
 
-def trials_table(selection: Selection, trials: Iterable[Trial]) -> str:
-    """Returns a table of trials, with the main columns of the selection."""
-    columns = selection.main_columns
-    header = [_format_value(column.removeprefix(CONFIG_PREFIX)) for column in columns]
+def trials_table(selection: Selection, trials: Iterable[Trial], further: Sequence[str] = ()) -> str:
+    """Returns a table of trials, with the main columns of the selection and the `further` ones."""
+    *main_columns, reason = selection.main_columns
+    columns = [*main_columns, *further, reason]
+    header = [_format_value(_heading(column, columns)) for column in columns]
     body = [[_cell(row, column) for column in columns] for row in map(selection.row, trials)]
     widths = [max(map(len, cells)) for cells in zip(header, *body, strict=True)]
 
@@ -36,6 +45,12 @@ def trials_table(selection: Selection, trials: Iterable[Trial]) -> str:
         padded[_STATUS_COLUMN] = click.style(padded[_STATUS_COLUMN], colour)
         lines.append(_join(padded))
     return "\n".join(lines)
+
+
+def _heading(column: str, columns: Sequence[str]) -> str:
+    """A parameter keeps its prefix only if another column has its name."""
+    short_name = column.removeprefix(CONFIG_PREFIX)
+    return column if short_name in columns else short_name
 
 
 def overview(selection: Selection) -> str:
@@ -69,12 +84,14 @@ def findings(selection: Selection) -> list[str]:
     return [one_line(with_flag_names(finding)) for finding in selection.run.findings]
 
 
-def trial_details(selection: Selection, trial: Trial, paths: Mapping[str, str | None]) -> str:
-    """Returns a trial's results, its configuration and the paths that it has, one to a line."""
-    results: Mapping[str, Any] = trial.scores
-    if not results:  # The run has no objective, so all of its metrics are of interest.
-        row = selection.row(trial)
-        results = {name: row.get(name) for name in selection.metrics}
+def trial_details(trial: Trial, paths: Mapping[str, str | None]) -> str:
+    """Returns a trial's results, configuration, notes, paths and files, one to a line."""
+    facts = describe(trial)
+    metrics = [
+        (column_of(name), _with_step(str(value), facts["step_of"].get(name)))
+        for name, value in facts["metrics"].items()
+        if name not in trial.scores
+    ]
     remarks = {"reason": trial.reason, "inexact": trial.inexact}
     if trial.outdated:
         remarks["outdated"] = f"it ran {in_words(trial.revisions)} of the code and data"
@@ -82,11 +99,14 @@ def trial_details(selection: Selection, trial: Trial, paths: Mapping[str, str | 
         ("trial", trial.id),
         ("status", trial.status),
         *((name, text) for name, text in remarks.items() if text),
-        *results.items(),
+        *trial.scores.items(),
         *_mean_and_error(trial),
         ("step", trial.step),
+        *metrics,
         *flatten(trial.config, "config"),
+        *((NOTE_PREFIX + name, value) for name, value in trial.notes.items()),
         *((name, path) for name, path in paths.items() if path),
+        *(("file", name) for name in facts["files"]),
     ]
     return "\n".join(one_line(f"{name}: {value}") for name, value in details)
 
@@ -106,7 +126,14 @@ def _cell(row: Row, column: str) -> str:
     # None is a value in a configuration. In any other column it means that there is no value.
     if row[column] is None and not column.startswith(CONFIG_PREFIX):
         return ""
-    return _format_value(row[column])
+    step = row.get(STEP_PREFIX + metric_of(column))
+    is_metric = column_of(metric_of(column)) == column
+    return _with_step(_format_value(row[column]), step if is_metric else None)
+
+
+def _with_step(value: str, other_step: int | None) -> str:
+    """Marks a value that is from another step than the trial's score."""
+    return value if other_step is None else f"{value} (step {other_step})"
 
 
 def _format_value(value: Any) -> str:

@@ -21,6 +21,7 @@ from budwood.core.trials.factory import TrialFactory
 from budwood.core.trials.failures import FailureWatch
 from budwood.core.trials.launcher import Launcher
 from budwood.core.trials.lifecycle import Lifecycle
+from budwood.core.trials.notes import take_callback_notes
 from budwood.core.trials.ordering import TurnOrder
 from budwood.core.trials.rerun import start_over
 from budwood.core.trials.retraining import Retraining
@@ -38,6 +39,7 @@ from budwood.protocol.events import (
     AttemptEnded,
     AttemptEvent,
     AttemptStarted,
+    CallbackNoted,
     CapacityChanged,
     Computed,
     DriverStalled,
@@ -191,7 +193,10 @@ class Core:
         Raises:
             TypeError: The core has no handler for this kind of event.
         """
-        if self.groups is None:
+        if isinstance(event, CallbackNoted):
+            # No work follows from a note, which may come even after the run has ended.
+            take_callback_notes(self.state.trials[event.trial], self.live.get(event.trial), event)
+        elif self.groups is None:
             self._process(event, now)
         else:
             self._process_through_groups(self.groups, event, now)

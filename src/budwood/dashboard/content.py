@@ -9,9 +9,10 @@ from typing import Any
 
 from budwood.errors import needs
 from budwood.results import plots
+from budwood.results.metrics import metrics_of
 from budwood.results.plots.style import Figure
 from budwood.results.selection import Selection, describe
-from budwood.results.table import flatten, metrics_at_score
+from budwood.results.table import flatten
 from budwood.results.trial import Trial
 from budwood.store.reader import snapshot
 
@@ -78,10 +79,14 @@ def trial_page(selection: Selection, trial_id: int, log_characters: int) -> dict
         decisions = reader.decisions(trial_id)
     # The log is cut by bytes. The extra bytes show that it was cut, and hide a split character.
     log = trial._log(-(log_characters + _MAX_BYTES_OF_A_CHARACTER))
+    metrics = metrics_of(trial)
     return {
         **describe(trial),
         "config": [[name, str(value)] for name, value in flatten(trial.config)],
-        "metrics": list(metrics_at_score(trial).items()),
+        "metrics": [
+            [name, value, metrics.other_steps.get(name)] for name, value in metrics.values.items()
+        ],
+        "notes": [[name, str(value)] for name, value in trial.notes.items()],
         "error": trial.error,
         "log": log[-log_characters:],
         "isLogCut": len(log) > log_characters,

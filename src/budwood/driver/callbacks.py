@@ -7,15 +7,21 @@ from typing import Any
 
 from budwood.backends.base import Worker, WorkerNews
 from budwood.protocol.commands import Announce
+from budwood.protocol.events import CallbackNoted
 from budwood.protocol.records import TrialRecord
 from budwood.results.run import Run
 from budwood.results.trial import Trial, history_entry
+from budwood.trial import calls
+from budwood.trial.notes import require_room
+
+_KeepNotes = Callable[[CallbackNoted], None]
 
 
 class Callback:
     """Hears of a run's progress, in the driver. Define any of the methods.
 
-    What a callback hears is already in the record. An exception in a callback ends the run.
+    What a callback hears is already in the record. An exception in a callback ends the run. In a
+    method that is given a trial, `bw.note` notes on that trial.
 
     >>> class Notify(Callback):
     ...     def on_trial_finish(self, trial):
@@ -67,21 +73,39 @@ class CallbackDispatcher:
         self._hooks = {name: _hooks_named(name, callbacks) for name in HOOKS}
         self.wants_reports = bool(self._hooks["on_report"])
 
-    def dispatch(self, news: Announce | WorkerNews) -> None:
+    def dispatch(self, news: Announce | WorkerNews, keep_notes: _KeepNotes | None = None) -> None:
+        """`keep_notes` is given what a hook notes on the trial that the news is about."""
         if isinstance(news, WorkerNews):
             for hook in self._hooks["on_worker_start" if news.started else "on_worker_stop"]:
-                hook(news.worker)
+                with calls.in_callback():
+                    hook(news.worker)
         elif news.report is not None:
             for hook in self._hooks["on_report"]:
                 entry = history_entry(news.trial, news.attempt, news.report)
-                hook(self._make_trial(news.trial), entry)
+                self._call_with_trial(hook, news.trial, keep_notes, entry)
         elif news.what in _TRIAL_HOOKS:
             for hook in self._hooks[_TRIAL_HOOKS[news.what]]:
-                hook(self._make_trial(news.trial))
+                self._call_with_trial(hook, news.trial, keep_notes)
+
+    def _call_with_trial(
+        self,
+        hook: Callable[..., object],
+        record: TrialRecord,
+        keep_notes: _KeepNotes | None,
+        *more: object,
+    ) -> None:
+        def take_notes(notes: dict[str, str]) -> None:
+            require_room(record.current_notes | notes)
+            if keep_notes is not None:
+                keep_notes(CallbackNoted(record.id, notes))
+
+        with calls.in_callback(take_notes):
+            hook(self._make_trial(record), *more)
 
     def dispatch_run_end(self, make_run: Callable[[], Run]) -> None:
         for hook in self._hooks["on_run_end"]:
-            hook(make_run())
+            with calls.in_callback():
+                hook(make_run())
 
 
 def defines_hook(callback: Any, name: str) -> bool:

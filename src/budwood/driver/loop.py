@@ -19,6 +19,7 @@ from budwood.driver.time_accounting import TimeAccounting
 from budwood.protocol.commands import Announce, Command, Compute, Discard, Launch, ToAttempt, Write
 from budwood.protocol.events import (
     AttemptEnded,
+    CallbackNoted,
     CheckpointSaved,
     Event,
     Interrupted,
@@ -217,7 +218,7 @@ class Driver:
         for item in deferred:
             if isinstance(item, Announce):
                 self._progress.announce(item)
-                self._callbacks.dispatch(item)
+                self._callbacks.dispatch(item, self._keep_notes)
             elif isinstance(item, WorkerNews):
                 self._callbacks.dispatch(item)
             elif isinstance(item, Notice):
@@ -227,6 +228,10 @@ class Driver:
             if isinstance(item, Discard):
                 self._store.discard(item.checkpoint)
                 self._backend.discard(item.checkpoint)
+
+    def _keep_notes(self, event: CallbackNoted) -> None:
+        self._handle(event, self._now)
+        self._store.commit()
 
     def _note_time(self, now: float) -> None:
         elapsed = now - self._time_noted_at

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from concurrent.futures import Future
+from itertools import zip_longest
 from threading import Thread
 from typing import Any
 
 from budwood.errors import BudwoodError, needs
 from budwood.integrations._tracker import Tracker
+from budwood.results.table import NOTE_PREFIX
 from budwood.results.trial import Trial
 
 with needs("mlflow", "budwood.integrations.mlflow"):
@@ -123,9 +125,13 @@ class MLflow(Tracker):
             RunTag("budwood.reason", _as_value(trial.reason or "")),
         ]
         params = [Param(_as_key(name), _as_value(value)) for name, value in config.items()]
-        # The tags must be sent even if the trial has no parameters.
-        for batch in _in_batches(params) or [[]]:
-            self._client.log_batch(run_id, params=batch, tags=tags)
+        if trial.status != "running":  # A running trial may still give up some of its notes.
+            notes = trial.notes.items()
+            tags += [RunTag(_as_key(NOTE_PREFIX + name), _as_value(each)) for name, each in notes]
+        for batch_of_params, batch_of_tags in zip_longest(
+            _in_batches(params), _in_batches(tags), fillvalue=()
+        ):
+            self._client.log_batch(run_id, params=batch_of_params, tags=batch_of_tags)
         status = _MLFLOW_STATUSES[trial.status]
         if status in ("RUNNING", "SCHEDULED"):
             self._client.update_run(run_id, status)

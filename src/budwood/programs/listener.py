@@ -100,6 +100,8 @@ class Listener:
                 metrics = self._claim(_Source.BW_REPORT, metrics)
                 if metrics:
                     self._report(metrics, step)
+            case "note", [notes]:
+                self._session.note(notes)
             case "steps", [count, has_state]:
                 self._warn_of_unsaved_state(has_state)
                 self._loop = iter(calls.steps(count))

@@ -84,6 +84,14 @@ class RevisionChanged(Event):
     revision: int
 
 
+class CallbackNoted(Event):
+    """A callback has called `bw.note` while it was told of this trial."""
+
+    trial: int
+    notes: dict[str, str]
+    """The values as JSON text."""
+
+
 class Computed(Event):
     """The function of the command `Compute` has ended."""
 
@@ -149,6 +157,16 @@ class CheckpointSaved(AttemptEvent):
     checkpoint: CheckpointRecord
     waits: bool = False
     """The checkpoint of a pause lacks variables, so the worker waits for another `StepReply`."""
+
+
+class FunctionNoted(AttemptEvent):
+    """The function has called `bw.note`, or has returned values that cannot be metrics."""
+
+    notes: dict[str, str]
+    """The values as JSON text."""
+    steps_done: int
+    is_repeated: bool = False
+    """The code above the loop has run again, and must not undo what the trial has noted since."""
 
 
 class WeightsInherited(AttemptEvent):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from budwood.errors import needs
-from budwood.results.table import Row
+from budwood.results.table import NOTE_PREFIX, Row
 
 _JSON_KEY_TYPES = (str, int, float, type(None))
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -71,10 +71,25 @@ def _parquet_file(rows: list[Row], columns: list[str]) -> bytes:
         import pyarrow
         from pyarrow import parquet
 
-    arrays = {column: _arrow_array([row.get(column) for row in rows]) for column in columns}
+    arrays = {}
+    for column in columns:
+        values = [row.get(column) for row in rows]
+        if column.startswith(NOTE_PREFIX) and not _fit_arrow_lists(values):
+            values = [_as_text(value) for value in values]
+        arrays[column] = _arrow_array(values)
     file = io.BytesIO()
     parquet.write_table(pyarrow.table(arrays), file)
     return file.getvalue()
+
+
+def _fit_arrow_lists(values: list[Any]) -> bool:
+    """Return False for dicts and mixed lists. Arrow would add keys, or convert the items."""
+    if any(isinstance(value, dict) for value in values):
+        return False
+    items = [item for value in values if isinstance(value, list) for item in value]
+    types = {type(item) for item in items if item is not None}
+    is_uniform = len(types) <= 1 or types == {int, float}
+    return not items or (is_uniform and _fit_arrow_lists(items))
 
 
 def _arrow_array(values: list[Any]) -> Any:

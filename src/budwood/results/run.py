@@ -151,7 +151,10 @@ class Run:
         return Figure(plots.draw(view, Selection(self, where), metric, titled=True))
 
     def to_pandas(self, *, history: bool = False) -> pandas.DataFrame:
-        """Return a row for each trial, with the trial's metrics at the step of its score.
+        """Return a row for each trial, with its configuration, metrics, notes and files.
+
+        A metric has its value at the step of the trial's score. If that step lacks the metric, it
+        has its last value, and the column `step_of.NAME` says from which step that is.
 
         With `history`, there is a row for each step of each trial instead.
         """

@@ -11,16 +11,21 @@ from budwood.errors import did_you_mean
 from budwood.protocol.records import DRIVER_KILLED
 from budwood.results import where as filters
 from budwood.results.contents import RunContents
+from budwood.results.metrics import metrics_of
 from budwood.results.table import (
     CONFIG_PREFIX,
+    FILES_COLUMN,
     METRIC_PREFIX,
+    NOTE_PREFIX,
     SCORE_COLUMNS,
+    STEP_PREFIX,
     TRIAL_COLUMNS,
     Row,
     column_of,
     columns_of,
 )
 from budwood.results.trial import Trial
+from budwood.results.trial_files import file_names
 from budwood.trial.metrics import OWN_FIELDS
 
 _METRICS_WITHOUT_AN_OBJECTIVE = 4
@@ -54,16 +59,21 @@ class Selection:
         """Return the column that a user means by a name.
 
         A name with no prefix means, in this order of preference: a column that every trial has, a
-        metric that the run is judged by, a parameter, or another metric.
+        metric that the run is judged by, a parameter, another metric, or a note.
         """
         if name in TRIAL_COLUMNS or name in map(column_of, self.goal.metrics):
             return name
-        for column in (CONFIG_PREFIX + name, name, name.removeprefix(METRIC_PREFIX)):
+        as_metric = column_of(name.removeprefix(METRIC_PREFIX))
+        for column in (CONFIG_PREFIX + name, name, as_metric, NOTE_PREFIX + name):
             if column in self.columns:
                 return column
         if name == "id":
             return "trial"
-        short_names = [column.removeprefix(CONFIG_PREFIX) for column in self.columns]
+        if name == "files" and FILES_COLUMN in self.columns:
+            return FILES_COLUMN
+        short_names = [
+            column.removeprefix(CONFIG_PREFIX).removeprefix(NOTE_PREFIX) for column in self.columns
+        ]
         raise ValueError(f"the trials have no {name!r}.{did_you_mean(name, short_names)}")
 
     def shortest_name(self, column: str) -> str:
@@ -76,13 +86,26 @@ class Selection:
         """The columns of the metrics that the run is judged by, or else of its first few."""
         if self.goal.metrics:
             return list(dict.fromkeys(map(column_of, self.goal.metrics)))
-        built_in = {*TRIAL_COLUMNS, *OWN_FIELDS}
-        reported = [
+        return self.reported_metrics[:_METRICS_WITHOUT_AN_OBJECTIVE]
+
+    @cached_property
+    def reported_metrics(self) -> list[str]:
+        """The columns of all the metrics that the trials have reported."""
+        built_in = {*TRIAL_COLUMNS, *SCORE_COLUMNS, *OWN_FIELDS, FILES_COLUMN}
+        prefixes = (CONFIG_PREFIX, NOTE_PREFIX, STEP_PREFIX)
+        return [
             column
             for column in self.columns
-            if column not in built_in and CONFIG_PREFIX not in column
+            if column not in built_in and not column.startswith(prefixes)
         ]
-        return reported[:_METRICS_WITHOUT_AN_OBJECTIVE]
+
+    @property
+    def further_columns(self) -> list[str]:
+        """The columns of the metrics, notes and files that are not among `main_columns`."""
+        metrics = [column for column in self.reported_metrics if column not in self.metrics]
+        notes = [column for column in self.columns if column.startswith(NOTE_PREFIX)]
+        files = [FILES_COLUMN] if FILES_COLUMN in self.columns else []
+        return [*metrics, *notes, *files]
 
     @cached_property
     def parameters(self) -> list[str]:
@@ -180,7 +203,13 @@ def describe(trial: Trial) -> dict[str, Any]:
         "revisions",
         "outdated",
     )
-    return {name: getattr(trial, name) for name in names}
+    metrics = metrics_of(trial)
+    return {name: getattr(trial, name) for name in names} | {
+        "metrics": {name: each for name, each in metrics.values.items() if name not in OWN_FIELDS},
+        "step_of": metrics.other_steps,
+        "notes": trial.notes,
+        "files": file_names(trial.dir),
+    }
 
 
 def _is_missing(cell: Any) -> bool:

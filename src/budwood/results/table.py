@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from budwood.results.metrics import metrics_of
 from budwood.results.trial import Trial
+from budwood.results.trial_files import file_names
 
 Row = dict[str, Any]
 """The values of one trial or one step, by the names of their columns."""
 
 CONFIG_PREFIX = "config."
 METRIC_PREFIX = "metric."
+NOTE_PREFIX = "note."
+STEP_PREFIX = "step_of."
+"""Such a column has the step of a metric's value, where that is not the step of the score."""
+FILES_COLUMN = "trial.files"
 TRIAL_COLUMNS = (
     "trial",
     "status",
@@ -29,6 +34,7 @@ TRIAL_COLUMNS = (
 """The columns that every trial has, whatever its configuration and its metrics."""
 SCORE_COLUMNS = ("score.mean", "score.error", "score.repeats", "score.partial")
 """The columns that qualify a score. A run has those of them that apply to it."""
+_TAKEN_NAMES = frozenset({*TRIAL_COLUMNS, *SCORE_COLUMNS, FILES_COLUMN}) - {"step"}
 
 
 def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -52,9 +58,19 @@ def parameters_of(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def column_of(metric: str) -> str:
     """Return a metric's column. It has a prefix if the name is taken, as "score" often is."""
-    is_taken = (metric in TRIAL_COLUMNS and metric != "step") or metric in SCORE_COLUMNS
-    is_taken = is_taken or metric.startswith(CONFIG_PREFIX)
-    return METRIC_PREFIX + metric if is_taken else metric
+    return METRIC_PREFIX + metric if _is_taken(metric) else metric
+
+
+def metric_of(column: str) -> str:
+    """Return the metric that a column holds. This undoes `column_of`."""
+    name = column.removeprefix(METRIC_PREFIX)
+    return name if _is_taken(name) else column
+
+
+def _is_taken(name: str) -> bool:
+    if name.startswith(METRIC_PREFIX):
+        return _is_taken(name.removeprefix(METRIC_PREFIX))
+    return name in _TAKEN_NAMES or name.startswith((CONFIG_PREFIX, NOTE_PREFIX, STEP_PREFIX))
 
 
 def rows_of(trials: Iterable[Trial], history: bool = False) -> list[Row]:
@@ -71,7 +87,6 @@ def columns_of(rows: Iterable[Row]) -> list[str]:
 
 
 def _trial_row(trial: Trial) -> Row:
-    """Return a trial's row, which has its metrics at the step of its score."""
     return {
         "trial": trial.id,
         "status": trial.status,
@@ -86,22 +101,27 @@ def _trial_row(trial: Trial) -> Row:
         "outdated": trial.outdated,
         **_score_cells(trial),
         **_config_cells(trial),
-        **_metric_cells(metrics_at_score(trial)),
+        **_summary_cells(trial),
+        **_note_and_file_cells(trial),
     }
 
 
-def metrics_at_score(trial: Trial) -> dict[str, Any]:
-    """Return a trial's metrics at the step of its score. If that is a mean, so are the numbers."""
-    entry = trial._entry_at(trial.step)
-    if trial._goal.score != "mean":
-        return trial.scores | entry
-    values_by_name: defaultdict[str, list[float]] = defaultdict(list)
-    for _, metrics in trial._reported_metrics():
-        for name, value in metrics.items():
-            if isinstance(value, int | float):
-                values_by_name[name].append(value)
-    means = {name: sum(values) / len(values) for name, values in values_by_name.items()}
-    return entry | means | trial.scores
+def _summary_cells(trial: Trial) -> Row:
+    """Return a trial's metrics. One from another step than the score's is followed by its step."""
+    metrics = metrics_of(trial)
+    cells = {}
+    for name, value in metrics.values.items():
+        cells[column_of(name)] = value
+        if name in metrics.other_steps:
+            cells[STEP_PREFIX + name] = metrics.other_steps[name]
+    return cells
+
+
+def _note_and_file_cells(trial: Trial) -> Row:
+    cells = {NOTE_PREFIX + name: value for name, value in trial.notes.items()}
+    if names := file_names(trial.dir):
+        cells[FILES_COLUMN] = names
+    return cells
 
 
 def _score_cells(trial: Trial) -> Row:

@@ -26,6 +26,7 @@ from budwood.protocol.records import (
     TrialRecord,
 )
 from budwood.results.schedule import Schedule
+from budwood.results.trial_files import walk_files
 from budwood.space.values import ConfigCodec
 from budwood.store.reader import ReportRow
 from budwood.store.schema import RunRecord
@@ -201,6 +202,12 @@ class Trial:
         return self._layout.trial_dir(self.id)
 
     @property
+    def files(self) -> dict[str, Path]:
+        """The files that are in the trial's folder now, by their names such as "plots/roc.png"."""
+        folder = self.dir
+        return {name: folder / name for name in walk_files(folder)}
+
+    @property
     def notes(self) -> dict[str, Any]:
         """What was noted on the trial with `bw.note`, by name."""
         return {name: jsontext.loads(text) for name, text in self._record.current_notes.items()}
@@ -219,6 +226,17 @@ class Trial:
         rows = (row for row in self._reports(self.id) if row.step == step)
         entries = self._entries(rows, rank=0)
         return entries[0] if entries else {}
+
+    def _decoded_reports(self) -> tuple[list[int], list[dict[str, Any]]]:
+        """Return the step of each report of the history, and the metrics of each."""
+        attempts = len(self._record.attempts)
+        last_step = self._record.step
+        rows = [
+            row
+            for row in self._reports(self.id)
+            if row.rank == 0 and row.attempt <= attempts and row.step <= last_step
+        ]
+        return [row.step for row in rows], jsontext.loads_each([row.metrics_json for row in rows])
 
     def _entries(self, rows: Iterable[ReportRow], rank: int) -> list[dict[str, Any]]:
         """Merge one rank's reports into one entry for each step."""

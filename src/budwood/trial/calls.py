@@ -16,6 +16,7 @@ from budwood.space.suggested import describe, position_of, rebuild
 from budwood.space.values import ConfigCodec
 from budwood.trial import program_client, standalone
 from budwood.trial.metrics import clean, to_metrics
+from budwood.trial.notes import to_notes
 from budwood.trial.session import Session
 from budwood.trial.state.objects import Objects, Private
 from budwood.trial.steps import Steps
@@ -25,19 +26,34 @@ from budwood.validate import require_int
 _current_session: ContextVar[Session | None] = ContextVar("budwood_session", default=None)
 _open_sessions: list[Session] = []
 """A thread that a trial starts inherits no context, and uses the last of these."""
+TakeNotes = Callable[[dict[str, str]], None]
+_callback_notes: ContextVar[TakeNotes | None] = ContextVar("budwood_callback", default=None)
+"""Where `bw.note` goes while one of the user's callbacks runs."""
 
 
 @contextmanager
 def entered(session: Session) -> Iterator[None]:
     """Inside this block, the function's calls go to the session."""
     token = _current_session.set(session)
+    callback_token = _callback_notes.set(None)  # A callback may have started this very run.
     _open_sessions.append(session)
     try:
         yield
     finally:
         session.close()
         _open_sessions.remove(session)
+        _callback_notes.reset(callback_token)
         _current_session.reset(token)
+
+
+@contextmanager
+def in_callback(take_notes: TakeNotes = lambda notes: None) -> Iterator[None]:
+    """Inside this block, notes go to `take_notes`, and not to an inline trial that is running."""
+    token = _callback_notes.set(take_notes)
+    try:
+        yield
+    finally:
+        _callback_notes.reset(token)
 
 
 def current() -> Session | None:
@@ -99,6 +115,30 @@ def report(
             session.spare_step_after_max_steps(caller=sys._getframe(1))
     elif program_client.is_open():
         program_client.ask("report", scalars, step, checkpoint is not None)
+
+
+def note(values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+    """Keep facts about the trial, which `trial.notes` and the table of trials then show.
+
+    A note is no step, and decides nothing. It may hold numbers, text, None, paths, lists, dicts and
+    small arrays. A later note of the same name replaces it.
+
+    >>> note(data_version="v7", features=["age", "city"])
+    """
+    if values is not None:
+        if not isinstance(values, Mapping):
+            raise TypeError(
+                f"bw.note takes a dict or keywords, not {type(values).__name__}; "
+                'for example bw.note(data_version="v7")'
+            )
+        more = {**values, **more}
+    notes = to_notes(more)
+    if (take_notes := _callback_notes.get()) is not None:
+        take_notes(notes)
+    elif (session := _session_for("bw.note")) is not None:
+        session.note(notes)
+    elif program_client.is_open():
+        program_client.ask("note", notes)
 
 
 def steps(n: int | range, /, **objects: Any) -> Steps:

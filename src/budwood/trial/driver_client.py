@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from typing import Protocol
 
@@ -63,6 +64,11 @@ class DriverClient:
     def report_inexact(self, reason: str) -> None:
         """Have the trial marked as inexact. `reason` is one line, and begins with the variable."""
         self._link.send(events.WentOnInexactly(*self.next_header(), reason))
+
+    def report_notes(self, notes: dict[str, str], steps_done: int, is_repeated: bool) -> None:
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        header = self.next_header() if is_main_thread else (*self._sender, events.UNORDERED)
+        self._link.send(events.FunctionNoted(*header, notes, steps_done, is_repeated))
 
     def report_records(self, paths: tuple[str, ...], checksum: str) -> None:
         self._link.send(events.RecordsOpened(*self.next_header(), paths, checksum))

@@ -13,7 +13,8 @@ from budwood.protocol.records import Scalar
 from budwood.space.values import unknown_objects_in
 from budwood.trial import calls
 from budwood.trial.ending import run_to_end
-from budwood.trial.metrics import NO_OBJECTIVE, is_missing, to_metrics
+from budwood.trial.metrics import NO_OBJECTIVE, is_missing
+from budwood.trial.notes import split_result
 from budwood.trial.parts import AttemptParts
 from budwood.trial.process import AttemptResult
 from budwood.trial.session import Session
@@ -75,9 +76,10 @@ class FunctionProcess:
                 session.at_return.pop(0)()
             report = as_report(job.goal, value, "the function returned")
             step = report.pop("step", None)
-            returned = to_metrics(report, job.goal)
+            returned, notes = split_result(report, job.goal)
             if step is not None:
                 step = require_int("step", step, least=0)
+            session.note(notes)
             session.finish(returned, step)
         return returned
 

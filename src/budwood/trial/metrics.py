@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -123,7 +124,7 @@ def _to_scalar(name: str, value: Any) -> Scalar:
         if any(length != 1 for length in shape):
             raise TypeError(
                 f"the metric {name!r} has the shape {tuple(shape)}, but a metric is one number: "
-                "reduce it, or report each element under its own name"
+                "reduce it, report each element under its own name, or keep it with bw.note"
             )
         # The `item` of some types, such as numpy's longdouble, is of that type again.
         item = value.item() if hasattr(value, "item") else value
@@ -131,4 +132,7 @@ def _to_scalar(name: str, value: Any) -> Scalar:
             return _to_scalar(name, item)
     if hasattr(value, "__float__"):
         return float(value)
-    raise TypeError(f"the metric {name!r} is a {cls.__name__}, but must be a number or text")
+    problem = f"the metric {name!r} is a {cls.__name__}, but must be a number or text"
+    if isinstance(value, list | tuple | range | os.PathLike):
+        problem += f". To keep it with the trial, use bw.note({{{name!r}: ...}})"
+    raise TypeError(problem)

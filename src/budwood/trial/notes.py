@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from budwood import jsontext, limits
@@ -47,6 +48,8 @@ def require_room(notes: Mapping[str, str]) -> None:
 
 def split_result(values: Mapping[Any, Any], goal: Goal) -> tuple[dict[str, Scalar], dict[str, str]]:
     """Returns the metrics in a function's result, and as notes whatever cannot be a metric."""
+    with suppress(TypeError):
+        return to_metrics(values, goal), {}
     metrics = {}
     notes = {}
     for name, value in values.items():

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from budwood.protocol.records import Scalar, Suggested
+from budwood.trial.note_sender import NoteSender
 from budwood.trial.parts import AttemptParts
 from budwood.trial.state.objects import Objects
 from budwood.trial.step_loop import Phase
@@ -34,6 +35,7 @@ class Session:
         """The models that were given to `prepare`. A loop that names nothing names the first."""
         self.break_watch: BreakWatch | None = None
         """This is None unless the function has a loop whose state this process may save."""
+        self._notes = NoteSender(parts, strategy)
 
     @property
     def step(self) -> int:
@@ -48,9 +50,15 @@ class Session:
         self, metrics: dict[str, Scalar], step: int | None, state: GivenState | None
     ) -> None:
         with self.lock:
+            self._notes.send_if_leader()
             self.strategy.report(metrics, step, state)
             if self.parts.checkpointer.objects is not None:
                 self.parts.policy.note_report(metrics)
+
+    def note(self, notes: dict[str, str]) -> None:
+        """This works even once the trial is ending, as in a `finally` block."""
+        with self.lock:
+            self._notes.add(notes)
 
     @property
     def is_plain_loop_at_max_steps(self) -> bool:
@@ -103,6 +111,7 @@ class Session:
 
     def finish(self, returned: dict[str, Scalar], step: int | None) -> None:
         with self.lock:
+            self._notes.send_if_leader()
             self.parts.policy.note_returned(returned)
             self.strategy.finish(returned, step)
 

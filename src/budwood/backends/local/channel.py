@@ -15,6 +15,7 @@ from budwood.protocol.commands import HeartbeatReply, Launch, Membership, StepRe
 from budwood.protocol.events import (
     AttemptEnded,
     CheckpointSaved,
+    FunctionNoted,
     Heartbeat,
     MembershipRequest,
     MonitorReported,
@@ -70,6 +71,7 @@ WorkerEvent = (
     SuggestRequest
     | StepReported
     | CheckpointSaved
+    | FunctionNoted
     | WeightsInherited
     | WentOnInexactly
     | RankReported

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from budwood.results.selection import Selection
 
 _EXPORT_FORMATS = ("csv", "json", "parquet")
+_FURTHER_COLUMNS = 12
+"""Without --all, the list of trials has at most so many further metrics, notes and files."""
 _SHORTEST_PAUSE = 0.5
 _PAUSE_PER_SECOND_OF_WORK = 4
 """Following a large run takes at most a fifth of one core."""
@@ -69,9 +71,16 @@ def _redraw_status(folder: str) -> None:
 @click.option("--sort", metavar="COLUMN", help="From low to high. [best first]")
 @click.option("--reverse", is_flag=True, help="The other way round.")
 @click.option("--limit", "-n", type=click.IntRange(1), help="Only the first so many.")
+@click.option("--all", "shows_all", is_flag=True, help="Every metric and note, however many.")
 @flags.json_flag
 def trials(
-    folder: str, where: str, sort: str, reverse: bool, limit: int | None, as_json: bool
+    folder: str,
+    where: str,
+    sort: str,
+    reverse: bool,
+    limit: int | None,
+    shows_all: bool,
+    as_json: bool,
 ) -> None:
     """List a run's trials.
 
@@ -86,8 +95,12 @@ def trials(
     chosen = selection.sorted(sort, reverse)[:limit]
     if as_json:
         _print_json([describe(trial) for trial in chosen])
-    else:
-        click.echo(trials_table(selection, chosen))
+        return
+    further = selection.further_columns
+    shown = further if shows_all else further[:_FURTHER_COLUMNS]
+    click.echo(trials_table(selection, chosen, shown))
+    if len(shown) < len(further):
+        click.echo(f"budwood: --all adds {len(further) - len(shown)} more columns", err=True)
 
 
 @click.command()
@@ -129,7 +142,7 @@ def show_best(run: bw.Run, as_json: bool) -> None:
     elif run._goal.has_front:
         click.echo(trials_table(_select(run), run._front))
     else:
-        click.echo(trial_details(_select(run), trial, paths))
+        click.echo(trial_details(trial, paths))
 
 
 @click.command()

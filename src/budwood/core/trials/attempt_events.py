@@ -12,6 +12,7 @@ from budwood.core.trials.exactness import mark_inexact
 from budwood.core.trials.factory import TrialFactory
 from budwood.core.trials.launcher import Launcher
 from budwood.core.trials.lifecycle import Lifecycle
+from budwood.core.trials.notes import release_waiting_notes, take_function_notes
 from budwood.core.trials.ordering import TurnOrder
 from budwood.core.trials.retraining import Retraining
 from budwood.core.trials.stall_detector import StallDetector
@@ -23,6 +24,7 @@ from budwood.protocol.events import (
     AttemptStarted,
     CheckpointSaved,
     Event,
+    FunctionNoted,
     Heartbeat,
     MonitorReported,
     StepReported,
@@ -75,6 +77,7 @@ class AttemptEventHandler:
             SuggestRequest: self._apply_in_turn,
             AttemptEnded: self._apply_in_turn,
             CheckpointSaved: self._checkpoint_saved,
+            FunctionNoted: self._function_noted,
             Heartbeat: self._heartbeat,
             TransferDelayed: self._transfer_delayed,
             WeightsInherited: self._weights_inherited,
@@ -105,10 +108,14 @@ class AttemptEventHandler:
     def _checkpoint_saved(self, live: LiveAttempt, event: CheckpointSaved, now: float) -> None:
         if live.must_rewind:
             self._steps.rewind(live)
+        release_waiting_notes(live)
         self._steps.checkpoint_saved(live.trial, event.checkpoint)
         if event.waits:
             live.note_heard(now)
             self._steps.reply_again(live)
+
+    def _function_noted(self, live: LiveAttempt, event: FunctionNoted, now: float) -> None:
+        take_function_notes(live, event)
 
     def _heartbeat(self, live: LiveAttempt, event: Heartbeat, now: float) -> None:
         """A run that is ending need not wait for the end of a long step."""

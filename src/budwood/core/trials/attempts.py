@@ -7,7 +7,13 @@ import math
 from msgspec import Struct, field
 
 from budwood.core.trials.trial_state import TrialState
-from budwood.protocol.events import UNORDERED, AttemptEvent, StepReported
+from budwood.protocol.events import (
+    UNORDERED,
+    AttemptEvent,
+    CallbackNoted,
+    FunctionNoted,
+    StepReported,
+)
 from budwood.protocol.records import CheckpointRecord
 
 KILL_AFTER = 2.0
@@ -30,6 +36,8 @@ class LiveAttempt(Struct):
     """The attempt began before the trial's latest checkpoint, and has made no progress yet."""
     set_up_reports: list[StepReported] = field(default_factory=list)
     """While the attempt must rewind: the reports that show no progress, and are not recorded."""
+    waiting_notes: list[FunctionNoted | CallbackNoted] | None = None
+    """The notes that wait for the attempt's first progress. It is None if notes need not wait."""
 
     began_at: float = math.inf
     """When the attempt began, moved later by any time that counts against no limit."""

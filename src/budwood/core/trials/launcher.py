@@ -14,6 +14,7 @@ from budwood.core.trials.exactness import (
     why_start_is_inexact,
 )
 from budwood.core.trials.failures import FailureWatch
+from budwood.core.trials.notes import begin_notes
 from budwood.core.trials.starting_points import StartingPoints
 from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.commands import Abort, Announce, Discard, Launch, StepReply, SuggestReply
@@ -54,6 +55,7 @@ class Launcher:
         # The threshold of a trial that must rewind would rest on scores that it will give up.
         save_threshold = math.inf if must_rewind else self._retention.save_threshold(trial)
         live = LiveAttempt(trial, trial.begin_attempt(), start, must_rewind=must_rewind)
+        begin_notes(live)
         if (reason := why_start_is_inexact(live.continues_from)) is not None:
             mark_inexact(live, reason, self._outbox)
         if not must_rewind:

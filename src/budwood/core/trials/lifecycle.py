@@ -15,6 +15,7 @@ from budwood.core.scheduler_chain import SchedulerChain
 from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
 from budwood.core.trials.launcher import Launcher
+from budwood.core.trials.notes import release_waiting_notes
 from budwood.core.trials.settlement import Settlement
 from budwood.core.trials.starting_points import StartingPoints
 from budwood.core.trials.steps import StepHandler
@@ -154,10 +155,13 @@ class Lifecycle:
         trial = live.trial
         if event.resumable and not trial.resumable:
             trial.set_resumable(True)
-        if live.must_rewind and event.outcome in ("returned", "gave up"):
+        ended_well = event.outcome in ("returned", "gave up")
+        if live.must_rewind and ended_well:
             self._steps.rewind(live)
         if live.must_rewind:
             return
+        if ended_well or event.report is not None:
+            release_waiting_notes(live)
         # A reopened trial that has nothing new to say keeps the score that it once returned.
         if event.report is not None or event.returned_score:
             self._state.withdraw_closing_report(trial)

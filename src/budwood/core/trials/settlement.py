@@ -46,6 +46,7 @@ class Settlement:
             self._retention.drop_pending(trial)
             start = trial.restart_point
             self._state.roll_back(trial, start.step if start else None)
+            trial.roll_back_notes(start)
         self._state.set_status(trial, trial.idle_status, Reason(reason))
 
     def can_carry_out_decision(self, trial: TrialState) -> bool:

@@ -13,6 +13,7 @@ from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
 from budwood.core.trials.exactness import could_not_save, forget_mark_if_begun_anew
 from budwood.core.trials.failures import FailureWatch
+from budwood.core.trials.notes import release_waiting_notes
 from budwood.core.trials.starting_points import StartingPoints
 from budwood.core.trials.trial_state import TrialState
 from budwood.protocol import causes
@@ -51,6 +52,7 @@ class StepHandler:
         # This depends on the trial's last score, so it must be known before the step is recorded.
         is_offer_due = self._settings.interval and step >= self._retention.next_offer_from(trial)
 
+        release_waiting_notes(live)
         self._note_progress(trial, event, is_new_step)
         scored = self.record(trial, event)
         if event.is_left_unsaved and trial.score_step == trial.step:
@@ -283,5 +285,6 @@ class StepHandler:
         self._starting_points.roll_back(trial, live.start, live.number)
         self._starting_points.ensure_start(trial)
         forget_mark_if_begun_anew(live)
+        release_waiting_notes(live)
         for event in live.set_up_reports:
             self.record(trial, event)

@@ -57,7 +57,9 @@ function resultRows(app, trial) {
   return rows;
 }
 
-function metricPair([name, value]) {
+/** `otherStep` is null unless the value is from another step than the trial's score. */
+function metricPair([name, value, otherStep]) {
+  if (otherStep != null) return [name, `${formatValue(value)} (step ${otherStep})`];
   if (name === "timestamp") return [name, new Date(1000 * value).toLocaleString()];
   return [name, formatValue(value)];
 }
@@ -74,6 +76,8 @@ function trialPanel(app, id) {
     figure: new Section("Learning curves"),
     metrics: new Section("Metrics at its score", { isHalfWidth: true }),
     decisions: new Section("Decisions", { isHalfWidth: true }),
+    notes: new Section("Notes", { isHalfWidth: true }),
+    files: new Section("Files", { isHalfWidth: true }),
     log: new Section("Log"),
   };
   const frame = element("div.figure");
@@ -99,6 +103,8 @@ function trialPanel(app, id) {
     });
     sections.metrics.showPairs(trial.metrics, metricPair);
     sections.decisions.showPairs(trial.decisions, decisionPair);
+    sections.notes.showPairs(trial.notes);
+    sections.files.showPairs(trial.files, (name) => [name]);
     sections.log.show(trial.log, (body) => drawLog(body, trial));
     await sections.figure.show(trial.figure, (body) => {
       body.append(frame);
