@@ -43,9 +43,7 @@ def loads(text: str) -> Any:
 def loads_each(texts: list[str]) -> list[Any]:
     """Returns the data of each text, several times as quickly as a loop over `loads` would."""
     array = f"[{','.join(texts)}]"
-    data: list[Any]
     try:
-        data = msgspec.json.decode(array)
+        return msgspec.json.decode(array, type=list)
     except msgspec.DecodeError:  # A text holds NaN, infinity or a stray surrogate.
-        data = json.loads(array)
-    return data
+        return list(json.loads(array))

@@ -132,7 +132,10 @@ def test_a_failed_or_stopped_trial_keeps_its_notes(tune):
             bw.note(x=config["x"])
 
     run = tune(fn, {"x": bw.grid([1, 0])}, backend="inline")
-    assert [(t.status, t.notes) for t in run.trials] == [("stopped", {"x": 1}), ("failed", {"x": 0})]
+    assert [(t.status, t.notes) for t in run.trials] == [
+        ("stopped", {"x": 1}),
+        ("failed", {"x": 0}),
+    ]
 
 
 def test_the_limit_is_for_all_of_a_trials_notes(train):
