@@ -185,7 +185,7 @@ class World:
 
     # What the driver calls on the user's callbacks.
 
-    def dispatch(self, news):
+    def dispatch(self, news, keep_notes=None):
         if isinstance(news, Announce) and news.what in ("finish", "fail"):
             trial = news.trial
             self._announced[trial.id] = trial.status, trial.scores, trial.step
