@@ -121,6 +121,8 @@ def test_files_as_people_type_them_mean_the_same(echo, encoding, name, text):
         (SWEEP, "value: false", "{min: 0.0, max: 1.0}", "line 10: method: grid cannot list"),
         (SWEEP, "value: false", "{min: 0, max: 9, q: 3}", "q has no meaning for int_uniform"),
         (SWEEP, "value: false", "{values: [1, 2], probabilities: [1]}", "add up to 1"),
+        (SWEEP, "name: my sweep", "job: a/b:latest", "line 3: job needs W&B Launch"),
+        (SWEEP, "name: my sweep", "metrics: [{name: a}]", "line 3: give metric or metrics"),
         (SWEEP, "echo.py", "gone.py", "line 1: there is no gone.py"),
         (SWEEP, "name: my sweep", "early_terminate: {max_iter: 9}", "line 3: early_terminate ne"),
     ],
@@ -186,8 +188,8 @@ def test_the_macros_of_a_sweep_expand_as_in_wandb(cli, echo, monkeypatch, macro,
     assert json.loads(Path(file).read_text()) == {"lr": 0.1, "amp": False}
 
 
-def parameter(text):
-    return sweep_space.to_group(yaml_reader.parse_yaml_file(f"x: {{{text}}}", "test"), False)["x"]
+def parameter(text, is_grid=False):
+    return sweep_space.to_group(yaml_reader.parse_yaml_file(f"x: {{{text}}}", "test"), is_grid)["x"]
 
 
 @pytest.mark.parametrize(
@@ -215,12 +217,13 @@ def test_the_distributions_of_a_sweep_have_the_right_quantiles(text, law):
     ("text", "kind", "expected"),
     [
         ("min: 1, max: 3", int, {1, 2, 3}),
-        ("distribution: q_uniform, min: 1, max: 3", float, {1, 2, 3}),
+        ("distribution: q_uniform, min: 1, max: 3", int, {1, 2, 3}),
+        ("distribution: q_uniform, min: 1, max: 3, q: 1.0", float, {1, 2, 3}),
         ("distribution: q_uniform, min: 0.12, max: 0.33, q: 0.1", float, {0.1, 0.2, 0.3}),
         ("distribution: q_log_uniform_values, min: 8, max: 32, q: 8", int, {8, 16, 24, 32}),
         ("distribution: q_log_uniform, min: 0, max: 1, q: 1", int, {1, 2, 3}),
         ("distribution: q_normal, sigma: 0.1, mu: 5, q: 5", int, {5}),
-        ("distribution: q_log_normal, sigma: 0.01", float, {1}),
+        ("distribution: q_log_normal, sigma: 0.01", int, {1}),
         ("distribution: q_beta, q: 0.5", float, {0, 0.5, 1}),
     ],
 )
@@ -232,6 +235,37 @@ def test_the_rounded_distributions_of_a_sweep_give_multiples_of_q(text, kind, ex
     assert distribution.size == math.inf or set(distribution.positions()) == expected
 
 
+def test_a_whole_number_with_an_exponent_is_an_int():
+    options = parameter("values: [3e6, 2.5E3, [1e2], 1.0, 1e0, 1e-3, 1e30]").options
+    assert repr(options) == "(3000000, 2500, [100], 1.0, 1.0, 0.001, 1e+30)"
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("min: 1, max: 8, q: 2", [1, 3, 5, 7]),
+        ("min: 0, max: 10, q: 5", [0, 5, 10]),
+        ("min: 0, max: 14, q: 5", [0, 5, 10]),
+        ("min: 0.15, max: 0.35, q: 0.1", [0.15, 0.25, 0.35]),
+        ("min: 3, max: 4, q: 5", [3]),
+    ],
+)
+def test_a_grid_over_q_uniform_counts_from_min(text, values):
+    distribution = parameter(f"distribution: q_uniform, {text}", is_grid=True)
+    assert repr(list(distribution.positions())) == repr(values)
+
+
+def test_several_metrics_are_objectives_and_keys_without_effect_are_noted(echo):
+    Path("s.yaml").write_text(
+        "program: echo.py\nmethod: custom\ncontroller: {type: local}\nparameters: {x: {value: 1}}\n"
+        "metrics: [{name: loss, impute: best}, {name: acc, goal: maximize}]"
+    )
+    request = program_request(["s.yaml"], [], {})
+    assert set(request.plan.goal.metrics) == {"loss", "acc"}
+    assert "line 3: controller has no effect" in str(request.notes)
+    assert "line 5: impute has no effect" in str(request.notes)
+
+
 def test_probabilities_weigh_a_choice():
     distribution, rng = parameter("values: [a, b, c], probabilities: [0.1, 0, 0.9]"), Random(0)
     assert distribution.options == ("a", "c")
@@ -240,7 +274,12 @@ def test_probabilities_weigh_a_choice():
 
 @pytest.mark.parametrize(
     ("text", "rungs"),
-    [("min_iter: 3", [3, 9, 27]), ("max_iter: 27, s: 2", [3, 9]), ("min_iter: 9, eta: 2", [9, 18])],
+    [
+        ("min_iter: 1, max_iter: 81, s: 2", [9, 27]),
+        ("min_iter: 3", [3, 9, 27]),
+        ("max_iter: 27, s: 2", [3, 9]),
+        ("min_iter: 9, eta: 2", [9, 18]),
+    ],
 )
 def test_early_terminate_gives_the_rungs(echo, text, rungs):
     Path("s.yaml").write_text(SWEEP + f"early_terminate: {{type: hyperband, {text}}}")

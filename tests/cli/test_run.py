@@ -222,7 +222,7 @@ def test_a_program_may_finish_after_max_steps_but_not_go_on(python, steps, reaso
         ("print('loss: 1')", "", "--pattern may find"),
         ("print('{\"los\": 1}')", "", "(it reported: los)"),
         ("print('loss=1 val_loss=2')", "--pattern 'loss=(.)'", "finds loss twice"),
-        ("import logging; logging.error('loss=1')", "--pattern 'loss=(.)'", "stderr is not read"),
+        ("print('loss: 1')", "--pattern 'loss=(.)'", "the pattern found no result"),
         ("import time; time.sleep(600)", "--timeout 0.5", "timeout"),
         ("import wandb; wandb.Api()", "", "--real-wandb"),
     ],

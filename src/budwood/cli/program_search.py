@@ -49,7 +49,7 @@ def program_request(
         reuse_workers=False,
     )
 
-    notes = []
+    notes = list(description.notes)
     needs_objective = True
     if description.is_sweep:  # W&B allows a sweep with no metric, and a sweep with no end.
         needs_objective = options.searcher == "auto"
@@ -115,12 +115,18 @@ def _make_program(description: RunDescription, space: Space) -> Program:
         patterns = compile_patterns(description.settings.pattern)
     name = _program_name(description, command)
     with description.command[0].locating_errors():
-        return Program(name, command, patterns, description.settings.real_wandb)
+        settings = description.settings
+        return Program(name, command, patterns, settings.real_wandb, settings.results_from)
 
 
 def _make_command(description: RunDescription, space: Space) -> CommandTemplate:
+    rng = Random(0)
+    samples = [dict(flatten(space.sample(rng))) for _ in range(_SAMPLED_CONFIGS)]
+    names = {name for sample in samples for name in sample}
     command = CommandTemplate(
-        _names_in_every_config(space),
+        # A name inside a branch is not in every sample, so only a flag can stand for it.
+        [name for name in samples[0] if all(name in sample for sample in samples)],
+        flags=list(description.space) if description.has_sweep_command else sorted(names),
         is_sweep=description.has_sweep_command,
         program=description.program,
     )
@@ -132,13 +138,6 @@ def _make_command(description: RunDescription, space: Space) -> CommandTemplate:
         with argument.locating_errors():
             command.add(argument.as_text())
     return command
-
-
-def _names_in_every_config(space: Space) -> list[str]:
-    """Returns the names that a macro may use. A name inside a branch is not in every sample."""
-    rng = Random(0)
-    samples = [dict(flatten(space.sample(rng))) for _ in range(_SAMPLED_CONFIGS)]
-    return [name for name in samples[0] if all(name in sample for sample in samples)]
 
 
 def _program_name(description: RunDescription, command: CommandTemplate) -> str:

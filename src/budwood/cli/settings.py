@@ -9,7 +9,7 @@ from typing import Any
 from budwood.api.options import Options, as_list
 from budwood.schedule.target import Target
 
-_OWN_FLAGS = ("target", "pattern", "real_wandb")
+_OWN_FLAGS = ("target", "pattern", "results_from", "real_wandb")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,7 @@ class Settings:
     """The value of the objective at which the run ends."""
     pattern: tuple[str, ...] = ()
     """The regular expressions that find results in a program's output."""
+    results_from: str | None = None
     real_wandb: bool = False
 
     def updated(self, values: Mapping[str, Any]) -> Settings:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from budwood.errors import did_you_mean
+from budwood.programs.hydra_overrides import is_override_value, to_override_value
 from budwood.results.table import flatten
 from budwood.trial import program_client
 from budwood.trial.calls import Context
@@ -26,18 +27,45 @@ def _flag_without_boolean(name: str, value: Any) -> list[str]:
     return [f"--{name}={value}"]
 
 
+def _flag(name: str, value: Any) -> list[str]:
+    """Write a value as argparse takes it with `store_true` or `nargs`. None is left out."""
+    if value is None:
+        return []
+    if isinstance(value, list):
+        return [f"--{name}", *map(str, value)]
+    return _flag_without_boolean(name, value)
+
+
+def _toggle(name: str, value: Any) -> list[str]:
+    """Write a value as argparse takes it with `BooleanOptionalAction`."""
+    return [f"--no-{name}"] if value is False else _flag(name, value)
+
+
+def _override(name: str, value: Any) -> str:
+    """Text in Hydra's own grammar, such as "[1, 2]", keeps the meaning that Hydra gives it."""
+    if isinstance(value, str) and is_override_value(value):
+        return f"{name}={value}"
+    return f"{name}={to_override_value(value)}"
+
+
 _Style = Callable[[str, Any], list[str]]
 """A function that writes the name and the value of one parameter as arguments."""
 
+_HYDRA_MACROS: dict[str, _Style] = {
+    "args_hydra": lambda name, value: [_override(name, value)],
+    "args_append_hydra": lambda name, value: ["+" + _override(name, value)],
+    "args_override_hydra": lambda name, value: ["++" + _override(name, value)],
+}
 _STYLE_MACROS: dict[str, _Style] = {
     "args": lambda name, value: [f"--{name}={value}"],
     "args_no_equals": lambda name, value: [f"--{name}", str(value)],
     "args_no_hyphens": lambda name, value: [f"{name}={value}"],
     "args_no_boolean_flags": _flag_without_boolean,
-    "args_append_hydra": lambda name, value: [f"+{name}={value}"],
-    "args_override_hydra": lambda name, value: [f"++{name}={value}"],
+    **_HYDRA_MACROS,
 }
 """The macros that stand for all parameters that have no macro of their own in the command."""
+_FLAG_MACROS: dict[str, _Style] = {"flag": _flag, "toggle": _toggle}
+"""The macros that stand for one parameter with its name, as in {flag:amp}."""
 _TRIAL_MACROS: dict[str, Callable[[dict[str, Any], Context], object]] = {
     "args_json": lambda config, _: json.dumps(config),
     "args_json_file": lambda _, context: context.dir / program_client.CONFIG_FILE,
@@ -49,6 +77,8 @@ _TRIAL_MACROS: dict[str, Callable[[dict[str, Any], Context], object]] = {
 _WHOLE_CONFIG_MACROS = (*_STYLE_MACROS, "args_json", "args_json_file")
 
 _NAME = r"[^\W\d][\w./-]*|envvar:\w+"
+_FLAG_MACRO = re.compile(r"\$?\{(?P<style>flag|toggle):(?P<name>[\w./-]+)\}", re.IGNORECASE)
+"""Matches a whole word. Inside a longer word, the same text may be a dict of the program's."""
 _OWN_MACRO = re.compile(
     rf"\{{(?P<escaped>\{{(?:{_NAME})\}})\}}|\$?\{{(?P<name>{_NAME})\}}", re.IGNORECASE
 )
@@ -63,6 +93,13 @@ class _Macro:
     name: str
     is_parameter: bool = False
     """True if the name is that of a parameter. A parameter hides a built-in macro of its name."""
+
+
+@dataclass(frozen=True)
+class _FlagMacro(_Macro):
+    """A word that is replaced by the arguments for the parameter `name`, if a trial has that."""
+
+    style: str = "flag"
 
 
 _Token = tuple[str | _Macro, ...]
@@ -82,15 +119,22 @@ class CommandTemplate:
     """
 
     def __init__(
-        self, parameters: Collection[str], *, is_sweep: bool = False, program: str | None = None
+        self,
+        parameters: Collection[str],
+        *,
+        flags: Collection[str] = (),
+        is_sweep: bool = False,
+        program: str | None = None,
     ) -> None:
-        """With `is_sweep`, the command is read as W&B's agent reads it.
+        """`parameters` are the names that {name} may have, and `flags` those of {flag:name}.
 
-        The macros are then written ${name}, no macro names a parameter, a group of parameters is
-        one value, and the values are passed only where a macro asks for them.
+        With `is_sweep`, the command is read as W&B's agent reads it. The macros are then written
+        ${name}, no parameter is a macro, a group of parameters is one value, and the values are
+        passed only where a macro asks for them.
         """
         self._is_sweep = is_sweep
         self._parameters = () if is_sweep else parameters
+        self._flags = flags
         self._constants = {"env": ENV, "interpreter": sys.executable}
         if program is not None:
             self._constants["program"] = program
@@ -100,6 +144,15 @@ class CommandTemplate:
         """Append a word to the command. Raises ValueError if a macro in the word is wrong."""
         if "\0" in word:
             raise ValueError(f"an argument cannot hold a null character: {word!r}")
+        if match := _FLAG_MACRO.fullmatch(word):
+            name = match["name"]
+            if name not in self._flags:
+                hint = did_you_mean(name, self._flags)
+                raise ValueError(f"in {word}, there is no parameter {name!r}.{hint}")
+            self._tokens.append(
+                (_FlagMacro(name, is_parameter=True, style=match["style"].lower()),)
+            )
+            return
         token = self._split(word)
         if len(token) > 1 and any(_style_of(piece) for piece in token):
             raise ValueError(f"in {word!r}, the macro for all values must be an argument by itself")
@@ -112,13 +165,9 @@ class CommandTemplate:
 
     def build(self, config: dict[str, Any], context: Context) -> list[str]:
         """Returns the arguments for one trial."""
-        values: Mapping[str, Any] = config if self._is_sweep else dict(flatten(config))
-        macros = [piece for token in self._tokens for piece in token if isinstance(piece, _Macro)]
-        placed = {macro.name for macro in macros if macro.is_parameter}
-        unplaced = {name: value for name, value in values.items() if name not in placed}
-
+        values = self._values(config)
         tokens = list(self._tokens)
-        if not self._is_sweep and not any(_passes_whole_config(macro) for macro in macros):
+        if not self._is_sweep and not any(_passes_whole_config(macro) for macro in self._macros()):
             tokens.append((_Macro("args"),))
 
         def fill(piece: str | _Macro) -> str:
@@ -131,12 +180,34 @@ class CommandTemplate:
         arguments = []
         for token in tokens:
             style = _style_of(token[0]) if token else None
-            if style is None:
+            if token and isinstance(token[0], _FlagMacro):
+                name = token[0].name
+                arguments += _FLAG_MACROS[token[0].style](name, values.get(name))
+            elif style is None:
                 arguments.append("".join(fill(piece) for piece in token))
             else:
-                for name, value in unplaced.items():
+                for name, value in self.unplaced_values(config).items():
                     arguments += style(name, value)
         return arguments
+
+    def unplaced_values(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Returns the parameters that have no macro of their own in the command."""
+        placed = {macro.name for macro in self._macros() if macro.is_parameter}
+        return {name: value for name, value in self._values(config).items() if name not in placed}
+
+    @property
+    def is_for_hydra(self) -> bool:
+        return any(macro.name in _HYDRA_MACROS for macro in self._macros())
+
+    def spell(self, macro: str) -> str:
+        """Returns a macro as the user would write it in this command."""
+        return f"${{{macro}}}" if self._is_sweep else f"{{{macro}}}"
+
+    def _values(self, config: dict[str, Any]) -> Mapping[str, Any]:
+        return config if self._is_sweep else dict(flatten(config))
+
+    def _macros(self) -> list[_Macro]:
+        return [piece for token in self._tokens for piece in token if isinstance(piece, _Macro)]
 
     def __repr__(self) -> str:
         # This text, with that of `_Macro`, goes into the fingerprint that a run folder stores.

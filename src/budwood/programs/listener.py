@@ -2,48 +2,27 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from enum import Enum, auto
 from typing import Any
 
 from budwood.errors import RemoteError
-from budwood.programs import output
+from budwood.programs import advice, output
+from budwood.programs.command import CommandTemplate
+from budwood.programs.reader import LineReader
+from budwood.programs.sources import CHOICES, Fallbacks, Source
 from budwood.trial import calls
-from budwood.trial.metrics import NO_OBJECTIVE, of_another_tool
+from budwood.trial.metrics import of_another_tool
 from budwood.trial.session import Session
 
 _SUMMARY_SUFFIX = re.compile(r"\.(min|max|best|last)$")
 """Matches what W&B appends to a metric's name to speak of its summary, as in "loss.min"."""
 
-_NO_MATCH = "the pattern found no result in the program's standard output (stderr is not read)"
-_NO_RESULT = (
-    "the program gave no result. It may print a line like {line}, or call bw.report or "
-    "wandb.log; or --pattern may find the number in its standard output"
-)
-_NO_STATE = (
-    "a program's state is not saved, so its trials are never paused or continued midway. For that, "
-    "call bw.tune in the program itself"
-)
-_SEVERAL_RUNS = (
-    "the program logs {objective!r} to several W&B runs, and each value counts as a step. If they "
-    "are folds, give --score mean; or log their mean to the program's first run, after the folds"
-)
-
 
 class MaxStepsExceeded(Exception):
     """The program has begun a step beyond `max_steps`, and is to be ended."""
-
-
-class _Source(Enum):
-    """The way by which a metric has come from the program."""
-
-    OUTPUT = auto()
-    WANDB_LOG = auto()
-    WANDB_SUMMARY = auto()
-    BW_REPORT = auto()
 
 
 class Listener:
@@ -57,12 +36,26 @@ class Listener:
     run. That last value is its result, like the score that a function returns.
     """
 
-    def __init__(self, session: Session, patterns: Sequence[re.Pattern[str]]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        command: CommandTemplate,
+        patterns: Sequence[re.Pattern[str]],
+        results_from: str | None,
+    ) -> None:
         self._session = session
-        self._patterns = patterns
+        self._command = command
+        self._has_patterns = bool(patterns)
+        self._chosen = CHOICES[results_from] if results_from else None
+        """The only source of the objective, if the user has named one."""
+        self._reader = LineReader(session, patterns, self._chosen)
         self._goal = session.job.goal
         self._objective = next(iter(self._goal.metrics), None)
-        self._source_of_metric: dict[str, _Source] = {}
+        self._fallbacks = Fallbacks(self._objective)
+        self._held_steps: Counter[Source] = Counter()
+        self.is_hydra_app = False
+        self._problem_of_return: str | None = None
+        self._source_of_metric: dict[str, Source] = {}
         """The way by which each metric came first."""
         self._names_in_last_step: set[str] = set()
         self._last_wandb_step: Any = None
@@ -76,28 +69,29 @@ class Listener:
         if session.job.max_steps:  # The program may then finish by itself after its last step.
             session.expect_steps(session.job.max_steps)
 
-    def on_line(self, line: str) -> None:
-        """Take in one line of the program's standard output."""
-        line = output.visible_text(line)
-        if self._patterns:
-            values = output.match_patterns(line, self._patterns, self._objective or NO_OBJECTIVE)
-        else:
-            values = output.parse_object(line)
-        if values:
-            self._log(_Source.OUTPUT, values)
+    def on_line(self, line: str, is_stderr: bool) -> None:
+        """Take in one line of the program's output."""
+        for source, values in self._reader.read(line, is_stderr):
+            self._log_or_hold(source, values)
 
     def on_message(self, call: str, *arguments: Any) -> bool:
         """Take in a message from `program_client.ask`. Only "next_step" is ever answered False."""
         match call, arguments:
             case "log", [values, wandb_step, is_of_another_run]:
                 if not self._take_as_result(values, is_of_another_run):
-                    self._log(_Source.WANDB_LOG, values, wandb_step)
+                    self._log(Source.WANDB_LOG, values, wandb_step)
             case "summary", [values, is_of_another_run]:
                 if not self._take_as_result(values, is_of_another_run):
                     self._log_summary(values)
+            case "tensorboard", [values]:
+                self._log_or_hold(Source.TENSORBOARD, values)
+            case "hydra_started", []:
+                self.is_hydra_app = True
+            case "hydra_returned", [value]:
+                self._hold_returned(value)
             case "report", [metrics, step, has_state]:
                 self._warn_of_unsaved_state(has_state)
-                metrics = self._claim(_Source.BW_REPORT, metrics)
+                metrics = self._claim(Source.BW_REPORT, metrics)
                 if metrics:
                     self._report(metrics, step)
             case "note", [notes]:
@@ -113,7 +107,7 @@ class Listener:
 
     def _take_as_result(self, values: dict[str, Any], is_of_another_run: bool) -> bool:
         """Keep the objective that the sweep's own run logs after other runs. True if this is it."""
-        if not (is_of_another_run or self._has_other_runs):
+        if self._chosen or not (is_of_another_run or self._has_other_runs):
             return False
         metrics = self._to_metrics(values)
         if self._objective not in metrics:
@@ -129,18 +123,72 @@ class Listener:
 
         Raises if the program gave no metric at all.
         """
+        self._take_fallback()
         if self._metrics_for_next_step:
             # No next step has come, so these metrics join the last step.
             step = max(self._session.step, 1) if self._loop is None else None
             calls.report(self._metrics_for_next_step, step=step)
-        if self._objective and not self._has_any_metric:
-            if self._patterns:
-                raise RemoteError(_NO_MATCH, None)
-            example = json.dumps({self._objective: 0.25})
-            raise RemoteError(_NO_RESULT.format(line=example), None)
+        if self._objective is None:
+            return self._result
+
+        counted = self._source_of_metric.get(self._objective)
+        if counted is not None:
+            self._reader.warn_of_mixed_lines(counted)
+            for other in self._fallbacks.with_other_results():
+                self._session.warn(advice.other_results(self._objective, counted, other))
+        elif self._problem_of_return:
+            raise RemoteError(self._problem_of_return, None)
+        elif not self._has_any_metric:
+            problem = advice.no_result(
+                self._objective, self._has_patterns, self._chosen, self._command
+            )
+            if self._reader.first_problem:
+                problem = f"the program gave no result: {self._reader.first_problem}"
+            raise RemoteError(problem, None)
         if self._has_other_runs and not self._result and self._goal.score != "mean":
-            self._session.warn(_SEVERAL_RUNS.format(objective=self._objective))
+            self._session.warn(advice.SEVERAL_RUNS.format(objective=self._objective))
         return self._result
+
+    def _log_or_hold(self, source: Source, values: dict[str, Any]) -> None:
+        """Log the values if their source counts at once, and otherwise hold them until the exit."""
+        if source in (Source.STDOUT, self._chosen):
+            self._log(source, values)
+        elif self._chosen is None or source is Source.PROGRESS_BAR:
+            metrics = self._to_metrics(values)
+            self._fallbacks.hold(source, metrics)
+            if self._objective in metrics and self._objective not in self._source_of_metric:
+                self._held_steps[source] += 1
+                is_beyond = self._held_steps[source] - 1 == self._session.job.max_steps
+                if is_beyond and source in CHOICES.values():
+                    self._session.warn(advice.still_held(self._objective, source))
+
+    def _hold_returned(self, value: float | dict[str, Any] | str) -> None:
+        """Hold what a Hydra app has returned. Text is the name of a type that is no result."""
+        if self._objective is None:
+            return
+        if isinstance(value, float) and not self._goal.has_front:
+            value = {self._objective: value}
+        if isinstance(value, dict) and self._objective in self._to_metrics(value):
+            self._log_or_hold(Source.HYDRA_RETURN, value)
+        else:
+            self._problem_of_return = advice.unusable_return(value, self._goal)
+
+    def _take_fallback(self) -> None:
+        """Report the held values of one source, if the objective has come in no other way."""
+        fallback = self._fallbacks.preferred()
+        if fallback is None or self._objective is None:
+            return
+        source, held = fallback
+        if source is Source.HYDRA_RETURN:
+            self._result = self._claim(source, held[-1])
+            return
+        if self._loop is not None:
+            raise RemoteError(advice.too_late_for_the_loop(self._objective, source), None)
+        self._session.warn(advice.read_at_exit(self._objective, source))
+        # A scheduler may end the trial at any of these steps, so the warnings come first.
+        self._reader.warn_of_mixed_lines(source)
+        for metrics in held:
+            self._log(source, metrics)
 
     @property
     def _has_any_metric(self) -> bool:
@@ -148,19 +196,19 @@ class Listener:
 
     def _warn_of_unsaved_state(self, has_state: bool) -> None:
         if has_state and not self._has_any_metric:
-            self._session.warn(_NO_STATE)
+            self._session.warn(advice.NO_STATE)
 
     def _log_summary(self, values: dict[str, Any]) -> None:
         """Log the values of `wandb.summary`. A name that is in use gets the prefix "summary/"."""
         renamed = {}
         for name, value in values.items():
-            if self._source_of_metric.get(name) in (None, _Source.WANDB_SUMMARY):
+            if self._source_of_metric.get(name) in (None, Source.WANDB_SUMMARY):
                 renamed[name] = value
             else:
                 renamed[f"summary/{name}"] = value
-        self._log(_Source.WANDB_SUMMARY, renamed)
+        self._log(Source.WANDB_SUMMARY, renamed)
 
-    def _log(self, source: _Source, values: dict[str, Any], wandb_step: Any = None) -> None:
+    def _log(self, source: Source, values: dict[str, Any], wandb_step: Any = None) -> None:
         """Report values that the program has printed or logged, or keep them for the next step."""
         metrics = self._claim(source, self._to_metrics(values))
         if not metrics:
@@ -182,16 +230,21 @@ class Listener:
             return False
         return self._names_in_last_step.isdisjoint(metrics)
 
-    def _claim(self, source: _Source, metrics: dict[str, Any]) -> dict[str, Any]:
+    def _claim(self, source: Source, metrics: dict[str, Any]) -> dict[str, Any]:
         """Returns the metrics that have not come by another way before, and notes their source.
 
         A program that both prints and logs a metric must not have each step counted twice.
         """
         claimed = {}
+        may_give_objective = self._chosen is None or source in (self._chosen, Source.PROGRESS_BAR)
         for name, value in metrics.items():
+            if name == self._objective and not may_give_objective:
+                continue
             first_source = self._source_of_metric.setdefault(name, source)
             if first_source is source:
                 claimed[name] = value
+                if name == self._objective:
+                    self._fallbacks.note_counted(value)
         return claimed
 
     def _to_metrics(self, values: dict[str, Any]) -> dict[str, Any]:

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import ast
-import math
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
-from budwood.errors import RemoteError
+from budwood.programs import reprs
 
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_QUOTED_CHARACTERS = 200
-"""How much of a line an error shows."""
+_END_OF_TQDM_BAR = re.compile(r"\[[\d:]+(<[\d:?]+)?, +[\d.?]+[^\s,\]]*/[^\]]*\]")
+"""Matches the times, the rate and the postfix in "[00:01<00:09, 9.1it/s, loss=0.5]"."""
+_DICT_BEGINNING = re.compile(r"""\{\s*['"]""")
+_EXPONENT = re.compile(r"(?<=[\d.])[eE][-+]?\d+")
 
-_JSON_WORDS = {
-    "true": True,
-    "false": False,
-    "null": None,
-    "NaN": math.nan,
-    "Infinity": math.inf,
-    "-Infinity": -math.inf,
-}
-_NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
-_ESCAPED_SLASH = re.compile(r"(?P<backslash>\\\\)|\\(?P<slash>/)")
-r"""Matches \/, which is JSON's only escape that Python lacks. In \\/ the slash is not escaped."""
+
+class FoundTwice(Exception):
+    """The patterns find two values of one metric in a line."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
 
 def compile_patterns(texts: Sequence[str]) -> list[re.Pattern[str]]:
@@ -58,65 +54,115 @@ def to_number(value: Any) -> Any:
         return value
 
 
+def without_closing_brackets(value: Any) -> Any:
+    """Returns the number in text such as "0.5]" or "0.5})", and any other value as it is."""
+    if isinstance(value, str) and isinstance(number := to_number(value.rstrip(")]},")), float):
+        return number
+    return value
+
+
+def split_progress_bar(line: str) -> tuple[str, str]:
+    """Returns tqdm's bar and the rest. A bar leaves its line open, so a log message may follow."""
+    match = _END_OF_TQDM_BAR.search(line)
+    end = match.end() if match else 0
+    return line[:end], line[end:].strip()
+
+
 def match_patterns(
     line: str, patterns: Sequence[re.Pattern[str]], default_name: str
 ) -> dict[str, Any]:
-    """Returns what the patterns find in a line. A group with no name gives `default_name`."""
+    """Returns what the patterns find in a line. A group with no name gives `default_name`.
+
+    A pattern may be written for "loss: 0.25" or for "loss: tensor(0.25)", and finds the number in
+    the second line either way.
+    """
+    unwrapped = _replace_wrapped_numbers(line)
+    texts = _match(unwrapped, patterns, default_name)
+    if unwrapped != line:
+        texts = _match(line, patterns, default_name, skipped=list(texts)) | texts
+    return {name: to_number(text) for name, text in texts.items()}
+
+
+def would_match(
+    line: str, patterns: Sequence[re.Pattern[str]], name: str, default_name: str
+) -> bool:
+    """Returns True if the patterns would find a metric, were a nan or a tensor a plain number."""
+    plain = reprs.NOT_FINITE.sub("0.0", _replace_wrapped_numbers(line, replacement="0.0"))
+    try:
+        return plain != line and name in _match(plain, patterns, default_name)
+    except FoundTwice:
+        return True
+
+
+def _match(
+    line: str, patterns: Sequence[re.Pattern[str]], default_name: str, skipped: Sequence[str] = ()
+) -> dict[str, str]:
     texts: dict[str, str] = {}
     for pattern in patterns:
+        group_of_name = pattern.groupindex or {default_name: 1}
         for match in pattern.finditer(line):
-            groups = match.groupdict() or {default_name: match[1]}
-            for name, text in groups.items():
-                if text is None:  # The group is in an alternative that did not match.
+            for name, group in group_of_name.items():
+                text = match[group]
+                # A group has no text if it is in an alternative that did not match.
+                if text is None or name in skipped:
                     continue
-                if name in texts and texts[name] != text:
-                    problem = f"the pattern finds {name} twice in {line[:_QUOTED_CHARACTERS]!r}"
-                    raise RemoteError(rf"{problem}; a \b at its start may help", None)
-                texts[name] = text
-    return {name: to_number(text) for name, text in texts.items()}
+                # A pattern that ends in digits and points must not read 1e-05 as 1.
+                exponent = _EXPONENT.match(line, match.end())
+                if exponent and match.end(group) == match.end():
+                    text += exponent[0]
+                if texts.setdefault(name, text) != text:
+                    raise FoundTwice(name)
+    return texts
+
+
+def _replace_wrapped_numbers(line: str, replacement: str | None = None) -> str:
+    """Returns the line with 0.25, or the replacement, in the place of each tensor(0.25)."""
+    if "(" not in line:
+        return line
+    for part in reversed(list(reprs.find(reprs.WRAPPED_NUMBER, line))):
+        text = replacement
+        if text is None:
+            number = reprs.parse(line[part])
+            if number is reprs.UNREADABLE:
+                continue
+            text = format(Decimal(repr(float(number))), "f")  # The text has no exponent.
+        line = line[: part.start] + text + line[part.stop :]
+    return line
 
 
 def parse_object(line: str) -> dict[str, Any]:
     """Returns the values in a line that is a JSON object or a Python dict, or else no values.
-
-    Python's grammar covers both forms, so Python's parser reads both. Nothing is executed.
 
     >>> parse_object('{"loss": 0.5, "ok": true}'), parse_object("{'loss': 0.5, 'ok': True}")
     ({'loss': 0.5, 'ok': True}, {'loss': 0.5, 'ok': True})
     >>> parse_object("{not an object")
     {}
     """
-    if not line.startswith("{"):
-        return {}
-    source = _ESCAPED_SLASH.sub(r"\g<backslash>\g<slash>", line)
-    try:
-        value = _to_value(ast.parse(source, mode="eval").body)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return {}
+    value = reprs.parse(line) if line.startswith("{") else None
     return value if isinstance(value, dict) else {}
 
 
-def _to_value(node: Any) -> Any:
-    """Like `ast.literal_eval`, but also for the words and the strings of JSON."""
-    match node:
-        case ast.Constant(value=str(text)):
-            # JSON writes a character such as an emoji as two surrogates, which this joins.
-            return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-        case ast.Constant(value=value):
-            return value
-        case ast.Dict(keys=keys, values=values):
-            return dict(zip(map(_to_value, keys), map(_to_value, values), strict=True))
-        case ast.List(elts=items) | ast.Tuple(elts=items):
-            return [_to_value(item) for item in items]
-        case ast.Name() | ast.UnaryOp(operand=ast.Name()):
-            return _word_value(ast.unparse(node))
-    return ast.literal_eval(node)
+def find_object(line: str) -> tuple[str, dict[str, Any]]:
+    """Returns the text in front of a line's only dict, and the values in that dict.
+
+    >>> find_object("INFO:root:{'loss': 0.5} (3 s)")
+    ('INFO:root:', {'loss': 0.5})
+    """
+    parts = list(reprs.find(_DICT_BEGINNING, line))
+    if len(parts) != 1:
+        return "", {}
+    return line[: parts[0].start], parse_object(line[parts[0]])
 
 
-def _word_value(word: str) -> Any:
-    if word in _JSON_WORDS:
-        return _JSON_WORDS[word]
-    # C and Python print nan and inf. Such a word stays text unless the goal names its metric.
-    if _NOT_FINITE.fullmatch(word):
-        return word
-    raise ValueError(f"{word} is no value")
+def names_a_key(line: str, name: str) -> bool:
+    """Returns True if a line has the name where the key of a dict would stand."""
+    if name not in line:
+        return False
+    key = re.escape(name)
+    return re.search(rf"""['"]{key}\\?['"]\s*:|\{{(.*,)?\s*{key}\s*[:=]""", line) is not None
+
+
+def has_nested_key(values: dict[str, Any], name: str) -> bool:
+    """Returns True if a dict among the values has the key, which then names another metric."""
+    groups = [value for value in values.values() if isinstance(value, dict)]
+    return any(name in group or has_nested_key(group, name) for group in groups)

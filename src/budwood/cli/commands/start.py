@@ -17,6 +17,7 @@ import click
 
 from budwood.cli import flags
 from budwood.cli.commands.results import show_best
+from budwood.cli.program_flags import RESULTS_FROM_FLAG
 from budwood.errors import BudwoodError, did_you_mean
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class _RunCommand(click.Command):
         return rest if isinstance(rest, tuple) else ()
 
 
-@click.command(cls=_RunCommand, params=list(flags.RUN_FLAGS))
+@click.command(cls=_RunCommand, params=[*flags.RUN_FLAGS, RESULTS_FROM_FLAG])
 @click.argument("arguments", nargs=-1, metavar="[FILE] [-- COMMAND...]")
 @click.option("--param", "-p", multiple=True, metavar="NAME=VALUE", help="An entry of the space.")
 @flags.json_flag
@@ -56,7 +57,7 @@ def run(arguments: Sequence[str], param: Sequence[str], as_json: bool, **flag_va
     """Tune a program in any language.
 
     The program gets each value as --NAME=VALUE, or where the command says {NAME}. It gives results
-    as JSON lines on its standard output, through --pattern, or by bw.report or wandb.log.
+    as JSON lines that it prints or logs, through --pattern, or by bw.report or wandb.log.
 
     A value is a constant, or one of uniform(LOW, HIGH), loguniform(LOW, HIGH), integer(LOW, HIGH),
     normal(MEAN, STD), choice(A, B, ...) and grid(A, B, ...).

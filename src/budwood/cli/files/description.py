@@ -31,6 +31,8 @@ class RunDescription:
     program: str | None = None
     """The value of the macro ${program}."""
     name: str | None = None
+    notes: list[str] = field(default_factory=list)
+    """What the user is told about keys of the file that have no effect."""
 
 
 def split_command(command: Entry) -> list[Entry]:

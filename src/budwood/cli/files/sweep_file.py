@@ -15,9 +15,22 @@ from budwood.cli.settings import Settings
 from budwood.core.view import RunView, TrialView
 from budwood.schedule.asha import ASHA
 
-KEYS = ("program", "command", "method", "metric", "parameters", "early_terminate", "run_cap")
-_LABEL_KEYS = ("name", "description", "project", "entity")
-_SEARCHER_OF_METHOD = {"grid": "grid", "random": "random", "bayes": "auto"}
+KEYS = (
+    "program",
+    "command",
+    "method",
+    "metric",
+    "metrics",
+    "parameters",
+    "early_terminate",
+    "run_cap",
+)
+_LABEL_KEYS = ("name", "description", "project", "entity", "kind", "apiversion")
+_SERVICE_KEYS = ("controller", "scheduler")
+"""These keys say which of W&B's services chooses the trials."""
+_LAUNCH_KEYS = ("job", "image_uri")
+_IMPUTE_KEYS = ("impute", "impute_while_running")
+_SEARCHER_OF_METHOD = {"grid": "grid", "random": "random", "bayes": "auto", "custom": "auto"}
 _DEFAULT_COMMAND = ("${env}", "${interpreter}", "${program}", "${args}")
 
 _DEFAULT_ETA = 3
@@ -29,7 +42,10 @@ _ROUNDING_ERROR = 1e-9
 
 def read(document: Entry) -> RunDescription:
     """Returns the run that the content of a sweep file describes."""
-    fields = document.as_fields((*KEYS, *_LABEL_KEYS))
+    fields = document.as_fields((*KEYS, *_LABEL_KEYS, *_SERVICE_KEYS, *_LAUNCH_KEYS))
+    for key in _LAUNCH_KEYS:
+        if key in fields:
+            fields[key].refuse(f"{key} needs W&B Launch: give program or command in its place")
     for key in ("method", "parameters"):
         if key not in fields:
             document.refuse(f"a sweep file needs the key {key}")
@@ -42,7 +58,12 @@ def read(document: Entry) -> RunDescription:
     if "program" in fields:
         description.program = fields["program"].as_text()
     description.command = _command(fields)
-    description.settings = _settings(fields, method)
+    description.settings = _settings(fields, method, description.notes)
+    for key in _SERVICE_KEYS:
+        if key in fields:
+            description.notes.append(_no_effect(fields[key], key, "Budwood chooses the trials"))
+    if method == "custom":
+        description.notes.append(f"{fields['method'].place}: custom is Budwood's default searcher.")
     if "run_cap" in fields:
         description.setting_entries["trials"] = fields["run_cap"]
     return description
@@ -59,31 +80,47 @@ def _command(fields: dict[str, Entry]) -> list[Entry]:
     return [Entry(argument, program.place, written=argument) for argument in _DEFAULT_COMMAND]
 
 
-def _settings(fields: dict[str, Entry], method: str) -> Settings:
+def _settings(fields: dict[str, Entry], method: str, notes: list[str]) -> Settings:
     options = Options(searcher=_SEARCHER_OF_METHOD[method], scheduler=None)
     if "early_terminate" in fields:
-        options = replace(options, scheduler=_hyperband(fields["early_terminate"]))
+        options = replace(options, scheduler=_hyperband(fields["early_terminate"], notes))
     if "run_cap" in fields:
         # A fraction stays as it is, and is refused with the other bad values of `trials`.
         run_cap = fields["run_cap"].as_number()
         options = replace(options, trials=int(run_cap) if run_cap % 1 == 0 else run_cap)
     settings = Settings(options=options)
+    if "metric" in fields and "metrics" in fields:
+        fields["metrics"].refuse("give metric or metrics, but not both")
     if "metric" in fields:
-        settings = _with_metric(settings, fields["metric"])
+        return _with_metrics(settings, [fields["metric"]], notes)
+    if "metrics" in fields:
+        return _with_metrics(settings, fields["metrics"].as_list(), notes)
     return settings
 
 
-def _with_metric(settings: Settings, metric: Entry) -> Settings:
-    fields = metric.as_fields(("name", "goal", "target"))
-    if "name" not in fields or not fields["name"].value:
-        metric.refuse("metric needs a name")
-    direction = "minimize"
-    if "goal" in fields:
-        direction = fields["goal"].as_keyword("goal", ("minimize", "maximize"))
-    settings = settings.updated({direction: fields["name"].as_text()})
-    if "target" in fields:
-        settings = replace(settings, target=fields["target"].as_number())
-    return settings
+def _with_metrics(settings: Settings, metrics: list[Entry], notes: list[str]) -> Settings:
+    names_of_direction: dict[str, list[str]] = {}
+    for metric in metrics:
+        fields = metric.as_fields(("name", "goal", "target", *_IMPUTE_KEYS))
+        if "name" not in fields or not fields["name"].value:
+            metric.refuse("metric needs a name")
+        direction = "minimize"
+        if "goal" in fields:
+            direction = fields["goal"].as_keyword("goal", ("minimize", "maximize"))
+        names_of_direction.setdefault(direction, []).append(fields["name"].as_text())
+        if "target" in fields:
+            if len(metrics) > 1:
+                fields["target"].refuse("a target needs a sweep with one metric")
+            settings = replace(settings, target=fields["target"].as_number())
+        for key in _IMPUTE_KEYS:
+            if key in fields:
+                reason = "Budwood's searcher has its own way with failed and running trials"
+                notes.append(_no_effect(fields[key], key, reason))
+    return settings.updated(names_of_direction)
+
+
+def _no_effect(entry: Entry, key: str, reason: str) -> str:
+    return f"{entry.place}: {key} has no effect, as {reason}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,22 +137,26 @@ class HyperbandBracket(ASHA):
         return min((rung for rung in self.rungs if rung > trial.step), default=math.inf)
 
 
-def _hyperband(early_terminate: Entry) -> HyperbandBracket:
+def _hyperband(early_terminate: Entry, notes: list[str]) -> HyperbandBracket:
     numbers = _hyperband_numbers(early_terminate)
     eta = numbers.get("eta", _DEFAULT_ETA)
     max_iter = numbers.get("max_iter")
     rung_count = numbers.get("s")
 
-    if "min_iter" in numbers:  # The rungs go up from min_iter.
+    can_go_down = max_iter is not None and rung_count is not None
+    if can_go_down and (numbers["max_iter"] >= eta or "min_iter" not in numbers):
+        powers = range(1, min(int(numbers["s"]), _MOST_RUNGS) + 1)
+        rungs = [max_iter / eta**power for power in powers]
+        if "min_iter" in numbers:
+            reason = "the rungs go down from max_iter when s is given too"
+            notes.append(_no_effect(early_terminate, "min_iter", reason))
+    elif "min_iter" in numbers:  # The rungs go up from min_iter.
         powers = range(int(math.log(_HIGHEST_RUNG_FACTOR, eta)) + 1)
         rungs = [numbers["min_iter"] * eta**power for power in powers]
         if max_iter is not None:
             rungs = [rung for rung in rungs if rung < max_iter]
         if rung_count is not None:
             rungs = rungs[: int(rung_count)]
-    elif max_iter is not None and rung_count is not None:  # The rungs go down from max_iter.
-        powers = range(1, min(int(rung_count), _MOST_RUNGS) + 1)
-        rungs = [max_iter / eta**power for power in powers]
     else:
         early_terminate.refuse("early_terminate needs min_iter, or both max_iter and s")
 

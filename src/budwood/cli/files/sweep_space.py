@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from budwood.cli.files.entry import Entry
@@ -21,6 +22,7 @@ from budwood.validate import require_float
 
 _LARGEST_EXPONENT = 700
 """A float holds e to this power, but not much more."""
+_LARGEST_EXACT_FLOAT = 2**53
 _PROBABILITY_TOLERANCE = 0.011
 """How far probabilities may be from adding up to 1. Three times 0.33 is near enough."""
 
@@ -97,6 +99,24 @@ def to_group(parameters: Entry, is_grid: bool) -> dict[str, Any]:
     }
 
 
+def _with_whole_numbers(entry: Entry) -> Entry:
+    """Returns the entry with an int for each number such as 3e6, as W&B's agent gives it.
+
+    W&B also turns 1.0 into 1. That stays a float here, because a program may tell the two apart:
+    to scikit-learn, `max_features=1.0` is all features.
+    """
+    value = entry.value
+    if isinstance(value, dict):
+        value = {key: _with_whole_numbers(item) for key, item in value.items()}
+    elif isinstance(value, list):
+        value = [_with_whole_numbers(item) for item in value]
+    elif isinstance(value, float) and value.is_integer():
+        has_exponent = "e" in (entry.written or "").lower()
+        if has_exponent and 1 < abs(value) <= _LARGEST_EXACT_FLOAT:
+            value = int(value)
+    return replace(entry, value=value)
+
+
 class _ParameterReader:
     """Reads the keys of one parameter, and refuses any key that its distribution does not use."""
 
@@ -149,9 +169,9 @@ class _ParameterReader:
 
     def _make(self, kind: str) -> Any:
         if kind == "constant":
-            return self._take("value", kind).to_plain()
+            return _with_whole_numbers(self._take("value", kind)).to_plain()
         if kind in _CATEGORICAL_KINDS:
-            values = self._take("values", kind)
+            values = _with_whole_numbers(self._take("values", kind))
             return _categorical(values, self._unused.pop("probabilities", None))
         return self._make_numeric(kind)
 
@@ -163,15 +183,30 @@ class _ParameterReader:
         if kind not in _ROUNDED_KINDS:
             return make(*numbers)
         # The values get the type of q, so q is passed on as it was typed.
-        q = self._take_number("q", kind, default=1.0)
+        q = _with_whole_numbers(self._unused.pop("q")).as_number() if "q" in self._unused else 1
         require_float("q", q, above=0)
-        return Rounded(make(*numbers), q)
+        rounded = Rounded(make(*numbers), q)
+        if self._is_grid and kind == "q_uniform":
+            return _grid_from_min(rounded, *numbers)
+        return rounded
 
     def _check_bounds(self, kind: str, low: float, high: float) -> None:
         if low > high:
             self._entry.refuse(f"min ({low}) is above max ({high})")
         if kind.endswith("log_uniform") and max(abs(low), abs(high)) > _LARGEST_EXPONENT:
             self._entry.refuse(f"the bounds of {kind} are exponents. Did you mean {kind}_values?")
+
+
+def _grid_from_min(rounded: Rounded, low: float, high: float) -> Distribution:
+    """Returns min, min + q, ... up to max. W&B's grid counts from min, and does not round."""
+    if rounded.nth(0) == low and rounded.nth(int(rounded.size) - 1) == high:
+        return rounded  # These are the same values, and run folders know the space in this form.
+    step = rounded.step
+    if high - low < step:
+        high = low
+    if type(step) is int and low % 1 == 0:
+        return integer(int(low), math.floor(high), step=step)
+    return uniform(low, high, step=step)
 
 
 def _categorical(values: Entry, probabilities: Entry | None) -> Distribution:

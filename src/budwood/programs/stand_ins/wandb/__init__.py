@@ -6,6 +6,7 @@ The program's Python may be an old one, and need not have Budwood.
 from __future__ import annotations
 
 import atexit
+import importlib
 import json
 import os
 import runpy
@@ -79,7 +80,8 @@ class Config:
         vars(self).update(_TRIAL_CONFIG)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        vars(self)[name] = _TRIAL_CONFIG.get(name, value)
+        if name not in _TRIAL_CONFIG:
+            vars(self)[name] = value
 
     __setitem__ = __setattr__
 
@@ -111,6 +113,22 @@ class Config:
 
     def setdefaults(self, values: Any) -> None:
         self.update({**_as_dict(values), **vars(self)})
+
+
+def _add_defaults(defaults: Any) -> None:
+    """Put the values that a run begins with under the trial's. Nested groups are merged."""
+    for name, default in _as_dict(defaults).items():
+        is_swept = name in _TRIAL_CONFIG
+        vars(config)[name] = _merged(default, _TRIAL_CONFIG[name]) if is_swept else default
+
+
+def _merged(default: Any, swept: Any) -> Any:
+    if not (isinstance(default, Mapping) and isinstance(swept, dict)):
+        return swept
+    merged = dict(default)
+    for name, value in swept.items():
+        merged[name] = _merged(merged.get(name), value)
+    return merged
 
 
 def _as_dict(values: Any) -> dict[str, Any]:
@@ -216,8 +234,10 @@ _uncommitted: dict[str, Any] = {}
 def init(*arguments: Any, **options: Any) -> Run:
     global run, _main_run
     if os.path.isfile(_DEFAULTS_FILE):
-        config.update(_DEFAULTS_FILE)
-    config.update(options.get("config") or {})
+        _add_defaults(_DEFAULTS_FILE)
+    _add_defaults(options.get("config") or {})
+    if options.get("sync_tensorboard") or options.get("tensorboard"):
+        importlib.import_module("wandb.tensorboard").patch()
     process = str(os.getpid())
     is_main_process = os.environ.setdefault(_MAIN_PROCESS, process) == process
     run_id = options.get("id")
@@ -285,6 +305,8 @@ def agent(sweep_id: Any, function: Any = None, *arguments: Any, **options: Any) 
 
 
 def __getattr__(name: str) -> Any:
+    if name == "tensorboard":
+        return importlib.import_module("wandb.tensorboard")
     return _missing_attribute(name)
 
 
