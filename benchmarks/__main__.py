@@ -30,6 +30,7 @@ CASE_NAMES = [
     *COMPARISONS,
     *("chaos", "large", "inheritance", "populations", "freed", "cluster"),
     *("plain", "curves", "winners", "folds", "noisy", "race", "decisions", "waiting", "dashboard"),
+    "sklearn",
 ]
 
 
@@ -50,6 +51,8 @@ def parse_arguments():
     add("--fashion", default="/usr/share/datasets/fashion-mnist", help="its folder")
     add("--curves", help="the folder of the learning curves, for curves and winners")
     add("--seeds", type=int, default=10, help="for curves and plain; race has half")
+    add("--first-seed", type=int, default=0, help="leave the seeds below it to another process")
+    add("--cpu-time", action="store_true", help="for sklearn: go by CPU time, on a busy machine")
     add("--results", default="benchmark-results", help="where figures are kept as they come")
     add("--without", action="append", default=[], metavar="TOOL", help="leave this tool out")
     add("--against", type=Path, help="a checkout of Budwood to compare with, in place of the peers")
@@ -60,6 +63,10 @@ def parse_arguments():
             parser.error(f"the case {name} needs --curves FOLDER, as docs/benchmarks.md describes")
     if not options.cases and not options.curves:
         print("The cases curves and winners are left out: they need --curves FOLDER.")
+    if not 0 <= options.first_seed < options.seeds:
+        parser.error(f"--first-seed must be from 0 to {options.seeds - 1}, the last of --seeds")
+    if options.cpu_time and options.cases != ["sklearn"]:
+        parser.error("--cpu-time is for the case sklearn alone")
     unknown = [name for name in options.cases if name not in CASE_NAMES]
     if unknown:
         parser.error(f"there is no case {unknown[0]!r}")
@@ -78,7 +85,7 @@ def parse_arguments():
 
 
 def run_case(name, options, results):
-    seeds = range(options.seeds)
+    seeds = range(options.first_seed, options.seeds)
     if options.against:
         compare_checkouts(COMPARISONS[name], options.rounds, options.against.resolve())
     elif name == "chaos":
@@ -103,6 +110,10 @@ def run_case(name, options, results):
         plain.main(results, seeds)
     elif name == "folds":
         folds.main(results, seeds)
+    elif name == "sklearn":
+        from benchmarks.search import sklearn_searches  # Few cases need scikit-learn.
+
+        sklearn_searches.main(options.results, seeds, options.cpu_time)
     elif name == "noisy":
         noisy.main(results, seeds)
     elif name == "race":

@@ -8,7 +8,7 @@ import numpy as np
 
 import budwood
 
-_SEARCH_SOURCES = ("core/**/*.py", "search/*.py", "schedule/*.py", "surrogates/*.py")
+SEARCH_SOURCES = ("core/**/*.py", "search/*.py", "schedule/*.py", "surrogates/*.py")
 
 
 class Results:
@@ -17,7 +17,7 @@ class Results:
     Budwood's results are used only for as long as its files that match `sources` stay the same.
     """
 
-    def __init__(self, folder, sources=_SEARCH_SOURCES):
+    def __init__(self, folder, sources=SEARCH_SOURCES):
         self._folder = Path(folder)
         package = Path(budwood.__file__).parent
         files = sorted(file for pattern in sources for file in package.glob(pattern))

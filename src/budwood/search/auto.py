@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from budwood.core.algorithms import DeferredSuggestions, Suggestion
 from budwood.core.view import RunView
-from budwood.search.effort import affordable_observations
+from budwood.search.effort import affordable_observations, untimed_observations
 from budwood.search.random import next_grid_cell, spread_from, suggest_at_random
 from budwood.search.tpe import TPE, Demands, first_new_candidate
 from budwood.space.distributions import Choice
@@ -45,10 +45,13 @@ class AutoSearcher(TPE):
             random_trials += _EXTRA_RANDOM_TRIALS
         return len(run.estimates()) + len(run.scoreless) >= random_trials
 
+    def _max_observations(self, run: RunView, free_slots: int) -> int:
+        return affordable_observations(run, free_slots)
+
     def _ask_model(
         self, run: RunView, matrix: ConfigMatrix, demands: Demands, free_slots: int
     ) -> Sequence[Suggestion] | DeferredSuggestions:
-        max_observations = affordable_observations(run, free_slots)
+        max_observations = self._max_observations(run, free_slots)
         if not max_observations or not _suits_a_gaussian_process(run):
             return super()._ask_model(run, matrix, demands, free_slots)
         from budwood.search import gp_search  # It needs numpy, which is slow to import.
@@ -61,7 +64,7 @@ class AutoSearcher(TPE):
         return DeferredSuggestions(choice.compute, finish)
 
     def favourites(self, run: RunView) -> Sequence[int]:
-        max_observations = min(affordable_observations(run, 1), _MAX_OBSERVATIONS_FOR_FAVOURITES)
+        max_observations = min(self._max_observations(run, 1), _MAX_OBSERVATIONS_FOR_FAVOURITES)
         has_model = run.space.parameters and self._has_enough_results(run)
         if not (has_model and max_observations and _suits_a_gaussian_process(run)):
             return ()
@@ -69,6 +72,13 @@ class AutoSearcher(TPE):
 
         matrix = self._updated_matrix(run)
         return gp_search.TrialChoice(run, matrix, {}, max_observations).favourites()
+
+
+class UntimedSearcher(AutoSearcher):
+    """The default searcher with a fixed effort, so that the seed alone decides its choices."""
+
+    def _max_observations(self, run: RunView, free_slots: int) -> int:
+        return untimed_observations(run)
 
 
 def _suits_a_gaussian_process(run: RunView) -> bool:

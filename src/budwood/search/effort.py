@@ -30,12 +30,17 @@ _LONGEST_QUEUE = 2
 """If many quick trials run and more workers than this are free, the process has fallen behind."""
 
 
+def untimed_observations(run: RunView) -> int:
+    """Like `affordable_observations`, for a run whose trials must not depend on the clock."""
+    return _ORDERED_OBSERVATIONS if len(run.trials) < _QUICK_TRIALS else 0
+
+
 def affordable_observations(run: RunView, free_slots: int) -> int:
     """Return how many results the Gaussian process may learn from, or 0 if TPE should serve."""
     running = len(run.running)
     recent = run.trials[-_TRIALS_TIMED - running :]
     if recent[-1].seconds is None:
-        return _ORDERED_OBSERVATIONS if len(run.trials) < _QUICK_TRIALS else 0
+        return untimed_observations(run)
 
     timed = [trial.seconds or 0 for trial in recent if trial.status not in ("pending", "running")]
     trial_seconds = fmean(timed or [0])
