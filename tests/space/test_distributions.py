@@ -66,7 +66,6 @@ def test_every_draw_lies_in_its_distribution_and_maps_back(low, width, cells, ma
         (lambda: bw.uniform(2, 1), "low is above high"),
         (lambda: bw.uniform(0, math.inf), "finite"),
         (lambda: bw.uniform("0", 1), "must be a number"),
-        (lambda: bw.uniform(0, 1, step=2), "wider than the range"),
         (lambda: bw.loguniform(0, 1), "above 0"),
         (lambda: bw.integer(1, 2.5), "whole number"),
         (lambda: bw.integer(0, 9, log=True), "above 0"),

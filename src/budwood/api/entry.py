@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from budwood.api.options import Amount, BackendName, Options, Schedulers
+from budwood.api.options import Amount, BackendName, Conditions, Options, Schedulers
 from budwood.api.request import job_request, search_request
 from budwood.core.algorithms import Searcher
 from budwood.driver.callbacks import Callback
@@ -35,6 +35,7 @@ def tune(
     max_steps: int | None = None,
     searcher: Searcher | str | BaseSampler = "auto",
     scheduler: Schedulers = "auto",
+    conditions: Conditions = (),
     first: Iterable[Any] = (),
     repeats: int = 1,
     confirm: float = 0,
@@ -92,6 +93,7 @@ def tune(
         max_steps: The most steps for one trial.
         searcher: "auto", "random", "grid", "tpe", a `Searcher`, or a sampler of Optuna's.
         scheduler: "auto", None for no early stopping, a `Scheduler`, or a list of them.
+        conditions: What a configuration must meet to be tried: functions of it, or "low < high".
         first: Configurations to try before any other. Values that they leave out are drawn.
         repeats: How many trials each configuration gets, each with its own seed. Their mean counts.
         confirm: The share of the budget that goes to running the leaders again with new seeds.
@@ -137,6 +139,7 @@ def tune(
         max_steps=max_steps,
         searcher=searcher,
         scheduler=scheduler,
+        conditions=conditions,
         first=first,
         repeats=repeats,
         confirm=confirm,

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 Amount = float | Callable[[dict[str, Any]], float]
 """A number of cores or GPUs, or a function that computes the number from a configuration."""
+Conditions = str | Callable[[Any], Any] | Sequence[str | Callable[[Any], Any]] | None
+"""What a configuration must meet to be tried: functions of it, or texts such as "low < high"."""
 BackendName = Literal["local", "inline", "ray", "mpi"]
 Schedulers = Scheduler | str | Sequence[Scheduler | str] | None
 
@@ -54,7 +56,8 @@ class Options:
     # What is tried.
     searcher: Searcher | str | BaseSampler = "auto"
     scheduler: Schedulers = "auto"
-    first: Iterable[Mapping[str, Any]] = ()
+    conditions: Conditions = ()
+    first: Iterable[Any] = ()
     repeats: int = 1
     confirm: float = 0
     warm_start: WarmStart | None = None

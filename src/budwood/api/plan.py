@@ -12,7 +12,7 @@ from budwood.api.call import Call
 from budwood.api.function import returns_a_value
 from budwood.api.goal import make_goal
 from budwood.api.inheritance import with_inheritance
-from budwood.api.options import Options
+from budwood.api.options import Options, as_list
 from budwood.api.placement import RunPlacement
 from budwood.api.strategy import kept_versions
 from budwood.core.plan import Plan
@@ -27,9 +27,7 @@ def make_plan(call: Call, placement: RunPlacement, names: ObjectNames | None = N
     """Returns the settings of the run as the core needs them."""
     options = call.options
     first = _list_first(options.first)
-    space = Space(
-        call.space, names, _values_beside_the_space(call, first), is_job=call.kind == "train"
-    )
+    space = _make_space(call, first, names)
     goal = make_goal(options, call.needs_objective)
     if call.kind == "train" and space.parameters:
         raise TypeError(
@@ -92,6 +90,16 @@ def make_plan(call: Call, placement: RunPlacement, names: ObjectNames | None = N
     if plan.confirm:
         _require_room_to_confirm(plan)
     return plan
+
+
+def _make_space(call: Call, first: list[Any], names: ObjectNames | None) -> Space:
+    other_values = _values_beside_the_space(call, first)
+    conditions = as_list(call.options.conditions)
+    if not conditions:
+        return Space(call.space, names, other_values, is_job=call.kind == "train")
+    from budwood.space.conditioned import ConditionedSpace  # Other runs are spared this import.
+
+    return ConditionedSpace(call.space, conditions, names, other_values)
 
 
 def _require_room_to_confirm(plan: Plan) -> None:
@@ -183,7 +191,7 @@ def _check_first(configs: list[Any], space: Space) -> tuple[dict[str, Any], ...]
         config = as_config(space.conform(given))
         try:
             if space:
-                space.require(config)
+                space.complete(config)
             space.codec.dumps(config)
         except ValueError as error:
             raise ValueError(f"first[{index}]: {error}") from None

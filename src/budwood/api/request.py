@@ -26,6 +26,7 @@ from budwood.errors import BudwoodError, about_argument
 from budwood.files import AnyPath
 from budwood.identity.options import OptionNames
 from budwood.layout import Layout
+from budwood.space.oversights import nothing_to_search, oversights_in
 from budwood.trial.job import Job
 from budwood.trial.model import Adapter
 from budwood.validate import require_bool, require_float, require_int
@@ -103,8 +104,16 @@ def make_request(call: Call) -> RunRequest:
         space=space_description,
         most_workers=placement.most_workers,
         checkpoint_url=placement.backend_factory.checkpoint_url,
+        warnings=oversights_in(plan.space),
+        warning_without_suggest=_warning_without_suggest(call, plan),
         option_names=option_names,
     )
+
+
+def _warning_without_suggest(call: Call, plan: Plan) -> str | None:
+    if call.kind == "train" or plan.population:
+        return None
+    return nothing_to_search(plan.space, expects_more=plan.repeats < plan.trials < math.inf)
 
 
 def _make_job(

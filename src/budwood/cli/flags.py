@@ -89,6 +89,7 @@ _SEARCH = [
         one_of("auto", "asha", "median", "paired", "plateau", "none"),
         "When to stop a trial early. [auto, which needs --max-steps]",
     ),
+    _text("--conditions", "TEXT", "What a configuration must meet, as in 'a<b'.", multiple=True),
     _typed("--repeats", WHOLE_NUMBER, "Trials for each configuration."),
     _typed("--confirm", float, "The share of the budget for running the leaders again. [0]"),
     _typed("--parallel", WHOLE_NUMBER, "Trials at once. [as many as fit]"),

@@ -65,6 +65,10 @@ class RunRequest:
     """The space in words, to compare with the run that is continued."""
     most_workers: int
     checkpoint_url: str | None
+    warnings: Sequence[str] = ()
+    """Lines to show when the run begins, even if it is quiet."""
+    warning_without_suggest: str | None = None
+    """A line to show when the run ends, unless the function has called `bw.suggest`."""
     option_names: OptionNames = field(default_factory=OptionNames)
     """What has given the objects of the space their names."""
     hints: Hints = field(default_factory=Hints)
@@ -161,6 +165,7 @@ class _Execution:
         progress.warn_of_inexact([trial._record for trial in run._winners])
 
         self._warn_of_outdated_scores(run, progress)
+        self._warn_if_nothing_was_searched(progress)
         return self._results(run, ending)
 
     # Before the first event.
@@ -234,6 +239,8 @@ class _Execution:
                 progress.warn(self._describe_change(self._change))
             if self._request.plan.rerun_outdated:
                 progress.say(f"Outdated trials that are run again: {self._rerun_count}.")
+        for warning in self._request.warnings:
+            progress.warn(warning)
         for note in self._request.notes:
             progress.say(note)
 
@@ -289,6 +296,14 @@ class _Execution:
     def _make_run(self) -> Run:
         objects = self._request.job.objects
         return Run(self._layout, self._record, self._trials, self._store.reader, objects)
+
+    def _warn_if_nothing_was_searched(self, progress: Progress) -> None:
+        warning = self._request.warning_without_suggest
+        if warning is None or any(trial.suggested for trial in self._trials):
+            return
+        # A searcher or a scheduler of the user's may have varied the constants.
+        if len({trial.config for trial in self._trials if trial.status != "failed"}) == 1:
+            progress.warn(warning)
 
     def _warn_of_outdated_scores(self, run: Run, progress: Progress) -> None:
         note = run._ranking_note

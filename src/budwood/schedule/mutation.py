@@ -40,7 +40,7 @@ class Hyperparameters:
 
         A parameter of the space that has no position, as in a new branch, is drawn at random.
         """
-        config = self._config | self._space.sample(rng, positions)
+        config = self._config | self._space.draw(rng, positions)
         for parameter in self._suggested:
             position = positions.get(parameter.name)
             if position is None:

@@ -33,6 +33,10 @@ _DEATHS_BEFORE_EXACT_COPY = 3
 """After so many deaths without progress in one place, the next copy there is not mutated."""
 _DEATHS_BEFORE_GIVING_UP = 10
 """After so many deaths without progress, the place is given up: no configuration gets further."""
+_TRIES_TO_MEET_CONDITIONS = 200
+"""If so many mutations all break a condition of the space, the copy keeps its donor's values."""
+_TRIES_OF_PB2 = 3
+"""Each try fits a model, so the later tries are random."""
 _NO_ROUND_WARNING = (
     "PBT copied nothing, as no member ended a round before its last step: with interval={}, "
     "the objective must be reported inside the loop, and the loop must be longer than that. "
@@ -308,7 +312,28 @@ class PBT(Scheduler):
     def _config_of_copy(
         self, run: RunView, member: TrialView, donor: TrialView, members: list[TrialView]
     ) -> dict[str, Any]:
-        """Explore: return the configuration of the copy of `donor` that replaces `member`."""
+        """Return the configuration of the copy of `donor` that replaces `member`."""
+        for failures in range(_TRIES_TO_MEET_CONDITIONS):
+            config = self._explored(run, member, donor, members, failures)
+            if run.space.allows(config):
+                return config
+        if run.space.allows(donor.config):
+            return donor.config
+        # The run has been continued with a condition that the donor breaks.
+        hyperparameters = Hyperparameters(run, donor)
+        mutable = {parameter.name for parameter in hyperparameters.mutable}
+        fixed = {name: at for name, at in hyperparameters.positions.items() if name not in mutable}
+        return donor.config | run.space.sample(run.rng, fixed)
+
+    def _explored(
+        self,
+        run: RunView,
+        member: TrialView,
+        donor: TrialView,
+        members: list[TrialView],
+        failures: int,
+    ) -> dict[str, Any]:
+        """Explore once. So many `failures` to meet the conditions make the mutation smaller."""
         hyperparameters = Hyperparameters(run, donor)
         positions = dict(hyperparameters.positions)
         if not self.copy_values and not member.died:
@@ -316,8 +341,9 @@ class PBT(Scheduler):
 
         may_explore = deaths_without_progress(member) < _DEATHS_BEFORE_EXACT_COPY
         if may_explore and self._uses_built_in_mutation:
-            self._mutate_at_random(hyperparameters, positions, run.rng)
-            if self.explore == "pb2":
+            strength = self.perturb * (1 - failures / _TRIES_TO_MEET_CONDITIONS) ** 2
+            self._mutate_at_random(hyperparameters, positions, strength, run.rng)
+            if self.explore == "pb2" and failures < _TRIES_OF_PB2:
                 from budwood.schedule import pb2  # It needs numpy, which is slow to import.
 
                 others = [other for other in members if other.id != member.id and not other.died]
@@ -334,7 +360,7 @@ class PBT(Scheduler):
         return config
 
     def _mutate_at_random(
-        self, hyperparameters: Hyperparameters, positions: Positions, rng: Random
+        self, hyperparameters: Hyperparameters, positions: Positions, strength: float, rng: Random
     ) -> None:
         """Resample or perturb each mutable parameter, by changing `positions` in place."""
         for parameter in hyperparameters.mutable:
@@ -343,7 +369,7 @@ class PBT(Scheduler):
             if rng.random() < self.resample:
                 positions[name] = distribution.sample(rng)
             else:
-                positions[name] = mutation.perturb(distribution, positions[name], self.perturb, rng)
+                positions[name] = mutation.perturb(distribution, positions[name], strength, rng)
 
 
 def _may_be_replaced(run: RunView, member: TrialView) -> bool:

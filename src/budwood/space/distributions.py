@@ -26,6 +26,7 @@ STEP_TOLERANCE = 1e-6
 """A value counts as lying on a step if it is within this share of the step's width."""
 _ROUNDING_SLACK = 1e-9
 """This keeps a rounding error from costing a range its last step."""
+_ROUNDING_ERROR = 1e-12
 
 
 class Distribution:
@@ -255,6 +256,8 @@ def _checked_range(
     require_number = require_int if integer else require_float
     low = require_number(f"{name}: low", low)
     high = require_number(f"{name}: high", high)
+    if low > high and not integer and math.isclose(low, high, rel_tol=_ROUNDING_ERROR):
+        low = high  # An end that is computed, such as 3 * 0.1, may miss the other by a hair.
     if low > high:
         raise ValueError(f"{name}({low!r}, {high!r}): low is above high; swap them")
     if high - low > sys.float_info.max:
@@ -266,8 +269,6 @@ def _checked_range(
     if step is not None or integer:
         step = require_number(f"{name}: step", step)
         require_float(f"{name}: step", step, above=0)
-        if low < high and step > (high - low) * (1 + _ROUNDING_SLACK):
-            raise ValueError(f"{name}({low!r}, {high!r}): step={step!r} is wider than the range")
     return Range(low, high, step, log, integer, require_bool("mutable", mutable))
 
 

@@ -61,6 +61,7 @@ class Space:
         is_job: The tree is the configuration of a job.
 
     Attributes:
+        tree: The space in dicts, lists, tuples and Budwood's own distributions.
         parameters: Every distribution, each after the choice that it depends on.
         size: The number of configurations; `math.inf` if there is a continuum.
         codec: Turns configurations into text and back. It knows every object of the space.
@@ -73,6 +74,9 @@ class Space:
     {'depth': 2, 'act': 1}
     """
 
+    draws_to_find_one = 1
+    """So many draws almost surely include a configuration that meets the conditions."""
+
     def __init__(
         self,
         tree: Any = None,
@@ -83,7 +87,8 @@ class Space:
     ) -> None:
         self.codec = ConfigCodec()
         reader = SpaceReader(is_job)
-        self._tree = reader.read(tree)
+        self.tree = reader.read(tree)
+        self.has_scipy = reader.has_scipy
         self._has_structures = reader.has_structures
         self._compile()
         for value in other_values:
@@ -94,15 +99,15 @@ class Space:
             self._compile()
         self.size = self._root.size
         # A configuration that is too large to record is refused here, before the run begins.
-        self.codec.dumps(self.sample(Random(0)))
+        self.codec.dumps(self.draw(Random(0)))
 
     def _compile(self) -> None:
         compiler = _Compiler(self.codec)
-        self._root = compiler.compile(self._tree, name="", branch=None)
+        self._root = compiler.compile(self.tree, name="", branch=None)
         self.parameters = list(compiler.parameters.values())
 
     def __bool__(self) -> bool:
-        return bool(self._tree)
+        return bool(self.tree)
 
     def build(self, pick: PickPosition) -> dict[str, Any]:
         """Build a configuration from the position that `pick` gives for each active parameter."""
@@ -110,7 +115,27 @@ class Space:
         return config
 
     def sample(self, rng: Random, fixed: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Draw a configuration, with the `fixed` positions if their parameters are active."""
+        """Draw a configuration, with the `fixed` positions if their parameters are active.
+
+        The configuration meets the conditions, if need be without the `fixed` positions. Only if
+        those leave nothing to draw is the configuration returned unchecked.
+        """
+        return self.draw(rng, fixed)
+
+    def complete(self, part: Mapping[str, Any], rng: Random | None = None) -> dict[str, Any]:
+        """Draw what a part of a configuration leaves out. Raises if that cannot be done."""
+        return self.draw(rng or Random(0), self.require(part))
+
+    def allows(self, config: dict[str, Any]) -> bool:
+        """Return whether the configuration meets the conditions."""
+        return self.broken_condition(config) is None
+
+    def broken_condition(self, config: dict[str, Any]) -> str | None:
+        """Return the name of the first condition that the configuration does not meet."""
+        return None
+
+    def draw(self, rng: Random, fixed: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Like `sample`, but with no regard to the conditions."""
         positions = fixed or {}
 
         def pick(parameter: Parameter) -> Any:
@@ -154,7 +179,7 @@ class Space:
 
         The record holds this description, by which a continued run finds out what has changed.
         """
-        return dict(self._describe_entries(self._tree, ""))
+        return dict(self._describe_entries(self.tree, ""))
 
     def _describe_entries(self, entries: dict[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:
         if isinstance(entries, Fields) and entries.__form__ != "mapping":

@@ -18,6 +18,10 @@ from budwood.space.tree import Space
 
 _MAX_DRAWS = 200
 """How many configurations are drawn from an endless space in search of one that is new."""
+_MAX_PASSED_OVER = 10_000
+"""After so many configurations that break a condition, a draw takes the place of the next one."""
+_MAX_SIZE_TO_GO_THROUGH = 10_000_000
+"""A larger finite space with conditions counts as used up once the draws find nothing new."""
 
 
 class _Node:
@@ -92,9 +96,10 @@ class SeenConfigs:
         self._roots: dict[str, _Node] = {}
         self._node_by_trial: dict[int, _Node] = {}
         """The node at which each unfinished trial stands."""
-        self._tried_prefix: list[_Node] = []
-        """The roots of a finite space's first configurations, in order. All have been tried, so
-        the search for an untried configuration begins after them."""
+        self._tried_prefix: dict[int, _Node] = {}
+        """The roots of a finite space's first configurations, by index. All have been tried."""
+        self._next_index = 0
+        """The search for an untried configuration begins here, after those."""
         self._uses_suggest = False
         self._is_forest_stale = False
 
@@ -118,28 +123,40 @@ class SeenConfigs:
         """
         space = self._space
         if space.size == math.inf:
-            for _ in range(_MAX_DRAWS):
-                config = space.sample(rng)
-                if self.is_new(space.codec.key(config)):
-                    return config
-            return None
+            return self._new_draw(rng)
 
-        while len(self._tried_prefix) < space.size:
-            config = space.nth(len(self._tried_prefix))
-            root = self._roots.get(space.codec.key(config))
-            if root is None:
+        passed_over = 0
+        while self._next_index < space.size:
+            config = space.nth(self._next_index)
+            if not space.allows(config):
+                passed_over += 1
+            elif (root := self._roots.get(space.codec.key(config))) is not None:
+                self._tried_prefix[self._next_index] = root
+            else:
                 return config
-            self._tried_prefix.append(root)
+            self._next_index += 1
+            if passed_over == _MAX_PASSED_OVER:
+                passed_over += 1  # The draws are made only once.
+                drawn = self._new_draw(rng)
+                if drawn is not None or space.size > _MAX_SIZE_TO_GO_THROUGH:
+                    return drawn
         return self._config_to_revisit()
+
+    def _new_draw(self, rng: Random) -> dict[str, Any] | None:
+        for _ in range(_MAX_DRAWS):
+            config = self._space.sample(rng)
+            if self.is_new(self._space.codec.key(config)):
+                return config
+        return None
 
     def _config_to_revisit(self) -> dict[str, Any] | None:
         """Return a tried configuration of a finite space that `bw.suggest` can still make new."""
-        if self._is_forest_stale:
-            return self._space.nth(0)
-        if not self._uses_suggest:
-            return self._space.nth(0) if self._open_ended else None
         roots = self._tried_prefix
-        for index in sorted(range(len(roots)), key=lambda index: roots[index].visits):
+        if self._is_forest_stale or (self._open_ended and not self._uses_suggest):
+            return self._space.nth(next(iter(roots)))
+        if not self._uses_suggest:
+            return None
+        for index in sorted(roots, key=lambda index: roots[index].visits):
             if roots[index].has_free_leaf():
                 return self._space.nth(index)
         return None

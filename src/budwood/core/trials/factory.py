@@ -52,6 +52,8 @@ class TrialFactory:
             from budwood.core.trials import confirmation  # Other runs are spared this import.
 
             self._confirmation = confirmation.Confirmation(state, plan.searcher, views)
+        self._refused: set[str] = set()
+        """The keys of the searcher's latest suggestions that have broken a condition."""
         self._budget_spent = Ending.trials_spent(plan.trials)
         self.why_no_trial = Ending.space_used_up()
         """How the run ends if nothing is running after `create` or `create_one` made no trial."""
@@ -112,6 +114,9 @@ class TrialFactory:
             return True
         if run.untried() is None:
             self.why_no_trial = Ending.space_used_up()
+        elif self._refused:
+            reason = "the searcher has nothing new that meets the conditions"
+            self.why_no_trial = Ending(EndKind.FINISHED, reason)
         else:
             self.why_no_trial = Ending(EndKind.FINISHED, "the searcher has nothing new")
         return False
@@ -171,6 +176,11 @@ class TrialFactory:
         """Queue a trial that a scheduler has asked for, if the budget allows."""
         if not self._check_budget():
             return None
+        if (broken := self._space.broken_condition(suggestion.config)) is not None:
+            raise ValueError(
+                f"a scheduler has asked for a trial of {suggestion.config}, which breaks the "
+                f"condition {broken}. run.space.allows(config) tells which may be tried"
+            )
         record = self._new_record(suggestion)
         record.replaces = replaces
         self._inherit(record, suggestion)
@@ -188,21 +198,38 @@ class TrialFactory:
             key = next(iter(self._hand_picked))
             config = self._hand_picked.pop(key)
             if self._space:  # The parameters that the user left out are drawn at random.
-                config = self._space.sample(run.rng, self._space.require(config))
+                config = self._space.complete(config, run.rng)
             if self._create_repeats(Suggestion(config, "hand-picked"), hand_picked=key):
                 return True
         return False
 
     def _create_suggested(self, run: RunView, free_slots: int) -> bool:
         count = int(min(free_slots, self._plan.trials - len(self._state.trials)))
-        for _ in range(_TRIES_FOR_A_NEW_CONFIG):
+        space = self._space
+        self._refused.clear()
+        tries = 0
+        while tries < self._most_tries():
+            tries += 1
             suggestions = self.suggestions.ask(run, count)
             if not suggestions:
                 return False
-            created = [self._create_repeats(suggestion) for suggestion in suggestions]
+            created = []
+            for suggestion in suggestions:
+                if space.allows(suggestion.config):
+                    created.append(self._create_repeats(suggestion))
+                else:
+                    self._refused.add(space.codec.key(space.conform(suggestion.config)))
             if any(created):
                 return True
         return False
+
+    def _most_tries(self) -> int:
+        """A searcher that knows nothing of the conditions may need many tries to meet them.
+
+        So it gets further tries for as long as it keeps giving different configurations.
+        """
+        earned = _TRIES_FOR_A_NEW_CONFIG * len(self._refused)
+        return _TRIES_FOR_A_NEW_CONFIG + min(earned, self._space.draws_to_find_one - 1)
 
     def _create_repeats(self, suggestion: Suggestion, hand_picked: str | None = None) -> bool:
         """Queue `repeats` trials of a new configuration. Returns True if any trial was queued."""

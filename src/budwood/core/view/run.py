@@ -248,8 +248,12 @@ class RunView:
         return self._settings.goal.loss((score,))
 
     def is_new(self, config: Mapping[str, Any]) -> bool:
-        """Returns True if trying this configuration would repeat no trial."""
-        return self._state.seen_configs.is_new(self.space.codec.key(self.space.conform(config)))
+        """Returns True if the configuration repeats no trial and breaks no condition."""
+        space = self.space
+        conformed = space.conform(config)
+        return self._state.seen_configs.is_new(space.codec.key(conformed)) and space.allows(
+            conformed
+        )
 
     def untried(self) -> dict[str, Any] | None:
         """Returns a new configuration, or None if the space is used up.
