@@ -108,3 +108,11 @@ def test_a_search_is_continued_and_is_read_without_scipy(searcher, tmp_path, cap
     assert capsys.readouterr().err == ""
     code = "import budwood, sys; budwood.load(sys.argv[1]).best; assert 'scipy' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+def test_a_space_as_code_takes_them_too(tmp_path):
+    def train(config):
+        return bw.suggest("depth", stats.randint(1, 3)) + bw.suggest("count", stats.binom(1, 0.5))
+
+    run = bw.tune(train, searcher=bw.TPE(min_trials=2), path=tmp_path, **QUICKLY)
+    assert sorted(trial.score for trial in run.trials) == [1, 2, 2, 3]

@@ -88,7 +88,8 @@ class OptunaSearcher(Searcher):
         if self._enumerates_configs and run.running:
             # Such a sampler learns that it is done only from the result of its last trial.
             return []
-        substitutes = suggest_at_random(run, "random, as the sampler repeated a trial", grid_cell)
+        fault = "repeated a trial" if run.space.allows(config) else "broke a condition"
+        substitutes = suggest_at_random(run, f"random, as the sampler {fault}", grid_cell)
         return [Suggestion(other.config, other.reason, memo=memo) for other in substitutes]
 
     def choose(self, run: RunView, trial: TrialView, parameter: Parameter) -> Any:

@@ -144,7 +144,7 @@ def first_new_candidate(
         config = run.space.sample(run.rng, positions)
         if run.is_new(config):
             return [Suggestion(config, demands.reason or model_name, memo=memo)]
-    reason = "random, as the model's candidates were all tried"
+    reason = "random, as the model's candidates were all tried or not allowed"
     return suggest_at_random(run, reason, demands.fixed)
 
 

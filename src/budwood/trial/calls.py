@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from budwood.space.distributions import Choice, Distribution
-from budwood.space.suggested import describe, position_of, rebuild
+from budwood.space.suggested import describe, position_of, rebuild, require_distribution
 from budwood.space.values import ConfigCodec
 from budwood.trial import program_client, standalone
 from budwood.trial.metrics import clean, to_metrics
@@ -218,7 +218,7 @@ def inherited_weights() -> dict[str, Any] | None:
     return session.inherited_weights()
 
 
-def suggest(name: str, distribution: Distribution) -> Any:
+def suggest(name: str, distribution: Any) -> Any:
     """A value chosen now, which joins the trial's configuration under `name`.
 
     If the configuration has that name already, its value is returned. Outside a run it is random.
@@ -229,11 +229,7 @@ def suggest(name: str, distribution: Distribution) -> Any:
     """
     if not isinstance(name, str) or name == "$":
         raise TypeError(f"bw.suggest needs a name first, not {name!r}")
-    if not isinstance(distribution, Distribution):
-        raise TypeError(
-            f"bw.suggest({name!r}, ...) needs a distribution such as bw.uniform(0, 1), "
-            f"not {distribution!r}"
-        )
+    distribution = require_distribution(name, distribution)
     description = describe(distribution, _codec_for(distribution))
     rebuilt = rebuild(description)
     session = _session_for("bw.suggest")
