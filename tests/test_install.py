@@ -55,6 +55,12 @@ def check_that_missing_extras_are_named():
         assert f"pip install 'budwood[{extra}]'" in call(PYTHON, "-c", f"import {module}", code=1)
 
 
+def check_that_hydra_would_find_the_sweeper():
+    """An `__init__.py` in the namespace package would hide the plugins of other projects."""
+    (plugins,) = Path("env").glob("lib/*/site-packages/hydra_plugins")
+    assert [file.name for file in plugins.glob("*.py")] == ["budwood_sweeper.py"]
+
+
 def test_a_search_the_commands_and_the_dashboard_work(monkeypatch):
     """The plain package comes from a wheel, and then the package with the dashboard from Git."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
@@ -66,6 +72,7 @@ def test_a_search_the_commands_and_the_dashboard_work(monkeypatch):
     install(f"budwood @ {build_wheel()}")
     call(PYTHON, "-c", SEARCH)
     check_that_missing_extras_are_named()
+    check_that_hydra_would_find_the_sweeper()
 
     call(sys.executable, "-m", "pip", "--python", PYTHON, "uninstall", "--yes", "budwood")
     shutil.rmtree("r")

@@ -19,6 +19,8 @@ _COUNTING_WRAPPERS = frozenset({"enumerate", "islice", "zip", "iter", "takewhile
 _PROGRESS_BARS = ("tqdm.", "rich.")
 _NUMBERS = (int, float, bool, type(None))
 _FUNCTION_RUNNER = "budwood.trial.function_process"
+_HYDRAS_JOB_RUNNER = "hydra.core.utils"
+"""Under the Hydra sweeper, this module calls the user's function, and holds none of its state."""
 
 
 class Frame:
@@ -116,7 +118,8 @@ def frames_of_the_trial(thread: int | None = None) -> list[Frame]:
     stack = []
     frame: FrameType | None = sys._getframe(1) if thread is None else sys._current_frames()[thread]
     while frame is not None and _module_of(frame) != _FUNCTION_RUNNER:
-        if not (_is_budwoods(frame) or _is_a_progress_bar(frame)):
+        is_hydras = _module_of(frame) == _HYDRAS_JOB_RUNNER
+        if not (_is_budwoods(frame) or _is_a_progress_bar(frame) or is_hydras):
             stack.append(frame)
         frame = frame.f_back
     calls: Counter[str] = Counter()
