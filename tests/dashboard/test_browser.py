@@ -215,8 +215,14 @@ def test_an_inexact_trial_is_marked_wherever_it_shows(page, tune):
 
 
 def test_an_outdated_trial_is_marked_and_a_mixed_ranking_says_so(page, tune):
+    def noting(config):
+        bw.note(features=["<b>age</b>"])
+        (bw.context().dir / "<i>.txt").touch()
+        bw.report(loss=-1)
+        bw.report(test_auc=0.9)
+
     options = {"path": "run", "backend": "inline"}
-    tune(lambda c: -1, {"x": bw.grid([0])}, **options)
+    tune(noting, {"x": bw.grid([0])}, **options)
     run = tune(lambda c: 1, {"x": bw.grid([0, 1])}, **options)
     with dashboard(run.path) as address:
         page.goto(address)
@@ -225,3 +231,6 @@ def test_an_outdated_trial_is_marked_and_a_mixed_ranking_says_so(page, tune):
         expect(page.locator(ROWS)).to_have_count(2)
         page.locator(f"{ROWS} .mark").click()
         expect(page.locator("table.pairs tr:has(.mark)")).to_contain_text("revision 1")
+        # The trial's page also has its notes, files and late metrics, all as plain text.
+        for text in "['<b>age</b>']", "<i>.txt", "0.9 (step 2)":
+            expect(page.get_by_text(text, exact=True)).to_be_visible()
