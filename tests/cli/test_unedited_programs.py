@@ -60,6 +60,12 @@ def test_logged_dicts_are_cut_at_max_steps_like_printed_ones(run):
     assert "more than --max-steps times" in output
 
 
+def test_results_that_come_too_late_for_a_loop_are_refused_with_the_cure(run):
+    source = "import budwood as bw\nfor step in bw.steps(2): print('INFO', {'loss': step})"
+    (trial,), _ = run(source, code=1)
+    assert "give --results-from stdout" in trial.error
+
+
 def test_the_error_shows_the_line_that_could_not_be_read(run):
     (trial,), _ = run("import numpy; print({'loss': numpy.ones(2)})", code=1)
     assert "\"{'loss': array([#, #])}\" is left out" in trial.error

@@ -125,7 +125,7 @@ def _replace_wrapped_numbers(line: str, replacement: str | None = None) -> str:
             number = reprs.parse(line[part])
             if number is reprs.UNREADABLE:
                 continue
-            text = format(Decimal(repr(float(number))), "f")  # The text has no exponent.
+            text = format(Decimal(repr(+number)), "f")  # No exponent, and 1 for True.
         line = line[: part.start] + text + line[part.stop :]
     return line
 
@@ -159,7 +159,9 @@ def names_a_key(line: str, name: str) -> bool:
     if name not in line:
         return False
     key = re.escape(name)
-    return re.search(rf"""['"]{key}\\?['"]\s*:|\{{(.*,)?\s*{key}\s*[:=]""", line) is not None
+    is_quoted_key = re.search(rf"""['"]{key}\\?['"]\s*:""", line) is not None
+    is_bare_key = re.search(rf"[{{,]\s*{key}\s*[:=]", line) is not None
+    return is_quoted_key or (is_bare_key and "{" in line)
 
 
 def has_nested_key(values: dict[str, Any], name: str) -> bool:

@@ -28,7 +28,8 @@ WRAPPED_NUMBER = re.compile(rf"\b{_NUMBER_TYPE}\(")
 """Matches the beginning of a number as a library shows it, such as "np.float64(" or "tensor(".
 """
 
-_STRING = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+_STRING = r"""(?:"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)"""
+"""A string that is never closed takes the rest of the line, so that no line is scanned twice."""
 _STRING_OR_BRACKET = re.compile(rf"{_STRING}|(?P<opening>[(\[{{])|(?P<closing>[)\]}}])")
 _STRING_OR_OBJECT = re.compile(rf"(?P<string>{_STRING})|<(?:[^<>]|<[^<>]*>)*+>")
 """An object such as <AddBackward0> is outside Python's grammar."""
