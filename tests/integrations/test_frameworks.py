@@ -142,7 +142,7 @@ def test_lightgbm(check):
     space = {"learning_rate": bw.loguniform(1e-3, 1), "metric": "l2", "verbose": -1}
     run = bw.tune(fn, space, minimize="valid/l2", trials=12, seed=0, ordered=True)
     assert [entry["rounds"] for entry in run.best.history] == [10, 20, 30, 40, 45]
-    assert "stopped" in {trial.status for trial in run.trials}
+    assert min(len(trial.history) for trial in run.trials) < 5
     model = lightgbm.Booster(model_str=run.best.checkpoint.load()["lightgbm"])
     assert abs(((model.predict(x[300:]) - y[300:]) ** 2).mean() - run.best.score) < 1e-6
 

@@ -131,6 +131,14 @@ def frames_of_the_trial(thread: int | None = None) -> list[Frame]:
     return frames
 
 
+def variable_of_a_caller(module: str, name: str) -> Any:
+    """Returns a variable of the innermost running function of the module, or None."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _module_of(frame) != module:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals.get(name)
+
+
 @cache
 def can_write_variables() -> bool:
     """Whether this interpreter lets `Frame` write a variable, a cell and an unbound variable."""

@@ -98,6 +98,7 @@ class AttemptParts:
         self.policy = SavePolicy(
             job=job,
             launch=launch,
+            driver=self.driver,
             loop=self.loop,
             checkpointer=self.checkpointer,
             storage=self.storage,

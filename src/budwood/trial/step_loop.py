@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from enum import Enum, auto
 from typing import Any
@@ -47,6 +47,8 @@ class StepLoop:
         self.is_cut_by_max_steps = False
         self.outlasts_max_steps = False
         """A framework has planned more steps than `max_steps`."""
+        self.at_step_end: list[Callable[[], object]] = []
+        """Integrations put calls here that report what is left, once the loop's body has ended."""
         self._steps_before_attempt = steps_done
         self._max_steps = max_steps
         self._loop_end = 0
@@ -118,6 +120,8 @@ class StepLoop:
                 strategy.leave_loop()
                 raise
             with lock:
+                while self.at_step_end:
+                    self.at_step_end.pop(0)()
                 strategy.end_step()
 
     def move_to(self, step: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from budwood.checkpoints.manifest import DamagedCheckpoint, UnreadableCheckpoint
 from budwood.data.position import DataPosition
 from budwood.protocol.commands import Launch
-from budwood.protocol.records import COPIED_IN, CheckpointRecord, Position
+from budwood.protocol.records import COPIED_IN, CheckpointRecord, Position, Report
 from budwood.trial.checkpointing.mid_step import MidStepState
 from budwood.trial.checkpointing.restorer import LossyCheckpoint, Restorer
 from budwood.trial.checkpointing.snapshot import Notes, Snapshot
@@ -63,6 +64,18 @@ class ShardedModel(Protocol):
 
     def gather(self) -> Notes:
         """Bring the objects up to date. Returns further notes for the checkpoint."""
+
+
+@dataclass(frozen=True)
+class LastingState:
+    """A function for `bw.report(checkpoint=...)` that also works once training has gone on."""
+
+    get: Callable[[], Mapping[str, Any]]
+    is_available: Callable[[], bool]
+    """Whether `get` still gives the state of its step, and will after more training."""
+
+    def __call__(self) -> Mapping[str, Any]:
+        return self.get()
 
 
 class Checkpointer:
@@ -130,6 +143,12 @@ class Checkpointer:
     def has_state_function(self) -> bool:
         """A report of the current step came with a function that gives the state."""
         return self._state_function is not None
+
+    @property
+    def lasting_state(self) -> LastingState | None:
+        """The state of the current step, if it can also be saved during later steps."""
+        state = self._state_function
+        return state if isinstance(state, LastingState) and state.is_available() else None
 
     @property
     def has_state(self) -> bool:
@@ -293,6 +312,22 @@ class Checkpointer:
             self.last_step_end_save_time = self.last_save_time
         return checkpoint
 
+    def save_earlier_step(self, report: Report, state: LastingState) -> CheckpointRecord:
+        """Save the step of that report. No later step may have been saved or have given values."""
+        self._stopwatch.lap(Activity.TRAINING)
+        request = SaveRequest(
+            position=Position(report.step),
+            version=self.version,
+            trial_seconds=report.total_seconds,
+            may_defer=False,
+            allowance=None,
+        )
+        self._storage.prepare_to_write()
+        self._add_values(state(), may_change=False)
+        checkpoint = self._storage.write(self.snapshot(None), request)
+        self._stopwatch.lap(Activity.SAVING)
+        return checkpoint
+
     def restore(self) -> Notes:
         """Bring the tracked objects to the state of the attempt's checkpoint, if it has one."""
         assert self.objects is not None and self._settings is not None
@@ -339,6 +374,14 @@ class Checkpointer:
         if is_first_call:
             self._restore_data_position(snapshot.notes)
         return snapshot.values
+
+    def peek_at_start(self) -> dict[str, Any]:
+        """The values that the attempt continues from. This restores and promises nothing."""
+        if self._launch.continues_from is None:
+            return {}
+        with self._reading():
+            snapshot = self._restorer.read_for_the_user(is_first_call=False)
+        return snapshot.values if snapshot else {}
 
     def inherited_weights(self) -> dict[str, Any] | None:
         with self._reading():

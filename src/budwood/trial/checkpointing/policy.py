@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from budwood.protocol.commands import Launch
 from budwood.protocol.records import CheckpointRecord, Report, Scalar
-from budwood.trial.checkpointing.checkpointer import Checkpointer
+from budwood.trial.checkpointing.checkpointer import Checkpointer, LastingState
 from budwood.trial.checkpointing.storage import Allowance, CheckpointStorage, SaveTooCostly
+from budwood.trial.driver_client import DriverClient
 from budwood.trial.exit_state import ExitState
 from budwood.trial.job import Job
 from budwood.trial.step_loop import Phase, StepLoop
@@ -34,6 +35,14 @@ class _LastSave(NamedTuple):
     time: float
 
 
+class _PutOffSave(NamedTuple):
+    """A step that may be the best. It is saved with the next save, unless it is beaten by then."""
+
+    report: Report
+    loss: float
+    state: LastingState
+
+
 class SavePolicy:
     """Saves a step that must be saved, and a step that may be the best if that is cheap."""
 
@@ -42,6 +51,7 @@ class SavePolicy:
         *,
         job: Job,
         launch: Launch,
+        driver: DriverClient,
         loop: StepLoop,
         checkpointer: Checkpointer,
         storage: CheckpointStorage,
@@ -50,6 +60,7 @@ class SavePolicy:
     ) -> None:
         self._job = job
         self._launch = launch
+        self._driver = driver
         self._loop = loop
         self._checkpointer = checkpointer
         self._storage = storage
@@ -69,6 +80,7 @@ class SavePolicy:
         self._scored_weights: ScoredWeights | None = None
         self._best_loss = math.inf
         """The lowest loss that an earlier step of this attempt has ended with."""
+        self._put_off: _PutOffSave | None = None
 
     @property
     def is_step_left_unsaved(self) -> bool:
@@ -122,6 +134,10 @@ class SavePolicy:
         loss = self._loss_of(report.metrics)
         if loss < self._best_loss:
             self._best_loss = loss
+        if self._put_off is not None:
+            is_by_best_step = self._job.goal.score == "best"
+            if loss < (self._put_off.loss if is_by_best_step else math.inf):
+                self._put_off = None
         is_for_donation = loop.step >= self.offer_from and loss < math.inf
         is_urgent = is_for_donation or loop.is_at_last_step or self._exit_state.got_sigterm
         if is_urgent or self._is_due_by_the_clock():
@@ -136,7 +152,21 @@ class SavePolicy:
             return None
         if self._needs_save:
             return self.save_step(may_defer=not is_urgent)
+        state = checkpointer.lasting_state
+        if state is not None and self._job.goal.is_plain and self._can_be_retrained():
+            self._put_off = self._put_off or _PutOffSave(report, loss, state)
+            return None
         return self._save_if_cheap(report.step_seconds)
+
+    def _make_put_off_save(self) -> None:
+        """If the step cannot be saved after all, it is retrained should it win."""
+        put_off = self._put_off
+        self._put_off = None
+        if put_off is None or put_off.report.step == self._loop.step:
+            return
+        if put_off.state.is_available() and not self._checkpointer.has_given_values:
+            checkpoint = self._checkpointer.save_earlier_step(put_off.report, put_off.state)
+            self._driver.report_checkpoint(checkpoint)
 
     def save_step(
         self,
@@ -145,6 +175,7 @@ class SavePolicy:
         allowance: Allowance | None = None,
         is_leaving_loop: bool = False,
     ) -> CheckpointRecord:
+        self._make_put_off_save()
         checkpoint = self._checkpointer.save(
             may_defer=may_defer, allowance=allowance, is_leaving_loop=is_leaving_loop
         )
@@ -200,6 +231,7 @@ class SavePolicy:
             self.final_checkpoint = self.save_step()
         elif has_no_loop and checkpointer.has_unsaved_state:
             self._save_last_report()
+        self._make_put_off_save()
 
     @property
     def is_state_wanted_by_others(self) -> bool:
@@ -208,7 +240,7 @@ class SavePolicy:
     def _save_last_report(self) -> None:
         """The last step is worth having, unless the trial never came near the best."""
         was_never_good = self._storage.newest is None and bool(self._job.goal.objectives)
-        if was_never_good and not self.is_state_wanted_by_others:
+        if was_never_good and self._put_off is None and not self.is_state_wanted_by_others:
             return
         try:
             self.final_checkpoint = self.save_step()
