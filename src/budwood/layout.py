@@ -13,6 +13,8 @@ class Layout:
         self.root = root
         self.record = root / "record.sqlite"
         self.lock = root / "driver.lock"
+        self.tuners = root / "tuners"
+        """Holds a lock for each open `bw.Tuner`, and the lock by which they take turns."""
         self.logs = root / "logs"
         self.checkpoints = root / "checkpoints"
         self.remote: str | None = None

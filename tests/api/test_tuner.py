@@ -1,5 +1,6 @@
 """Ask and tell."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -88,8 +89,6 @@ def test_a_new_tuner_in_this_process_takes_the_folder_over(tuner):
         other.tell(trial, 1)
     with pytest.raises(bw.BudwoodError, match="closed"):
         tuner.ask()
-    with pytest.raises(ValueError, match=r"made by bw\.Tuner"):
-        bw.tune(lambda c: 0, SPACE, minimize="loss", trials=1, path="run")
 
 
 def test_a_told_score_leaves_the_reported_steps_alone(tuner):
@@ -98,3 +97,81 @@ def test_a_told_score_leaves_the_reported_steps_alone(tuner):
     tuner.tell(trial, 5)
     assert [entry["loss"] for entry in tuner.run.best.history] == [3, 5]
     assert tuner.run.best.score == 5
+
+
+def test_a_call_that_is_interrupted_records_nothing_and_the_tuner_goes_on():
+    class Interrupts(bw.Scheduler):
+        def after_step(self, run, trial):
+            if trial.metrics["loss"] == 9:
+                raise KeyboardInterrupt
+
+    with bw.Tuner(SPACE, minimize="loss", scheduler=Interrupts(), path="run") as tuner:
+        trial = tuner.ask()
+        with pytest.raises(KeyboardInterrupt):
+            tuner.report(trial, loss=9)
+        tuner.report(trial, loss=1)
+        tuner.tell(trial)
+    assert column(bw.load("run").best, "loss") == [1]
+
+
+def test_a_close_in_the_middle_of_a_call_waits_for_the_call():
+    class Closes(bw.Scheduler):
+        def after_step(self, run, trial):
+            tuner.close()  # A signal handler may do so.
+
+    tuner = bw.Tuner(SPACE, minimize="loss", scheduler=Closes(), path="run")
+    tuner.report(tuner.ask(), loss=1)
+    with pytest.raises(bw.BudwoodError, match="closed"):
+        tuner.ask()
+    assert column(bw.load("run").trials[0], "loss") == [1]
+
+
+def test_a_folder_that_was_removed_begins_anew(tuner, capsys):
+    tuner.ask()
+    shutil.rmtree("run")
+    with bw.Tuner(SPACE, maximize="other", path="run") as other:
+        assert other.ask().id == 0
+    assert capsys.readouterr().err == ""
+
+
+def test_tune_continues_its_run_and_runs_the_trials_that_are_out(tuner, tune, capsys):
+    def fn(config, offset):
+        for step in bw.steps(2, state={}):
+            bw.report(loss=offset + step)
+
+    def continue_with_tune():
+        return tune(fn, SPACE, trials=3, path="run", backend="inline", args={"offset": 5})
+
+    tuner.tell(tuner.ask(), 1)
+    tuner.report(tuner.ask(), loss=0)
+    with pytest.raises(bw.StorageError, match=r"a bw.Tuner has open.*docs/clusters\.md"):
+        continue_with_tune()
+    tuner.close()
+    run = continue_with_tune()
+    assert [column(trial, "loss") for trial in run.trials] == [[1], [5, 6], [5, 6]]
+    assert (run.best.id, run.best.outdated) == (0, False)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "never told of (1)" in warning
+    with pytest.raises(ValueError, match="has checkpoints"):
+        bw.Tuner(SPACE, minimize="loss", path="run")
+
+
+def test_it_continues_a_run_of_tune_that_has_no_checkpoints(scripts):
+    source = """
+        def fn(config):
+            bw.report(loss=7)
+            if os.path.exists("first has run"):
+                bw.report(loss=0)
+                os.kill(os.getpid(), signal.SIGKILL)
+            Path("first has run").touch()
+
+        space = {"x": bw.uniform(-3, 3)}
+        options = {"searcher": "random", "scheduler": None, "backend": "inline"}
+        bw.tune(fn, space, minimize="loss", trials=2, path="run", **options)
+    """
+    scripts.run(source, code=-9)
+    with bw.Tuner(SPACE, minimize="loss", trials=3, path="run") as tuner:
+        while trial := tuner.ask():
+            tuner.report(trial, loss=trial.id)
+            tuner.tell(trial)
+    assert [column(trial, "loss") for trial in bw.load("run").trials] == [[7], [1], [2]]

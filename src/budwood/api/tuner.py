@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from budwood.api.call import Call
 from budwood.api.options import Options, Schedulers
 from budwood.api.request import make_request
+from budwood.api.tuner_run import TunerRun
 from budwood.core.algorithms import Searcher
-from budwood.core.ask_tell import AskTellCore
-from budwood.driver import resume
 from budwood.driver.progress import Progress
-from budwood.driver.run import RunRequest, new_record
-from budwood.errors import BudwoodError
 from budwood.files import AnyPath
-from budwood.protocol.commands import Write
 from budwood.protocol.records import TrialRecord
 from budwood.results.run import Run, load
 from budwood.results.trial import Trial
 from budwood.space.values import ResultConfigCodec
-from budwood.store.reader import read_reports
-from budwood.store.schema import storage_errors
-from budwood.store.writer import Store
+from budwood.store.reader import read_reports, snapshot
 from budwood.trial.function_process import as_report
 from budwood.trial.metrics import clean, to_metrics
+from budwood.trial.notes import to_notes
 from budwood.validate import require_int
 
 if TYPE_CHECKING:
@@ -45,8 +38,10 @@ _open_tuners: weakref.WeakValueDictionary[Path, Tuner] = weakref.WeakValueDictio
 class Tuner:
     """Gives out configurations, and takes in their results. The arguments are those of `tune`.
 
-    The effect of each call is in the run folder when the call returns. A new `Tuner` with the same
-    `path` continues the run, and can be told of the trials that an earlier `Tuner` gave out.
+    The effect of each call is in the run folder when the call returns. The Tuners of any number of
+    processes may have the same `path`, at once or one after the other. If a process dies or raises,
+    its trials are handed out again, each up to `restarts` times. The trials that a `Tuner` leaves
+    when it is closed stay out, and any `Tuner` can be told of them.
 
     >>> import budwood as bw, tempfile
     >>> with tempfile.TemporaryDirectory() as path:
@@ -72,6 +67,7 @@ class Tuner:
         first: Iterable[Mapping[str, Any]] = (),
         repeats: int = 1,
         confirm: float = 0,
+        restarts: int = 3,
         path: AnyPath | None = None,
         seed: int | None = None,
     ) -> None:
@@ -87,161 +83,184 @@ class Tuner:
             max_steps=max_steps,
             searcher=searcher,
             scheduler=scheduler,
-            first=first,
+            # The arguments may have to be read twice.
+            first=list(first) if isinstance(first, Iterator) else first,
             repeats=repeats,
             confirm=confirm,
+            restarts=restarts,
             path=path,
             seed=seed,
             backend="inline",
         )
-        request = make_request(Call(kind="Tuner", fn=tuner, space=space, options=options))
+        call = Call(kind="Tuner", fn=tuner, space=space, options=options)
+        request = make_request(call)
         if not request.plan.space.parameters:
             raise ValueError("bw.Tuner needs a space with at least one distribution")
         if request.plan.population:
             raise ValueError("a population copies checkpoints, which bw.Tuner has not: use bw.tune")
-        self._job = request.job
         self._layout = request.job.layout
-        self._lock = threading.RLock()
+        self._goal = request.job.goal
+        self._attempts: dict[int, int] = {}
+        """The number of the attempt that this Tuner has asked for or reported on, by trial."""
 
-        # When a notebook's cell is run again, the cell's earlier Tuner still holds the folder.
+        # When a notebook's cell is run again, the cell's earlier Tuner is still open.
         if (earlier := _open_tuners.get(self._layout.root.resolve())) is not None:
             earlier.close()
-        self._store = Store(self._layout)
-        self._close_store = weakref.finalize(self, self._store.close)
-        try:
-            self._open_run(request)
-        except BaseException:
-            self._close_store()
-            raise
+        self._run = TunerRun(request, make_request_again=partial(make_request, call))
+        self._finalizer = weakref.finalize(self, _close_at_the_end, self._run, _uncaught_error())
         _open_tuners[self._layout.root.resolve()] = self
 
     def ask(self) -> Trial | None:
-        """Returns a new trial to run, or None if `trials` or the space is used up.
+        """Returns a trial to run, or None if `trials` or the space is used up.
 
-        Any number of trials may be running at once.
+        Any number of trials may be running at once, and None does not mean that they have ended.
         """
-        with self._transaction():
-            record = self._core.ask(time.time())
-        if record is None:
-            return None
-        codec = ResultConfigCodec(self._job.objects)
-        reports = partial(read_reports, self._layout)
-        return Trial(record, self._core.trials, self._record, self._layout, codec, reports)
+        run = self._run
+        with run.transaction():
+            record = run.hand_out()
+            if record is None:
+                return None
+            self._attempts[record.id] = len(record.attempts)
+            codec = ResultConfigCodec(run.request.job.objects)
+            reports = partial(read_reports, self._layout)
+            return Trial(record, run.core.trials, run.record, self._layout, codec, reports)
 
     def report(
         self, trial: Trial | int, metrics: Mapping[str, Any] | float | None = None, /, **more: Any
     ) -> bool:
         """Record one step. Returns whether the trial should go on; either way, `tell` ends it."""
-        with self._transaction():
-            record = self._running_trial(trial)
-            return self._core.report(record, self._to_metrics(metrics, more), time.time())
+        with self._run.transaction():
+            checked = self._to_metrics(metrics, more)
+            record = self._find_trial(trial, f"the report {checked}")
+            if record is None:
+                return False
+            self._attempts[record.id] = len(record.attempts)
+            self._run.adopt_if_orphan(record.id)
+            return self._run.core.report(record, checked, time.time())
 
     def tell(
         self, trial: Trial | int, metrics: Mapping[str, Any] | float | None = None, /, **more: Any
     ) -> None:
         """End the trial with the objective's value, with metrics, or with what it has reported."""
-        with self._transaction():
-            record = self._running_trial(trial)
-            self._core.tell(record, self._to_metrics(metrics, more), time.time())
+        with self._run.transaction():
+            checked = self._to_metrics(metrics, more)
+            record = self._find_trial(trial, f"the result {checked or ''}".strip())
+            if record is not None:
+                self._run.core.tell(record, checked, time.time())
 
     def fail(self, trial: Trial | int, reason: object = "it was told to have failed") -> None:
         """End the trial with no result. The search then keeps away from its configuration."""
-        with self._transaction():
-            record = self._running_trial(trial)
-            self._core.fail(record, clean(str(reason)), time.time())
+        with self._run.transaction():
+            record = self._find_trial(trial, "the failure")
+            if record is not None:
+                self._run.core.fail(record, clean(str(reason)), time.time())
+
+    def note(
+        self, trial: Trial | int, values: Mapping[str, Any] | None = None, /, **more: Any
+    ) -> None:
+        """Keep facts about a trial, as `bw.note` does. The trial may have ended already."""
+        if not isinstance(values, Mapping | None):
+            raise TypeError(
+                f"note takes a dict or keywords, not {type(values).__name__}; "
+                'for example tuner.note(trial, data_version="v7")'
+            )
+        with self._run.transaction():
+            record = self._find_trial(trial, "the note", may_have_ended=True)
+            if record is not None:
+                notes = to_notes({**(values or {}), **more}, earlier=record.current_notes)
+                self._run.core.add_notes(record, notes)
 
     @property
     def run(self) -> Run:
-        """The results so far. A trial that has been asked for and not ended is "running"."""
-        with self._lock:
-            if self._is_closed:
+        """The results so far, of all processes. A trial that is out is "running"."""
+        with self._run.lock:
+            if self._run.is_closed:
                 return load(self._layout.root)
-            trials = self._core.trials
-            return Run(self._layout, self._record, trials, self._store.reader, self._job.objects)
+            with snapshot(self._layout) as reader:
+                objects = self._run.request.job.objects
+                return Run(self._layout, self._run.record, reader.trials(), reader, objects)
 
     def close(self) -> None:
-        """Let go of the run folder, so that another process may continue the run."""
-        with self._lock:
-            self._close_store()
+        """Let go of the run folder. The trials that are out stay out, until a Tuner is told."""
+        self._close(None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        has_succeeded = isinstance(error, SystemExit) and not error.code
+        self._close(None if has_succeeded or isinstance(error, GeneratorExit) else error)
 
-    @property
-    def _is_closed(self) -> bool:
-        return not self._close_store.alive
+    def _close(self, error: BaseException | None) -> None:
+        self._finalizer.detach()
+        self._run.close(error)
 
-    def _open_run(self, request: RunRequest) -> None:
-        """Begin the run in the folder, or continue the run that the folder holds."""
-        reader = self._store.reader
-        with storage_errors(self._layout, "read"):
-            earlier_run = reader.run()
-            trials = reader.trials()
-        if not trials:  # A run with no trials sets no terms for this call.
-            earlier_run = None
-        self._record = new_record(request, earlier_run)
-        if earlier_run is not None:
-            for change in [
-                *resume.changes(earlier_run, self._record),
-                *request.option_names.doubts,
-            ]:
-                Progress().warn(change)
-        plan = replace(request.plan, seed=self._record.seed)
-        self._core = AskTellCore(plan, trials, reader.past_reports())
-        self._store.write_run(self._record)
-        self._store.commit()
+    def _find_trial(
+        self, trial: Trial | int, what_is_given: str, *, may_have_ended: bool = False
+    ) -> TrialRecord | None:
+        """Returns the record of a trial that has been given out, or raises a `ValueError`.
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        """Give one thread the core, and afterwards commit whatever the core has changed."""
-        with self._lock:
-            if self._is_closed:
-                raise BudwoodError(
-                    f"this Tuner is closed; make one with path={str(self.run.path)!r}"
-                )
-            try:
-                yield
-            finally:
-                self._commit()
-
-    def _commit(self) -> None:
-        for command in self._core.drain():
-            if isinstance(command, Write):
-                self._store.write(command)
-        try:
-            self._store.commit()
-        except BaseException:
-            # The state in memory is ahead of the record, so this Tuner must not be used again.
-            self._close_store()
-            raise
-
-    def _running_trial(self, trial: Trial | int) -> TrialRecord:
-        """Returns the record of a trial that this run has given out and that has not ended."""
+        Returns None if the caller's attempt has been given up, as its process was taken for dead.
+        """
         if isinstance(trial, Trial):
             folder = self._layout.root
-            if trial._layout.root.resolve() != folder.resolve():
+            if (
+                trial._layout is not self._layout
+                and trial._layout.root.resolve() != folder.resolve()
+            ):
                 raise ValueError(f"trial {trial.id} is from another run than the one at {folder}")
             trial_id = trial.id
+            # A trial of `run.trials` may be from before the trial was first asked for.
+            attempt = len(trial._record.attempts) or None
         else:
             trial_id = require_int("the trial, or its id,", trial)
+            attempt = self._attempts.get(trial_id)
 
-        records = self._core.trials
+        records = self._run.core.trials
         if not 0 <= trial_id < len(records) or records[trial_id].status == "pending":
             raise ValueError(f"no trial {trial_id} has been asked for")
         record = records[trial_id]
-        if record.status != "running":
+        if attempt is not None and _was_given_up(record, attempt):
+            Progress().warn(
+                f"trial {trial_id}: {what_is_given} is not recorded, as it comes from attempt "
+                f"{attempt}, whose process was taken for dead. The trial is {record.status} now"
+            )
+            return None
+        if record.status != "running" and not may_have_ended:
             raise ValueError(f"trial {trial_id} has ended already: it is {record.status}")
+        if attempt is None and record.restarts and self._run.has_other_owner(trial_id):
+            raise ValueError(
+                f"trial {trial_id} was handed out again after its process died, so its id does not "
+                f"say which attempt is meant. For the newest, pass tuner.run.trials[{trial_id}]"
+            )
         return record
 
     def _to_metrics(self, positional: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         """Returns the checked metrics from the arguments of `report` or `tell`."""
-        metrics = as_report(self._job.goal, positional, "the Tuner was given") | keywords
+        metrics = as_report(self._goal, positional, "the Tuner was given") | keywords
         if "step" in metrics:
             raise ValueError("each call of report is one step: leave step out, or rename it")
-        return to_metrics(metrics, self._job.goal)
+        return to_metrics(metrics, self._goal)
+
+
+def _was_given_up(record: TrialRecord, attempt: int) -> bool:
+    """Returns True if a later attempt has begun, or if this was the last that the trial had."""
+    if attempt == len(record.attempts):
+        return record.attempts[-1].outcome == "lost"
+    return attempt < len(record.attempts)
+
+
+def _uncaught_error() -> BaseException | None:
+    """Returns the exception that is ending the script. At a prompt, an exception ends nothing."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _close_at_the_end(run: TunerRun, error_before: BaseException | None) -> None:
+    """Close a Tuner that was left open, when the script ends or nothing refers to the Tuner."""
+    error = _uncaught_error()
+    run.close(None if error is error_before else error)
 
 
 def tuner(config: dict[str, Any]) -> None:

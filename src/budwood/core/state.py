@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from budwood.core.ending import Ending
@@ -159,6 +159,29 @@ class RunState:
             return False
         return trial.cause is Cause.REACHED_MAX_STEPS or trial.step == trial.reopened_at
 
+    def follow(self, record: TrialRecord, new_reports: Sequence[PastReport]) -> None:
+        """Take in what another `bw.Tuner` has recorded of a trial. Nothing is written for this.
+
+        New trials must come in order. A new attempt has begun from the trial's first step.
+        """
+        if record.id == len(self.trials):
+            trial = TrialState.from_record(record, self.outbox)
+            self._register(trial, self.config_key(trial))
+            self.steps_done += trial.furthest_step - trial.first_step
+        trial = self.trials[record.id]
+        old_status = trial.status
+        if len(record.attempts) > len(trial.attempts):
+            self.curves[trial.id].roll_back(0)
+            self.metrics[trial.id].clear()
+        self.steps_done += record.furthest_step - trial.furthest_step
+        trial.copy_from(record)
+        for report in new_reports:
+            self._extend_curve(*report, is_returned=trial.returned and report is new_reports[-1])
+        self.by_step.refresh(trial.id)
+        self.scoreboard.note_progress(trial)
+        self.put_in_recorded_line(trial)
+        self._index_anew(trial, old_status)
+
     # The run as a whole.
 
     def set_time(self, now: float, seconds: float) -> None:
@@ -253,8 +276,11 @@ class RunState:
     def set_status(self, trial: TrialState, status: Status, reason: Reason | None = None) -> None:
         old_status = trial.status
         trial.set_status(status, reason)
+        self._index_anew(trial, old_status)
+
+    def _index_anew(self, trial: TrialState, old_status: Status) -> None:
         self.counts[old_status] -= 1
-        self.counts[status] += 1
+        self.counts[trial.status] += 1
         if old_status in FINISHED:
             _remove_from_sorted(self.scoreless, trial.id)
             _remove_from_sorted(self.failed, trial.id)
@@ -334,6 +360,16 @@ class RunState:
         """Note that the trial is not due to run any more."""
         self._move_to_line(trial, None)
 
+    def put_in_recorded_line(self, trial: TrialState) -> None:
+        """Put the trial where its record has it. Only a `bw.Tuner`'s trials outlive a process."""
+        line = self.allocated if trial.has_slot else self.queue
+        for other_line in (self.queue, self.allocated):
+            if other_line is not line or trial.turn is None:
+                other_line.pop(trial.id, None)
+        if trial.turn is not None:
+            line[trial.id] = trial
+            self._last_turn = max(self._last_turn, trial.turn)
+
     def _move_to_line(self, trial: TrialState, line: dict[int, TrialState] | None) -> None:
         for old_line in (self.paused, self.queue, self.allocated):
             old_line.pop(trial.id, None)
@@ -412,6 +448,11 @@ class RunState:
         self.curves[trial.id].roll_back(from_step)
         self.by_step.refresh(trial.id)
         self._rescore(trial)
+
+    def forget_reports(self, trial: TrialState) -> None:
+        """Let the trial begin again with no trace of its earlier attempts' metrics."""
+        self.roll_back(trial, None)
+        self.metrics[trial.id].clear()
 
     def withdraw_closing_report(self, trial: TrialState) -> None:
         """Take back the closing report of a reopened trial. Call this before any new report.

@@ -8,6 +8,7 @@ from budwood.errors import StorageError
 from budwood.identity.options import UNKNOWN, EarlierObjects
 from budwood.layout import Layout
 from budwood.space.values import object_names_in
+from budwood.store import lock
 from budwood.store.reader import snapshot
 
 
@@ -15,7 +16,8 @@ def read_earlier_objects(layout: Layout) -> EarlierObjects:
     """A folder that holds no usable run gives nothing. Opening it later will say what is wrong."""
     with suppress(StorageError), snapshot(layout) as reader:
         run = reader.run()
-        if run is None or not reader.has_trials():
+        # An open Tuner relies on its names even before it has made a trial.
+        if run is None or not (reader.has_trials() or lock.is_held(layout)):
             return EarlierObjects()
         records = run.objects
         if records is None:

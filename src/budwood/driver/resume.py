@@ -12,11 +12,13 @@ from budwood.layout import Layout
 from budwood.protocol.records import ObjectRecord, TrialRecord
 from budwood.store.schema import RunRecord, storage_errors
 
+_MOST_IDS_SHOWN = 10
+
 
 def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
     """Raise a `ValueError` if the call differs from the run in a way that is not allowed."""
     where = f"the run at {layout.root}"
-    if old.kind != new.kind:
+    if old.kind != new.kind and "train" in (old.kind, new.kind):
         raise ValueError(f"{where} was made by bw.{old.kind}, not bw.{new.kind}: choose a new path")
     if old.goal != new.goal:
         raise ValueError(
@@ -29,6 +31,30 @@ def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
             f"{where} has another configuration ({edits}). To go on with this one, "
             "choose a new path and give the job's latest checkpoint as start_from="
         )
+
+
+def require_fit_for_a_tuner(old: RunRecord, trials: Iterable[TrialRecord], layout: Layout) -> None:
+    """Raise a `ValueError` if the run is a search with checkpoints, which a Tuner cannot keep."""
+    has_state = (trial.named_checkpoints or trial.resumable for trial in trials)
+    if old.kind == "tune" and (old.remote is not None or any(has_state)):
+        raise ValueError(
+            f"the run at {layout.root} was made by bw.tune and has checkpoints, which bw.Tuner "
+            "cannot look after: continue it with bw.tune, or choose a new path"
+        )
+
+
+def untold_trials(old: RunRecord, trials: Iterable[TrialRecord]) -> str | None:
+    """Returns a warning if `bw.tune` takes over trials that a Tuner has given out."""
+    ids = [trial.id for trial in trials if trial.status == "running"]
+    if old.kind != "Tuner" or not ids:
+        return None
+    listed = ", ".join(map(str, ids[:_MOST_IDS_SHOWN]))
+    if len(ids) > _MOST_IDS_SHOWN:
+        listed += f" and {len(ids) - _MOST_IDS_SHOWN} more"
+    return (
+        f"bw.Tuner gave out trials that it was never told of ({listed}). "
+        "This call runs them from their first step, unless their reports have ended them"
+    )
 
 
 def changes(old: RunRecord, new: RunRecord) -> Iterator[str]:
@@ -45,10 +71,19 @@ def recorded_objects(
     """Returns what the run is to keep about the objects of its space, from this call on."""
     if names.earlier is None:  # This call's space has no objects.
         return {} if old is None else old.objects
-    # The names were given before this call held the run's lock.
-    if old is not None and old.objects not in (None, names.earlier.records):
+    if has_outdated_names(old, names):
         raise StorageError(f"another call has just changed the run at {layout.root}: try again")
     return names.records
+
+
+def has_outdated_names(old: RunRecord | None, names: OptionNames) -> bool:
+    """Returns True if another call has changed the run's objects since `names` were given.
+
+    That can happen because the names are given before a call holds the run's lock.
+    """
+    if old is None or names.earlier is None:
+        return False
+    return old.objects not in (None, names.earlier.records)
 
 
 def set_trial_folders_aside(trials: Iterable[TrialRecord], layout: Layout) -> None:

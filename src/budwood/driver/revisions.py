@@ -146,7 +146,7 @@ def cannot_compare(old: RunRecord, parts: Parts) -> str | None:
     """Returns a warning if a change since the run's last call would go unnoticed."""
     if not old.revisions:
         has_data = any(name.startswith(("args[", "the variable ")) for name in parts)
-        if has_data:
+        if has_data and old.kind != "Tuner":  # A Tuner never sees the code or the data.
             return (
                 "an earlier version of Budwood began this run and kept no checksums of its data, "
                 "so the data is taken to be the same"

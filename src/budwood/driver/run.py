@@ -137,6 +137,7 @@ class _Execution:
         self._parts = parts_of_call(request.job, request.origin)
         self._change = Revisions(self._record).begin_call(self._parts, request.job)
         self._rerun_count = 0
+        self._untold_warning = self._old and resume.untold_trials(self._old, self._trials)
 
     def run(self) -> Run:
         request = self._request
@@ -231,6 +232,8 @@ class _Execution:
             progress.say(f"Continuing the run at {self._layout.root}: {status.tally()}")
             for change in resume.changes(self._old, self._record):
                 progress.warn(change)
+            if self._untold_warning:
+                progress.warn(self._untold_warning)
             for doubt in self._request.option_names.doubts:
                 progress.warn(doubt)
             if (blind_spot := cannot_compare(self._old, self._parts)) is not None:

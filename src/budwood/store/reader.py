@@ -73,6 +73,11 @@ class Reader:
         rows = self._connection.execute("SELECT body FROM trials ORDER BY id")
         return [decode(body) for (body,) in rows]
 
+    def trial(self, trial_id: int) -> TrialRecord:
+        query = "SELECT body FROM trials WHERE id = ?"
+        (body,) = self._connection.execute(query, (trial_id,)).fetchone()
+        return msgspec.json.decode(body, type=TrialRecord)
+
     def reports(self, trial: int | None = None) -> Iterator[ReportRow]:
         """Return the reports that make up the history of one trial or of all trials, in order."""
         if trial is None:
@@ -91,6 +96,12 @@ class Reader:
         for row in self.reports():
             if row.rank == 0:
                 yield row.trial, row.step, jsontext.loads(row.metrics_json)
+
+    def past_reports_after(self, trial: int, attempt: int, sequence: int) -> list[PastReport]:
+        """Return those of one trial's `past_reports` that come after the given report."""
+        query = _REPORTS.format("AND trial = ? AND (attempt, sequence) > (?, ?) AND rank = 0")
+        rows = starmap(ReportRow, self._connection.execute(query, (trial, attempt, sequence)))
+        return [(trial, row.step, jsontext.loads(row.metrics_json)) for row in rows]
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The driver's hold on a run folder: the only writer of its record."""
+"""Writing the record, and the driver's hold on a run folder as the record's only writer."""
 
 from __future__ import annotations
 
@@ -82,46 +82,50 @@ def require_run_or_empty(layout: Layout) -> None:
         check_record_file(layout)
         if root.is_dir() and not layout.record.exists():
             visible_names = {name for name in os.listdir(root) if not name.startswith(".")}
-            names = visible_names - {layout.lock.name}
-            if names:
+            names = visible_names - {layout.lock.name, layout.tuners.name}
+            # Another process may have made the record just now.
+            if names and layout.record.name not in names:
                 raise StorageError(
                     f"{root} is not a run folder, and is not empty (it holds {min(names)!r}): "
                     "choose a new or empty folder"
                 )
 
 
-class Store:
-    """Holds the lock of a run folder, and commits the core's changes to the record."""
+class RecordWriter:
+    """Commits the core's changes to the record. The caller keeps other writers away.
 
-    def __init__(self, layout: Layout) -> None:
+    Args:
+        uses_log: Use a write-ahead log, which is safe only on a local file system.
+        checks_all_pages: Read the whole record first, and refuse it if it is damaged.
+    """
+
+    def __init__(self, layout: Layout, *, uses_log: bool, checks_all_pages: bool = True) -> None:
         self.layout = layout
         self._changed_trials: dict[int, TrialRecord] = {}
         self._batches: list[_StatementBatch] = []
         self._has_trials = False
-        require_run_or_empty(layout)
         with storage_errors(layout, "write to"), ExitStack() as stack:
-            layout.root.mkdir(parents=True, exist_ok=True)
-            stack.callback(lock.acquire(layout).close)
             self._db = sqlite3.connect(
                 layout.record, timeout=60, isolation_level=None, check_same_thread=False
             )
             stack.callback(self._db.close)
-            self._prepare_record()
+            self._prepare_record(uses_log, checks_all_pages)
             self.checkpoints = CheckpointStore(layout, self._db, stack.enter_context(ExitStack()))
             self._resources = stack.pop_all()
         self.reader = Reader(self._db)
 
-    def _prepare_record(self) -> None:
+    def _prepare_record(self, uses_log: bool, checks_all_pages: bool) -> None:
         """Check the record, and only then change it: a refused record must stay as it was."""
         db = self._db
         db.execute("PRAGMA page_size = 2048")  # Each commit logs whole pages, so small is quick.
         has_tables = is_initialised(db, self.layout)
         if has_tables:
-            self._require_intact_record()
+            if checks_all_pages:
+                self._require_intact_record()
             self._has_trials = db.execute("SELECT 1 FROM trials").fetchone() is not None
         if not self._has_trials:
             refuse_empty_record(self.layout)
-        self._choose_journal_mode()
+        self._set_journal_mode(uses_log)
         if not has_tables:
             db.executescript(f"BEGIN; {TABLES} COMMIT;")
         self._migrate()
@@ -133,8 +137,8 @@ class Store:
             on_one_line = " ".join(finding.split())
             raise unusable_record(self.layout, f"damaged ({on_one_line})")
 
-    def _choose_journal_mode(self) -> None:
-        if file_systems.is_local(self.layout.root):
+    def _set_journal_mode(self, uses_log: bool) -> None:
+        if uses_log:
             # In this mode a commit does not wait for the disk. The syncer syncs the log later.
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
@@ -151,33 +155,6 @@ class Store:
             self._db.executescript(
                 f"BEGIN; {MIGRATIONS[version]} PRAGMA user_version = {version + 1}; COMMIT;"
             )
-
-    def tidy(self, trials: Sequence[TrialRecord]) -> list[str]:
-        """Clear up after killed processes. Returns the places of checkpoints set aside."""
-        with storage_errors(self.layout, "write to"):
-            shutil.rmtree(self.layout.scratch, ignore_errors=True)
-            self.take_resize()
-            self.layout.stop.unlink(missing_ok=True)
-            return self.checkpoints.clear_unknown(trials)
-
-    def is_asked_to_stop(self) -> bool:
-        """Tell whether `budwood stop` has been called for this run."""
-        return os.path.exists(self.layout.stop)
-
-    def take_resize(self) -> int | None:
-        """Return the number of workers that `bw.resize` has asked for since the last call."""
-        # The file is renamed before it is read, so that a newer request is not removed with it.
-        taken = self.layout.resize.with_name(".resize")
-        with suppress(FileNotFoundError, ValueError):
-            try:
-                return int(self.layout.resize.replace(taken).read_text())
-            finally:
-                taken.unlink()
-        return None
-
-    def discard(self, checkpoint_id: str) -> None:
-        """Have a checkpoint removed. Call this only after the commit that released it."""
-        self.checkpoints.discard(checkpoint_id)
 
     def write_run(self, run: RunRecord) -> None:
         """Add the run's own row to the next commit."""
@@ -228,7 +205,8 @@ class Store:
         self._changed_trials = {}
         self._batches = []
         try:
-            self._db.execute("BEGIN IMMEDIATE")
+            if not self._db.in_transaction:
+                self._db.execute("BEGIN IMMEDIATE")
             for statement, rows in batches:
                 self._db.executemany(statement, rows)
             for trial in trials:
@@ -252,7 +230,7 @@ class Store:
             self.checkpoints.flush()
 
     def close(self) -> None:
-        """Flush, and give up the lock. Changes that were not committed are dropped."""
+        """Flush, and let go of the record. Changes that were not committed are dropped."""
         with self._resources, suppress(sqlite3.Error):
             with suppress(StorageError):  # The next driver syncs and removes what is left.
                 self.flush()
@@ -260,3 +238,43 @@ class Store:
             # A record out of WAL mode is one file, and opens on a read-only disk too.
             self._db.execute("PRAGMA busy_timeout = 0")
             self._db.execute("PRAGMA journal_mode = DELETE")
+
+
+class Store(RecordWriter):
+    """The record's writer for a driver, which holds the lock of the run folder alone."""
+
+    def __init__(self, layout: Layout) -> None:
+        require_run_or_empty(layout)
+        with storage_errors(layout, "write to"), ExitStack() as stack:
+            layout.root.mkdir(parents=True, exist_ok=True)
+            stack.callback(lock.acquire(layout).close)
+            super().__init__(layout, uses_log=file_systems.is_local(layout.root))
+            stack.enter_context(self._resources)
+            self._resources = stack.pop_all()
+
+    def tidy(self, trials: Sequence[TrialRecord]) -> list[str]:
+        """Clear up after killed processes. Returns the places of checkpoints set aside."""
+        with storage_errors(self.layout, "write to"):
+            shutil.rmtree(self.layout.scratch, ignore_errors=True)
+            self.take_resize()
+            self.layout.stop.unlink(missing_ok=True)
+            return self.checkpoints.clear_unknown(trials)
+
+    def is_asked_to_stop(self) -> bool:
+        """Tell whether `budwood stop` has been called for this run."""
+        return os.path.exists(self.layout.stop)
+
+    def take_resize(self) -> int | None:
+        """Return the number of workers that `bw.resize` has asked for since the last call."""
+        # The file is renamed before it is read, so that a newer request is not removed with it.
+        taken = self.layout.resize.with_name(".resize")
+        with suppress(FileNotFoundError, ValueError):
+            try:
+                return int(self.layout.resize.replace(taken).read_text())
+            finally:
+                taken.unlink()
+        return None
+
+    def discard(self, checkpoint_id: str) -> None:
+        """Have a checkpoint removed. Call this only after the commit that released it."""
+        self.checkpoints.discard(checkpoint_id)

@@ -55,6 +55,11 @@ class TrialState(TrialRecord, dict=True, gc=True):
         _set_field(self, name, value)
         self.__dict__["_changed_trials"][self.id] = self
 
+    def copy_from(self, record: TrialRecord) -> None:
+        """Take all the fields of a newer row that is stored already, and so needs no saving."""
+        for name in record.__struct_fields__:
+            _set_field(self, name, getattr(record, name))
+
     # Status and place in line.
 
     def set_status(self, status: Status, reason: Reason | None) -> None:
