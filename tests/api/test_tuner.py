@@ -175,3 +175,10 @@ def test_it_continues_a_run_of_tune_that_has_no_checkpoints(scripts):
             tuner.report(trial, loss=trial.id)
             tuner.tell(trial)
     assert [column(trial, "loss") for trial in bw.load("run").trials] == [[7], [1], [2]]
+
+
+def test_it_asks_only_for_configurations_that_meet_the_conditions():
+    space = {"low": bw.integer(0, 2), "high": bw.integer(0, 2)}
+    with bw.Tuner(space, minimize="loss", conditions="low < high", path="run") as tuner:
+        configs = [trial.config for trial in iter(tuner.ask, None)]
+    assert sorted((each["low"], each["high"]) for each in configs) == [(0, 1), (0, 2), (1, 2)]

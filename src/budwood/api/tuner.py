@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from budwood.api.call import Call
-from budwood.api.options import Options, Schedulers
+from budwood.api.options import Conditions, Options, Schedulers
 from budwood.api.request import make_request
 from budwood.api.tuner_run import TunerRun
 from budwood.core.algorithms import Searcher
@@ -64,6 +64,7 @@ class Tuner:
         max_steps: int | None = None,
         searcher: Searcher | str | BaseSampler = "auto",
         scheduler: Schedulers = "auto",
+        conditions: Conditions = (),
         first: Iterable[Mapping[str, Any]] = (),
         repeats: int = 1,
         confirm: float = 0,
@@ -83,6 +84,7 @@ class Tuner:
             max_steps=max_steps,
             searcher=searcher,
             scheduler=scheduler,
+            conditions=conditions,
             # The arguments may have to be read twice.
             first=list(first) if isinstance(first, Iterator) else first,
             repeats=repeats,
