@@ -104,6 +104,8 @@ class TunerRun:
                 self._progress.warn(change)
             for doubt in self.request.option_names.doubts:
                 self._progress.warn(doubt)
+        for warning in self.request.warnings:
+            self._progress.warn(warning)
         store.write_run(self.record)
         self._commit()
 
