@@ -54,9 +54,9 @@ class _StepLog(bw.Callback):
         self.done.append((metrics["loss"], metrics["seconds"]))
 
 
-def search(setting, task, seed, parallel, budget):
+def search(setting, task, seed, parallel, budget, path=None, **options):
     """Return the loss and the seconds of each step. With `ordered`, the trials take turns."""
-    options = dict(SETTINGS[setting])
+    options |= SETTINGS[setting]
     has_state = options.pop("has_state", True)
     steps = _StepLog()
     with tempfile.TemporaryDirectory() as folder:
@@ -70,7 +70,7 @@ def search(setting, task, seed, parallel, budget):
             backend="inline" if parallel == 1 else "local",
             ordered=True,
             seed=seed,
-            path=Path(folder, "run"),
+            path=path or Path(folder, "run"),
             callbacks=[steps],
             quiet=True,
             find_state=False,  # These loops have no state, and looking for it takes time.

@@ -37,6 +37,8 @@ def tune(
     scheduler: Schedulers = "auto",
     conditions: Conditions = (),
     first: Iterable[Any] = (),
+    known_results: Any = None,
+    related_results: Any = None,
     repeats: int = 1,
     confirm: float = 0,
     warm_start: WarmStart | None = None,
@@ -95,6 +97,9 @@ def tune(
         scheduler: "auto", None for no early stopping, a `Scheduler`, or a list of them.
         conditions: What a configuration must meet to be tried: functions of it, or "low < high".
         first: Configurations to try before any other. Values that they leave out are drawn.
+        known_results: Results of the same problem, which count as trials that are done: an Optuna
+            study, another run, a data frame, a CSV file, or a list of these.
+        related_results: The same for a related problem. Its best configurations are tried first.
         repeats: How many trials each configuration gets, each with its own seed. Their mean counts.
         confirm: The share of the budget that goes to running the leaders again with new seeds.
         warm_start: Lets new trials begin with the weights of earlier ones.
@@ -141,6 +146,8 @@ def tune(
         scheduler=scheduler,
         conditions=conditions,
         first=first,
+        known_results=known_results,
+        related_results=related_results,
         repeats=repeats,
         confirm=confirm,
         warm_start=warm_start,

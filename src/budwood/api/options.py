@@ -58,6 +58,8 @@ class Options:
     scheduler: Schedulers = "auto"
     conditions: Conditions = ()
     first: Iterable[Any] = ()
+    known_results: Any = None
+    related_results: Any = None
     repeats: int = 1
     confirm: float = 0
     warm_start: WarmStart | None = None

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -80,6 +80,16 @@ def make_request(call: Call) -> RunRequest:
     layout = Layout(_run_folder(options.path, call.fn))
     option_names = OptionNames(partial(read_earlier_objects, layout))
     plan = make_plan(call, placement, option_names)
+    notes = placement.notes
+    warnings = [*oversights_in(plan.space), *_repeats_in_first(plan)]
+    if options.known_results is not None or options.related_results is not None:
+        # Other runs are spared this import.
+        from budwood.api.elsewhere.arguments import with_results_from_elsewhere
+
+        extended = with_results_from_elsewhere(plan, options, layout.root)
+        plan = extended.plan
+        notes = [*notes, *extended.notes]
+        warnings = [*warnings, *extended.warnings]
     job = _make_job(call, args, plan, placement, layout)
     if options.backend == "local":
         _require_enough_open_files(plan, placement)
@@ -100,14 +110,25 @@ def make_request(call: Call) -> RunRequest:
         origin=origin,
         callbacks=check_callbacks(options.callbacks),
         quiet=require_bool("quiet", options.quiet),
-        notes=placement.notes,
+        notes=notes,
         space=space_description,
         most_workers=placement.most_workers,
         checkpoint_url=placement.backend_factory.checkpoint_url,
-        warnings=oversights_in(plan.space),
+        warnings=warnings,
         warning_without_suggest=_warning_without_suggest(call, plan),
         option_names=option_names,
     )
+
+
+def _repeats_in_first(plan: Plan) -> Iterator[str]:
+    indexes: dict[str, int] = {}
+    for index, config in enumerate(plan.first):
+        earlier = indexes.setdefault(plan.space.codec.key(config), index)
+        if earlier != index:
+            yield (
+                f"first[{index}] equals first[{earlier}], and gets no trial of its own. To try it "
+                "again, give repeats=; to bring in old scores, give known_results="
+            )
 
 
 def _warning_without_suggest(call: Call, plan: Plan) -> str | None:

@@ -66,6 +66,8 @@ class Tuner:
         scheduler: Schedulers = "auto",
         conditions: Conditions = (),
         first: Iterable[Mapping[str, Any]] = (),
+        known_results: Any = None,
+        related_results: Any = None,
         repeats: int = 1,
         confirm: float = 0,
         restarts: int = 3,
@@ -87,6 +89,8 @@ class Tuner:
             conditions=conditions,
             # The arguments may have to be read twice.
             first=list(first) if isinstance(first, Iterator) else first,
+            known_results=known_results,
+            related_results=related_results,
             repeats=repeats,
             confirm=confirm,
             restarts=restarts,

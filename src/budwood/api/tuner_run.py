@@ -106,6 +106,7 @@ class TunerRun:
                 self._progress.warn(doubt)
         for warning in self.request.warnings:
             self._progress.warn(warning)
+        self.core.add_known_results(time.time())
         store.write_run(self.record)
         self._commit()
 

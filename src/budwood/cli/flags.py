@@ -90,6 +90,10 @@ _SEARCH = [
         "When to stop a trial early. [auto, which needs --max-steps]",
     ),
     _text("--conditions", "TEXT", "What a configuration must meet, as in 'a<b'.", multiple=True),
+    _text(
+        "--known-results", "PATH", "A CSV file or run whose results count as done.", multiple=True
+    ),
+    _text("--related-results", "PATH", "The same, to guide only the first trials.", multiple=True),
     _typed("--repeats", WHOLE_NUMBER, "Trials for each configuration."),
     _typed("--confirm", float, "The share of the budget for running the leaders again. [0]"),
     _typed("--parallel", WHOLE_NUMBER, "Trials at once. [as many as fit]"),
@@ -102,8 +106,13 @@ _PROGRAM = [
     _text(
         "--pattern",
         "REGEX",
-        r"Finds results in the standard output, as in '\bloss: (\S+)'. [JSON lines]",
+        r"Finds results in the program's output, as in '\bloss: (\S+)'. [JSON lines]",
         multiple=True,
+    ),
+    _typed(
+        "--results-from",
+        one_of("stdout", "stderr", "tensorboard"),
+        "Where the objective is logged, so that it is read while the program runs.",
     ),
     _switch("--real-wandb", "Leave the program's wandb calls to W&B."),
 ]

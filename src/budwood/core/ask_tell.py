@@ -13,6 +13,7 @@ from budwood.core.scheduler_chain import SchedulerChain
 from budwood.core.state import PastReport, RunState
 from budwood.core.trials.factory import TrialFactory
 from budwood.core.trials.failures import FailureWatch
+from budwood.core.trials.known_results import add_known_results
 from budwood.core.trials.missing_objective import find_missing_objective
 from budwood.core.trials.rerun import can_run
 from budwood.core.trials.settlement import Settlement
@@ -69,6 +70,9 @@ class AskTellCore:
     def drain(self) -> list[Command]:
         """Returns the commands that have been given since the last call."""
         return self._outbox.drain()
+
+    def add_known_results(self, now: float) -> None:
+        add_known_results(self._state, now)
 
     # What other processes have done.
 

@@ -19,6 +19,7 @@ from budwood.core.state import PastReport, RunState
 from budwood.core.trials.attempt_events import AttemptEventHandler, unhandled
 from budwood.core.trials.factory import TrialFactory
 from budwood.core.trials.failures import FailureWatch
+from budwood.core.trials.known_results import add_known_results
 from budwood.core.trials.launcher import Launcher
 from budwood.core.trials.lifecycle import Lifecycle
 from budwood.core.trials.notes import take_callback_notes
@@ -82,6 +83,7 @@ class Core:
         if started_over := start_over(trials, plan, self._outbox):
             reports = (report for report in reports if report[0] not in started_over)
         self.state = state = RunState(plan, self._outbox, trials, reports)
+        add_known_results(state, now)
 
         views = ViewProvider(state)
         schedulers = SchedulerChain(plan, state, views)

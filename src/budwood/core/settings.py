@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from hashlib import blake2b
 from typing import Any
 
+from budwood.core.elsewhere import Guide, KnownResult
 from budwood.protocol.goal import Goal
 from budwood.protocol.hosts import Host
 from budwood.protocol.records import CheckpointRecord, Heritage, Resources
@@ -40,6 +41,9 @@ class RunSettings:
 
     # Where trials come from.
     first: tuple[dict[str, Any], ...] = ()
+    known_results: tuple[KnownResult, ...] = ()
+    guides: tuple[Guide, ...] = ()
+    """The configurations that `related_results` has given."""
     repeats: int = 1
     confirm: float = 0
     origin: CheckpointRecord | None = None

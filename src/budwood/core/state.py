@@ -115,7 +115,8 @@ class RunState:
         """Build the indexes over what earlier drivers recorded."""
         for trial in trials:
             self._register(trial, self.config_key(trial))
-            self.steps_done += max(trial.furthest_step - trial.first_step, 0)
+            if not trial.is_known_result:
+                self.steps_done += max(trial.furthest_step - trial.first_step, 0)
             if trial.max_steps is not None:
                 self.max_steps = max(self.max_steps or 0, trial.max_steps)
             if trial.could_not_pause and self.settings.code_changed:
@@ -428,6 +429,12 @@ class RunState:
         self.by_step.refresh(trial.id, previous_step, step)
         self._rescore(trial)
         return True
+
+    def add_known_score(self, trial: TrialState, metrics: dict[str, Scalar]) -> None:
+        """Take in a result from elsewhere. It counts as a returned score, and costs no step."""
+        trial.set_returned(True)
+        self.add_step(trial, 1, metrics)
+        self.steps_done -= 1
 
     def _extend_curve(
         self, trial_id: int, step: int, metrics: dict[str, Scalar], is_returned: bool = False

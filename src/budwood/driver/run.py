@@ -223,7 +223,8 @@ class _Execution:
             return was_broken or self._change is not None
         if not was_broken:
             return False
-        return not any(trial.scores and trial.status != "failed" for trial in self._trials)
+        own_trials = (trial for trial in self._trials if not trial.is_known_result)
+        return not any(trial.scores and trial.status != "failed" for trial in own_trials)
 
     def _introduce(self, progress: Progress, status: RunStatus) -> None:
         if self._old is None:

@@ -240,6 +240,8 @@ class TrialRecord(Row):
     """The population member whose place the trial took."""
     hand_picked: str | None = field(default=None, name="picked")
     """The key of the configuration in `first=` that the trial stands for."""
+    imported: str | None = None
+    """The key of the result in `known_results=` that the trial stands for."""
     repeat_of: int | None = None
     """The first trial of the same configuration, if this trial is one of its `repeats`."""
     confirms: bool = False
@@ -327,6 +329,11 @@ class TrialRecord(Row):
     def current_notes(self) -> dict[str, str]:
         """The value of each note as JSON text, by the note's name."""
         return {note.name: note.value for note in self.notes}
+
+    @property
+    def is_known_result(self) -> bool:
+        """True if the trial's result comes from elsewhere, and the run has not run it again."""
+        return self.imported is not None and len(self.attempts) == 1 and self.status != "pending"
 
     @property
     def own_checkpoints(self) -> tuple[CheckpointRecord, ...]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 from budwood.core.algorithms import Decision, Scheduler
 from budwood.core.view import RunView, TrialView
@@ -70,7 +71,8 @@ class PairedScheduler(Scheduler):
 
 def _best_whole_trials(run: RunView) -> list[TrialView]:
     """Return the best trials that meet the constraints and did not leave their loops early."""
-    best = (run.trials[trial_id] for _, trial_id in run.ranking()[:_MOST_PEERS])
+    ranked = (run.trials[trial_id] for _, trial_id in run.ranking())
+    best = islice((trial for trial in ranked if not trial.is_known_result), _MOST_PEERS)
     return [
         trial for trial in best if trial.loss < INFEASIBLE and trial.step >= (trial.max_steps or 0)
     ]

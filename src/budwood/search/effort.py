@@ -42,7 +42,8 @@ def affordable_observations(run: RunView, free_slots: int) -> int:
     if recent[-1].seconds is None:
         return untimed_observations(run)
 
-    timed = [trial.seconds or 0 for trial in recent if trial.status not in ("pending", "running")]
+    resting = (trial for trial in recent if trial.status not in ("pending", "running"))
+    timed = [trial.seconds or 0 for trial in resting if not trial.is_known_result]
     trial_seconds = fmean(timed or [0])
     seconds_between_trials = trial_seconds / (running + free_slots)
     # The last of the free workers also waits while the others get their trials.

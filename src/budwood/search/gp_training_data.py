@@ -72,8 +72,13 @@ def collect_training_data(run: RunView, rng: np.random.Generator, limit: int) ->
 
 
 def _log_costs(run: RunView, trial_ids: np.ndarray) -> np.ndarray:
-    costs = [run.trials[trial_id].step_seconds or 0 for trial_id in trial_ids]
-    return np.log(np.maximum(costs, 1e-3))
+    trials = [run.trials[trial_id] for trial_id in trial_ids]
+    log_costs = np.log(np.maximum([trial.step_seconds or 0 for trial in trials], 1e-3))
+    # What a known result has cost is not recorded, so it counts as a usual trial.
+    is_timed = np.array([not trial.is_known_result for trial in trials])
+    if is_timed.any():
+        log_costs[~is_timed] = np.median(log_costs[is_timed])
+    return np.asarray(log_costs)
 
 
 def _choose_observations(run: RunView, rng: np.random.Generator, limit: int) -> list[_Observation]:

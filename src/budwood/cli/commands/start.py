@@ -17,7 +17,6 @@ import click
 
 from budwood.cli import flags
 from budwood.cli.commands.results import show_best
-from budwood.cli.program_flags import RESULTS_FROM_FLAG
 from budwood.errors import BudwoodError, did_you_mean
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ class _RunCommand(click.Command):
         return rest if isinstance(rest, tuple) else ()
 
 
-@click.command(cls=_RunCommand, params=[*flags.RUN_FLAGS, RESULTS_FROM_FLAG])
+@click.command(cls=_RunCommand, params=flags.RUN_FLAGS)
 @click.argument("arguments", nargs=-1, metavar="[FILE] [-- COMMAND...]")
 @click.option("--param", "-p", multiple=True, metavar="NAME=VALUE", help="An entry of the space.")
 @flags.json_flag

@@ -10,10 +10,9 @@ from budwood.cli.files.description import RunDescription, split_command
 from budwood.cli.files.entry import Entry
 from budwood.cli.flags import RUN_FLAGS
 from budwood.cli.notation import to_space
-from budwood.cli.program_flags import RESULTS_FROM_FLAG
 from budwood.cli.settings import Settings
 
-_FLAGS = {str(flag.name): flag for flag in (*RUN_FLAGS, RESULTS_FROM_FLAG)}
+_FLAGS = {str(flag.name): flag for flag in RUN_FLAGS}
 KEYS = ("command", "space", *_FLAGS)
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from budwood.core.ranking.curves import Curve, Ranking, pareto_ranking
@@ -233,7 +234,10 @@ class Scoreboard:
         return self._choose_references().estimate(self._curves[trial.id].reported)
 
     def _choose_references(self) -> Estimator:
-        best_ids = [trial_id for _, trial_id in self.whole().entries[:BEST_REFERENCES]]
+        # A known result has no steps that a partial trial could be compared with.
+        whole_ids = (trial_id for _, trial_id in self.whole().entries)
+        own_ids = (each for each in whole_ids if not self._trials[each].is_known_result)
+        best_ids = list(islice(own_ids, BEST_REFERENCES))
         spread_ids = self._returned_ids[:SPREAD_REFERENCES]
         references = [(each, self._trials[each].scores) for each in best_ids + spread_ids]
         if self._estimator is None or references != self._references:

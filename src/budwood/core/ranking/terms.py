@@ -40,6 +40,8 @@ class Terms(NamedTuple):
             return False
         if trial.status != "completed":
             return True
+        if trial.is_known_result:
+            return False
         # The first release cleared `returned` when it reopened a trial, even if the trial then
         # failed to go on, and so kept the score that it had returned.
         may_hold_a_returned_score = trial.max_steps is not None and trial.reopened_at == trial.step

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from budwood.core.algorithms import Suggestion
+from budwood.core.elsewhere import Guide
 from budwood.core.ending import Ending, EndKind
 from budwood.core.plan import Plan
 from budwood.core.retention.policy import Retention
@@ -45,6 +46,8 @@ class TrialFactory:
         self._retention = retention
         self.suggestions = SuggestionSource(plan, state.outbox)
         self._hand_picked = self._find_unused_hand_picks()
+        self._guides = {guide.key: guide for guide in plan.guides}
+        self._unused_guides = self._find_unused_guides()
         self._short_of_repeats = self._find_short_of_repeats()
         self._warn_if_repeats_do_not_fit()
         self._confirmation: Confirmation | None = None
@@ -68,11 +71,16 @@ class TrialFactory:
                 unused.setdefault(key, config)
         return unused
 
+    def _find_unused_guides(self) -> list[Guide]:
+        used = {trial.hand_picked for trial in self._state.trials}
+        return [guide for guide in self._plan.guides if guide.key not in used]
+
     def _find_short_of_repeats(self) -> list[TrialState]:
         """Returns the first trial of each configuration that lacks repeats, with the best last."""
         if self._plan.repeats == 1:
             return []
         firsts = [trial for trial in self._state.trials if trial.repeat_of is None]
+        firsts = [trial for trial in firsts if not trial.is_known_result]
         # A trial that carries on another trial's state cannot be made a second time.
         repeatable = [trial for trial in firsts if trial.parent is None or not trial.first_step]
         short = [
@@ -102,6 +110,8 @@ class TrialFactory:
             return False
         run = self._views.for_question("suggest", len(self._state.trials))
         if self._create_missing_repeats() or self._create_hand_picked(run):
+            return True
+        if self._create_guided():
             return True
         is_confirming = self._confirmation is not None and self._confirmation.is_due
         if is_confirming and self._create_confirmation():
@@ -200,6 +210,14 @@ class TrialFactory:
             if self._space:  # The parameters that the user left out are drawn at random.
                 config = self._space.complete(config, run.rng)
             if self._create_repeats(Suggestion(config, "hand-picked"), hand_picked=key):
+                return True
+        return False
+
+    def _create_guided(self) -> bool:
+        while self._unused_guides:
+            guide = self._unused_guides.pop(0)
+            suggestion = Suggestion(guide.config, f"like {guide.label}")
+            if self._create_repeats(suggestion, hand_picked=guide.key):
                 return True
         return False
 
@@ -364,12 +382,25 @@ class TrialFactory:
 
     def _candidates(self, trial: TrialState, parameter: Parameter) -> Iterator[Any]:
         """Yields a few choices of the searcher, and then all values of a finite distribution."""
+        yield from self._guided_position(trial, parameter)
         run = self._views.for_question("choose", trial.id, parameter.name)
         for _ in range(_TRIES_FOR_A_NEW_VALUE):
             chosen = self._plan.searcher.choose(run, run.trials[trial.id], parameter)
             yield self._require_position(parameter, chosen)
         if parameter.distribution.size < math.inf:
             yield from parameter.distribution.positions()
+
+    def _guided_position(self, trial: TrialState, parameter: Parameter) -> Iterator[Any]:
+        """Yields the value of the related result that the trial follows, if it is possible."""
+        guide = self._guides.get(trial.hand_picked or "")
+        if guide is None:
+            return
+        text = guide.suggested_values.get(parameter.name)
+        if text is None and guide is self._plan.guides[0]:
+            warning = f"related_results: {guide.label} has no value for {parameter.name!r}"
+            self._state.outbox.warn(trial, warning)
+        if text is not None and (position := position_of(parameter.distribution, text)) is not None:
+            yield position
 
     def _require_position(self, parameter: Parameter, chosen: Any) -> Any:
         distribution = parameter.distribution

@@ -26,7 +26,8 @@ class FailureWatch:
         """The place of each trial, by id, in the order in which this driver started trials."""
         self._failed: set[int] = set()
         """The places in the start order of the trials that failed."""
-        worked_before = bool(state.finished.entries or state.paused)
+        finished = (state.trials[trial_id] for _, trial_id in state.finished.entries)
+        worked_before = bool(state.paused) or not all(each.is_known_result for each in finished)
         self._has_worked = worked_before and not state.settings.code_changed
         self._has_seen_a_step = False
         self._last_failure: TrialRecord | None = None
@@ -62,7 +63,7 @@ class FailureWatch:
 
     def ending_if_nothing_worked(self) -> Ending | None:
         """Returns how a run that has no more work ends, if it has only failures to show."""
-        trials = self._state.trials
+        trials = [trial for trial in self._state.trials if not trial.is_known_result]
         if trials and self._state.counts["failed"] == len(trials):
             if len(trials) == 1:
                 return Ending(EndKind.BROKEN, "the only trial failed", trials[0])

@@ -29,7 +29,7 @@ from budwood.space.values import with_value
 _set_field = TrialRecord.__setattr__
 _KEPT_WHEN_STARTING_OVER = frozenset(
     {"reason", "hand_picked", "repeat_of", "suggested", "needs_score", "offers", "keeps_offer"}
-    | {"memo", "attempts", "confirms"}
+    | {"memo", "attempts", "confirms", "imported"}
 )
 
 

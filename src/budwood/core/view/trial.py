@@ -113,6 +113,11 @@ class TrialView:
         return self._state.loss(self._record)
 
     @property
+    def is_known_result(self) -> bool:
+        """True if the trial comes from `known_results`, and so has no steps and no time."""
+        return self._record.is_known_result
+
+    @property
     def partial(self) -> bool:
         """True if the trial's score cannot win, as only a trial's end gives a score that can."""
         return self._state.scoreboard.terms.is_partial(self._record)

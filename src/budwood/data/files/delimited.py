@@ -91,12 +91,24 @@ class _LineCounter:
             yield line
 
 
+class _ColumnOrText(Column):
+    """A column that is read as text if its cells have no one type."""
+
+    def choose_type(self) -> None:
+        try:
+            super().choose_type()
+        except ValueError:
+            self.type = "str"
+
+
 class Csv:
     """Reads a CSV file whose first line names the columns.
 
     A user's state may hold this reader inside `bw.records`, so the names of its attributes are
     part of the checkpoint format.
     """
+
+    _column_class = Column
 
     def __init__(self, path: Path, requested: ColumnTypes | None) -> None:
         self._path = path
@@ -222,7 +234,9 @@ class Csv:
         for name, requested_type in select_columns(self._path, named, requested).items():
             index = names.index(name)
             self._places[name] = index
-            self._columns[index] = Column(self._path, name, requested_type, self._delimiter)
+            self._columns[index] = self._column_class(
+                self._path, name, requested_type, self._delimiter
+            )
 
     def _add_block(self, rows: list[list[str]], line_numbers: list[int]) -> None:
         self.sizes.append(len(rows))
@@ -231,3 +245,19 @@ class Csv:
 
     def _error(self, line: int, problem: str) -> ValueError:
         return ValueError(f"{self._path}, line {line}: {problem}")
+
+
+class _CsvOfMixedCells(Csv):
+    _column_class = _ColumnOrText
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """Read a whole, small file. A column that mixes numbers with other cells is read as text."""
+    reader = _CsvOfMixedCells(path, None)
+    rows: list[dict[str, Any]] = []
+    for block in range(len(reader.sizes)):
+        columns = {name: cells.tolist() for name, cells in reader.read(block).items()}
+        rows += (
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        )
+    return rows

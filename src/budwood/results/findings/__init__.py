@@ -12,6 +12,7 @@ def findings_of(run: RunContents) -> list[str]:
     sentences = [
         missing.skipped_steps(run),
         missing.never_returned(run),
+        missing.known_winner(run),
         missing.unconfirmed(run),
         luck.partial_scores(run),
         luck.missing_repeats(run),

@@ -73,6 +73,16 @@ def never_returned(run: RunContents) -> str | None:
     )
 
 
+def known_winner(run: RunContents) -> str | None:
+    """Say so if the winner comes from `known_results`, as it then has no checkpoint."""
+    if run._best is None or not run._best._record.is_known_result:
+        return None
+    return (
+        f"The winner is {run._best.reason}: no new trial has beaten it. This run has not trained "
+        "it, and so has no checkpoint of it."
+    )
+
+
 def unconfirmed(run: RunContents) -> str | None:
     """Say so if `confirm` was given, and the run has ended without a repeat of its winner."""
     if not run._record.confirms or run._is_live or len(run._final.leaders) < 2:

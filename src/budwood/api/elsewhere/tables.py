@@ -1,0 +1,137 @@
+"""Reading past experiments from the rows of a table.
+
+The tables that Budwood, Optuna and scikit-learn write need no editing. In any other table, the
+columns have the names of the parameters and of the objective.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from budwood.api.elsewhere.cells import parsed, plain
+from budwood.api.elsewhere.past_result import PastResult
+from budwood.errors import did_you_mean
+from budwood.protocol.goal import Goal
+from budwood.results.table import (
+    CONFIG_PREFIX,
+    FILES_COLUMN,
+    METRIC_PREFIX,
+    NOTE_PREFIX,
+    SCORE_COLUMNS,
+    TRIAL_COLUMNS,
+    column_of,
+)
+from budwood.trial.metrics import OWN_FIELDS
+
+_OPTUNA_PREFIX = "params_"
+_PARAMETER_PREFIXES = (CONFIG_PREFIX, _OPTUNA_PREFIX, "param_")
+_METRIC_PREFIXES = (METRIC_PREFIX, "values_")
+_NOTE_PREFIXES = (NOTE_PREFIX, "user_attrs_")
+_STATUS_COLUMNS = ("state", "status")
+_STATUSES: dict[str, Literal["completed", "stopped"] | None] = {
+    **dict.fromkeys(("complete", "completed", "finished", "terminated"), "completed"),
+    **dict.fromkeys(("done", "ok", "success", "succeeded"), "completed"),
+    **dict.fromkeys(("pruned", "stopped", "paused"), "stopped"),
+    **dict.fromkeys(("fail", "failed", "error", "crashed", "killed", "preempted")),
+    **dict.fromkeys(("running", "waiting", "pending", "scheduled")),
+}
+"""Our status for each word that trackers and tuners use. None stands for no result."""
+_MOST_NAMES_SHOWN = 12
+
+
+def results_of_table(rows: Sequence[Mapping[Any, Any]], name: str, goal: Goal) -> list[PastResult]:
+    columns = list(dict.fromkeys(str(column) for row in rows for column in row))
+    if not columns:
+        return []
+    score_columns = {metric: _column_for(metric, columns, name, goal) for metric in goal.metrics}
+    results = []
+    for number, row in enumerate(rows, start=1):
+        cells = dict.fromkeys(columns) | {str(column): plain(cell) for column, cell in row.items()}
+        results.append(_result(cells, f"row {number} of {name}", score_columns))
+    return results
+
+
+def _column_for(metric: str, columns: list[str], table: str, goal: Goal) -> str:
+    candidates = [column_of(metric), metric]
+    candidates += (prefix + metric for prefix in (*_METRIC_PREFIXES, *_NOTE_PREFIXES))
+    is_optunas = any(column.startswith(_OPTUNA_PREFIX) for column in columns)
+    if is_optunas and not goal.has_front and metric == goal.objectives[0].metric:
+        candidates.append("value")
+    for candidate in candidates:
+        if candidate in columns:
+            return candidate
+    shown = ", ".join(columns[:_MOST_NAMES_SHOWN])
+    raise ValueError(
+        f"{table} has no column {metric!r}, by which trials are judged; it has: {shown}."
+        f"{did_you_mean(metric, columns)} Rename the column, or the objective"
+    )
+
+
+def _result(cells: dict[str, Any], label: str, score_columns: dict[str, str]) -> PastResult:
+    is_ours = any(column.startswith(CONFIG_PREFIX) for column in cells) and "steps_done" in cells
+    status = _status(cells, label)
+    if is_ours and parsed(cells.get("outdated")) is True:
+        status = None
+    # Only our own table tells whether the score of a trial that was cut short may count.
+    has_whole_score = status == "completed"
+    if is_ours and status is not None:
+        has_whole_score = parsed(cells.get("score.partial")) is not True
+    scores = _scores(cells, label, score_columns) if has_whole_score else {}
+
+    unwanted = set(score_columns.values())
+    if is_ours:
+        unwanted.update(TRIAL_COLUMNS, SCORE_COLUMNS, OWN_FIELDS, [FILES_COLUMN])
+    parameters = {}
+    other_values = {}
+    notes = {}
+    for column, cell in cells.items():
+        if column in unwanted or column.lower() in _STATUS_COLUMNS:
+            continue
+        if column.startswith(_PARAMETER_PREFIXES):
+            parameters[_without_prefix(column, _PARAMETER_PREFIXES)] = cell
+        elif not column.startswith(_NOTE_PREFIXES):
+            other_values[_without_prefix(column, _METRIC_PREFIXES)] = cell
+        elif parsed(cell) is not None:
+            notes[_without_prefix(column, _NOTE_PREFIXES)] = cell
+    return PastResult(
+        label=label,
+        status=status,
+        parameters=parameters,
+        other_values=other_values,
+        scores=scores,
+        notes=notes,
+    )
+
+
+def _status(cells: dict[str, Any], label: str) -> Literal["completed", "stopped"] | None:
+    for column, cell in cells.items():
+        if column.lower() not in _STATUS_COLUMNS or parsed(cell) is None:
+            continue
+        word = str(cell).strip().lower()
+        if word not in _STATUSES:
+            raise ValueError(
+                f"{label} has {column}={cell!r}, which does not say whether it ran to its end. "
+                'Write "completed", "stopped" or "failed" there, or drop the column'
+            )
+        return _STATUSES[word]
+    return "completed"
+
+
+def _scores(cells: dict[str, Any], label: str, columns: dict[str, str]) -> dict[str, float]:
+    scores = {}
+    for metric, column in columns.items():
+        value = parsed(cells[column])
+        if value is None:
+            return {}
+        if not isinstance(value, int | float):
+            raise ValueError(f"{label} has {column}={value!r}, where a plain number is needed")
+        scores[metric] = float(value)
+    return scores
+
+
+def _without_prefix(column: str, prefixes: tuple[str, ...]) -> str:
+    for prefix in prefixes:
+        if column.startswith(prefix):
+            return column.removeprefix(prefix)
+    return column

@@ -1,0 +1,76 @@
+"""Adding `known_results` to a run, as trials that have finished."""
+
+from __future__ import annotations
+
+from budwood.core.elsewhere import KnownResult
+from budwood.core.state import RunState
+from budwood.core.trials.trial_state import TrialState
+from budwood.protocol.causes import Reason
+from budwood.protocol.commands import WriteReport
+from budwood.protocol.records import Report, TrialRecord
+from budwood.space.values import with_value
+
+
+def add_known_results(state: RunState, now: float) -> None:
+    """Add the results that the run lacks. One commit takes them all into the record."""
+    settings = state.settings
+    if not settings.known_results:
+        return
+    codec = settings.space.codec
+    imported = {trial.imported for trial in state.trials}
+    _warn_of_withdrawn_results(state)
+    # A trial that began from a checkpoint is another experiment, and so has no repeats.
+    first_repeats = {
+        codec.key(state.config(trial)): trial.first_repeat
+        for trial in state.trials
+        if trial.parent is None
+    }
+    for result in settings.known_results:
+        if result.key in imported:
+            continue
+        record = _record_of(result, state)
+        first_id = first_repeats.setdefault(codec.key(state.config(record)), record.id)
+        if first_id != record.id:
+            record.repeat_of = first_id
+        _finish(state.add(record, codec.key(result.config)), result, state, now)
+
+
+def _warn_of_withdrawn_results(state: RunState) -> None:
+    given = {result.key for result in state.settings.known_results}
+    withdrawn = [
+        each for each in state.trials if each.is_known_result and each.imported not in given
+    ]
+    if withdrawn:
+        state.outbox.warn(
+            withdrawn[0],
+            f"known_results no longer has this result as it was (such results: {len(withdrawn)}). "
+            "The run keeps them, and they can still win: to be rid of them, use a new path",
+        )
+
+
+def _record_of(result: KnownResult, state: RunState) -> TrialRecord:
+    config = state.settings.space.codec.dumps(result.config)
+    for suggested in result.suggested:
+        config = with_value(config, suggested.name, suggested.value)
+    trial_id = len(state.trials)
+    return TrialRecord(
+        trial_id,
+        config,
+        seed=state.settings.derive_seed("trial", trial_id),
+        imported=result.key,
+        suggested=result.suggested,
+        revisions=(state.revision,),
+    )
+
+
+def _finish(trial: TrialState, result: KnownResult, state: RunState, now: float) -> None:
+    """Record the result as the one thing that the trial's function has returned."""
+    attempt = trial.begin_attempt()
+    trial.add_notes(result.notes)
+    if result.metrics:
+        state.outbox.emit(WriteReport(trial.id, attempt, 0, Report(1, result.metrics, 0, 0, now)))
+        state.add_known_score(trial, result.metrics)
+    reason = f"known from {result.label}"
+    state.outbox.log_decision(trial, "create", reason)
+    state.take_out_of_line(trial)
+    state.set_status(trial, result.status, Reason(reason))
