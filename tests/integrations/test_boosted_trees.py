@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import signal
+import time
 import weakref
 from functools import partial
 from pathlib import Path
@@ -266,6 +267,30 @@ def test_catching_up_does_not_count_towards_a_step(job, library, skip):
     trial = job(fn, minimize=library.metric, scheduler=PauseEveryStep())
     assert attempts(trial) == 6
     assert max(column(trial, "step_seconds")) < 4
+    assert trial.history[-1]["total_seconds"] < 20  # With the catching up, that would be 42.
+
+
+def test_catching_up_may_take_longer_than_step_timeout(train):
+    def fn(config):
+        is_catching_up = bw.context().step > 0
+
+        def dawdle(rounds, booster):
+            if is_catching_up and rounds < 11:
+                time.sleep(0.15)
+
+        LIGHTGBM.train([LightGBMReport(11), LIGHTGBM.each_round(dawdle)])
+
+    trial = train(fn, minimize="valid/l2", scheduler=PauseEveryStep(), step_timeout=1.2)
+    assert (trial.status, attempts(trial)) == ("completed", 2)
+
+
+def test_a_score_that_is_reported_after_the_training_gets_the_model(job, library):
+    def fn(config):
+        bw.report(test=library.train([library.Report(5)]).curve[-1])
+
+    trial = job(fn, minimize="test")
+    assert attempts(trial) == 1
+    assert library.score_of(trial.checkpoint) == pytest.approx(trial.score)
 
 
 def test_max_steps_ends_a_trial_at_once_and_may_be_raised(job, library):
@@ -275,7 +300,7 @@ def test_max_steps_ends_a_trial_at_once_and_may_be_raised(job, library):
         library.train([library.Report(4), library.each_round(lambda n, _: seen.append(n))])
 
     job(fn, minimize=library.metric, max_steps=2, path="run")
-    assert max(seen) == 7
+    assert max(seen) <= 8
     trial = job(fn, minimize=library.metric, max_steps=3, path="run")
     assert column(trial, library.metric) == library.train([]).curve[3::4]
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -28,6 +28,7 @@ ROUNDING = 1e-9
 """Numbers that differ by less than this share are the same, as threads may sum in any order."""
 _PROGRESS = "progress"
 """The name under which a checkpoint says which report it belongs to."""
+_SECONDS_BETWEEN_EXCUSES = 0.1
 
 _NOTHING_TO_REPORT = (
     "there is nothing to report: give {library} {argument}, or leave Report out of this training"
@@ -99,6 +100,7 @@ class Trainings:
         self._open_by_thread: dict[int, Training] = {}
         self._has_begun_any = False
         self._report_count = 0
+        self._last_model: Callable[[], dict[str, Any]] | None = None
         self._catch_up: _CatchUp | None = None
         """This is None if the function continues the trial by its own means, or nothing can."""
 
@@ -144,6 +146,18 @@ class Trainings:
             self._close(self._open_by_thread.popitem()[1])
         if self._catch_up is not None:
             self._catch_up.require_done()
+            self._give_the_last_step_a_model()
+
+    def _give_the_last_step_a_model(self) -> None:
+        """The function may have reported a step of its own after the training, as a test score."""
+        assert self._parts is not None
+        checkpointer = self._parts.checkpointer
+        model = self._last_model
+        self._last_model = None
+        if model is None or self._parts.loop.phase is not Phase.BEFORE_LOOP:
+            return
+        if not (checkpointer.has_state or checkpointer.is_step_saved):
+            checkpointer.take_given_state(model)
 
     def _close(self, training: Training | None) -> None:
         if training is None or training.rounds_reported == training.rounds_planned:
@@ -156,17 +170,19 @@ class Trainings:
         training.rounds_reported = rounds
         self._report_count += 1
         metrics = training.scores(rounds) | {"rounds": rounds}
+        model = partial(_checkpoint, training, rounds, {})
         parts = self._parts
         if parts is None or parts.loop.phase is not Phase.BEFORE_LOOP:
-            calls.report(metrics, checkpoint=partial(_checkpoint, training, rounds, {}))
+            calls.report(metrics, checkpoint=model)
             return
+        self._last_model = model
         if self._catch_up is not None and self._catch_up.is_under_way:
             self._catch_up.pass_report(self._report_count, training, metrics)
             return
         if steps_after is not None:
             parts.loop.expect_steps(parts.loop.step + 1 + steps_after)
         if self._catch_up is None:
-            calls.report(metrics, checkpoint=partial(_checkpoint, training, rounds, {}))
+            calls.report(metrics, checkpoint=model)
             return
         progress = {_PROGRESS: {"report": self._report_count, "metrics": metrics}}
         state = partial(_checkpoint, training, rounds, progress)
@@ -186,6 +202,8 @@ class _CatchUp:
     def __init__(self, parts: AttemptParts) -> None:
         self._parts = parts
         self._saved = parts.checkpointer.peek_at_start()
+        self._excused_until = parts.stopwatch.now()
+        self._trial_seconds = parts.stopwatch.trial_seconds()
         if parts.launch.continues_from is None:
             parts.checkpointer.is_resumable = True
 
@@ -214,12 +232,21 @@ class _CatchUp:
         return self._parts.checkpointer.ignores_its_checkpoint
 
     def check_in(self) -> None:
-        """While no step is reported, heartbeats hold `step_timeout` off and hear of a run's end."""
+        """While no step is reported, hold the time limits off, and hear of the run's end."""
+        if not self.is_under_way:
+            return
         parts = self._parts
-        if self.is_under_way and parts.driver.is_heartbeat_due(parts.stopwatch.now()):
-            parts.stopwatch.lap(Activity.RESTORING)
-            if parts.driver.send_heartbeat(is_elastic=False, is_in_step=True).halt:
-                parts.exit_state.obey()
+        now = parts.stopwatch.lap(Activity.RESTORING)
+        if now >= self._excused_until + _SECONDS_BETWEEN_EXCUSES:
+            self._excuse_time(now)
+        if not parts.driver.is_heartbeat_due(now):
+            return
+        if parts.driver.send_heartbeat(is_elastic=False, is_in_step=True).halt:
+            parts.exit_state.obey()
+
+    def _excuse_time(self, now: float) -> None:
+        self._parts.driver.report_delay(now - self._excused_until)
+        self._excused_until = now
 
     def pass_report(self, number: int, training: Training, metrics: dict[str, Any]) -> None:
         """An earlier attempt has made this report. At the checkpoint's report, compare the two."""
@@ -238,7 +265,8 @@ class _CatchUp:
             parts.driver.report_inexact(reason)
         self._saved = {}
         parts.checkpointer.is_resumable = True
-        parts.stopwatch.lap(Activity.RESTORING)
+        self._excuse_time(parts.stopwatch.lap(Activity.RESTORING))
+        parts.stopwatch.set_trial_seconds(self._trial_seconds)
 
     def require_done(self) -> None:
         """An attempt that has reported nothing is run again from an earlier checkpoint."""

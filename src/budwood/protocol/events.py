@@ -197,7 +197,10 @@ class RecordsOpened(AttemptEvent):
 
 
 class TransferDelayed(AttemptEvent):
-    """A process has been waiting for files to come or go. That time counts against no limit."""
+    """A process has been waiting for files to come or go, or rebuilding its checkpoint's state.
+
+    That time counts against no limit.
+    """
 
     seconds: float
 

@@ -70,6 +70,10 @@ class DriverClient:
         header = self.next_header() if is_main_thread else (*self._sender, events.UNORDERED)
         self._link.send(events.FunctionNoted(*header, notes, steps_done, is_repeated))
 
+    def report_delay(self, seconds: float) -> None:
+        """So many of the past seconds are not to count against `timeout` or `step_timeout`."""
+        self._link.send(events.TransferDelayed(*self.next_header(), seconds))
+
     def report_records(self, paths: tuple[str, ...], checksum: str) -> None:
         self._link.send(events.RecordsOpened(*self.next_header(), paths, checksum))
 

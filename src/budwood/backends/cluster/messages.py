@@ -9,7 +9,7 @@ from budwood.backends.cluster.timing import Timing
 from budwood.backends.local.channel import Message, WorkerCommand, WorkerEvent
 from budwood.backends.local.setup import Setup
 from budwood.protocol.commands import Abort, Discard
-from budwood.protocol.events import AttemptStarted, TransferDelayed
+from budwood.protocol.events import AttemptStarted
 
 JOB_FOLDER = "scratch/job"
 """The folder, relative to a run folder, that holds the pickled job and the user's modules."""
@@ -171,7 +171,6 @@ TO_HOST = msgspec.msgpack.Decoder(
 FROM_HOST = msgspec.msgpack.Decoder(
     WorkerEvent
     | AttemptStarted
-    | TransferDelayed
     | WorkerNews
     | HostReady
     | HostError

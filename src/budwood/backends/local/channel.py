@@ -23,6 +23,7 @@ from budwood.protocol.events import (
     RecordsOpened,
     StepReported,
     SuggestRequest,
+    TransferDelayed,
     WarningIssued,
     WeightsInherited,
     WeightsSampled,
@@ -74,6 +75,7 @@ WorkerEvent = (
     | FunctionNoted
     | WeightsInherited
     | WentOnInexactly
+    | TransferDelayed
     | RankReported
     | WeightsSampled
     | Heartbeat
