@@ -8,7 +8,6 @@ interpreter that loads the job itself.
 from __future__ import annotations
 
 import atexit
-import gc
 import importlib
 import json
 import mmap
@@ -27,6 +26,7 @@ from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from msgspec.structs import asdict
 
+from budwood import garbage
 from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.isolation.user_memory import UserMemory
 from budwood.backends.local import forking, processes
@@ -36,7 +36,6 @@ from budwood.backends.local.setup import Setup
 from budwood.backends.local.worker import WorkerLoop
 from budwood.backends.threads import ThreadPools, thread_count_variables
 from budwood.files import anonymous_file
-from budwood.garbage import few_collections
 from budwood.layout import Layout
 from budwood.trial.found import finder
 from budwood.trial.job import Job
@@ -146,7 +145,7 @@ class ForkServer:
             with processes.dying_with_parent():
                 if self._is_agent_gone():  # The agent may have died before this block began.
                     return
-                with few_collections():
+                with garbage.few_collections():
                     self._load(job)
         except BaseException:
             with suppress(ConnectionError):
@@ -205,7 +204,7 @@ class ForkServer:
         else:
             self._job_file = write_job_file(job)
         self._children_of_job = processes.children()
-        gc.freeze()  # A collection in a worker would otherwise copy every page that it shares.
+        garbage.freeze()  # A collection in a worker would otherwise copy every page that it shares.
 
     def _serve_requests(self) -> None:
         self._wakeup_reader, self._wakeup_writer = os.pipe()
