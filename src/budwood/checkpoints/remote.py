@@ -6,9 +6,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from budwood.errors import StorageError, needs
 from budwood.files import PARTIAL, StagedPath, sync_file, sync_folder
+
+if TYPE_CHECKING:
+    from tarfile import TarFile
 
 _MARK_FILE = "run"
 """The name of a small file that shows that the run's folder is really at the URL."""
@@ -73,7 +77,7 @@ class RemoteStorage:
                     self._file_system.open(self._archive_path(folder.name), "rb") as file,
                     tarfile.open(mode="r|", fileobj=file) as tar,
                 ):
-                    tar.extractall(staged.path, filter="data")
+                    _unpack(tar, staged.path)
                 if not folder.exists():
                     staged.publish(folder)
                 return True
@@ -121,3 +125,27 @@ class RemoteStorage:
             cause = f"{type(error).__name__}: {error}"
             message = f"cannot {action} the checkpoints at {self._url}: {cause}"
             raise StorageError(message) from error
+
+
+def _unpack(tar: TarFile, folder: Path) -> None:
+    """Unpack plain files and folders, which are all that `put` stores, and only into `folder`.
+
+    tarfile's own filters would see to that, but Debian 12's Python 3.11.2 lacks them.
+    """
+    import shutil
+    import tarfile
+
+    for member in tar:
+        name = Path(member.name)
+        if name.is_absolute() or ".." in name.parts or not (member.isfile() or member.isdir()):
+            raise tarfile.TarError(f"{member.name!r} cannot be part of a checkpoint")
+        target = folder / name
+        if member.isdir():
+            target.mkdir(parents=True, exist_ok=True)
+            continue
+        source = tar.extractfile(member)
+        assert source is not None
+        with open(target, "wb") as file:
+            shutil.copyfileobj(source, file)
+        target.chmod(member.mode & 0o755 | 0o600)
+        os.utime(target, (member.mtime, member.mtime))

@@ -1,0 +1,45 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from budwood.checkpoints.remote import RemoteStorage
+
+
+@pytest.fixture
+def storage(tmp_path):
+    remote = RemoteStorage(str(tmp_path / "store"))
+    remote.create()
+    Path("sent/c1/empty").mkdir(parents=True)
+    Path("sent/c1/run.sh").write_bytes(bytes(range(256)) * 100)
+    Path("sent/c1/run.sh").chmod(0o755)
+    remote.put(Path("sent/c1"))
+    return remote
+
+
+def test_a_checkpoint_comes_back_whole(storage):
+    assert storage.get(Path("c1"))
+    assert Path("c1/empty").is_dir()
+    assert Path("c1/run.sh").read_bytes() == Path("sent/c1/run.sh").read_bytes()
+    assert os.access("c1/run.sh", os.X_OK)
+
+
+def test_an_archive_that_is_cut_short_counts_as_missing(storage):
+    os.truncate("store/c1.tar", 20_000)
+    assert not storage.get(Path("c1"))
+    assert sorted(os.listdir()) == ["sent", "store"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("../outside", tarfile.REGTYPE), ("{}/outside", tarfile.REGTYPE), ("link", tarfile.SYMTYPE)],
+)
+def test_an_archive_writes_nothing_outside_its_checkpoint(storage, tmp_path, name, kind):
+    member = tarfile.TarInfo(name.format(tmp_path))
+    member.type = kind
+    member.linkname = ".."
+    with tarfile.open("store/c1.tar", "a") as tar:
+        tar.addfile(member)
+    assert not storage.get(Path("c1"))
+    assert sorted(os.listdir()) == ["sent", "store"]
