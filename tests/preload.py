@@ -1,4 +1,4 @@
-"""Doing once, in a process that starts many runs, what each run's fork server would do anew."""
+"""Doing once, in a process that starts many runs, what each run's processes would do anew."""
 
 import gc
 import importlib
@@ -9,12 +9,20 @@ from budwood.backends.isolation import user_code
 
 _FOR_ANY_RUN = (
     "budwood.backends.isolation.library_switches",
+    "budwood.backends.isolation.shared_files",
+    "budwood.strategies.allreduce",
     "budwood.trial.break_watch",
     "budwood.trial.checkpointing.ranks",
     "budwood.trial.found.state",
+    "budwood.trial.scored_weights",
     "threadpoolctl",
 )
-_FOR_TORCH = ("torch._dynamo", "numpy.ma", "budwood.strategies.parameter_server.launch")
+_FOR_TORCH = (
+    "torch._dynamo",
+    "numpy.ma",
+    "budwood.strategies.parameter_server.launch",
+    "budwood.torch.reducers.process_groups",
+)
 
 
 def preload():
@@ -28,6 +36,9 @@ def _preload(has_torch):
     try:
         for name in _FOR_ANY_RUN + (_FOR_TORCH if has_torch else ()):
             importlib.import_module(name)
+        if has_torch:
+            with sys.modules["torch"].profiler.record_function("Its first use imports more."):
+                pass
     finally:
         gc.freeze()
         gc.enable()

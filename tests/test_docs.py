@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import budwood as bw
+from tests.helpers import WITHOUT_COMPILER
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,6 +38,11 @@ def commands(page):
     return "".join(block for block in blocks(page, "sh") if block.startswith("budwood"))
 
 
+def environment(page):
+    """Only the pages that use a framework or torch's compiler wait for the compiler's import."""
+    return {} if re.search("compile|lightning|transformers", python(page)) else WITHOUT_COMPILER
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if python(page) or commands(page)], ids=lambda page: page.name
 )
@@ -45,7 +51,8 @@ def test_the_snippets_run(scripts, page):
         Path(name).write_text(text)
     Path("page.py").write_text(python(page))
     starts_a_run = bool(re.search(r"bw\.(tune|train)\(", python(page)))
-    assert ("Run folder: " in scripts.finish(scripts.start("page.py"))) == starts_a_run
+    output = scripts.finish(scripts.start("page.py", env=environment(page)))
+    assert ("Run folder: " in output) == starts_a_run
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     subprocess.run(["sh", "-ec", commands(page)], env=os.environ | {"PATH": path}, check=True)
 

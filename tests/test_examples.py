@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import budwood as bw
+from tests.helpers import WITHOUT_COMPILER
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -33,7 +34,8 @@ def images():
 
 def test_the_elastic_example_outlives_its_kills(scripts, images, two_cores):
     arguments = "--data", ".", "--epochs", 80, "--kill-every", 0.5
-    output = scripts.finish(scripts.start(EXAMPLES / "elastic.py", *arguments))
+    process = scripts.start(EXAMPLES / "elastic.py", *arguments, env=WITHOUT_COMPILER)
+    output = scripts.finish(process)
     assert "the others go on" in output
     assert len(bw.load("runs/elastic").best.history) == 80
 
@@ -54,7 +56,7 @@ def test_pbt_beats_fixed_values_on_the_toy_problem_of_its_paper(scripts):
 
 
 def test_one_shot_search_scores_parts_of_shared_weights(scripts):
-    scripts.finish(scripts.start(EXAMPLES / "one_shot_search.py"))
+    scripts.finish(scripts.start(EXAMPLES / "one_shot_search.py", env=WITHOUT_COMPILER))
     run = bw.load("runs/one-shot")
     first, second, *scorers = run.trials
     assert {trial.status for trial in run.trials} == {"completed"}
@@ -78,7 +80,8 @@ def test_the_ratings_example_learns_under_kills(scripts):
     ]
     Path("ratings.csv").write_text("\r\n".join(["\ufeffuser;movie;rating", *rows]))
     arguments = "ratings.csv", "--epochs", 25, "--kill-every", 0.6
-    output = scripts.finish(scripts.start(EXAMPLES / "ratings.py", *arguments))
+    process = scripts.start(EXAMPLES / "ratings.py", *arguments, env=WITHOUT_COMPILER)
+    output = scripts.finish(process)
     assert float(re.search(r"AUC (\S+)", output)[1]) > 0.85
     assert "killed by SIGKILL" in output
 

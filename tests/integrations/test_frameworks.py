@@ -5,7 +5,10 @@ import pytest
 PAUSING = """
     import gc, torch, tqdm
     from tests.helpers import PauseEveryStep, column
+    from tests.preload import preload
 
+    import budwood.integrations._groups.bridge  # Each worker of a group would import it anew.
+    preload()
     gc.freeze()  # The Trainer collects garbage in each call, which would take most of the time.
     tqdm.tqdm.monitor_interval = 0  # Its thread would make each later run start a new interpreter.
 

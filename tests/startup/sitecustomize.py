@@ -11,8 +11,8 @@ def compiler_stand_in():
     """Returns a stand-in for `torch._dynamo`, for programs that compile nothing.
 
     Every optimizer imports that module, only to tell it what not to compile. The import takes as
-    long as torch's own. The tests of the manual, of the examples and of the local back end import
-    the real module.
+    long as torch's own. The tests of the frameworks, of the local back end and of some examples
+    import the real module.
     """
     module = ModuleType("torch._dynamo")
     module.disable = lambda function, *arguments, **options: function
