@@ -135,6 +135,8 @@ def main():
     os.environ |= offline.go_offline()
     os.environ["BENCHMARK_FASHION"] = os.path.abspath(options.fashion)
     packages = ("budwood", "ray", "optuna", "rustuna", "torch", "torchft")
+    if options.cases == ["sklearn"]:
+        packages = ("budwood", "scikit-learn", "optuna", "optuna-integration")
     print(", ".join(f"{package} {version(package)}" for package in packages))
     results = Results(options.results)
     if not options.against:

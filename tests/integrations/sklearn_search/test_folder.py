@@ -111,6 +111,18 @@ def test_data_are_known_by_their_values(convert):
         search(convert(ROWS * 2), ROWS[:, 0], **options)
 
 
+@pytest.mark.parametrize("convert", [list, pd.DataFrame])
+def test_one_changed_text_among_more_than_a_digest_reads_is_noticed(convert, monkeypatch):
+    monkeypatch.setattr("budwood.identity.data._MOST_PLAIN_ITEMS", 2)
+    texts = list("abcdefghij")
+    options = {"n_iter": 1, "scoring": lambda model, rows: 0}
+    search(convert(texts), **options)
+    search(convert(texts), **options)
+    texts[1] = "changed"
+    with pytest.raises(ValueError, match="other values of X, so"):
+        search(convert(texts), **options)
+
+
 def test_the_outer_folds_of_a_nested_search_cannot_share_a_path():
     nested = SearchCV(Parabola(), SPACE, n_iter=1, path="run")
     with pytest.raises(ValueError, match="Leave path out"):

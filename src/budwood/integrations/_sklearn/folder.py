@@ -13,11 +13,13 @@ from contextlib import closing, contextmanager
 from sqlite3 import Connection
 from typing import Any
 
+import joblib
 import numpy as np
 from scipy import sparse
 
 from budwood import files
 from budwood.errors import StorageError
+from budwood.identity.data import is_array, is_instance_of
 from budwood.identity.digest import Detail, Digester
 from budwood.layout import Layout
 from budwood.results.run import load
@@ -112,7 +114,7 @@ def _take_lock(layout: Layout) -> Connection:
 
 
 def _comparable(value: Any) -> Any:
-    """Leave out what merely using a value changes: caches, and the state of scipy's generator."""
+    """Leave out what merely using a value changes: a matrix's flags, scipy's generator."""
     if isinstance(value, dict):
         return {key: _comparable(item) for key, item in sorted(value.items(), key=_key_as_text)}
     if isinstance(value, Choice):
@@ -124,6 +126,21 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, ScipyDistribution):
         return repr(value)
     return value
+
+
+def with_all_objects(data: Any) -> list[Any]:
+    """Return `X` or `y` with a hash of all its texts, of which a digest reads only a sample."""
+    if is_instance_of(data, "pandas", "DataFrame"):
+        columns = [column for _, column in data.items()]
+    else:
+        columns = [data]
+    hashes = []
+    for column in columns:
+        if isinstance(column, list | tuple):
+            hashes.append(joblib.hash(column))
+        elif is_array(column) and getattr(column.dtype, "kind", None) == "O":
+            hashes.append(joblib.hash(np.asarray(column).tolist()))
+    return [_comparable(data), hashes]
 
 
 def _key_as_text(item: tuple[Any, Any]) -> str:

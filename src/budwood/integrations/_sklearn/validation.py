@@ -10,7 +10,7 @@ from sklearn.model_selection import RandomizedSearchCV, check_cv
 from sklearn.model_selection._validation import _fit_and_score
 from sklearn.utils.parallel import Parallel, delayed
 
-from budwood.integrations._sklearn.folder import Splits
+from budwood.integrations._sklearn.folder import Splits, with_all_objects
 from budwood.integrations._sklearn.race import Fit, Report
 from budwood.integrations._sklearn.results import to_report
 
@@ -53,8 +53,8 @@ class CrossValidation:
         search = self._search
         followed_metric = search.refit if isinstance(search.refit, str) else None
         return {
-            "X": self._X,
-            "y": self._y,
+            "X": with_all_objects(self._X),
+            "y": with_all_objects(self._y),
             "the arguments of fit": self._params,
             "estimator": self._estimator,
             "cv": [self.splits, repr(self._splitter) if self.draws_splits_anew else None],
