@@ -20,17 +20,12 @@ from sklearn.utils.validation import _check_method_params
 
 from budwood.api.tuner import Tuner
 from budwood.files import AnyPath
+from budwood.integrations._sklearn.algorithms import CandidateSearcher, FoldScheduler
 from budwood.integrations._sklearn.folder import open_folder
-from budwood.integrations._sklearn.race import (
-    OBJECTIVE,
-    Candidate,
-    FoldScheduler,
-    Race,
-)
+from budwood.integrations._sklearn.race import OBJECTIVE, Candidate, Race
 from budwood.integrations._sklearn.results import metric_names, tabulate
 from budwood.integrations._sklearn.space import SearchSpace
 from budwood.integrations._sklearn.validation import CrossValidation
-from budwood.search.auto import UntimedSearcher
 
 __all__ = ["SearchCV"]
 
@@ -135,7 +130,7 @@ class SearchCV(RandomizedSearchCV):  # type: ignore[misc]
                 score="mean",
                 trials=self.n_iter,
                 max_steps=len(validation.splits),
-                searcher=UntimedSearcher(),
+                searcher=CandidateSearcher(),
                 scheduler=FoldScheduler(validation.may_drop),
                 path=path,
                 seed=seed,

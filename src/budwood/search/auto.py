@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from budwood.core.algorithms import DeferredSuggestions, Suggestion
 from budwood.core.view import RunView
-from budwood.search.effort import affordable_observations, untimed_observations
+from budwood.search.effort import affordable_observations
 from budwood.search.random import next_grid_cell, spread_from, suggest_at_random
 from budwood.search.tpe import TPE, Demands, first_new_candidate
 from budwood.space.distributions import Choice
@@ -72,13 +72,6 @@ class AutoSearcher(TPE):
 
         matrix = self._updated_matrix(run)
         return gp_search.TrialChoice(run, matrix, {}, max_observations).favourites()
-
-
-class UntimedSearcher(AutoSearcher):
-    """The default searcher with a fixed effort, so that the seed alone decides its choices."""
-
-    def _max_observations(self, run: RunView, free_slots: int) -> int:
-        return untimed_observations(run)
 
 
 def _suits_a_gaussian_process(run: RunView) -> bool:

@@ -35,6 +35,11 @@ def test_a_dropped_candidate_has_no_mean_and_ranks_behind_every_whole_one(n_jobs
     assert np.isfinite(results["mean_fit_time"]).all()
 
 
+def test_the_first_candidates_cover_the_range_evenly():
+    drawn = search(n_iter=4).cv_results_["param_x"]
+    assert sorted(int(4 * x) for x in drawn) == [0, 1, 2, 3]
+
+
 def test_the_metric_that_refit_names_is_the_one_that_is_searched():
     scoring = {"large": lambda model, rows: model.x, "small": lambda model, rows: -model.x}
     assert search(scoring=scoring, refit="small").best_params_["x"] < 0.02

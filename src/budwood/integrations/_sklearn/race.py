@@ -12,11 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from budwood.api.tuner import Tuner
-from budwood.core.algorithms import Decision
-from budwood.core.view import RunView, TrialView
 from budwood.integrations._sklearn.space import SearchSpace
 from budwood.results.trial import Trial
-from budwood.schedule.paired import PairedScheduler
 
 OBJECTIVE = "score"
 """The name under which a fold reports the test score that the search follows."""
@@ -41,18 +38,6 @@ class Fit(NamedTuple):
 
     candidate: Candidate
     fold: int
-
-
-class FoldScheduler(PairedScheduler):
-    """Drops a candidate only in favour of a whole one, so that the winner has run every fold."""
-
-    def __init__(self, may_drop: Callable[[], bool]) -> None:
-        self._may_drop = may_drop
-
-    def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
-        if not self._may_drop() or not run.ranking():
-            return None
-        return super().after_step(run, trial)
 
 
 class Race:
