@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import budwood as bw
+from budwood.api.control import stop_run
 from tests.helpers import column, statuses
 
 SPACE = {"x": bw.uniform(-3, 3)}
@@ -44,6 +45,19 @@ def test_trials_that_are_out_survive_a_kill(scripts):
         assert (tuner.ask().id, tuner.ask()) == (3, None)
     run = bw.load("run")
     assert (run.best.id, column(run.best, "loss"), run.trials[2].reason) == (1, [4, 3], "too big")
+
+
+def test_a_told_list_becomes_a_note(tuner):
+    trial = tuner.ask()
+    with pytest.raises(ValueError, match="too large"):
+        tuner.tell(trial, loss=1, folds=[0.5] * 50_000)
+    tuner.tell(trial, {"loss": 2, "folds": [1, 3]})
+    assert (tuner.run.best.score, tuner.run.best.notes) == (2, {"folds": [1, 3]})
+
+
+def test_a_request_to_stop_is_told_that_the_run_is_a_tuners(tuner):
+    with pytest.raises(bw.BudwoodError, match="end the processes that ask for its trials"):
+        stop_run("run", wait=False)
 
 
 def test_reports_stop_poor_trials_early(tuner):

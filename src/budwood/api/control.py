@@ -56,7 +56,11 @@ def _require_running(layout: Layout) -> RunRecord:
     """Returns the record of a run, if a driver is running it."""
     with snapshot(layout) as reader:
         run = reader.run()
-    # A `bw.Tuner` holds the lock too, but does not look for requests.
-    if run is None or run.kind == "Tuner" or not lock.is_held(layout):
+    if run is None or not lock.is_held(layout):
         raise BudwoodError(f"no driver is running the run at {layout.root}")
+    if run.kind == "Tuner":
+        raise BudwoodError(
+            f"the run at {layout.root} belongs to a bw.Tuner, whose trials Budwood does not run. "
+            "To stop the run, end the processes that ask for its trials: no told result is lost"
+        )
     return run

@@ -25,7 +25,7 @@ from budwood.space.values import ResultConfigCodec
 from budwood.store.reader import read_reports, snapshot
 from budwood.trial.function_process import as_report
 from budwood.trial.metrics import clean, to_metrics
-from budwood.trial.notes import to_notes
+from budwood.trial.notes import require_room, split_result, to_notes
 from budwood.validate import require_int
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ class Tuner:
     ) -> bool:
         """Record one step. Returns whether the trial should go on; either way, `tell` ends it."""
         with self._run.transaction():
-            checked = self._to_metrics(metrics, more)
+            checked = to_metrics(self._values_of(metrics, more), self._goal)
             record = self._find_trial(trial, f"the report {checked}")
             if record is None:
                 return False
@@ -147,12 +147,17 @@ class Tuner:
     def tell(
         self, trial: Trial | int, metrics: Mapping[str, Any] | float | None = None, /, **more: Any
     ) -> None:
-        """End the trial with the objective's value, with metrics, or with what it has reported."""
+        """End the trial with the objective's value, with metrics, or with what it has reported.
+
+        A value that cannot be a metric, such as a list, becomes a note.
+        """
         with self._run.transaction():
-            checked = self._to_metrics(metrics, more)
+            checked, notes = split_result(self._values_of(metrics, more), self._goal)
             record = self._find_trial(trial, f"the result {checked or ''}".strip())
             if record is not None:
+                require_room(record.current_notes | notes)
                 self._run.core.tell(record, checked, time.time())
+                self._run.core.add_notes(record, notes)
 
     def fail(self, trial: Trial | int, reason: object = "it was told to have failed") -> None:
         """End the trial with no result. The search then keeps away from its configuration."""
@@ -243,12 +248,12 @@ class Tuner:
             )
         return record
 
-    def _to_metrics(self, positional: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-        """Returns the checked metrics from the arguments of `report` or `tell`."""
-        metrics = as_report(self._goal, positional, "the Tuner was given") | keywords
-        if "step" in metrics:
+    def _values_of(self, positional: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Returns the arguments of `report` or `tell` as one dict."""
+        values = as_report(self._goal, positional, "the Tuner was given") | keywords
+        if "step" in values:
             raise ValueError("each call of report is one step: leave step out, or rename it")
-        return to_metrics(metrics, self._goal)
+        return values
 
 
 def _was_given_up(record: TrialRecord, attempt: int) -> bool:
