@@ -1,6 +1,7 @@
 """Conditions between the parameters of a space."""
 
 from argparse import Namespace
+from enum import Enum
 
 import numpy as np
 import optuna
@@ -43,6 +44,25 @@ def test_a_finite_space_ends_when_its_allowed_part_is_used_up(
     run = search(PAIRS, "low < high", searcher=searcher)
     assert sorted(pairs_of(run)) == [(1, 2), (1, 3), (1, 4), (2, 3), (2, 4), (3, 4)]
     assert run.reason == "the space is used up"
+
+
+def test_tpe_chooses_the_trials_even_under_a_tight_condition(search):
+    def is_close(config):
+        return abs(config["high"] - config["low"]) < 0.002
+
+    run = search(SQUARE, is_close, searcher=bw.TPE(min_trials=5), trials=30)
+    assert np.median([trial.score for trial in run.trials[-15:]]) < 0.2
+
+
+def test_a_text_names_the_member_of_an_enum(search):
+    size = Enum("Size", ["SMALL", "LARGE"])
+    run = search({"size": bw.choice(list(size)), "high": 1}, "size != SMALL")
+    assert [trial.config["size"].name for trial in run.trials] == ["LARGE"]
+
+
+def test_a_function_that_returns_a_text_is_refused(search):
+    with pytest.raises(ValueError, match="must return True or False, not 'low < high'"):
+        search(PAIRS, lambda config: "low < high")
 
 
 @pytest.mark.parametrize("searcher", ["auto", optuna.samplers.RandomSampler(), Unaware()])

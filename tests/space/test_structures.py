@@ -182,3 +182,12 @@ def test_a_population_mutates_dataclasses_and_its_schedule_is_replayed(tmp_path)
     assert all(trial.status != "failed" for trial in run.trials)
     replay = bw.train(train, schedule=copy.schedule, path=tmp_path / "job", **QUICKLY)
     assert replay.best.score == copy.score
+
+
+def test_a_dataclass_in_place_of_its_instance_is_pointed_out():
+    @dataclass
+    class Defaults:
+        lr: float = 0.1
+
+    with pytest.raises(TypeError, match=r"give an instance of it, as in Defaults\(...\)"):
+        bw.tune(print, Defaults, minimize="loss")

@@ -30,6 +30,8 @@ _GOOD_SHARE = 0.15
 _MAX_GOOD = 25
 _MAX_BAD = 160
 _MAX_RUNNING = 64
+_MAX_CANDIDATES = 4096
+"""However tight the conditions are, they raise the number of candidates no further."""
 _MAX_UNTRIED_OPTIONS = 16
 """Untried options get a trial each only if a choice has so few of them. Going through a long list
 of options would leave no trials to the model."""
@@ -118,7 +120,10 @@ class TPE(Searcher):
         from budwood.search import parzen
 
         good, bad = _split_trials(run)
-        candidates = parzen.propose(matrix, good, bad, demands.fixed, self.candidates, run.rng)
+        # About `self.candidates` of the candidates are to meet the conditions.
+        needed = math.ceil(self.candidates / run.space.allowed_share)
+        count = min(needed, max(self.candidates, _MAX_CANDIDATES))
+        candidates = parzen.propose(matrix, good, bad, demands.fixed, count, run.rng)
         return first_new_candidate(run, candidates, demands, "TPE")
 
     def _updated_matrix(self, run: RunView) -> ConfigMatrix:

@@ -44,6 +44,7 @@ class ConditionedSpace(Space):
         except ValueError as error:
             about_argument("conditions", error)
             raise
+        self.allowed_share = share
         self.draws_to_find_one = min(math.ceil(_EXPECTED_HITS / share), _MOST_DRAWS)
 
     def _require_parameters(self) -> None:

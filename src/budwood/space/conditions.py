@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from enum import Enum
 from typing import Any, NamedTuple
 
 from budwood.errors import did_you_mean
@@ -101,7 +102,7 @@ def _from_function(function: Callable[..., Any], place: str, names: _Names) -> C
     def holds(config: dict[str, Any]) -> bool:
         try:
             answer = function(config)
-            if answer is not None:
+            if not isinstance(answer, str | None):
                 return bool(answer)
         except Exception as error:
             problem = f"the condition {label} raised {type(error).__name__}: {error}, for {config}"
@@ -110,7 +111,9 @@ def _from_function(function: Callable[..., Any], place: str, names: _Names) -> C
             if isinstance(missing, str):
                 problem += _advice_on_missing(missing, names)
             raise ValueError(problem) from error
-        raise ValueError(f"the condition {label} must return True or False, not None, for {config}")
+        raise ValueError(
+            f"the condition {label} must return True or False, not {answer!r}, for {config}"
+        )
 
     return Condition(label, holds)
 
@@ -195,5 +198,7 @@ def _equality(term: Term, names: _Names, label: str) -> ConfigTest:
 
 
 def _as_written(value: Any) -> Any:
-    """In a text, a class or a function goes by its own name."""
+    """In a text, a class, a function or a member of a plain enum goes by its own name."""
+    if isinstance(value, Enum) and not isinstance(value, str | int | float):
+        return value.name
     return label_of(value).rpartition(".")[2] if hasattr(value, "__qualname__") else value

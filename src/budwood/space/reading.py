@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from budwood import limits
@@ -35,6 +35,9 @@ class SpaceReader:
         self._value_count = 0
 
     def read(self, space: Any) -> dict[Any, Any]:
+        if isinstance(space, type) and is_dataclass(space):
+            name = space.__name__
+            raise TypeError(f"{name} is a class: give an instance of it, as in {name}(...)")
         if space is not None and not is_config(space):
             raise TypeError(
                 "a space or configuration must be a dict, a dataclass or a namespace, not "

@@ -74,6 +74,8 @@ class Space:
     {'depth': 2, 'act': 1}
     """
 
+    allowed_share: float = 1
+    """About this share of the draws meets the conditions."""
     draws_to_find_one = 1
     """So many draws almost surely include a configuration that meets the conditions."""
 
