@@ -16,6 +16,7 @@ ROWS = [
     {"x": 0.9, "loss": 0.01},
     {"x": 0.4, "loss": 0.30},
 ]
+OUR_ROW = {"config.x": 0.1, "loss": 1, "steps_done": 1}
 
 
 def distance(config):
@@ -63,7 +64,7 @@ def test_a_continued_run_adds_only_the_results_that_are_new(search, capsys):
     assert len(run.trials) == 6
     assert not capsys.readouterr().err
     search(known_results=ROWS[:3], trials=6, path="run")
-    assert "(such results: 1)" in capsys.readouterr().err
+    assert "or taken out (1 in all)" in capsys.readouterr().err
 
 
 def test_a_grid_runs_only_what_is_not_known(search):
@@ -179,6 +180,7 @@ RICH_SPACE = {
     "layers": [bw.integer(1, 3), bw.integer(1, 3)],
     "activation": bw.choice([math.sin, math.cos]),
     "bias": bw.choice([True, False]),
+    "dropout": bw.choice([None, {"rate": bw.uniform(0, 1)}]),
     "epochs": 3,
 }
 
@@ -201,6 +203,56 @@ def test_a_run_comes_back_whole_in_each_of_its_forms(search, form):
     run = search(fn, RICH_SPACE, known_results=sources[form], trials=13)
     assert [(t.config, t.score) for t in known(run)] == [(t.config, t.score) for t in old.trials]
     assert (run.trials[0].history[0]["size"], run.trials[0].notes) == (2.5, {})
+
+
+def test_a_result_counts_once_by_whichever_way_it_comes(search):
+    old = search(trials=2, path="old")
+    new = search(known_results=[old, old.to_pandas()], trials=3, path="new")
+    assert len(known(new)) == 2
+    old = search(known_results=new, trials=4, path="old")
+    assert pairs(old.trials[:3]) == pairs(new.trials)
+    assert known(old) == [old.trials[2]]
+
+
+def test_a_run_with_another_max_steps_is_only_related(search):
+    old = search(trials=1, max_steps=3)
+    with pytest.raises(ValueError, match="had max_steps=3, but this call has max_steps=9"):
+        search(known_results=old, trials=2, max_steps=9)
+
+
+def test_known_results_take_no_place_among_the_kept_checkpoints(search):
+    def fn(config):
+        for _ in bw.steps(1, state={}):
+            bw.report(loss=distance(config))
+
+    run = search(fn, known_results=ROWS, trials=6, keep_checkpoints=1)
+    better, worse = sorted(run.trials[4:], key=lambda trial: trial.score)
+    assert (better.checkpoint.step, worse.checkpoint) == (1, None)
+
+
+@pytest.mark.parametrize("column", ["optimizer", "name", "params.optimizer"])
+def test_a_word_picks_its_branch_whatever_the_other_branches_have(search, column):
+    options = [{"name": "adam"}, {"name": "sgd", "momentum": bw.uniform(0, 1)}]
+    rows = [
+        {column: name, "params.momentum": momentum, "metrics.loss": 1}
+        for name, momentum in [("adam", 0.1), ("adam", 0.2), ("sgd", 0.3)]
+    ]
+    run = search(len, {"optimizer": bw.choice(options)}, known_results=rows, trials=4)
+    assert [trial.config["optimizer"] for trial in known(run)] == [
+        {"name": "adam"},
+        {"name": "adam"},
+        {"name": "sgd", "momentum": 0.3},
+    ]
+
+
+def test_an_int_is_not_taken_for_the_float_that_a_table_has_made_of_it(search):
+    space = {"features": bw.choice([1, 1.0, 2])}
+    table = {"param_features": [1.0, 1.0], "loss": [0.1, 0.2]}
+    with pytest.raises(ValueError, match="could be any of 2 options"):
+        search(space=space, known_results=table)
+    cv_results = table | {"params": [{"features": 1}, {"features": 1.0}]}
+    run = search(len, space, known_results=cv_results)
+    assert [repr(trial.config["features"]) for trial in run.trials] == ["1", "1.0", "2"]
 
 
 def test_a_spreadsheet_with_decimal_commas_and_further_columns_is_read(search, tmp_path):
@@ -227,6 +279,17 @@ def test_results_outside_the_space_are_left_out_aloud(search, capsys):
         ([{"x": 0.1, "loss": 1, "State": "odd"}], {}, "State='odd'"),
         ([{"x": 0, "param_y": y, "loss": 1} for y in (1, 2)], {}, "differ in the parameter 'y'"),
         ([{"x": 0, "n": 2, "loss": 1}], {"space": SPACE | {"n": 3}}, "n is 2, where the space"),
+        (
+            [{"x": 0, "n": 2, "loss": 1}],
+            {"space": SPACE | {"net": {"n": 3}}},
+            "n is 2, .* has net.n=3",
+        ),
+        ([{"x": 0, "loss": "1,234.5"}], {}, "loss='1,234.5'.*A comma"),
+        ([{"x": 0, "loss": 1, "system_attrs_constraints": "(-1, 2)"}], {}, "breaks a constraint"),
+        ([{"x": 0, "loss": 1, "system_attrs_constraints:size": 2}], {}, "breaks a constraint"),
+        ([OUR_ROW | {"feasible": False}], {}, "breaks a constraint"),
+        ([OUR_ROW | {"parent": 0}], {}, "began from a checkpoint"),
+        ({"x": 0.1}, {}, "first="),
         (ROWS, {"space": None}, "the call needs a space"),
         (ROWS, {"trials": 4}, "For 4 new trials, give trials=8"),
         (ROWS, {"scheduler": bw.PBT(), "trials": 20}, "Give them as related_results"),
@@ -238,7 +301,7 @@ def test_results_outside_the_space_are_left_out_aloud(search, capsys):
 def test_results_that_cannot_count_are_refused_before_work(
     search, tmp_path, source, options, message
 ):
-    with pytest.raises(ValueError, match=f"known_results: .*{message}"):
+    with pytest.raises((TypeError, ValueError), match=f"known_results: .*{message}"):
         search(known_results=source, **{"trials": 9, "path": "run"} | options)
     assert not (tmp_path / "run").exists()
 

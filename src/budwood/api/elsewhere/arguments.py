@@ -34,7 +34,7 @@ def with_results_from_elsewhere(plan: Plan, options: Options, run_folder: Path) 
         with _about("known_results", sources, run_folder):
             _require_comparable_trials(plan, options)
             read = [read_source(source, plan.goal, is_same_problem=True) for source in sources]
-            known = known_results([past for each in read for past in each], plan.space)
+            known = known_results(read, plan)
             _require_room_beside(len(known.results), plan)
         plan = replace(plan, known_results=tuple(known.results))
         warnings += known.warnings
@@ -68,7 +68,7 @@ def _about(argument: str, sources: list[Any], run_folder: Path) -> Iterator[None
 def _require_comparable_trials(plan: Plan, options: Options) -> None:
     if plan.population or options.warm_start is not None:
         raise ValueError(
-            "they have no checkpoints, which a population and a warm start build on. "
+            "known results have no checkpoints, which a population and a warm start build on. "
             "Give them as related_results"
         )
 

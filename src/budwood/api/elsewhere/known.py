@@ -12,6 +12,7 @@ from budwood.api.elsewhere.cells import parsed
 from budwood.api.elsewhere.matching import SpaceMatcher
 from budwood.api.elsewhere.past_result import PastResult
 from budwood.core.elsewhere import KnownResult
+from budwood.core.plan import Plan
 from budwood.protocol.records import Scalar, Suggested
 from budwood.space.tree import Space
 from budwood.space.values import label_of
@@ -32,22 +33,33 @@ class _Located(NamedTuple):
     """A result that lies in the space."""
 
     past: PastResult
+    source_index: int
     config: dict[str, Any]
     suggested: tuple[Suggested, ...]
     used: set[str]
     """The names of the values that make up the configuration."""
 
 
-def known_results(past_results: list[PastResult], space: Space) -> KnownResults:
-    usable = [past for past in past_results if _has_a_result(past)]
+def known_results(sources: list[list[PastResult]], plan: Plan) -> KnownResults:
+    """Returns the results of all the sources. A result that several sources have counts once."""
+    for source in sources:
+        _require_comparable_scores(source, plan)
+    total = sum(map(len, sources))
+    usable = [
+        (source_index, past)
+        for source_index, source in enumerate(sources)
+        for past in source
+        if _has_a_result(past)
+    ]
     if not usable:
-        raise ValueError(f"none of its {len(past_results)} trials or rows has a finished result")
+        raise ValueError(f"none of its {total} trials or rows has a finished result")
+    space = plan.space
     matcher = SpaceMatcher(space)
     located = []
     misfits = []
-    for past in usable:
+    for source_index, past in usable:
         try:
-            located.append(_locate(past, space, matcher))
+            located.append(_locate(past, source_index, space, matcher))
         except ValueError as error:
             misfits.append(f"{past.label}: {error}".removesuffix("."))
     if not located:
@@ -55,7 +67,7 @@ def known_results(past_results: list[PastResult], space: Space) -> KnownResults:
             f"no result lies in the space. The first is {misfits[0]}. Results of another space "
             "can still be given as related_results"
         )
-    _refuse_parameters_beside_the_space(located)
+    _refuse_parameters_beside_the_space(located, matcher)
 
     warnings = []
     if misfits:
@@ -63,9 +75,35 @@ def known_results(past_results: list[PastResult], space: Space) -> KnownResults:
             f"known_results: {len(misfits)} of {len(usable)} results are left out, as they do not "
             f"lie in the space. The first is {misfits[0]}"
         )
-    times_seen: Counter[str] = Counter()
-    results = [_known_result(each, space, times_seen) for each in located]
-    return KnownResults(results, warnings, len(past_results) - len(usable))
+    times_seen: list[Counter[str]] = [Counter() for _ in sources]
+    results: dict[str, KnownResult] = {}
+    for each in located:
+        result = _known_result(each, space, times_seen[each.source_index])
+        results.setdefault(result.key, result)
+    return KnownResults(list(results.values()), warnings, total - len(usable))
+
+
+def _require_comparable_scores(source: list[PastResult], plan: Plan) -> None:
+    """Refuse a source that shows signs of having been run on other terms than this call's."""
+    for past in source:
+        if past.began_from_a_checkpoint:
+            raise ValueError(
+                f"{past.label} began from a checkpoint, so its score is not that of its "
+                "configuration alone. Give these results as related_results"
+            )
+        if past.scores and past.breaks_a_constraint and not plan.goal.constraints:
+            raise ValueError(
+                f"{past.label} breaks a constraint, but this call has no constraints=, so that "
+                "result could win. Give the constraint, or give these results as related_results"
+            )
+    # If the source's limit was raised, the trials that it had stopped still have the earlier one.
+    longest = max(source, key=lambda past: past.max_steps or 0, default=None)
+    if longest and longest.max_steps and plan.max_steps not in (None, longest.max_steps):
+        raise ValueError(
+            f"{longest.label} had max_steps={longest.max_steps}, but this call has "
+            f"max_steps={plan.max_steps}, so their scores cannot be compared. Give the same "
+            "max_steps, or give these results as related_results"
+        )
 
 
 def _has_a_result(past: PastResult) -> bool:
@@ -75,23 +113,25 @@ def _has_a_result(past: PastResult) -> bool:
     return past.status is not None and all(map(math.isfinite, past.scores.values()))
 
 
-def _locate(past: PastResult, space: Space, matcher: SpaceMatcher) -> _Located:
+def _locate(past: PastResult, source_index: int, space: Space, matcher: SpaceMatcher) -> _Located:
     is_space_as_code = not space.parameters
     suggested = past.suggested if past.was_asked_for or is_space_as_code else ()
     if is_space_as_code and not suggested:
         raise ValueError("it does not come from bw.suggest or Optuna, so the call needs a space")
-    config, used = matcher.match(past.other_values | past.parameters)
+    config, used = matcher.match(past)
     if (broken := space.broken_condition(config)) is not None:
         raise ValueError(f"it breaks the condition {broken}")
     suggested = tuple(each for each in suggested if each.name not in config)
-    return _Located(past, config, suggested, used | {each.name for each in suggested})
+    return _Located(past, source_index, config, suggested, used | {each.name for each in suggested})
 
 
-def _refuse_parameters_beside_the_space(located: list[_Located]) -> None:
+def _refuse_parameters_beside_the_space(located: list[_Located], matcher: SpaceMatcher) -> None:
     """A score that also depends on another parameter is not that of its configuration."""
     first_values: dict[str, str] = {}
     for each in located:
         for name, value in _unused(each.past.parameters, each.used).items():
+            if matcher.has_column(name):  # It belongs to a branch that this result has not taken.
+                continue
             text = label_of(value)
             if first_values.setdefault(name, text) != text:
                 raise ValueError(
@@ -123,7 +163,7 @@ def _known_result(located: _Located, space: Space, times_seen: Counter[str]) -> 
 
     values = sorted((each.name, each.value) for each in located.suggested)
     identity = repr((space.codec.key(located.config), values, sorted(past.scores.items())))
-    # Two equal rows are two repeats, and so must have different keys.
+    # Two equal rows of one source are two repeats, and so must have different keys.
     times_seen[identity] += 1
     key = blake2b(f"{identity} {times_seen[identity]}".encode(), digest_size=12).hexdigest()
     try:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from random import Random
 from typing import Any, NamedTuple
 
 from budwood.api.elsewhere.cells import parsed, stands_for
+from budwood.api.elsewhere.past_result import PastResult
 from budwood.errors import did_you_mean
 from budwood.results.table import flatten
 from budwood.space.distributions import Choice, Distribution, Numeric, is_finite_number
@@ -32,13 +33,15 @@ class _Cell(NamedTuple):
     value: Any
     column: str
     """The name of the whole value."""
+    has_its_type: bool
+    """False for a float that may have been an int."""
 
 
 class SpaceMatcher:
     """Matches a space's parameters with the values of results, by name.
 
-    A parameter's *column* is its name in the table of trials, such as "optimizer.lr". A result may
-    also give it as "lr", if no other column of the space ends like that.
+    The *column* of a parameter or a constant is its name in the table of trials, such as
+    "optimizer.lr". A result may also give it as "lr", if no other column ends like that.
     """
 
     def __init__(self, space: Space) -> None:
@@ -46,7 +49,8 @@ class SpaceMatcher:
         self._columns: dict[str, str] = {}
         for parameter in space.parameters:
             self._columns[parameter.name] = self._column_of(parameter)
-        endings = Counter(map(_ending, set(self._columns.values())))
+        self._all_columns = {*self._columns.values(), *_columns_in(space.tree, "")}
+        endings = Counter(map(_ending, self._all_columns))
         self._unique_endings = {ending for ending, count in endings.items() if count == 1}
 
     def _column_of(self, parameter: Parameter) -> str:
@@ -56,28 +60,35 @@ class SpaceMatcher:
         choice, index = parameter.branch
         return self._columns[choice] + parameter.name.removeprefix(f"{choice}[{index}]")
 
-    def match(self, values: Mapping[str, Any]) -> Match:
-        """Returns the configuration with exactly these values.
+    def has_column(self, name: str) -> bool:
+        """Returns True if some branch of the space has a parameter or a constant of this name."""
+        return name in self._all_columns or name in self._unique_endings
+
+    def match(self, past: PastResult) -> Match:
+        """Returns the configuration with exactly the result's values.
 
         Raises:
             OutsideSpace: A value is not in the space.
             ValueError: The values lack a parameter, or do not show which option they mean.
         """
-        cells = _cells_of(values)
+        cells = _cells_of(past)
         used: set[str] = set()
         config = self._space.build(lambda parameter: self._position(parameter, cells, used))
         for name, constant in flatten(config):
-            cell = cells.get(name)
+            cell = self._cell_for(name, cells)
             if cell is None or cell.column in used:
                 continue
             if not stands_for(cell.value, constant):
-                raise OutsideSpace(f"{name} is {cell.value!r}, where the space has {constant!r}")
+                given = name if name in cells else cell.column
+                raise OutsideSpace(
+                    f"{given} is {cell.value!r}, where the space has {name}={constant!r}"
+                )
             used.add(cell.column)
         return Match(config, used)
 
-    def nearest(self, values: Mapping[str, Any], rng: Random) -> Match:
-        """Returns a configuration near these values. What they do not settle is drawn at random."""
-        cells = _cells_of(values)
+    def nearest(self, past: PastResult, rng: Random) -> Match:
+        """Returns a configuration near the result's. What the result leaves open is drawn."""
+        cells = _cells_of(past)
         used: set[str] = set()
 
         def pick(parameter: Parameter) -> Any:
@@ -123,7 +134,7 @@ class SpaceMatcher:
         """Returns the index of the option that most cells bear out, and that none rules out."""
         cell = self._cell_for(column, cells)
         for index, option in enumerate(choice.options):
-            if cell is not None and _is_the_very_value(cell.value, option):
+            if cell is not None and _is_the_very_value(cell, option):
                 return index
 
         evidence = [self._columns_that_fit(option, column, cells) for option in choice.options]
@@ -138,8 +149,16 @@ class SpaceMatcher:
 
     def _columns_that_fit(self, option: Any, column: str, cells: dict[str, _Cell]) -> list[str]:
         """Returns a column for each of the option's values that a cell has, or none at a misfit."""
+        parts = list(_parts_of(option, column))
         columns = []
-        for name, part in _parts_of(option, column):
+        # As in Optuna, the cell "sgd" may name the option {"name": "sgd", "momentum": ...}.
+        whole = self._cell_for(column, cells)
+        if isinstance(option, dict) and whole is not None and _is_one_value(whole.value):
+            constants = (part for _, part in parts if not isinstance(part, Distribution))
+            if not any(stands_for(whole.value, constant) for constant in constants):
+                return []
+            columns.append(whole.column)
+        for name, part in parts:
             cell = self._cell_for(name, cells)
             if cell is None or isinstance(part, Choice):
                 continue
@@ -153,9 +172,24 @@ class SpaceMatcher:
         return columns
 
 
-def _is_the_very_value(cell: Any, option: Any) -> bool:
-    is_scalar = isinstance(option, str | int | float)
-    return cell is option or (is_scalar and type(cell) is type(option) and cell == option)
+def _is_the_very_value(cell: _Cell, option: Any) -> bool:
+    if not cell.has_its_type:
+        return False
+    has_same_type = isinstance(option, str | int | float) and type(cell.value) is type(option)
+    return cell.value is option or (has_same_type and cell.value == option)
+
+
+def _is_one_value(cell: Any) -> bool:
+    return isinstance(parsed(cell), str | int | float)
+
+
+def _columns_in(value: Any, column: str) -> Iterator[str]:
+    """Yields the column of each constant and distribution in a part of a space, in any branch."""
+    for name, part in flatten(value, column):
+        yield name
+        if isinstance(part, Choice):
+            for option in part.options:
+                yield from _columns_in(option, name)
 
 
 def _parts_of(option: Any, column: str) -> Iterator[tuple[str, Any]]:
@@ -182,12 +216,13 @@ def _nearest_position(distribution: Distribution, number: float, rng: Random) ->
     return distribution.options.index(min(numbers, key=lambda each: abs(each - number)))
 
 
-def _cells_of(values: Mapping[str, Any]) -> dict[str, _Cell]:
+def _cells_of(past: PastResult) -> dict[str, _Cell]:
     """Returns each value, and each item of a list or dict among them, by its dotted name."""
     cells: dict[str, _Cell] = {}
 
     def add(name: str, value: Any, column: str) -> None:
-        cells.setdefault(name, _Cell(value, column))
+        may_have_been_an_int = isinstance(value, float) and value.is_integer()
+        cells.setdefault(name, _Cell(value, column, past.keeps_types or not may_have_been_an_int))
         literal = parsed(value)
         if isinstance(literal, dict):
             for key, item in literal.items():
@@ -196,8 +231,14 @@ def _cells_of(values: Mapping[str, Any]) -> dict[str, _Cell]:
             for index, item in enumerate(literal):
                 add(f"{name}[{index}]", item, column)
 
-    for column, value in values.items():
+    for column, value in past.values.items():
         add(column, value, column)
+
+    # A row with a value for "dropout.rate" has an empty cell for "dropout", which is not None.
+    filled = [name for name, cell in cells.items() if parsed(cell.value) is not None]
+    parents = {name[: dot.start()] for name in filled for dot in re.finditer(r"\.", name)}
+    for name in parents.difference(filled):
+        cells.pop(name, None)
     return cells
 
 

@@ -45,7 +45,10 @@ def choose_guides(sources: list[list[PastResult]], plan: Plan) -> tuple[Guide, .
         if len(guides) == most_guides:
             break
     if not guides:
-        raise ValueError("each of its best results breaks one of the conditions")
+        raise ValueError(
+            "each result in its best third breaks one of the conditions, so none can be tried. "
+            "Leave related_results out"
+        )
     return tuple(guides)
 
 
@@ -54,7 +57,7 @@ def _candidates(results: list[PastResult], plan: Plan) -> Iterator[tuple[Guide, 
     matcher = SpaceMatcher(space)
     for rank, past in enumerate(_best_results(results, plan)):
         # A continued run must make the same guides, whatever its seed.
-        config, used = matcher.nearest(past.other_values | past.parameters, Random(rank))
+        config, used = matcher.nearest(past, Random(rank))
         if rank == 0 and space.parameters and not used:
             names = ", ".join(parameter.name for parameter in space.parameters)
             raise ValueError(

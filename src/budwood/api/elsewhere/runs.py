@@ -22,11 +22,6 @@ def results_of_run(run: Run, goal: Goal, is_same_problem: bool) -> list[PastResu
             f"the run at {run.path} has {run._goal}, but this call has {goal}. "
             "For another objective, give it as related_results"
         )
-    if any(trial.parent is not None or trial._record.first_step for trial in run.trials):
-        raise ValueError(
-            f"trials of the run at {run.path} began from a checkpoint, so their scores are not "
-            "those of their configurations alone: give it as related_results"
-        )
     return [_result(trial, run, {} if trial.partial else trial.scores) for trial in run.trials]
 
 
@@ -57,4 +52,6 @@ def _result(trial: Trial, run: Run, scores: dict[str, float]) -> PastResult:
         scores=scores,
         metrics=metrics,
         notes=notes | trial.notes,
+        began_from_a_checkpoint=trial.parent is not None or trial._record.first_step > 0,
+        max_steps=trial._record.cap,
     )

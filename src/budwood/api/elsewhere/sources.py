@@ -34,7 +34,7 @@ def read_source(source: Any, goal: Goal, *, is_same_problem: bool) -> list[PastR
     its rank in that source in place of a score.
     """
     if isinstance(source, str | os.PathLike):
-        return _read_path(Path(source).expanduser(), goal, is_same_problem)
+        return _read_path(os.fspath(source), goal, is_same_problem)
     if isinstance(source, Run):
         return results_of_run(source, goal, is_same_problem)
     optuna = sys.modules.get("optuna")
@@ -42,22 +42,24 @@ def read_source(source: Any, goal: Goal, *, is_same_problem: bool) -> list[PastR
         from budwood.api.elsewhere.studies import results_of_study
 
         return results_of_study(source, goal, is_same_problem)
-    return results_of_table(_rows_of(source), "the table", goal)
+    is_from_python = isinstance(source, list | tuple)
+    return results_of_table(_rows_of(source), "the table", goal, keeps_types=is_from_python)
 
 
-def _read_path(path: Path, goal: Goal, is_same_problem: bool) -> list[PastResult]:
+def _read_path(given: str, goal: Goal, is_same_problem: bool) -> list[PastResult]:
+    path = Path(given).expanduser()
     if path.is_dir():
         return results_of_run(load(path), goal, is_same_problem)
-    if ":/" in str(path) or path.suffix.lower() not in (*_TEXT_TABLES, ""):
+    if "://" in given or path.suffix.lower() not in (*_TEXT_TABLES, ""):
         raise ValueError(
-            f"{path} is neither a CSV file nor a run folder. Open a study with "
+            f"{given} is neither a CSV file nor a run folder. Open a study with "
             "optuna.load_study, or another kind of table with pandas, and pass that"
         )
     if not path.exists():
         raise ValueError(f"there is no file or run folder at {path.absolute()}")
     from budwood.data.files.delimited import read_rows  # It needs numpy, which is slow to import.
 
-    return results_of_table(read_rows(path), path.name, goal)
+    return results_of_table(read_rows(path), path.name, goal, keeps_types=False)
 
 
 def _rows_of(table: Any) -> list[Mapping[Any, Any]]:
@@ -69,6 +71,11 @@ def _rows_of(table: Any) -> list[Mapping[Any, Any]]:
         return list(table.to_dicts())
     if hasattr(table, "to_dict") and hasattr(table, "columns"):
         return list(table.to_dict("records"))
+    if isinstance(table, Mapping):
+        raise TypeError(
+            "it is one dict of values. Give a list of dicts, each with a result, or else give a "
+            "configuration to try as first=[...]"
+        )
     raise TypeError(
         "it must be an Optuna study, a Budwood run or its folder, a data frame, a CSV file or a "
         f"list of dicts, not a {type(table).__name__}"

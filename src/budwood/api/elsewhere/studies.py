@@ -68,11 +68,6 @@ def _scores(trial: FrozenTrial, names: list[str], goal: Goal) -> dict[str, float
     if trial.state != TrialState.COMPLETE:
         return {}
     scores = dict(zip(names, trial.values, strict=True))
-    if not goal.constraints and any(excess > 0 for excess in trial.constraints.values()):
-        raise ValueError(
-            f"trial {trial.number} of the study breaks a constraint, but this call has no "
-            "constraints=, so that trial could win"
-        )
     for constraint in goal.constraints:
         value = scores.get(constraint.metric, trial.user_attrs.get(constraint.metric))
         if not is_finite_number(value):
@@ -93,6 +88,7 @@ def _result(trial: FrozenTrial, study: Study, scores: dict[str, float]) -> PastR
         suggested=tuple(_suggested(trial)),
         scores=scores,
         notes={name: value for name, value in trial.user_attrs.items() if name not in scores},
+        breaks_a_constraint=any(excess > 0 for excess in trial.constraints.values()),
     )
 
 

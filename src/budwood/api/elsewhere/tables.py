@@ -1,7 +1,7 @@
 """Reading past experiments from the rows of a table.
 
-The tables that Budwood, Optuna and scikit-learn write need no editing. In any other table, the
-columns have the names of the parameters and of the objective.
+The tables that Budwood, Optuna, scikit-learn and MLflow write need no editing. In any other table,
+the columns have the names of the parameters and of the objective.
 """
 
 from __future__ import annotations
@@ -25,9 +25,12 @@ from budwood.results.table import (
 from budwood.trial.metrics import OWN_FIELDS
 
 _OPTUNA_PREFIX = "params_"
-_PARAMETER_PREFIXES = (CONFIG_PREFIX, _OPTUNA_PREFIX, "param_")
-_METRIC_PREFIXES = (METRIC_PREFIX, "values_")
+_PARAMETER_PREFIXES = (CONFIG_PREFIX, _OPTUNA_PREFIX, "param_", "params.")
+_METRIC_PREFIXES = (METRIC_PREFIX, "metrics.", "values_")
 _NOTE_PREFIXES = (NOTE_PREFIX, "user_attrs_")
+_OPTUNA_CONSTRAINTS_PREFIX = "system_attrs_constraints"
+_SKLEARN_PARAMETERS = "params"
+"""This column has each row's parameters as a dict, in which they have kept their types."""
 _STATUS_COLUMNS = ("state", "status")
 _STATUSES: dict[str, Literal["completed", "stopped"] | None] = {
     **dict.fromkeys(("complete", "completed", "finished", "terminated"), "completed"),
@@ -40,7 +43,9 @@ _STATUSES: dict[str, Literal["completed", "stopped"] | None] = {
 _MOST_NAMES_SHOWN = 12
 
 
-def results_of_table(rows: Sequence[Mapping[Any, Any]], name: str, goal: Goal) -> list[PastResult]:
+def results_of_table(
+    rows: Sequence[Mapping[Any, Any]], name: str, goal: Goal, *, keeps_types: bool
+) -> list[PastResult]:
     columns = list(dict.fromkeys(str(column) for row in rows for column in row))
     if not columns:
         return []
@@ -48,7 +53,7 @@ def results_of_table(rows: Sequence[Mapping[Any, Any]], name: str, goal: Goal) -
     results = []
     for number, row in enumerate(rows, start=1):
         cells = dict.fromkeys(columns) | {str(column): plain(cell) for column, cell in row.items()}
-        results.append(_result(cells, f"row {number} of {name}", score_columns))
+        results.append(_result(cells, f"row {number} of {name}", score_columns, keeps_types))
     return results
 
 
@@ -57,7 +62,7 @@ def _column_for(metric: str, columns: list[str], table: str, goal: Goal) -> str:
     candidates += (prefix + metric for prefix in (*_METRIC_PREFIXES, *_NOTE_PREFIXES))
     is_optunas = any(column.startswith(_OPTUNA_PREFIX) for column in columns)
     if is_optunas and not goal.has_front and metric == goal.objectives[0].metric:
-        candidates.append("value")
+        candidates += (f"value_{metric}", "value")
     for candidate in candidates:
         if candidate in columns:
             return candidate
@@ -68,7 +73,9 @@ def _column_for(metric: str, columns: list[str], table: str, goal: Goal) -> str:
     )
 
 
-def _result(cells: dict[str, Any], label: str, score_columns: dict[str, str]) -> PastResult:
+def _result(
+    cells: dict[str, Any], label: str, score_columns: dict[str, str], keeps_types: bool
+) -> PastResult:
     is_ours = any(column.startswith(CONFIG_PREFIX) for column in cells) and "steps_done" in cells
     status = _status(cells, label)
     if is_ours and parsed(cells.get("outdated")) is True:
@@ -94,14 +101,34 @@ def _result(cells: dict[str, Any], label: str, score_columns: dict[str, str]) ->
             other_values[_without_prefix(column, _METRIC_PREFIXES)] = cell
         elif parsed(cell) is not None:
             notes[_without_prefix(column, _NOTE_PREFIXES)] = cell
+    typed_parameters = parsed(cells.get(_SKLEARN_PARAMETERS))
+    if parameters and isinstance(typed_parameters, dict):
+        parameters |= {name: plain(value) for name, value in typed_parameters.items()}
+        del other_values[_SKLEARN_PARAMETERS]
+        keeps_types = True
     return PastResult(
         label=label,
         status=status,
         parameters=parameters,
         other_values=other_values,
+        keeps_types=keeps_types,
         scores=scores,
         notes=notes,
+        breaks_a_constraint=_breaks_a_constraint(cells, is_ours),
+        began_from_a_checkpoint=is_ours and parsed(cells.get("parent")) is not None,
     )
+
+
+def _breaks_a_constraint(cells: dict[str, Any], is_ours: bool) -> bool:
+    """Optuna's table has the amounts by which a trial exceeds its limits, singly or in a list."""
+    if is_ours:
+        return parsed(cells.get("feasible")) is False
+    excesses: list[Any] = []
+    for column, cell in cells.items():
+        if column.startswith(_OPTUNA_CONSTRAINTS_PREFIX):
+            value = parsed(cell)
+            excesses += value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(excess, int | float) and excess > 0 for excess in excesses)
 
 
 def _status(cells: dict[str, Any], label: str) -> Literal["completed", "stopped"] | None:
@@ -125,7 +152,12 @@ def _scores(cells: dict[str, Any], label: str, columns: dict[str, str]) -> dict[
         if value is None:
             return {}
         if not isinstance(value, int | float):
-            raise ValueError(f"{label} has {column}={value!r}, where a plain number is needed")
+            cure = "If the row has no result, leave the cell empty"
+            if isinstance(value, tuple):
+                cure = "A comma is read only if all the column's cells are plain numbers or empty"
+            raise ValueError(
+                f"{label} has {column}={cells[column]!r}, where a plain number is needed. {cure}"
+            )
         scores[metric] = float(value)
     return scores
 

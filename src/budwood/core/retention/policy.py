@@ -14,6 +14,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -23,6 +25,9 @@ from budwood.core.state import RunState
 from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.commands import Discard
 from budwood.protocol.records import FINISHED, CheckpointRecord, Offer, Position
+
+_Entry = tuple[float, int]
+"""A loss, and the id of its trial."""
 
 
 class Retention:
@@ -52,12 +57,18 @@ class Retention:
         Only finished trials count. A trial that may still fail or be rolled back cannot be relied
         on to hold the best checkpoint.
         """
-        finished = self._state.finished.entries
         places = self._settings.keep_checkpoints
-        if len(finished) < places:
+        leaders = self._leaders(self._state.finished.entries, places)
+        if len(leaders) < places:
             return math.inf
-        loss, _ = finished[places - 1]
+        loss, _ = leaders[-1]
         return loss
+
+    def _leaders(self, entries: Iterable[_Entry], places: int) -> list[_Entry]:
+        """Returns the first entries of a ranking. A known result has no checkpoint, so no place."""
+        trials = self._state.trials
+        trained = (entry for entry in entries if not trials[entry[1]].is_known_result)
+        return list(islice(trained, places))
 
     def save_threshold(self, trial: TrialState) -> float:
         """Returns the loss below which the trial's next step must be saved."""
@@ -106,7 +117,7 @@ class Retention:
         ranking = scoreboard.at_rest()
         if self._settings.goal.has_front:
             return ranking.place(trial.id) == 0
-        leaders = ranking.entries[: self._settings.keep_checkpoints]
+        leaders = self._leaders(ranking.entries, self._settings.keep_checkpoints)
         return trial.id in [trial_id for _, trial_id in leaders]
 
     def _is_on_front(self, trial: TrialState) -> bool:
@@ -282,7 +293,8 @@ class Retention:
         return wanted
 
     def _is_among_best_finished(self, trial: TrialState, places: int) -> bool:
-        return trial.id in [trial_id for _, trial_id in self._state.finished.entries[:places]]
+        leaders = self._leaders(self._state.finished.entries, places)
+        return trial.id in [trial_id for _, trial_id in leaders]
 
     def _needs_origin(self, trial: TrialState) -> bool:
         """Returns True if the trial may run again, and has no step's end to go on from."""

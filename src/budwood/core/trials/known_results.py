@@ -25,11 +25,26 @@ def add_known_results(state: RunState, now: float) -> None:
         for trial in state.trials
         if trial.parent is None
     }
+    # A source may have this run's own results, as an export of the run does.
+    own_results = {
+        (codec.key(state.config(trial)), trial.scores)
+        for trial in state.trials
+        if not trial.is_known_result and trial.status != "failed"
+    }
+    own_configs = {config_key for config_key, _ in own_results}
     for result in settings.known_results:
         if result.key in imported:
             continue
         record = _record_of(result, state)
-        first_id = first_repeats.setdefault(codec.key(state.config(record)), record.id)
+        config_key = codec.key(state.config(record))
+        if result.metrics:
+            scores = tuple(result.metrics[metric] for metric in settings.goal.metrics)
+            is_own_result = (config_key, scores) in own_results
+        else:
+            is_own_result = config_key in own_configs
+        if is_own_result:
+            continue
+        first_id = first_repeats.setdefault(config_key, record.id)
         if first_id != record.id:
             record.repeat_of = first_id
         _finish(state.add(record, codec.key(result.config)), result, state, now)
@@ -43,8 +58,9 @@ def _warn_of_withdrawn_results(state: RunState) -> None:
     if withdrawn:
         state.outbox.warn(
             withdrawn[0],
-            f"known_results no longer has this result as it was (such results: {len(withdrawn)}). "
-            "The run keeps them, and they can still win: to be rid of them, use a new path",
+            f"its result was changed in known_results, or taken out ({len(withdrawn)} in all). "
+            "The run keeps the earlier results, and they can still win: to be rid of them, use a "
+            "new path",
         )
 
 
