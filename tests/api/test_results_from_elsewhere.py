@@ -165,6 +165,27 @@ def test_the_values_of_a_study_pair_up_by_direction(search):
         search(known_results=new_study(objective, 1, direction="maximize"), trials=2)
 
 
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_a_value_of_a_study_with_one_of_our_names_keeps_it(search):
+    study = new_study(lambda t: (7, t.suggest_float("x", 0, 0)), 1, directions=["minimize"] * 2)
+    study.set_metric_names(["size", "val_loss"])
+    options = {"minimize": ["loss", "size"], "known_results": study, "trials": 2}
+    run = search(lambda c: {"loss": 1, "size": 1}, **options)
+    assert run.trials[0].scores == {"loss": 0, "size": 7}
+
+
+def test_the_steps_of_a_history_are_not_taken_for_trials(search):
+    history = search(trials=1).to_pandas(history=True)
+    with pytest.raises(ValueError, match="has a row for each step"):
+        search(known_results=history, trials=2)
+
+
+def test_a_parameter_that_related_results_lack_is_named(search, capsys):
+    space = SPACE | {"dropout": bw.uniform(0, 1)}
+    search(space=space, related_results=[{"x": 0, "drop_out": 0, "loss": 1}], trials=1)
+    assert "no value for dropout, so that is drawn at random. Did you" in capsys.readouterr().err
+
+
 @dataclass
 class Optimizer:
     lr: float

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from budwood.api.elsewhere.known import known_results
-from budwood.api.elsewhere.related import choose_guides
+from budwood.api.elsewhere.related import check_parameters, choose_guides
 from budwood.api.elsewhere.sources import list_sources, read_source
 from budwood.api.options import Options
 from budwood.core.plan import Plan
@@ -45,6 +45,8 @@ def with_results_from_elsewhere(plan: Plan, options: Options, run_folder: Path) 
     if sources := list_sources(options.related_results):
         with _about("related_results", sources, run_folder):
             read = [read_source(source, plan.goal, is_same_problem=False) for source in sources]
+            for results in read:
+                warnings += check_parameters(results, plan)
             plan = replace(plan, guides=choose_guides(read, plan))
         notes.append(f"Configurations to try from related results: {len(plan.guides)}.")
     return PlanWithResults(plan, notes, warnings)

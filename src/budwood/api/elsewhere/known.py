@@ -118,7 +118,7 @@ def _locate(past: PastResult, source_index: int, space: Space, matcher: SpaceMat
     suggested = past.suggested if past.was_asked_for or is_space_as_code else ()
     if is_space_as_code and not suggested:
         raise ValueError("it does not come from bw.suggest or Optuna, so the call needs a space")
-    config, used = matcher.match(past)
+    config, used, _ = matcher.match(past)
     if (broken := space.broken_condition(config)) is not None:
         raise ValueError(f"it breaks the condition {broken}")
     suggested = tuple(each for each in suggested if each.name not in config)

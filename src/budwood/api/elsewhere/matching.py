@@ -25,6 +25,8 @@ class Match(NamedTuple):
 
     config: dict[str, Any]
     used: set[str]
+    lacking: list[str]
+    """The columns of the parameters that were drawn, as the result has no value for them."""
 
 
 class _Cell(NamedTuple):
@@ -84,24 +86,27 @@ class SpaceMatcher:
                     f"{given} is {cell.value!r}, where the space has {name}={constant!r}"
                 )
             used.add(cell.column)
-        return Match(config, used)
+        return Match(config, used, lacking=[])
 
     def nearest(self, past: PastResult, rng: Random) -> Match:
         """Returns a configuration near the result's. What the result leaves open is drawn."""
         cells = _cells_of(past)
         used: set[str] = set()
+        lacking: list[str] = []
 
         def pick(parameter: Parameter) -> Any:
             distribution = parameter.distribution
             cell = self._cell_for(self._columns[parameter.name], cells)
             try:
                 return self._position(parameter, cells, used)
-            except ValueError:
+            except ValueError as error:
+                if cell is None and not isinstance(error, OutsideSpace):
+                    lacking.append(self._columns[parameter.name])
                 if cell is None or not is_finite_number(parsed(cell.value)):
                     return distribution.sample(rng)
                 return _nearest_position(distribution, parsed(cell.value), rng)
 
-        return Match(self._space.build(pick), used)
+        return Match(self._space.build(pick), used, lacking)
 
     def _cell_for(self, column: str, cells: dict[str, _Cell]) -> _Cell | None:
         if column not in cells and _ending(column) in self._unique_endings:

@@ -13,6 +13,7 @@ from budwood.api.elsewhere.matching import SpaceMatcher
 from budwood.api.elsewhere.past_result import PastResult
 from budwood.core.elsewhere import Guide
 from budwood.core.plan import Plan
+from budwood.errors import did_you_mean
 from budwood.space.distributions import Numeric
 from budwood.space.suggested import position_of, rebuild
 from budwood.space.tree import Space
@@ -29,6 +30,27 @@ results of one search often lie close together, and would all tell the same."""
 
 Place = dict[str, float | str]
 """For each parameter: a number's place in its range from 0 to 1, or a name for an option."""
+
+
+def check_parameters(source: list[PastResult], plan: Plan) -> list[str]:
+    """Returns a warning if the best result lacks some parameters, and raises if it lacks all."""
+    space = plan.space
+    best = _best_results(source, plan)[0]
+    _, used, lacking = SpaceMatcher(space).nearest(best, Random(0))
+    their_names = list(best.parameters or best.other_values)
+    if space.parameters and not used:
+        names = ", ".join(parameter.name for parameter in space.parameters)
+        raise ValueError(
+            f"{best.label} has none of the space's parameters ({names}); "
+            f"it has: {', '.join(their_names)}"
+        )
+    if not lacking:
+        return []
+    unused = [name for name in their_names if name not in used]
+    return [
+        f"related_results: {best.label} has no value for {', '.join(lacking)}, so that is drawn "
+        f"at random.{did_you_mean(lacking[0], unused)}"
+    ]
 
 
 def choose_guides(sources: list[list[PastResult]], plan: Plan) -> tuple[Guide, ...]:
@@ -57,13 +79,7 @@ def _candidates(results: list[PastResult], plan: Plan) -> Iterator[tuple[Guide, 
     matcher = SpaceMatcher(space)
     for rank, past in enumerate(_best_results(results, plan)):
         # A continued run must make the same guides, whatever its seed.
-        config, used = matcher.nearest(past, Random(rank))
-        if rank == 0 and space.parameters and not used:
-            names = ", ".join(parameter.name for parameter in space.parameters)
-            raise ValueError(
-                f"{past.label} has none of the space's parameters ({names}); "
-                f"it has: {', '.join(past.parameters or past.other_values)}"
-            )
+        config, used, _ = matcher.nearest(past, Random(rank))
         if space.allows(config):
             values = _suggested_values(past, used)
             key = f"related {space.codec.key(config)} {space.codec.key(values)}"

@@ -43,23 +43,28 @@ def _best_first(study: Study, trials: list[FrozenTrial]) -> list[FrozenTrial]:
 def _objective_names(study: Study, goal: Goal) -> list[str]:
     """Returns our name for each of the study's values.
 
-    Unless the study has the same names, the objectives of each direction pair up in order.
+    A value that has one of our names keeps it. The others pair up in order within each direction.
     """
     directions = [direction.name.lower() for direction in study.directions]
+    their_names = study.metric_names or [""] * len(directions)
     ours = {objective.metric: objective.direction for objective in goal.objectives}
-    if dict(zip(study.metric_names or (), directions, strict=False)) == ours:
-        return list(study.metric_names or ())
-    if sorted(directions) != sorted(ours.values()) or set(study.metric_names or ()) == set(ours):
+    theirs = list(zip(their_names, directions, strict=True))
+    a_name_differs = any(ours.get(name, direction) != direction for name, direction in theirs)
+    if a_name_differs or sorted(directions) != sorted(ours.values()):
         raise ValueError(
             f"the study's directions are {directions}, but this call has "
             f"{', '.join(map(str, goal.objectives))}. If its values are of another metric, give "
             "it as related_results"
         )
-    unpaired = list(ours)
+    unpaired = [name for name in ours if name not in their_names]
     names = []
-    for direction in directions:
-        names.append(next(name for name in unpaired if ours[name] == direction))
-        unpaired.remove(names[-1])
+    for their_name, direction in theirs:
+        if their_name in ours:
+            names.append(their_name)
+            continue
+        our_name = next(name for name in unpaired if ours[name] == direction)
+        unpaired.remove(our_name)
+        names.append(our_name)
     return names
 
 

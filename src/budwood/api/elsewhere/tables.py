@@ -49,6 +49,12 @@ def results_of_table(
     columns = list(dict.fromkeys(str(column) for row in rows for column in row))
     if not columns:
         return []
+    is_from_budwood = "trial" in columns and any(c.startswith(CONFIG_PREFIX) for c in columns)
+    if is_from_budwood and {"step", "step_seconds"} <= set(columns) and "status" not in columns:
+        raise ValueError(
+            f"{name} has a row for each step, but a row must be a whole trial. Export the run "
+            "without its history, or give its folder"
+        )
     score_columns = {metric: _column_for(metric, columns, name, goal) for metric in goal.metrics}
     results = []
     for number, row in enumerate(rows, start=1):
