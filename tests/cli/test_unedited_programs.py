@@ -60,6 +60,17 @@ def test_logged_dicts_are_cut_at_max_steps_like_printed_ones(run):
     assert "more than --max-steps times" in output
 
 
+def test_no_scheduler_throws_away_the_results_of_a_program_that_has_exited(run):
+    source = """
+import sys
+for loss in [1, 1, 1] if sys.argv[1] == "quick" else [5, 4, 0]:
+    print({"loss": loss}, file=sys.stderr)
+"""
+    flags = "-p x=grid(quick,slow) --max-steps 3 --scheduler asha --parallel 1"
+    trials, _ = run(source, flags, "{x}")
+    assert [(trial.status, trial.score) for trial in trials] == [("completed", 1), ("completed", 0)]
+
+
 def test_results_that_come_too_late_for_a_loop_are_refused_with_the_cure(run):
     source = "import budwood as bw\nfor step in bw.steps(2): print('INFO', {'loss': step})"
     (trial,), _ = run(source, code=1)

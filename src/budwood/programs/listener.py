@@ -53,6 +53,7 @@ class Listener:
         self._objective = next(iter(self._goal.metrics), None)
         self._fallbacks = Fallbacks(self._objective)
         self._held_steps: Counter[Source] = Counter()
+        """How many values of the objective each source has given that wait for the exit."""
         self.is_hydra_app = False
         self._problem_of_return: str | None = None
         self._source_of_metric: dict[str, Source] = {}
@@ -157,9 +158,9 @@ class Listener:
             metrics = self._to_metrics(values)
             self._fallbacks.hold(source, metrics)
             if self._objective in metrics and self._objective not in self._source_of_metric:
+                has_had_max_steps = self._held_steps[source] == self._session.job.max_steps
                 self._held_steps[source] += 1
-                is_beyond = self._held_steps[source] - 1 == self._session.job.max_steps
-                if is_beyond and source in CHOICES.values():
+                if has_had_max_steps and source in CHOICES.values():
                     self._session.warn(advice.still_held(self._objective, source))
 
     def _hold_returned(self, value: float | dict[str, Any] | str) -> None:
@@ -185,10 +186,26 @@ class Listener:
         if self._loop is not None:
             raise RemoteError(advice.too_late_for_the_loop(self._objective, source), None)
         self._session.warn(advice.read_at_exit(self._objective, source))
-        # A scheduler may end the trial at any of these steps, so the warnings come first.
+        # `max_steps` may end the trial at one of these steps, so the warnings come first.
         self._reader.warn_of_mixed_lines(source)
         for metrics in held:
+            if self._objective in metrics:
+                self._spare_next_step_a_decision(self._held_steps[source])
             self._log(source, metrics)
+
+    def _spare_next_step_a_decision(self, steps_in_all: int) -> None:
+        """Keep schedulers and budgets from stopping a trial whose program has exited already.
+
+        A stop would save no time, and lose the later steps. No trial is stopped at the end of its
+        loop, so each step is announced as that end. The last step keeps the length that
+        `max_steps` promises, so that a program with fewer steps is still known to fall short.
+        """
+        session = self._session
+        next_step = session.step + 1
+        if session.job.max_steps and next_step >= steps_in_all:
+            session.expect_steps(session.job.max_steps)
+        else:
+            session.expect_steps(next_step)
 
     @property
     def _has_any_metric(self) -> bool:
