@@ -76,6 +76,11 @@ def test_a_pattern_for_digits_gets_the_whole_number(pattern, line, number):
     assert match_patterns(line, compile_patterns([pattern]), "loss") == {"loss": number}
 
 
+def test_a_key_may_be_a_tuple():
+    values = {"loss": 0.25, "confusion": {(0, 1): 3, ((0, 1), 2): 4}}
+    assert parse_object(repr(values)) == values
+
+
 def test_odd_objects_are_left_out_and_do_not_hide_the_numbers():
     line = (
         "{'many': tensor([1., 2.]), 'path': PosixPath('a'), 'net': <Net object at 0x7f>, "

@@ -42,6 +42,18 @@ def test_a_logged_result_is_found_behind_its_prefix(prefix):
     assert read(prefix + "loss=0.25", pattern=r"loss=(\S+)") == expected
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "OrderedDict([('loss', 0.25), ('val', OrderedDict([('size', 3)]))])",
+        "OrderedDict({'loss': 0.25, 'val': OrderedDict({'size': 3})})",
+        "defaultdict(None, {'loss': 0.25, 'val': defaultdict(<class 'int'>, {'size': 3})})",
+    ],
+)
+def test_the_dicts_of_collections_are_read_as_any_python_shows_them(line):
+    assert read(line) == ([(Source.STDERR, {"loss": 0.25, "val": {"size": 3}})], [])
+
+
 def test_a_progress_bar_is_a_source_of_its_own():
     assert read(BAR, pattern=r"loss=(\S+)") == ([(Source.PROGRESS_BAR, {"loss": 0.9})], [])
 
@@ -55,6 +67,7 @@ def test_a_progress_bar_is_a_source_of_its_own():
         ("{'loss': 0.1, 'matrix': array([[1, 2],", None),
         ('  "loss": 0.1,', None),
         ("{loss: 0.1}", None),
+        ("OrderedDict([('loss', 0.1),", None),
         ("train {'loss': 0.1} val {'loss': 0.2}", None),
         ("loss: tensor([0.1, 0.2])", r"loss: (\S+)"),
         ("loss: tensor([0.1, 0.2])", r"loss: ([\d.]+)"),

@@ -12,7 +12,7 @@ from budwood.programs import reprs
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _END_OF_TQDM_BAR = re.compile(r"\[[\d:]+(<[\d:?]+)?, +[\d.?]+[^\s,\]]*/[^\]]*\]")
 """Matches the times, the rate and the postfix in "[00:01<00:09, 9.1it/s, loss=0.5]"."""
-_DICT_BEGINNING = re.compile(r"""\{\s*['"]""")
+_DICT_BEGINNING = re.compile(r"""\{\s*['"]|\bOrderedDict\(\[""")
 _EXPONENT = re.compile(r"(?<=[\d.])[eE][-+]?\d+")
 
 
@@ -138,8 +138,7 @@ def parse_object(line: str) -> dict[str, Any]:
     >>> parse_object("{not an object")
     {}
     """
-    value = reprs.parse(line) if line.startswith("{") else None
-    return value if isinstance(value, dict) else {}
+    return _parse_dict(line) if line.startswith("{") else {}
 
 
 def find_object(line: str) -> tuple[str, dict[str, Any]]:
@@ -151,7 +150,12 @@ def find_object(line: str) -> tuple[str, dict[str, Any]]:
     parts = list(reprs.find(_DICT_BEGINNING, line))
     if len(parts) != 1:
         return "", {}
-    return line[: parts[0].start], parse_object(line[parts[0]])
+    return line[: parts[0].start], _parse_dict(line[parts[0]])
+
+
+def _parse_dict(text: str) -> dict[str, Any]:
+    value = reprs.parse(text)
+    return value if isinstance(value, dict) else {}
 
 
 def names_a_key(line: str, name: str) -> bool:
@@ -161,7 +165,8 @@ def names_a_key(line: str, name: str) -> bool:
     key = re.escape(name)
     is_quoted_key = re.search(rf"""['"]{key}\\?['"]\s*:""", line) is not None
     is_bare_key = re.search(rf"[{{,]\s*{key}\s*[:=]", line) is not None
-    return is_quoted_key or (is_bare_key and "{" in line)
+    is_key_of_a_pair = f"('{name}', " in line and "OrderedDict([" in line
+    return is_quoted_key or is_key_of_a_pair or (is_bare_key and "{" in line)
 
 
 def has_nested_key(values: dict[str, Any], name: str) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 UNREADABLE = object()
-"""Stands for a value that is no number, text, list or dict."""
+"""Stands for a value that is no number, text, list, tuple or dict."""
 
 _JSON_WORDS = {
     "true": True,
@@ -91,12 +91,16 @@ def _to_value(node: Any) -> Any:
             # One odd object, such as a path or a device, must not hide the numbers beside it.
             pairs = zip(map(_to_value, keys), map(_to_value, values), strict=True)
             return {key: value for key, value in pairs if UNREADABLE not in (key, value)}
-        case ast.List(elts=items) | ast.Tuple(elts=items):
+        case ast.List(elts=items):
             return [_to_value(item) for item in items]
+        case ast.Tuple(elts=items):  # A tuple may be a key, which a list cannot.
+            return tuple(_to_value(item) for item in items)
         case ast.Name() | ast.UnaryOp(operand=ast.Name()) | ast.Attribute():
             return _word_value(ast.unparse(node))
         case ast.Call(func=name, args=[content]) if re.fullmatch(_NUMBER_TYPE, ast.unparse(name)):
             return _only_number(_to_value(content))
+        case ast.Call(func=ast.Name(id="OrderedDict" | "defaultdict"), args=[*_, content]):
+            return dict(_to_value(content))  # Up to Python 3.11, an OrderedDict shows its pairs.
     return UNREADABLE
 
 
