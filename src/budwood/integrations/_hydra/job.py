@@ -113,8 +113,8 @@ class HydraJob:
         values = list(value) if is_sequence else [value]
         if len(values) != len(self.metrics):
             raise ValueError(
-                f"the number of values that the app returned is {len(values)}, but that of the "
-                f"directions in hydra.sweeper.direction is {len(self.metrics)}: they must be equal"
+                f"the app returned {len(values)} value(s), but hydra.sweeper.direction has "
+                f"{len(self.metrics)}. Give one direction for each value, as in [minimize,maximize]"
             )
         return dict(zip(self.metrics, values, strict=True))
 
