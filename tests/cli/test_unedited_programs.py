@@ -130,6 +130,12 @@ def test_a_hydra_app_returns_its_score_and_has_a_folder_of_its_own(run):
     assert len(list(Path("out").glob("*/.hydra"))) == 2
 
 
+def test_a_hydra_app_that_gets_flags_is_pointed_to_its_macro(run):
+    pytest.importorskip("hydra")
+    (trial,), _ = run(HYDRA_APP.format("return 1"), code=1)
+    assert "pass the values with '{args_hydra}'" in trial.error
+
+
 def test_what_a_hydra_app_prints_wins_over_what_it_returns(run):
     pytest.importorskip("hydra")
     source = HYDRA_APP.format("print({'loss': 1}); return 5")

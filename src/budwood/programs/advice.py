@@ -173,6 +173,11 @@ def _cures_for_arguments(
 ) -> Iterator[str]:
     """argparse refuses only one argument, but its usage text shows how it takes the others."""
     usage = " ".join(error_output.split())
+    if "[--hydra-help]" in usage:
+        if not command.is_for_hydra:
+            macro = command.spell("args_hydra")
+            yield f"A Hydra app takes overrides, so pass the values with '{macro}'"
+        return
     macros = []
     for name, value in command.unplaced_values(config).items():
         option = re.escape(f"--{name}") + r"(?![\w.-])"

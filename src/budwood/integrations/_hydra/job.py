@@ -85,7 +85,7 @@ class HydraJob:
             raise endings.pop()
         value = result.return_value  # This raises the app's exception, if there was one.
         if not self.has_named_metrics:
-            _require_unnamed_score(session, value)
+            _require_unnamed_score(session, value, self.metrics)
         return self._with_names(value)
 
     def _compose(self, session: Session, configuration: dict[str, Any]) -> DictConfig:
@@ -119,11 +119,13 @@ class HydraJob:
         return dict(zip(self.metrics, values, strict=True))
 
 
-def _require_unnamed_score(session: Session, value: Any) -> None:
-    """With no `metric` in the settings, nothing but a returned number can be the score."""
+def _require_unnamed_score(session: Session, value: Any, default_names: list[str]) -> None:
+    """With no `metric` in the settings, the app must return its score under no other name."""
     cure = "name it with hydra.sweeper.metric"
     if value is None:
         raise ValueError(f"the app returned no score: return it or, if the app reports it, {cure}")
+    if isinstance(value, Mapping) and not all(name in value for name in default_names):
+        raise ValueError(f"the app returned a dict of {list(value)}. If one is the score, {cure}")
     if session.step > 1:
         session.warn(
             "the app reports steps, but the scheduler does not know which of their metrics is the "
