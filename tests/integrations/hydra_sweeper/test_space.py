@@ -83,3 +83,9 @@ def test_the_samples_have_every_combination_of_groups_and_both_ends_of_a_range()
     samples = list(space_of("db=glob(*)", "model=a,b", "x=interval(1,2)").sample_configurations())
     assert len({(each["db"], each["model"]) for each in samples}) == len(samples) == 6
     assert {each["x"] for each in samples} == {1, 2}
+
+
+def test_a_sweep_of_nothing_is_pointed_out():
+    (note,) = read_space({"x": 1}, ["y=2"], lambda group: []).notes
+    assert note.startswith("Nothing is swept")
+    assert read_space({"x": "1,2"}, [], lambda group: []).notes == []

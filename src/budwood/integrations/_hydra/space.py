@@ -33,6 +33,10 @@ from budwood.space.distributions import (
 
 _MOST_COMBINATIONS_OF_GROUPS = 50
 _MOST_SAMPLES_OF_VALUES = 6
+_NOTHING_SWEPT = (
+    "Nothing is swept, so all trials get the same config, unless the app calls bw.suggest. Give a "
+    "sweep such as 'x=interval(0,1)' on the command line, or under hydra.sweeper.params."
+)
 
 OptionsOfGroup = Callable[[str], list[str]]
 """Returns the options of a config group, and none for a name that is no group."""
@@ -128,6 +132,8 @@ def read_space(
                 raise ValueError(f"cannot sweep '{override.input_line}': {error}") from None
             key = override.get_key_element()
             space.overrides.append(Parameter(name, key, distribution, is_group=bool(options)))
+    if not space.parameters:
+        space.notes.append(_NOTHING_SWEPT)
     return space
 
 
