@@ -67,6 +67,7 @@ def test_a_parameter_server_of_format_1_goes_on_in_mid_step(train):
 def test_a_population_of_format_1_goes_on_in_mid_round(tune):
     pbt = bw.PBT(population=2, interval=1, synchronous=True, share=0.5)
     options = {"scheduler": pbt, "parallel": 1, "ordered": True, "score": "last"}
+    options["searcher"] = "random"  # The first release drew the members at random.
     runs = [
         tune(fn, {"x": bw.uniform(1, 2)}, **options, path=path)
         for path in (copied("population"), "unbroken")
