@@ -19,6 +19,8 @@ _MAX_RANDOM_TRIALS = 10
 """A run begins with four more random trials than the space has parameters, up to this number."""
 _EXTRA_RANDOM_TRIALS = 6
 """A run that pauses trials begins with so many more, as a trial that is paused early is cheap."""
+_RANDOM_TRIALS_BESIDE_GUIDES = 2
+"""Guides from related results take the place of the other random trials."""
 _MAX_GP_FEATURES = 200
 _MAX_OBSERVATIONS_FOR_FAVOURITES = 400
 """The driver waits for this fit, so it stays small."""
@@ -43,6 +45,8 @@ class AutoSearcher(TPE):
             random_trials = min(len(run.space.parameters) + 4, _MAX_RANDOM_TRIALS)
         if run.paused:
             random_trials += _EXTRA_RANDOM_TRIALS
+        if run.guides:
+            random_trials = min(random_trials, run.guides + _RANDOM_TRIALS_BESIDE_GUIDES)
         return len(run.estimates()) + len(run.scoreless) >= random_trials
 
     def _max_observations(self, run: RunView, free_slots: int) -> int:

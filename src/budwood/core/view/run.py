@@ -169,6 +169,11 @@ class RunView:
         return self._state.configurations
 
     @property
+    def guides(self) -> int:
+        """How many of the first configurations come from `related_results`."""
+        return len(self._settings.guides)
+
+    @property
     def trials(self) -> Sequence[TrialView]:
         """Every trial, by id."""
         return ListView(self._state.trials, self._view_of)
