@@ -74,7 +74,7 @@ PROBLEMS = {
     "SVR, Friedman 1": Problem(
         make_pipeline(StandardScaler(), SVR()),
         {
-            "svr__C": loguniform(1e-2, 1e3),
+            "svr__C": loguniform(1e-2, 1e2),
             "svr__gamma": loguniform(1e-4, 1),
             "svr__epsilon": loguniform(1e-2, 3),
         },
