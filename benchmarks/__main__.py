@@ -30,7 +30,7 @@ CASE_NAMES = [
     *COMPARISONS,
     *("chaos", "large", "inheritance", "populations", "freed", "cluster"),
     *("plain", "curves", "winners", "folds", "noisy", "race", "decisions", "waiting", "dashboard"),
-    "sklearn",
+    *("related", "sklearn", "trees"),
 ]
 
 
@@ -49,7 +49,7 @@ def parse_arguments():
     add("--rounds", type=int, default=3, help="the median of this many is given")
     add("--faults", "--kills", type=int, default=3000, help="for the case chaos")
     add("--fashion", default="/usr/share/datasets/fashion-mnist", help="its folder")
-    add("--curves", help="the folder of the learning curves, for curves and winners")
+    add("--curves", help="the folder of the learning curves, for the cases that need it")
     add("--seeds", type=int, default=10, help="for curves and plain; race has half")
     add("--first-seed", type=int, default=0, help="leave the seeds below it to another process")
     add("--cpu-time", action="store_true", help="for sklearn: go by CPU time, on a busy machine")
@@ -58,11 +58,11 @@ def parse_arguments():
     add("--against", type=Path, help="a checkout of Budwood to compare with, in place of the peers")
     options = parser.parse_args()
 
-    for name in ("curves", "winners"):
+    for name in ("curves", "winners", "related"):
         if name in options.cases and not options.curves:
             parser.error(f"the case {name} needs --curves FOLDER, as docs/benchmarks.md describes")
     if not options.cases and not options.curves:
-        print("The cases curves and winners are left out: they need --curves FOLDER.")
+        print("The cases curves, winners and related are left out: they need --curves FOLDER.")
     if not 0 <= options.first_seed < options.seeds:
         parser.error(f"--first-seed must be from 0 to {options.seeds - 1}, the last of --seeds")
     if options.cpu_time and options.cases != ["sklearn"]:
@@ -106,6 +106,15 @@ def run_case(name, options, results):
     elif name == "winners":
         if options.curves:
             winners.main(results, options.curves, seeds)
+    elif name == "related":
+        if options.curves:
+            from benchmarks.search import related  # Few cases need scipy.
+
+            related.main(results, options.curves, seeds)
+    elif name == "trees":
+        from benchmarks import boosted_trees  # Few cases need those libraries.
+
+        boosted_trees.main()
     elif name == "plain":
         plain.main(results, seeds)
     elif name == "folds":

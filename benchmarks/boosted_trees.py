@@ -1,4 +1,4 @@
-"""What `Report` costs LightGBM and XGBoost: `python -m benchmarks.boosted_trees`.
+"""What `Report` costs LightGBM and XGBoost.
 
 Each trial is the run's best and improves for long, which is the case with the most to save.
 """
@@ -79,7 +79,3 @@ def main():
                 f"by the clock, and {on_core:+.0%} on the worker's core",
                 flush=True,
             )
-
-
-if __name__ == "__main__":
-    main()

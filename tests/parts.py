@@ -18,11 +18,11 @@ ROOT = Path(__file__).resolve().parent.parent
 PARTS = (
     "cluster",
     "groups",
+    "integrations",
     "programs",
     "partitions",
     "processes",
     "torch",
-    "integrations",
     "algorithms",
     "browser",
     "install",

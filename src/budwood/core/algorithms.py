@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from budwood.core.view import RunView, TrialView
-    from budwood.space.tree import Parameter, Space
+    from budwood.space.nodes import Parameter
+    from budwood.space.tree import Space
 
 
 @dataclass(frozen=True)

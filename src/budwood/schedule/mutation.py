@@ -7,7 +7,7 @@ from typing import Any
 
 from budwood.core.view import RunView, TrialView
 from budwood.space.distributions import Choice, Distribution, Numeric
-from budwood.space.tree import Parameter, Positions
+from budwood.space.nodes import Parameter, Positions
 
 
 class Hyperparameters:

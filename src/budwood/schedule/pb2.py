@@ -19,7 +19,7 @@ from budwood.core.view import RunView, TrialView
 from budwood.schedule.mutation import Hyperparameters
 from budwood.schedule.population import last_round, loss_at
 from budwood.space.distributions import Numeric
-from budwood.space.tree import Positions
+from budwood.space.nodes import Positions
 from budwood.surrogates.gaussian_process import GaussianProcess, single_blas_thread
 from budwood.surrogates.warp import fractional_ranks
 

@@ -26,7 +26,8 @@ from budwood.schedule.population import (
     place_holders,
     rank_members,
 )
-from budwood.space.tree import Positions, Space
+from budwood.space.nodes import Positions
+from budwood.space.tree import Space
 from budwood.validate import require_bool, require_float, require_fraction, require_int
 
 _DEATHS_BEFORE_EXACT_COPY = 3

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from budwood.space.distributions import Numeric
-from budwood.space.tree import Parameter, Positions
+from budwood.space.nodes import Parameter, Positions
 
 Array = NDArray[np.float64]
 

@@ -7,7 +7,7 @@ import numpy as np
 from budwood.search.config_matrix import Array, ConfigMatrix
 from budwood.search.gp_acquisition import Acquisition, Region
 from budwood.search.gp_features import FeatureMap
-from budwood.space.tree import Positions
+from budwood.space.nodes import Positions
 from budwood.surrogates.rprop import Rprop
 
 _ANYWHERE = 40

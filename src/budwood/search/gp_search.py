@@ -28,7 +28,7 @@ from budwood.search.gp_acquisition import (
 from budwood.search.gp_candidates import CandidateSearch
 from budwood.search.gp_features import FeatureMap
 from budwood.search.gp_training_data import collect_training_data
-from budwood.space.tree import Positions
+from budwood.space.nodes import Positions
 from budwood.surrogates.gaussian_process import Assumptions, blas_libraries, single_blas_thread
 from budwood.surrogates.kernels import Prior
 from budwood.surrogates.warp import compress_outliers, warp

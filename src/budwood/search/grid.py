@@ -8,7 +8,8 @@ from typing import Any
 from budwood.core.algorithms import Searcher, Suggestion
 from budwood.core.view import RunView, TrialView
 from budwood.search.random import suggest_at_random
-from budwood.space.tree import Parameter, Space
+from budwood.space.nodes import Parameter
+from budwood.space.tree import Space
 
 _FAILURES_BEFORE_JUMPING = 3
 
@@ -49,7 +50,8 @@ def _require_finite(parameter: Parameter) -> None:
     if parameter.distribution.size == math.inf:
         raise ValueError(
             f'searcher="grid" cannot list every value of {parameter.name}='
-            f'{parameter.distribution!r}: use bw.grid([...]) or step=, or searcher="random"'
+            f"{parameter.distribution!r}: list its values, as with bw.grid([...]), give it a "
+            'step, or use searcher="random"'
         )
 
 

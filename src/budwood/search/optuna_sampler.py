@@ -24,7 +24,8 @@ from budwood.core.algorithms import Searcher, Suggestion
 from budwood.core.view import RunView, TrialView
 from budwood.search.optuna_distribution import OptunaDistribution
 from budwood.search.random import next_grid_cell, suggest_at_random
-from budwood.space.tree import Parameter, Positions, Space
+from budwood.space.nodes import Parameter, Positions
+from budwood.space.tree import Space
 
 _ENUMERATING_SAMPLERS = optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler
 

@@ -9,7 +9,7 @@ from random import Random
 import numpy as np
 
 from budwood.search.config_matrix import Array, ConfigMatrix
-from budwood.space.tree import Positions
+from budwood.space.nodes import Positions
 
 _LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _MAX_BANDWIDTH = 0.35

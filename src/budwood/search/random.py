@@ -9,7 +9,7 @@ from typing import Any
 from budwood.core.algorithms import Searcher, Suggestion
 from budwood.core.view import RunView, TrialView
 from budwood.space.distributions import Choice, Numeric
-from budwood.space.tree import Positions
+from budwood.space.nodes import Positions
 
 _MAX_DRAWS = 20
 """How many configurations are drawn in search of one that is new."""

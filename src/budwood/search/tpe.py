@@ -19,7 +19,7 @@ from budwood.core.algorithms import DeferredSuggestions, Searcher, Suggestion
 from budwood.core.view import RunView, TrialView
 from budwood.search.random import next_grid_cell, suggest_at_random
 from budwood.space.distributions import Choice
-from budwood.space.tree import Parameter, Positions
+from budwood.space.nodes import Parameter, Positions
 from budwood.validate import require_int
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ from typing import Any
 
 from budwood.errors import about_argument
 from budwood.space.conditions import read_conditions
-from budwood.space.tree import ObjectNames, Parameter, Space
+from budwood.space.nodes import Parameter
+from budwood.space.tree import ObjectNames, Space
 
 _MOST_DRAWS = 100_000
 """So many configurations are listed or drawn, at most, in search of those that are allowed."""

@@ -7,7 +7,8 @@ from collections import Counter
 from msgspec import Struct
 
 from budwood.space.distributions import Choice, Distribution, Range
-from budwood.space.tree import Parameter, Space
+from budwood.space.nodes import Parameter
+from budwood.space.tree import Space
 
 _MOST_COARSE_VALUES = 12
 

@@ -13,7 +13,8 @@ from budwood.api.elsewhere.past_result import PastResult
 from budwood.errors import did_you_mean
 from budwood.results.table import flatten
 from budwood.space.distributions import Choice, Distribution, Numeric, is_finite_number
-from budwood.space.tree import Parameter, Space
+from budwood.space.nodes import Parameter
+from budwood.space.tree import Space
 
 
 class OutsideSpace(ValueError):

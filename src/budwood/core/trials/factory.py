@@ -19,8 +19,8 @@ from budwood.core.trials.trial_state import TrialState
 from budwood.core.view import RunView, TrialView, ViewProvider
 from budwood.protocol.records import FINISHED, Heritage, Suggested, TrialRecord
 from budwood.space.distributions import Choice, Numeric
+from budwood.space.nodes import Parameter
 from budwood.space.suggested import position_of, rebuild, text_at
-from budwood.space.tree import Parameter
 
 if TYPE_CHECKING:
     from budwood.core.trials.confirmation import Confirmation

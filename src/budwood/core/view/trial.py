@@ -14,8 +14,8 @@ from budwood.core.state import RunState
 from budwood.core.view.list_view import ListView
 from budwood.protocol.causes import Cause
 from budwood.protocol.records import Scalar, Status, TrialRecord
+from budwood.space.nodes import Parameter
 from budwood.space.suggested import position_of, rebuild
-from budwood.space.tree import Parameter
 
 
 class OfferView(Struct, frozen=True):
