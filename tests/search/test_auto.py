@@ -140,7 +140,7 @@ def test_its_effort_follows_the_cost_of_the_trials_unless_the_run_is_ordered(
     ("running", "free_slots", "observations"), [(62, 2, 100), (61, 3, 0), (1, 3, 100)]
 )
 def test_tpe_serves_a_queue_among_many_workers(running, free_slots, observations):
-    trials = [SimpleNamespace(status="completed", seconds=1)] * 50
+    trials = [SimpleNamespace(status="completed", seconds=1, is_known_result=False)] * 50
     run = SimpleNamespace(trials=trials, running=[None] * running)
     assert effort.affordable_observations(run, free_slots) == observations
 
