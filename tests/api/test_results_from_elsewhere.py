@@ -370,3 +370,15 @@ def test_tuners_that_share_a_folder_take_the_results_in_once(tmp_path):
 def test_a_repeated_configuration_in_first_is_pointed_out(tmp_path, capsys):
     bw.Tuner(SPACE, minimize="loss", first=[{"x": 0}, {"x": 0}], path=tmp_path / "run").close()
     assert "first[1] equals first[0]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("guess", "random_trials"), [(0.7, 3), (0, 4)])
+def test_only_a_guide_that_beats_chance_spares_random_trials(search, guess, random_trials):
+    related = [{"x": guess, "loss": 1}]
+    guided = search(related_results=related, trials=6)
+    at_random = search(related_results=related, trials=6, searcher="random")
+    are_equal = [
+        one.config == other.config
+        for one, other in zip(guided.trials, at_random.trials, strict=True)
+    ]
+    assert are_equal.index(False) == 1 + random_trials

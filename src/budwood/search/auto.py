@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -19,8 +20,8 @@ _MAX_RANDOM_TRIALS = 10
 """A run begins with four more random trials than the space has parameters, up to this number."""
 _EXTRA_RANDOM_TRIALS = 6
 """A run that pauses trials begins with so many more, as a trial that is paused early is cheap."""
-_RANDOM_TRIALS_BESIDE_GUIDES = 2
-"""Guides from related results take the place of the other random trials."""
+_RANDOM_TRIALS_BESIDE_GUIDES = 3
+"""So many random trials test whether the guides from related results are any good."""
 _MAX_GP_FEATURES = 200
 _MAX_OBSERVATIONS_FOR_FAVOURITES = 400
 """The driver waits for this fit, so it stays small."""
@@ -45,9 +46,7 @@ class AutoSearcher(TPE):
             random_trials = min(len(run.space.parameters) + 4, _MAX_RANDOM_TRIALS)
         if run.paused:
             random_trials += _EXTRA_RANDOM_TRIALS
-        if run.guides:
-            random_trials = min(random_trials, run.guides + _RANDOM_TRIALS_BESIDE_GUIDES)
-        return len(run.estimates()) + len(run.scoreless) >= random_trials
+        return len(run.estimates()) + len(run.scoreless) >= random_trials or _guides_lead(run)
 
     def _max_observations(self, run: RunView, free_slots: int) -> int:
         return affordable_observations(run, free_slots)
@@ -76,6 +75,23 @@ class AutoSearcher(TPE):
 
         matrix = self._updated_matrix(run)
         return gp_search.TrialChoice(run, matrix, {}, max_observations).favourites()
+
+
+def _guides_lead(run: RunView) -> bool:
+    """Return whether the better half of the guides has beaten the random trials that test them.
+
+    Such guides take the place of further random trials. Guides that are no better than chance would
+    only tie the model to a mediocre region.
+    """
+    guides = run.guides
+    if not guides:
+        return False
+    tested = guides[-1] + 1 + _RANDOM_TRIALS_BESIDE_GUIDES * run.repeats
+    if len(run.estimates()) + len(run.scoreless) < tested:
+        return False
+    ranked = [trial_id for _, trial_id in run.estimates() if trial_id < tested]
+    leaders = ranked[: math.ceil(len(guides) / 2)]
+    return bool(leaders) and set(leaders) <= set(guides)
 
 
 def _suits_a_gaussian_process(run: RunView) -> bool:

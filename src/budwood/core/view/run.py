@@ -169,9 +169,12 @@ class RunView:
         return self._state.configurations
 
     @property
-    def guides(self) -> int:
-        """How many of the first configurations come from `related_results`."""
-        return len(self._settings.guides)
+    def guides(self) -> list[int]:
+        """The ids of the trials whose configurations come from `related_results`."""
+        keys = {guide.key for guide in self._settings.guides}
+        if not keys:
+            return []
+        return [trial.id for trial in self._state.trials if trial.hand_picked in keys]
 
     @property
     def trials(self) -> Sequence[TrialView]:
