@@ -1,9 +1,11 @@
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 import budwood as bw
+from budwood.schedule.evidence import clearly_better_donors
 from tests.helpers import checkpoints_kept
 from tests.schedule.test_pbt import assert_whole, climb, copies, start_of
 
@@ -72,6 +74,17 @@ def test_nothing_is_copied_while_the_scores_are_only_noise(evolve):
 
     run = evolve(bw.PBT(synchronous=True), noisy, args={"gain": gain}, minimize="loss")
     assert (start_of(copies(run)[0]), run.trials[8].parent) == (21, run.trials[5].id)
+
+
+def test_members_are_compared_even_if_their_first_ancestor_has_no_score():
+    ancestor = SimpleNamespace(parent=None, steps=[], first_step=0)
+
+    def member(losses):
+        return SimpleNamespace(parent=ancestor, first_step=1, steps=[2, 3, 4], losses=losses)
+
+    members = strong, close, weak = member([0, 1, 0]), member([1, 0, 1]), member([9, 10, 9])
+    assert clearly_better_donors([strong], weak, members, step=4) == [strong]
+    assert clearly_better_donors([strong], close, members, step=4) == []
 
 
 def test_a_run_says_if_no_member_stood_out(evolve):

@@ -30,7 +30,9 @@ def clearly_better_donors(
     if margin == 0:
         return donors
     first_losses = [loss for each in members if (loss := loss_at(each, 0)) is not None]
-    loss_to_beat = max(median(first_losses), _level_at(member, step)) - margin
+    # All members may descend from a trial that has no score.
+    first_loss = median(first_losses) if first_losses else -math.inf
+    loss_to_beat = max(first_loss, _level_at(member, step)) - margin
     return [donor for donor in donors if _level_at(donor, step) < loss_to_beat]
 
 

@@ -61,8 +61,9 @@ def tabulate(candidates: list[Candidate], n_splits: int, has_train_scores: bool)
     splits_run = np.array([len(candidate.folds) for candidate in candidates])
     results["n_splits_run"] = splits_run
 
+    parts = ("test", "train") if has_train_scores else ("test",)
     for name in metric_names(candidates) or ["score"]:
-        for part in ("test", "train") if has_train_scores else ("test",):
+        for part in parts:
             key = f"{part}_{name}"
             scores = by_fold(key)
             _warn_unless_finite(key, scores, splits_run)
