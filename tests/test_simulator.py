@@ -15,6 +15,11 @@ def test_the_invariants_hold(first):
     assert sum(world.drivers - 1 for world in worlds) > 50
 
 
+def test_a_virtual_process_that_waits_in_a_trace_function_leaves_the_others_traced():
+    world = check(invent(6780))
+    assert world.drivers > 1
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [

@@ -1,5 +1,6 @@
 """What a virtual process asks of the simulator. The process stands still until it is resumed."""
 
+import sys
 from typing import NamedTuple
 
 from greenlet import GreenletExit, getcurrent
@@ -41,4 +42,11 @@ class Suspender:
     def request(self, request):
         """Returns the value that the simulator resumes the process with."""
         self.require_alive()
-        return getcurrent().parent.switch(request)
+        # A real process is traced on its own, but greenlets share their thread's trace function.
+        # They also share its ban on tracing during a call of that function, which is lifted here.
+        own_trace = sys.gettrace()
+        sys.settrace(None)
+        try:
+            return sys.call_tracing(getcurrent().parent.switch, (request,))
+        finally:
+            sys.settrace(own_trace)
