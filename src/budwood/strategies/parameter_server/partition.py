@@ -49,6 +49,7 @@ class ModelPartition:
     """
 
     def __init__(self, objects: Objects, shard_count: int) -> None:
+        self.shard_count = shard_count
         named_values = objects.all_values()
         values = _distinct(value for _, value in named_values)
         self.optimizers = [value for value in values if isinstance(value, torch.optim.Optimizer)]

@@ -1,4 +1,4 @@
-"""Calling a method of `Shard` on several shards at once, wherever those shards are."""
+"""Calling a method of `Shard` or `ShardTables` on several shards at once, wherever they are."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from budwood.strategies.parameter_server.shard.gradient_checks import Rejected
 from budwood.strategies.parameter_server.shard.model_shard import Shard
+from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
 from budwood.tables.index import shard_of
 from budwood.transport.connections import ServerConnection
 
@@ -16,15 +17,22 @@ T = TypeVar("T")
 
 
 class ShardCall(NamedTuple):
-    """The message that asks a server to call a method of its shard."""
+    """The message that asks a server to call a method of its shard, or of the shard's tables."""
 
     method: str
     args: tuple[Any, ...]
+    is_for_tables: bool
+
+    @classmethod
+    def of(cls, method: Callable[..., Any], args: tuple[Any, ...]) -> ShardCall:
+        is_for_tables = getattr(ShardTables, method.__name__, None) is method
+        return cls(method.__name__, args, is_for_tables)
 
     def on(self, shard: Shard) -> Any:
         """Make the call. A rejection is returned rather than raised, as it is for the caller."""
+        target = shard.tables if self.is_for_tables else shard
         try:
-            return getattr(shard, self.method)(*self.args)
+            return getattr(target, self.method)(*self.args)
         except Rejected as rejected:
             return rejected
 
@@ -43,7 +51,7 @@ class ShardClient:
         self, method: Callable[..., T], args_by_shard: dict[int, tuple[Any, ...]]
     ) -> dict[int, T]:
         """Call some shards, each with arguments of its own. Returns the result of each shard."""
-        calls = {number: ShardCall(method.__name__, args) for number, args in args_by_shard.items()}
+        calls = {number: ShardCall.of(method, args) for number, args in args_by_shard.items()}
         # All calls are sent before any result is awaited, so that the shards work at the same time.
         for number, call in calls.items():
             shard = self._shards[number]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from budwood.checkpoints.streamed import StreamedTensor
 from budwood.errors import UnsupportedByParameterServer
-from budwood.strategies.parameter_server.shard.model_shard import Shard
+from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
 from budwood.strategies.parameter_server.shard_client import ShardClient
 from budwood.tables.table import TableSpec
 
@@ -38,7 +38,7 @@ class ShardedTable:
     def _lookup(self, ids: np.ndarray, held_version: int | None) -> np.ndarray:
         indexes = self._shards.split(ids)
         args = {shard: (self._name, ids[index], held_version) for shard, index in indexes.items()}
-        rows_by_shard = self._shards.call(Shard.lookup, args)
+        rows_by_shard = self._shards.call(ShardTables.lookup, args)
         if len(rows_by_shard) == 1:
             (rows,) = rows_by_shard.values()
             return rows
@@ -53,7 +53,7 @@ class ShardedTable:
     def dump(self) -> dict[str, Any]:
         """Returns tensors that fetch their rows only while they are written to a checkpoint."""
         spec = self.spec
-        row_counts = self._shards.call_all(Shard.count_rows, self._name)
+        row_counts = self._shards.call_all(ShardTables.count_rows, self._name)
 
         def streamed(field: str, row_shape: tuple[int, ...], dtype: str) -> StreamedTensor:
             pieces = partial(self._fetch_pieces, field, row_counts)
@@ -68,39 +68,15 @@ class ShardedTable:
     def _fetch_pieces(self, field: str, row_counts: list[int]) -> Iterator[np.ndarray]:
         for shard, row_count in enumerate(row_counts):
             for piece in self.spec.pieces(row_count):
-                yield self._shards.call_one(shard, Shard.read_rows, self._name, field, piece)
+                yield self._shards.call_one(shard, ShardTables.read_rows, self._name, field, piece)
 
     def load(self, spec: TableSpec, ids: Any, weight: Any, state: Any = None) -> None:
         self.spec = spec
-        self._shards.call_all(Shard.clear_table, self._name, spec)
+        self._shards.call_all(ShardTables.clear_table, self._name, spec)
         arrays = (ids, weight) if state is None else (ids, weight, state)
         for piece in spec.pieces(len(ids)):
             args = {
                 shard: (self._name, *(array[piece][index] for array in arrays))
                 for shard, index in self._shards.split(ids[piece]).items()
             }
-            self._shards.call(Shard.add_rows, args)
-
-
-class WorkerTable(ShardedTable):
-    """A sharded table on a worker, which may look rows up but never has the whole table."""
-
-    def __init__(
-        self,
-        name: str,
-        spec: TableSpec,
-        shards: ShardClient,
-        held_version: Callable[[], int | None],
-    ) -> None:
-        """`held_version` returns the version that the worker scores for a monitor, if any."""
-        super().__init__(name, spec, shards)
-        self._held_version = held_version
-
-    def lookup(self, ids: np.ndarray) -> np.ndarray:
-        return self._lookup(ids, self._held_version())
-
-    def dump(self) -> NoReturn:
-        self._refuse("has no state_dict on a worker")
-
-    def load(self, spec: TableSpec, ids: Any, weight: Any, state: Any = None) -> NoReturn:
-        self._refuse("cannot be loaded below bw.steps")
+            self._shards.call(ShardTables.add_rows, args)

@@ -112,7 +112,7 @@ class WorkerService:
             if self._call_log.open_training is not None and self._call_log.step != AFTER_LOOP:
                 self._check_in_with_driver()
             self._answer_waiting_workers()
-            self._model.local_shard.apply_deferred_updates()
+            self._model.local_shard.tables.apply_deferred_updates()
             if (end := find_end()) is not None:
                 return end
             for connection, message in self._server.wait(_LONGEST_WAIT_SECONDS):

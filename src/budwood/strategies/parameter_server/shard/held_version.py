@@ -11,38 +11,39 @@ import numpy as np
 from budwood.tables.rules import SGD
 from budwood.tables.table import Table
 
+SavedRows = dict[str, Sequence[np.ndarray]]
+"""For each table, the ids of the rows that have changed since, and those rows' old values."""
+
 
 class SavedVersion(TypedDict):
     """A held version, of one shard or of the whole model. The keys are the format on disk."""
 
     tensors: dict[str, np.ndarray]
-    rows: dict[str, Sequence[np.ndarray]]
-    """For each table, the ids of the rows that have changed since, and those rows' old values."""
+    rows: SavedRows
 
 
-class HeldVersion:
-    """Holds a copy of every tensor, but of a table only the rows that have been changed since."""
+class HeldRows:
+    """The tables of a held version. It stores only the rows that have been changed since."""
 
-    def __init__(self, tensors: dict[str, np.ndarray], tables: Mapping[str, Table]) -> None:
-        self.tensors = tensors
+    def __init__(self, tables: Mapping[str, Table]) -> None:
         # The old rows are never trained, so they get the update rule that needs no state.
         self._old_rows = {
             name: Table(replace(table.spec, rule=SGD())) for name, table in tables.items()
         }
 
     @classmethod
-    def from_saved(cls, saved: SavedVersion, tables: Mapping[str, Table]) -> HeldVersion:
-        held = cls(saved["tensors"], tables)
-        for name, (ids, values) in saved["rows"].items():
+    def from_saved(cls, saved: SavedRows, tables: Mapping[str, Table]) -> HeldRows:
+        held = cls(tables)
+        for name, (ids, values) in saved.items():
             held._old_rows[name].add(ids, values)
         return held
 
-    def to_saved(self) -> SavedVersion:
-        rows: dict[str, Sequence[np.ndarray]] = {}
+    def to_saved(self) -> SavedRows:
+        rows: SavedRows = {}
         for name, old_rows in self._old_rows.items():
             fields = old_rows.dump()
             rows[name] = (fields["ids"], fields["weight"])
-        return SavedVersion(tensors=self.tensors, rows=rows)
+        return rows
 
     def keep_rows(self, name: str, table: Table, ids: np.ndarray) -> None:
         """These rows of the table are about to change. Copy those that have not changed before."""

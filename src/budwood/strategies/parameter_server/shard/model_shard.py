@@ -15,8 +15,9 @@ import torch
 from budwood.strategies.parameter_server.messages import Push, Settings, Tensors
 from budwood.strategies.parameter_server.partition import ModelPartition, ParameterStates
 from budwood.strategies.parameter_server.shard.gradient_checks import check_push
-from budwood.strategies.parameter_server.shard.held_version import HeldVersion, SavedVersion
-from budwood.tables.table import SparseGradient, Table, TableSpec, weighted_sum
+from budwood.strategies.parameter_server.shard.held_version import SavedVersion
+from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
+from budwood.tables.table import weighted_sum
 from budwood.torch import packing
 
 _ROW_WISE_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
@@ -45,14 +46,6 @@ class _WeightedPush(NamedTuple):
     factor: float
 
 
-class _TableUpdate(NamedTuple):
-    """A committed update of a table's rows that has not been applied yet."""
-
-    name: str
-    gradient: SparseGradient
-    lr: float
-
-
 class Shard:
     """Holds some of the parameters and some rows of each table. Shard 0 also holds all buffers.
 
@@ -65,11 +58,12 @@ class Shard:
         self._number = number
         self._parameters = partition.parameters_of(number)
         self._shapes = {name: tuple(each.shape) for name, each in self._parameters.items()}
-        self._tables = {name: Table(layer.table.spec) for name, layer in partition.tables.items()}
+        specs = {name: layer.table.spec for name, layer in partition.tables.items()}
+        self.tables = ShardTables(specs, number, partition.shard_count)
         self._staged: dict[int, Push] = {}
         """The gradients that wait for a commit, by the number of their lease."""
-        self._deferred_updates: list[_TableUpdate] = []
-        self._held: dict[int, HeldVersion] = {}
+        self._held: dict[int, dict[str, np.ndarray]] = {}
+        """A copy of every tensor, for each version that is held."""
         self._changed_at: dict[str, int] = {}
         """For each tensor, the version in which it last changed as a whole."""
         self._rows_changed_at: dict[str, np.ndarray] = {}
@@ -102,7 +96,7 @@ class Shard:
             has_changed_whole = self._changed_at[name] > older_version
             if not has_changed_whole and name not in self._rows_changed_at:
                 continue
-            values = packing.to_array(tensor) if held is None else held.tensors[name]
+            values = packing.to_array(tensor) if held is None else held[name]
             if has_changed_whole:
                 changes[name] = (None, values)
             else:
@@ -110,24 +104,15 @@ class Shard:
                 changes[name] = (rows, values[rows])
         return version, changes
 
-    def lookup(self, name: str, ids: np.ndarray, held_version: int | None) -> np.ndarray:
-        """Returns rows of a table, in the held or else the current version."""
-        self.apply_deferred_updates()
-        values = self._tables[name].lookup(ids)
-        if held_version in self._held:
-            self._held[held_version].roll_back(name, ids, values)
-        return values
-
     # Updating.
 
     def stage(self, lease: int, push: Push) -> None:
         """Keep a gradient for a later commit. Raises `Rejected` if it could not be applied."""
-        dims = {name: table.spec.dim for name, table in self._tables.items()}
-        check_push(push, self._shapes, dims)
+        check_push(push, self._shapes, self.tables.dims)
         self._staged[lease] = push
 
     def commit(self, commit: Commit) -> None:
-        """Make the next version. The tables are updated later, by `apply_deferred_updates`."""
+        """Make the next version. The tables are updated later."""
         pushes = [
             _WeightedPush(self._staged[lease], factor) for lease, factor in commit.factors.items()
         ]
@@ -166,7 +151,7 @@ class Shard:
                 trains_own_parameters = True
                 is_row_wise = _is_row_wise(optimizer, optimizer.param_groups[group_number])
                 self._set_gradient(name, pushes, is_row_wise)
-            elif name in self._tables:
+            elif name in self._partition.tables:
                 group_lr = commit.settings[number, group_number, "lr"]
                 lr = self._partition.tables[name]._learning_rate(group_lr)
                 self._defer_table_update(name, pushes, lr / commit.lr_divisor)
@@ -196,58 +181,31 @@ class Shard:
     def _defer_table_update(self, name: str, pushes: list[_WeightedPush], lr: float) -> None:
         gradient = weighted_sum((push.rows.get(name), factor) for push, factor in pushes)
         if gradient is not None:
-            self._deferred_updates.append(_TableUpdate(name, gradient, lr))
-
-    def apply_deferred_updates(self) -> None:
-        """Update the tables. This is put off until the workers have been answered, or a read."""
-        updates = self._deferred_updates
-        self._deferred_updates = []
-        for name, (ids, gradient), lr in updates:
-            table = self._tables[name]
-            for held in self._held.values():
-                held.keep_rows(name, table, ids)
-            table.update(ids, gradient, lr)
+            self.tables.defer_update(name, gradient, lr)
 
     # Holding versions for monitors.
 
     def hold(self) -> None:
         """Keep the current version readable until it is released."""
-        self.apply_deferred_updates()
         copies = {name: packing.to_array(each, copy=True) for name, each in self._tensors().items()}
-        self._held[self.version] = HeldVersion(copies, self._tables)
+        self._held[self.version] = copies
+        self.tables.hold(self.version)
 
     def release(self, version: int) -> None:
         del self._held[version]
+        self.tables.release(version)
 
     def save_held(self, version: int) -> SavedVersion:
-        self.apply_deferred_updates()
-        return self._held[version].to_saved()
+        return SavedVersion(tensors=self._held[version], rows=self.tables.save_held(version))
 
     def restore_held(self, version: int, saved: SavedVersion) -> None:
-        self.apply_deferred_updates()
-        self._held[version] = HeldVersion.from_saved(saved, self._tables)
+        self._held[version] = saved["tensors"]
+        self.tables.restore_held(version, saved["rows"])
 
     # Saving and loading the model.
 
     def parameter_states(self) -> ParameterStates:
         return self._partition.parameter_states(self._number)
-
-    def count_rows(self, name: str) -> int:
-        self.apply_deferred_updates()
-        return self._tables[name].count
-
-    def read_rows(self, name: str, field: str, rows: slice) -> np.ndarray:
-        self.apply_deferred_updates()
-        return self._tables[name].read(field, rows)
-
-    def clear_table(self, name: str, spec: TableSpec) -> None:
-        self._tables[name] = Table(spec)
-
-    def add_rows(
-        self, name: str, ids: np.ndarray, weight: np.ndarray, state: np.ndarray | None = None
-    ) -> None:
-        self.apply_deferred_updates()
-        self._tables[name].add(ids, weight, state)
 
 
 def _is_row_wise(optimizer: Any, group: dict[str, Any]) -> bool:

@@ -79,7 +79,7 @@ class ShardServer:
             # The answer tells the coordinator if this server must exit, so that it saves in time.
             result = self.exit_state.got_sigterm
         client.send(result)
-        self._shard.apply_deferred_updates()
+        self._shard.tables.apply_deferred_updates()
 
     def _build_shard(self, pickled_objects: bytes) -> Shard:
         """Unpickle the whole model, and free the parameters that other shards hold."""

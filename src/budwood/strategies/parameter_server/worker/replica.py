@@ -23,8 +23,8 @@ from budwood.strategies.parameter_server.messages import (
 from budwood.strategies.parameter_server.partition import ModelPartition
 from budwood.strategies.parameter_server.shard.model_shard import Shard
 from budwood.strategies.parameter_server.shard_client import ShardClient
-from budwood.strategies.parameter_server.sharded_tables import WorkerTable
 from budwood.strategies.parameter_server.worker.change_detector import ChangeDetector
+from budwood.strategies.parameter_server.worker.worker_table import WorkerTable
 from budwood.tables.table import SparseGradient
 from budwood.torch import packing
 from budwood.torch.replicas import may_have_changed
