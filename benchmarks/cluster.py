@@ -4,9 +4,11 @@ import os
 from contextlib import closing
 from unittest.mock import patch
 
-from benchmarks import many_workers, overhead
+from benchmarks import overhead
 from benchmarks.compare import Comparison, compare
 from benchmarks.launch import Launch
+from benchmarks.many_workers import rows
+from benchmarks.many_workers.costs import Costs
 from benchmarks.ray_cluster import RayCluster
 
 
@@ -20,4 +22,4 @@ def main(rounds):
             launch.start("tools.with_budwood", "costs")
             launch.finish()
             round_trip_seconds, cpu_seconds = launch.numbers("out")
-    many_workers.main(round_trip_seconds, cpu_seconds)
+    rows.main(Costs(read=cpu_seconds, round_trip=round_trip_seconds))

@@ -30,9 +30,7 @@ from budwood.protocol.events import (
     UNORDERED,
     AttemptEnded,
     AttemptEvent,
-    AttemptStarted,
     CheckpointSaved,
-    StepReported,
     TransferDelayed,
 )
 
@@ -262,19 +260,16 @@ class FileTransfer:
     def _send_now(self, event: AttemptEvent) -> None:
         if isinstance(event, AttemptEnded):
             for chunk in self._trial_files.read_new_log(event.trial, event.process_number):
-                self._uplink.send(chunk, urgent=False)
+                self._uplink.send(chunk)
             self._trial_files.end(event.trial, event.process_number)
-        needs_no_reply = isinstance(event, AttemptStarted) or (
-            isinstance(event, StepReported) and not event.waits
-        )
-        self._uplink.send(event, urgent=not needs_no_reply)
+        self._uplink.send(event)
 
     # Periodic work
 
     def send_logs(self) -> None:
         """Send what the running processes have added to their logs."""
         for chunk in self._trial_files.read_new_logs():
-            self._uplink.send(chunk, urgent=False)
+            self._uplink.send(chunk)
 
     def report_delays(self) -> None:
         """Tell the core which trials are waiting for files, so that no time limit ends them."""

@@ -231,7 +231,7 @@ class HostAgent:
                 assert self._tunnel_server is not None
                 self._tunnel_server.handle(message)
             case Ping():
-                self._uplink.send(message, urgent=False)
+                self._uplink.send(message)
             case ShutDown():
                 raise _Dismissed
             case _:
@@ -243,7 +243,7 @@ class HostAgent:
             if isinstance(item, AttemptEvent):
                 self._file_transfer.send_event(item)
             elif isinstance(item, WorkerNews):
-                self._uplink.send(item, urgent=False)
+                self._uplink.send(item)
 
     def _inspect(self) -> None:
         self._watchdog.check(self._inspections.stalled_seconds)

@@ -9,12 +9,22 @@ from contextlib import suppress
 
 import msgspec
 
-from budwood.backends.cluster.messages import FolderMessage, KeepAlive
+from budwood.backends.base import WorkerNews
+from budwood.backends.cluster.messages import FolderMessage, KeepAlive, LogChunk, Ping
 from budwood.backends.cluster.relay import CHUNK_BYTES
 from budwood.backends.cluster.stream_queue import StreamQueue
+from budwood.protocol.events import AttemptStarted, RankReported, StepReported
 
 _BATCHING_SECONDS = 0.005
 """A message that is not urgent waits this long, so that it may travel with the next message."""
+_NEVER_URGENT = (AttemptStarted, RankReported, WorkerNews, LogChunk, Ping)
+
+
+def is_urgent(message: msgspec.Struct) -> bool:
+    """Returns False for a message that no process waits for."""
+    if isinstance(message, StepReported):
+        return message.waits
+    return not isinstance(message, _NEVER_URGENT)
 
 
 class Uplink:
@@ -41,11 +51,10 @@ class Uplink:
         with self._changed:
             return self._stream_queue.message_bytes > CHUNK_BYTES
 
-    def send(self, message: msgspec.Struct, urgent: bool = True) -> None:
-        """Queue a message. Pass `urgent=False` if no process is waiting for the reply."""
+    def send(self, message: msgspec.Struct) -> None:
         with self._changed:
             self._stream_queue.put(message)
-            if urgent:
+            if is_urgent(message):
                 self._is_urgent = True
             self._changed.notify()
 
