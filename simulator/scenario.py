@@ -67,7 +67,7 @@ class Faults:
     driver_kill: float = 0
     interrupt: float = 0
     duplicate: float = 0
-    """An event arrives a second time."""
+    """An event arrives a second time, or a recall arrives late."""
     damage: float = 0
     """The checkpoint that an attempt starts from is damaged."""
     resize: float = 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from budwood.backends.base import end_of
-from budwood.protocol.commands import Abort
+from budwood.protocol.commands import Abort, Recall
 from budwood.protocol.events import UNORDERED, AttemptEnded, AttemptStarted
 from budwood.protocol.records import ProcessRecord
 from simulator.worker.network import Network
@@ -12,6 +12,7 @@ from simulator.worker.process import VirtualProcess
 from simulator.worker.requests import Send, WaitForPeers, Work
 
 _SECONDS_TO_NOTICE_A_DEATH = 0.01
+_LATEST_RECALL = 20
 _REFUSALS = ("unreadable checkpoint", "unusable checkpoint")
 
 
@@ -68,12 +69,15 @@ class Workers:
         self._resume_later(running, delay=self._environment.function.start_seconds)
 
     def deliver(self, command):
-        """Give a process the driver's reply, or abort the process."""
+        """Give a process the driver's reply, or recall or abort the process."""
         running = self._running.get((command.trial, command.process_number))
         if running is None:
             return
         assert running.launch.attempt == command.attempt
-        if not isinstance(command, Abort):
+        if isinstance(command, Recall):
+            delay = self._rng.uniform(0, _LATEST_RECALL) if self._is_late() else 0
+            self._timeline.after(delay, running.process.recall)
+        elif not isinstance(command, Abort):
             assert isinstance(running.awaited, Send), f"no process has asked for {command}"
             self._resume_later(running, command)
         elif command.kill or self._happens(0.5):  # Otherwise the process ignores the signal.
@@ -98,6 +102,10 @@ class Workers:
 
     def _happens(self, chance):
         return self._rng.random() < chance
+
+    def _is_late(self):
+        """How far an ordered run's trials get after its end depends on when they hear of that."""
+        return not self._environment.plan.ordered and self._happens(self._faults.duplicate)
 
     def _is_alive(self, running):
         return self._running.get((running.launch.trial, running.launch.process_number)) is running

@@ -43,12 +43,18 @@ class _VirtualLink:
 
     def __init__(self, suspender):
         self._suspender = suspender
+        self.is_recalled = False
 
     def send(self, event):
         self._suspender.request(Send(event, awaits_reply=False))
 
     def ask(self, event):
         return self._suspender.request(Send(event, awaits_reply=True))
+
+    def take_recall(self):
+        is_recalled = self.is_recalled
+        self.is_recalled = False
+        return is_recalled
 
 
 class VirtualProcess:
@@ -64,11 +70,16 @@ class VirtualProcess:
         self._network = network
         self._refusal = refusal
         self._suspender = Suspender()
+        self._link = _VirtualLink(self._suspender)
         self._greenlet = greenlet(self._run)
 
     def resume(self, value=None):
         """Run the process up to its next request, and return that request."""
         return self._greenlet.switch(value)
+
+    def recall(self):
+        """Give the process a `Recall`. It needs no resuming, and sees that when it next looks."""
+        self._link.is_recalled = True
 
     def kill(self):
         self._suspender.is_killed = True
@@ -91,9 +102,13 @@ class VirtualProcess:
             refusal=self._refusal,
             unsaved_from=environment.function.unsaved_from,
         )
-        link = _VirtualLink(self._suspender)
         parts = AttemptParts(
-            self._job(), launch, link, "host", clock=environment.clock, open_storage=open_storage
+            self._job(),
+            launch,
+            self._link,
+            "host",
+            clock=environment.clock,
+            open_storage=open_storage,
         )
         if launch.place is None:
             return FunctionProcess(parts, SingleProcess(parts))

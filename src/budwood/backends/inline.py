@@ -15,7 +15,7 @@ from budwood.backends.inline_output import TrialLog, copying_to
 from budwood.backends.isolation.switches import library_switches_preserved
 from budwood.backends.isolation.user_memory import UserMemory
 from budwood.backends.threads import ThreadPools, environment_preserved
-from budwood.protocol.commands import Abort, Command, Launch, StepReply, ToAttempt
+from budwood.protocol.commands import Abort, Command, Launch, Recall, StepReply, ToAttempt
 from budwood.protocol.events import AttemptEnded, AttemptStarted, Event
 from budwood.protocol.records import ProcessRecord
 from budwood.strategies.launch import open_single_process
@@ -55,6 +55,8 @@ class InlineBackend(Backend):
     def send(self, command: ToAttempt) -> None:
         if isinstance(command, StepReply):
             command.holds_until = 0  # Asking the driver costs nothing here.
+        if isinstance(command, Recall):
+            return  # An inline attempt always asks.
         if not isinstance(command, Abort):
             self._inbox.append(command)
         elif self._attempt is not None:
@@ -126,3 +128,7 @@ class _DirectLink:
     def ask(self, event: Event) -> Command:
         self.send(event)
         return self._inbox.pop()
+
+    def take_recall(self) -> bool:
+        """The driver runs only when it is called, so the attempt asks whenever it can."""
+        return True

@@ -134,6 +134,15 @@ class HeartbeatReply(ToAttempt):
     """Save a mid-step checkpoint now, and end."""
     regroup: bool = False
     """A newcomer is waiting, so all ranks should ask for a new membership."""
+    again: bool = False
+    """Send another heartbeat soon. Otherwise the next is due only after a `Recall`."""
+
+
+class Recall(ToAttempt):
+    """Give up any permit, and ask at the next step or batch. This is the reply to no event.
+
+    A recall does no harm if it reaches a worker that has gone on to another attempt.
+    """
 
 
 class Membership(ToAttempt):

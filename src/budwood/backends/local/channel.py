@@ -6,15 +6,26 @@ Each message is a msgspec struct, sent as msgpack in one frame.
 from __future__ import annotations
 
 import socket
+import threading
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from budwood import limits
-from budwood.protocol.commands import HeartbeatReply, Launch, Membership, StepReply, SuggestReply
+from budwood.protocol.commands import (
+    HeartbeatReply,
+    Launch,
+    Membership,
+    Recall,
+    StepReply,
+    SuggestReply,
+)
 from budwood.protocol.events import (
     AttemptEnded,
     CheckpointSaved,
+    Event,
     FunctionNoted,
     Heartbeat,
     MembershipRequest,
@@ -86,7 +97,7 @@ WorkerEvent = (
     | WarningIssued
     | RecordsOpened
 )
-WorkerCommand = Launch | StepReply | SuggestReply | HeartbeatReply | Membership
+WorkerCommand = Launch | StepReply | SuggestReply | HeartbeatReply | Membership | Recall
 
 TO_FORK_SERVER = msgspec.msgpack.Decoder(StartWorker)
 FROM_FORK_SERVER = msgspec.msgpack.Decoder(JobLoaded | WorkerExited)
@@ -124,14 +135,6 @@ class Channel:
             raise EOFError
         return self._frames.feed(data)
 
-    def receive_one(self) -> Any:
-        """Wait for the next message, at an end that is only ever sent one message at a time."""
-        messages = self.receive()
-        while not messages:
-            messages = self.receive()
-        (message,) = messages
-        return message
-
     def send_with_descriptors(self, message: msgspec.Struct, descriptors: list[int]) -> None:
         """Send a small message, together with copies of open file descriptors."""
         socket.send_fds(self.socket, [frame_message(message)], descriptors)
@@ -147,3 +150,41 @@ class Channel:
             raise EOFError
         length = framing.decode_header(header, limits.MESSAGE_BYTES)
         return self._decode(framing.receive_exactly(self.socket, length)), descriptors
+
+
+class ChannelLink:
+    """The `Link` of a worker process. The agent passes each message on to the driver."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._lock = threading.Lock()
+        self._commands: deque[WorkerCommand] = deque()
+        self._is_recalled = False
+
+    def send(self, event: Event) -> None:
+        with self._lock:  # The thread that writes a checkpoint sends too.
+            self._channel.send(event)
+
+    def ask(self, event: Event) -> Any:
+        self.send(event)
+        return self.next_command()
+
+    def next_command(self) -> Any:
+        """Wait for a reply or a launch. A `Recall` may come before, after or between those."""
+        while not self._commands:
+            self._read(flags=0)
+        return self._commands.popleft()
+
+    def take_recall(self) -> bool:
+        with suppress(BlockingIOError):
+            self._read(framing.DONT_WAIT)
+        is_recalled = self._is_recalled
+        self._is_recalled = False
+        return is_recalled
+
+    def _read(self, flags: int) -> None:
+        for command in self._channel.receive(flags):
+            if isinstance(command, Recall):
+                self._is_recalled = True
+            else:
+                self._commands.append(command)

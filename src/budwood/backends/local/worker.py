@@ -15,15 +15,15 @@ from budwood.backends import logs
 from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.isolation.worker_isolation import WorkerIsolation
 from budwood.backends.local import processes
-from budwood.backends.local.channel import TO_WORKER, Channel, Leaving, Ready
+from budwood.backends.local.channel import TO_WORKER, Channel, ChannelLink, Leaving, Ready
 from budwood.backends.local.forking import flush_output
 from budwood.backends.local.setup import Setup
 from budwood.backends.local.torchrun import Torchrun
 from budwood.backends.local.worker_output import WorkerOutput
 from budwood.backends.threads import ThreadPools
 from budwood.errors import TrialEnded
-from budwood.protocol.commands import Command, Launch
-from budwood.protocol.events import AttemptEnded, Event
+from budwood.protocol.commands import Launch
+from budwood.protocol.events import AttemptEnded
 from budwood.strategies.launch import open_process
 from budwood.transport.sockets import Sockets
 from budwood.trial.job import Job
@@ -40,23 +40,6 @@ _SECONDS_TO_EXIT = 5
 """The user's exit functions may take this long."""
 _SLURM_TASK_VARIABLES = ("SLURM_NTASKS", "SLURM_PROCID")
 """With these, Lightning would take each trial for one rank of a job that spans all the tasks."""
-
-
-class _ChannelLink:
-    """The `Link` of a worker process. The agent passes each message on to the driver."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._lock = threading.Lock()
-
-    def send(self, event: Event) -> None:
-        with self._lock:  # The thread that writes a checkpoint sends too.
-            self._channel.send(event)
-
-    def ask(self, event: Event) -> Command:
-        self.send(event)
-        reply: Command = self._channel.receive_one()
-        return reply
 
 
 class WorkerLoop:
@@ -80,7 +63,7 @@ class WorkerLoop:
         self._channel = Channel(socket.socket(fileno=channel), TO_WORKER)
         self._stacks = stacks
         self._pools = pools
-        self._link = _ChannelLink(self._channel)
+        self._link = ChannelLink(self._channel)
         self._sockets = Sockets(setup.host, setup.sockets, setup.tunnel)
         self._output = WorkerOutput(setup.log_level)
         self._pid = os.getpid()
@@ -94,7 +77,7 @@ class WorkerLoop:
         with suppress(EOFError, ConnectionError, TrialEnded):
             self._handle_signals()
             self._channel.send(Ready(self._pid))
-            while self._run(self._channel.receive_one()):
+            while self._run(self._link.next_command()):
                 pass
         self._attempt = None
         self._run_exit_functions()

@@ -24,6 +24,7 @@ from budwood.protocol.commands import (
     Launch,
     Membership,
     Place,
+    Recall,
     StepReply,
     SuggestReply,
     ToAttempt,
@@ -103,7 +104,10 @@ class AllReduceGroup(Group):
         if isinstance(command, HeartbeatReply):
             is_any_waiting = any(process.request for process in self.processes.values())
             regroup = self.is_open and self._may_admit_newcomers and is_any_waiting
-            command = replace(command, regroup=regroup, process_number=self.ranks[0])
+            again = command.again or is_any_waiting
+            command = replace(command, regroup=regroup, again=again, process_number=self.ranks[0])
+        elif isinstance(command, Recall):
+            command = replace(command, process_number=self.ranks[0])
         elif isinstance(command, StepReply | SuggestReply):
             # The leader has been waiting for the core, and so it was not hung.
             for process in self.processes.values():
@@ -150,6 +154,9 @@ class AllReduceGroup(Group):
             process.gives_up_at = now + patience_left
         else:
             process.gives_up_at = math.inf
+        if request.process_number not in self.ranks:
+            # The leader hears of the newcomer in the reply to a heartbeat.
+            self.pass_down(Recall(request.trial, request.attempt), now)
         self._answer_membership_requests(now)
 
     # The end of a process.

@@ -35,6 +35,10 @@ class Autoscaler:
         """True if the present size has been measured, and a larger size is worth a try."""
         return self.size in self._speeds and self.size < self._most
 
+    def needs_heartbeats(self, ranks: list[int]) -> bool:
+        """Returns True until the speed of a group of this size has been measured."""
+        return len(ranks) not in self._speeds
+
     def grow(self) -> None:
         self.size += 1
 

@@ -237,6 +237,8 @@ class Group(ABC):
         match event:
             case AttemptStarted():
                 return self._process_started(event, process, now)
+            case StepReported(waits=False):
+                return self._as_one_attempt(event)
             case StepReported() | SuggestRequest() | CheckpointSaved(waits=True):
                 self._requests.add(event)
             case RankReported():

@@ -18,7 +18,7 @@ from budwood.core.resources.pool import Placement, Pool
 from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
 from budwood.core.trials.steps import StepHandler
-from budwood.protocol.commands import Command, Launch, ToAttempt
+from budwood.protocol.commands import Command, HeartbeatReply, Launch, ToAttempt
 from budwood.protocol.events import AttemptEnded, AttemptEvent, Heartbeat
 from budwood.protocol.records import CheckpointRecord, Resources
 
@@ -94,7 +94,10 @@ class GroupManager:
             elif not isinstance(command, ToAttempt):
                 self._routed.append(command)
             elif command.trial in self.live:
-                self.live[command.trial].pass_down(command, now)
+                group = self.live[command.trial]
+                if isinstance(command, HeartbeatReply) and self._common_size is None:
+                    command.again |= self._autoscalers[command.trial].needs_heartbeats(group.ranks)
+                group.pass_down(command, now)
 
     def drain(self) -> list[Command]:
         """Returns all the commands for the driver that have been collected since the last call."""
