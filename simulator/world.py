@@ -20,6 +20,7 @@ from budwood.store.schema import RunRecord
 from budwood.trial.state import rng as global_rng
 from simulator import invariants
 from simulator.hosts import Hosts
+from simulator.permits import PermitCheck
 from simulator.record import Record
 from simulator.scenario import Faults
 from simulator.timeline import Timeline
@@ -147,6 +148,7 @@ class World:
     def _watch(self, core):
         """Have the invariants checked after each event that the core handles."""
         handle = core.handle
+        permit_check = PermitCheck(core)
 
         def handle_and_check(event, now):
             commands = handle(event, now)
@@ -155,6 +157,7 @@ class World:
             assert self.events < MOST_EVENTS, "the run never ends"
             if self._checks:
                 invariants.after_event(core)
+                permit_check.after_event(event, commands)
             return commands
 
         core.handle = handle_and_check

@@ -1,8 +1,10 @@
 import pytest
 
 from budwood.core.retention.policy import Retention
+from budwood.core.scheduler_chain import SchedulerChain
 from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
+from budwood.core.trials.permits import Permits
 from simulator.scenario import invent
 from simulator.world import check
 
@@ -27,6 +29,8 @@ def test_a_virtual_process_that_waits_in_a_trace_function_leaves_the_others_trac
         (LiveAttempt, "is_redoing_steps", False),
         (RunState, "roll_back", lambda *arguments, **keywords: None),
         (Retention, "is_in_contention", lambda self, trial: False),
+        (Permits, "recall_outdated", lambda self: None),
+        (SchedulerChain, "next_look", lambda self, trial, reach: 100),
     ],
 )
 def test_the_simulator_notices_a_broken_core(monkeypatch, owner, name, broken):

@@ -15,7 +15,7 @@ from budwood.backends.inline_output import TrialLog, copying_to
 from budwood.backends.isolation.switches import library_switches_preserved
 from budwood.backends.isolation.user_memory import UserMemory
 from budwood.backends.threads import ThreadPools, environment_preserved
-from budwood.protocol.commands import Abort, Command, Launch, Recall, StepReply, ToAttempt
+from budwood.protocol.commands import Abort, Command, Launch, Recall, ToAttempt
 from budwood.protocol.events import AttemptEnded, AttemptStarted, Event
 from budwood.protocol.records import ProcessRecord
 from budwood.strategies.launch import open_single_process
@@ -53,8 +53,6 @@ class InlineBackend(Backend):
         pass
 
     def send(self, command: ToAttempt) -> None:
-        if isinstance(command, StepReply):
-            command.holds_until = 0  # Asking the driver costs nothing here.
         if isinstance(command, Recall):
             return  # An inline attempt always asks.
         if not isinstance(command, Abort):

@@ -154,7 +154,7 @@ class Scheduler:
     def next_look(self, run: RunView, trial: TrialView) -> float:
         """Returns the first step at which `after_step` may decide anything.
 
-        Until then, a trial with very short steps does not wait for the answer to each report.
+        Until then, the trial does not wait for the answers to its reports.
         """
         return 0
 
@@ -165,3 +165,16 @@ class Scheduler:
     def end_reason(self, run: RunView) -> str | None:
         """Returns why the whole run should end now, or None if it should go on."""
         return None
+
+
+class SchedulerByRank(Scheduler):
+    """A built-in scheduler that may act at any step, by the trial's rank at that step."""
+
+    def next_look_by_rank(self, run: RunView, trial: TrialView, rivals: int, reach: int) -> float:
+        """Returns a step before which `after_step` decides nothing, whatever is reported.
+
+        Args:
+            rivals: How many other trials may report meanwhile.
+            reach: How many steps ahead it is worth looking.
+        """
+        raise NotImplementedError

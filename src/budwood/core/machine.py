@@ -24,6 +24,7 @@ from budwood.core.trials.launcher import Launcher
 from budwood.core.trials.lifecycle import Lifecycle
 from budwood.core.trials.notes import take_callback_notes
 from budwood.core.trials.ordering import TurnOrder
+from budwood.core.trials.permits import Permits
 from budwood.core.trials.rerun import start_over
 from budwood.core.trials.retraining import Retraining
 from budwood.core.trials.settlement import Settlement
@@ -96,7 +97,10 @@ class Core:
         factory = TrialFactory(plan, state, views, retention)
         launcher = Launcher(state, pool, retention, starting_points, failures)
         settlement = Settlement(state, pool, retention, starting_points, failures)
-        steps = StepHandler(state, schedulers, step_budget, retention, starting_points, failures)
+        permits = Permits(state, schedulers, launcher.live)
+        steps = StepHandler(
+            state, schedulers, step_budget, retention, starting_points, failures, permits
+        )
         lifecycle = Lifecycle(
             state, schedulers, retention, starting_points, launcher, steps, settlement
         )
@@ -118,6 +122,7 @@ class Core:
         self._allocator = allocator
         self._turns = turns
         self._retraining = retraining
+        self._permits = permits
         self._time_limits = TimeLimits(plan, launcher, stall_detector, now)
         self._slot_filler = SlotFiller(
             state,
@@ -132,7 +137,16 @@ class Core:
             turns,
         )
         self._attempt_events = AttemptEventHandler(
-            state, launcher, steps, lifecycle, factory, allocator, turns, retraining, stall_detector
+            state,
+            launcher,
+            steps,
+            lifecycle,
+            factory,
+            allocator,
+            turns,
+            retraining,
+            stall_detector,
+            permits,
         )
         self._run_handlers: dict[type[Event], Callable[[Any, float], None]] = {
             Tick: self._tick,
@@ -240,6 +254,7 @@ class Core:
             self._time_limits.enforce(now)
         else:
             self._advance(now)
+        self._permits.recall_outdated()
         if isinstance(event, AttemptStarted):
             # To ask takes a moment of the driver's time, which must not delay the last launch.
             self._factory.ask_ahead()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from budwood.core.algorithms import Decision, Scheduler
+from budwood.core.algorithms import Decision, Scheduler, SchedulerByRank
 from budwood.core.ending import Ending, EndKind
 from budwood.core.plan import Plan
 from budwood.core.state import RunState
@@ -21,9 +21,14 @@ class SchedulerChain:
         self._schedulers = plan.schedulers
         self._needing_no_score = [each for each in plan.schedulers if not each.needs_score]
         self._able_to_end_run = [each for each in plan.schedulers if _may_end_run(each)]
-        replies_to_each_step = plan.ordered or plan.total_steps < math.inf or self._able_to_end_run
-        all_look_ahead = all(_tells_its_next_look(each) for each in plan.schedulers)
-        self._may_skip_replies = all_look_ahead and not replies_to_each_step
+        self._judges = [each for each in plan.schedulers if _judges_steps(each)]
+        all_look_ahead = all(_tells_its_next_look(each) for each in self._judges)
+        self._looks_at_each_score = bool(self._able_to_end_run) or not all_look_ahead
+        by_rank = any(isinstance(each, SchedulerByRank) for each in self._judges)
+        self.looks_by_rank = by_rank and not self._looks_at_each_score
+        """`next_look` holds only until another attempt starts."""
+        self.hears_every_step = not all(_is_built_in(each) for each in self._judges)
+        """A scheduler of the user's is also told of the steps before its next look."""
 
     def after_step(self, trial: TrialRecord, scored: bool) -> Decision | None:
         """Returns the first decision to stop the trial, or else the first decision to pause it."""
@@ -62,18 +67,31 @@ class SchedulerChain:
             return math.inf
         return max(each.step for each in earlier)
 
-    def next_look(self, trial: TrialRecord) -> float:
-        """Returns the first step at which the trial could be told anything but to go on."""
-        if not self._may_skip_replies:
+    def next_look(self, trial: TrialRecord, reach: int) -> float:
+        """Returns the first step at which a score could lead to anything but going on.
+
+        A scheduler that must work this out step by step looks `reach` steps ahead.
+        """
+        if self._looks_at_each_score:
             return 0
-        max_steps = self._state.settings.max_steps or math.inf
         if trial.confirms:
-            return min(self._last_step_of_confirmation(trial), max_steps)
+            return self._last_step_of_confirmation(trial)
         run = self._views.for_question("look", trial.id)
         trial_view = TrialView(self._state, trial)
-        steps = [scheduler.next_look(run, trial_view) for scheduler in self._schedulers]
-        steps.append(max_steps)
-        return min(steps)
+        rivals = len(self._state.allocated) + len(self._state.queue) - 1
+        looks = (
+            scheduler.next_look_by_rank(run, trial_view, rivals, reach)
+            if isinstance(scheduler, SchedulerByRank)
+            else scheduler.next_look(run, trial_view)
+            for scheduler in self._judges
+        )
+        return min(looks, default=math.inf)
+
+    def next_unscored_look(self, trial: TrialRecord) -> float:
+        """Returns the same as `next_look`, for a report that has no score."""
+        if trial.confirms:
+            return self._last_step_of_confirmation(trial)
+        return self.next_look(trial, reach=0) if self._needing_no_score else math.inf
 
     def on_room(self, *, searcher_has_nothing: bool = False) -> Decision | None:
         """Returns what to do with a free slot. The first scheduler that has an answer decides."""
@@ -126,13 +144,22 @@ def _may_end_run(scheduler: Scheduler) -> bool:
     return type(scheduler).end_reason is not Scheduler.end_reason
 
 
-def _tells_its_next_look(scheduler: Scheduler) -> bool:
-    """Returns True if the scheduler has a `next_look` that holds for its `after_step`.
+def _judges_steps(scheduler: Scheduler) -> bool:
+    return getattr(scheduler.after_step, "__func__", None) is not Scheduler.after_step
 
-    A subclass with an `after_step` of its own is not bound by the `next_look` of its base.
+
+def _is_built_in(scheduler: Scheduler) -> bool:
+    return type(scheduler).__module__.startswith("budwood.")
+
+
+def _tells_its_next_look(scheduler: Scheduler) -> bool:
+    """Returns True if the scheduler has a next look that holds for its `after_step`.
+
+    A subclass with an `after_step` of its own is not bound by the next look of its base.
     """
+    name = "next_look_by_rank" if isinstance(scheduler, SchedulerByRank) else "next_look"
     for cls in type(scheduler).__mro__:
-        if "next_look" in vars(cls):
+        if name in vars(cls):
             return cls is not Scheduler
         if "after_step" in vars(cls):
             return False

@@ -104,6 +104,23 @@ class Launch(ToAttempt):
         return self.checkpoint
 
 
+class Permit(Struct, array_like=True, frozen=True):
+    """The later steps that need no reply, for as long as no `Recall` comes.
+
+    A step that brings a checkpoint always waits, as the reply says that the record has it.
+    """
+
+    until: float = 0
+    """The reports of the steps before this step need no reply."""
+    unscored_until: float = 0
+    """The same for the reports that have none of the goal's metrics."""
+
+
+NO_PERMIT = Permit()
+MOST_UNANSWERED_STEPS = 100
+"""The next report waits whatever its permit says, so that a quick trial cannot flood the driver."""
+
+
 class StepReply(ToAttempt):
     """The answer to a `StepReported`, or to a `CheckpointSaved` that waits."""
 
@@ -114,8 +131,7 @@ class StepReply(ToAttempt):
     """The new value of `Launch.save_threshold`."""
     offer_from: float = math.inf
     """The new value of `Launch.offer_from`."""
-    holds_until: float = 0
-    """The steps before this step need not wait for a reply of their own."""
+    permit: Permit = NO_PERMIT
     needs_whole_state: bool = False
     """This order to end stands only if the save leaves no variable out. Otherwise, ask again."""
 

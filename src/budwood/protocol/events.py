@@ -141,7 +141,7 @@ class StepReported(AttemptEvent):
     """Where the `bw.steps` loop ends, if there is one."""
     spent: TimeSpent = (0, 0, 0)
     waits: bool = True
-    """The worker waits for a `StepReply`. It need not if the last reply covers this step too."""
+    """The worker waits for a `StepReply`. It need not if its `Permit` covers the step."""
     is_left_unsaved: bool = False
     """The step may be the best, but saving it would have held training up for too long."""
     outlasts_max_steps: bool = False
@@ -240,7 +240,10 @@ class WeightsSampled(AttemptEvent):
 
 
 class Heartbeat(AttemptEvent):
-    """The leader sends this now and then between two batches, and waits for a `HeartbeatReply`."""
+    """The leader sends this between two batches, and waits for a `HeartbeatReply`.
+
+    It does so early in the attempt, when its group has changed, and when the core asks for it.
+    """
 
     elastic: bool
     """The group could go on with other workers."""

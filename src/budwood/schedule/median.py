@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from budwood.core.algorithms import Decision, Scheduler
+from budwood.core.algorithms import Decision, SchedulerByRank
 from budwood.core.view import RunView, TrialView
 from budwood.validate import require_int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Median(Scheduler):
+class Median(SchedulerByRank):
     """Stops a trial whose best score so far is worse than the others' median at the same step.
 
     No trial is stopped before step `min_steps`, or before `min_trials` others have got as far.
@@ -47,3 +48,21 @@ class Median(Scheduler):
         if loss <= (lower_median + upper_median) / 2:
             return None
         return Decision.stop(f"worse than the median of {other_count} trials at step {trial.step}")
+
+    def next_look_by_rank(self, run: RunView, trial: TrialView, rivals: int, reach: int) -> float:
+        """A trial's best loss only falls, so it is safe for as long as that beats the medians."""
+        scores_each_step = max(trial.previous_step, 0) == trial.step - 1
+        if run.scores_are_means or not (trial.steps and scores_each_step):
+            return self.min_steps
+        best_loss = trial.losses[trial.best_index]
+        steps = range(max(trial.step + 1, self.min_steps), trial.step + 1 + reach)
+        for step in steps:
+            others = run.ranking(step)
+            other_count = len(others)
+            if other_count + rivals < self.min_trials:
+                return math.inf  # No later step has more trials than this one.
+            # Each rival that reports may move the median up by one place.
+            place = (other_count - 1) // 2 - rivals
+            if place < 0 or best_loss > others[place][0]:
+                return step
+        return max(steps.stop, self.min_steps)

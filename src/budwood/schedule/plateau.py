@@ -30,6 +30,20 @@ class Plateau(Scheduler):
             return None
         return Decision.stop(f"no gain since step {trial.steps[earlier_count - 1]}")
 
+    def next_look(self, run: RunView, trial: TrialView) -> float:
+        """The trial is safe until `patience` scores have followed its last real gain."""
+        losses = trial.losses
+        if run.scores_are_means or not losses:
+            return 0
+        last_gain = trial.best_index
+        if self.min_delta:
+            best_loss = losses[last_gain]
+            last_gain = next(
+                index for index, loss in enumerate(losses) if best_loss >= loss - self.min_delta
+            )
+        scores_since = len(losses) - 1 - last_gain
+        return trial.steps[-1] + self.patience - scores_since
+
     def _has_improved(self, trial: TrialView, earlier_count: int) -> bool:
         """Return whether a later loss beats the first `earlier_count` losses by `min_delta`."""
         best_index = trial.best_index

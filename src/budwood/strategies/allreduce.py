@@ -49,7 +49,7 @@ _NO_STATE = (
     "inexact. Give bw.steps only objects whose state every rank can take"
 )
 _HEARTBEAT_SECONDS = 0.05
-"""A group's heartbeats are frequent, as a new worker waits for one before it can join."""
+"""When a group has heartbeats they are frequent, as a new worker waits for one before it joins."""
 
 
 def open_process(job: Job, launch: Launch, link: Link, sockets: Sockets) -> FunctionProcess:
@@ -305,7 +305,8 @@ class AllReduceStrategy(ReplicatedStrategy):
             self._group.is_elastic = False
             return
         now = parts.stopwatch.now()
-        if self.is_leader and now >= self._next_heartbeat_between_steps:
+        is_due = self.is_leader and now >= self._next_heartbeat_between_steps
+        if is_due and parts.driver.is_heartbeat_wanted():
             self._next_heartbeat_between_steps = now + parts.driver.heartbeat_interval
             self.send_heartbeat(None)
 

@@ -8,6 +8,8 @@ from typing import Protocol
 
 from budwood.protocol import events
 from budwood.protocol.commands import (
+    MOST_UNANSWERED_STEPS,
+    NO_PERMIT,
     Command,
     HeartbeatReply,
     Launch,
@@ -19,8 +21,6 @@ from budwood.protocol.records import CheckpointRecord, Report, Scalar
 from budwood.trial.exit_state import ExitState
 from budwood.trial.stopwatch import Activity, Stopwatch
 
-_RUN_AHEAD_SECONDS = 0.01
-"""The longest time between two step replies, so that the end of a run is still heard at once."""
 _HEARTBEAT_SHARE = 0.02
 """A driver that is far or busy gets fewer heartbeats, so that they take this share of the time."""
 _SLOWEST_HEARTBEAT_SECONDS = 2
@@ -34,6 +34,9 @@ class Link(Protocol):
     def ask(self, event: events.Event) -> Command:
         """Send the event, and wait for the driver's reply."""
 
+    def take_recall(self) -> bool:
+        """Returns True if a `Recall` has come since the last call. This never waits."""
+
 
 class DriverClient:
     """Numbers the process's events, and decides how often the process waits for the driver."""
@@ -46,8 +49,11 @@ class DriverClient:
         self._stopwatch = stopwatch
         self._exit_state = exit_state
         self._sequence = 0
-        self._reply_holds_until_step = 0.0
-        self._reply_expires = 0.0
+        self._permit = NO_PERMIT
+        self._unanswered_steps = 0
+        self._last_report: events.StepReported | None = None
+        self._last_scored_step: int | None = None
+        self._owes_heartbeat = True
         self._last_heartbeat = stopwatch.last_lap
         self._shortest_heartbeat_interval = 0.25
         self.heartbeat_interval = self._shortest_heartbeat_interval
@@ -86,9 +92,7 @@ class DriverClient:
     def ask_again(self, incomplete: CheckpointRecord) -> StepReply:
         """Send a checkpoint that will not do for a pause, and wait for the step's new reply."""
         reply = self._link.ask(events.CheckpointSaved(*self.next_header(), incomplete, waits=True))
-        assert isinstance(reply, StepReply)
-        self._stopwatch.lap(Activity.WAITING)
-        return reply
+        return self._take_step_reply(reply)
 
     def report_checkpoint_from_thread(self, checkpoint: CheckpointRecord) -> None:
         self._link.send(events.CheckpointSaved(*self._sender, events.UNORDERED, checkpoint))
@@ -107,26 +111,46 @@ class DriverClient:
 
     def report_workers(self, workers: tuple[int, ...], hung: tuple[int, ...]) -> None:
         self._link.send(events.WorkersChanged(*self.next_header(), workers, hung))
+        self._owes_heartbeat = True
 
-    def report_step(self, event: events.StepReported) -> StepReply | None:
-        """Returns None, without waiting, if the last reply covers this step too."""
-        is_covered = (
-            event.report.step < self._reply_holds_until_step
-            and self._stopwatch.last_lap < self._reply_expires
-            and event.checkpoint is None
-        )
-        if is_covered:
-            event.waits = False
-            self._link.send(event)
-            return None
-        reply = self._link.ask(event)
+    def report_step(self, event: events.StepReported, has_score: bool) -> StepReply | None:
+        """Returns None, without waiting, if the permit covers this step.
+
+        With `has_score`, the report holds one of the goal's metrics.
+        """
+        self._look_for_recall()
+        event.waits = not self._is_permitted(event, has_score)
+        self._last_report = event
+        if has_score:
+            self._last_scored_step = event.report.step
+        if event.waits:
+            return self._take_step_reply(self._link.ask(event))
+        self._unanswered_steps += 1
+        self._link.send(event)
+        return None
+
+    def _is_permitted(self, event: events.StepReported, has_score: bool) -> bool:
+        step = event.report.step
+        until = self._permit.until if has_score else self._permit.unscored_until
+        if step >= until or self._unanswered_steps >= MOST_UNANSWERED_STEPS:
+            return False
+        # The permit and the save threshold rest on the trial's length and on its scores so far.
+        assert self._last_report is not None
+        has_new_length = event.max_steps != self._last_report.max_steps
+        replaces_a_score = has_score and step == self._last_scored_step
+        return event.checkpoint is None and not (has_new_length or replaces_a_score)
+
+    def _take_step_reply(self, reply: Command) -> StepReply:
         assert isinstance(reply, StepReply)
-        self._reply_expires = self._stopwatch.lap(Activity.WAITING) + _RUN_AHEAD_SECONDS
+        self._stopwatch.lap(Activity.WAITING)
+        self._permit = reply.permit
+        self._unanswered_steps = 0
         return reply
 
-    def run_ahead_until(self, step: float) -> None:
-        """The steps before this one need not wait for a reply of their own."""
-        self._reply_holds_until_step = step
+    def _look_for_recall(self) -> None:
+        if self._link.take_recall():
+            self._permit = NO_PERMIT
+            self._owes_heartbeat = True
 
     def suggest(self, name: str, distribution: str) -> str:
         """The value that the searcher chooses, as JSON text."""
@@ -153,6 +177,8 @@ class DriverClient:
         membership = self._link.ask(request)
         assert isinstance(membership, Membership)
         self._stopwatch.lap(Activity.WAITING)
+        # The group may have a new speed, and a recall may have gone to a leader that is lost.
+        self._owes_heartbeat = True
         if not membership.members:
             self._exit_state.obey()
         return membership
@@ -166,7 +192,11 @@ class DriverClient:
         self.heartbeat_interval = seconds
 
     def is_heartbeat_due(self, now: float) -> bool:
-        return now >= self._last_heartbeat + self.heartbeat_interval
+        return now >= self._last_heartbeat + self.heartbeat_interval and self.is_heartbeat_wanted()
+
+    def is_heartbeat_wanted(self) -> bool:
+        self._look_for_recall()
+        return self._owes_heartbeat
 
     def send_heartbeat(self, *, is_elastic: bool, is_in_step: bool) -> HeartbeatReply:
         stopwatch = self._stopwatch
@@ -176,6 +206,7 @@ class DriverClient:
         )
         reply = self._link.ask(heartbeat)
         assert isinstance(reply, HeartbeatReply)
+        self._owes_heartbeat = reply.again
         waited = stopwatch.lap(Activity.WAITING) - self._last_heartbeat
         affordable = min(waited / _HEARTBEAT_SHARE, _SLOWEST_HEARTBEAT_SECONDS)
         self.heartbeat_interval = max(self._shortest_heartbeat_interval, affordable)

@@ -46,7 +46,7 @@ class StepReporter:
         self._watcher = watcher
 
     def submit(self, metrics: dict[str, Scalar]) -> StepReply | None:
-        """Report the step, and save it if that is wanted. None means that the last reply holds."""
+        """Report the step, and save it if that is wanted. None means that no reply is due."""
         if self._watcher is not None:
             self._watcher()
         checkpointer = self._checkpointer
@@ -69,7 +69,7 @@ class StepReporter:
             is_left_unsaved=has_state and self._policy.is_step_left_unsaved,
             outlasts_max_steps=self._loop.outlasts_max_steps,
         )
-        reply = self._driver.report_step(event)
+        reply = self._driver.report_step(event, self._policy.bears_on_score(metrics))
         if reply is None:
             return None
         self._storage.start_pending_write(self._driver.report_checkpoint_from_thread)
@@ -88,7 +88,6 @@ class StepReporter:
         if reply is None:
             return
         self._policy.set_thresholds(reply.save_threshold, reply.offer_from)
-        self._driver.run_ahead_until(reply.holds_until)
         if not reply.go_on:
             self._exit_state.obey()
         if self._exit_state.got_sigterm and self._checkpointer.is_step_saved:

@@ -82,7 +82,6 @@ class Session:
         with self.lock:
             self.require_call("bw.steps")
             self.parts.loop.enter()
-            self.parts.driver.run_ahead_until(0)
             steps_left = self.strategy.enter_loop(count, objects)
         if self.parts.checkpointer.objects:
             from budwood.trial.break_watch import BreakWatch

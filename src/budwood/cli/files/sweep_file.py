@@ -134,7 +134,8 @@ class HyperbandBracket(ASHA):
         return max((rung for rung in self.rungs if rung <= step), default=None)
 
     def next_look(self, run: RunView, trial: TrialView) -> float:
-        return min((rung for rung in self.rungs if rung > trial.step), default=math.inf)
+        last_scored = trial.steps[-1] if trial.steps else 0
+        return min((rung for rung in self.rungs if rung > last_scored), default=math.inf)
 
 
 def _hyperband(early_terminate: Entry, notes: list[str]) -> HyperbandBracket:

@@ -66,8 +66,6 @@ class RequestDeduplicator:
         request = self._requests.popleft()
         self._awaits_reply = False
         if isinstance(reply, StepReply):
-            # Only a reply takes a request off the queue, so each step must wait for its own.
-            reply = replace(reply, holds_until=0)
             if isinstance(request, StepReported):
                 self._last_step = _AnsweredStep(request, reply)
             elif self._last_step is not None:  # The leader has asked again about its last step.

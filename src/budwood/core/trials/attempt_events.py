@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from budwood.core.resources.allocator import Allocator
 from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
@@ -14,6 +16,7 @@ from budwood.core.trials.launcher import Launcher
 from budwood.core.trials.lifecycle import Lifecycle
 from budwood.core.trials.notes import release_waiting_notes, take_function_notes
 from budwood.core.trials.ordering import TurnOrder
+from budwood.core.trials.permits import Permits
 from budwood.core.trials.retraining import Retraining
 from budwood.core.trials.stall_detector import StallDetector
 from budwood.core.trials.steps import StepHandler
@@ -58,6 +61,7 @@ class AttemptEventHandler:
         turns: TurnOrder,
         retraining: Retraining,
         stall_detector: StallDetector,
+        permits: Permits,
     ) -> None:
         self._state = state
         self._settings = state.settings
@@ -70,12 +74,13 @@ class AttemptEventHandler:
         self._turns = turns
         self._retraining = retraining
         self._stall_detector = stall_detector
+        self._permits = permits
         self._warnings_shown: set[str] = set()
         self._handlers: dict[type[Event], _Handler] = {
             AttemptStarted: self._started,
             StepReported: self._step_reported,
             SuggestRequest: self._apply_in_turn,
-            AttemptEnded: self._apply_in_turn,
+            AttemptEnded: self._ended,
             CheckpointSaved: self._checkpoint_saved,
             FunctionNoted: self._function_noted,
             Heartbeat: self._heartbeat,
@@ -104,6 +109,7 @@ class AttemptEventHandler:
     def _started(self, live: LiveAttempt, event: AttemptStarted, now: float) -> None:
         live.note_started(now)
         live.trial.note_attempt_started(now, event.members)
+        self._permits.note_attempt_started()
 
     def _checkpoint_saved(self, live: LiveAttempt, event: CheckpointSaved, now: float) -> None:
         if live.must_rewind:
@@ -119,9 +125,12 @@ class AttemptEventHandler:
 
     def _heartbeat(self, live: LiveAttempt, event: Heartbeat, now: float) -> None:
         """A run that is ending need not wait for the end of a long step."""
-        if event.in_step and self._state.ending is not None and not live.is_redoing_steps:
+        is_run_ending = self._state.ending is not None
+        if event.in_step and is_run_ending and not live.is_redoing_steps:
             live.note_told_to_end()
-        self._outbox.emit(HeartbeatReply(event.trial, event.attempt, halt=live.is_ending))
+        self._outbox.emit(
+            HeartbeatReply(event.trial, event.attempt, halt=live.is_ending, again=is_run_ending)
+        )
 
     def _transfer_delayed(self, live: LiveAttempt, event: TransferDelayed, now: float) -> None:
         # The wait for a turn is excused as a whole, so a delay within it must not be excused too.
@@ -147,11 +156,23 @@ class AttemptEventHandler:
     # Steps, requests of `bw.suggest` and ends wait for the trial's turn in an ordered run.
 
     def _step_reported(self, live: LiveAttempt, event: StepReported, now: float) -> None:
+        if live.is_ending and not event.waits:
+            self._permits.note_overrun(live)
         if live.must_rewind and not live.is_ending:
             if self._steps.put_off_rewinding(live, event):
                 live.note_heard(now)
                 return
             self._steps.rewind(live)
+        self._apply_in_turn(live, event, now)
+
+    def _ended(self, live: LiveAttempt, event: AttemptEnded, now: float) -> None:
+        self._permits.forget(live)
+        if self._permits.take_overrun(live) and event.outcome in ("returned", "gave up", "error"):
+            # The steps that led to this end are not recorded, so the end cannot count either.
+            self._launcher.discard_checkpoint_of(event)
+            event = replace(
+                event, outcome="obeyed", report=None, checkpoint=None, returned_score=False
+            )
         self._apply_in_turn(live, event, now)
 
     def _apply_in_turn(self, live: LiveAttempt, event: AttemptEvent, now: float) -> None:

@@ -14,6 +14,7 @@ from budwood.core.trials.attempts import LiveAttempt
 from budwood.core.trials.exactness import could_not_save, forget_mark_if_begun_anew
 from budwood.core.trials.failures import FailureWatch
 from budwood.core.trials.notes import release_waiting_notes
+from budwood.core.trials.permits import Permits
 from budwood.core.trials.starting_points import StartingPoints
 from budwood.core.trials.trial_state import TrialState
 from budwood.protocol import causes
@@ -34,6 +35,7 @@ class StepHandler:
         retention: Retention,
         starting_points: StartingPoints,
         failures: FailureWatch,
+        permits: Permits,
     ) -> None:
         self._state = state
         self._settings = state.settings
@@ -43,6 +45,7 @@ class StepHandler:
         self._retention = retention
         self._starting_points = starting_points
         self._failures = failures
+        self._permits = permits
 
     def step_reported(self, live: LiveAttempt, event: StepReported) -> None:
         trial = live.trial
@@ -60,15 +63,28 @@ class StepHandler:
         if is_offer_due and scored and not self._is_at_last_step(trial):
             self._retention.offer_current_state(trial)
 
-        # The decisions about a step that is redone were made the first time.
-        if not is_redone:
+        # The decisions about a step that is redone were made the first time, and those about a
+        # step that does not wait were made with its permit.
+        if not is_redone and (event.waits or self._schedulers.hears_every_step):
             self._decide(trial, scored, event.outlasts_max_steps)
             if scored:
                 self._schedulers.end_run_if_asked()
 
-        was_decided_anew = self._call_off_inexact_pause(trial)
         if event.waits:
+            was_decided_anew = self._call_off_inexact_pause(trial)
             self._answer(live, can_save=event.can_save, uses_turn=is_new_step or was_decided_anew)
+        else:
+            self._follow_permitted_step(live)
+
+    def _follow_permitted_step(self, live: LiveAttempt) -> None:
+        """The worker has begun its next step without asking."""
+        trial = live.trial
+        if not self._step_budget.reserve_step(trial):
+            # The recall has not reached the worker in time, and the budget is never overdrawn.
+            self._permits.note_overrun(live)
+            self._halt(live, is_within_budget=False)
+        elif trial.decision is not None:  # A scheduler has decided before its own next look.
+            self._permits.recall(live)
 
     def reply_again(self, live: LiveAttempt) -> None:
         """The attempt was told to save and pause, and its checkpoint lacks variables."""
@@ -203,7 +219,10 @@ class StepHandler:
     # Replying.
 
     def _answer(self, live: LiveAttempt, *, can_save: bool, uses_turn: bool) -> None:
-        self._outbox.emit(self._reply(live, can_save))
+        reply = self._reply(live, can_save)
+        self._outbox.emit(reply)
+        if not reply.go_on:
+            self._permits.forget(live)
         if self._settings.ordered and uses_turn and not live.ends_by_decision:
             self._state.put_last_among_allocated(live.trial)
 
@@ -224,9 +243,14 @@ class StepHandler:
             return self._go_on(live)
         if self._state.loop_is_over(trial):
             return self._go_on(live)
+        return self._halt(live, is_within_budget)
 
-        # The run is ending or out of steps. A trial with no state can only start again from its
-        # beginning, which is worthwhile only if the run was cut short.
+    def _halt(self, live: LiveAttempt, is_within_budget: bool) -> StepReply:
+        """The run is ending or out of steps, so the attempt must end too."""
+        trial = live.trial
+        ending = self._state.ending
+        # A trial with no state can only start again from its beginning, which is worthwhile only if
+        # the run was cut short.
         is_cut_short = is_within_budget and ending is not None and not ending.is_final
         if trial.resumable or is_cut_short:
             return self._suspend(live)
@@ -238,14 +262,13 @@ class StepHandler:
     def _go_on(self, live: LiveAttempt) -> StepReply:
         trial = live.trial
         live.note_told_to_go_on()
-        may_end_soon = trial.decision is not None or self._state.ending is not None
         return StepReply(
             trial.id,
             live.number,
             go_on=True,
             save_threshold=self._retention.save_threshold(trial),
             offer_from=self._retention.next_offer_from(trial),
-            holds_until=0 if may_end_soon else self._schedulers.next_look(trial),
+            permit=self._permits.grant(live),
         )
 
     def _suspend(self, live: LiveAttempt) -> StepReply:

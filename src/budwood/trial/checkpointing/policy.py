@@ -72,6 +72,7 @@ class SavePolicy:
         """The first scored step from this one on is saved, for other trials to start from."""
         self.final_checkpoint: CheckpointRecord | None = None
         """The checkpoint that goes with the end of the attempt, if the function ends well."""
+        self._goal_metrics = job.goal.metrics
         self._newest_metrics: dict[str, Scalar] = {}
         # A step may have several reports, and an earlier one may have had no state to save.
         self._wants_save = False
@@ -112,6 +113,9 @@ class SavePolicy:
         if self._scored_weights is not None and self._has_an_objective(metrics):
             self._scored_weights = None
 
+    def bears_on_score(self, metrics: dict[str, Scalar]) -> bool:
+        return not metrics.keys().isdisjoint(self._goal_metrics)
+
     def _has_an_objective(self, metrics: dict[str, Scalar]) -> bool:
         return any(objective.metric in metrics for objective in self._job.goal.objectives)
 
@@ -145,6 +149,9 @@ class SavePolicy:
         is_before_last = self._job.saves_step_before_last and loop.step + 1 == loop.expected_end
         if self._needs_save or is_before_last or loss < self.save_threshold:
             self._wants_save = True
+        if self._job.goal.is_plain and self._job.goal.score == "best":
+            # The step may get no reply, which would have brought the lower threshold.
+            self.save_threshold = min(self.save_threshold, loss)
 
         if checkpointer.has_given_values:
             return self.save_step()
@@ -254,7 +261,7 @@ class SavePolicy:
     def _loss_of(self, metrics: dict[str, Scalar]) -> float:
         """The loss that the driver will compute from these metrics, or a lower one."""
         goal = self._job.goal
-        if goal.is_plain or metrics.keys().isdisjoint(goal.metrics):
+        if goal.is_plain or not self.bears_on_score(metrics):
             return goal.loss(goal.scores(metrics))
         self._newest_metrics.update(metrics)
         scores = goal.scores(metrics, self._newest_metrics)
