@@ -24,6 +24,7 @@ LEAN_VARIABLES = {
 }
 """Settings that spare a small machine the parts of Ray which no test looks at."""
 LEAN_HEAD_OPTIONS = {"include_log_monitor": False, "no_monitor": True}
+_THIS_CHECKOUT = os.pathsep.join([str(ROOT), str(ROOT / "src")])
 
 
 def kill_tree(pid):
@@ -39,7 +40,7 @@ class RayCluster:
     A separate process holds the cluster, as Ray's threads would keep later tests from forking.
     """
 
-    def __init__(self, lean=False, python_path=ROOT):
+    def __init__(self, lean=False, python_path=_THIS_CHECKOUT):
         """A `lean` cluster is for tests. A benchmark measures Ray with its own defaults."""
         # The name is short, since the paths of Ray's sockets have a limit.
         self._folder = tempfile.mkdtemp(prefix="ray")

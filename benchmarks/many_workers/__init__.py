@@ -7,5 +7,5 @@ real step loop, which takes only virtual time. What is virtual is charged at its
 `measure.py` finds on a real Ray cluster.
 
 `python -m benchmarks cluster` gives all the figures. `python -m benchmarks.many_workers` runs or
-profiles one simulation of any size, and needs no Ray.
+profiles one simulation of any size, and starts no cluster.
 """

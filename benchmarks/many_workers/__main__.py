@@ -22,6 +22,7 @@ def parse_arguments():
     add("--algorithms", choices=ALGORITHMS, default="defaults", help="asha comes with TPE")
     add("--groups", type=int, metavar="LEAST", help="elastic groups of from LEAST to 4 workers")
     add("--through-driver", action="store_true", help="with no checkpoint_url")
+    add("--backend", choices=("ray", "mpi"), default="ray", help="only ray reserves its room")
     add("--step", type=float, nargs="+", default=[10, 10], help="its seconds, in each period")
     add("--seconds", type=float, default=30, help="the virtual time of each period")
     add("--costs", type=Path, help="a file of costs that the case cluster has left in its results")
@@ -35,7 +36,13 @@ def parse_arguments():
 
 def main():
     options = parse_arguments()
-    search = Search(options.workers, options.algorithms, options.groups, not options.through_driver)
+    search = Search(
+        options.workers,
+        options.algorithms,
+        options.groups,
+        not options.through_driver,
+        options.backend,
+    )
     if options.costs is None:
         print("With no --costs, the engine and the start of a trial cost nothing.")
         costs = Costs()

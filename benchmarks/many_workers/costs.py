@@ -15,15 +15,21 @@ class Costs:
     write: float = 0
     """The driver's processor time for one write to a host."""
     read: float = 0
-    """The driver's processor time for waiting for one read from a host, and for that read."""
+    """The driver's processor time for one read from a host."""
+    wait: float = 0
+    """The driver's processor time for one wait, however many reads follow it."""
     byte: float = 0
     """The driver's processor time for each byte of a checkpoint that passes through it."""
-    reservation: float = 0
-    """The driver's processor time for getting one placement group and giving it back."""
+    reserve: float = 0
+    """The driver's processor time for getting one placement group."""
+    release: float = 0
+    """The driver's processor time for giving one placement group back."""
+    connect: float = 0
+    """The driver's processor time for starting one relay, and for connecting to it."""
     round_trip: float = 0
     """The time from a worker to an idle driver and back."""
     new_agent: float = 0
-    """The time from the driver's call for an agent until that agent has loaded the job."""
+    """The time from the driver's call for an agent until the agent's first launch."""
     new_worker: float = 0
     """What a trial's start takes on top, in a worker that has run no trial yet."""
     start: float = 0

@@ -9,7 +9,7 @@ class TimeIsUp(Exception):
 
 
 class VirtualEngine(Engine):
-    """Carries the bytes between the driver and the virtual hosts."""
+    """Carries the bytes between the driver and virtual hosts, which are fixed as under MPI."""
 
     def __init__(self, hosts, world, clock):
         self.fixed_hosts = hosts
@@ -22,6 +22,7 @@ class VirtualEngine(Engine):
         self._is_over = False
 
     def connect(self, host):
+        self._clock.advance(self._costs.connect)
         with self._clock.stopped():
             self._world.timeline.run_until(self._clock())
             self._world.hosts[host] = VirtualHost(host, self._world)
@@ -42,6 +43,7 @@ class VirtualEngine(Engine):
         with self._clock.stopped():
             self._run_world(0 if self._is_woken else seconds)
             self._is_woken = False
+            self._clock.advance(self._costs.wait)
             if self._clock() >= self._world.tally.end:
                 self._is_over = True
                 raise TimeIsUp

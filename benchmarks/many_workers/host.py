@@ -11,6 +11,7 @@ from budwood.backends.cluster.folder_transfer import checkpoint_of
 from budwood.backends.cluster.greeting import encode_greeting
 from budwood.backends.cluster.host_side import uplink
 from budwood.backends.cluster.stream_queue import StreamQueue
+from budwood.backends.cluster.timing import SHORTEST_HOLD
 from budwood.checkpoints.manifest import MANIFEST, STATE
 from budwood.protocol.commands import Discard, Launch, ToAttempt
 from budwood.protocol.events import AttemptEnded, StepReported
@@ -43,7 +44,7 @@ class VirtualHost:
         self._config = None
         self._stream_queue = StreamQueue()
         self._packet = Packet()
-        self._hold_seconds = uplink._BATCHING_SECONDS
+        self._hold_seconds = SHORTEST_HOLD
         self._worker_count = 0
         self._idle_workers = 0
         self._checkpoint_copies = set()
@@ -67,6 +68,7 @@ class VirtualHost:
             case ToAttempt():
                 self._world.workers.deliver(message)
             case messages.Ping():
+                self._hold_seconds = message.hold_seconds
                 self._send(message)
             case Discard():
                 self._checkpoint_copies.discard(message.checkpoint)

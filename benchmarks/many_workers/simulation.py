@@ -3,17 +3,19 @@
 import tempfile
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from unittest.mock import patch
 
 from benchmarks.many_workers.clock import DriverClock
 from benchmarks.many_workers.engine import TimeIsUp, VirtualEngine
 from benchmarks.many_workers.function import GROUP_SIZE, SPACE, TrainingFunction
+from benchmarks.many_workers.virtual_ray import VirtualRayEngine
 from benchmarks.many_workers.world import World
 from budwood.api.backend_factory import BackendFactory
 from budwood.api.options import Options
 from budwood.api.request import search_request
+from budwood.backends.cluster.engines import ray_nodes
 from budwood.backends.cluster.engines.base import HostSpec
 from budwood.driver.run import execute
 from budwood.protocol.events import Computed
@@ -38,17 +40,18 @@ class Search:
     """If this is given, each trial is an elastic group of from so many to `GROUP_SIZE` workers."""
     has_url: bool = True
     """The checkpoints go to a `checkpoint_url`, and not through the driver."""
-    more_options: dict = field(default_factory=dict)
+    backend: str = "ray"
+    """On "ray", the run reserves the room for each worker. On "mpi", it has all hosts at once."""
 
     def options(self, folder):
         options = {"minimize": "loss", "trials": 10**9, "seed": 0, "quiet": True}
-        options |= {"path": f"{folder}/run", "backend": "mpi", "parallel": self.workers}
+        options |= {"path": f"{folder}/run", "backend": self.backend, "parallel": self.workers}
         if self.least_of_a_group is not None:
             options["workers"] = (self.least_of_a_group, GROUP_SIZE)
             options["parallel"] = self.workers // GROUP_SIZE
         if self.has_url:
             options["checkpoint_url"] = f"file://{folder}/storage"
-        return Options(**options | ALGORITHMS[self.algorithms] | self.more_options)
+        return Options(**options | ALGORITHMS[self.algorithms])
 
 
 class _ComputingInPlace:
@@ -84,11 +87,16 @@ def simulate(search, costs, tally, timer=time.perf_counter, profiler=None):
     ]
     with ExitStack() as stack, suppress(TimeIsUp):
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="bench"))
-        stack.enter_context(patch.object(BackendFactory, "_find_host_specs", lambda _: hosts))
+        fixed = [] if search.backend == "ray" else hosts
+        stack.enter_context(patch.object(BackendFactory, "_find_host_specs", lambda _: fixed))
         request = search_request(_never_called, SPACE, search.options(folder))
         world = World(request, costs, tally)
         clock = DriverClock(timer, profiler)
-        engine = VirtualEngine(hosts, world, clock)
+        if search.backend == "ray":
+            engine = VirtualRayEngine(hosts, world, clock, search.least_of_a_group is None)
+            stack.enter_context(patch.object(ray_nodes, "ray", engine.cluster))
+        else:
+            engine = VirtualEngine(hosts, world, clock)
         stand_ins = {
             "time.monotonic": clock,
             "budwood.api.backend_factory.BackendFactory._engine": lambda *_: engine,

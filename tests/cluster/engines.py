@@ -26,7 +26,7 @@ def python_path_in(folder):
     (packages / "placeholder.dist-info").mkdir(parents=True)
     for name in ("tests", "benchmarks"):
         (packages / name).symlink_to(ROOT / name)
-    return with_quick_startup(packages)
+    return with_quick_startup(os.pathsep.join([str(packages), str(ROOT / "src")]))
 
 
 def _environment(network):

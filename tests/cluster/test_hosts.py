@@ -14,7 +14,8 @@ import pytest
 
 import budwood as bw
 from budwood import limits
-from budwood.backends.cluster import folder_transfer, relay, user_modules
+from budwood.backends.cluster import folder_transfer, user_modules
+from budwood.backends.cluster.engines.socket_streams import SocketStreams
 from tests.cluster.trials import counter, own_agent
 from tests.helpers import PauseEveryStep, column, first_time, note, notes, wait_for
 
@@ -133,12 +134,11 @@ def test_a_damaged_copy_is_fetched_again(train, two_hosts):
 
 
 def test_a_slow_line_is_not_the_trials_fault(train, two_hosts, monkeypatch):
-    def slowly(self, read=relay.Relay.read):
-        time.sleep(len(data := read(self)) / 4e6)
+    def slowly(self, host, read=SocketStreams._read):
+        time.sleep(len(data := read(self, host)) / 4e6)
         return data
 
-    monkeypatch.setattr(relay, "CHUNK_BYTES", 1 << 18)
-    monkeypatch.setattr(relay.Relay, "read", slowly)
+    monkeypatch.setattr(SocketStreams, "_read", slowly)
     options = {"step_timeout": 2.5, "max_steps": 1, "path": "job"}
     job = train(counter, {"size": 2_000_000}, **options, **two_hosts)
     assert job.status == "completed" and job.checkpoint.load()["state"]["sum"].all()

@@ -15,6 +15,7 @@ from budwood.backends.cluster import relay
 from budwood.backends.cluster.driver_side import capacity, host_manager
 from budwood.backends.cluster.engines.base import HostSpec
 from budwood.backends.cluster.engines.local_engine import LocalEngine
+from budwood.backends.cluster.engines.rpc_relay import RpcRelay
 from budwood.backends.cluster.host_side import watchdog
 from budwood.backends.cluster.host_side.link_health import LinkHealth
 from budwood.backends.cluster.messages import AddPeer
@@ -103,7 +104,7 @@ def test_a_host_waits_for_a_silent_driver_only_if_its_machine_answers(monkeypatc
 def test_a_call_of_a_relay_that_is_made_again_has_its_effect_once(monkeypatch):
     ours, agents = socket.socketpair()
     monkeypatch.setattr(relay.Relay, "__init__", lambda self: setattr(self, "socket", ours))
-    called = relay.RpcRelay()
+    called = RpcRelay()
     with ours, agents:
         agents.sendall(b"first")
         assert called.write_and_read(0, b"a") == b"first"

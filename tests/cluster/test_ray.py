@@ -3,6 +3,7 @@ import signal
 import sys
 import textwrap
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -158,6 +159,41 @@ def test_a_run_waits_for_gpus_and_each_trial_sees_its_own(start, scripts, ray_cl
     finally:
         ray_cluster.remove(node)
     assert sorted(notes("seen")) == ["0", "0", "1", "1"]
+
+
+def test_calls_carry_the_bytes_only_where_no_direct_connection_may(start, scripts):
+    scripts.finish(
+        start("""
+        import ray
+        from unittest.mock import patch
+        from budwood.backends.cluster.engines import direct_connection, ray_calls
+
+        def calls_of_a_job(path):
+            client = ray_calls.RelayClient
+            with patch.object(client, "_make", autospec=True, side_effect=client._make) as calls:
+                job = bw.train(lambda config: {"y": 3}, backend="ray", path=path).best
+            assert job.history[-1]["y"] == 3
+            return calls.call_count
+
+        ray.init()
+        assert calls_of_a_job("direct") == 0
+        with patch.object(direct_connection, "dial", side_effect=TimeoutError):
+            assert calls_of_a_job("firewall") > 0
+    """)
+    )
+
+
+@pytest.mark.parametrize(
+    ("tls", "open_files", "may"), [("0", 1024, True), ("True", 1024, False), ("0", 600, False)]
+)
+def test_a_direct_connection_neither_undoes_tls_nor_takes_the_last_descriptors(
+    monkeypatch, tls, open_files, may
+):
+    from budwood.backends.cluster.engines import ray_engine
+
+    monkeypatch.setenv("RAY_USE_TLS", tls)
+    monkeypatch.setattr(ray_engine.open_files, "raise_limit", partial(min, open_files))
+    assert ray_engine.may_connect_directly(host_count=100) == may
 
 
 def test_a_trial_that_fits_no_node_holds_no_other_up(start, scripts):

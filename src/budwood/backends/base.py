@@ -57,7 +57,10 @@ class Backend(ABC):
 
     @abstractmethod
     def send(self, command: ToAttempt) -> None:
-        """Carry out a command for one process of an attempt."""
+        """Carry out a command for one process of an attempt, at the latest when `wait` returns."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Carry out now any commands that `send` has only collected."""
 
     @abstractmethod
     def wait(self, timeout: float, deliver: Deliver) -> None:

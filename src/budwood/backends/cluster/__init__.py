@@ -1,7 +1,8 @@
 """Worker processes on many hosts.
 
 An *engine*, Ray or MPI, starts a relay on each host and carries a stream of bytes to that relay
-and back. The relay starts the host's agent, which runs workers just as a local run does.
+and back. The relay starts the host's agent, which runs workers just as a local run does. On Ray,
+that stream is a direct connection wherever the network allows one.
 
     driver_side                    engines              host_side
     ClusterBackend ─ HostHandle ── Engine ── Relay ──── HostAgent ─ Agent ─ workers

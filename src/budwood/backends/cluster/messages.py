@@ -70,6 +70,8 @@ class Ping(Message):
     """The driver's sign of life. The host sends it back unchanged."""
 
     sent_at: float
+    hold_seconds: float
+    """How long the host is to hold a message that is not urgent, such as this one."""
 
 
 class ShutDown(Message):

@@ -15,8 +15,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
-from contextlib import suppress
 
 CHUNK_BYTES = 1 << 22
 """Roughly the most bytes that an engine carries at a time."""
@@ -80,15 +78,6 @@ class Relay:
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK_BYTES)
             self._agent = _start_agent(agent_end, self._scratch_folder)
 
-    def read(self) -> bytes:
-        """Returns the next bytes from the agent, or no bytes once the agent is gone."""
-        try:
-            return self.socket.recv(CHUNK_BYTES)
-        except BlockingIOError:
-            raise
-        except OSError:
-            return b""
-
     def stop(self) -> None:
         """Kill the agent. Its workers die with it, even if the agent was frozen."""
         self._agent.kill()
@@ -96,40 +85,3 @@ class Relay:
         self.socket.close()
         shutil.rmtree(self._scratch_folder, ignore_errors=True)
         self._cleaner.communicate()
-
-
-class RpcRelay(Relay):
-    """A relay for an engine that makes remote calls, as Ray does.
-
-    The calls run in threads, so each carries a `sequence` number that gives their order. A call
-    may be made again if its connection broke, and then has its effect only once.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._next_sequence = 0
-        self._sequence_changed = threading.Condition()
-        self._reading = threading.Lock()
-        self._sequence_of_last_read = -1
-        self._last_read = b""
-
-    def write(self, sequence: int, data: bytes) -> None:
-        """Send the bytes to the agent, after those of all the earlier calls."""
-        with self._sequence_changed:
-            self._sequence_changed.wait_for(lambda: self._next_sequence >= sequence)
-            is_repeat = self._next_sequence > sequence
-            if is_repeat:
-                return
-            with suppress(OSError):  # The next read finds that the agent is gone.
-                self.socket.sendall(data)
-            self._next_sequence += 1
-            self._sequence_changed.notify_all()
-
-    def write_and_read(self, sequence: int, data: bytes) -> bytes:
-        """Send the bytes to the agent, then wait for the agent's next bytes and return them."""
-        self.write(sequence, data)
-        with self._reading:
-            if sequence > self._sequence_of_last_read:
-                self._last_read = self.read()
-                self._sequence_of_last_read = sequence
-            return self._last_read

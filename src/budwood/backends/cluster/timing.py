@@ -5,6 +5,8 @@ from __future__ import annotations
 from msgspec import Struct
 
 _SHORTEST_HEARTBEAT = 0.25
+SHORTEST_HOLD = 0.005
+_HOLD_PER_HOST = 0.0004
 
 
 class Timing(Struct, frozen=True, array_like=True):
@@ -32,3 +34,11 @@ class Timing(Struct, frozen=True, array_like=True):
     def probe(self) -> float:
         """The time that a new connection may take before it counts as failed: 4 s by default."""
         return 4 * self.heartbeat
+
+    def hold(self, host_count: int) -> float:
+        """The time for which a host holds a message that is not urgent: 5 to 500 ms by default.
+
+        The message may then share a write with later messages. It takes many hosts for that to
+        matter to the driver. The answer to a ping is held too, and must not look late.
+        """
+        return min(max(host_count * _HOLD_PER_HOST, SHORTEST_HOLD), self.heartbeat / 2)

@@ -18,7 +18,7 @@ from budwood.backends.inspection_timer import INSPECTION_INTERVAL, InspectionTim
 from budwood.backends.local.job_pickling import pack
 from budwood.backends.local.setup import Setup
 from budwood.errors import BudwoodError, StorageError
-from budwood.protocol.commands import Discard, Launch, Place, ToAttempt
+from budwood.protocol.commands import Launch, Place, ToAttempt
 from budwood.protocol.events import DriverStalled
 from budwood.store.schema import storage_errors
 from budwood.trial.job import Job
@@ -73,11 +73,11 @@ class ClusterBackend(Backend):
         if isinstance(command, Launch):
             self._launch(command)
         elif (handle := self._hosts.running.get(process_key(command))) is not None:
-            self._send_to(handle, command)
+            self._hosts.queue(handle, command)
 
-    def _send_to(self, handle: HostHandle, command: ToAttempt) -> None:
-        self._hosts.queue(handle, command)
-        self._hosts.flush(handle)
+    def flush(self) -> None:
+        """Each host gets all its commands in one write."""
+        self._hosts.flush()
 
     def _launch(self, launch: Launch) -> None:
         handle = self._hosts.handles.get(launch.host)
@@ -93,7 +93,7 @@ class ClusterBackend(Backend):
             if launch.process_number == 0:
                 self._master = self._new_master_address(handle, launch.place)
             launch.place.master = self._master
-        self._send_to(handle, launch)
+        self._hosts.queue(handle, launch)
 
     def _new_master_address(self, leader_host: HostHandle, place: Place) -> tuple[str, int]:
         """Returns the address and the port at which the ranks of a new group meet."""
@@ -103,16 +103,14 @@ class ClusterBackend(Backend):
         return address, port
 
     def discard(self, checkpoint_id: str) -> None:
-        for handle in self._hosts.handles.values():
-            if checkpoint_id in handle.checkpoint_copies:
-                handle.checkpoint_copies.remove(checkpoint_id)
-                self._hosts.queue(handle, Discard(checkpoint_id))
+        self._hosts.discard_copies(checkpoint_id)
 
     def wait(self, timeout: float, deliver: Deliver) -> None:
         self._run_once(0 if self._news else min(timeout, INSPECTION_INTERVAL))
         news = self._news.copy()
         self._news.clear()
         deliver(news)
+        self.flush()
 
     def _run_once(self, timeout: float) -> None:
         """Do whatever is due, and wait at most `timeout` seconds for the hosts."""
@@ -143,6 +141,7 @@ class ClusterBackend(Backend):
         self._hosts.check_silence(now, stalled_seconds)
         if not self._is_closed:
             self._hosts.check_network(now)
+            self.flush()  # A ping that waited for the driver's next round might look late.
 
     def close(self) -> list[WorkerNews]:
         if self._is_closed:

@@ -16,6 +16,8 @@ from budwood.protocol.hosts import Demand
 _SHORTEST_UPDATE_INTERVAL = 0.02
 _UPDATE_INTERVAL_PER_PROCESS = 0.0002
 """Each process makes an update more work, and updates must stay a small share of the driver's."""
+_PAUSE_PER_HOST = 0.0002
+"""An update for a change waits this long after the last update, as hosts tend to come together."""
 _SECONDS_BEFORE_EXPLAINING = 10
 
 
@@ -31,14 +33,14 @@ class CapacityManager:
         self._hosts = hosts
         self._news = news
         self._next_update_at = 0.0
+        self._pause_ends_at = 0.0
         self._has_offered_hosts = False
         self._starved_since: float | None = None
         self._has_explained_wait = False
 
     def seconds_until_update(self) -> float:
-        if self._hosts.has_changed:
-            return 0
-        return max(self._next_update_at - time.monotonic(), 0)
+        due_at = self._pause_ends_at if self._hosts.has_changed else self._next_update_at
+        return max(due_at - time.monotonic(), 0)
 
     def update(self, demand: Demand | None) -> None:
         """Bring the hosts in line with `demand`, which is None until the core exists."""
@@ -53,7 +55,9 @@ class CapacityManager:
                 self._hosts.dismiss(handle)
         self._offer_to_core(specs)
         self._check_starvation(demand)
-        self._next_update_at = time.monotonic() + self._update_interval()
+        now = time.monotonic()
+        self._next_update_at = now + self._update_interval()
+        self._pause_ends_at = now + len(self._hosts.handles) * _PAUSE_PER_HOST
 
     def _update_interval(self) -> float:
         if not self._engine.fixed_hosts:

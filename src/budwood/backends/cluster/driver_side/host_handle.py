@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,6 +47,9 @@ from budwood.protocol.hosts import SLACK
 from budwood.protocol.records import CheckpointRecord
 from budwood.transport.framing import FrameDecoder
 
+Holders = defaultdict[str, set["HostHandle"]]
+"""For the id of each checkpoint, the hosts that may have a copy. All hosts share one such table."""
+
 
 class HostHandle:
     """Holds what the driver knows about one agent, and turns that agent's bytes into news.
@@ -55,7 +59,12 @@ class HostHandle:
     """
 
     def __init__(
-        self, spec: HostSpec, config: HostConfig, layout: Layout, worker_ids: Iterator[int]
+        self,
+        spec: HostSpec,
+        config: HostConfig,
+        layout: Layout,
+        worker_ids: Iterator[int],
+        holders: Holders,
     ) -> None:
         """`worker_ids` numbers the workers of the whole run."""
         self.name = spec.host.name
@@ -80,12 +89,11 @@ class HostHandle:
         self.link_report = LinkReport()
 
         self.launches: dict[ProcessKey, Launch] = {}
-        self.checkpoint_copies: set[str] = set()
-        """The ids of the checkpoints of which the host may have a copy."""
 
         self._config = config
         self._layout = layout
         self._worker_ids = worker_ids
+        self._holders = holders
         self._workers: dict[int, Worker] = {}
         """The living workers, by the ids that their own agent gave them."""
         self._partial_greeting = b""
@@ -102,7 +110,7 @@ class HostHandle:
     def note_launch(self, launch: Launch) -> None:
         self.launches[process_key(launch)] = launch
         if launch.checkpoint is not None:
-            self.checkpoint_copies.add(launch.checkpoint.id)
+            self._holders[launch.checkpoint.id].add(self)
 
     def receive(self, data: bytes) -> list[News]:
         """Take the next bytes from the agent. Returns the news in them, up to any `error`."""
@@ -169,7 +177,7 @@ class HostHandle:
     def _check_event(self, event: AttemptEvent) -> AttemptEvent | None:
         """Check an event against the run's storage. Returns None if the core must not see it."""
         if (checkpoint := checkpoint_of(event)) is not None:
-            self.checkpoint_copies.add(checkpoint.id)
+            self._holders[checkpoint.id].add(self)
             if self._is_missing(checkpoint):
                 # The core may discard a checkpoint while that is being written in the background.
                 if event.sequence != UNORDERED:

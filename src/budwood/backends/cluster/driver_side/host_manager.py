@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,14 +18,14 @@ from msgspec.structs import replace
 from budwood import limits
 from budwood.backends import host
 from budwood.backends.base import News, Notice, ProcessKey, process_key
-from budwood.backends.cluster.driver_side.host_handle import HostHandle
+from budwood.backends.cluster.driver_side.host_handle import Holders, HostHandle
 from budwood.backends.cluster.driver_side.network_monitor import NetworkMonitor
 from budwood.backends.cluster.engines.base import AgentData, Engine, HostSpec
 from budwood.backends.cluster.messages import AddPeer, HostConfig, HostError, RemovePeer, ShutDown
 from budwood.backends.cluster.timing import Timing
 from budwood.backends.local.setup import Setup
 from budwood.layout import Layout
-from budwood.protocol.commands import Launch
+from budwood.protocol.commands import Discard, Launch
 from budwood.protocol.events import AttemptEnded, HostLost, Interrupted
 from budwood.store.schema import storage_errors
 
@@ -53,6 +53,7 @@ class HostManager:
         self._worker_ids = itertools.count()
         self._failed_starts: Counter[str] = Counter()
         self._unflushed: set[HostHandle] = set()
+        self._holders: Holders = defaultdict(set)
 
         self.needs_tunnels = has_groups and len(engine.fixed_hosts) != 1
         self.module_roots: list[str] = []
@@ -83,7 +84,7 @@ class HostManager:
             timing=self._timing,
             driver_address=self._engine.driver_address,
         )
-        self.handles[name] = HostHandle(spec, config, self._layout, self._worker_ids)
+        self.handles[name] = HostHandle(spec, config, self._layout, self._worker_ids, self._holders)
         self._engine.connect(name)
 
     def dismiss(self, handle: HostHandle) -> None:
@@ -105,6 +106,17 @@ class HostManager:
     def note_launch(self, handle: HostHandle, launch: Launch) -> None:
         self.running[process_key(launch)] = handle
         handle.note_launch(launch)
+        self.network.note_launch(launch.trial, handle.name)
+
+    def _note_end(self, handle: HostHandle, trial: int, process_number: int) -> None:
+        del self.running[trial, process_number]
+        self.network.note_end(trial, handle.name)
+
+    def discard_copies(self, checkpoint_id: str) -> None:
+        """Have the hosts remove a checkpoint. The word goes with their next message or ping."""
+        for handle in self._holders.pop(checkpoint_id, ()):
+            if self.handles.get(handle.name) is handle:
+                handle.stream_queue.put(Discard(checkpoint_id))
 
     def fail_run(self, failure: Interrupted) -> None:
         """Have the run wind down, so that trials can still save. Only the first failure counts."""
@@ -119,20 +131,25 @@ class HostManager:
         handle.stream_queue.put(message)
         self._unflushed.add(handle)
 
-    def flush(self, handle: HostHandle) -> None:
-        """Give the engine as much of the host's outbox as the engine takes."""
+    def flush(self) -> None:
+        """Give the engine as much of what is queued as the engine takes."""
+        if not self._unflushed:
+            return
         with storage_errors(self._layout, "read"):
-            while not handle.stream_queue.is_empty and self._engine.can_send(handle.name):
-                data = handle.stream_queue.take()
-                if data:
-                    self._engine.send(handle.name, data)
+            for handle in list(self._unflushed):
+                self._flush_host(handle)
+
+    def _flush_host(self, handle: HostHandle) -> None:
+        while not handle.stream_queue.is_empty and self._engine.can_send(handle.name):
+            data = handle.stream_queue.take()
+            if data:
+                self._engine.send(handle.name, data)
         if handle.stream_queue.is_empty:
             self._unflushed.discard(handle)
 
     def exchange(self, timeout: float) -> None:
         """Send what is queued, and act on whatever arrives within `timeout` seconds."""
-        for unflushed in list(self._unflushed):
-            self.flush(unflushed)
+        self.flush()
         for arrival in self._engine.wait(timeout):
             handle = self.handles.get(arrival.host)
             if handle is None:  # An earlier arrival has made the driver give this host up.
@@ -147,7 +164,7 @@ class HostManager:
         for item in handle.receive(data):
             self._news.append(item)
             if isinstance(item, AttemptEnded):
-                del self.running[item.trial, item.process_number]
+                self._note_end(handle, item.trial, item.process_number)
                 self.network.excuse_if_caused_by_outage(handle, item)
         if not handle.stream_queue.is_empty:
             self._unflushed.add(handle)
@@ -272,8 +289,8 @@ class HostManager:
         self.has_changed = True
         for peer in self._tunnel_peers_of(handle):
             self.queue(peer, RemovePeer(handle.name))
-        for key in handle.launches:
-            del self.running[key]
+        for trial, process_number in handle.launches:
+            self._note_end(handle, trial, process_number)
 
     def _announce_loss(self, handle: HostHandle, reason: str, advice: str) -> None:
         self.capacity_lost_at = time.monotonic()

@@ -73,23 +73,36 @@ class NetworkMonitor:
         """When to choose the host to give up, among hosts that cannot reach each other."""
         self._delay_reported_at: dict[int, float] = {}
         self._excuses_by_trial: Counter[int] = Counter()
+        self._hosts_by_trial: dict[int, list[str]] = {}
+        """For each running trial, the host of each of its processes."""
+
+    def note_launch(self, trial: int, host: str) -> None:
+        self._hosts_by_trial.setdefault(trial, []).append(host)
+
+    def note_end(self, trial: int, host: str) -> None:
+        self._hosts_by_trial[trial].remove(host)
+        if not self._hosts_by_trial[trial]:
+            del self._hosts_by_trial[trial]
 
     # What to send to the hosts
 
     def due_pings(self, now: float) -> Iterator[tuple[HostHandle, Ping]]:
         """Yield the pings to send. A host gets no further ping until it has answered the last."""
+        ping = Ping(now, self._timing.hold(len(self._hosts)))
+        a_heartbeat_ago = now - self._timing.heartbeat
         for handle in self._hosts.values():
-            is_due = now >= handle.last_round_trip_at + self._timing.heartbeat
+            is_due = handle.last_round_trip_at <= a_heartbeat_ago
             if is_due and handle.has_greeted and handle.unanswered_ping is None:
-                handle.unanswered_ping = Ping(now)
-                yield handle, handle.unanswered_ping
+                handle.unanswered_ping = ping
+                yield handle, ping
 
     def probe_changes(self) -> Iterator[tuple[HostHandle, ProbePeers]]:
         """Yield the changes to whom each host probes: the hosts with which it has to talk."""
         peers: defaultdict[str, set[str]] = defaultdict(set)
-        for hosts_of_trial in self._hosts_by_trial().values():
-            for name in hosts_of_trial:
-                peers[name] |= hosts_of_trial
+        for hosts_of_trial in map(set, self._hosts_by_trial.values()):
+            if len(hosts_of_trial) > 1:
+                for name in hosts_of_trial:
+                    peers[name] |= hosts_of_trial
         for candidate in self._candidates_to_return():
             for other in self._hosts_in_use():
                 peers[candidate.name].add(other.name)
@@ -106,13 +119,15 @@ class NetworkMonitor:
     def delays(self, now: float) -> list[TransferDelayed]:
         """Returns an event for each trial that waits for the network, so that no limit ends it."""
         heartbeat = self._timing.heartbeat
-        hosts_by_trial = self._hosts_by_trial()
         events: dict[int, TransferDelayed] = {}
         for handle in self._hosts.values():
             ping = handle.unanswered_ping
             is_host_late = ping is not None and now > ping.sent_at + heartbeat
+            delayed_peers = handle.link_report.delayed
+            if not (is_host_late or delayed_peers):
+                continue
             for (trial, process_number), launch in handle.launches.items():
-                has_delayed_peer = not hosts_by_trial[trial].isdisjoint(handle.link_report.delayed)
+                has_delayed_peer = not set(delayed_peers).isdisjoint(self._hosts_by_trial[trial])
                 if is_host_late or has_delayed_peer:
                     # It takes two heartbeats to notice a delay.
                     since = self._delay_reported_at.get(trial, now - 2 * heartbeat)
@@ -196,13 +211,6 @@ class NetworkMonitor:
 
     def _delayed_peers(self, handle: HostHandle) -> set[str]:
         return {name for name in handle.link_report.delayed if name in self._hosts} - self.set_aside
-
-    def _hosts_by_trial(self) -> dict[int, set[str]]:
-        hosts: defaultdict[int, set[str]] = defaultdict(set)
-        for handle in self._hosts.values():
-            for trial, _ in handle.launches:
-                hosts[trial].add(handle.name)
-        return hosts
 
     def _hosts_in_use(self) -> list[HostHandle]:
         return [

@@ -56,8 +56,9 @@ class MpiEngine(LocalEngine):
     def can_send(self, host: str) -> bool:
         if host not in self._other_hosts:
             return super().can_send(host)
-        self._transport.advance_sends()
-        return not self._transport.has_unsent(self._other_hosts[host].rank)
+        rank = self._other_hosts[host].rank
+        self._transport.advance_sends_to(rank)
+        return not self._transport.has_unsent(rank)
 
     def send(self, host: str, data: bytes) -> None:
         if host not in self._other_hosts:

@@ -117,14 +117,19 @@ class MpiTransport:
 
     def advance_sends(self) -> bool:
         """Let MPI work on the sends. Returns whether any has been completed since the last call."""
+        completions = [self.advance_sends_to(rank) for rank in list(self._sends)]
+        return any(completions)
+
+    def advance_sends_to(self, rank: int) -> bool:
+        """Like `advance_sends`, for the sends to one rank."""
+        requests = self._sends[rank]
         has_completed_any = False
-        for rank, requests in list(self._sends.items()):
-            with _ignoring_lost_connections():
-                while requests and requests[0].Test():
-                    has_completed_any = True
-                    requests.popleft()
-            if not requests:
-                del self._sends[rank]
+        with _ignoring_lost_connections():
+            while requests and requests[0].Test():
+                has_completed_any = True
+                requests.popleft()
+        if not requests:
+            del self._sends[rank]
         return has_completed_any
 
     def receive(self) -> list[MpiMessage]:

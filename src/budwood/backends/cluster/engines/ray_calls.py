@@ -5,10 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 from ray.exceptions import ActorUnavailableError
@@ -21,30 +20,25 @@ _MAX_REASON_CHARACTERS = 300
 
 
 class CompletionQueue:
-    """Brings the results of remote calls from Ray's threads into the driver's thread."""
+    """Brings the results of remote calls from other threads into the driver's thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        """`wake` ends the driver's wait, so that the driver calls `run_callbacks`."""
+        self._wake = wake
         self._callbacks: SimpleQueue[Callable[[], None]] = SimpleQueue()
 
-    def when_done(self, object_ref: Any, callback: Callable[[Future[Any]], None]) -> None:
-        """Have `run_callbacks` pass the call's future to `callback`, once the call has ended."""
+    def when_done(self, future: Future[Any], callback: Callable[[Future[Any]], None]) -> None:
+        """Have `run_callbacks` pass the future to `callback`, once the future is done."""
 
         def enqueue(future: Future[Any]) -> None:
             self._callbacks.put(partial(callback, future))
+            self._wake()
 
-        object_ref.future().add_done_callback(enqueue)
+        future.add_done_callback(enqueue)
 
-    def wake(self) -> None:
-        self._callbacks.put(lambda: None)
-
-    def run_callbacks(self, timeout: float) -> None:
-        """Wait at most `timeout` seconds for any call to end, and run the callbacks then due."""
-        due = []
-        with suppress(Empty):
-            due.append(self._callbacks.get(timeout=timeout))
-            while True:
-                due.append(self._callbacks.get_nowait())
-        for callback in due:
+    def run_callbacks(self) -> None:
+        for _ in range(self._callbacks.qsize()):
+            callback = self._callbacks.get()
             callback()
 
 
@@ -71,7 +65,7 @@ class RelayClient:
         completions: CompletionQueue,
         on_arrival: Callable[[Arrival], None],
     ) -> None:
-        self._host = host
+        self.host = host
         self._actor = actor
         self._completions = completions
         self._on_arrival = on_arrival
@@ -82,6 +76,10 @@ class RelayClient:
         self._has_met_outage = False
         """After an outage, a broken connection is no sign that the node has died. Only Ray's own
         word is."""
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._actor is None
 
     @property
     def can_send(self) -> bool:
@@ -110,10 +108,10 @@ class RelayClient:
     def _make(self, call: _Call) -> None:
         method = self._actor.write_and_read if call.also_reads else self._actor.write
         object_ref = method.remote(call.sequence, call.data)
-        self._completions.when_done(object_ref, partial(self._on_return, call))
+        self._completions.when_done(object_ref.future(), partial(self._on_return, call))
 
     def _on_return(self, call: _Call, future: Future[Any]) -> None:
-        if self._actor is None:
+        if self.is_stopped:
             return
         if (error := future.exception()) is not None:
             self._on_error(call, error)
@@ -122,7 +120,7 @@ class RelayClient:
         if call.also_reads:
             self._is_reading = False
             data = future.result()
-            self._on_arrival(AgentData(self._host, data) if data else AgentGone(self._host))
+            self._on_arrival(AgentData(self.host, data) if data else AgentGone(self.host))
         else:
             self._is_writing = False
 
@@ -133,7 +131,14 @@ class RelayClient:
             self._has_met_outage = True
             self._make(call)
         else:
-            self._on_arrival(AgentGone(self._host, _most_telling_line(error)))
+            self._on_arrival(AgentGone(self.host, _describe(error)))
+
+
+def _describe(error: BaseException) -> str:
+    line = _most_telling_line(error)
+    if "No module named 'budwood" in line:
+        return f"{line}: install the driver's version of Budwood there"
+    return line
 
 
 def _most_telling_line(error: BaseException) -> str:

@@ -1,68 +1,46 @@
 """Ray as the engine.
 
-A relay is an actor that takes no resources. The room for each worker is reserved as a placement
-group, and the placement groups that are still pending are what Ray's autoscaler sees.
+A relay is an actor that takes no resources. A call of an actor costs the driver about a hundred
+times as much as a write to a socket, so the driver connects to each relay directly where it can.
+Where it cannot, the calls carry the bytes.
 """
 
 from __future__ import annotations
 
 import logging
-import math
 import os
-import time
-from concurrent.futures import Future
+import socket
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import (
-    NodeAffinitySchedulingStrategy,
-    PlacementGroupSchedulingStrategy,
-)
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from budwood.backends.cluster.engines import ray_reservations
-from budwood.backends.cluster.engines.base import Arrival, Engine, HostSpec, unique_name
+from budwood.backends import open_files
+from budwood.backends.cluster.engines import direct_connection
+from budwood.backends.cluster.engines.base import Arrival, Engine, HostSpec
 from budwood.backends.cluster.engines.ray_calls import CompletionQueue, RelayClient
-from budwood.backends.cluster.engines.ray_reservations import Reservation, Size
-from budwood.backends.cluster.relay import RpcRelay
+from budwood.backends.cluster.engines.ray_nodes import RayNodes
+from budwood.backends.cluster.engines.rpc_relay import RpcRelay
+from budwood.backends.cluster.engines.socket_streams import SocketStreams
 from budwood.errors import BudwoodError
 from budwood.protocol.hosts import Demand
 
-_IDLE_AGENT_SECONDS = 30
-"""How long an agent stays on a node where nothing is reserved. It keeps the node from scaling
-down meanwhile."""
 _MAX_CONCURRENT_CALLS = 8
 """Two calls are under way, and each call whose connection broke may still occupy a thread."""
 _SECONDS_TO_STOP = 2
+_SECRET_BYTES = 32
+_DIALING_THREADS = 32
+_FILES_PER_HOST = 3
+"""A host takes the direct connection, and Ray's own connections to its relay and its raylet."""
+_OTHER_FILES = 512
 _NO_CLUSTER = (
     'backend="ray" found no cluster. Start one with `ray start --head` and set RAY_ADDRESS=auto, '
     "or set RAY_ADDRESS to the address of one, or call ray.init() before the run"
 )
-
-
-@dataclass
-class _Node:
-    """A node of the Ray cluster on which the run has, or lately had, a reservation."""
-
-    id: str
-    address: str
-    gpus: list[str] = field(default_factory=list)
-    """The GPUs that the run has been granted here so far. The core knows them by their indexes."""
-    held: list[Reservation] = field(default_factory=list)
-    last_used_at: float = math.inf
-    relay: RelayClient | None = None
-    is_set_aside: bool = False
-    """The network has cut the node off. It stays among the hosts, so that it can come back."""
-
-
-class _Grant(NamedTuple):
-    """A reservation that Ray has placed, with its GPUs as CUDA names them."""
-
-    reservation: Reservation
-    gpus: list[str]
 
 
 class RayEngine(Engine):
@@ -70,203 +48,135 @@ class RayEngine(Engine):
 
     def __init__(self, takes_turns: bool) -> None:
         """If the run `takes_turns`, it gives room back from time to time, for others to use."""
-        self._turn_seconds = ray_reservations.TURN_SECONDS if takes_turns else math.inf
         self._owns_connection = not ray.is_initialized()
         if self._owns_connection:
             _join_cluster()
         self.driver_address = ray.util.get_node_ip_address()
         self._relay_class = ray.remote(num_cpus=0, max_concurrency=_MAX_CONCURRENT_CALLS)(RpcRelay)
-        self._nodes: dict[str, _Node] = {}
-        self._names_by_node_id: dict[str, str] = {}
-        self._pending: dict[Reservation, None] = {}
-        """The reservations that the run has asked for, as a set that keeps its order."""
-        self._new_grants: list[_Grant] = []
-        self._completions = CompletionQueue()
+        self._streams = SocketStreams()
+        self._completions = CompletionQueue(self._streams.wake)
+        self._nodes = RayNodes(self._completions, takes_turns)
+        self._dialing_threads = ThreadPoolExecutor(_DIALING_THREADS, "budwood-dial")
+        self._relays: dict[str, RelayClient] = {}
+        self._called_relays: dict[str, RelayClient] = {}
+        """The relays whose bytes travel in calls. A new relay is neither here nor in `_streams`."""
         self._arrivals: list[Arrival] = []
         self._hosts_to_read: set[str] = set()
         """The hosts that may have no call waiting for their agent's next bytes."""
         self._stop_calls: list[Any] = []
 
-    # Reservations
-
     def supply(self, demand: Demand | None) -> list[HostSpec]:
-        now = time.monotonic()
-        if demand is not None:
-            self._follow_demand(demand, now)
-        while self._new_grants:
-            self._accept(self._new_grants.pop(), now)
-        specs = []
-        for name, node in self._nodes.items():
-            if node.held or node.is_set_aside:
-                node.last_used_at = now
-            if now < node.last_used_at + _IDLE_AGENT_SECONDS:
-                usable = [reservation for reservation in node.held if not reservation.is_withdrawn]
-                capacity = ray_reservations.capacity_of(name, usable, len(node.gpus))
-                specs.append(HostSpec(capacity, node.address, tuple(node.gpus)))
-        return specs
-
-    def _follow_demand(self, demand: Demand, now: float) -> None:
-        held = {name: node.held for name, node in self._nodes.items()}
-        changes = ray_reservations.plan_changes(
-            held, list(self._pending), demand, now, self._turn_seconds
-        )
-        for reservation in changes.to_give_back:
-            self._give_back(reservation)
-        for size in changes.to_request:
-            self._request(size)
-
-    def _request(self, size: Size) -> None:
-        bundle = {"CPU": size.cpus}
-        if size.gpus:
-            bundle["GPU"] = size.gpus
-        avoided_ids = [node.id for node in self._nodes.values() if node.is_set_aside]
-        selector = None
-        if avoided_ids:
-            selector = [{"ray.io/node-id": f"!in({','.join(avoided_ids)})"}]
-        placement_group = ray.util.placement_group([bundle], bundle_label_selector=selector)
-        reservation = Reservation(size, placement_group)
-        self._pending[reservation] = None
-        self._completions.when_done(placement_group.ready(), partial(self._on_placed, reservation))
-
-    def _on_placed(self, reservation: Reservation, future: Future[Any]) -> None:
-        if future.exception() is not None or reservation not in self._pending:
-            self._give_back(reservation)
-        elif reservation.size.gpus:
-            on_answer = partial(self._on_gpus_named, reservation)
-            self._completions.when_done(_ask_for_gpu_names(reservation), on_answer)
-        else:
-            self._new_grants.append(_Grant(reservation, gpus=[]))
-
-    def _on_gpus_named(self, reservation: Reservation, future: Future[list[str]]) -> None:
-        if future.exception() is not None or reservation not in self._pending:
-            self._give_back(reservation)
-        else:
-            self._new_grants.append(_Grant(reservation, future.result()))
-
-    def _accept(self, grant: _Grant, now: float) -> None:
-        """Add a granted reservation to its node, unless the run has given it back meanwhile."""
-        reservation = grant.reservation
-        if reservation not in self._pending:
-            return
-        name = self._host_of(reservation)
-        if name is None:  # The node has gone again.
-            self._give_back(reservation)
-            return
-        del self._pending[reservation]
-        node = self._nodes[name]
-        node.gpus += [gpu for gpu in grant.gpus if gpu not in node.gpus]
-        node.held.append(reservation)
-        reservation.host = name
-        reservation.gpus = tuple(node.gpus.index(gpu) for gpu in grant.gpus)
-        reservation.granted_at = now
-        reservation.idle_since = None
-
-    def _host_of(self, reservation: Reservation) -> str | None:
-        """Returns the name of the reservation's node, and registers the node if it is new."""
-        table = ray.util.placement_group_table(reservation.placement_group)
-        node_id = table.get("bundles_to_node_id", {}).get(0)
-        if self._names_by_node_id.get(node_id) in self._nodes:
-            return self._names_by_node_id[node_id]
-        description = _living_nodes().get(node_id)
-        if description is None:
-            return None
-        new_name = unique_name(description["NodeManagerHostname"], self._names_by_node_id.values())
-        name = self._names_by_node_id.setdefault(node_id, new_name)
-        self._nodes[name] = _Node(node_id, description["NodeManagerAddress"])
-        return name
-
-    def _give_back(self, reservation: Reservation) -> None:
-        if reservation.host is not None:
-            self._nodes[reservation.host].held.remove(reservation)
-            reservation.host = None
-        elif reservation in self._pending:
-            del self._pending[reservation]
-        else:
-            return  # The reservation has been given back already.
-        ray.util.remove_placement_group(reservation.placement_group)
-
-    def _cancel_requests(self) -> None:
-        for reservation in list(self._pending):
-            self._give_back(reservation)
-
-    def set_aside(self, host: str) -> None:
-        self._nodes[host].is_set_aside = True
-        # Each request names the nodes to avoid. The next `supply` makes the requests again.
-        self._cancel_requests()
-
-    def take_back(self, host: str) -> None:
-        self._nodes[host].is_set_aside = False
-        self._cancel_requests()
+        return self._nodes.supply(demand)
 
     def describe_supply(self) -> str:
-        nodes = _living_nodes().values()
-        free = ray.available_resources()
-        parts = []
-        for kind in ("CPU", "GPU"):
-            amounts = [node["Resources"].get(kind, 0) for node in nodes]
-            parts.append(
-                f"{sum(amounts):g} {kind}s ({free.get(kind, 0):g} free, "
-                f"at most {max(amounts):g} on a node)"
-            )
-        return f"the Ray cluster has {' and '.join(parts)}"
+        return self._nodes.describe()
 
-    # Relays
+    def set_aside(self, host: str) -> None:
+        self._nodes.set_aside(host)
+
+    def take_back(self, host: str) -> None:
+        self._nodes.take_back(host)
+
+    # Starting and stopping relays
 
     def connect(self, host: str) -> None:
         node = self._nodes[host]
         on_that_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
         actor = self._relay_class.options(scheduling_strategy=on_that_node).remote()
-        node.relay = RelayClient(host, actor, self._completions, self._arrivals.append)
-        self._hosts_to_read.add(host)
+        relay = RelayClient(host, actor, self._completions, self._arrivals.append)
+        self._relays[host] = relay
+        if may_connect_directly(len(self._relays)):
+            secret = os.urandom(_SECRET_BYTES)
+            listening = actor.listen.remote(node.address, secret).future()
+            self._completions.when_done(listening, partial(self._dial, relay, secret))
+        else:
+            self._fall_back_on_calls(relay)
+
+    def _dial(self, relay: RelayClient, secret: bytes, port: Future[int]) -> None:
+        if relay.is_stopped:
+            return
+        if port.exception() is not None:  # If the relay is gone, its first call will say why.
+            self._fall_back_on_calls(relay)
+            return
+        address = self._nodes[relay.host].address
+        dialing = self._dialing_threads.submit(
+            direct_connection.dial, address, port.result(), secret
+        )
+        self._completions.when_done(dialing, partial(self._on_dialed, relay))
+
+    def _on_dialed(self, relay: RelayClient, dialing: Future[socket.socket]) -> None:
+        try:
+            connection = dialing.result()
+        except OSError:
+            if not relay.is_stopped:
+                self._fall_back_on_calls(relay)
+            return
+        if relay.is_stopped:
+            connection.close()
+        else:
+            self._streams.add(relay.host, connection)
+
+    def _fall_back_on_calls(self, relay: RelayClient) -> None:
+        self._called_relays[relay.host] = relay
+        relay.keep_reading()
 
     def disconnect(self, host: str) -> None:
-        node = self._nodes[host]
-        for reservation in list(node.held):
-            self._give_back(reservation)
-        may_come_back = node.is_set_aside and node.id in _living_nodes()
-        if not may_come_back:
-            del self._nodes[host]
+        self._nodes.release(host)
+        if host in self._streams:
+            self._streams.remove(host)
+        self._called_relays.pop(host, None)
         self._hosts_to_read.discard(host)
-        if node.relay is not None:
-            self._stop_calls.append(node.relay.stop())
-            node.relay = None
+        if (relay := self._relays.pop(host, None)) is not None:
+            self._stop_calls.append(relay.stop())
 
-    def _relay_of(self, host: str) -> RelayClient:
-        relay = self._nodes[host].relay
-        assert relay is not None
-        return relay
+    # Carrying bytes
 
     def can_send(self, host: str) -> bool:
-        relay = self._nodes[host].relay
-        return relay is not None and relay.can_send
+        if host in self._streams:
+            return self._streams.can_send(host)
+        return host in self._called_relays and self._called_relays[host].can_send
 
     def send(self, host: str, data: bytes) -> None:
-        self._relay_of(host).send(data)
+        if host in self._streams:
+            self._streams.send(host, data)
+        else:
+            self._called_relays[host].send(data)
 
     def wait(self, seconds: float) -> list[Arrival]:
         # Reading starts only here, so that a reply to the last arrival can travel with the call.
         for host in self._hosts_to_read:
-            self._relay_of(host).keep_reading()
-        self._completions.run_callbacks(seconds)
-        arrivals = self._arrivals.copy()
+            self._called_relays[host].keep_reading()
+        from_sockets = self._streams.wait(seconds)
+        self._completions.run_callbacks()
+        from_calls = self._arrivals.copy()
         self._arrivals.clear()
-        self._hosts_to_read = {arrival.host for arrival in arrivals}
-        return arrivals
+        self._hosts_to_read = {arrival.host for arrival in from_calls}
+        return from_sockets + from_calls
 
     def wake(self) -> None:
-        self._completions.wake()
+        self._streams.wake()
 
     def close(self) -> None:
         try:
-            for host in list(self._nodes):
+            for host in list(self._relays):
                 self.disconnect(host)
-            self._cancel_requests()
+            self._nodes.release_all()
             with suppress(RayError):
                 calls = self._stop_calls
                 ray.wait(calls, num_returns=len(calls), timeout=_SECONDS_TO_STOP)
         finally:
+            self._dialing_threads.shutdown(wait=False, cancel_futures=True)
+            self._streams.close()
             if self._owns_connection:
                 ray.shutdown()
+
+
+def may_connect_directly(host_count: int) -> bool:
+    """Returns whether a run that has so many hosts may open one more direct connection."""
+    if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+        return False  # The cluster encrypts its traffic, and a direct connection would not.
+    files_needed = _OTHER_FILES + _FILES_PER_HOST * host_count
+    return open_files.raise_limit(files_needed) >= files_needed
 
 
 def _join_cluster() -> None:
@@ -279,16 +189,3 @@ def _join_cluster() -> None:
         raise BudwoodError(
             f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}"
         ) from None
-
-
-def _living_nodes() -> dict[str, dict[str, Any]]:
-    """Returns Ray's description of each living node, by the node's id."""
-    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
-
-
-def _ask_for_gpu_names(reservation: Reservation) -> Any:
-    """Start a task that returns the reservation's GPUs. Ray names them only to such a task."""
-    inside = PlacementGroupSchedulingStrategy(reservation.placement_group)
-    as_task = ray.remote(num_cpus=0, num_gpus=reservation.size.gpus, scheduling_strategy=inside)
-    # A lambda is sent by value, so the task runs even on a node that lacks Budwood.
-    return as_task(lambda: [str(gpu) for gpu in ray.get_gpu_ids()]).remote()

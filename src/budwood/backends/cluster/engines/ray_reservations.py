@@ -44,6 +44,8 @@ class Reservation:
     gpus: tuple[int, ...] = ()
     """The indexes of the reserved GPUs on that host."""
     granted_at: float = math.inf
+    extra_turn_seconds: float = 0
+    """How much longer than usual this turn is, so that many turns do not end together."""
     idle_since: float | None = None
     is_withdrawn: bool = False
     """True once the core has been told that the room is gone. A trial may still be using it."""
@@ -96,7 +98,7 @@ def plan_changes(
         for reservation in reservations:
             if reservation not in unused:
                 reservation.idle_since = None
-                if now > reservation.granted_at + turn_seconds:
+                if now > reservation.granted_at + turn_seconds + reservation.extra_turn_seconds:
                     reservation.is_withdrawn = True
             elif not _keep_unused(reservation, unmet, now, is_host_starting=spare is None):
                 to_give_back.append(reservation)
@@ -121,6 +123,8 @@ def _find_unused(reservations: list[Reservation], spare: Host | None) -> set[Res
             spare_cpus += reservation.size.cpus
             for gpu in reservation.gpus:
                 spare_gpus[gpu] += reservation.share_per_gpu
+    if spare_cpus < SLACK:
+        return set()
     unused = set()
     for reservation in sorted(reservations, key=_withdrawn_first_then_most_gpus):
         cpus_left = spare_cpus - reservation.size.cpus

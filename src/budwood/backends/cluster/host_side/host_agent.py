@@ -231,6 +231,7 @@ class HostAgent:
                 assert self._tunnel_server is not None
                 self._tunnel_server.handle(message)
             case Ping():
+                self._uplink.hold_seconds = message.hold_seconds
                 self._uplink.send(message)
             case ShutDown():
                 raise _Dismissed

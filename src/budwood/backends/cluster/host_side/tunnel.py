@@ -2,9 +2,9 @@
 
     worker ──Unix──▶ tunnel server ──TCP──▶ tunnel server ──Unix──▶ worker
 
-The tunnel server's TCP port is the only port that a host opens. The server decodes nothing of what
-passes through a tunnel. When the driver gives a host up, the tunnels to that host are cut, so the
-workers here notice even if that host has closed nothing.
+The tunnel server's TCP port is the only port that a host keeps open. The server decodes nothing of
+what passes through a tunnel. When the driver gives a host up, the tunnels to that host are cut, so
+the workers here notice even if that host has closed nothing.
 
 A tunnel that the network has cut only falls silent. So the server also keeps making new
 connections to the hosts that it is told to probe, and the driver hears how those went.
@@ -25,6 +25,7 @@ from typing import Any
 
 import msgspec
 
+from budwood.backends.cluster.handshake import authenticate
 from budwood.backends.cluster.host_side import tunnel_protocol
 from budwood.backends.cluster.host_side.link_health import LinkHealth, summarize
 from budwood.backends.cluster.host_side.tunnel_protocol import TunnelRequest
@@ -151,7 +152,7 @@ class TunnelServer:
         peer_socket.setblocking(False)
         async with asyncio.timeout(timeout):
             await self._loop.sock_connect(peer_socket, (peer.address, peer.port))
-            await tunnel_protocol.authenticate(peer_socket, self._secret, is_caller=True)
+            await authenticate(peer_socket, self._secret, is_caller=True)
 
     # Tunnels
 
@@ -185,7 +186,7 @@ class TunnelServer:
     async def _serve_peer(self, peer_socket: socket.socket) -> None:
         """Lead a tunnel from another host to a worker of this host."""
         async with asyncio.timeout(_SECONDS_TO_CONNECT):
-            await tunnel_protocol.authenticate(peer_socket, self._secret, is_caller=False)
+            await authenticate(peer_socket, self._secret, is_caller=False)
             request = await tunnel_protocol.receive_request(peer_socket, TunnelRequest)
         if not _GROUP_SOCKET_NAME.fullmatch(request.socket_name):
             return

@@ -13,10 +13,9 @@ from budwood.backends.base import WorkerNews
 from budwood.backends.cluster.messages import FolderMessage, KeepAlive, LogChunk, Ping
 from budwood.backends.cluster.relay import CHUNK_BYTES
 from budwood.backends.cluster.stream_queue import StreamQueue
+from budwood.backends.cluster.timing import SHORTEST_HOLD
 from budwood.protocol.events import AttemptStarted, RankReported, StepReported
 
-_BATCHING_SECONDS = 0.005
-"""A message that is not urgent waits this long, so that it may travel with the next message."""
 _NEVER_URGENT = (AttemptStarted, RankReported, WorkerNews, LogChunk, Ping)
 
 
@@ -37,6 +36,8 @@ class Uplink:
     def __init__(self, sock: socket.socket) -> None:
         self.keep_alive_interval = 0.5
         """The most seconds between two messages."""
+        self.hold_seconds = SHORTEST_HOLD
+        """A message that is not urgent waits this long, so that it may travel with later ones."""
         self._socket = sock
         self._stream_queue = StreamQueue()
         self._changed = threading.Condition()
@@ -87,7 +88,7 @@ class Uplink:
         with self._changed:
             if not self._changed.wait_for(self._has_work, self.keep_alive_interval):
                 self._stream_queue.put(KeepAlive())
-            self._changed.wait_for(lambda: self._is_urgent, _BATCHING_SECONDS)
+            self._changed.wait_for(lambda: self._is_urgent, self.hold_seconds)
             data = self._stream_queue.take()
             self._is_urgent = self._has_work()
         return data
