@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import islice
+
 from budwood.core.algorithms import Decision
 from budwood.core.budgets import StepBudget
 from budwood.core.ending import Ending, EndKind
@@ -78,19 +80,36 @@ class SlotFiller:
     def _launch_allocated(self) -> None:
         """Launch an attempt for each trial that has a slot and no attempt, if it may run."""
         live = self._launcher.live
-        counts_steps = self._step_budget.is_limited
-        # A trial whose attempt is ending for lack of a step keeps its claim to the next free step.
-        claimants = [
-            trial
-            for trial_id, trial in self._state.allocated.items()
-            if trial_id not in live or (counts_steps and live[trial_id].is_suspended)
-        ]
-        for trial in claimants:
+        for trial in self._claimants():
             # A trial with a pending decision only redoes steps, which the budget has counted.
             may_run = trial.decision is not None or self._step_budget.reserve_step(trial)
             is_ready = trial.id not in live and not self._allocator.is_displaced(trial)
             if may_run and is_ready and self._state.ending is None:
                 self._launcher.launch(trial)
+
+    def _claimants(self) -> list[TrialState]:
+        """Returns the trials that have a slot and wait for their next attempt, in turn."""
+        allocated = self._state.allocated
+        live = self._launcher.live
+        if self._competes_for_steps:
+            # A trial whose attempt is ending for lack of a step keeps its claim to the next one.
+            return [
+                trial
+                for trial in allocated.values()
+                if trial.id not in live or live[trial.id].is_suspended
+            ]
+        # Every live attempt has a slot, and the trials that got theirs just now are the last.
+        waiting = (trial for trial in reversed(allocated.values()) if trial.id not in live)
+        return list(islice(waiting, len(allocated) - len(live)))[::-1]
+
+    @property
+    def _competes_for_steps(self) -> bool:
+        """True if it may matter which trial gets the next step of `total_steps`."""
+        state = self._state
+        if self._settings.ordered:
+            return self._step_budget.is_limited
+        steps_left = self._settings.total_steps - state.steps_done
+        return steps_left <= len(state.allocated) + len(state.queue)
 
     def _stop_excess_paused_trials(self) -> None:
         state = self._state
