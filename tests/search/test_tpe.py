@@ -1,11 +1,12 @@
 import math
+from itertools import pairwise
 from statistics import median
+from types import SimpleNamespace
 
 import pytest
 
 import budwood as bw
 from budwood.search import parzen
-from budwood.search.config_matrix import ConfigMatrix
 
 SPACE = {name: bw.uniform(-5, 5) for name in "abc"}
 
@@ -47,37 +48,51 @@ def test_tpe_learns_to_avoid_failures(tune):
     assert sum(trial.status == "failed" for trial in run.trials[40:]) < 16
 
 
-def test_running_trials_count_against_their_neighbourhood(tune, monkeypatch):
-    seen, propose = [], parzen.propose
+@pytest.fixture
+def fits(monkeypatch):
+    """The number of trials, and the good and the bad rows, of each fit that TPE makes."""
+    made = []
+    fit = parzen.Densities.__init__
 
-    def spy(matrix, good, bad, *rest):
-        seen.append(len(matrix) - 1 in bad)
-        return propose(matrix, good, bad, *rest)
+    def spy(self, matrix, good, bad):
+        made.append(SimpleNamespace(trials=len(matrix), good=good, bad=bad))
+        fit(self, matrix, good, bad)
 
-    monkeypatch.setattr(parzen, "propose", spy)
+    monkeypatch.setattr(parzen.Densities, "__init__", spy)
+    return made
+
+
+def test_running_trials_count_against_their_neighbourhood(tune, fits):
     tune(bowl, SPACE, trials=30, parallel=2, ordered=True, searcher="tpe")
-    assert len(seen) > 10
-    assert all(seen)
+    assert len(fits) > 10
+    assert all(fit.trials - 1 in fit.bad for fit in fits)
 
 
-def test_the_work_for_a_suggestion_does_not_grow_with_the_run(tune, monkeypatch):
-    """Work is counted in kernels evaluated and rows encoded. The benchmarks have the seconds."""
-    work, propose, append = {}, parzen.propose, ConfigMatrix.append
-    early = range(950, 1050)
-    late = range(4900, 5000)
+def test_the_work_for_a_suggestion_shrinks_as_the_run_grows(tune, fits):
+    """Work is counted in fits and their kernels. The benchmarks have the seconds."""
+    run = tune(bowl, SPACE, trials=700, searcher="tpe", backend="inline")
+    assert len({repr(trial.config) for trial in run.trials}) == 700
+    assert max(len(fit.good) + len(fit.bad) for fit in fits) < 200
+    assert sum(fit.trials >= 500 for fit in fits) < 15
+    assert all(later.trials <= 1.04 * fit.trials + 1 for fit, later in pairwise(fits))
 
-    def count_kernels(matrix, good, bad, *rest):
-        work[len(matrix)] = work.get(len(matrix), 0) + len(good) + len(bad)
-        if len(matrix) in early or len(matrix) in late:
-            return propose(matrix, good, bad, *rest)
-        return iter([{}])  # The other trials only fill the history, so they are drawn at random.
 
-    def count_rows(self, positions):
-        append(self, positions)
-        work[len(self)] = work.get(len(self), 0) + 1
+def test_a_seed_repeats_a_search_whose_fits_serve_several_trials(tune, skip):
+    def configs(seconds):
+        options = {"trials": 120, "searcher": "tpe", "backend": "inline"}
+        return [t.config for t in tune(lambda c: skip(seconds) or bowl(c), SPACE, **options).trials]
 
-    monkeypatch.setattr(parzen, "propose", count_kernels)
-    monkeypatch.setattr(ConfigMatrix, "append", count_rows)
-    run = tune(bowl, SPACE, trials=5000, searcher="tpe")
-    assert len(run.trials) == 5000
-    assert sum(work[n] for n in late) < 1.3 * sum(work[n] for n in early)
+    assert configs(0) == configs(100)
+
+
+def test_an_ordered_run_keeps_no_fit_that_a_kill_would_lose(tune, fits):
+    tune(bowl, SPACE, trials=100, searcher="tpe", backend="inline", ordered=True)
+    assert [fit.trials for fit in fits] == list(range(10, 100))
+
+
+def test_a_kept_fit_minds_grids_and_conditions(tune):
+    space = SPACE | {"cell": bw.grid([0, 1, 2])}
+    options = {"trials": 150, "searcher": "tpe", "backend": "inline", "conditions": ["a < b"]}
+    configs = [trial.config for trial in tune(bowl, space, **options).trials]
+    assert [config["cell"] for config in configs] == [0, 1, 2] * 50
+    assert all(config["a"] < config["b"] for config in configs)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 from budwood.core.algorithms import DeferredSuggestions, Suggestion
 from budwood.core.view import RunView
-from budwood.search.effort import affordable_observations
+from budwood.search.effort import affordable_observations, is_long_run_of_cheap_trials
 from budwood.search.random import next_grid_cell, spread_from, suggest_at_random
-from budwood.search.tpe import TPE, Demands, first_new_candidate
+from budwood.search.tpe import TPE, Demands, Fit, first_new_candidate
 from budwood.space.distributions import Choice
 
 if TYPE_CHECKING:
     from budwood.search.config_matrix import ConfigMatrix
+    from budwood.search.evolution import Evolution
 
 _MAX_RANDOM_TRIALS = 10
 """A run begins with four more random trials than the space has parameters, up to this number."""
@@ -25,20 +26,56 @@ _RANDOM_TRIALS_BESIDE_GUIDES = 3
 _MAX_GP_FEATURES = 200
 _MAX_OBSERVATIONS_FOR_FAVOURITES = 400
 """The driver waits for this fit, so it stays small."""
+_SHARE_BETWEEN_TIMINGS = 1 / 16
+_MAX_TRIALS_BETWEEN_TIMINGS = 32
+"""Whether trials are cheap is asked again once the run has grown by that share, or by so many."""
+_CROWD = 200
+"""With so many trials running, to weigh the effort costs more than a suggestion of TPE does."""
 
 
 class AutoSearcher(TPE):
     """Uses Gaussian processes for as long as the trials are worth them, and else the quicker TPE.
 
-    TPE also serves the spaces that are written as code, or that have hundreds of options.
+    TPE also serves the spaces that are written as code, or that have hundreds of options. A long
+    run of trials that cost less than either model is left to evolution.
     """
+
+    _evolution: Evolution | None = None
+    """It is there for as long as the trials are cheap."""
+    _next_timing = 0
+    """The number of trials at which they are timed again."""
+
+    def start(self, run: RunView) -> None:
+        super().start(run)
+        self._evolution = None
+        self._next_timing = 0
 
     def suggest(self, run: RunView, count: int) -> Sequence[Suggestion] | DeferredSuggestions:
         if run.members:
             # A population's first round says too little for a model, and copies need variety.
             positions = spread_from(run, run.members) | next_grid_cell(run)
             return suggest_at_random(run, "random, away from the other members", positions)
+        if len(run.trials) >= self._next_timing and self._has_enough_results(run):
+            self._decide_on_evolution(run)
+        if self._evolution is not None and run.estimates():
+            return self._evolution.suggest(run)
         return super().suggest(run, count)
+
+    def _decide_on_evolution(self, run: RunView) -> None:
+        trials = len(run.trials)
+        interval = min(int(_SHARE_BETWEEN_TIMINGS * trials), _MAX_TRIALS_BETWEEN_TIMINGS)
+        self._next_timing = trials + interval
+        if not self._suits_evolution(run):
+            self._evolution = None
+        elif self._evolution is None:
+            from budwood.search.evolution import Evolution  # Other runs are spared this import.
+
+            self._evolution = Evolution(run.space)
+
+    def _suits_evolution(self, run: RunView) -> bool:
+        if len(run.directions) != 1 or not run.space.parameters or not run.estimates():
+            return False
+        return not _is_space_as_code(run) and is_long_run_of_cheap_trials(run)
 
     def _has_enough_results(self, run: RunView) -> bool:
         random_trials = _MAX_RANDOM_TRIALS
@@ -54,9 +91,14 @@ class AutoSearcher(TPE):
     def _ask_model(
         self, run: RunView, matrix: ConfigMatrix, demands: Demands, free_slots: int
     ) -> Sequence[Suggestion] | DeferredSuggestions:
-        max_observations = self._max_observations(run, free_slots)
-        if not max_observations or not _suits_a_gaussian_process(run):
+        fit = self._kept_fit(run)
+        if fit is not None and fit.running >= _CROWD:
             return super()._ask_model(run, matrix, demands, free_slots)
+        max_observations = self._max_observations(run, free_slots)
+        if not max_observations:
+            return super()._ask_model(run, matrix, demands, free_slots)
+        if not _suits_a_gaussian_process(run):
+            return Fit(run, matrix, self.candidates, lifetime=1).suggest(run, demands)
         from budwood.search import gp_search  # It needs numpy, which is slow to import.
 
         def finish(run: RunView, outcome: gp_search.Outcome) -> list[Suggestion]:
@@ -95,11 +137,14 @@ def _guides_lead(run: RunView) -> bool:
 
 
 def _suits_a_gaussian_process(run: RunView) -> bool:
-    ranking = run.estimates()
-    if not ranking:
+    if not run.estimates():
         return False
     distributions = (parameter.distribution for parameter in run.space.parameters)
     feature_count = sum(each.size if isinstance(each, Choice) else 1 for each in distributions)
-    _, best_id = ranking[0]
-    is_space_as_code = bool(run.trials[best_id].suggested)
-    return feature_count <= _MAX_GP_FEATURES and not is_space_as_code
+    return feature_count <= _MAX_GP_FEATURES and not _is_space_as_code(run)
+
+
+def _is_space_as_code(run: RunView) -> bool:
+    """Return whether the best trial has called `bw.suggest`. Some trial must have a score."""
+    _, best_id = run.estimates()[0]
+    return bool(run.trials[best_id].suggested)

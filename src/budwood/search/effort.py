@@ -5,9 +5,9 @@ The steps between the efforts are wide, so that the noise of a clock seldom chan
 
 from __future__ import annotations
 
-from statistics import fmean
+from collections.abc import Sequence
 
-from budwood.core.view import RunView
+from budwood.core.view import RunView, TrialView
 
 _SHARE_OF_A_TRIAL = 0.01
 """A worker may wait for its next trial for this share of the time that a trial takes."""
@@ -29,6 +29,42 @@ _MANY_RUNNING = 16
 _LONGEST_QUEUE = 2
 """If many quick trials run and more workers than this are free, the process has fallen behind."""
 
+_SHORT_RUN = 300
+"""Evolution needs hundreds of trials, so a run of no more than this is left to the models."""
+_TRIALS_SAMPLED = 16
+_MAX_CHEAP_MEAN_SECONDS = 0.03
+
+
+def expected_trials(run: RunView) -> float:
+    """Return how many trials the run will have in all, if they go on taking as many steps."""
+    trials = len(run.trials)
+    trials_for_steps_left = run.steps_left * trials / max(run.steps_done, 1)
+    return min(trials + min(run.trials_left, trials_for_steps_left), run.space.size * run.repeats)
+
+
+def is_long_run_of_cheap_trials(run: RunView) -> bool:
+    """Return whether the run has many trials, which each take less time than a model's decision.
+
+    The trials are sampled from the newer half of the run. Most must be that quick, but a few may be
+    slower, as a worker's first trial is. The time of those that still run counts too, since the
+    first trials to end are the quickest.
+    """
+    trials = run.trials
+    if expected_trials(run) <= _SHORT_RUN or trials[-1].seconds is None:
+        return False
+    stride = max(len(trials) // (2 * _TRIALS_SAMPLED), 1)
+    sample = trials[-1 : -1 - stride * _TRIALS_SAMPLED : -stride]
+    timed = _seconds_at_rest(sample)
+    quick = sum(seconds < _LEAST_DECISION_SECONDS for seconds in timed)
+    total_seconds = sum(trial.seconds or 0 for trial in sample)
+    return 2 * quick > len(timed) and total_seconds < _MAX_CHEAP_MEAN_SECONDS * len(timed)
+
+
+def _seconds_at_rest(trials: Sequence[TrialView]) -> list[float]:
+    """Return how long each of the trials took that has run here, and is not due to run more."""
+    resting = (trial for trial in trials if trial.status not in ("pending", "running"))
+    return [trial.seconds or 0 for trial in resting if not trial.is_known_result]
+
 
 def untimed_observations(run: RunView) -> int:
     """Like `affordable_observations`, for a run whose trials must not depend on the clock."""
@@ -42,9 +78,8 @@ def affordable_observations(run: RunView, free_slots: int) -> int:
     if recent[-1].seconds is None:
         return untimed_observations(run)
 
-    resting = (trial for trial in recent if trial.status not in ("pending", "running"))
-    timed = [trial.seconds or 0 for trial in resting if not trial.is_known_result]
-    trial_seconds = fmean(timed or [0])
+    timed = _seconds_at_rest(recent)
+    trial_seconds = sum(timed) / max(len(timed), 1)
     seconds_between_trials = trial_seconds / (running + free_slots)
     # The last of the free workers also waits while the others get their trials.
     allowed_wait = _SHARE_OF_A_TRIAL * trial_seconds / free_slots

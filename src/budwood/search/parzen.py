@@ -13,30 +13,35 @@ from budwood.space.nodes import Positions
 
 _LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _MAX_BANDWIDTH = 0.35
+_NEGLIGIBLE_LOG = -60
 
 
-def propose(
-    matrix: ConfigMatrix,
-    good: list[int],
-    bad: list[int],
-    fixed: Positions,
-    count: int,
-    rng: Random,
-) -> Iterator[Positions]:
-    """Return `count` candidates that have the `fixed` positions, with the most promising first.
+class Densities:
+    """The density l(x) of the good rows of a matrix, and the density g(x) of its bad rows.
 
-    `good` and `bad` are row numbers of `matrix`, and `good` begins with the best. The candidates
-    are drawn from the good rows' density l(x), and ordered by its ratio to the bad rows' density
-    g(x).
+    `good` and `bad` are row numbers, and `good` begins with the best.
     """
-    weights_by_rank = np.arange(len(good), 0, -1.0)
-    good_density = _ParzenEstimator(matrix, matrix.rows[good], weights_by_rank)
-    bad_density = _ParzenEstimator(matrix, matrix.rows[bad], np.ones(len(bad)))
-    candidates = good_density.sample(count, np.random.default_rng(rng.getrandbits(64)))
-    matrix.constrain(candidates, fixed)
-    log_ratios = good_density.log_density(candidates) - bad_density.log_density(candidates)
-    order = np.argsort(-log_ratios, kind="stable")
-    return map(matrix.decode, candidates[order])
+
+    def __init__(self, matrix: ConfigMatrix, good: list[int], bad: list[int]) -> None:
+        self._matrix = matrix
+        weights_by_rank = np.arange(len(good), 0, -1.0)
+        self._good = _ParzenEstimator(matrix, matrix.rows[good], weights_by_rank)
+        self._bad = _ParzenEstimator(matrix, matrix.rows[bad], np.ones(len(bad)))
+
+    def propose(
+        self, fixed: Positions, count: int, rng: Random, trials: int = 1
+    ) -> list[Iterator[Positions]]:
+        """Return `count` candidates for each of the trials, with the most promising first.
+
+        The candidates are drawn from l(x), get the `fixed` positions, and are ordered by the ratio
+        of l(x) to g(x). Each trial has draws of its own, which keeps the trials apart.
+        """
+        candidates = self._good.sample(trials * count, np.random.default_rng(rng.getrandbits(64)))
+        self._matrix.constrain(candidates, fixed)
+        log_ratios = self._good.log_density(candidates) - self._bad.log_density(candidates)
+        orders = np.argsort(-log_ratios.reshape(trials, count), kind="stable")
+        by_trial = zip(candidates.reshape(trials, count, -1), orders, strict=True)
+        return [map(self._matrix.decode, rows[order]) for rows, order in by_trial]
 
 
 class _ParzenEstimator:
@@ -58,6 +63,7 @@ class _ParzenEstimator:
         self._has_number = ~np.isnan(numbers)
         self._centres = np.where(self._has_number, numbers, 0.5)
         self._bandwidths = self._choose_bandwidths()
+        self._kernel_terms = self._terms_of_kernels()
 
         self._options = rows[:, matrix.choice_columns]
         rows_with_option = (~np.isnan(self._options)).sum(0)
@@ -99,16 +105,22 @@ class _ParzenEstimator:
     def log_density(self, points: Array) -> Array:
         """Return the log density at each point, relative to the uniform density."""
         # These logarithms have a row for each point and a column for each kernel.
-        logs = self._log_gaussians(points[:, self._matrix.numeric_columns]) + np.log(self._weights)
+        logs = self._log_gaussians(points[:, self._matrix.numeric_columns])
+        logs += np.log(self._weights)
 
         for index, column in enumerate(self._matrix.choice_columns):
-            kernel_options = self._options[:, index]
-            point_options = points[:, column, None]
-            smoothing = self._smoothing[index]
-            log_same = math.log(smoothing + (1 - smoothing) * self._matrix.option_counts[index])
-            log_factors = np.where(point_options == kernel_options, log_same, math.log(smoothing))
-            logs += np.where(np.isnan(point_options) | np.isnan(kernel_options), 0.0, log_factors)
+            # Many points have the same option, and so the same factors.
+            options, option_of_point = np.unique(points[:, column], return_inverse=True)
+            logs += self._log_choice_factors(index, options[:, None])[option_of_point]
         return _log_sum_exp(logs)
+
+    def _log_choice_factors(self, index: int, options: Array) -> Array:
+        """Return the log of one choice's factor, for each of the `options` and each kernel."""
+        kernel_options = self._options[:, index]
+        smoothing = self._smoothing[index]
+        log_same = math.log(smoothing + (1 - smoothing) * self._matrix.option_counts[index])
+        log_factors = np.where(options == kernel_options, log_same, math.log(smoothing))
+        return np.where(np.isnan(options) | np.isnan(kernel_options), 0.0, log_factors)
 
     def _log_gaussians(self, numbers: Array) -> Array:
         """Return the log of the product of the Gaussian factors, for each point and each kernel.
@@ -119,14 +131,18 @@ class _ParzenEstimator:
         """
         is_present = ~np.isnan(numbers)
         x = np.where(is_present, numbers, 0.0) / self._bandwidths
+        # A parameter that the point or the kernel lacks has terms of zero.
+        point_terms = np.hstack([x, -0.5 * x * x, -1.0 * is_present])
+        return np.asarray(point_terms @ self._kernel_terms.T)
+
+    def _terms_of_kernels(self) -> Array:
+        """Return the kernels' side of the product in `_log_gaussians`."""
         mu = self._centres / self._bandwidths
         mass = _normal_cdf(1 / self._bandwidths - mu) - _normal_cdf(-mu)
         constant = 0.5 * mu * mu + np.log(mass * self._bandwidths) + _LOG_SQRT_TWO_PI
-
-        # A parameter that the point or the kernel lacks has terms of zero.
-        point_terms = np.hstack([x, -0.5 * x * x, -1.0 * is_present])
-        kernel_terms = np.hstack([mu, np.ones_like(mu), constant]) * np.tile(self._has_number, 3)
-        return np.asarray(np.einsum("pd,kd->pk", point_terms, kernel_terms))
+        return np.asarray(
+            np.hstack([mu, np.ones_like(mu), constant]) * np.tile(self._has_number, 3)
+        )
 
 
 def _normal_cdf(z: Array) -> Array:
@@ -141,4 +157,7 @@ def _reflect_into_unit_interval(values: Array) -> Array:
 def _log_sum_exp(logs: Array) -> Array:
     """Return log(sum(exp(row))) for each row, without overflow."""
     largest = logs.max(1)
-    return np.asarray(largest + np.log(np.exp(logs - largest[:, None]).sum(1)))
+    terms = logs - largest[:, None]
+    # An exponential that underflows is many times slower, and adds nothing to the sum.
+    np.maximum(terms, _NEGLIGIBLE_LOG, out=terms)
+    return np.asarray(largest + np.log(np.exp(terms, out=terms).sum(1)))

@@ -3,7 +3,8 @@
 The best trials make one density, and the other trials make a second. Candidates are drawn from the
 first density, and the next trial is the candidate with the highest ratio of the first to the
 second. Failed trials count as bad. So do running trials, which keeps parallel trials apart. Both
-sets of trials are bounded in size, so a suggestion costs the same however long the run is.
+sets of trials are bounded in size, so a suggestion costs the same however long the run is. In a
+long run, a few more results hardly change the densities, so one fit serves several trials in a row.
 
 The modules that need numpy are imported on first use: numpy is slow to import, and a short run
 never gets past its random trials.
@@ -35,6 +36,11 @@ _MAX_CANDIDATES = 4096
 _MAX_UNTRIED_OPTIONS = 16
 """Untried options get a trial each only if a choice has so few of them. Going through a long list
 of options would leave no trials to the model."""
+_TRIALS_FOR_EACH_USE = 32
+"""A fit serves one trial for each so many that the run has, so it lacks only 3% of them."""
+_MAX_LIFETIME = 256
+_CANDIDATES_AT_ONCE = 400
+"""A fit draws about so many at a time. More would not stay in the processor's cache."""
 
 
 class Demands(NamedTuple):
@@ -69,12 +75,14 @@ class TPE(Searcher):
         self.candidates = require_int("candidates", candidates, least=1)
         self._matrix: ConfigMatrix | None = None
         """A cache of the run's configurations, in which a trial's id is its row number."""
+        self._fit: Fit | None = None
 
     def __repr__(self) -> str:
         return f"TPE(min_trials={self.min_trials}, candidates={self.candidates})"
 
     def start(self, run: RunView) -> None:
         self._matrix = None
+        self._fit = None
 
     def suggest(self, run: RunView, count: int) -> Sequence[Suggestion] | DeferredSuggestions:
         grid_cell = next_grid_cell(run)
@@ -92,7 +100,7 @@ class TPE(Searcher):
         from budwood.search import parzen
         from budwood.search.config_matrix import ConfigMatrix
 
-        split = _split_trials(run)
+        split = _split_trials(run, run.running)
         bad = [trial_id for trial_id in split.bad if trial_id != trial.id]
         suggested = _expected_suggestions(run, trial, parameter, split.good)
 
@@ -107,7 +115,8 @@ class TPE(Searcher):
         bad_rows = list(range(len(split.good), len(matrix)))
         # The values that the trial has already are held fixed.
         fixed = positions_of(trial)
-        candidates = parzen.propose(matrix, good_rows, bad_rows, fixed, self.candidates, run.rng)
+        densities = parzen.Densities(matrix, good_rows, bad_rows)
+        [candidates] = densities.propose(fixed, self.candidates, run.rng)
         return next(candidates)[parameter.name]
 
     def _has_enough_results(self, run: RunView) -> bool:
@@ -117,14 +126,15 @@ class TPE(Searcher):
     def _ask_model(
         self, run: RunView, matrix: ConfigMatrix, demands: Demands, free_slots: int
     ) -> Sequence[Suggestion] | DeferredSuggestions:
-        from budwood.search import parzen
+        fit = self._kept_fit(run)
+        if fit is None:
+            fit = self._fit = Fit(run, matrix, self.candidates, _lifetime_of_a_fit(run))
+        return fit.suggest(run, demands)
 
-        good, bad = _split_trials(run)
-        # About `self.candidates` of the candidates are to meet the conditions.
-        needed = math.ceil(self.candidates / run.space.allowed_share)
-        count = min(needed, max(self.candidates, _MAX_CANDIDATES))
-        candidates = parzen.propose(matrix, good, bad, demands.fixed, count, run.rng)
-        return first_new_candidate(run, candidates, demands, "TPE")
+    def _kept_fit(self, run: RunView) -> Fit | None:
+        """Return the latest fit, if it may serve the next trial too."""
+        fit = self._fit
+        return fit if fit is not None and len(run.trials) in fit.later_trials else None
 
     def _updated_matrix(self, run: RunView) -> ConfigMatrix:
         """Add a row for each trial that is new since the last suggestion."""
@@ -135,6 +145,53 @@ class TPE(Searcher):
         for trial in run.trials[len(self._matrix) :]:
             self._matrix.append(run.space.locate(trial.config))
         return self._matrix
+
+
+class Fit:
+    """TPE's densities as they are now, from which the next `lifetime` trials are drawn.
+
+    Attributes:
+        later_trials: The ids of those trials, apart from the first.
+        running: The number of trials that were running when the fit was made.
+    """
+
+    def __init__(self, run: RunView, matrix: ConfigMatrix, candidates: int, lifetime: int) -> None:
+        from budwood.search import parzen
+
+        running = run.running
+        self.running = len(running)
+        self.later_trials = range(len(run.trials) + 1, len(run.trials) + lifetime)
+        self._densities = parzen.Densities(matrix, *_split_trials(run, running))
+        # About `candidates` of the candidates are to meet the conditions.
+        needed = math.ceil(candidates / run.space.allowed_share)
+        self._candidates = min(needed, max(candidates, _MAX_CANDIDATES))
+        self._drawn_ahead: list[Iterator[Positions]] = []
+        """The candidates for each of the next trials, as long as those have no fixed positions."""
+
+    def suggest(self, run: RunView, demands: Demands) -> list[Suggestion]:
+        if demands.fixed:
+            [candidates] = self._draw(run, demands.fixed, trials=1)
+            return first_new_candidate(run, candidates, demands, "TPE")
+        if not self._drawn_ahead:
+            trials_left = self.later_trials.stop - len(run.trials)
+            trials = min(trials_left, math.ceil(_CANDIDATES_AT_ONCE / self._candidates))
+            self._drawn_ahead = self._draw(run, {}, trials)
+        return first_new_candidate(run, self._drawn_ahead.pop(), demands, "TPE")
+
+    def _draw(self, run: RunView, fixed: Positions, trials: int) -> list[Iterator[Positions]]:
+        from budwood.surrogates.gaussian_process import single_blas_thread
+
+        with single_blas_thread():
+            return self._densities.propose(fixed, self._candidates, run.rng, trials)
+
+
+def _lifetime_of_a_fit(run: RunView) -> int:
+    """Return how many trials one fit serves. No clock is read, so a seed still repeats a search."""
+    # A fit is not recorded, and an ordered run must go on after a kill as it would have without.
+    is_ordered = run.trials[-1].seconds is None
+    if is_ordered:
+        return 1
+    return min(max(len(run.trials) // _TRIALS_FOR_EACH_USE, 1), _MAX_LIFETIME)
 
 
 def first_new_candidate(
@@ -153,7 +210,7 @@ def first_new_candidate(
     return suggest_at_random(run, reason, demands.fixed)
 
 
-def _split_trials(run: RunView) -> _Split:
+def _split_trials(run: RunView, running: Sequence[TrialView]) -> _Split:
     ranking = run.estimates()
     scoreless = run.scoreless
     good_count = min(math.ceil(_GOOD_SHARE * (len(ranking) + len(scoreless))), _MAX_GOOD)
@@ -167,7 +224,7 @@ def _split_trials(run: RunView) -> _Split:
     bad += scoreless[offset::stride]
 
     sampled = set(bad)
-    bad += [trial.id for trial in run.running[-_MAX_RUNNING:] if trial.id not in sampled]
+    bad += [trial.id for trial in running[-_MAX_RUNNING:] if trial.id not in sampled]
     return _Split(good, bad)
 
 

@@ -27,6 +27,9 @@ class CandidateSearcher(AutoSearcher):
     def _max_observations(self, run: RunView, free_slots: int) -> int:
         return untimed_observations(run)
 
+    def _suits_evolution(self, run: RunView) -> bool:
+        return False
+
 
 class FoldScheduler(PairedScheduler):
     """Drops a candidate only in favour of a whole one, so that the winner has run every fold."""
