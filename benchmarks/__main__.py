@@ -8,6 +8,7 @@ from pathlib import Path
 import benchmarks
 from benchmarks import (
     chaos,
+    cheap,
     cluster,
     dashboard,
     found_state,
@@ -30,7 +31,7 @@ CASE_NAMES = [
     *COMPARISONS,
     *("chaos", "large", "inheritance", "populations", "freed", "cluster"),
     *("plain", "curves", "winners", "folds", "noisy", "race", "decisions", "waiting", "dashboard"),
-    *("related", "sklearn", "trees"),
+    *("related", "sklearn", "trees", "cheap"),
 ]
 
 
@@ -115,6 +116,8 @@ def run_case(name, options, results):
         from benchmarks import boosted_trees  # Few cases need those libraries.
 
         boosted_trees.main()
+    elif name == "cheap":
+        cheap.main(seeds)
     elif name == "plain":
         plain.main(results, seeds)
     elif name == "folds":

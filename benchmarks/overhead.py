@@ -15,9 +15,12 @@ from benchmarks.compare import Comparison
 TOOLS = {
     "Budwood": [("with_budwood",)],
     "Budwood, median rule": [("with_budwood", "median")],
+    "Budwood, default searcher": [("with_budwood", "local", "auto")],
     "Budwood on Ray": [("with_budwood", "ray")],
     "Ray Tune": [("with_ray",)],
+    "Ray Tune, median rule": [("with_ray", "median")],
     "Optuna": [("with_optuna", "optuna")],
+    "Optuna, /dev/shm": [("with_optuna", "optuna", "shm")],
     "Optuna, threads": [("with_optuna", "optuna", "threads")],
     "Optuna, processes": [("with_optuna", "optuna", number) for number in (0, 1)],
     "Rustuna": [("with_optuna", "rustuna")],
@@ -133,11 +136,22 @@ def scale(launch, setting):
 
 
 CASES = [
-    Comparison(empty, "Empty trials a second, 2 at once", TWO_AT_ONCE),
+    Comparison(
+        empty,
+        "Empty trials a second, 2 at once unless Optuna has one process and thread",
+        [*TWO_AT_ONCE, "Optuna", "Optuna, /dev/shm", "Budwood, default searcher"],
+    ),
     Comparison(
         reports,
         "Reports a second, scheduler deciding",
-        ["Budwood", "Ray Tune", "Optuna, threads", "Optuna, processes", "Budwood, median rule"],
+        [
+            "Budwood",
+            "Ray Tune",
+            "Optuna, threads",
+            "Optuna, processes",
+            "Budwood, median rule",
+            "Ray Tune, median rule",
+        ],
     ),
     Comparison(one, "Whole process, one empty trial (s)", ALONE),
     Comparison(memory, "Memory of the process tree, 2 trials at once (MB)", TWO_AT_ONCE),

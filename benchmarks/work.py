@@ -25,17 +25,17 @@ STATE_FLOATS = 2_500_000
 
 
 @functools.cache
-def _open_stamps(worker):
-    """Open the file of time stamps once both workers have a trial, and so are surely at work."""
+def _open_stamps(worker, workers):
+    """Open the file of time stamps once all the workers have a trial, and so are surely at work."""
     os.makedirs(f"{FOLDER}/workers/{worker}")
-    while len(os.listdir(f"{FOLDER}/workers")) < 2:
+    while len(os.listdir(f"{FOLDER}/workers")) < workers:
         time.sleep(0.001)
     return os.open(f"{FOLDER}/stamps", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 
-def stamp():
+def stamp(workers=2):
     """Note the time. Rates come from these stamps, and so leave out each tool's start-up."""
-    os.write(_open_stamps(threading.get_native_id()), b"%f\n" % time.monotonic())
+    os.write(_open_stamps(threading.get_native_id(), workers), b"%f\n" % time.monotonic())
     return 0.0
 
 

@@ -20,10 +20,10 @@ def one():
     tune(lambda config: 0.0, trials=1)
 
 
-def empty(backend="local"):
+def empty(backend="local", searcher="random"):
     if backend == "ray":
         work.join_ray()
-    tune(lambda config: work.stamp(), trials=work.EMPTY_TRIALS, backend=backend)
+    tune(lambda config: work.stamp(), trials=work.EMPTY_TRIALS, backend=backend, searcher=searcher)
 
 
 def costs():

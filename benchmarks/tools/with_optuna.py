@@ -1,20 +1,33 @@
 """Optuna and Rustuna, which share an interface. Both keep a journal file, their fastest record."""
 
+import atexit
 import importlib
+import shutil
 import sys
+import tempfile
 import time
 
 from benchmarks import work
 
 CASE, NAME, *MODE = sys.argv[1:]
-"""MODE is "threads" for one process, or the number of this one of two hand-started processes."""
+"""MODE is "threads" for two threads, or the number of this one of two hand-started processes. Else
+there is one thread, and with "shm" its journal is in memory, where a sync is free."""
+IS_ALONE = MODE in ([], ["shm"])
 tool = importlib.import_module(NAME)
 if NAME == "optuna":
     tool.logging.set_verbosity(tool.logging.ERROR)
 
 
+def _journal_folder():
+    if MODE != ["shm"]:
+        return work.FOLDER
+    folder = tempfile.mkdtemp(dir="/dev/shm")
+    atexit.register(shutil.rmtree, folder)
+    return folder
+
+
 def study(**options):
-    path = f"{work.FOLDER}/journal"
+    path = f"{_journal_folder()}/journal"
     if NAME == "optuna":
         storage = tool.storages.JournalStorage(tool.storages.journal.JournalFileBackend(path))
     else:
@@ -34,7 +47,7 @@ def optimize(fn, trials, **options):
         return
     if MODE == ["1"]:
         time.sleep(0.3)  # The first process makes the study. Rates leave start-up out.
-    study(**options).optimize(objective, trials // 2 if MODE else trials)
+    study(**options).optimize(objective, trials if IS_ALONE else trials // 2)
 
 
 def one():
@@ -42,7 +55,8 @@ def one():
 
 
 def empty():
-    optimize(lambda trial: work.stamp(), work.EMPTY_TRIALS)
+    workers = 1 if IS_ALONE else 2
+    optimize(lambda trial: work.stamp(workers), work.EMPTY_TRIALS)
 
 
 def reports():

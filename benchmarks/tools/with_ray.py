@@ -35,13 +35,20 @@ def empty():
     fit(lambda config: {"loss": work.stamp()}, work.EMPTY_TRIALS)
 
 
-def reports():
+def reports(rule="asha"):
     def fn(config):
         for _ in range(work.REPORTS):
             tune.report({"loss": work.stamp()})
 
-    asha = tune.schedulers.ASHAScheduler(max_t=work.REPORTS, reduction_factor=3)
-    fit(fn, work.REPORTING_TRIALS, scheduler=asha)
+    if rule == "median":
+        # By default the rule counts seconds, and would decide nothing in a trial's first minute. It
+        # would also pause the first trials, which have no checkpoint, until others have caught up.
+        scheduler = tune.schedulers.MedianStoppingRule(
+            "training_iteration", grace_period=1, min_time_slice=work.REPORTS
+        )
+    else:
+        scheduler = tune.schedulers.ASHAScheduler(max_t=work.REPORTS, reduction_factor=3)
+    fit(fn, work.REPORTING_TRIALS, scheduler=scheduler)
 
 
 def memory():
