@@ -37,8 +37,8 @@ def main(seeds):
     print(
         f"\n{TRIALS} cheap trials, {len(seeds)} seeds: the median seconds, and the median best loss"
     )
-    print(
-        f"  {'':26}{'Budwood':>9}{'Optuna':>9}{'Faster':>9}{'Budwood':>11}{'Optuna':>11}{'Better':>9}"
-    )
+    times = f"{'Budwood':>9}{'Optuna':>9}{'Faster':>9}"
+    losses = f"{'Budwood':>11}{'Optuna':>11}{'Better':>9}"
+    print(f"  {'':26}{times}{losses}")
     ratios, wins = zip(*(_print_row(problem, seeds) for problem in PROBLEMS), strict=True)
     print(f"  {'Mean (geometric for times)':44}{geometric_mean(ratios):8.1f}x{fmean(wins):31.0%}")

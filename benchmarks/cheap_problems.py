@@ -12,7 +12,7 @@ class Problem(NamedTuple):
     """A function to minimise. Its least value is 0, and does not lie in the middle of the space."""
 
     space: dict[str, tuple]
-    """For each parameter, the name of Budwood's function for its distribution, and the arguments."""
+    """For each parameter, the name of Budwood's distribution, and its arguments."""
     loss: Callable[[dict], float]
 
 

@@ -37,7 +37,7 @@ _MAX_CACHED = 10 * _MAX_POOL
 
 _MUTATION_SHARE = 0.45
 _MEAN_SHARE = 0.3
-"""The shares of the children that are mutations, and steps from a mean. The rest are plain steps."""
+"""These shares of the children are mutations, and steps from a mean. The rest are plain steps."""
 _PARENTS_OF_A_MEAN = 6
 _STEP_FACTORS = (0.4, 1.0)
 """A differential step is the difference of two parents, times a factor in this range."""
