@@ -40,7 +40,8 @@ def commands(page):
 
 def environment(page):
     """Only the pages that use a framework or torch's compiler wait for the compiler's import."""
-    return {} if re.search("compile|lightning|transformers", python(page)) else WITHOUT_COMPILER
+    needs_compiler = re.search(r"compile|torch\.export|lightning|transformers", python(page))
+    return {} if needs_compiler else WITHOUT_COMPILER
 
 
 @pytest.mark.parametrize(

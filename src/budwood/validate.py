@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from typing import Any
 
 from budwood.errors import about_argument
+
+_MEMORY_SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?P<prefix>[MGT])(?P<binary>I?)B?\s*")
+_EXPONENT_OF_PREFIX = {"M": 2, "G": 3, "T": 4}
 
 
 def require_int(name: str, value: Any, least: float = -math.inf) -> int:
@@ -45,6 +49,21 @@ def require_fraction(name: str, value: Any, most: float = 1) -> float:
     if not 0 <= require_float(name, value) <= most:
         raise _wrong_value(name, f"from 0 to {most:g}", value)
     return float(value)
+
+
+def require_memory_size(name: str, value: Any) -> float:
+    """Returns the bytes in `value`, which is their number or a size such as "500MB" or "4GiB"."""
+    if isinstance(value, str):
+        match = _MEMORY_SIZE.fullmatch(value.upper())
+        if match is None:
+            raise _wrong_value(name, 'a number of bytes, or like "500MB" or "4GiB"', value)
+        base = 1024 if match["binary"] else 1000
+        value = float(match["number"]) * base ** _EXPONENT_OF_PREFIX[match["prefix"]]
+    try:
+        return require_float(f"{name} (in bytes)", value, least=1e6)
+    except ValueError as error:
+        about_argument(name, error)
+        raise
 
 
 def require_one_of(name: str, value: Any, options: tuple[str, ...]) -> None:

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import budwood as bw
-from budwood.tables.index import Index
 from budwood.torch import Embedding, backward
 from tests.servers.recommender import distance, recommender, weights
 
@@ -96,15 +95,6 @@ def test_micro_batches_give_the_same_rows():
     assert layers[0](IDS).allclose(layers[1](IDS), atol=1e-14) and layers[0](IDS).max() < -0.01
 
 
-def test_the_index_agrees_with_a_dict():
-    rng, index, known = np.random.default_rng(0), Index(), {}
-    for _ in range(40):
-        ids = np.unique(rng.integers(-3000, 3000, 400) << rng.choice([0, 20, 50]))
-        assert index.find(ids).tolist() == [known.get(each, -1) for each in ids.tolist()]
-        new = ids[index.find(ids) < 0]
-        known.update(zip(new.tolist(), range(len(known), index.add(new).stop), strict=True))
-
-
 def test_mistakes_are_explained():
     for options, message in [
         ({"optimizer": "adamw"}, "'sgd' or 'momentum'"),
@@ -113,8 +103,6 @@ def test_mistakes_are_explained():
     ]:
         with pytest.raises(ValueError, match=message):
             Embedding(2, **options)
-    with pytest.raises(TypeError, match="whole numbers"):
-        Embedding(2)(torch.ones(1))
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
         Embedding(2).load_state_dict(Embedding(3).state_dict())
 

@@ -14,10 +14,10 @@ from budwood.backends import host
 from budwood.backends.base import Backend
 from budwood.backends.cluster.engines.base import Engine, HostSpec
 from budwood.checkpoints.remote import RemoteStorage
-from budwood.errors import BudwoodError, about_argument, did_you_mean, needs
+from budwood.errors import BudwoodError, did_you_mean, needs
 from budwood.protocol.hosts import Host
 from budwood.trial.job import Job
-from budwood.validate import require_bool, require_float, require_one_of
+from budwood.validate import require_bool, require_memory_size, require_one_of
 
 _BACKENDS = get_args(BackendName)
 _NEED_WORKER_PROCESSES = (
@@ -32,8 +32,6 @@ _NEED_WORKER_PROCESSES = (
 )
 """The options that must keep their defaults if trials run inline."""
 
-_MEMORY_SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?P<prefix>[MGT])(?P<binary>I?)B?\s*")
-_EXPONENT_OF_PREFIX = {"M": 2, "G": 3, "T": 4}
 _URL = re.compile(r"[\w+]+://.*[^/].*")
 
 
@@ -121,26 +119,7 @@ def _check_backend(options: Options) -> None:
 
 def _memory_in_bytes(memory: int | str | None) -> float:
     """Returns the limit on a trial's memory, which is infinite if the option is None."""
-    if memory is None:
-        return math.inf
-    try:
-        size = _parse_memory_size(memory) if isinstance(memory, str) else memory
-        return require_float("memory (in bytes)", size, least=1e6)
-    except ValueError as error:
-        about_argument("memory", error)
-        raise
-
-
-def _parse_memory_size(text: str) -> float:
-    """Returns the number of bytes in a size such as "500MB" or "4GiB"."""
-    match = _MEMORY_SIZE.fullmatch(text.upper())
-    if match is None:
-        raise ValueError(
-            f'memory must be a number of bytes, or like "500MB" or "4GiB", not {text!r}'
-        )
-    base = 1024 if match["binary"] else 1000
-    unit: int = base ** _EXPONENT_OF_PREFIX[match["prefix"]]
-    return float(match["number"]) * unit
+    return math.inf if memory is None else require_memory_size("memory", memory)
 
 
 def _check_checkpoint_url(url: str | None) -> str | None:

@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from budwood.checkpoints.streamed import StreamedTensor
+from budwood.checkpoints.streamed import as_streamed
 from budwood.checkpoints.tensor_files import DTYPES, TensorSpec
 from budwood.checkpoints.tensor_set import TensorSet
 from budwood.files import copy_path
@@ -96,9 +96,9 @@ class Encoder:
             return {"$": "ordered", "items": pairs, "attributes": self._encode(vars(value), name)}
         if isinstance(value, Path):
             return self._encode_path(value, name)
-        if kind is StreamedTensor:
+        if (streamed := as_streamed(value)) is not None:
             file = f"rows-{next(self._file_numbers)}.safetensors"
-            self.streamed_parts.append(value.write(self._folder, file))
+            self.streamed_parts.append(streamed.write(self._folder, file))
             return {"$": "streamed", "file": file}
         if _is_storable_numpy(value):
             return self._encode_numpy(value, name)

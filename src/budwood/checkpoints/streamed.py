@@ -1,4 +1,4 @@
-"""Tensors that are too large to be whole in memory."""
+"""Tensors that are too large to be whole in memory, or to be there twice."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
@@ -14,6 +15,8 @@ from budwood.protocol.records import Part
 
 KEY = "rows"
 """The name that a streamed tensor has in its safetensors file."""
+_never_copied: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""The tensors that were given to `forbid_copy`, by their `id`."""
 
 
 class StreamedTensor(Struct, frozen=True):
@@ -30,3 +33,18 @@ class StreamedTensor(Struct, frozen=True):
         """Write the tensor to a new safetensors file."""
         header = header_for({KEY: TensorSpec(self.kind, self.size)})
         return write_part(folder, name, chain([header], map(raw_bytes, self.pieces())))
+
+
+def forbid_copy(tensor: Any) -> None:
+    """Have a checkpoint stream this tensor to its file, and never copy it to write it later."""
+    _never_copied[id(tensor)] = tensor
+
+
+def as_streamed(value: Any) -> StreamedTensor | None:
+    """Return the value as a streamed tensor, if it is to be written as one."""
+    if type(value) is StreamedTensor:
+        return value
+    if id(value) not in _never_copied:
+        return None
+    spec = TensorSpec.of(value)
+    return StreamedTensor(spec.shape, spec.dtype, lambda: [value])

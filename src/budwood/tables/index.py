@@ -9,21 +9,24 @@ _INITIAL_SLOTS = 1024
 _MAX_ROWS = 2**31
 _SPARSE_UP_TO = 1 << 22
 """An index with up to so many rows fills at most a quarter of its slots, which makes probing
-quick. A huge index fills up to half of its slots, to save memory."""
+quick. A huge index, or one with a limit on its memory, fills up to half of its slots."""
 _PROBE_GROWTH = 4
 """Each pass of `Index.find` probes so many times further than the pass before."""
-_REHASH_CHUNK = 1 << 20
+_REHASH_CHUNK = 1 << 16
 """So many rows are placed at once when the index grows, which bounds the temporary arrays."""
+
+HASH_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+"""The shift and the factor of each round of `hash64`."""
+HASH_LAST_SHIFT = 31
 
 
 def hash64(values: np.ndarray) -> np.ndarray:
     """Hash by the finaliser of SplitMix64: each output bit depends on every input bit."""
     values = values.astype(np.uint64)
-    values ^= values >> np.uint64(30)
-    values *= np.uint64(0xBF58476D1CE4E5B9)
-    values ^= values >> np.uint64(27)
-    values *= np.uint64(0x94D049BB133111EB)
-    values ^= values >> np.uint64(31)
+    for shift, factor in HASH_ROUNDS:
+        values ^= values >> np.uint64(shift)
+        values *= np.uint64(factor)
+    values ^= values >> np.uint64(HASH_LAST_SHIFT)
     return values
 
 
@@ -32,8 +35,10 @@ def shard_of(ids: np.ndarray, shards: int) -> np.ndarray:
     return np.asarray(hash64(ids) >> np.uint64(40), np.int64) % shards
 
 
-def ensure_capacity(array: np.ndarray, rows: int) -> np.ndarray:
+def ensure_capacity(array: np.ndarray, rows: int, expected_rows: int | None = None) -> np.ndarray:
     """Return the array, grown with zeros if necessary to have at least so many rows.
+
+    It gets rows to spare as well, but none beyond `expected_rows`.
 
     An array that owns its data grows in place, and the allocator remaps it so that it never exists
     twice. Its memory may move, so the caller must not keep any view of the array.
@@ -41,20 +46,24 @@ def ensure_capacity(array: np.ndarray, rows: int) -> np.ndarray:
     if rows > len(array):
         if not array.flags.owndata:  # An unpickled array, for example, cannot be resized.
             array = array.copy()
-        capacity = max(rows, len(array) * 9 // 8)
-        array.resize((capacity, *array.shape[1:]), refcheck=False)
+        capacity = len(array) * 9 // 8
+        if expected_rows is not None:
+            capacity = min(capacity, expected_rows)
+        array.resize((max(rows, capacity), *array.shape[1:]), refcheck=False)
     return array
 
 
 class Index:
-    """A hash table with open addressing and linear probing. Rows are numbered in order of arrival.
+    """A hash table with open addressing and linear probing. Rows are numbered from 0, with no gaps.
 
     Attributes:
         count: The number of rows.
         ids: The id of each row. Entries from `count` on are spare capacity.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, expected_count: int | None = None) -> None:
+        """Given the count at which it will stay, an index takes as little memory as it can."""
+        self._expected_count = expected_count
         self.count = 0
         # The array is never empty, so that `find` may read it at the row number `_EMPTY`.
         self.ids = np.zeros(1, np.int64)
@@ -86,19 +95,58 @@ class Index:
         rows = slice(self.count, self.count + len(ids))
         if rows.stop >= _MAX_ROWS:
             raise MemoryError("a table holds at most 2**31 rows on one server: use more servers")
-        self.ids = ensure_capacity(self.ids, rows.stop)
+        self.ids = ensure_capacity(self.ids, rows.stop, self._expected_count)
         self.ids[rows] = ids
         self.count = rows.stop
 
         first_unplaced = rows.start
-        slots_needed = 2 * (self.count + min(self.count, _SPARSE_UP_TO))
+        slots_needed = 2 * self.count
+        if self._expected_count is None:
+            slots_needed += 2 * min(self.count, _SPARSE_UP_TO)
         if slots_needed > len(self._slots):
+            del self._slots  # The old and the new slots are never in memory together.
             self._slots = np.full(1 << slots_needed.bit_length(), _EMPTY, np.int32)
             first_unplaced = 0
         for start in range(first_unplaced, self.count, _REHASH_CHUNK):
             stop = min(start + _REHASH_CHUNK, self.count)
             self._place(np.arange(start, stop, dtype=np.int32))
         return rows
+
+    def remove(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Remove distinct rows. The last rows fill the gaps: returns their old and new numbers."""
+        self._empty_slots(self._slots_of(rows))
+        new_count = self.count - len(rows)
+        gaps = np.sort(rows[rows < new_count])
+        is_kept = np.ones(len(rows), bool)
+        is_kept[rows[rows >= new_count] - new_count] = False
+        moved = new_count + np.flatnonzero(is_kept)
+        self._slots[self._slots_of(moved)] = gaps
+        self.ids[gaps] = self.ids[moved]
+        self.count = new_count
+        return moved, gaps
+
+    def _slots_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the slot that holds each of these rows."""
+        slots = self._first_slots(self.ids[rows])
+        pending = np.flatnonzero(self._slots[slots] != rows)
+        while pending.size:
+            slots[pending] = self._next_slots(slots[pending])
+            pending = pending[self._slots[slots[pending]] != rows[pending]]
+        return slots
+
+    def _empty_slots(self, slots: np.ndarray) -> None:
+        """A search ends at an empty slot, so the rows that follow these slots are placed anew."""
+        displaced = [np.empty(0, np.int32)]
+        while slots.size:
+            self._slots[slots] = _EMPTY
+            slots = self._next_slots(slots)
+            slots = slots[self._slots[slots] != _EMPTY]
+            displaced.append(self._slots[slots])
+        self._place(np.concatenate(displaced))
+
+    def _next_slots(self, slots: np.ndarray) -> np.ndarray:
+        next_slots: np.ndarray = (slots + 1) & (len(self._slots) - 1)
+        return next_slots
 
     def _first_slots(self, ids: np.ndarray) -> np.ndarray:
         """Return the slot at which probing begins for each id."""
@@ -113,4 +161,4 @@ class Index:
             self._slots[slots[is_empty]] = rows[is_empty]
             is_unplaced = self._slots[slots] != rows
             rows = rows[is_unplaced]
-            slots = (slots[is_unplaced] + 1) & (len(self._slots) - 1)
+            slots = self._next_slots(slots[is_unplaced])

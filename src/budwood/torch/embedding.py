@@ -1,4 +1,4 @@
-"""An embedding layer for any 64-bit id.
+"""An embedding layer for any 64-bit id or string.
 
 The layer's rows are not a torch parameter. They are in a table, which may be on parameter servers.
 The layer has one parameter in their place: the *anchor*, a scalar whose `.grad` is the norm of the
@@ -22,9 +22,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from budwood.checkpoints.streamed import StreamedTensor
+from budwood.tables.distinct import DistinctIds, distinct_ids
+from budwood.tables.row_limits import NO_LIMITS, RowLimits
 from budwood.tables.rules import rule_for
 from budwood.tables.table import (
-    FIELDS,
     RowStore,
     SparseGradient,
     Table,
@@ -32,11 +33,16 @@ from budwood.tables.table import (
     scale_gradient,
     sum_gradients,
 )
+from budwood.torch import embedding_state
+from budwood.torch.embedding_inputs import pool_bags, read_inputs
+from budwood.torch.embedding_tracing import as_constant, is_being_traced, traced_lookup
 from budwood.torch.packing import to_array
 from budwood.validate import require_float, require_int, require_one_of
 
-_STATE_DICT_KEYS = (*FIELDS, "seed", "std", "rule")
-_WARM_START_KEYS = ("ids", "weight", "seed", "std")
+_TRACED_WHILE_TRAINING = (
+    "an exported or traced Embedding has a fixed copy of its rows, which cannot be trained: call "
+    "model.eval() first. To speed up training, use torch.compile"
+)
 
 _layer_by_anchor = WeakIdKeyDictionary()
 """A weak reference to the layer of each anchor."""
@@ -48,10 +54,7 @@ class _LookupRequest(NamedTuple):
     """The arguments of a lookup through which no gradient flows."""
 
     layer: Embedding
-    ids: np.ndarray
-    """The distinct ids to look up."""
-    inverse: Any
-    """For each output row, the index of its id in `ids`. With None, each id gives one row."""
+    distinct: DistinctIds
     trained: np.ndarray | slice
     """The indexes of the ids that get a gradient, which are all that are not just padding."""
 
@@ -59,29 +62,41 @@ class _LookupRequest(NamedTuple):
 class _LookupFunction(torch.autograd.Function):  # type: ignore[misc]
     """Reads rows from a layer's table, and hands their gradient to the layer.
 
+    It gives a row for each position in the batch, or for bags a row for each distinct id.
     The anchor is the one input that needs a gradient, which is what makes autograd call `backward`.
     """
 
     @staticmethod
     def forward(context: Any, anchor: Any, request: _LookupRequest) -> Any:
         context.request = request
-        rows = torch.from_numpy(request.layer.table.lookup(request.ids)).to(anchor)
-        return rows if request.inverse is None else rows.index_select(0, request.inverse)
+        layer, distinct, _ = request
+        rows = torch.from_numpy(layer.table.lookup(distinct.ids)).to(anchor)
+        return _take(rows, distinct.inverse) if layer.bag is None else rows
 
     @staticmethod
     def backward(context: Any, gradient: Any) -> Any:
-        layer, ids, inverse, trained = context.request
-        if inverse is not None:
-            by_id = gradient.new_zeros(len(ids), layer.dim)
-            gradient = by_id.index_add_(0, inverse, gradient.contiguous())
+        layer, distinct, trained = context.request
+        if layer.bag is None:
+            gradient = _sum_by_id(gradient.contiguous(), distinct)
         # A gradient that comes straight from autograd is copied, as autograd may reuse its memory.
-        values = to_array(gradient).astype(layer.table.spec.dtype, copy=inverse is None)
-        layer._fresh.append(SparseGradient(ids[trained], values[trained]))
+        values = to_array(gradient).astype(layer.table.spec.dtype, copy=layer.bag is not None)
+        layer._fresh.append(SparseGradient(distinct.ids[trained], values[trained]))
         return torch.zeros_like(layer.anchor), None
 
 
+def _take(rows: Any, index: np.ndarray) -> Any:
+    return rows.index_select(0, torch.from_numpy(index).to(rows.device))
+
+
+def _sum_by_id(gradient: Any, distinct: DistinctIds) -> Any:
+    """Copying a row is much quicker than adding it, so only the repeats of an id are added."""
+    targets = torch.from_numpy(distinct.inverse[distinct.repeats]).to(gradient.device)
+    sums = _take(gradient, distinct.firsts)
+    return sums.index_add_(0, targets, _take(gradient, distinct.repeats))
+
+
 class Embedding(torch.nn.Module):  # type: ignore[misc]
-    """A row of `dim` numbers for any 64-bit id, with no vocabulary.
+    """A row of `dim` numbers for any 64-bit id or string, with no vocabulary.
 
     Give `model.parameters()` to an optimizer as usual: its `step()` updates the rows too, by their
     own `optimizer`. A row is stored at its first update. Until then it has random values that
@@ -94,6 +109,10 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             layer, schedule included.
         bag: "sum", "mean" or "sqrt", to make one vector of each bag of ids.
         std: The standard deviation of the initial values.
+        min_count: An id gets its row in the update that is the `min_count`-th to have it.
+        max_age: A row is evicted once so many updates in a row have not touched it.
+        max_memory: A size such as "200MB". The least recently updated rows are evicted, so that
+            the rows with their optimizer state, index and counts fit, on all servers together.
 
     >>> layer = Embedding(4, optimizer="adagrad")
     >>> optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
@@ -111,6 +130,9 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         lr: float | None = None,
         bag: str | None = None,
         std: float = 0.01,
+        min_count: int = 1,
+        max_age: int | None = None,
+        max_memory: int | str | None = None,
     ) -> None:
         super().__init__()
         if bag is not None:
@@ -122,7 +144,9 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         seed = int(torch.randint(2**62, (), device="cpu"))
         rule = rule_for(optimizer)
         std = require_float("std", std, least=0)
-        self.table: RowStore = Table(TableSpec(self.dim, rule, std, seed, self._table_dtype))
+        limits = RowLimits.checked(min_count, max_age, max_memory)
+        spec = TableSpec(self.dim, rule, std, seed, self._table_dtype, limits)
+        self.table: RowStore = Table(spec)
 
         # A pickled layer has these attributes, so their names are part of the checkpoint format.
         self._fresh: list[SparseGradient] = []
@@ -144,60 +168,54 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         _layer_by_anchor[self.anchor] = weakref.ref(self)
 
     def extra_repr(self) -> str:
-        return f"{self.dim}, bag={self.bag!r}" if self.bag else str(self.dim)
+        limits = self.table.spec.limits
+        settings = {"bag": self.bag, **vars(limits)}
+        defaults = {"bag": None, **vars(NO_LIMITS)}
+        given = [f"{name}={value!r}" for name, value in settings.items() if value != defaults[name]]
+        return ", ".join([str(self.dim), *given])
 
     def forward(self, ids: Any, offsets: Any = None, weights: Any = None) -> Any:
         """Return a vector for each id, or if the layer has `bag`, a vector for each bag of ids.
 
-        Each row of `ids` is a bag. With `offsets`, the ids are flat, and a bag begins at each
-        offset. `weights` has the shape of `ids`, and a weight of zero marks padding.
+        Each row of `ids` is a bag, and rows that are lists may differ in length. With `offsets`,
+        the ids are flat, and a bag begins at each offset. `weights` has the shape of `ids`, and a
+        weight of zero marks padding.
         """
-        id_array = _as_int64(ids)
-        distinct_ids, inverse = np.unique(id_array.reshape(-1), return_inverse=True)
+        if self.bag is None and (offsets is not None or weights is not None):
+            raise ValueError('offsets and weights are for bags: give the layer a bag="sum"')
+        if is_being_traced():
+            return self._forward_traced(ids, offsets, weights)
+        if torch.compiler.is_compiling():
+            # The compiler would otherwise translate the table's numpy code, piece by piece.
+            return torch.compiler.disable(self._forward_live)(ids, offsets, weights)
+        return self._forward_live(ids, offsets, weights)
+
+    def _forward_live(self, ids: Any, offsets: Any, weights: Any) -> Any:
+        ids, offsets, weights = read_inputs(ids, offsets, weights, self.bag is not None)
+        distinct = distinct_ids(ids.reshape(-1))
         trained: np.ndarray | slice = slice(None)
         if weights is not None:
-            weights = torch.as_tensor(weights)
-            if weights.shape != id_array.shape:
-                raise ValueError(
-                    f"weights must be like ids, {id_array.shape}, not {tuple(weights.shape)}"
-                )
-            trained = np.unique(inverse[to_array(weights).reshape(-1) != 0])
+            is_weighted = to_array(weights).reshape(-1) != 0
+            trained = np.flatnonzero(np.bincount(distinct.inverse[is_weighted]))
         self._install_gradient_hooks()
-        index = torch.from_numpy(inverse).to(self.anchor.device)
+        rows = _LookupFunction.apply(self.anchor, _LookupRequest(self, distinct, trained))
+        if self.bag is None:
+            return rows.view(*ids.shape, self.dim)
+        index = torch.from_numpy(distinct.inverse).to(rows.device).view(ids.shape)
+        return pool_bags(self.bag, rows, index, offsets, weights)
 
-        if self.bag is not None:
-            request = _LookupRequest(self, distinct_ids, None, trained)
-            rows = _LookupFunction.apply(self.anchor, request)
-            return self._pool_bags(rows, index.view(id_array.shape), offsets, weights)
-        if offsets is not None or weights is not None:
-            raise ValueError('offsets and weights are for bags: give the layer a bag="sum"')
-        request = _LookupRequest(self, distinct_ids, index, trained)
-        return _LookupFunction.apply(self.anchor, request).view(*id_array.shape, self.dim)
-
-    def _pool_bags(self, rows: Any, index: Any, offsets: Any, weights: Any) -> Any:
-        """Make one vector of each bag. `index` gives, for each id, its row in `rows`."""
-        expected_dimensions = 2 if offsets is None else 1
-        if index.dim() != expected_dimensions:
-            raise ValueError(
-                "bags need ids with a row for each bag, or flat ids with offsets; "
-                f"these have the shape {tuple(index.shape)}"
-            )
-        if offsets is None and index.shape[1] == 0:
-            # Every bag is empty. Adding the sum of no rows keeps the result in autograd's graph.
-            return rows.new_zeros(len(index), self.dim) + rows.sum()
-        if offsets is not None:
-            offsets = torch.as_tensor(offsets).to(index)
-        weights = rows.new_ones(index.shape) if weights is None else weights.to(rows)
-
-        sums = _sum_bags(rows, index, offsets, weights)
-        if self.bag == "sum":
-            return sums
-        # "mean" divides by the sum of a bag's weights, and "sqrt" by the root of their squares'
-        # sum.
-        terms = weights if self.bag == "mean" else weights.square()
-        totals = _sum_bags(rows.new_ones(1, 1), torch.zeros_like(index), offsets, terms)
-        totals = totals.masked_fill(totals == 0, 1)  # An empty bag stays a vector of zeros.
-        return sums / (totals if self.bag == "mean" else totals.sqrt())
+    def _forward_traced(self, ids: Any, offsets: Any, weights: Any) -> Any:
+        """Do what `_forward_live` does, in operations that run without Budwood."""
+        if self.training and self.anchor.requires_grad:
+            raise RuntimeError(_TRACED_WHILE_TRAINING)
+        if not torch.is_tensor(ids):  # The model's own code has these ids, so they are constants.
+            ids, offsets, weights = read_inputs(ids, offsets, weights, self.bag is not None)
+            ids = as_constant(ids.copy())
+        rows = traced_lookup(self.table, ids.reshape(-1)).to(self.anchor.device, self.anchor.dtype)
+        if self.bag is None:
+            return rows.view(*ids.shape, self.dim)
+        index = torch.arange(rows.shape[0], device=rows.device).view(ids.shape)
+        return pool_bags(self.bag, rows, index, offsets, weights)
 
     def _install_gradient_hooks(self) -> None:
         """Hook into the anchor's backward pass.
@@ -276,14 +294,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
 
     def _save_to_state_dict(self, state_dict: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Put the table into the state dict, in place of the anchor. Torch calls this."""
-        for name, values in self.table.dump().items():
-            # The rows on parameter servers are streamed into a checkpoint, piece by piece.
-            is_streamed = isinstance(values, StreamedTensor)
-            state_dict[prefix + name] = values if is_streamed else torch.from_numpy(values)
-        spec = self.table.spec
-        state_dict[f"{prefix}seed"] = torch.tensor(spec.seed)
-        state_dict[f"{prefix}rule"] = torch.tensor(spec.rule.code)
-        state_dict[f"{prefix}std"] = torch.tensor(spec.std, dtype=torch.float64)
+        for key, value in embedding_state.entries_of(self.table).items():
+            state_dict[prefix + key] = value
 
     def _load_from_state_dict(
         self,
@@ -301,53 +313,23 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
             for key, value in state_dict.items()
             if key.startswith(prefix)
         }
-        unexpected_keys += [prefix + name for name in entries if name not in _STATE_DICT_KEYS]
+        unexpected_keys += [prefix + name for name in entries if name not in embedding_state.KEYS]
         missing = [prefix + name for name in ("ids", "weight") if name not in entries]
         if missing:
             missing_keys += missing
             return
         if isinstance(entries["ids"], StreamedTensor):
             return  # The entries stand for the rows that are on the servers already.
-        if (mismatch := self._load_table(entries)) is not None:
+        if (mismatch := embedding_state.load_entries(self.table, entries)) is not None:
             errors.append(f"size mismatch for {prefix}{mismatch}")
-
-    def _load_table(self, entries: Mapping[str, Any]) -> str | None:
-        """Replace the table by a state dict's entries. Returns a message if they do not fit."""
-        spec = self.table.spec
-        shape = (len(entries["ids"]), self.dim)
-        if entries["weight"].shape != shape:
-            return f"weight: its shape is {tuple(entries['weight'].shape)}, and not {shape}"
-        arrays = {name: to_array(entries[name]) for name in FIELDS if name in entries}
-        if entries.get("rule") != spec.rule.code:
-            # The state of another update rule is of no use, so this layer's rule starts afresh.
-            arrays.pop("state", None)
-        initialiser = {name: entries[name].item() for name in ("seed", "std") if name in entries}
-        self.table.load(replace(spec, **initialiser), **arrays)
-        return None
 
     def _take_rows(self, donor: Any, prefix: str) -> bool:
         """Take the rows from a donor's state dict for a warm start, and return whether they fit.
 
         `prefix` is this layer's name in the state dict.
         """
-        keys = {name: f"{prefix}.{name}".lstrip(".") for name in _WARM_START_KEYS}
-        if not isinstance(donor, Mapping) or not all(key in donor for key in keys.values()):
-            return False
-        return self._load_table({name: donor[key] for name, key in keys.items()}) is None
-
-
-def _as_int64(ids: Any) -> np.ndarray:
-    array = to_array(ids) if torch.is_tensor(ids) else np.asarray(ids)
-    if array.dtype.kind not in "iu":
-        raise TypeError(f"an Embedding takes whole numbers of up to 64 bits, not {array.dtype}")
-    result: np.ndarray = array.astype(np.int64, copy=False)  # Ids from 2**63 up become negative.
-    return result
-
-
-def _sum_bags(rows: Any, index: Any, offsets: Any, weights: Any) -> Any:
-    return torch.nn.functional.embedding_bag(
-        index, rows, offsets, mode="sum", per_sample_weights=weights
-    )
+        entries = embedding_state.entries_for_warm_start(donor, f"{prefix}.".lstrip("."))
+        return entries is not None and embedding_state.load_entries(self.table, entries) is None
 
 
 def embeddings_in(parameters: Iterable[Any]) -> list[Embedding]:
@@ -415,22 +397,3 @@ def _update_rows(optimizer: Any, held_layers: list[_HeldLayer]) -> None:
         if grad_scale is not None:
             gradient = scale_gradient(gradient, 1 / float(grad_scale))
         layer.table.update(gradient.ids, gradient.values, layer._learning_rate(group["lr"]))
-
-
-def for_plain_torch(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the state dict with each `Embedding`'s rows sorted by id, and no optimizer state.
-
-    Code without Budwood can then find a row with `torch.searchsorted`.
-    """
-    plain = dict(state_dict)
-    for key in state_dict:
-        if str(key).rpartition(".")[2] != "ids":
-            continue
-        prefix = key.removesuffix("ids")
-        if all(prefix + name in state_dict for name in _STATE_DICT_KEYS):
-            sorted_ids, order = state_dict[key].sort()
-            plain[key] = sorted_ids
-            plain[f"{prefix}weight"] = state_dict[f"{prefix}weight"][order]
-            del plain[f"{prefix}state"]
-            del plain[f"{prefix}rule"]
-    return plain

@@ -17,9 +17,10 @@ from budwood.checkpoints.checkpoint import read_state
 from budwood.data.sources import Collate, Source
 from budwood.errors import did_you_mean
 from budwood.files import AnyPath, StagedPath, write_atomically
-from budwood.torch.embedding import for_plain_torch
+from budwood.torch.embedding_state import for_plain_torch
 from budwood.torch.inference import make_scorer, run_scorer
 from budwood.torch.packing import to_array
+from budwood.torch.program import check_program_arguments, save_program
 
 
 def predict(
@@ -130,10 +131,25 @@ class _PredictionFile:
                 )
 
 
-def export(checkpoint: AnyPath, path: AnyPath, *, name: str = "model") -> None:
+def export(
+    checkpoint: AnyPath,
+    path: AnyPath,
+    *,
+    name: str = "model",
+    model: Any = None,
+    example: Any = None,
+) -> None:
     """Write the state dict that a checkpoint has under `name` to a file for `torch.load`.
 
     Each `Embedding` becomes its sorted `ids` and their `weight`, with no optimizer state.
+
+    With `model` and `example`, the file is a whole program for `torch.export.load` instead. It
+    runs without Budwood and without the model's code, on batches of any size.
+
+    Args:
+        model: A module that is built like the one that was trained. It is left as it is.
+        example: The module's input for a batch of two or more: a tensor, a tuple of its arguments,
+            or a dict if it takes a dict.
 
     >>> import budwood as bw, tempfile
     >>> def train(config):
@@ -146,6 +162,9 @@ def export(checkpoint: AnyPath, path: AnyPath, *, name: str = "model") -> None:
     """
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"export takes a checkpoint or its path, not {type(checkpoint).__name__}")
+    is_a_program = model is not None or example is not None
+    if is_a_program:
+        check_program_arguments(model, example, path)
     values = read_state(Path(checkpoint).expanduser()).values
     if not isinstance(values.get(name), Mapping):
         raise ValueError(
@@ -153,7 +172,10 @@ def export(checkpoint: AnyPath, path: AnyPath, *, name: str = "model") -> None:
             + did_you_mean(name, values.keys() - {name}, 'name="{}"')
         )
     with write_atomically(_prepare_path(path)) as temporary:
-        torch.save(for_plain_torch(values[name]), temporary)
+        if is_a_program:
+            save_program(model, values[name], example, temporary)
+        else:
+            torch.save(for_plain_torch(values[name]), temporary)
 
 
 def _prepare_path(path: AnyPath) -> Path:

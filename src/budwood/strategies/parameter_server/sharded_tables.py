@@ -12,6 +12,7 @@ from budwood.checkpoints.streamed import StreamedTensor
 from budwood.errors import UnsupportedByParameterServer
 from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
 from budwood.strategies.parameter_server.shard_client import ShardClient
+from budwood.tables.loading import latest_update, pieces_to_load
 from budwood.tables.table import TableSpec
 
 
@@ -52,31 +53,26 @@ class ShardedTable:
 
     def dump(self) -> dict[str, Any]:
         """Returns tensors that fetch their rows only while they are written to a checkpoint."""
-        spec = self.spec
-        row_counts = self._shards.call_all(ShardTables.count_rows, self._name)
+        tensors = {}
+        for section, section_spec in self.spec.sections().items():
+            counts = self._shards.call_all(ShardTables.count_entries, self._name, section)
+            for field, (shape, dtype) in section_spec.fields.items():
+                pieces = partial(self._fetch_pieces, section, field, counts)
+                tensors[section + field] = StreamedTensor((sum(counts), *shape), dtype, pieces)
+        return tensors
 
-        def streamed(field: str, row_shape: tuple[int, ...], dtype: str) -> StreamedTensor:
-            pieces = partial(self._fetch_pieces, field, row_counts)
-            return StreamedTensor((sum(row_counts), *row_shape), dtype, pieces)
+    def _fetch_pieces(self, section: str, field: str, counts: list[int]) -> Iterator[np.ndarray]:
+        for shard, count in enumerate(counts):
+            for piece in self.spec.pieces(count):
+                args = (self._name, section, field, piece)
+                yield self._shards.call_one(shard, ShardTables.read_entries, *args)
 
-        return {
-            "ids": streamed("ids", (), "int64"),
-            "weight": streamed("weight", (spec.dim,), spec.dtype),
-            "state": streamed("state", (spec.rule.width(spec.dim),), spec.dtype),
-        }
-
-    def _fetch_pieces(self, field: str, row_counts: list[int]) -> Iterator[np.ndarray]:
-        for shard, row_count in enumerate(row_counts):
-            for piece in self.spec.pieces(row_count):
-                yield self._shards.call_one(shard, ShardTables.read_rows, self._name, field, piece)
-
-    def load(self, spec: TableSpec, ids: Any, weight: Any, state: Any = None) -> None:
+    def load(self, spec: TableSpec, *_: Any, **saved: Any) -> None:
         self.spec = spec
-        self._shards.call_all(ShardTables.clear_table, self._name, spec)
-        arrays = (ids, weight) if state is None else (ids, weight, state)
-        for piece in spec.pieces(len(ids)):
+        self._shards.call_all(ShardTables.clear_table, self._name, spec, latest_update(saved))
+        for section, entries in pieces_to_load(spec, saved):
             args = {
-                shard: (self._name, *(array[piece][index] for array in arrays))
-                for shard, index in self._shards.split(ids[piece]).items()
+                shard: (self._name, section, {key: each[index] for key, each in entries.items()})
+                for shard, index in self._shards.split(entries["ids"]).items()
             }
-            self._shards.call(ShardTables.add_rows, args)
+            self._shards.call(ShardTables.add_entries, args)

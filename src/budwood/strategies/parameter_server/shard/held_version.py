@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TypedDict
 
 import numpy as np
 
-from budwood.tables.rules import SGD
-from budwood.tables.table import Table
+from budwood.tables.section import Field, Section, SectionSpec
+from budwood.tables.table import Table, TableSpec
 
 SavedRows = dict[str, Sequence[np.ndarray]]
 """For each table, the ids of the rows that have changed since, and those rows' old values."""
@@ -26,33 +25,36 @@ class HeldRows:
     """The tables of a held version. It stores only the rows that have been changed since."""
 
     def __init__(self, tables: Mapping[str, Table]) -> None:
-        # The old rows are never trained, so they get the update rule that needs no state.
-        self._old_rows = {
-            name: Table(replace(table.spec, rule=SGD())) for name, table in tables.items()
-        }
+        self._old_rows = {name: _section_for_values(table.spec) for name, table in tables.items()}
 
     @classmethod
     def from_saved(cls, saved: SavedRows, tables: Mapping[str, Table]) -> HeldRows:
         held = cls(tables)
         for name, (ids, values) in saved.items():
-            held._old_rows[name].add(ids, values)
+            held._old_rows[name].add(ids, weight=values)
         return held
 
     def to_saved(self) -> SavedRows:
-        rows: SavedRows = {}
-        for name, old_rows in self._old_rows.items():
-            fields = old_rows.dump()
-            rows[name] = (fields["ids"], fields["weight"])
-        return rows
+        return {
+            name: (old_rows.read("ids", slice(None)), old_rows.read("weight", slice(None)))
+            for name, old_rows in self._old_rows.items()
+        }
 
     def keep_rows(self, name: str, table: Table, ids: np.ndarray) -> None:
-        """These rows of the table are about to change. Copy those that have not changed before."""
+        """These rows are about to change or to go. Copy those that have not changed before."""
         old_rows = self._old_rows[name]
         new_ids = ids[old_rows.find(ids) < 0]
-        old_rows.add(new_ids, table.lookup(new_ids))
+        old_rows.add(new_ids, weight=table.rows_of(new_ids))
 
     def roll_back(self, name: str, ids: np.ndarray, values: np.ndarray) -> None:
         """Change the current `values` of a table's rows, in place, into those of this version."""
         old_rows = self._old_rows[name]
-        changed = np.flatnonzero(old_rows.find(ids) >= 0)
-        values[changed] = old_rows.lookup(ids[changed])
+        places = old_rows.find(ids)
+        changed = np.flatnonzero(places >= 0)
+        values[changed] = old_rows.take("weight", places[changed])
+
+
+def _section_for_values(spec: TableSpec) -> Section:
+    """Old rows are never trained and never evicted, so they need no state and have no limit."""
+    fields = {"ids": Field((), "int64"), "weight": Field((spec.dim,), spec.dtype)}
+    return Section(SectionSpec(fields, capacity=None))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,12 +28,15 @@ class ShardTables:
     Attributes:
         number: The number of the shard.
         shard_count: The number of shards over which the rows of a table are spread.
+        watchers: Each is called with a table's name and some ids, just before an update creates,
+            changes or evicts the rows of those ids.
     """
 
     def __init__(self, specs: Mapping[str, TableSpec], number: int, shard_count: int) -> None:
         self.number = number
         self.shard_count = shard_count
-        self._tables = {name: Table(spec) for name, spec in specs.items()}
+        self.watchers: list[Callable[[str, np.ndarray], None]] = []
+        self._tables = {name: Table(spec, shard_count) for name, spec in specs.items()}
         self._deferred_updates: list[_TableUpdate] = []
         self._held: dict[int, HeldRows] = {}
 
@@ -59,10 +63,13 @@ class ShardTables:
         updates = self._deferred_updates
         self._deferred_updates = []
         for name, (ids, gradient), lr in updates:
-            table = self._tables[name]
-            for held in self._held.values():
-                held.keep_rows(name, table, ids)
-            table.update(ids, gradient, lr)
+            self._tables[name].update(ids, gradient, lr, partial(self._before_change, name))
+
+    def _before_change(self, name: str, ids: np.ndarray) -> None:
+        for held in self._held.values():
+            held.keep_rows(name, self._tables[name], ids)
+        for watcher in self.watchers:
+            watcher(name, ids)
 
     # Holding versions for monitors.
 
@@ -84,19 +91,16 @@ class ShardTables:
 
     # Saving and loading the rows.
 
-    def count_rows(self, name: str) -> int:
+    def count_entries(self, name: str, section: str) -> int:
         self.apply_deferred_updates()
-        return self._tables[name].count
+        return self._tables[name].sections[section].count
 
-    def read_rows(self, name: str, field: str, rows: slice) -> np.ndarray:
+    def read_entries(self, name: str, section: str, field: str, places: slice) -> np.ndarray:
         self.apply_deferred_updates()
-        return self._tables[name].read(field, rows)
+        return self._tables[name].sections[section].read(field, places)
 
-    def clear_table(self, name: str, spec: TableSpec) -> None:
-        self._tables[name] = Table(spec)
+    def clear_table(self, name: str, spec: TableSpec, updates: int) -> None:
+        self._tables[name] = Table(spec, self.shard_count, updates)
 
-    def add_rows(
-        self, name: str, ids: np.ndarray, weight: np.ndarray, state: np.ndarray | None = None
-    ) -> None:
-        self.apply_deferred_updates()
-        self._tables[name].add(ids, weight, state)
+    def add_entries(self, name: str, section: str, entries: dict[str, np.ndarray]) -> None:
+        self._tables[name].sections[section].add(**entries)

@@ -1,0 +1,64 @@
+"""Saving a trained model as a program for `torch.export.load`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from budwood.files import AnyPath
+
+
+def check_program_arguments(model: Any, example: Any, path: AnyPath) -> None:
+    if not isinstance(model, torch.nn.Module) or example is None:
+        raise TypeError(
+            "to write a program, export needs both model=, a module like the one that was "
+            "trained, and example=, its input for one batch"
+        )
+    if Path(path).suffix != ".pt2":
+        raise ValueError(f"a program is a .pt2 file, so the path must end in that: {str(path)!r}")
+    for value in tree_leaves(example):
+        if value is not None and not torch.is_tensor(value):
+            raise TypeError(
+                f"a program takes only tensors, but the example has a {type(value).__name__}. "
+                "Give ids as an int64 tensor, also where the model was trained on strings, and "
+                "bags as flat ids with offsets"
+            )
+        if value is not None and value.dim() > 0 and len(value) < 2:
+            raise ValueError(
+                f"the example has a tensor of the shape {tuple(value.shape)}, from which the "
+                "program would take only that size. Give an example of at least two records"
+            )
+
+
+def save_program(model: Any, state_dict: Mapping[str, Any], example: Any, path: Path) -> None:
+    trained = copy.deepcopy(model)
+    trained.load_state_dict(state_dict)
+    trained.eval().requires_grad_(False)
+    arguments = example if type(example) is tuple else (example,)
+    # torch would take a tensor that is given twice for one input, and would save all of the data
+    # set of which a tensor is a slice.
+    arguments = tree_map(lambda value: value if value is None else value.clone(), arguments)
+    shapes = torch.export.ShapesCollection()
+    for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
+        # Each size is free, unless the model's code fixes it.
+        shapes[tensor] = [torch.export.Dim.AUTO] * tensor.dim()
+    program = torch.export.export(trained, arguments, dynamic_shapes=shapes)
+    _require_a_free_batch_size(program)
+    with open(path, "wb") as file:
+        torch.export.save(program, file)
+
+
+def _require_a_free_batch_size(program: Any) -> None:
+    names = program.graph_signature.user_inputs
+    inputs = [node.meta.get("val") for node in program.graph.nodes if node.name in names]
+    sizes = [str(each.shape[0]) for each in inputs if torch.is_tensor(each) and each.dim() > 0]
+    if sizes and all(map(str.isdigit, sizes)):  # A free size is a symbol.
+        raise ValueError(
+            f"the model's code fixes the batch size at the example's {sizes[0]}. Look for len(x), "
+            "int(...) or a loop over a tensor in its forward, and use x.shape[0] instead"
+        )

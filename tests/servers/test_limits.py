@@ -1,0 +1,51 @@
+"""The limits of an `Embedding` whose rows are on servers."""
+
+import pytest
+
+import budwood as bw
+from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
+from budwood.tables.table import SparseGradient
+from budwood.torch import monitor
+from tests.servers.limited import IDS, build, limited, loss_of, saved_contents
+from tests.servers.recommender import SMALL
+
+PS = bw.ParameterServer
+
+
+def test_one_server_keeps_the_rows_of_a_plain_loop(train):
+    job = train(limited, {"steps": 1}, strategy=PS(), **SMALL)
+    assert saved_contents(job) == saved_contents(train(limited, {"steps": 1}, backend="inline"))
+
+
+def test_the_cap_is_for_all_servers_together(train):
+    roomy = train(limited, {"steps": 1, "max_memory": "9MB"}, backend="inline")
+    job = train(limited, {"steps": 2}, start_from=roomy.checkpoint, strategy=PS(servers=3), **SMALL)
+    assert len(saved_contents(roomy)["0.weight"]) > 9 >= len(saved_contents(job)["0.weight"]) > 3
+
+
+def test_a_held_version_keeps_the_rows_that_are_evicted(train):
+    def above(model):
+        def score(ids):
+            return {"loss": loss_of(model, ids)}
+
+        monitor(model, score, IDS, batch_size=16, versions=7)
+
+    strategy = PS(servers=2, save_every=7, keep_versions=9)
+    job = train(limited, {"steps": 1}, strategy=strategy, args={"above": above}, **SMALL)
+    assert [row["version"] for row in job.evaluations] == [7, 14]
+    for row in job.evaluations:
+        model = build()
+        model.load_state_dict(job.checkpoint_at(row["version"]).load()["model"])
+        assert row["loss"] == pytest.approx(loss_of(model, IDS).item())
+
+
+def test_a_shard_reads_an_evicted_row_only_in_the_version_that_had_it():
+    tables = ShardTables({"table": build()[1].table.spec}, number=0, shard_count=1)
+    ids = IDS.unique().numpy()
+    for version in range(5):
+        gradient = SparseGradient(ids[[version]], -IDS.new_ones(1, 1).float().numpy())
+        tables.defer_update("table", gradient, lr=1)
+        if version == 1:
+            tables.hold(version)
+    assert tables.lookup("table", ids[:5], held_version=1)[:, 0].tolist() == [1, 1, 0, 0, 0]
+    assert tables.lookup("table", ids[:5], held_version=None)[:, 0].tolist() == [0, 0, 1, 1, 1]

@@ -1,0 +1,131 @@
+"""A model with an `Embedding`, as a program that runs without Budwood."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import budwood as bw
+from budwood.torch import Embedding, export
+
+SERVER = """
+import sys
+sys.modules["budwood"] = None
+import torch
+programs = [torch.export.load("model.pt2").module(), torch.jit.load("traced.pt")]
+for inputs, expected in torch.load("requests.pt"):
+    assert all(program(*inputs).equal(expected) for program in programs)
+"""
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
+
+
+class Recommender(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items = Embedding(3, std=1, min_count=2, max_memory="1MB")
+        self.tags = Embedding(3, std=1, bag="sqrt")
+        self.untrained = Embedding(3, std=1)
+
+    def forward(self, items, others, grid, flat, offsets, weights):
+        bags = self.tags(grid) + self.tags(flat, offsets, weights)
+        return self.items(items) * self.items(others) + bags + self.untrained(items).detach()
+
+
+def request(size, width, spread=1):
+    def ids(*shape):
+        return torch.randint(-4, 5, shape) * spread
+
+    offsets = torch.arange(size) // 2 * width
+    count = size * width
+    return ids(size), ids(size), ids(size, width), ids(count), offsets, torch.rand(count)
+
+
+def fit(config):
+    model = Recommender()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in bw.steps(3, model=model):
+        model(*request(6, 2)).sum().backward()
+        optimizer.step()
+
+
+def test_a_checkpoint_becomes_a_program_that_predicts_the_same_without_budwood(train):
+    checkpoint, model = train(fit, backend="inline").checkpoint, Recommender()
+    items, _, *rest = request(3, 2)
+    export(checkpoint, "model.pt2", model=model, example=(items, items, *rest))
+    assert model.training and len(model.items.state_dict()["ids"]) == 0
+
+    model.load_state_dict(checkpoint.load()["model"])
+    torch.jit.trace(model.eval(), request(3, 2)).save("traced.pt")
+    inputs = [request(1, 1), request(9, 4), request(2, 0), request(50, 3, spread=2**61)]
+    torch.save([(each, model(*each)) for each in inputs], "requests.pt")
+    subprocess.run([sys.executable, "-c", SERVER], check=True)
+
+    export(checkpoint, "model.pt")
+    keys = {key for key in torch.load("model.pt") if key.startswith("items.")}
+    assert keys == {"items.ids", "items.weight", "items.seed", "items.std"}
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Embedding(2).double()
+
+    def forward(self, ids):
+        return self.layer(ids) + self.layer(["unknown"])
+
+
+def test_a_program_has_one_copy_of_the_table_as_it_was_and_checks_floats():
+    model, ids = Twice().eval(), torch.tensor([1.0, 2.0])
+    programs, expected = [], []
+    for _ in range(2):
+        programs.append(torch.export.export(model, (ids,)))
+        expected.append(model(ids))
+        expected[-1].sum().backward()
+        torch.optim.SGD(model.parameters(), 1).step()
+    for program, outputs in zip(programs, expected, strict=True):
+        assert program.module()(ids).equal(outputs)
+        assert [each.dim() for each in program.constants.values()].count(2) == 1
+        assert "lift_fresh_copy" not in str(program.graph)
+    with pytest.raises(RuntimeError, match="must be whole"):
+        programs[0].module()(ids / 2)
+    with pytest.raises(TypeError, match="needs integer ids"):
+        torch.jit.trace(model, ids)
+
+
+@pytest.mark.parametrize("trace", [torch.export.export, torch.jit.trace])
+def test_a_layer_that_is_being_trained_is_not_frozen_into_a_program(trace):
+    with pytest.raises(RuntimeError, match=r"call model.eval\(\) first"):
+        trace(Embedding(2), (torch.arange(2),))
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_compiled_model_goes_on_training_the_live_table(mode):
+    model = nn.Sequential(Embedding(1, optimizer="sgd", std=0), nn.Flatten(0))
+    compiled = torch.compile(getattr(model, mode)(), backend="eager")
+    for ids in ([1, 2], [2, 3], [2, 3]):
+        compiled(torch.tensor(ids)).sum().backward()
+        torch.optim.SGD(model.parameters(), 1).step()
+    assert compiled(torch.tensor([2, 3])).tolist() == [-3, -2]
+
+
+def test_mistakes_in_exporting_a_program_are_explained(train):
+    class FixedSize(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).view(len(x))
+
+    def fn(config):
+        for _ in bw.steps(1, model=nn.Linear(1, 1)):
+            pass
+
+    checkpoint, model = train(fn, backend="inline").checkpoint, FixedSize(1, 1)
+    for path, options, message in [
+        ("a.pt2", {"model": model}, "needs both model="),
+        ("a.pt", {"model": model, "example": torch.ones(2, 1)}, "must end in that"),
+        ("a.pt2", {"model": model, "example": ["u1", "u2"]}, "takes only tensors"),
+        ("a.pt2", {"model": model, "example": torch.ones(1, 1)}, "at least two records"),
+        ("a.pt2", {"model": model, "example": torch.ones(2, 1)}, "fixes the batch size"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            export(checkpoint, path, **options)
