@@ -138,6 +138,10 @@ def invent(seed):
         function = replace(function, returns=rng.choice([None, None, "last", "another scale"]))
     if "population" not in options:
         options |= _noise_options(rng, options)
+    is_plain = not (ordered or "population" in options or "workers" in options)
+    if is_plain and rng.random() < 0.2:
+        function = replace(function, steps=16, checkpoint_every=20)
+        options |= _options_for_long_permits(rng)
     return Scenario(seed, function, faults, searcher, options)
 
 
@@ -211,6 +215,16 @@ def _noise_options(rng, options):
     can_confirm = not goal.has_front and "choose_donor" not in options
     confirm = rng.choice([0, 0, 0.3, 0.6]) if can_confirm else 0
     return {"goal": goal, "schedulers": schedulers, "confirm": confirm}
+
+
+def _options_for_long_permits(rng):
+    """Returns options under which most steps of a long trial need no reply."""
+    return {
+        "schedulers": rng.choice([(), (AutoScheduler(),), (bw.Median(),), (bw.Plateau(4),)]),
+        "total_steps": rng.choice([math.inf, rng.randint(60, 100)]),
+        "trials": rng.randint(6, 9),
+        "repeats": 1,
+    }
 
 
 def _resources_by_size(config):
