@@ -53,7 +53,7 @@ def parse_arguments():
     add("--curves", help="the folder of the learning curves, for the cases that need it")
     add("--seeds", type=int, default=10, help="for curves and plain; race has half")
     add("--first-seed", type=int, default=0, help="leave the seeds below it to another process")
-    add("--cpu-time", action="store_true", help="for sklearn: go by CPU time, on a busy machine")
+    add("--cpu-time", action="store_true", help="for sklearn and cluster: go by CPU time")
     add("--results", default="benchmark-results", help="where figures are kept as they come")
     add("--without", action="append", default=[], metavar="TOOL", help="leave this tool out")
     add("--against", type=Path, help="a checkout of Budwood to compare with, in place of the peers")
@@ -66,8 +66,8 @@ def parse_arguments():
         print("The cases curves, winners and related are left out: they need --curves FOLDER.")
     if not 0 <= options.first_seed < options.seeds:
         parser.error(f"--first-seed must be from 0 to {options.seeds - 1}, the last of --seeds")
-    if options.cpu_time and options.cases != ["sklearn"]:
-        parser.error("--cpu-time is for the case sklearn alone")
+    if options.cpu_time and options.cases not in (["sklearn"], ["cluster"]):
+        parser.error("--cpu-time is for the case sklearn or the case cluster, alone")
     unknown = [name for name in options.cases if name not in CASE_NAMES]
     if unknown:
         parser.error(f"there is no case {unknown[0]!r}")
@@ -139,7 +139,7 @@ def run_case(name, options, results):
     elif name == "freed":
         freed_workers.main()
     elif name == "cluster":
-        cluster.main(options.rounds)
+        cluster.main(options.rounds, Path(options.results), options.cpu_time)
 
 
 def main():

@@ -1,25 +1,30 @@
 """Budwood on a Ray cluster of two one-core nodes, and on virtual workers with the same costs."""
 
 import os
+import shutil
+import time
 from contextlib import closing
 from unittest.mock import patch
 
 from benchmarks import overhead
 from benchmarks.compare import Comparison, compare
 from benchmarks.launch import Launch
-from benchmarks.many_workers import rows
-from benchmarks.many_workers.costs import Costs
 from benchmarks.ray_cluster import RayCluster
 
 
-def main(rounds):
+def main(rounds, results, by_cpu_time):
+    from benchmarks.many_workers import rows  # Few cases need Ray in this process.
+
+    results.mkdir(parents=True, exist_ok=True)
     with closing(RayCluster()) as cluster, patch.dict(os.environ, cluster.env):
         for _ in range(2):
             cluster.add(num_cpus=1)
         title = "Empty trials a second, on one Ray cluster"
-        compare([Comparison(overhead.empty, title, ["Budwood on Ray", "Ray Tune"])], rounds)
+        comparison = Comparison(overhead.empty, title, ["Budwood on Ray", "Ray Tune"])
+        compare([comparison], rounds, results / "comparisons.csv")
         with Launch() as launch:
-            launch.start("tools.with_budwood", "costs")
+            launch.start("many_workers.measure")
             launch.finish()
-            round_trip_seconds, cpu_seconds = launch.numbers("out")
-    rows.main(Costs(read=cpu_seconds, round_trip=round_trip_seconds))
+            for path in launch.folder.glob("costs*.json"):
+                shutil.copy(path, results)
+    rows.main(results, time.thread_time if by_cpu_time else time.perf_counter)

@@ -2,13 +2,12 @@
 
 import argparse
 import cProfile
-import json
 import time
 from pathlib import Path
 
 from benchmarks import many_workers
 from benchmarks.many_workers.costs import Costs
-from benchmarks.many_workers.rows import describe
+from benchmarks.many_workers.rows import describe, figures_of
 from benchmarks.many_workers.simulation import ALGORITHMS, CORES_OF_A_HOST, Search, simulate
 from benchmarks.many_workers.tally import Tally
 
@@ -47,7 +46,7 @@ def main():
         print("With no --costs, the engine and the start of a trial cost nothing.")
         costs = Costs()
     else:
-        costs = Costs(**json.loads(options.costs.read_text()))
+        costs = Costs.read_from(options.costs)
     tally = Tally([(options.seconds, step_seconds) for step_seconds in options.step])
     timer = time.thread_time if options.cpu_time else time.perf_counter
     profiler = cProfile.Profile() if options.profile else None
@@ -55,7 +54,7 @@ def main():
     if profiler is not None:
         profiler.dump_stats(options.profile)
     for period in tally.periods:
-        print(f"{period.start:4g} to {period.end:4g} s: {describe(period, search)}")
+        print(f"{period.start:4g} to {period.end:4g} s: {describe(figures_of(period, search))}")
 
 
 main()

@@ -1,5 +1,6 @@
 """What the virtual parts of a simulation cost."""
 
+import json
 from dataclasses import dataclass
 
 CHECKPOINT_BYTES = 6_400_000
@@ -38,6 +39,10 @@ class Costs:
     """The time from the launch of a paused trial to its next step, with its checkpoint at hand."""
     save: float = 0
     """The time for which a checkpoint holds its worker up, apart from the network."""
+
+    @classmethod
+    def read_from(cls, path):
+        return cls(**json.loads(path.read_text()))
 
     @property
     def transfer(self):

@@ -3,6 +3,9 @@
 from benchmarks.many_workers.host import VirtualHost
 from budwood.backends.cluster.engines.base import AgentData, AgentGone, Engine
 
+_LONGEST_BATCH = 3
+"""A driver's last round may end far too late, and the world need not catch up with all of that."""
+
 
 class TimeIsUp(Exception):
     """The simulation's last period is over."""
@@ -18,6 +21,8 @@ class VirtualEngine(Engine):
         self._clock = clock
         self._writes = []
         """What the driver has sent since it last waited: the host, the bytes and the time."""
+        self._round_began_at = 0.0
+        self._steps_of_round = 0
         self._is_woken = False
         self._is_over = False
 
@@ -41,13 +46,20 @@ class VirtualEngine(Engine):
         if self._is_over:
             return [AgentGone(host) for host in self._world.hosts]
         with self._clock.stopped():
+            self._end_round()
             self._run_world(0 if self._is_woken else seconds)
             self._is_woken = False
+            self._round_began_at = self._clock()
             self._clock.advance(self._costs.wait)
             if self._clock() >= self._world.tally.end:
                 self._is_over = True
                 raise TimeIsUp
             return self._read()
+
+    def _end_round(self):
+        if self._steps_of_round:
+            self._world.tally.add_steps(self._steps_of_round, self._round_began_at, self._clock())
+            self._steps_of_round = 0
 
     def _run_world(self, seconds):
         world = self._world
@@ -55,8 +67,7 @@ class VirtualEngine(Engine):
             world.carry_to(*write)
         self._writes.clear()
         began_at = self._clock()
-        # Beyond the end, the world goes on only for the batches that began before the end.
-        world.run_until_unread(min(began_at, world.tally.end + 2), began_at + seconds)
+        world.run_until_unread(min(began_at, world.tally.end + _LONGEST_BATCH), began_at + seconds)
         world.tally.add_idle_driver(began_at, world.now)
         self._clock.advance(max(world.now - began_at, 0))
 
@@ -67,7 +78,7 @@ class VirtualEngine(Engine):
             self._clock.advance(self._costs.read)
             for packet in packets:
                 self._clock.advance(self._costs.byte * packet.checkpoint_bytes)
-                period.steps += packet.steps
+                self._steps_of_round += packet.steps
                 period.checkpoints += packet.checkpoints
             data = b"".join(packet.data for packet in packets)
             arrivals.append(AgentData(host, data) if data else AgentGone(host))

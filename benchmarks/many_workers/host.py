@@ -1,5 +1,6 @@
 """A virtual host, which exchanges the same bytes with the driver as a real agent does."""
 
+from collections import defaultdict
 from functools import partial
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from budwood.backends.cluster import messages
 from budwood.backends.cluster.folder_transfer import checkpoint_of
 from budwood.backends.cluster.greeting import encode_greeting
 from budwood.backends.cluster.host_side import uplink
+from budwood.backends.cluster.host_side.trial_files import LogTimer
 from budwood.backends.cluster.stream_queue import StreamQueue
 from budwood.backends.cluster.timing import SHORTEST_HOLD
 from budwood.checkpoints.manifest import MANIFEST, STATE
@@ -45,6 +47,8 @@ class VirtualHost:
         self._stream_queue = StreamQueue()
         self._packet = Packet()
         self._hold_seconds = SHORTEST_HOLD
+        self._log_timer = LogTimer()
+        self._unsent_logs = defaultdict(bytes)
         self._worker_count = 0
         self._idle_workers = 0
         self._checkpoint_copies = set()
@@ -69,6 +73,10 @@ class VirtualHost:
                 self._world.workers.deliver(message)
             case messages.Ping():
                 self._hold_seconds = message.hold_seconds
+                self._log_timer.longest_wait = message.log_seconds
+                if self._log_timer.is_due(self._world.now):
+                    for key in list(self._unsent_logs):
+                        self._send_log(key)
                 self._send(message)
             case Discard():
                 self._checkpoint_copies.discard(message.checkpoint)
@@ -121,7 +129,11 @@ class VirtualHost:
     # To the driver
 
     def print(self, launch, line):
-        self._send(messages.LogChunk(launch.trial, launch.process_number, line.encode()))
+        self._unsent_logs[launch.trial, launch.process_number] += line.encode()
+
+    def _send_log(self, key):
+        if key in self._unsent_logs:
+            self._send(messages.LogChunk(*key, self._unsent_logs.pop(key)))
 
     def send_event(self, event):
         """Send the event's checkpoint, and then the event. A process's events keep their order."""
@@ -153,6 +165,7 @@ class VirtualHost:
             self._packet.steps += 1
         elif isinstance(event, AttemptEnded):
             self._idle_workers += 1
+            self._send_log((event.trial, event.process_number))
         self._send(event)
 
     def _send(self, message):

@@ -1,7 +1,7 @@
 """Measuring the `Costs` of a simulation, in real runs on the Ray cluster at RAY_ADDRESS.
 
-This program writes two files into its folder: `costs.json`, and `costs-of-calls.json` for a driver
-that cannot connect to its hosts directly.
+The cluster must have two nodes of one core. This program writes two files into its folder:
+`costs.json`, and `costs-of-calls.json` for a driver that cannot connect to its hosts directly.
 """
 
 import json
@@ -167,7 +167,7 @@ def _cpu_seconds(action):
 
 def _costs_of_room():
     engine = RayEngine(takes_turns=False)
-    need = Resources(1 / _RESERVATIONS)
+    need = Resources(2 / _RESERVATIONS)  # So both nodes are filled.
 
     def reserve():
         engine.supply(Demand([need] * _RESERVATIONS, {}))
@@ -175,14 +175,16 @@ def _costs_of_room():
             time.sleep(0.1)
             engine.wait(0)
 
-    def connect():
-        engine.connect(engine.supply(None)[0].host.name)
+    def connect(index):
+        engine.connect(engine.supply(None)[index].host.name)
         while not engine.wait(10):  # The first bytes are the agent's greeting.
             pass
 
+    reserving = _cpu_seconds(reserve)
+    connect(0)  # Only the first relay has to be described to Ray.
     return {
-        "reserve": _cpu_seconds(reserve) / _RESERVATIONS,
-        "connect": _cpu_seconds(connect),
+        "reserve": reserving / _RESERVATIONS,
+        "connect": _cpu_seconds(lambda: connect(1)),
         "release": _cpu_seconds(engine.close) / _RESERVATIONS,
     }
 

@@ -27,6 +27,7 @@ ALGORITHMS = {
     "asha": {"scheduler": "asha", "searcher": "tpe"},
     "none": {"scheduler": None, "searcher": "random"},
 }
+_IN_WORDS = {"defaults": "the defaults", "asha": "ASHA and TPE", "none": "plain random search"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,14 @@ class Search:
     """The checkpoints go to a `checkpoint_url`, and not through the driver."""
     backend: str = "ray"
     """On "ray", the run reserves the room for each worker. On "mpi", it has all hosts at once."""
+
+    def __str__(self):
+        who = f"{self.workers} workers"
+        if self.least_of_a_group is not None:
+            who = f"{self.workers // GROUP_SIZE} groups of {self.least_of_a_group} to {GROUP_SIZE}"
+        hosts = "on Ray" if self.backend == "ray" else "on fixed hosts"
+        checkpoints = "at a URL" if self.has_url else "through the driver"
+        return f"{who} {hosts}, {_IN_WORDS[self.algorithms]}, checkpoints {checkpoints}"
 
     def options(self, folder):
         options = {"minimize": "loss", "trials": 10**9, "seed": 0, "quiet": True}

@@ -13,8 +13,8 @@ class Period:
     """The mean length of the steps that begin in this period."""
     training_seconds: float = 0
     driver_idle_seconds: float = 0
-    steps: int = 0
-    """The reports of steps that have reached the driver."""
+    steps: float = 0
+    """The steps whose reports the driver has dealt with."""
     launches: int = 0
     checkpoints: int = 0
 
@@ -44,6 +44,11 @@ class Tally:
     def add_training(self, start, end):
         for period in self.periods:
             period.training_seconds += period.overlap(start, end)
+
+    def add_steps(self, count, start, end):
+        """The driver has dealt with so many reports in one round, which may span two periods."""
+        for period in self.periods:
+            period.steps += count * period.overlap(start, end) / (end - start)
 
     def add_idle_driver(self, start, end):
         for period in self.periods:

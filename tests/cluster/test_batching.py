@@ -12,6 +12,8 @@ from benchmarks.many_workers.engine import VirtualEngine
 from benchmarks.many_workers.simulation import Search, simulate
 from benchmarks.many_workers.tally import Tally
 from budwood.backends.cluster import timing
+from budwood.backends.cluster.driver_side import network_monitor
+from budwood.backends.cluster.driver_side.host_handle import HostHandle
 from budwood.backends.cluster.driver_side.network_monitor import NetworkMonitor
 from budwood.backends.cluster.engines.ray_nodes import RayNodes
 from budwood.backends.cluster.host_side.uplink import Uplink
@@ -78,6 +80,16 @@ def test_the_longest_hold_spares_most_reads_and_makes_no_host_look_late(monkeypa
     reads = sum(len(arrivals) for _, arrivals in waits)
     assert period.steps > 150 and reads < period.steps / 2 + 2 * period.checkpoints
     assert delays and not any(events for _, events in delays)
+
+
+def test_a_large_run_gets_its_logs_in_fewer_pieces(monkeypatch):
+    monkeypatch.setattr(network_monitor, "LOG_SECONDS_PER_PROCESS", 1000)
+    pieces = results_of(monkeypatch, HostHandle, "_append_to_log")
+    simulated(Search(8, "none", backend="mpi"), seconds=11, step_seconds=0.2)
+    lines = Counter()
+    for piece, _ in pieces:
+        lines[piece.trial] += piece.text.count(b"\n")
+    assert [lines[trial] for trial in range(8)] == [27] * 8 and len(pieces) <= 2 * 8
 
 
 def test_the_turns_of_reservations_that_were_granted_together_end_apart(monkeypatch):

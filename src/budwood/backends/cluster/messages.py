@@ -72,6 +72,8 @@ class Ping(Message):
     sent_at: float
     hold_seconds: float
     """How long the host is to hold a message that is not urgent, such as this one."""
+    log_seconds: float
+    """How long the host may wait before it sends what its running trials have logged."""
 
 
 class ShutDown(Message):

@@ -7,6 +7,8 @@ from msgspec import Struct
 _SHORTEST_HEARTBEAT = 0.25
 SHORTEST_HOLD = 0.005
 _HOLD_PER_HOST = 0.0004
+LOG_SECONDS_PER_PROCESS = 0.0025
+"""The driver opens a file for each piece of a log, so a large run sends its logs less often."""
 
 
 class Timing(Struct, frozen=True, array_like=True):

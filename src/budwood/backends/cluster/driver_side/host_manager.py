@@ -232,7 +232,7 @@ class HostManager:
             self.has_changed = True
             self._news.append(Notice(f"the host {returned.name} can be reached again"))
         self._news.extend(self.network.delays(now))
-        for handle, ping in self.network.due_pings(now):
+        for handle, ping in self.network.due_pings(now, len(self.running)):
             self.queue(handle, ping)
         if self.needs_tunnels:
             for handle, probe_list in self.network.probe_changes():

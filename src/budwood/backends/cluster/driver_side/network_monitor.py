@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from budwood.backends.cluster.driver_side.host_handle import HostHandle
 from budwood.backends.cluster.messages import Ping, ProbePeers
-from budwood.backends.cluster.timing import Timing
+from budwood.backends.cluster.timing import LOG_SECONDS_PER_PROCESS, Timing
 from budwood.core.groups import root_cause
 from budwood.protocol.events import UNORDERED, AttemptEnded, TransferDelayed
 
@@ -86,9 +86,11 @@ class NetworkMonitor:
 
     # What to send to the hosts
 
-    def due_pings(self, now: float) -> Iterator[tuple[HostHandle, Ping]]:
+    def due_pings(self, now: float, process_count: int) -> Iterator[tuple[HostHandle, Ping]]:
         """Yield the pings to send. A host gets no further ping until it has answered the last."""
-        ping = Ping(now, self._timing.hold(len(self._hosts)))
+        ping = Ping(
+            now, self._timing.hold(len(self._hosts)), process_count * LOG_SECONDS_PER_PROCESS
+        )
         a_heartbeat_ago = now - self._timing.heartbeat
         for handle in self._hosts.values():
             is_due = handle.last_round_trip_at <= a_heartbeat_ago

@@ -1,7 +1,7 @@
 """Ray as the engine.
 
-A relay is an actor that takes no resources. A call of an actor costs the driver about a hundred
-times as much as a write to a socket, so the driver connects to each relay directly where it can.
+A relay is an actor that takes no resources. A call of an actor costs the driver tens of times
+as much as a message on a socket, so the driver connects to each relay directly where it can.
 Where it cannot, the calls carry the bytes.
 """
 

@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections import deque
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from budwood.backends.base import News, WorkerNews
 from budwood.backends.cluster import user_modules
 from budwood.backends.cluster.folder_transfer import FolderReceiver
 from budwood.backends.cluster.host_side.file_transfer import FileTransfer
+from budwood.backends.cluster.host_side.trial_files import LogTimer
 from budwood.backends.cluster.host_side.uplink import Uplink
 from budwood.backends.cluster.host_side.watchdog import DriverUnreachable, DriverWatchdog
 from budwood.backends.cluster.messages import (
@@ -105,6 +107,7 @@ class HostAgent:
         self._unhandled: deque[Any] = deque()
         self._folder_receiver = FolderReceiver(layout)
         self._inspections = InspectionTimer()
+        self._log_timer = LogTimer()
         self._tunnel_server: TunnelServer | None = None
         self._last_link_report = LinkReport()
         layout.logs.mkdir()
@@ -232,6 +235,7 @@ class HostAgent:
                 self._tunnel_server.handle(message)
             case Ping():
                 self._uplink.hold_seconds = message.hold_seconds
+                self._log_timer.longest_wait = message.log_seconds
                 self._uplink.send(message)
             case ShutDown():
                 raise _Dismissed
@@ -249,7 +253,7 @@ class HostAgent:
     def _inspect(self) -> None:
         self._watchdog.check(self._inspections.stalled_seconds)
         self._file_transfer.report_delays()
-        if not self._uplink.is_congested:
+        if not self._uplink.is_congested and self._log_timer.is_due(time.monotonic()):
             self._file_transfer.send_logs()
         if self._tunnel_server is not None:
             report = self._tunnel_server.link_report()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import random
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +15,23 @@ from budwood.backends.cluster.folder_transfer import Listing, list_folder, read_
 from budwood.backends.cluster.messages import FolderEnd, FolderMessage, LogChunk
 from budwood.backends.cluster.relay import CHUNK_BYTES
 from budwood.layout import Layout
+
+
+class LogTimer:
+    """Says when a host is to send what its running processes have logged."""
+
+    def __init__(self) -> None:
+        self.longest_wait = 0.0
+        self._share = random.SystemRandom().uniform(0.5, 1)
+        """Hosts that have started together must not all send their logs together."""
+        self._sent_at = -math.inf
+
+    def is_due(self, now: float) -> bool:
+        """Returns whether it is time to send. If so, the next wait begins."""
+        if now < self._sent_at + self._share * self.longest_wait:
+            return False
+        self._sent_at = now
+        return True
 
 
 class TrialFiles:
