@@ -5,10 +5,10 @@ Each message is a msgspec struct, sent as msgpack in one frame.
 
 from __future__ import annotations
 
+import select
 import socket
 import threading
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -160,6 +160,8 @@ class ChannelLink:
         self._lock = threading.Lock()
         self._commands: deque[WorkerCommand] = deque()
         self._is_recalled = False
+        self._poller = select.poll()
+        self._poller.register(channel.socket, select.POLLIN)
 
     def send(self, event: Event) -> None:
         with self._lock:  # The thread that writes a checkpoint sends too.
@@ -172,18 +174,19 @@ class ChannelLink:
     def next_command(self) -> Any:
         """Wait for a reply or a launch. A `Recall` may come before, after or between those."""
         while not self._commands:
-            self._read(flags=0)
+            self._read()
         return self._commands.popleft()
 
     def take_recall(self) -> bool:
-        with suppress(BlockingIOError):
-            self._read(framing.DONT_WAIT)
+        with self._lock:  # Only one thread at a time may use a poller.
+            if self._poller.poll(0):
+                self._read()
         is_recalled = self._is_recalled
         self._is_recalled = False
         return is_recalled
 
-    def _read(self, flags: int) -> None:
-        for command in self._channel.receive(flags):
+    def _read(self) -> None:
+        for command in self._channel.receive():
             if isinstance(command, Recall):
                 self._is_recalled = True
             else:
