@@ -30,8 +30,12 @@ CASES = {
 
 
 def _resident_bytes(pid, field):
-    status = Path(f"/proc/{pid}/status").read_text()
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
+    """A process that has ended, as a worker may have by its last report, has none."""
+    try:
+        found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return 1024 * int(found[1]) if found else 0
 
 
 def train(config, end_epoch=lambda table, rate: None):
@@ -78,15 +82,14 @@ def _in_a_job(folder, case):
     class PeakMemory(bw.Callback):
         def __init__(self):
             self.bytes_at_start = {}
+            self.growth = 0
 
         def on_worker_start(self, worker):
             self.bytes_at_start[worker.pid] = _resident_bytes(worker.pid, "VmRSS")
 
-        def on_trial_finish(self, trial):
-            self.growth = max(
-                _resident_bytes(pid, "VmHWM") - at_start
-                for pid, at_start in self.bytes_at_start.items()
-            )
+        def on_report(self, trial, metrics):
+            for pid, at_start in self.bytes_at_start.items():
+                self.growth = max(self.growth, _resident_bytes(pid, "VmHWM") - at_start)
 
     peak = PeakMemory()
     options = {} if case == "job" else {"strategy": bw.ParameterServer(save_every=STEPS)}
