@@ -17,6 +17,25 @@ def test_one_server_keeps_the_rows_of_a_plain_loop(train):
     assert saved_contents(job) == saved_contents(train(limited, {"steps": 1}, backend="inline"))
 
 
+def test_several_servers_keep_the_same_rows_when_a_job_is_continued(train):
+    options = {"strategy": PS(servers=3), **SMALL}
+    unbroken = train(limited, {"steps": 2}, **options)
+    first = train(limited, {"steps": 1}, **options)
+    continued = train(limited, {"steps": 2}, start_from=first.checkpoint, **options)
+    assert _with_ages(saved_contents(continued)) == _with_ages(saved_contents(unbroken))
+    # Each shard's latest row is saved as just updated, though one has had no id for a while.
+    last_updates = saved_contents(first)["1.last_update"]
+    assert sorted(last_updates) == [0, 1, 2] and len({n for [n] in last_updates.values()}) == 1
+
+
+def _with_ages(contents):
+    """Only the distances between the numbers of the updates matter."""
+    for key in [key for key in contents if key.endswith("last_update")]:
+        [latest] = max(contents[key].values())
+        contents[key] = {each: latest - number for each, [number] in contents[key].items()}
+    return contents
+
+
 def test_the_cap_is_for_all_servers_together(train):
     roomy = train(limited, {"steps": 1, "max_memory": "9MB"}, backend="inline")
     job = train(limited, {"steps": 2}, start_from=roomy.checkpoint, strategy=PS(servers=3), **SMALL)

@@ -43,6 +43,7 @@ def test_ids_keep_their_shape():
     layer = Embedding(2)
     assert layer("u1").equal(layer([U1])[0]) and layer([]).shape == (0, 2)
     assert layer([[["a", 1]], [[2, "b"]]]).equal(layer(["a", 1, 2, "b"]).view(2, 1, 2, 2))
+    assert layer([range(2), range(2)]).equal(layer([[0, 1], [0, 1]]))
     assert layer(pd.DataFrame({"a": ["u1"], "b": [3.0]})).equal(layer([[U1, 3]]))
 
 

@@ -23,10 +23,6 @@ class Stamps(NamedTuple):
     ids: np.ndarray
     last_update: np.ndarray
 
-    @classmethod
-    def joined(cls, several: list[Stamps]) -> Stamps:
-        return cls(*map(np.concatenate, zip(*several, strict=True)))
-
     @property
     def size(self) -> int:
         return len(self.ids)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numbers
 import re
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -71,12 +72,14 @@ def exact_float_limit(eps: float) -> int:
 
 def is_collection(value: Any) -> bool:
     """Tell a list, an array or the like from a single id."""
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    if isinstance(value, str | bytes):
+        return False
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
 def flatten_bags(bags: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return the ids of all the bags in one array, and the number of ids in each bag."""
-    bags = list(bags)
+    bags = bags if isinstance(bags, list | tuple) else np.asarray(bags)
     for bag in bags:
         if not is_collection(bag):
             raise ValueError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -214,17 +214,16 @@ class Table:
         lr: float,
         before_change: BeforeChange = _ignore_change,
     ) -> None:
-        self.train(ids, gradient, lr, before_change)
-        if self.spec.limits:
-            self.evict(self.updates, self._surplus(), before_change)
-
-    def train(
-        self, ids: np.ndarray, gradient: np.ndarray, lr: float, before_change: BeforeChange
-    ) -> None:
-        """Do the first half of an update: count the ids, admit some, and change their rows."""
         if len(ids) == 0:
             return
         self.updates += 1
+        self._train(ids, gradient, lr, before_change)
+        if self.spec.limits:
+            self._evict(before_change)
+
+    def _train(
+        self, ids: np.ndarray, gradient: np.ndarray, lr: float, before_change: BeforeChange
+    ) -> None:
         rows = self._find_rows(ids)
         if WAITING in self.sections:
             is_trained = rows >= 0
@@ -270,28 +269,14 @@ class Table:
 
     # Evicting.
 
-    def _surplus(self) -> dict[str, np.ndarray]:
-        """Return the ids by which each section exceeds its share of the capacity."""
-        return {
-            name: section.oldest(section.count - section.share).ids
-            for name, section in self.sections.items()
-            if section.share is not None and section.count > section.share
-        }
-
-    def evict(
-        self, updates: int, surplus: Mapping[str, np.ndarray], before_change: BeforeChange
-    ) -> None:
-        """Do the second half of an update: remove the `surplus` ids, and all that are too old.
-
-        `updates` is the number of that update, which may have had no ids for this shard.
-        """
-        self.updates = updates
+    def _evict(self, before_change: BeforeChange) -> None:
         max_age = self.spec.limits.max_age
-        for name, section in self.sections.items():
-            if name in surplus:
-                self._remove(section, surplus[name], before_change)
+        for section in self.sections.values():
             if max_age is not None:
-                self._remove(section, section.expired(updates - max_age).ids, before_change)
+                self._remove(section, section.expired(self.updates - max_age).ids, before_change)
+            if section.share is not None and section.count > section.share:
+                surplus = section.oldest(section.count - section.share)
+                self._remove(section, surplus.ids, before_change)
 
     def _remove(self, section: Section, ids: np.ndarray, before_change: BeforeChange) -> None:
         if ids.size == 0:

@@ -63,9 +63,19 @@ class ShardedTable:
 
     def _fetch_pieces(self, section: str, field: str, counts: list[int]) -> Iterator[np.ndarray]:
         for shard, count in enumerate(counts):
+            lag = self._lag_of(shard) if field == "last_update" else 0
             for piece in self.spec.pieces(count):
                 args = (self._name, section, field, piece)
-                yield self._shards.call_one(shard, ShardTables.read_entries, *args)
+                values = self._shards.call_one(shard, ShardTables.read_entries, *args)
+                yield values + lag if lag else values
+
+    def _lag_of(self, shard: int) -> int:
+        """A shard counts only the updates that reach it, but a saved table has one count for all.
+
+        Adding the difference to the numbers of a shard's updates keeps the ages of its entries.
+        """
+        updates = self._shards.call_all(ShardTables.count_updates, self._name)
+        return max(updates) - updates[shard]
 
     def load(self, spec: TableSpec, *_: Any, **saved: Any) -> None:
         self.spec = spec

@@ -91,6 +91,10 @@ class ShardTables:
 
     # Saving and loading the rows.
 
+    def count_updates(self, name: str) -> int:
+        self.apply_deferred_updates()
+        return self._tables[name].updates
+
     def count_entries(self, name: str, section: str) -> int:
         self.apply_deferred_updates()
         return self._tables[name].sections[section].count
