@@ -7,6 +7,7 @@ import budwood as bw
 from budwood.checkpoints.tensor_set import TensorSet
 from budwood.tables.section import Section
 from budwood.torch import Embedding
+from budwood.trial.inherit import weights
 from tests.helpers import first_time
 from tests.servers.limited import contents, limited, saved_contents
 from tests.servers.recommender import SMALL
@@ -54,6 +55,14 @@ def test_a_layer_takes_the_state_of_one_with_other_limits():
     assert stored_ids(plain) == [1, 2] and plain([1, 2, 3]).equal(limited_layer([1, 2, 3]))
     with pytest.raises(RuntimeError, match="size mismatch for last_update"):
         limited_layer.load_state_dict(plain.state_dict() | {"last_update": torch.zeros(1)})
+
+
+def test_a_warm_start_takes_the_rows_with_their_ages():
+    donor, layer = Embedding(2, max_age=9), Embedding(2, max_age=2)
+    for ids in ([1], [2], [3]):
+        step(donor, ids)
+    weights.take({"layer": layer}, {"layer": donor.state_dict()})
+    assert stored_ids(layer) == [2, 3] and layer([2, 3, 4]).equal(donor([2, 3, 4]))
 
 
 def test_the_state_dict_of_a_capped_layer_is_no_copy_and_yet_stays_as_it_was():
