@@ -7,6 +7,7 @@ from pathlib import Path
 
 import benchmarks
 from benchmarks import (
+    capped_table,
     chaos,
     cheap,
     cluster,
@@ -31,7 +32,7 @@ CASE_NAMES = [
     *COMPARISONS,
     *("chaos", "large", "inheritance", "populations", "freed", "cluster"),
     *("plain", "curves", "winners", "folds", "noisy", "race", "decisions", "waiting", "dashboard"),
-    *("related", "sklearn", "trees", "cheap"),
+    *("related", "sklearn", "trees", "cheap", "capped"),
 ]
 
 
@@ -118,6 +119,8 @@ def run_case(name, options, results):
         boosted_trees.main()
     elif name == "cheap":
         cheap.main(seeds)
+    elif name == "capped":
+        capped_table.main()
     elif name == "plain":
         plain.main(results, seeds)
     elif name == "folds":
