@@ -99,8 +99,8 @@ class Agent(Backend):
             self._send_to_worker(worker, command)
 
     def wait(self, timeout: float, deliver: Deliver) -> None:
-        if not self._news:
-            self._poll(min(timeout, INSPECTION_INTERVAL))
+        # News that is there already, as of an attempt's start, shares its round with what has come.
+        self._poll(0 if self._news else min(timeout, INSPECTION_INTERVAL))
         if self._inspections.is_due():
             self._inspect()
         news = self._news
