@@ -30,6 +30,8 @@ NOT_FOR_A_PLAIN_RUN = (
     "budwood.schedule",
     "budwood.search.tpe",
     "budwood.search.warm_start",
+    "budwood.space.scipy_distributions",
+    "budwood.space.wandb_distributions",
     "numpy",
     "rich",
 )

@@ -10,8 +10,7 @@ from typing import Any
 from budwood import limits
 from budwood.space.distributions import Choice, Distribution
 from budwood.space.fields import Fields, form_of, make_fields
-from budwood.space.scipy_distributions import from_scipy, is_from_scipy
-from budwood.space.structures import distributions_in, taken_apart
+from budwood.space.structures import distributions_in, is_from_scipy, taken_apart
 from budwood.space.values import imported_as
 
 _FOREIGN_DISTRIBUTION_MODULES = ("optuna.distrib", "ray.tune.search")
@@ -50,6 +49,8 @@ class SpaceReader:
     def _read(self, value: Any, name: str, depth: int) -> Any:
         self._count_value(depth)
         if is_from_scipy(value):
+            from budwood.space.scipy_distributions import from_scipy  # Few spaces need it.
+
             self.has_scipy = True
             return from_scipy(value, name)
         if isinstance(value, Choice):

@@ -81,10 +81,6 @@ class ScipyDistribution(Numeric):
         return f"scipy.stats.{self.name}({arguments})"
 
 
-def is_from_scipy(value: Any) -> bool:
-    return str(type(value).__module__).startswith("scipy.stats")
-
-
 def from_scipy(value: Any, name: str) -> Distribution:
     """Return the distribution for an object that `is_from_scipy`, as the parameter `name`."""
     stats = import_module("scipy.stats")

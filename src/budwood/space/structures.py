@@ -14,8 +14,11 @@ from typing import Any
 from budwood import limits
 from budwood.space.distributions import Distribution
 from budwood.space.fields import Fields, assembled, form_of, make_fields, values_of
-from budwood.space.scipy_distributions import is_from_scipy
 from budwood.space.values import label_of
+
+
+def is_from_scipy(value: Any) -> bool:
+    return str(type(value).__module__).startswith("scipy.stats")
 
 
 def distributions_in(value: Any) -> Iterator[Any]:

@@ -2,6 +2,8 @@
 
 The text travels between the worker and the driver, and is kept in the record. The driver never has
 the objects that a choice's options may be, so it handles each option as its text.
+
+The rarer distributions are imported on use, since every run imports this module.
 """
 
 from __future__ import annotations
@@ -12,13 +14,14 @@ from functools import lru_cache
 from typing import Any
 
 from budwood.space.distributions import Choice, Distribution, Normal, Numeric, Range
-from budwood.space.scipy_distributions import ScipyDistribution, from_scipy, is_from_scipy
+from budwood.space.structures import is_from_scipy
 from budwood.space.values import ConfigCodec, require_within_size_limit
-from budwood.space.wandb_distributions import Weighted
 
 
 def require_distribution(name: str, value: Any) -> Distribution:
     """Return the distribution that the second argument of `bw.suggest(name, value)` stands for."""
+    from budwood.space.scipy_distributions import ScipyDistribution, from_scipy
+
     call = f"bw.suggest({name!r}, ...)"
     if is_from_scipy(value):
         value = from_scipy(value, f"the distribution of {call}")
@@ -34,6 +37,9 @@ def require_distribution(name: str, value: Any) -> Distribution:
 
 def describe(distribution: Distribution, codec: ConfigCodec | None = None) -> str:
     """Return the distribution as JSON text. `codec` has the names of a choice's objects."""
+    from budwood.space.scipy_distributions import ScipyDistribution
+    from budwood.space.wandb_distributions import Weighted
+
     if isinstance(distribution, Range):
         return json.dumps({"kind": "range", **asdict(distribution)})
     if isinstance(distribution, Normal):
@@ -55,6 +61,9 @@ def describe(distribution: Distribution, codec: ConfigCodec | None = None) -> st
 @lru_cache(maxsize=4096)
 def rebuild(description: str) -> Distribution:
     """Return the distribution that `describe` wrote. The options of a choice stay as JSON text."""
+    from budwood.space.scipy_distributions import ScipyDistribution
+    from budwood.space.wandb_distributions import Weighted
+
     fields = json.loads(description)
     kind = fields.pop("kind")
     if kind == "choice":

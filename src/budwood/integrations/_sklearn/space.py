@@ -10,7 +10,8 @@ import numpy as np
 from scipy import stats
 
 from budwood.space.distributions import Distribution, Numeric, choice, integer, is_finite_number
-from budwood.space.scipy_distributions import from_scipy, is_from_scipy
+from budwood.space.scipy_distributions import from_scipy
+from budwood.space.structures import is_from_scipy
 from budwood.space.values import is_plain_number
 
 _BRANCH = "params"
