@@ -5,11 +5,12 @@ Each trial is bred from some of the best trials so far, its *parents*, in one of
 - A mutation changes a few parameters of one parent. It finds better valleys along single axes.
 - A differential step moves one parent by the difference of two others, as in differential evolution
   (Storn and Price, 1997). Such steps take on the size and the direction of the valley.
-- The same step from the mean of several parents evens out noise, and suits many parameters.
+- A blend is a random point near the mean of several parents, as in an evolution strategy. It evens
+  out noise, and suits many parameters.
 
-The pool of parents shrinks as the budget is spent, so the search is broad at first and closes in at
-the end. There are no generations, so no worker waits for another. Nothing here needs numpy, whose
-import would take as long as hundreds of these trials.
+The pool of parents and the radius of a blend shrink as the budget is spent, so the search is broad
+at first and closes in at the end. There are no generations, so no worker waits for another. Nothing
+here needs numpy, whose import would take as long as hundreds of these trials.
 """
 
 from __future__ import annotations
@@ -29,22 +30,22 @@ _RANDOM_TRIALS = 30
 _MAX_TRIES = 10
 """So many children are bred in search of one that is new and meets the conditions."""
 
-_FIRST_POOL_SHARE = 0.06
+_FIRST_POOL_SHARE = 0.04
 """At first, the pool is larger than at the end by this share of the run's trials."""
-_LAST_POOL = 10
+_LAST_POOL = 14
 _MAX_POOL = 200
 _MAX_CACHED = 10 * _MAX_POOL
 
-_MUTATION_SHARE = 0.45
-_MEAN_SHARE = 0.3
-"""These shares of the children are mutations, and steps from a mean. The rest are plain steps."""
-_PARENTS_OF_A_MEAN = 6
-_STEP_FACTORS = (0.4, 1.0)
+_MUTATION_SHARE = 0.28
+_BLEND_SHARE = 0.4
+"""These shares of the children are mutations and blends. The rest are differential steps."""
+_PARENTS_OF_A_BLEND = 8
+_BLEND_RADII = (0.5, 0.01)
+"""A blend's usual distance from the mean at the run's start and at its end, in the unit cube."""
+_STEP_FACTORS = (0.5, 1.1)
 """A differential step is the difference of two parents, times a factor in this range."""
-_CROSSOVER_RATES = (0.3, 1.0)
-"""A plain step moves each parameter with one of these chances."""
 _OPTION_CROSSOVER = 0.3
-"""The chance that a choice which a plain step moves takes the option of another parent."""
+"""The chance that a choice, in a differential step, takes the option of another parent."""
 _FURTHER_MUTATION = 0.4
 """The chance that a mutation changes one more parameter."""
 _REDRAW = 0.25
@@ -74,14 +75,17 @@ class Evolution:
             return suggest_at_random(run, "random, until there is enough to breed from", grid_cell)
 
         rng = run.rng
-        pool = run.estimates()[: _pool_size(run)]
+        expected = expected_trials(run)
+        share_spent = min(len(run.trials) / expected, 1)
+        surplus = _FIRST_POOL_SHARE * expected * (1 - share_spent) ** 2
+        pool = run.estimates()[: int(min(_LAST_POOL + surplus, _MAX_POOL))]
 
         def draw_parent(greed: float = 1) -> Genes:
             """With a `greed` of 1 all parents are equally likely. More favours the best."""
             _, trial_id = pool[int(len(pool) * rng.random() ** greed)]
             return self._genes_of(run, trial_id)
 
-        breeder = _Breeder(draw_parent, self._numerics, rng)
+        breeder = _Breeder(draw_parent, self._numerics, share_spent, rng)
         for _ in range(_MAX_TRIES):
             config = run.space.sample(rng, self._positions_of(breeder.child()) | grid_cell)
             if run.is_new(config):
@@ -107,31 +111,28 @@ class Evolution:
         }
 
 
-def _pool_size(run: RunView) -> int:
-    """Return how many of the best trials may be parents."""
-    expected = expected_trials(run)
-    share_left = max(1 - len(run.trials) / expected, 0)
-    surplus = _FIRST_POOL_SHARE * expected * share_left**2
-    return int(min(_LAST_POOL + surplus, _MAX_POOL))
-
-
 class _Breeder:
     """Makes children from a pool of parents. A child's numbers may lie outside [0, 1]."""
 
     def __init__(
-        self, draw_parent: Callable[..., Genes], numerics: Container[str], rng: Random
+        self,
+        draw_parent: Callable[..., Genes],
+        numerics: Container[str],
+        share_spent: float,
+        rng: Random,
     ) -> None:
         self._parent = draw_parent
         self._numerics = numerics
+        self._share_spent = share_spent
         self._rng = rng
 
     def child(self) -> Genes:
         chance = self._rng.random()
         if chance < _MUTATION_SHARE:
             return self._mutation()
-        if chance < _MUTATION_SHARE + _MEAN_SHARE:
-            return self._step_from_a_mean()
-        return self._plain_step()
+        if chance < _MUTATION_SHARE + _BLEND_SHARE:
+            return self._blend()
+        return self._differential_step()
 
     def _mutation(self) -> Genes:
         rng = self._rng
@@ -154,38 +155,31 @@ class _Breeder:
         smallest = min(max(distance_of_parents / 2, least), largest)
         return float(smallest * (largest / smallest) ** self._rng.random())
 
-    def _step_from_a_mean(self) -> Genes:
-        first = self._parent(greed=3)
-        parents = [first, *(self._parent(greed=2) for _ in range(_PARENTS_OF_A_MEAN - 1))]
-        child = dict(first)
-        for name, step in self._differential_step(first).items():
-            genes = [parent[name] for parent in parents if name in parent]
-            child[name] = sum(genes) / len(genes) + step
-        return child
-
-    def _plain_step(self) -> Genes:
+    def _blend(self) -> Genes:
         rng = self._rng
-        child = dict(self._parent(greed=3))
-        other = self._parent()
-        steps = self._differential_step(child)
-        rate = rng.choice(_CROSSOVER_RATES)
-        for name in [name for name in child if rng.random() < rate]:
-            if name in steps:
-                child[name] += steps[name]
-            elif name in other and rng.random() < _OPTION_CROSSOVER:
-                child[name] = other[name]
+        parents = [self._parent(greed=3) for _ in range(_PARENTS_OF_A_BLEND)]
+        child = dict(parents[0])
+        numbers = [name for name in child if name in self._numerics]
+        first, last = _BLEND_RADII
+        radius = first * (last / first) ** self._share_spent * 2 ** rng.uniform(-1, 1)
+        for name in numbers:
+            genes = [parent[name] for parent in parents if name in parent]
+            child[name] = rng.gauss(sum(genes) / len(genes), radius / len(numbers) ** 0.5)
         return child
 
-    def _differential_step(self, start: Genes) -> Genes:
-        """Return a step for each number of `start`, which stands in for a parent that lacks it."""
+    def _differential_step(self) -> Genes:
+        """The first parent stands in for another that lacks a parameter, as in another branch."""
+        rng = self._rng
+        child = dict(self._parent(greed=4))
         head = self._parent()
         tail = self._parent()
-        factor = self._rng.uniform(*_STEP_FACTORS)
-        return {
-            name: factor * (head.get(name, gene) - tail.get(name, gene))
-            for name, gene in start.items()
-            if name in self._numerics
-        }
+        factor = rng.uniform(*_STEP_FACTORS)
+        for name, gene in child.items():
+            if name in self._numerics:
+                child[name] += factor * (head.get(name, gene) - tail.get(name, gene))
+            elif rng.random() < _OPTION_CROSSOVER:
+                child[name] = head.get(name, gene)
+        return child
 
 
 def _reflected(place: float) -> float:
