@@ -43,7 +43,7 @@ def encode(message: object) -> list[Bytes]:
     return pieces
 
 
-def decode(encoded: bytearray) -> Any:
+def decode(encoded: bytearray | memoryview) -> Any:
     """Returns the message. Its large arrays are views of `encoded`."""
     (segment_count,) = struct.unpack_from("!Q", encoded)
     lengths = struct.unpack_from(f"!{segment_count}Q", encoded, _TABLE_ENTRY_BYTES)

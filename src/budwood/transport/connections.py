@@ -1,8 +1,8 @@
 """Connections between the workers and the parameter servers of one attempt.
 
 A `Server` listens, and holds a `ClientConnection` for each process that has connected. That
-process holds a `ServerConnection`. Each message is a pickled object in one frame. Only processes
-of the run can connect: see `sockets`.
+process holds a `ServerConnection`. Each message is a pickled object in one frame, or on one host
+in a `SharedArea`. Only processes of the run can connect: see `sockets`.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from budwood.errors import TrialEnded
-from budwood.transport import array_pickling
 from budwood.transport.framing import IncomingFrame, frame_pieces
 from budwood.transport.polling import spin_then_poll
 from budwood.transport.send_queue import SendQueue
+from budwood.transport.shared_area import SharedArea
 from budwood.transport.sockets import Sockets
 
 _SEND_BUFFER_BYTES = 1 << 22
@@ -44,6 +44,10 @@ class ServerConnection:
     def __init__(self, sockets: Sockets, host: str, name: str) -> None:
         self._socket = _dial_until_listening(sockets, host, name)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        try:
+            self._area = SharedArea.offer(self._socket, is_on_this_host=host == sockets.host)
+        except ConnectionError:
+            raise TrialEnded from None
         self._send_queue = SendQueue(self._socket)
         self._is_mid_message = False
         self._poller = select.poll()
@@ -55,7 +59,7 @@ class ServerConnection:
             raise TrialEnded
         self._is_mid_message = True
         try:
-            self._send_queue.add(frame_pieces(array_pickling.encode(message)))
+            self._send_queue.add(frame_pieces(self._area.encode(message)))
             self._send_queue.flush(block=True)
         except OSError:
             raise TrialEnded from None
@@ -65,18 +69,18 @@ class ServerConnection:
         """Wait for the server's next message."""
         frame = IncomingFrame()
         try:
-            spin_then_poll(self._poller)
             while not frame.read(self._socket):
                 spin_then_poll(self._poller)
         except OSError:
             raise TrialEnded from None
-        return array_pickling.decode(frame.body)
+        return self._area.decode(frame.body)
 
     def close(self) -> None:
         # Closing alone would not end the connection if a forked child holds the socket too.
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
+        self._area.close()
 
 
 class ClientConnection:
@@ -86,6 +90,8 @@ class ClientConnection:
         sock.setblocking(False)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self.socket = sock
+        self._area: SharedArea | None = None
+        """This is None until the client's first byte has come."""
         self._frame = IncomingFrame()
         self._send_queue = SendQueue(sock)
         self._poller = poller
@@ -93,7 +99,8 @@ class ClientConnection:
 
     def send(self, message: object) -> None:
         """Send as much of the message as the socket takes. `Server.wait` sends the rest."""
-        self._send_queue.add(frame_pieces(array_pickling.encode(message)))
+        assert self._area is not None
+        self._send_queue.add(frame_pieces(self._area.encode(message)))
         self.flush()
         if not self._send_queue.is_empty:
             # The rest may be part of the model, which will have changed by the time it is sent.
@@ -106,11 +113,18 @@ class ClientConnection:
 
     def read(self) -> list[Any]:
         """Returns the next message if all of it has come. Raises OSError if the client is gone."""
+        if self._area is None:
+            self._area = SharedArea.accept(self.socket)
         if not self._frame.read(self.socket):
             return []
         body = self._frame.body
         self._frame = IncomingFrame()
-        return [array_pickling.decode(body)]
+        return [self._area.decode(body)]
+
+    def close(self) -> None:
+        self.socket.close()
+        if self._area is not None:
+            self._area.close()
 
 
 class Received(NamedTuple):
@@ -155,10 +169,10 @@ class Server:
 
     def _drop(self, descriptor: int) -> None:
         self._poller.unregister(descriptor)
-        self._clients_by_descriptor.pop(descriptor).socket.close()
+        self._clients_by_descriptor.pop(descriptor).close()
 
     def close(self) -> None:
         self._listener.close()
         for client in self._clients_by_descriptor.values():
-            client.socket.close()
+            client.close()
         self._sockets.remove(self._name)

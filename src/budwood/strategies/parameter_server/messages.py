@@ -2,6 +2,9 @@
 
 A worker says with a `Request` which call of its function it has come to. The `Reply` is either a
 job, whose result comes with the worker's next request, or the instruction to proceed.
+
+In async mode, a worker may also ask *ahead*: it begins one batch, and meanwhile hands in the batch
+before it and asks for the batch after it. A worker never has more than one request unanswered.
 """
 
 from __future__ import annotations
@@ -121,6 +124,12 @@ class BatchResult:
     settings_at_end: Settings = field(default_factory=dict)
     """The settings that the body changed after that."""
 
+    @property
+    def changes_what_the_next_batch_builds_on(self) -> bool:
+        """Settings and buffers are replaced whole, so a stale copy would undo their change."""
+        has_buffers = self.push is not None and bool(self.push.buffers)
+        return has_buffers or bool(self.settings_at_step or self.settings_at_end)
+
 
 # From a worker to the coordinator.
 
@@ -155,7 +164,10 @@ class Request:
     known_version: int
     """The version of shard 0's tensors that the worker has."""
     job_result: BatchResult | bytes | None
-    """The result of the job in the last reply. That of a `ScoreJob` is a pickle."""
+    """The result of the job that the worker did last. That of a `ScoreJob` is a pickle."""
+    is_ahead: bool = False
+    """The worker is beginning the batch of the last reply, and is answered at once. A request that
+    is not ahead gives up any batch that the worker has been leased and has not begun."""
 
 
 @dataclass
@@ -201,6 +213,13 @@ class BatchJob:
     """Which of the gradients of one update this is."""
     epoch: int
     positions: list[range]
+    upcoming: range | None
+    """The positions that the worker is likely to get next. They are not leased."""
+    may_ask_ahead: bool
+
+
+class NoJobAhead:
+    """The answer to a request ahead, if the worker is to ask again once its batch is done."""
 
 
 @dataclass
@@ -227,7 +246,7 @@ class Proceed:
     """The leader's local state, for a worker that has missed the last step."""
 
 
-Instruction = BatchJob | ScoreJob | Proceed
+Instruction = BatchJob | NoJobAhead | ScoreJob | Proceed
 
 
 @dataclass

@@ -1,10 +1,16 @@
-"""The connections of one process to the servers of its attempt."""
+"""The connections of one process to the servers of its attempt.
+
+The strategy reaches sockets and shared memory only through a `Network`, and starts no thread. So
+a stand-in needs no more than `Server.wait`, `ClientConnection.send`, and the `send` and `receive`
+of `ServerConnection`.
+"""
 
 from __future__ import annotations
 
 from contextlib import ExitStack, closing
 
 from budwood.protocol.commands import Launch
+from budwood.strategies.parameter_server.pipeline import Pipeline
 from budwood.transport.connections import Server, ServerConnection
 from budwood.transport.sockets import Sockets, socket_name
 
@@ -21,15 +27,15 @@ class Network:
         server = Server(self._sockets, self._name_of(self._launch.process_number))
         return self._opened.enter_context(closing(server))
 
-    def connect(self, first_server: int) -> list[ServerConnection]:
+    def connect(self, first_server: int) -> list[Pipeline]:
         """Connect to this server, and to every server after it. Server 0 is the coordinator."""
         assert self._launch.place is not None
         hosts = self._launch.place.hosts
-        connections = []
+        pipelines = []
         for server in range(first_server, len(hosts)):
             connection = ServerConnection(self._sockets, hosts[server], self._name_of(server))
-            connections.append(self._opened.enter_context(closing(connection)))
-        return connections
+            pipelines.append(Pipeline(self._opened.enter_context(closing(connection))))
+        return pipelines
 
     def close(self) -> None:
         self._opened.close()

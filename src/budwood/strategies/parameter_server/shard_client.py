@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from budwood.strategies.parameter_server.pipeline import Pipeline
 from budwood.strategies.parameter_server.shard.gradient_checks import Rejected
 from budwood.strategies.parameter_server.shard.model_shard import Shard
 from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
 from budwood.tables.index import shard_of
-from budwood.transport.connections import ServerConnection
 
 T = TypeVar("T")
 
@@ -37,10 +38,27 @@ class ShardCall(NamedTuple):
             return rejected
 
 
+class PendingCall(Generic[T]):
+    """A call of some shards, which work on it while the caller goes on."""
+
+    def __init__(self, waits: dict[int, Callable[[], Any]]) -> None:
+        self._waits = waits
+        self._results: dict[int, T] | None = None
+
+    def results(self) -> dict[int, T]:
+        """Wait for the result of each shard."""
+        if self._results is None:
+            self._results = {number: wait() for number, wait in self._waits.items()}
+        for result in self._results.values():
+            if isinstance(result, Rejected):
+                raise result
+        return self._results
+
+
 class ShardClient:
     """Calls the shards by their numbers. The length of this object is the number of shards."""
 
-    def __init__(self, shards: Sequence[ServerConnection | Shard]) -> None:
+    def __init__(self, shards: Sequence[Pipeline | Shard]) -> None:
         """A shard that is in this process is given as itself, and any other by its connection."""
         self._shards = shards
 
@@ -51,24 +69,21 @@ class ShardClient:
         self, method: Callable[..., T], args_by_shard: dict[int, tuple[Any, ...]]
     ) -> dict[int, T]:
         """Call some shards, each with arguments of its own. Returns the result of each shard."""
-        calls = {number: ShardCall.of(method, args) for number, args in args_by_shard.items()}
-        # All calls are sent before any result is awaited, so that the shards work at the same time.
-        for number, call in calls.items():
+        return self.start(method, args_by_shard).results()
+
+    def start(
+        self, method: Callable[..., T], args_by_shard: dict[int, tuple[Any, ...]]
+    ) -> PendingCall[T]:
+        """Like `call`, but without waiting. A shard in this process works once it is waited for."""
+        waits: dict[int, Callable[[], Any]] = {}
+        for number, args in args_by_shard.items():
+            call = ShardCall.of(method, args)
             shard = self._shards[number]
-            if isinstance(shard, ServerConnection):
-                shard.send(call)
-        results = {}
-        for number, call in calls.items():
-            shard = self._shards[number]
-            if isinstance(shard, ServerConnection):
-                results[number] = shard.receive()
+            if isinstance(shard, Shard):
+                waits[number] = partial(call.on, shard)
             else:
-                results[number] = call.on(shard)
-        # A rejection is raised only now, so that no connection is left with an unread result.
-        for result in results.values():
-            if isinstance(result, Rejected):
-                raise result
-        return results
+                waits[number] = shard.ask(call).wait
+        return PendingCall(waits)
 
     def call_one(self, number: int, method: Callable[..., T], *args: Any) -> T:
         return self.call(method, {number: args})[number]

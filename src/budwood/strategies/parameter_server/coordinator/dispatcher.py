@@ -33,6 +33,7 @@ from budwood.strategies.parameter_server.messages import (
     BatchResult,
     EvaluateCall,
     Instruction,
+    NoJobAhead,
     Proceed,
     Request,
     SchedulerStep,
@@ -99,12 +100,17 @@ class Dispatcher:
 
     def monitor_job(self, worker: WorkerState, now: float) -> ScoreJob | None:
         """Monitors come before all other work. If there are evaluators, only those score."""
-        if not self._monitors.pending or (self._workers.evaluators and not worker.is_evaluator):
+        if not self._is_needed_for_monitors(worker):
             return None
         for scoring in self._monitors.pending:
             if (lease := self._lease(scoring, worker, now)) is not None:
                 return _score_job(scoring, lease)
         return None
+
+    def _is_needed_for_monitors(self, worker: WorkerState) -> bool:
+        if not self._monitors.pending:
+            return False
+        return worker.is_evaluator or not self._workers.evaluators
 
     def answer_call(self, worker: WorkerState, request: Request, now: float) -> Instruction | None:
         """Returns None if the worker must wait."""
@@ -123,13 +129,33 @@ class Dispatcher:
             return None
         if isinstance(work, ScoringWork):
             return _score_job(work, lease)
-        batches_before_call = self._data_position.batches - work.progress.batches_done
+        return self._batch_job(work, lease)
+
+    def job_ahead(self, worker: WorkerState, now: float) -> BatchJob | NoJobAhead:
+        """Lease the batch that the worker is to do after the one that it is beginning."""
+        training = self.call_log.open_training
+        if training is None or training is not worker.work or self._is_held_up(training):
+            return NoJobAhead()
+        if not self._may_lease_ahead(training) or self._is_needed_for_monitors(worker):
+            return NoJobAhead()
+        lease = training.lease(worker.process_number, now, is_ahead=True)
+        assert lease is not None
+        self._stamp(lease, training)
+        return self._batch_job(training, lease)
+
+    def _may_lease_ahead(self, training: TrainingWork) -> bool:
+        return training.may_lease_ahead(max(self._workers.trainers, 1))
+
+    def _batch_job(self, training: TrainingWork, lease: Lease) -> BatchJob:
+        batches_before_call = self._data_position.batches - training.progress.batches_done
         return BatchJob(
             lease=lease.number,
             index=batches_before_call + lease.batch_index,
-            share=work.place_of_newest_lease,
-            epoch=work.progress.epoch,
+            share=training.place_of_newest_lease,
+            epoch=training.progress.epoch,
             positions=lease.ranges,
+            upcoming=training.tasks.likely_after(lease),
+            may_ask_ahead=self._may_lease_ahead(training),
         )
 
     def _is_held_up(self, training: TrainingWork) -> bool:
@@ -180,21 +206,27 @@ class Dispatcher:
         if lease is None:
             return None
         worker.work = work
+        self._stamp(lease, work)
+        return lease
+
+    def _stamp(self, lease: Lease, work: Work) -> None:
         lease.number = next(self._lease_numbers)
         lease.version = work.version if isinstance(work, ScoringWork) else self._model.version
-        return lease
 
     # Taking results.
 
-    def take_result(self, worker: WorkerState, result: BatchResult | bytes, now: float) -> None:
+    def take_result(self, worker: WorkerState, request: Request, now: float) -> None:
         """Raises `Rejected`, with nothing changed, if the gradient is no good."""
+        result = request.job_result
         work = worker.work
         assert work is not None
         open_lease = work.tasks.leases.get(worker.process_number)
         if open_lease is not None and isinstance(result, BatchResult) and result.push:
             self._model.local_shard.stage(open_lease.number, result.push)
-        worker.work = None
         lease = work.tasks.finish_lease(worker.process_number, now)
+        if not request.is_ahead:
+            worker.work = None
+            work.tasks.revoke(worker.process_number)
         if isinstance(work, TrainingWork) and isinstance(result, BatchResult):
             if lease is not None:
                 worker.last_training = work

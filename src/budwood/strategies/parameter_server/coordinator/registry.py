@@ -35,6 +35,8 @@ class WorkerState:
     """The worker has left this loop early, and it is not yet known whether by an error."""
     last_message: WorkerFailed | WorkerLeaving | None = None
     """What the worker said of why it is about to close its connection."""
+    rejection: str | None = None
+    """Why a gradient of the worker was turned down. The worker fails once it reads this."""
     last_training: Work | None = None
     """The last loop over batches in which the worker had a batch."""
 
@@ -71,6 +73,10 @@ class WorkerRegistry:
     @property
     def evaluators(self) -> int:
         return sum(worker.is_evaluator for worker in self._ranked)
+
+    @property
+    def trainers(self) -> int:
+        return len(self._ranked) - self.evaluators
 
     @property
     def has_waiting_worker(self) -> bool:

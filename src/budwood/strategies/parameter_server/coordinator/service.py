@@ -168,10 +168,14 @@ class WorkerService:
             self._parts.exit_state.give_up(call.stop_reason)
         if request.job_result is not None:
             try:
-                self._dispatcher.take_result(worker, request.job_result, worker.last_contact)
+                self._dispatcher.take_result(worker, request, worker.last_contact)
             except Rejected as rejection:
+                worker.rejection = str(rejection)
                 worker.connection.send(rejection)
                 return
+        if request.is_ahead:
+            self._reply(worker, request, self._dispatcher.job_ahead(worker, self._now()))
+            return
         worker.request = request
 
         # The function has gone on, so it left its loop by `break`. After the loop over steps,

@@ -44,12 +44,14 @@ class TaskQueue:
     """Leases the positions of some tasks to workers, so that each position is done exactly once.
 
     Attributes:
-        leases: The lease that each worker has at present.
+        leases: The lease that each worker is at work on.
+        leases_ahead: The lease that a worker will begin as it hands in the result of that work.
         free_count: The number of positions that are neither leased nor done.
     """
 
     def __init__(self, tasks: Iterable[range] = ()) -> None:
         self.leases: dict[int, Lease] = {}
+        self.leases_ahead: dict[int, Lease] = {}
         self.free_count = 0
         self._unassigned: deque[range] = deque()
         self._assigned: dict[int, range] = {}
@@ -71,15 +73,19 @@ class TaskQueue:
                 self._unassigned.append(task)
                 self.free_count += len(task)
 
+    @property
+    def all_leases(self) -> list[Lease]:
+        return [*self.leases.values(), *self.leases_ahead.values()]
+
     def unfinished(self) -> list[range]:
         """Returns all positions that are not done, whether or not they are leased."""
-        leased = [positions for lease in self.leases.values() for positions in lease.ranges]
+        leased = [positions for lease in self.all_leases for positions in lease.ranges]
         assigned = [task for task in self._assigned.values() if task]
         return [*leased, *self._to_redo, *assigned, *self._unassigned]
 
     # Handing positions out.
 
-    def lease(self, worker: int, size: int, now: float) -> Lease:
+    def lease(self, worker: int, size: int, now: float, *, is_ahead: bool = False) -> Lease:
         """Lease `size` positions, which must not be more than `free_count`."""
         lease = Lease(worker, [], now)
         missing = size
@@ -87,9 +93,22 @@ class TaskQueue:
             positions = self._take_positions(worker, missing)
             lease.ranges.append(positions)
             missing -= len(positions)
-        self.leases[worker] = lease
+        leases = self.leases_ahead if is_ahead else self.leases
+        leases[worker] = lease
         self.free_count -= size
         return lease
+
+    def likely_after(self, lease: Lease) -> range | None:
+        """Returns the positions that the lease's worker is likely to get next, if that is known.
+
+        A lease that has failed gets None, so that nothing but its own records can fail it again.
+        """
+        if self._to_redo or lease.first_position in self._failures:
+            return None
+        if not self._assigned.get(lease.worker) and self._unassigned:
+            self._assigned[lease.worker] = self._unassigned.popleft()
+        positions = self._assigned.get(lease.worker, range(0))[: lease.size]
+        return positions if 0 < len(positions) == min(lease.size, self.free_count) else None
 
     def _take_positions(self, worker: int, most: int) -> range:
         """Positions to redo come first, then the worker's own task, and then a new task."""
@@ -121,6 +140,9 @@ class TaskQueue:
         if lease is not None:
             self._note_duration(now - lease.start_time)
             self._overdue_in_a_row = 0
+        if worker in self.leases_ahead:
+            self.leases[worker] = self.leases_ahead.pop(worker)
+            self.leases[worker].start_time = now
         return lease
 
     def _note_duration(self, seconds: float) -> None:
@@ -135,13 +157,13 @@ class TaskQueue:
         self.free_count += lease.size
 
     def revoke(self, worker: int) -> None:
-        """End the worker's lease, if it has one. The worker keeps its task."""
-        lease = self.leases.pop(worker, None)
-        if lease is not None:
-            self.give_back(lease)
+        """End the worker's leases, if it has any. The worker keeps its task."""
+        for leases in (self.leases_ahead, self.leases):
+            if worker in leases:
+                self.give_back(leases.pop(worker))
 
     def release(self, worker: int) -> None:
-        """The worker has gone, so both its lease and its task are free."""
+        """The worker has gone, so both its leases and its task are free."""
         self.revoke(worker)
         task = self._assigned.pop(worker, None)
         if task:
@@ -149,9 +171,9 @@ class TaskQueue:
 
     def release_overdue(self, now: float) -> int | None:
         """Release the worker with the oldest lease if that is overdue, and return the worker."""
-        if self._usual_seconds is None or not self.leases:
+        if self._usual_seconds is None or not self.all_leases:
             return None
-        oldest = min(self.leases.values(), key=lambda lease: lease.start_time)
+        oldest = min(self.all_leases, key=lambda lease: lease.start_time)
         limit = max(_OVERDUE_FACTOR * self._usual_seconds, _SHORTEST_OVERDUE_SECONDS)
         # The limit doubles each time, or a batch that really is slow would go round for ever.
         if now - oldest.start_time < limit * 2**self._overdue_in_a_row:

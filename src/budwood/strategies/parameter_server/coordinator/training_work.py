@@ -86,12 +86,12 @@ class TrainingWork:
 
     @property
     def is_over(self) -> bool:
-        return self.tasks.free_count == 0 and not self.tasks.leases and not self._staged
+        return self.tasks.free_count == 0 and not self.tasks.all_leases and not self._staged
 
     @property
     def open_leases(self) -> set[int]:
         """The numbers of the leases whose gradients may yet be in an update."""
-        leased = {lease.number for lease in self.tasks.leases.values()}
+        leased = {lease.number for lease in self.tasks.all_leases}
         return leased | {staged.lease.number for staged in self._staged}
 
     def progress_to_save(self) -> TrainingProgress:
@@ -141,7 +141,7 @@ class TrainingWork:
 
     # Leasing.
 
-    def lease(self, worker: int, now: float) -> Lease | None:
+    def lease(self, worker: int, now: float, *, is_ahead: bool = False) -> Lease | None:
         """Returns None if there is nothing for the worker to do at present."""
         if self._is_sync:
             size = self._size_in_sync_mode(worker)
@@ -151,9 +151,22 @@ class TrainingWork:
             batch_index = self._first_free_batch_index()
         if not 0 < size <= self.tasks.free_count:
             return None
-        lease = self.tasks.lease(worker, size, now)
+        lease = self.tasks.lease(worker, size, now, is_ahead=is_ahead)
         lease.batch_index = batch_index
         return lease
+
+    def may_lease_ahead(self, trainers: int) -> bool:
+        """Whether one of so many workers may be leased a batch while it is at work on another.
+
+        That lets each gradient fall behind by up to twice as many versions.
+        """
+        settings = self._settings
+        if self._is_sync or settings.staleness_lr:
+            return False
+        if settings.max_staleness is not None and settings.max_staleness < 2 * trainers - 1:
+            return False
+        # The last batches of a pass are left for the workers that come free first.
+        return self.tasks.free_count > (trainers - 1) * self.progress.batch_size
 
     def _size_in_sync_mode(self, worker: int) -> int:
         """A worker that would have no part in the update is a backup for a slower worker."""
@@ -166,7 +179,7 @@ class TrainingWork:
         return max(self._missing_sizes, default=0)
 
     def _first_free_batch_index(self) -> int:
-        leased = {lease.batch_index for lease in self.tasks.leases.values()}
+        leased = {lease.batch_index for lease in self.tasks.all_leases}
         index = self.progress.next_index
         while index in leased or index in self.progress.done_early:
             index += 1

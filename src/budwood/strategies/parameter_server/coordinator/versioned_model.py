@@ -10,12 +10,12 @@ import numpy as np
 from budwood.strategies.parameter_server.coordinator.training_work import Update
 from budwood.strategies.parameter_server.messages import SchedulerStep
 from budwood.strategies.parameter_server.partition import ModelPartition
+from budwood.strategies.parameter_server.pipeline import Pipeline
 from budwood.strategies.parameter_server.shard.held_version import SavedVersion
 from budwood.strategies.parameter_server.shard.model_shard import Commit, Shard
 from budwood.strategies.parameter_server.shard_client import ShardClient
 from budwood.strategies.parameter_server.sharded_tables import ShardedTable
 from budwood.strategies.settings import ParameterServer
-from budwood.transport.connections import ServerConnection
 from budwood.trial.state.objects import Objects
 
 
@@ -30,11 +30,11 @@ class VersionedModel:
     """
 
     def __init__(
-        self, pickled_objects: bytes, servers: list[ServerConnection], settings: ParameterServer
+        self, pickled_objects: bytes, servers: list[Pipeline], settings: ParameterServer
     ) -> None:
         """`servers` are the connections to the other servers, which build their shards now."""
         for server in servers:
-            server.send(pickled_objects)
+            server.tell(pickled_objects)
         self.objects = Objects(pickle.loads(pickled_objects))
         self.partition = ModelPartition(self.objects, settings.servers)
         self.local_shard = Shard(self.partition, 0)

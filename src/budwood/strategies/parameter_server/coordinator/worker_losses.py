@@ -56,7 +56,9 @@ class WorkerLosses:
         self._parts.driver.report_workers(self._workers.process_numbers(), hung)
         failure = worker.last_message if isinstance(worker.last_message, WorkerFailed) else None
         traceback = None
-        if failure is not None:
+        if worker.rejection is not None:
+            cause = worker.rejection  # Any other failure belongs to the batch after that one.
+        elif failure is not None:
             cause = failure.reason
             traceback = failure.traceback
         if not self._dispatcher.release_jobs(worker, cause, traceback):

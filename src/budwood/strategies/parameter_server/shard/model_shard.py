@@ -16,6 +16,7 @@ from budwood.strategies.parameter_server.messages import Push, Settings, Tensors
 from budwood.strategies.parameter_server.partition import ModelPartition, ParameterStates
 from budwood.strategies.parameter_server.shard.gradient_checks import check_push
 from budwood.strategies.parameter_server.shard.held_version import SavedVersion
+from budwood.strategies.parameter_server.shard.row_changes import RowChanges
 from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
 from budwood.tables.table import weighted_sum
 from budwood.torch import packing
@@ -39,6 +40,13 @@ class Commit:
     """The leases that may be in a later update. What is staged under any other is dropped."""
 
 
+class FetchedRows(NamedTuple):
+    """Rows by table, and the version that they belong to."""
+
+    version: int
+    rows: dict[str, np.ndarray]
+
+
 class _WeightedPush(NamedTuple):
     """A staged gradient, and its factor in an update."""
 
@@ -60,6 +68,8 @@ class Shard:
         self._shapes = {name: tuple(each.shape) for name, each in self._parameters.items()}
         specs = {name: layer.table.spec for name, layer in partition.tables.items()}
         self.tables = ShardTables(specs, number, partition.shard_count)
+        self._row_changes = RowChanges()
+        self.tables.watchers.append(self._note_changed_rows)
         self._staged: dict[int, Push] = {}
         """The gradients that wait for a commit, by the number of their lease."""
         self._held: dict[int, dict[str, np.ndarray]] = {}
@@ -103,6 +113,24 @@ class Shard:
                 rows = np.flatnonzero(self._rows_changed_at[name] > older_version)
                 changes[name] = (rows, values[rows])
         return version, changes
+
+    def fetch_rows(self, ids_by_table: dict[str, np.ndarray]) -> FetchedRows:
+        rows = {name: self.tables.lookup(name, ids, None) for name, ids in ids_by_table.items()}
+        return FetchedRows(self.version, rows)
+
+    def fetch_changed_rows(self, ids_by_table: dict[str, np.ndarray], version: int) -> Tensors:
+        """Returns what brings the rows of these sorted ids from that version to the current one."""
+        self.tables.apply_deferred_updates()
+        changes: Tensors = {}
+        for name, ids in ids_by_table.items():
+            places = self._row_changes.places_changed_since(version, name, ids)
+            if places.size:
+                changes[name] = (places, self.tables.lookup(name, ids[places], None))
+        return changes
+
+    def _note_changed_rows(self, name: str, ids: np.ndarray) -> None:
+        # A deferred update may count for a later version than its own, which only costs a lookup.
+        self._row_changes.note(self.version, name, ids)
 
     # Updating.
 

@@ -10,10 +10,13 @@ from budwood.strategies.parameter_server.cpu_pickling import dumps
 from budwood.strategies.parameter_server.messages import (
     AFTER_LOOP,
     BEFORE_LOOP,
+    BatchesCall,
     BatchJob,
     BatchResult,
     FunctionEnd,
+    Instruction,
     LoopLeft,
+    NoJobAhead,
     Proceed,
     Reply,
     Request,
@@ -23,9 +26,9 @@ from budwood.strategies.parameter_server.messages import (
     WorkerFailed,
     WorkerLeaving,
 )
+from budwood.strategies.parameter_server.pipeline import Answer, Pipeline
 from budwood.strategies.parameter_server.shard.gradient_checks import Rejected
 from budwood.strategies.parameter_server.worker.replica import WorkerReplica
-from budwood.transport.connections import ServerConnection
 from budwood.trial.parts import AttemptParts
 from budwood.trial.scorer import Scorer
 
@@ -34,12 +37,12 @@ class CoordinatorClient:
     """Tells the coordinator which call the worker is at, and keeps the replica up to date."""
 
     def __init__(
-        self, parts: AttemptParts, connection: ServerConnection, replica: WorkerReplica
+        self, parts: AttemptParts, pipeline: Pipeline, replica: WorkerReplica
     ) -> None:
         place = parts.launch.place
         assert place is not None
         self._parts = parts
-        self._connection = connection
+        self._pipeline = pipeline
         self.replica = replica
         self.rank = place.rank
         self.world_size = place.size
@@ -47,6 +50,7 @@ class CoordinatorClient:
         self.has_job = False
         """The last reply was a job, so an error of the function may be that job's fault."""
         self._call_number = 0
+        self._reply_ahead: Answer | None = None
 
     def move_to_step(self, step: int) -> None:
         self.step = step
@@ -60,23 +64,33 @@ class CoordinatorClient:
         scorer: Scorer | None = None,
     ) -> BatchJob | Proceed:
         """Wait for a batch to train on, or for the end of the call. Scoring is done on the way."""
-        replica = self.replica
         if self.step not in (BEFORE_LOOP, AFTER_LOOP):
-            replica.require_unchanged()
-        request = Request(
-            step=self.step,
-            call_number=self._call_number,
-            call=call,
-            changed_settings=replica.take_changed_settings(),
-            known_version=replica.known_versions[0],
-            job_result=result,
-        )
+            self.replica.require_unchanged()
+        request = self._request(call, result)
         while True:
-            instruction = self._exchange(request).instruction
-            if not isinstance(instruction, ScoreJob):
+            instruction = self._take_reply(self._pipeline.ask(request))
+            if isinstance(instruction, BatchJob | Proceed):
                 return instruction
+            assert isinstance(instruction, ScoreJob)
             request.job_result = self._do_score_job(instruction, scorer)
-            request.known_version = replica.known_versions[0]
+            request.known_version = self.replica.known_versions[0]
+
+    def ask_ahead(self, call: BatchesCall, result: BatchResult | None) -> None:
+        """Hand in the last batch's result, if any, and ask for a batch without waiting for it."""
+        request = self._request(call, result)
+        request.is_ahead = True
+        self._reply_ahead = self._pipeline.ask(request)
+
+    def take_job_ahead(self) -> BatchJob | None:
+        """Returns the batch that `ask_ahead` has got, if any. Call this after each batch."""
+        answer = self._reply_ahead
+        if answer is None:
+            return None
+        self._reply_ahead = None
+        self.replica.require_unchanged()
+        instruction = self._take_reply(answer)
+        assert isinstance(instruction, BatchJob | NoJobAhead)
+        return instruction if isinstance(instruction, BatchJob) else None
 
     def wait_for(self, call: SharedCall | StepEnd, scorer: Scorer | None = None) -> Proceed:
         """Make a call that has no batches to train on."""
@@ -88,18 +102,26 @@ class CoordinatorClient:
         """Send a message that has no reply. A finaliser may call this, so it never raises."""
         if not self._parts.is_in_forked_child:
             with suppress(TrialEnded):
-                self._connection.send(message)
+                self._pipeline.tell(message)
 
     def wait_for_end_of_attempt(self, end: FunctionEnd) -> None:
         """The coordinator closes the connection once it has ended the attempt."""
         with suppress(TrialEnded):
             while True:
-                self._connection.send(Request(self.step, self._call_number, end, {}, 0, None))
-                self._connection.receive()
+                self._pipeline.ask(Request(self.step, self._call_number, end, {}, 0, None)).wait()
 
-    def _exchange(self, request: Request) -> Reply:
-        self._connection.send(request)
-        reply: Reply | Rejected = self._connection.receive()
+    def _request(self, call: SharedCall | StepEnd, result: BatchResult | None) -> Request:
+        return Request(
+            step=self.step,
+            call_number=self._call_number,
+            call=call,
+            changed_settings=self.replica.take_changed_settings(),
+            known_version=self.replica.known_versions[0],
+            job_result=result,
+        )
+
+    def _take_reply(self, answer: Answer) -> Instruction:
+        reply: Reply | Rejected = answer.wait()
         if isinstance(reply, Rejected):
             raise reply
         self.rank = reply.rank
@@ -108,7 +130,7 @@ class CoordinatorClient:
         self.replica.refresh(reply)
         if not self.has_job:
             self._call_number += 1
-        return reply
+        return reply.instruction
 
     def _do_score_job(self, job: ScoreJob, own_scorer: Scorer | None) -> bytes:
         scorer = own_scorer

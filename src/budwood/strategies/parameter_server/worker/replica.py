@@ -24,6 +24,7 @@ from budwood.strategies.parameter_server.partition import ModelPartition
 from budwood.strategies.parameter_server.shard.model_shard import Shard
 from budwood.strategies.parameter_server.shard_client import ShardClient
 from budwood.strategies.parameter_server.worker.change_detector import ChangeDetector
+from budwood.strategies.parameter_server.worker.row_prefetcher import RowPrefetcher
 from budwood.strategies.parameter_server.worker.worker_table import WorkerTable
 from budwood.tables.table import SparseGradient
 from budwood.torch import packing
@@ -48,6 +49,7 @@ class WorkerReplica:
     ) -> None:
         """`step_scheduler` is called for a scheduler's step that comes outside a batch."""
         self.known_versions = [_NO_VERSION] * len(shards)
+        self.prefetcher = RowPrefetcher(shards)
         self._partition = partition
         self._shards = shards
         self._step_scheduler_outside_batch = step_scheduler
@@ -79,7 +81,7 @@ class WorkerReplica:
             cls = type(scheduler)
             patch(scheduler, "__class__", type(cls.__name__, (cls,), {"step": step}))
         for name, layer in self._partition.tables.items():
-            table = WorkerTable(name, layer.table.spec, self._shards, lambda: self._held_version)
+            table = WorkerTable(name, layer.table.spec, self._shards, self.prefetcher, lambda: self._held_version)
             patch(layer, "table", table)
         undo_patches.enter_context(register_optimizer_step_pre_hook(self._on_unpatched_step))
 

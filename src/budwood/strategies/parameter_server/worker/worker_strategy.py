@@ -28,13 +28,13 @@ from budwood.strategies.parameter_server.messages import (
 )
 from budwood.strategies.parameter_server.network import Network
 from budwood.strategies.parameter_server.partition import ModelPartition
+from budwood.strategies.parameter_server.pipeline import Pipeline
 from budwood.strategies.parameter_server.shard_client import ShardClient
 from budwood.strategies.parameter_server.worker.coordinator_client import CoordinatorClient
 from budwood.strategies.parameter_server.worker.leased_batches import LeasedBatches
 from budwood.strategies.parameter_server.worker.replica import WorkerReplica
 from budwood.strategies.settings import ParameterServer
 from budwood.transport.communicator import Communicator
-from budwood.transport.connections import ServerConnection
 from budwood.trial.batch_loop import Batch, BatchRequest
 from budwood.trial.parts import AttemptParts
 from budwood.trial.scorer import Scorer
@@ -142,12 +142,11 @@ class ParameterServerStrategy(Strategy):
         self._parts.leave_loop(saves=False)
 
     def _wait_for_admission(
-        self, coordinator: ServerConnection, count: int, objects: Objects
+        self, coordinator: Pipeline, count: int, objects: Objects
     ) -> None:
-        coordinator.send(WorkerArrived(self._parts.launch.process_number))
-        if isinstance(coordinator.receive(), ModelWanted):
-            coordinator.send(self._model_spec(count, objects))
-            coordinator.receive()
+        answer = coordinator.ask(WorkerArrived(self._parts.launch.process_number)).wait()
+        if isinstance(answer, ModelWanted):
+            coordinator.ask(self._model_spec(count, objects)).wait()
 
     def _model_spec(self, count: int, objects: Objects) -> ModelSpec:
         parts = self._parts
