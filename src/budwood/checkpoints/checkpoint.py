@@ -40,6 +40,7 @@ def read_state(
     array_notes: bool = True,
     rank: tuple[int, int] = (0, 1),
     allocate: Allocate | None = None,
+    maps: bool = False,
 ) -> SavedState:
     """Check a checkpoint against its checksums, and read it. Damage leaves every target untouched.
 
@@ -52,6 +53,7 @@ def read_state(
         array_notes: Also read the notes that hold arrays, which only a continued trial needs.
         rank: A rank and its group's size. The leader's values that its part replaces are not read.
         allocate: Gives the `DTensor` for each sharded tensor. By default these are read whole.
+        maps: Map the large tensors that have no target from their files, rather than read them.
     """
     parts = read_manifest(folder, checksums=False).record.parts
     # A file of shards is checked only by the ranks that read from it.
@@ -59,7 +61,7 @@ def read_state(
     state = json.loads((folder / STATE).read_text())
     notes = state["runtime"]
     private_names = set(() if private else notes.get("private", ()))
-    decoder = Decoder(folder, state, files=files, devices=devices)
+    decoder = Decoder(folder, state, files=files, devices=devices, maps=maps)
     rank_part = _read_rank_part(decoder, notes, *rank)
     if rank_part is not None:
         rank_part = {name: rank_part[name] for name in rank_part if name not in private_names}

@@ -36,15 +36,17 @@ class Decoder:
     """Reads the values of one checkpoint, one tensor at a time.
 
     Stored files are copied to the folder `files`, if that is given. Tensors are put on the CPU,
-    unless `devices` is true and they were on a GPU.
+    unless `devices` is true and they were on a GPU. With `maps`, a tensor that has a file to itself
+    and no target is mapped from that file, and so is read only as it is used.
     """
 
     def __init__(
-        self, folder: Path, state: Mapping[str, Any], *, files: Path | None, devices: bool
+        self, folder: Path, state: Mapping[str, Any], *, files: Path | None, devices: bool, maps: bool = False
     ) -> None:
         self._folder = folder
         self._copies_folder = files
         self._restores_devices = devices
+        self._maps = maps
         self._own_files: Mapping[str, str] = state.get("own_files", {})
         self._buffer_keys: Mapping[str, list[str]] = state.get("buffers", {})
         self._tensor_files: dict[str, TensorFile] = {}
@@ -86,10 +88,7 @@ class Decoder:
             case "tensor":
                 return self._decode_tensor(data, targets)
             case "streamed":
-                from safetensors.torch import load_file
-
-                # The rows stay mapped, and are read as they are used.
-                return load_file(self._folder / data["file"])[streamed.KEY]
+                return self._map_tensor(data["file"], streamed.KEY)
             case _:
                 return self._read_pickle(data["file"])[data["index"]]
 
@@ -144,10 +143,20 @@ class Decoder:
         import torch
 
         usable_target = target if _is_plain_tensor(target) else None
-        tensor = self._read_tensor(data["key"], data["device"], usable_target)
+        key = data["key"]
+        if self._maps and usable_target is None and key in self._own_files:
+            tensor = self._map_tensor(self._own_files[key], key)
+        else:
+            tensor = self._read_tensor(key, data["device"], usable_target)
         if data.get("parameter"):
             return torch.nn.Parameter(tensor, requires_grad=data["grad"])
         return tensor.requires_grad_(data["grad"])
+
+    def _map_tensor(self, file: str, key: str) -> Any:
+        """The tensor is read as it is used. A change of the tensor does not reach the file."""
+        from safetensors.torch import load_file
+
+        return load_file(self._folder / file)[key]
 
     def _read_tensor(self, key: str, device: str, target: Any = None) -> Any:
         import torch

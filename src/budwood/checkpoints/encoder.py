@@ -17,7 +17,7 @@ from typing import Any
 
 from budwood.checkpoints.streamed import as_streamed
 from budwood.checkpoints.tensor_files import DTYPES, TensorSpec
-from budwood.checkpoints.tensor_set import TensorSet
+from budwood.checkpoints.tensor_set import TensorSet, is_remote
 from budwood.files import copy_path
 from budwood.protocol.records import Part
 
@@ -102,7 +102,7 @@ class Encoder:
             return {"$": "streamed", "file": file}
         if _is_storable_numpy(value):
             return self._encode_numpy(value, name)
-        if _is_storable_tensor(value):
+        if _is_storable_tensor(value) or is_remote(value):
             return self._encode_tensor(value, name)
         self._to_pickle.append(value)
         return {"$": "pickle", "file": self._pickle_file, "index": len(self._to_pickle) - 1}
@@ -137,7 +137,7 @@ class Encoder:
     def _encode_tensor(self, value: Any, name: str) -> dict[str, Any]:
         key = self.tensors.add(name, value.detach(), copy=self._copies_tensors)
         data = {"$": "tensor", "key": key, "device": str(value.device), "grad": value.requires_grad}
-        if type(value) is sys.modules["torch"].nn.Parameter:
+        if isinstance(value, sys.modules["torch"].nn.Parameter):
             data["parameter"] = True
         return data
 

@@ -38,6 +38,18 @@ _RESERVED_KEY = "__metadata__"
 """The safetensors format gives this key a meaning of its own."""
 
 
+def is_remote(value: Any) -> bool:
+    """Tell whether `value` is a tensor whose elements are in another process.
+
+    Its method `remote_pieces` fetches them, as tensors that hold its rows in order.
+    """
+    return hasattr(type(value), "remote_pieces")
+
+
+def _bytes_in_pieces(value: Any) -> Iterator[Any]:
+    return map(raw_bytes, value.remote_pieces() if is_remote(value) else [value])
+
+
 class PreviousCheckpoint(Struct, frozen=True):
     """An earlier checkpoint, whose files a new checkpoint may share."""
 
@@ -74,6 +86,10 @@ class TensorSet:
     @property
     def nbytes(self) -> int:
         return sum(entry.spec.nbytes for entry in self._entries.values())
+
+    @property
+    def has_remote_tensors(self) -> bool:
+        return any(is_remote(entry.value) for entry in self._entries.values())
 
     def contents_of_size(self, sizes: Container[int]) -> Iterator[tuple[str, Any]]:
         """Yield the key and the bytes of each value that has one of these numbers of bytes."""
@@ -140,7 +156,8 @@ class TensorSet:
     def _file_content(self, keys: list[str]) -> Iterator[Any]:
         """Return the buffers that make up a safetensors file of these tensors."""
         header = header_for({key: self._entries[key].spec for key in keys})
-        return chain([header], (raw_bytes(self._entries[key].value) for key in keys))
+        contents = (_bytes_in_pieces(self._entries[key].value) for key in keys)
+        return chain([header], chain.from_iterable(contents))
 
     def _link_if_unchanged(self, key: str, path: Path, previous: PreviousCheckpoint) -> bool:
         """Link `path` to the previous checkpoint's file, if that holds the very same bytes."""

@@ -143,9 +143,10 @@ class WorkerArrived:
 
 @dataclass
 class ModelSpec:
-    """What the servers need to begin. The first worker sends it, with the objects as built."""
+    """What the coordinator needs to begin. The first worker sends it, with the objects as built."""
 
     objects: bytes
+    """This lacks the large tensors of the other shards, which the worker has sent to those."""
     steps: int
     suggested: bytes
     rng_state: dict[str, Any]
@@ -190,6 +191,20 @@ class WorkerFailed:
 
 class WorkerLeaving:
     """The worker leaves for a reason that is not its job, such as the driver's order."""
+
+
+# To a server other than the coordinator.
+
+
+@dataclass
+class ShardSpec:
+    """The objects as the first worker built them, without the other shards' large tensors."""
+
+    objects: bytes
+
+
+class CoordinatorArrived:
+    """A worker has sent every server its spec, so the server is to build its shard."""
 
 
 # From the coordinator to a worker.

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from budwood.checkpoints.tensor_files import TensorSpec
 from budwood.errors import UnsupportedByParameterServer
+from budwood.strategies.parameter_server.large_tensors import TensorPlace, is_large, spec_if_large
 from budwood.strategies.parameter_server.messages import Settings
 from budwood.torch.embedding import Embedding
 from budwood.torch.packing import to_array
@@ -16,7 +18,7 @@ from budwood.trial.state.objects import Objects
 
 
 class ParameterState(NamedTuple):
-    """All that training has made of one parameter."""
+    """All that training has made of one parameter. Each large tensor is only a `TensorSpec`."""
 
     values: Any
     optimizer_states: list[Any]
@@ -184,19 +186,59 @@ class ModelPartition:
         else:
             parameter[torch.from_numpy(rows)] = torch.from_numpy(values).to(parameter)
 
-    def parameter_states(self, shard: int) -> ParameterStates:
-        states = {}
-        for name, parameter in self.parameters_of(shard).items():
-            optimizer_states = [optimizer.state.get(parameter) for optimizer in self.optimizers]
-            states[name] = ParameterState(to_array(parameter), optimizer_states)
-        return states
+    def parameter_state(self, name: str) -> ParameterState:
+        parameter = self.parameters[name]
+        values = TensorSpec.of(parameter) if is_large(parameter) else to_array(parameter)
+        states = [optimizer.state.get(parameter) for optimizer in self.optimizers]
+        for number, state in enumerate(states):
+            if type(state) is dict:
+                states[number] = {key: spec_if_large(item) for key, item in state.items()}
+        return ParameterState(values, states)
 
-    def set_parameter_states(self, states: ParameterStates) -> None:
+    def set_parameter_states(self, states: ParameterStates) -> list[tuple[TensorPlace, TensorSpec]]:
+        """Returns the large tensors, which are left to the caller: they keep their old values."""
+        large_tensors = []
         for name, (values, optimizer_states) in states.items():
-            self.set_tensor(name, None, values)
-            for optimizer, state in zip(self.optimizers, optimizer_states, strict=True):
+            if isinstance(values, TensorSpec):
+                large_tensors.append((TensorPlace(name), values))
+            else:
+                self.set_tensor(name, None, values)
+            for number, state in enumerate(optimizer_states):
                 if state is not None:
-                    optimizer.state[self.parameters[name]] = state
+                    large_tensors += self._set_optimizer_state(name, number, state)
+        return large_tensors
+
+    def _set_optimizer_state(
+        self, name: str, number: int, state: Any
+    ) -> list[tuple[TensorPlace, TensorSpec]]:
+        states = self.optimizers[number].state
+        old_state = states.get(self.parameters[name], {})
+        states[self.parameters[name]] = state
+        items = state.items() if type(state) is dict else ()
+        specs = {key: item for key, item in items if isinstance(item, TensorSpec)}
+        for key in specs:
+            state[key] = old_state.get(key)
+        return [(TensorPlace(name, number, key), spec) for key, spec in specs.items()]
+
+    def large_tensors_of(self, name: str) -> list[TensorPlace]:
+        """Returns the places of the large ones among a parameter and its optimizer states."""
+        parameter = self.parameters[name]
+        places = [TensorPlace(name)]
+        for number, optimizer in enumerate(self.optimizers):
+            if type(state := optimizer.state.get(parameter)) is dict:
+                places += [TensorPlace(name, number, key) for key in state]
+        return [place for place in places if is_large(self.tensor_at(place))]
+
+    def tensor_at(self, place: TensorPlace) -> Any:
+        if place.optimizer is None:
+            return self.parameters[place.name]
+        return self.state_at(place)[place.key]
+
+    def state_at(self, place: TensorPlace) -> dict[Any, Any]:
+        """Returns the optimizer's state that holds the place."""
+        assert place.optimizer is not None
+        state: dict[Any, Any] = self.optimizers[place.optimizer].state[self.parameters[place.name]]
+        return state
 
     def settings(self) -> Settings:
         """Returns the numbers and tuples in the optimizers' parameter groups."""

@@ -100,6 +100,8 @@ class CheckpointStorage:
             targets=targets,
             rank=(place.rank, place.size) if place and not place.is_server else (0, 1),
             allocate=allocate,
+            # The first of several servers only passes most tensors on to the others.
+            maps=place is not None and place.is_server and len(place.hosts) > 1,
         )
         if _MONITORS in notes:
             notes["monitors"] = notes.pop(_MONITORS)
@@ -146,6 +148,7 @@ class CheckpointStorage:
                 writer.link_file(file.path, file.part)
             checkpoint = self._pending_record(writer.id, request)
             commit = partial(writer.commit, checkpoint, self._launch.seed, notes, self._previous())
+            self._has_shards |= writer.tensors.has_remote_tensors
             may_defer = request.may_defer and not self._has_shards
             if may_defer and writer.tensors.nbytes >= LARGE_CHECKPOINT:
                 self._copy_to_memory(writer, request.allowance)

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import pickle
 import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from budwood.checkpoints.streamed import StreamedTensor
+from budwood.checkpoints.tensor_files import TensorSpec
+from budwood.strategies.parameter_server.coordinator.remote_parameters import RemoteParameters
 from budwood.strategies.parameter_server.coordinator.training_work import Update
-from budwood.strategies.parameter_server.messages import SchedulerStep
+from budwood.strategies.parameter_server.large_tensors import row_slices
+from budwood.strategies.parameter_server.messages import CoordinatorArrived, SchedulerStep
 from budwood.strategies.parameter_server.partition import ModelPartition
 from budwood.strategies.parameter_server.pipeline import Pipeline
-from budwood.strategies.parameter_server.shard.held_version import SavedVersion
+from budwood.strategies.parameter_server.shard.held_version import SavedRows, SavedVersion
 from budwood.strategies.parameter_server.shard.model_shard import Commit, Shard
+from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
 from budwood.strategies.parameter_server.shard_client import ShardClient
 from budwood.strategies.parameter_server.sharded_tables import ShardedTable
 from budwood.strategies.settings import ParameterServer
@@ -34,14 +41,14 @@ class VersionedModel:
     ) -> None:
         """`servers` are the connections to the other servers, which build their shards now."""
         for server in servers:
-            server.tell(pickled_objects)
-        self.objects = Objects(pickle.loads(pickled_objects))
+            server.tell(CoordinatorArrived())
+        self._remote_parameters = RemoteParameters(servers)
+        self.objects = Objects(self._remote_parameters.unpickle(pickled_objects))
         self.partition = ModelPartition(self.objects, settings.servers)
         self.local_shard = Shard(self.partition, 0)
         self.has_terminated_server = False
         self._settings = settings
         self._shards = ShardClient([self.local_shard, *servers])
-        self._remote_shards = range(1, settings.servers)
         self._move_tables_to_shards()
 
     def _move_tables_to_shards(self) -> None:
@@ -56,18 +63,21 @@ class VersionedModel:
 
     def start(self, version: int) -> None:
         """Send each shard its parameters. Call this once the objects have been restored."""
-        args = {
-            shard: (version, self.partition.parameter_states(shard))
-            for shard in self._remote_shards
-        }
-        self._shards.call(Shard.start, args)
-        self.local_shard.start(version, {})
+        self._remote_parameters.scatter(self.partition)
+        self._copy_own_optimizer_states()
+        self._shards.call_all(Shard.start, version)
+
+    def _copy_own_optimizer_states(self) -> None:
+        """A restore has only mapped them from the checkpoint's files, which will be removed."""
+        for name in self.partition.parameters_of(0):
+            for place in self.partition.large_tensors_of(name):
+                if place.optimizer is not None:
+                    state = self.partition.state_at(place)
+                    state[place.key] = state[place.key].clone()
 
     def gather(self) -> None:
-        """Bring the objects up to date for a checkpoint. Tables are fetched as it is written."""
-        no_args = dict.fromkeys(self._remote_shards, ())
-        for states in self._shards.call(Shard.parameter_states, no_args).values():
-            self.partition.set_parameter_states(states)
+        """Bring the objects up to date for a checkpoint, which fetches all that is large itself."""
+        self._remote_parameters.gather(self.partition)
 
     # Making versions.
 
@@ -118,22 +128,37 @@ class VersionedModel:
 
     def save_held(self, version: int) -> SavedVersion:
         """Returns a held version in a form that does not depend on the number of shards."""
-        by_shard = self._shards.call_all(Shard.save_held, version)
         saved = SavedVersion(tensors={}, rows={})
-        for of_shard in by_shard:
-            saved["tensors"].update(of_shard["tensors"])
+        for shard, tensors in enumerate(self._shards.call_all(Shard.held_tensors, version)):
+            for name, held in tensors.items():
+                saved["tensors"][name] = self._held_tensor_to_save(shard, version, name, held)
+        rows_by_shard = self._shards.call_all(ShardTables.save_held, version)
         for name in self.partition.tables:
-            ids, values = zip(*(of_shard["rows"][name] for of_shard in by_shard), strict=True)
+            ids, values = zip(*(rows[name] for rows in rows_by_shard), strict=True)
             saved["rows"][name] = [np.concatenate(ids), np.concatenate(values)]
         return saved
 
+    def _held_tensor_to_save(self, shard: int, version: int, name: str, held: Any) -> Any:
+        if not isinstance(held, TensorSpec):
+            return held
+        pieces = partial(self._fetch_held_pieces, shard, version, name, held)
+        return StreamedTensor(held.shape, held.dtype, pieces)
+
+    def _fetch_held_pieces(
+        self, shard: int, version: int, name: str, spec: TensorSpec
+    ) -> Iterator[np.ndarray]:
+        for rows in row_slices(spec):
+            yield self._shards.call_one(shard, Shard.read_held_piece, version, name, rows)
+
     def restore_held(self, version: int, saved: SavedVersion) -> None:
-        """Hold a version again that `save_held` has returned."""
-        by_shard = [SavedVersion(tensors={}, rows={}) for _ in range(len(self._shards))]
-        for name, tensor in saved["tensors"].items():
-            by_shard[self.partition.shard_of[name]]["tensors"][name] = tensor
+        """Hold a version again that `save_held` has returned. This uses `saved` up."""
+        while saved["tensors"]:
+            name, tensor = saved["tensors"].popitem()
+            args = (version, name, np.asarray(tensor).copy())
+            self._shards.call_one(self.partition.shard_of[name], Shard.restore_held_tensor, *args)
+        rows_by_shard: list[SavedRows] = [{} for _ in range(len(self._shards))]
         for name, (ids, values) in saved["rows"].items():
             for shard, index in self._shards.split(ids).items():
-                by_shard[shard]["rows"][name] = (ids[index], values[index])
-        for shard, of_shard in enumerate(by_shard):
-            self._shards.call_one(shard, Shard.restore_held, version, of_shard)
+                rows_by_shard[shard][name] = (ids[index], values[index])
+        for shard, rows in enumerate(rows_by_shard):
+            self._shards.call_one(shard, Shard.restore_held_rows, version, rows)

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from budwood.checkpoints.tensor_files import TensorSpec
+from budwood.strategies.parameter_server.large_tensors import TensorPlace, empty_tensor, is_large
 from budwood.strategies.parameter_server.messages import Push, Settings, Tensors
 from budwood.strategies.parameter_server.partition import ModelPartition, ParameterStates
 from budwood.strategies.parameter_server.shard.gradient_checks import check_push
-from budwood.strategies.parameter_server.shard.held_version import SavedVersion
+from budwood.strategies.parameter_server.shard.held_version import SavedRows
 from budwood.strategies.parameter_server.shard.row_changes import RowChanges
 from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
 from budwood.tables.table import weighted_sum
@@ -79,9 +81,8 @@ class Shard:
         self._rows_changed_at: dict[str, np.ndarray] = {}
         """For each parameter that is updated by rows, the version of each row's last change."""
 
-    def start(self, version: int, states: ParameterStates) -> None:
-        """Begin at this version, with the parameters that the coordinator has restored."""
-        self._partition.set_parameter_states(states)
+    def start(self, version: int) -> None:
+        """Begin at this version, once the parameters have been restored."""
         self.version = version
         self._changed_at = dict.fromkeys(self._tensors(), version)
 
@@ -223,17 +224,39 @@ class Shard:
         del self._held[version]
         self.tables.release(version)
 
-    def save_held(self, version: int) -> SavedVersion:
-        return SavedVersion(tensors=self._held[version], rows=self.tables.save_held(version))
+    def held_tensors(self, version: int) -> dict[str, np.ndarray | TensorSpec]:
+        """Of a large tensor, only the spec is returned."""
+        return {
+            name: TensorSpec.of(array) if is_large(torch.from_numpy(array)) else array
+            for name, array in self._held[version].items()
+        }
 
-    def restore_held(self, version: int, saved: SavedVersion) -> None:
-        self._held[version] = saved["tensors"]
-        self.tables.restore_held(version, saved["rows"])
+    def read_held_piece(self, version: int, name: str, rows: slice) -> np.ndarray:
+        return self._held[version][name][rows]
 
-    # Saving and loading the model.
+    def restore_held_tensor(self, version: int, name: str, array: np.ndarray) -> None:
+        self._held.setdefault(version, {})[name] = array
+
+    def restore_held_rows(self, version: int, rows: SavedRows) -> None:
+        self._held.setdefault(version, {})
+        self.tables.restore_held(version, rows)
+
+    # Saving and loading the parameters. Large tensors travel in pieces.
 
     def parameter_states(self) -> ParameterStates:
-        return self._partition.parameter_states(self._number)
+        return {name: self._partition.parameter_state(name) for name in self._parameters}
+
+    def set_parameter_states(self, states: ParameterStates) -> None:
+        for place, spec in self._partition.set_parameter_states(states):
+            tensor = self._partition.tensor_at(place)
+            if not is_large(tensor) or TensorSpec.of(tensor) != spec:
+                self._partition.state_at(place)[place.key] = empty_tensor(spec)
+
+    def read_piece(self, place: TensorPlace, rows: slice) -> Any:
+        return packing.to_array(self._partition.tensor_at(place).detach()[rows])
+
+    def write_piece(self, place: TensorPlace, rows: slice, values: np.ndarray) -> None:
+        self._partition.tensor_at(place).detach()[rows] = torch.from_numpy(values)
 
 
 def _is_row_wise(optimizer: Any, group: dict[str, Any]) -> bool:

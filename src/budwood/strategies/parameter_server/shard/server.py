@@ -11,6 +11,7 @@ import torch
 from budwood.errors import TrialEnded
 from budwood.protocol.commands import Launch
 from budwood.protocol.events import AttemptEnded
+from budwood.strategies.parameter_server.messages import CoordinatorArrived, ShardSpec
 from budwood.strategies.parameter_server.network import Network
 from budwood.strategies.parameter_server.partition import ModelPartition
 from budwood.strategies.parameter_server.shard.model_shard import Shard
@@ -38,6 +39,7 @@ class ShardServer:
         self._settings = settings
         self._network = network
         self._coordinator: ClientConnection | None = None
+        self._pickled_objects = b""
         self._shard: Shard | None = None
 
     def run(self) -> AttemptResult:
@@ -66,9 +68,13 @@ class ShardServer:
             for client, message in server.wait(_LONGEST_WAIT_SECONDS):
                 if isinstance(message, ShardCall):
                     self._answer(client, message)
-                elif isinstance(message, bytes):  # The coordinator's first message is the model.
+                elif isinstance(message, ShardSpec):
+                    # If that worker dies before the coordinator has the model, another sends it.
+                    self._pickled_objects = message.objects
+                    client.send(None)
+                elif isinstance(message, CoordinatorArrived):
                     self._coordinator = client
-                    self._shard = self._build_shard(message)
+                    self._shard = self._build_shard()
                 elif client is self._coordinator:  # It has closed its connection.
                     return
 
@@ -81,10 +87,12 @@ class ShardServer:
         client.send(result)
         self._shard.tables.apply_deferred_updates()
 
-    def _build_shard(self, pickled_objects: bytes) -> Shard:
-        """Unpickle the whole model, and free the parameters that other shards hold."""
+    def _build_shard(self) -> Shard:
+        """Unpickle the model, and free the parameters that other shards hold."""
         index = self._launch.process_number
-        partition = ModelPartition(Objects(pickle.loads(pickled_objects)), self._settings.servers)
+        objects = Objects(pickle.loads(self._pickled_objects))
+        self._pickled_objects = b""
+        partition = ModelPartition(objects, self._settings.servers)
         for name, parameter in partition.parameters.items():
             if partition.shard_of[name] != index:
                 parameter.data = torch.empty(0, dtype=parameter.dtype)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from budwood.checkpoints import pickling
 from budwood.errors import UnsupportedByParameterServer
 from budwood.protocol.records import Scalar
-from budwood.strategies.parameter_server.cpu_pickling import dumps
+from budwood.strategies.parameter_server.cpu_pickling import dump_for_shard, dumps
 from budwood.strategies.parameter_server.local_state import LocalState
 from budwood.strategies.parameter_server.messages import (
     AFTER_LOOP,
@@ -21,6 +21,7 @@ from budwood.strategies.parameter_server.messages import (
     ModelWanted,
     Proceed,
     SchedulerStep,
+    ShardSpec,
     StepEnd,
     WorkerArrived,
     WorkerFailed,
@@ -111,7 +112,7 @@ class ParameterServerStrategy(Strategy):
         parts.finder.begin(objects)
         servers = self._network.connect(first_server=0)
         local_state = LocalState(objects, partition)
-        self._wait_for_admission(servers[0], count, objects)
+        self._wait_for_admission(servers, count, objects, partition)
         replica = WorkerReplica(
             partition, ShardClient(servers), self._step_scheduler, self._undo_patches
         )
@@ -142,20 +143,17 @@ class ParameterServerStrategy(Strategy):
         self._parts.leave_loop(saves=False)
 
     def _wait_for_admission(
-        self, coordinator: Pipeline, count: int, objects: Objects
+        self, servers: list[Pipeline], count: int, objects: Objects, partition: ModelPartition
     ) -> None:
-        answer = coordinator.ask(WorkerArrived(self._parts.launch.process_number)).wait()
-        if isinstance(answer, ModelWanted):
-            coordinator.ask(self._model_spec(count, objects)).wait()
+        answer = servers[0].ask(WorkerArrived(self._parts.launch.process_number)).wait()
+        if not isinstance(answer, ModelWanted):
+            return
+        for shard in range(1, len(servers)):
+            servers[shard].ask(ShardSpec(_pickle_for_shard(objects, partition, shard))).wait()
+        servers[0].ask(self._model_spec(count, _pickle_for_shard(objects, partition, 0))).wait()
 
-    def _model_spec(self, count: int, objects: Objects) -> ModelSpec:
+    def _model_spec(self, count: int, pickled_objects: bytes) -> ModelSpec:
         parts = self._parts
-        try:
-            pickled_objects = dumps(objects.given)
-        except Exception as error:
-            raise UnsupportedByParameterServer(
-                "the objects of bw.steps must be picklable", str(error)
-            ) from None
         suggested = {name: parts.config[name] for name in parts.suggested if name in parts.config}
         monitors = [
             (monitor.cadence, _evaluate_call(monitor.scorer)) for monitor in parts.monitors.monitors
@@ -300,6 +298,15 @@ class ParameterServerStrategy(Strategy):
             coordinator.wait_for_end_of_attempt(end)
         elif exit_state.was_told_to_end:
             coordinator.tell(WorkerLeaving())
+
+
+def _pickle_for_shard(objects: Objects, partition: ModelPartition, shard: int) -> bytes:
+    try:
+        return dump_for_shard(objects.given, partition, shard)
+    except Exception as error:
+        raise UnsupportedByParameterServer(
+            "the objects of bw.steps must be picklable", str(error)
+        ) from None
 
 
 def _evaluate_call(scorer: Scorer) -> EvaluateCall:
