@@ -6,11 +6,13 @@ from benchmarks import training
 from benchmarks.compare import Comparison
 
 TOOLS = {
-    "Budwood": "budwood",
+    "Budwood": "budwood sync",
+    "Budwood, async": "budwood async",
     "Ray, dict": "ray_dict",
     "Ray, dict, waits": "ray_dict waits",
     "Ray, hash": "ray_hash",
     "Ray, hash, waits": "ray_hash waits",
+    "Ray, hash, prefetches": "ray_hash prefetches",
 }
 """For each tool, the arguments of `benchmarks.tools.servers`."""
 
@@ -29,6 +31,13 @@ def rows(launch, tool):
     return _figure(launch, "memory")
 
 
+def dense(launch, tool):
+    launch.start("tools.servers", "servers", "dense_memory")
+    launch.finish()
+    first, *others = launch.numbers("figure")
+    return first if tool == "Budwood" else max(others)
+
+
 def uneven(launch, tool):
     os.environ["BENCHMARK_SLOW"] = "4"
     try:
@@ -41,6 +50,11 @@ CASES = [
     Comparison(embeddings, "Embedding ids a second, pulled and pushed", list(TOOLS)),
     Comparison(
         rows, "A server's peak memory for 10 million rows, over their raw bytes", ["Budwood"]
+    ),
+    Comparison(
+        dense,
+        "The first of 4 servers' peak memory, over the bytes of a dense model with Adam's state",
+        ["Budwood", "Budwood, the other servers"],
     ),
     Comparison(
         uneven,

@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,9 @@ STEPS = 600
 LEARNING_RATE = 0.1
 SPREAD = 0x9E3779B97F4A7C1
 """Multiplying by this makes ids of all sizes out of 0, 1, 2 and so on."""
+DENSE_LAYERS = 24
+DENSE_WIDTH = 1536
+DENSE_SERVERS = 4
 
 
 def workload():
@@ -49,45 +53,90 @@ def train(config, passes):
         write_figure(len(ids) / (time.perf_counter() - began))
 
 
-def _run(passes, *callbacks):
+def _run(function, args, *callbacks, name="run", start_from=None, **settings):
     import budwood as bw
 
-    options = {"args": {"passes": passes}, "callbacks": callbacks, "quiet": True}
-    return bw.train(train, strategy=bw.ParameterServer(), path=f"{work.FOLDER}/run", **options).best
+    options = {"args": args, "callbacks": callbacks, "start_from": start_from, "quiet": True}
+    if settings.get("servers", 1) > 1:
+        options["cpus"] = 0.25
+    strategy = bw.ParameterServer(**settings)
+    return bw.train(function, strategy=strategy, path=f"{work.FOLDER}/{name}", **options).best
 
 
 def budwood():
+    """The command line's last word is the mode."""
     keys, timed = workload()
-    _run([(keys, 50_000), (timed, IDS_A_STEP)])
+    _run(train, {"passes": [(keys, 50_000), (timed, IDS_A_STEP)]}, mode=sys.argv[-1])
 
 
-def memory():
+def _status_bytes(pid, field):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
+
+
+def _peak_memory():
     import budwood as bw
 
-    def status_bytes(pid, field):
-        status = Path(f"/proc/{pid}/status").read_text()
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
-
     class PeakMemory(bw.Callback):
-        """Finds the most that any process of the job has grown by, which is the server's growth."""
+        """Finds how much each process of the job has grown by at its peak."""
 
         def __init__(self):
             self.bytes_at_start = {}
 
         def on_worker_start(self, worker):
-            self.bytes_at_start[worker.pid] = status_bytes(worker.pid, "VmRSS")
+            self.bytes_at_start[worker.pid] = _status_bytes(worker.pid, "VmRSS")
 
         def on_trial_finish(self, trial):
-            self.growth = max(
-                status_bytes(pid, "VmHWM") - at_start
+            self.growth = {
+                pid: _status_bytes(pid, "VmHWM") - at_start
                 for pid, at_start in self.bytes_at_start.items()
-            )
+            }
 
+    return PeakMemory()
+
+
+def memory():
     row_count = 10 * ROWS
-    peak = PeakMemory()
-    job = _run([(np.arange(row_count) * SPREAD, 20_000)], peak)
+    peak = _peak_memory()
+    job = _run(train, {"passes": [(np.arange(row_count) * SPREAD, 20_000)]}, peak)
     assert job.checkpoint.load()["table"]["weight"].shape == (row_count, DIM)
-    write_figure(peak.growth / (row_count * DIM * 4))
+    # The process that has grown the most is the server.
+    write_figure(max(peak.growth.values()) / (row_count * DIM * 4))
+
+
+def train_dense(config, steps):
+    import torch
+
+    import budwood as bw
+    from budwood.torch import backward
+
+    layers = [torch.nn.Linear(DENSE_WIDTH, DENSE_WIDTH, bias=False) for _ in range(DENSE_LAYERS)]
+    model = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in bw.steps(steps, model=model, optimizer=optimizer):
+        for batch in bw.batches(torch.ones(4, DENSE_WIDTH), batch_size=2):
+            backward(model, lambda inputs: model(inputs).sum(), batch)
+            optimizer.step()
+
+
+def dense_memory():
+    """Start a job and save it, and then restore it in another job and save that.
+
+    The figures are each server's higher peak of the two jobs, over the bytes of the model with
+    Adam's state.
+    """
+    peaks = [0] * DENSE_SERVERS
+    checkpoint = None
+    for steps in (1, 2):
+        peak = _peak_memory()
+        options = {"name": f"run-{steps}", "start_from": checkpoint, "servers": DENSE_SERVERS}
+        job = _run(train_dense, {"steps": steps}, peak, **options)
+        checkpoint = job.checkpoint
+        for member in job._record.attempts[0].members:
+            if member.number < DENSE_SERVERS:
+                peaks[member.number] = max(peaks[member.number], peak.growth[member.pid])
+    state_bytes = 3 * DENSE_LAYERS * DENSE_WIDTH**2 * 4
+    write_figure("\n".join(str(each / state_bytes) for each in peaks))
 
 
 class DictTable:
@@ -110,7 +159,8 @@ class DictTable:
 def _ray(table_class, *arguments):
     """Time the same loop with the table in a Ray actor.
 
-    A push goes on beside the next step, unless the command line has the word "waits".
+    A push goes on beside the next step, unless the command line has the word "waits". With the
+    word "prefetches", each step's rows are fetched during the step before, and lack its update.
     """
     from benchmarks import offline
 
@@ -120,11 +170,18 @@ def _ray(table_class, *arguments):
 
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
     table = ray.remote(table_class).remote(*arguments)
+
+    def look_up(ids):
+        distinct_ids, inverse = np.unique(ids, return_inverse=True)
+        return distinct_ids, inverse, table.lookup.remote(distinct_ids)
+
     for ids, size in zip(workload(), (50_000, IDS_A_STEP), strict=True):
         began = time.perf_counter()
-        for start in range(0, len(ids), size):
-            distinct_ids, inverse = np.unique(ids[start : start + size], return_inverse=True)
-            rows = torch.tensor(ray.get(table.lookup.remote(distinct_ids)), requires_grad=True)
+        lookups = (look_up(ids[start : start + size]) for start in range(0, len(ids), size))
+        if "prefetches" in sys.argv:
+            lookups = (lookup for lookup, _ in pairwise(chain(lookups, [None])))
+        for distinct_ids, inverse, fetched in lookups:
+            rows = torch.tensor(ray.get(fetched), requires_grad=True)
             rows.index_select(0, torch.from_numpy(inverse)).sum().backward()
             done = table.update.remote(distinct_ids, rows.grad.numpy(), LEARNING_RATE)
             if "waits" in sys.argv:

@@ -29,22 +29,33 @@ def test_each_record_is_in_one_update_of_each_pass():
         training = TrainingWork(
             TrainingProgress("", order, size, passes * batches, Cursor()), strategy_for(rng)
         )
-        updates, indexes, holding, now = [], [], {}, 0
+        updates, indexes, holding, ahead, now = [], [], {}, {}, 0
         while not training.is_over:
             worker, draw, now = rng.randrange(4), rng.random(), now + rng.expovariate(1)
             assert now < 1e5, f"seed {seed} is stuck"
             if draw < 0.01:  # A server is killed, just after a checkpoint.
                 training, holding = TrainingWork(training.progress_to_save(), strategy_for(rng)), {}
+                ahead = {}
             elif draw < 0.1:
                 training.tasks.release(worker)
                 holding.pop(worker, None)
+                ahead.pop(worker, None)
             elif worker not in holding:
                 if lease := training.lease(worker, now):
                     lease.version, holding[worker] = len(updates), training.progress.epoch
+                    training.tasks.likely_after(lease)
                 else:
                     training.tasks.release_overdue(now + 100 * (draw < 0.2))
+            elif worker not in ahead and draw < 0.5 and training.may_lease_ahead(1):
+                lease = training.lease(worker, now, is_ahead=True)
+                lease.version, ahead[worker] = len(updates), training.progress.epoch
             else:
                 epoch, lease = holding.pop(worker), training.tasks.finish_lease(worker, now)
+                if worker in ahead and draw < 0.9:
+                    holding[worker] = ahead.pop(worker)
+                else:
+                    ahead.pop(worker, None)
+                    training.tasks.revoke(worker)
                 if lease and not training.accepts(lease, len(updates)):
                     training.tasks.give_back(lease)
                 elif lease and (update := training.stage(lease, epoch)):

@@ -41,7 +41,13 @@ class Decoder:
     """
 
     def __init__(
-        self, folder: Path, state: Mapping[str, Any], *, files: Path | None, devices: bool, maps: bool = False
+        self,
+        folder: Path,
+        state: Mapping[str, Any],
+        *,
+        files: Path | None,
+        devices: bool,
+        maps: bool = False,
     ) -> None:
         self._folder = folder
         self._copies_folder = files

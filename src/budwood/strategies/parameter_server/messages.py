@@ -125,10 +125,13 @@ class BatchResult:
     """The settings that the body changed after that."""
 
     @property
-    def changes_what_the_next_batch_builds_on(self) -> bool:
-        """Settings and buffers are replaced whole, so a stale copy would undo their change."""
+    def may_overlap(self) -> bool:
+        """Whether the next batch may begin before the servers have this result.
+
+        Settings and buffers are replaced whole, so a batch on their old values would undo a change.
+        """
         has_buffers = self.push is not None and bool(self.push.buffers)
-        return has_buffers or bool(self.settings_at_step or self.settings_at_end)
+        return not (has_buffers or self.settings_at_step or self.settings_at_end)
 
 
 # From a worker to the coordinator.

@@ -136,15 +136,14 @@ class Dispatcher:
         training = self.call_log.open_training
         if training is None or training is not worker.work or self._is_held_up(training):
             return NoJobAhead()
-        if not self._may_lease_ahead(training) or self._is_needed_for_monitors(worker):
+        if self._is_needed_for_monitors(worker):
+            return NoJobAhead()
+        if not training.may_lease_ahead(self._workers.trainers):
             return NoJobAhead()
         lease = training.lease(worker.process_number, now, is_ahead=True)
         assert lease is not None
         self._stamp(lease, training)
         return self._batch_job(training, lease)
-
-    def _may_lease_ahead(self, training: TrainingWork) -> bool:
-        return training.may_lease_ahead(max(self._workers.trainers, 1))
 
     def _batch_job(self, training: TrainingWork, lease: Lease) -> BatchJob:
         batches_before_call = self._data_position.batches - training.progress.batches_done
@@ -154,8 +153,8 @@ class Dispatcher:
             share=training.place_of_newest_lease,
             epoch=training.progress.epoch,
             positions=lease.ranges,
-            upcoming=training.tasks.likely_after(lease),
-            may_ask_ahead=self._may_lease_ahead(training),
+            upcoming=training.upcoming(lease, self._workers.trainers),
+            may_ask_ahead=training.may_lease_ahead(self._workers.trainers),
         )
 
     def _is_held_up(self, training: TrainingWork) -> bool:

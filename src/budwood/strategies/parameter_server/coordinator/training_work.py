@@ -168,6 +168,12 @@ class TrainingWork:
         # The last batches of a pass are left for the workers that come free first.
         return self.tasks.free_count > (trainers - 1) * self.progress.batch_size
 
+    def upcoming(self, lease: Lease, trainers: int) -> range | None:
+        """Returns the positions for which the lease's worker should fetch rows ahead, if any."""
+        if self._is_sync or trainers == 1 or self.may_lease_ahead(trainers):
+            return self.tasks.likely_after(lease)
+        return None  # By the worker's next lease, the other workers will have changed too much.
+
     def _size_in_sync_mode(self, worker: int) -> int:
         """A worker that would have no part in the update is a backup for a slower worker."""
         leased_sizes = Counter(lease.size for lease in self.tasks.leases.values())

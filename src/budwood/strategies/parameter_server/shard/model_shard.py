@@ -119,18 +119,19 @@ class Shard:
         rows = {name: self.tables.lookup(name, ids, None) for name, ids in ids_by_table.items()}
         return FetchedRows(self.version, rows)
 
-    def fetch_changed_rows(self, ids_by_table: dict[str, np.ndarray], version: int) -> Tensors:
-        """Returns what brings the rows of these sorted ids from that version to the current one."""
+    def fetch_changed_rows(
+        self, ids_by_table: dict[str, np.ndarray], old: int, new: int
+    ) -> Tensors:
+        """Of the rows of these sorted ids, returns those that changed between the two versions."""
         self.tables.apply_deferred_updates()
         changes: Tensors = {}
         for name, ids in ids_by_table.items():
-            places = self._row_changes.places_changed_since(version, name, ids)
+            places = self._row_changes.changed_places(name, ids, old, new)
             if places.size:
                 changes[name] = (places, self.tables.lookup(name, ids[places], None))
         return changes
 
     def _note_changed_rows(self, name: str, ids: np.ndarray) -> None:
-        # A deferred update may count for a later version than its own, which only costs a lookup.
         self._row_changes.note(self.version, name, ids)
 
     # Updating.
@@ -142,6 +143,7 @@ class Shard:
 
     def commit(self, commit: Commit) -> None:
         """Make the next version. The tables are updated later."""
+        self.tables.apply_deferred_updates()  # Each change is noted under its own version.
         pushes = [
             _WeightedPush(self._staged[lease], factor) for lease, factor in commit.factors.items()
         ]

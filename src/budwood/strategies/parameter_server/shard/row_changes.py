@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-_VERSIONS_KEPT = 2
+_VERSIONS_KEPT = 32
+_MOST_VERSIONS_COMPARED = 2
 """Going through the changes of more versions takes longer than looking all rows up again."""
 
 
@@ -26,17 +27,20 @@ class RowChanges:
         """Some changes of this version, and of those before it, are no longer known."""
 
     def note(self, version: int, table: str, ids: np.ndarray) -> None:
-        self._changes.append(_Change(version, table, ids))
+        # A view of the ids would keep the whole message of their gradient alive.
+        self._changes.append(_Change(version, table, ids.copy()))
         while self._changes[0].version <= version - _VERSIONS_KEPT:
             self._forgotten_version = self._changes.popleft().version
 
-    def places_changed_since(self, version: int, table: str, sorted_ids: np.ndarray) -> np.ndarray:
-        """Returns the indexes of the ids whose rows may differ from those of that version."""
-        if version < self._forgotten_version:
+    def changed_places(self, table: str, sorted_ids: np.ndarray, old: int, new: int) -> np.ndarray:
+        """Returns the indexes of the ids whose rows may differ between the two versions."""
+        if old < self._forgotten_version or new - old > _MOST_VERSIONS_COMPARED:
             return np.arange(len(sorted_ids))
         has_changed = np.zeros(len(sorted_ids), bool)
-        for change in self._changes:
-            if change.version > version and change.table == table:
+        for change in reversed(self._changes):
+            if change.version <= old:
+                break
+            if change.version <= new and change.table == table:
                 places = np.searchsorted(sorted_ids, change.ids)
                 has_changed[places[sorted_ids.take(places, mode="clip") == change.ids]] = True
         return np.flatnonzero(has_changed)

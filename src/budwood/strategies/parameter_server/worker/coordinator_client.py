@@ -36,9 +36,7 @@ from budwood.trial.scorer import Scorer
 class CoordinatorClient:
     """Tells the coordinator which call the worker is at, and keeps the replica up to date."""
 
-    def __init__(
-        self, parts: AttemptParts, pipeline: Pipeline, replica: WorkerReplica
-    ) -> None:
+    def __init__(self, parts: AttemptParts, pipeline: Pipeline, replica: WorkerReplica) -> None:
         place = parts.launch.place
         assert place is not None
         self._parts = parts

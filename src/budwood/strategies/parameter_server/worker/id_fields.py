@@ -14,12 +14,14 @@ import torch
 
 _MOST_COLUMNS = 256
 """The columns of a wider array are not tried one by one."""
+_TENSOR_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.float32, torch.float64)
+_Path = tuple[Any, ...]
 
 
 class _Field(NamedTuple):
     """A part of a batch's data that may hold ids."""
 
-    path: tuple[Any, ...]
+    path: _Path
     """The keys that lead to an array."""
     column: int | None
     """The column of that array, or None for all of it."""
@@ -71,7 +73,9 @@ def _fields_that_make_up(ids: np.ndarray, ids_by_field: dict[_Field, np.ndarray]
         if places is not None and not is_covered[places].all():
             chosen.append(field)
             is_covered[places] = True
-    return chosen if is_covered.all() else []
+            if is_covered.all():
+                return chosen
+    return []
 
 
 def places_of(ids: np.ndarray, sorted_ids: np.ndarray) -> np.ndarray | None:
@@ -82,57 +86,57 @@ def places_of(ids: np.ndarray, sorted_ids: np.ndarray) -> np.ndarray | None:
     return places if np.array_equal(sorted_ids.take(places, mode="clip"), ids) else None
 
 
-def _arrays_in(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if isinstance(data, np.ndarray | torch.Tensor):
-        yield path, data
-    elif isinstance(data, Mapping):
+def _arrays_in(data: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+    """Yield each array of numbers. Hashing strings twice would cost more than it saves."""
+    if torch.is_tensor(data):
+        if data.dtype in _TENSOR_DTYPES and data.layout == torch.strided and not data.is_nested:
+            yield path, data
+    elif isinstance(data, np.ndarray):
+        if data.dtype.kind in "iuf":
+            yield path, np.asarray(data)
+    elif isinstance(data, Mapping) or _is_pandas(data, dimensions=2):
         for key, part in data.items():
             yield from _arrays_in(part, (*path, key))
+    elif _is_pandas(data, dimensions=1):
+        yield from _arrays_in(data.to_numpy(), path)
     elif isinstance(data, tuple | list) and len(data) <= _MOST_COLUMNS:
         for index, part in enumerate(data):
             yield from _arrays_in(part, (*path, index))
 
 
-def _fields_of(arrays: dict[tuple[Any, ...], Any]) -> Iterator[_Field]:
+def _is_pandas(data: Any, dimensions: int) -> bool:
+    return hasattr(type(data), "iloc") and data.ndim == dimensions
+
+
+def _fields_of(arrays: dict[_Path, Any]) -> Iterator[_Field]:
+    """Floats hold ids only as single columns, beside measurements."""
     for path, array in arrays.items():
-        if _as_ids(array) is None:
-            continue
-        yield _Field(path, None)
+        if array.ndim == 1 or "float" not in str(array.dtype):
+            yield _Field(path, None)
         if array.ndim == 2 and array.shape[1] <= _MOST_COLUMNS:
             yield from (_Field(path, column) for column in range(array.shape[1]))
 
 
-def _ids_in(fields: list[_Field], slices: list[dict[tuple[Any, ...], Any]]) -> np.ndarray:
+def _ids_in(fields: list[_Field], slices: list[dict[_Path, Any]]) -> np.ndarray:
     """A field that some data lacks, as a short batch may, adds no ids."""
     found = []
     for arrays in slices:
         for path, column in fields:
-            ids = _as_ids(arrays.get(path))
-            if ids is None:
+            array = arrays.get(path)
+            if array is None or (column is not None and array.ndim != 2):
                 continue
-            if column is None:
-                found.append(ids)
-            elif ids.ndim == 2:
-                found.append(ids[:, column : column + 1])
+            if column is not None:
+                array = array[:, column : column + 1]
+            found.append(array.numpy(force=True) if torch.is_tensor(array) else array)
     return _distinct(found)
 
 
-def _as_ids(array: Any) -> np.ndarray | None:
-    """Returns None unless the array holds whole numbers."""
-    if torch.is_tensor(array):
-        is_plain = array.layout == torch.strided and not array.is_nested
-        if not is_plain or "int" not in str(array.dtype) or array.is_quantized:
-            return None
-        array = array.numpy(force=True)
-    if array is None or array.dtype.kind not in "iu":
-        return None
-    ids: np.ndarray = array.astype(np.int64, copy=False)
-    return ids
-
-
 def _distinct(arrays: list[np.ndarray]) -> np.ndarray:
-    """This is several times quicker than `np.unique`."""
-    ids = np.concatenate([np.empty(0, np.int64), *arrays], axis=None)
+    """Returns the sorted ids, several times more quickly than `np.unique` would."""
+    if not arrays:
+        return np.empty(0, np.int64)
+    with np.errstate(invalid="ignore"):  # NaN becomes some id, which is only a wrong guess.
+        ids = np.concatenate(arrays, axis=None, dtype=np.int64, casting="unsafe")
     ids.sort()
     is_first = np.ones(len(ids), bool)
     is_first[1:] = ids[1:] != ids[:-1]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from budwood.data.sources import Source
@@ -99,39 +98,33 @@ class LeasedBatches:
         call = replace(call, edges=())
         prefetcher = coordinator.replica.prefetcher
         prefetcher.begin_loop(call.name)
-        expected = None
-        unsent = None
-        may_overlap = True
+        last_result = None
+        is_result_sent = True
         while isinstance(job, BatchJob):
             ids = order.ids(job.epoch, *job.positions)
             batch = Batch(job.index, job.epoch, ids, loader, alone, job.share * request.batch_size)
             open_batch = _OpenBatch(call, job.lease, batch, request.is_plain_loop)
             self._open = open_batch
-            coordinator.replica.begin_batch()
-            version = coordinator.replica.known_versions[0]
-            prefetcher.begin_batch(batch, version, was_expected=job.positions == [expected])
-            if unsent is not None or (job.may_ask_ahead and may_overlap):
-                coordinator.ask_ahead(call, unsent)
-            expected = job.upcoming
-            if expected is not None and prefetcher.can_guess and not source.is_slow:
-                # A record that cannot be read is to fail its own batch, and not this one.
-                with suppress(Exception):
-                    prefetcher.prefetch(source.load(order.ids(job.epoch, expected)))
+            coordinator.replica.begin_batch(batch, job)
+            if not is_result_sent:
+                coordinator.ask_ahead(call, last_result)
+            elif job.may_ask_ahead and (last_result is None or last_result.may_overlap):
+                coordinator.ask_ahead(call, None)
+            prefetcher.prefetch(job, source, order)
             try:
                 yield batch
             except GeneratorExit:
                 self._note_loop_left(open_batch)
                 raise
             self._parts.exit_state.require_running()
-            result = self._close_batch()
+            last_result = self._close_batch()
             job_ahead = coordinator.take_job_ahead()
-            may_overlap = not result.changes_what_the_next_batch_builds_on
-            if job_ahead is not None and may_overlap:
+            if job_ahead is not None and last_result.may_overlap:
                 job = job_ahead
-                unsent = result
+                is_result_sent = False
             else:
-                job = coordinator.ask(call, result=result)
-                unsent = None
+                job = coordinator.ask(call, result=last_result)
+                is_result_sent = True
         self._warn_of_changed_local_state(checksums)
 
     def settle_before(self, call: str) -> None:
@@ -164,7 +157,6 @@ class LeasedBatches:
         assert open_batch is not None
         self._open = None
         replica = self._coordinator.replica
-        replica.prefetcher.end_batch()
         if open_batch.batch._backward_calls and not self._has_warned_of_lost_gradient:
             self._has_warned_of_lost_gradient = replica.has_unused_gradient
             if self._has_warned_of_lost_gradient:

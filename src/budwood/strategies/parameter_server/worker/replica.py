@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from budwood.errors import UnsupportedByParameterServer
 from budwood.strategies.parameter_server.messages import (
+    BatchJob,
     BatchResult,
     Proceed,
     Push,
@@ -29,6 +30,7 @@ from budwood.strategies.parameter_server.worker.worker_table import WorkerTable
 from budwood.tables.table import SparseGradient
 from budwood.torch import packing
 from budwood.torch.replicas import may_have_changed
+from budwood.trial.batch_loop import Batch
 
 _NO_VERSION = -1
 
@@ -81,7 +83,9 @@ class WorkerReplica:
             cls = type(scheduler)
             patch(scheduler, "__class__", type(cls.__name__, (cls,), {"step": step}))
         for name, layer in self._partition.tables.items():
-            table = WorkerTable(name, layer.table.spec, self._shards, self.prefetcher, lambda: self._held_version)
+            table = WorkerTable(
+                name, layer.table.spec, self._shards, self.prefetcher, lambda: self._held_version
+            )
             patch(layer, "table", table)
         undo_patches.enter_context(register_optimizer_step_pre_hook(self._on_unpatched_step))
 
@@ -154,7 +158,8 @@ class WorkerReplica:
         gradients = [parameter.grad for parameter in self._partition.parameters.values()]
         return all(each.sum().isfinite() for each in gradients if each is not None)
 
-    def begin_batch(self) -> None:
+    def begin_batch(self, batch: Batch, job: BatchJob) -> None:
+        self.prefetcher.begin_batch(batch, job, version=self.known_versions[0])
         self._batch = BatchResult(push=None)
         self._pushes = [Push() for _ in range(len(self._shards))]
 
@@ -163,6 +168,7 @@ class WorkerReplica:
         batch = self._batch
         assert batch is not None
         self._batch = None
+        self.prefetcher.end_batch()
         batch.weight = weight
         batch.settings_at_end = self.take_changed_settings()
         batch.push = self._pushes[0]

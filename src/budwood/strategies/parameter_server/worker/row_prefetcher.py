@@ -6,10 +6,14 @@ A wrong guess costs only time: each real lookup is checked against the ids that 
 from __future__ import annotations
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from budwood.data.order import Order
+from budwood.data.sources import Source
+from budwood.strategies.parameter_server.messages import BatchJob
 from budwood.strategies.parameter_server.shard.model_shard import Shard
 from budwood.strategies.parameter_server.shard_client import PendingCall, ShardClient
 from budwood.strategies.parameter_server.worker.id_fields import IdFields, places_of
@@ -35,7 +39,7 @@ class _FetchedRows:
     def renew(self, version: int) -> None:
         """Ask for the rows that have changed, of each shard that was read before this version."""
         args = {
-            shard: (self._ids_by_shard[shard], fetched.version)
+            shard: (self._ids_by_shard[shard], fetched.version, version)
             for shard, fetched in self._fetch.results().items()
             if fetched.version < version
         }
@@ -79,29 +83,35 @@ class RowPrefetcher:
         self._batch: Batch | None = None
         self._current: _FetchedRows | None = None
         self._next: _FetchedRows | None = None
+        self._next_positions: range | None = None
         self._asked: dict[str, list[np.ndarray]] = defaultdict(list)
         """The ids of each lookup in the open batch, by table."""
         self._has_missed = False
-
-    @property
-    def can_guess(self) -> bool:
-        return len(self._fields) > 0
 
     def begin_loop(self, data_name: object) -> None:
         self._fields = self._fields_by_data[data_name]
         self._next = None
 
-    def begin_batch(self, batch: Batch, version: int, *, was_expected: bool) -> None:
-        """`was_expected` says that `prefetch` was last given the data of this batch."""
+    def begin_batch(self, batch: Batch, job: BatchJob, version: int) -> None:
         self._batch = batch
-        self._current = self._next if was_expected else None
+        self._current = self._next if job.positions == [self._next_positions] else None
         self._next = None
         if self._current is not None:
             self._current.renew(version)
 
-    def prefetch(self, data: Any) -> None:
-        """Begin to fetch the rows for the data that the next batch is expected to have."""
-        self._next = _FetchedRows(self._shards, self._fields.guess(data))
+    def prefetch(self, job: BatchJob, source: Source, order: Order) -> None:
+        """Begin to fetch the rows of the batch that is likely to come after the job's.
+
+        A map-style data set is not read ahead, as that would run the user's code twice.
+        """
+        if job.upcoming is None or not self._fields or source.is_slow:
+            return
+        # A record that cannot be read is to fail its own batch, and not this one.
+        with suppress(Exception):
+            # The batch loads its data anew, since the loop's body may change the user's arrays.
+            data = source.load(order.ids(job.epoch, job.upcoming))
+            self._next = _FetchedRows(self._shards, self._fields.guess(data))
+            self._next_positions = job.upcoming
 
     def lookup(self, name: str, ids: np.ndarray) -> np.ndarray | None:
         """Returns None if the caller must ask the shards."""

@@ -217,7 +217,8 @@ class ParameterServerStrategy(Strategy):
             )
         if request.prefetch > 1:
             raise UnsupportedByParameterServer(
-                "prefetch cannot work", "a worker's next batch is not known ahead"
+                "prefetch cannot work",
+                "a worker's next batches are only guessed, so no process loads them ahead",
             )
         return self._settle_before("bw.batches").batches.run(request)
 
