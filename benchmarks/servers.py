@@ -34,8 +34,7 @@ def rows(launch, tool):
 def dense(launch, tool):
     launch.start("tools.servers", "servers", "dense_memory")
     launch.finish()
-    first, *others = launch.numbers("figure")
-    return first if tool == "Budwood" else max(others)
+    return tuple(launch.numbers("figure"))
 
 
 def uneven(launch, tool):
@@ -54,7 +53,8 @@ CASES = [
     Comparison(
         dense,
         "The first of 4 servers' peak memory, over the bytes of a dense model with Adam's state",
-        ["Budwood", "Budwood, the other servers"],
+        ["Budwood"],
+        further_titles=("The second server's", "The third server's", "The fourth server's"),
     ),
     Comparison(
         uneven,
