@@ -70,7 +70,7 @@ class RemoteParameters:
         else:
             partition.state_at(place)[place.key] = self._stand_in(shard, place, spec)
 
-    def _stand_in(self, shard: int, place: TensorPlace, spec: TensorSpec) -> RemoteTensor:
+    def _stand_in(self, shard: int, place: TensorPlace, spec: TensorSpec) -> Any:
         return RemoteTensor(Elements(spec, partial(self._fetch, shard, place, spec)))
 
     def _fetch(self, shard: int, place: TensorPlace, spec: TensorSpec) -> Iterator[Any]:
