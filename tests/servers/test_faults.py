@@ -153,7 +153,8 @@ def test_the_batch_of_a_stalled_worker_goes_to_another(train, mode):
         counting, {"steps": 3}, workers=2, strategy=PS(mode=mode), args={"each": each}, **SMALL
     )
     assert_each_once(job, 3)
-    assert sum(column(job, "refused")) == 1
+    # In async mode, the worker may also have been leased its next batch before it stalled.
+    assert 1 <= sum(column(job, "refused")) <= (1 if mode == "sync" else 2)
 
 
 def test_a_hung_worker_is_shown_and_replaced(train, capsys):
