@@ -22,7 +22,8 @@ _INTEGERS_OF_64_BITS = range(-(2**63), 2**64)
 _KINDS_OF_ID = "an Embedding takes whole numbers and strings as ids"
 _MISSING = (
     "an id is missing ({value!r}). Leave such records out, or give them an id of their own, as "
-    'with column.fillna("unknown") or column.fillna(-1). An empty bag is []'
+    'with column.fillna("unknown") or column.fillna(-1). In a CSV file, bw.records keeps "" and '
+    '"NA" as ids if the column has the type str. An empty bag is []'
 )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -20,17 +20,18 @@ _told: WeakKeyDictionary[Session, dict[tuple[str, ...], str]] = WeakKeyDictionar
 def records(
     path: AnyPath | Iterable[AnyPath],
     *,
-    columns: Iterable[str] | Mapping[str, type | None] | None = None,
+    columns: record_files.Columns | None = None,
 ) -> record_files.Records:
     """Open CSV, Parquet or `.npy` files as a data set that need not fit into memory.
 
     A batch of the records is a dict of columns, or for a plain `.npy` file an array. Numbers come
-    as tensors if torch is imported, and text comes as lists.
+    as tensors if torch is imported, text comes as a list, and bags come as a list of lists.
 
     Args:
         path: A file, a folder of files, or a list of files and folders.
         columns: The names of the columns to read, or a dict that gives each name `int`, `float`
-            or `str`.
+            or `str`. A column of bags is a `list[str]` or a `list[int]`, and for cells such as
+            "Action|Comedy" a pair of that and the separator: `(list[str], "|")`.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

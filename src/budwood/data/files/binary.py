@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from budwood.data.files.blocks import BLOCK_BYTES, ColumnTypes, select_columns
+from budwood.data.files.bags import bags_of_arrow
+from budwood.data.files.blocks import BLOCK_BYTES, Bag, ColumnTypes, select_columns
 from budwood.errors import needs
 
 UNNAMED_COLUMN = ""
@@ -54,6 +55,8 @@ class Npy:
     def _convert(self, name: str, stored: np.ndarray) -> np.ndarray:
         """Copy a column into memory, with the requested type or else in native byte order."""
         requested_type = self._columns[name]
+        if isinstance(requested_type, Bag):
+            raise ValueError(f"{self._path}: {name!r} cannot hold bags; save it as CSV or Parquet")
         with np.errstate(invalid="ignore"):
             values = np.array(stored, requested_type or stored.dtype.newbyteorder("="))
         is_float_or_unsigned = stored.dtype.kind in "fu"
@@ -90,7 +93,9 @@ class Parquet:
             name: str(requested_type or schema.field(name).type)
             for name, requested_type in self._columns.items()
         }
-        # Missing values that a column cannot hold should be refused before training starts.
+        # What a column cannot hold should be refused before training starts.
+        if row_groups and any(isinstance(each, Bag) for each in self._columns.values()):
+            self.read(0)
         for block, row_group in enumerate(row_groups):
             if _has_missing_values(row_group):
                 self.read(block)
@@ -99,7 +104,14 @@ class Parquet:
     def read(self, block: int) -> dict[str, np.ndarray]:
         with self._open() as file:
             table = file.read_row_group(block, list(self._columns), use_threads=False)
-        return {name: self._convert(name, table[name].combine_chunks()) for name in self._columns}
+        columns = {}
+        for name, requested_type in self._columns.items():
+            values = table[name].combine_chunks()
+            if isinstance(requested_type, Bag):
+                columns[name] = self._convert_to_bags(name, requested_type, values, block)
+            else:
+                columns[name] = self._convert(name, requested_type, values)
+        return columns
 
     def _open(self) -> Any:
         with needs("parquet", "reading Parquet"):
@@ -110,12 +122,22 @@ class Parquet:
         except ArrowInvalid as error:
             raise ValueError(f"{self._path} cannot be read as Parquet: {error}") from None
 
-    def _convert(self, name: str, values: Any) -> np.ndarray:
+    def _convert_to_bags(self, name: str, bag: Bag, values: Any, block: int) -> np.ndarray:
+        from pyarrow import ArrowException
+
+        try:
+            return bags_of_arrow(self._path, name, bag, values, sum(self.sizes[:block]))
+        except ArrowException as error:
+            raise ValueError(
+                f"the column {name!r} of {self._path} cannot be read as {bag}: {error}"
+            ) from None
+
+    def _convert(self, name: str, requested_type: type | None, values: Any) -> np.ndarray:
         """Turn an Arrow array into a numpy array, with the requested type if there is one."""
         from pyarrow import ArrowException, types
 
         column = f"the column {name!r} of {self._path}"
-        if (requested_type := self._columns[name]) is not None:
+        if requested_type is not None:
             try:
                 values = values.cast(_ARROW_TYPES[requested_type], safe=requested_type is not float)
             except ArrowException as error:

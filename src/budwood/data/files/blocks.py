@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from budwood.errors import did_you_mean
 
@@ -14,7 +14,23 @@ if TYPE_CHECKING:
 BLOCK_RECORDS = 1 << 16
 BLOCK_BYTES = 1 << 24
 
-ColumnTypes = dict[str, type | None]
+
+class Bag(NamedTuple):
+    """The type of a column in which each record has a list. Checkpoints may pickle this class."""
+
+    item: type
+    """`str` or `int`."""
+    separator: str | None
+    """What stands between the items in a cell of text, unless they are written as a list."""
+
+    def __str__(self) -> str:
+        """This text is a part of the data's identity."""
+        kind = f"list[{self.item.__name__}]"
+        return kind if self.separator is None else f"{kind} separated by {self.separator!r}"
+
+
+ColumnType = type | Bag | None
+ColumnTypes = dict[str, ColumnType]
 """The names of columns, each with the type that the user asked for, or None for any type."""
 
 _MAX_NAMES_SHOWN = 30

@@ -24,13 +24,15 @@ class _Form(StrEnum):
     ZERO_PADDED = "padded"
     ROUNDED_ID = "rounded"
     INTEGER = "whole"
+    PLUS_SIGN = "plus"
+    LETTER_E = "letter"
     EXPONENT = "power"
     DECIMAL_POINT = "point"
     DECIMAL_COMMA = "comma"
     FORMATTED = "formatted"
 
 
-_MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
+MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
 _BOOLEAN_WORDS = {"true": True, "false": False}
 
 _DECIMAL = r"[+-]?(\d+{mark}?\d*|{mark}\d+)(e[+-]?\d+)?"
@@ -41,9 +43,11 @@ _FORMATTED = (
     r" ?[%$€£)]?"
 )
 _NUMBER_PATTERNS = {
-    _Form.ZERO_PADDED: r"0\d+",
+    _Form.ZERO_PADDED: r"[+-]?0\d+",
     _Form.ROUNDED_ID: r"[1-9]([.,]\d{1,5})?(?-i:E)\+1[1-9]",  # Excel saves ids as 1.23457E+18.
-    _Form.INTEGER: r"[+-]?\d+",
+    _Form.INTEGER: r"-?\d+",
+    _Form.PLUS_SIGN: r"\+\d+",
+    _Form.LETTER_E: r"\d+e\d+",  # Programs write 1e+03 or 1.0e3, so this may be a hexadecimal id.
     _Form.EXPONENT: r"[+-]?(\d+e[+-]?\d+|inf|infinity)",
     _Form.DECIMAL_POINT: _DECIMAL.format(mark=r"\."),
     _Form.DECIMAL_COMMA: _DECIMAL.format(mark=","),
@@ -56,17 +60,18 @@ _NUMBER = re.compile(
 )
 _FORM_BY_GROUP: dict[str | None, _Form] = {form.value: form for form in _NUMBER_PATTERNS}
 
-_INTEGER_FORMS = (_Form.INTEGER, _Form.ZERO_PADDED)
+_INTEGER_FORMS = (_Form.INTEGER, _Form.PLUS_SIGN, _Form.ZERO_PADDED)
 _DECIMAL_FORMS = (_Form.DECIMAL_POINT, _Form.DECIMAL_COMMA)
-_FORMS_THAT_NEED_FLOATS = (_Form.MISSING, _Form.EXPONENT, *_DECIMAL_FORMS)
+_FORMS_THAT_NEED_FLOATS = (_Form.MISSING, _Form.LETTER_E, _Form.EXPONENT, *_DECIMAL_FORMS)
 _FORMS_THAT_NUMPY_MAY_REJECT = (_Form.MISSING, _Form.DECIMAL_COMMA, _Form.ROUNDED_ID)
 
 _FRACTION_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 """Matches a cell such as "1.234", which may also mean 1234."""
 _LARGEST_EXACT_FLOAT = 2**53
+_SEPARATED_NUMBERS = re.compile(r"\d+ *([|; ])[\d|; ]*")
 
 # These patterns are for a whole block of cells, with one cell to a line.
-_ZERO_PADDED_LINE = re.compile(r"\n0\d")
+_ZERO_PADDED_LINE = re.compile(r"\n-?0\d")
 _PLAIN_INTEGER_LINES = re.compile(r"[-\d\n]*", re.ASCII)
 _PLAIN_FLOAT_LINES = re.compile(r"[-\d\n.e]*", re.ASCII)
 
@@ -75,7 +80,7 @@ def _form_of(cell: str) -> _Form:
     if (match := _NUMBER.fullmatch(cell)) is not None:
         return _FORM_BY_GROUP[match.lastgroup]
     word = cell.lower()
-    if word in _MISSING_WORDS:
+    if word in MISSING_WORDS:
         return _Form.MISSING
     if word in _BOOLEAN_WORDS:
         return _Form.BOOLEAN
@@ -157,6 +162,7 @@ class Column:
         if has_numbers or self._requested_type in (int, float):
             self._require_plain_numbers()
             self._require_clear_decimal_mark()
+            self._require_no_ids_that_would_change()
             self.type = self._numeric_type()
         elif self._first.keys() == {_Form.BOOLEAN, _Form.MISSING}:
             problem = f"where true or false is expected; mend it, or {self._read_as_text}"
@@ -168,6 +174,13 @@ class Column:
 
     def _require_plain_numbers(self) -> None:
         """Refuse text among numbers, and numbers that have lost something or would lose it."""
+        text = self._first.get(_Form.TEXT)
+        if text is not None and (match := _SEPARATED_NUMBERS.fullmatch(text.cell)):
+            problem = (
+                f"where numbers are expected; mend it, {self._read_as_text}, or give "
+                f"(list[int], {match[1]!r}) to read it as bags"
+            )
+            raise self._refusal(_Form.TEXT, problem)
         for form in (_Form.TEXT, _Form.BOOLEAN):
             if form in self._first:
                 problem = f"where numbers are expected; mend it, or {self._read_as_text}"
@@ -203,6 +216,19 @@ class Column:
             raise self._refusal(_Form.DECIMAL_COMMA, problem)
         if has_points and self._points_may_group_thousands():
             raise self._refusal(_Form.DECIMAL_POINT, problem)
+
+    def _require_no_ids_that_would_change(self) -> None:
+        """Refuse "1e3" and "+49", unless the column also has a fraction or a negative number."""
+        has_fractions = any(form in self._first for form in (_Form.EXPONENT, *_DECIMAL_FORMS))
+        if self._requested_type is not None or has_fractions or self._min_integer < 0:
+            return
+        for form, number_type in ((_Form.LETTER_E, "float"), (_Form.PLUS_SIGN, "int")):
+            if form in self._first:
+                problem = (
+                    f"which may be a number or an id; give its type as {number_type}, or "
+                    + self._read_as_text
+                )
+                raise self._refusal(form, problem)
 
     def _points_may_group_thousands(self) -> bool:
         """Spreadsheets save with semicolons in the countries that write a thousand as 1.000."""
@@ -250,7 +276,7 @@ class Column:
             return np.array([_BOOLEAN_WORDS[cell.strip().lower()] for cell in cells])
         if any(form in self._first for form in _FORMS_THAT_NUMPY_MAY_REJECT):
             cells = [
-                "nan" if cell.strip().lower() in _MISSING_WORDS else cell.replace(",", ".")
+                "nan" if cell.strip().lower() in MISSING_WORDS else cell.replace(",", ".")
                 for cell in cells
             ]
         return np.array(cells, self.type)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from budwood.data.files import blocks
-from budwood.data.files.blocks import ColumnTypes, select_columns
+from budwood.data.files.bags import BagColumn
+from budwood.data.files.blocks import Bag, ColumnTypes, select_columns
 from budwood.data.files.cells import Column, is_a_number
 
 if TYPE_CHECKING:
@@ -100,6 +102,9 @@ class _ColumnOrText(Column):
         except ValueError:
             self.type = "str"
 
+    def _require_no_ids_that_would_change(self) -> None:
+        """A table of results has settings and scores, so "1e3" is a number there."""
+
 
 class Csv:
     """Reads a CSV file whose first line names the columns.
@@ -117,7 +122,7 @@ class Csv:
         """True if the file has only one column."""
         self._places: dict[str, int] = {}
         """The index in a row of each column that is read, by the column's name."""
-        self._columns: dict[int, Column] = {}
+        self._columns: dict[int, Column | BagColumn] = {}
         """Each column that is read, by its index in a row."""
         self._offsets: list[int] = []
         """The position in the file at which each block begins, as `seek` takes it."""
@@ -150,20 +155,27 @@ class Csv:
 
     def _scan(self, source: _LineCounter, requested: ColumnTypes | None) -> None:
         """Check every record, show each column its cells, and divide the file into blocks."""
-        names = self._read_header(source)
+        header = self._read_header(source)
+        names = self._names_in(header)
         header_line = source.line_number
         if not requested:
             self._refuse_numbers_as_names(names, header_line)
         width = len(names)
         self._is_narrow = width == 1
         self._offsets.append(source.tell())
+        # An unquoted bag would push its items into the next columns, unnoticed if those are empty.
+        separators = [
+            each.separator for each in (requested or {}).values() if isinstance(each, Bag)
+        ]
+        may_spill = any(self._delimiter in separator for separator in filter(None, separators))
+        most_cells = len(header) if may_spill else math.inf
 
         rows: list[list[str]] = []
         line_numbers: list[int] = []
         block_start = source.bytes_read
         for row in _parse_rows(source.lines, self._delimiter, self._is_narrow):
             if len(row) != width:
-                self._check_width(row, width, source.line_number, header_line)
+                self._check_width(row, width, most_cells, source.line_number, header_line)
             # The names are checked only after a record has matched the header, because a title
             # above the real header is better explained by the message about widths.
             if not rows and not self.sizes:
@@ -183,7 +195,7 @@ class Csv:
             raise ValueError(f"{self._path} has a header, but no records")
 
     def _read_header(self, source: _LineCounter) -> list[str]:
-        """Set the delimiter, and return the names of the columns."""
+        """Set the delimiter, and return the cells of the header."""
         # A tool that takes a byte-order mark for text leaves the mark in, and adds a second one.
         lines = (line.lstrip("\ufeff") for line in source.lines)
         filled_lines = (line for line in lines if line.strip(f"{_DELIMITERS} \r\n"))
@@ -200,8 +212,10 @@ class Csv:
             raise self._error(source.line_number, _NOT_UTF8)
 
         self._delimiter = declaration[1] if declaration else _delimiter_of(header)
-        cells = next(_parse_rows([header], self._delimiter), [])
-        names = [cell.strip() for cell in cells]
+        return next(_parse_rows([header], self._delimiter), [])
+
+    def _names_in(self, header: list[str]) -> list[str]:
+        names = [cell.strip() for cell in header]
         while names and not names[-1]:
             names.pop()
         if not names:
@@ -218,9 +232,11 @@ class Csv:
                 "If that is a name, list those that you want as columns=[...]",
             )
 
-    def _check_width(self, row: list[str], width: int, line: int, header_line: int) -> None:
+    def _check_width(
+        self, row: list[str], width: int, most_cells: float, line: int, header_line: int
+    ) -> None:
         """Refuse a row with too few or too many cells. Empty cells at the end do not count."""
-        if len(row) < width or "".join(row[width:]).strip():
+        if not width <= len(row) <= most_cells or "".join(row[width:]).strip():
             raise self._error(
                 line,
                 f"it has {len(row)} cells, but line {header_line} names {width} columns. Line "
@@ -234,9 +250,12 @@ class Csv:
         for name, requested_type in select_columns(self._path, named, requested).items():
             index = names.index(name)
             self._places[name] = index
-            self._columns[index] = self._column_class(
-                self._path, name, requested_type, self._delimiter
-            )
+            if isinstance(requested_type, Bag):
+                self._columns[index] = BagColumn(self._path, name, requested_type)
+            else:
+                self._columns[index] = self._column_class(
+                    self._path, name, requested_type, self._delimiter
+                )
 
     def _add_block(self, rows: list[list[str]], line_numbers: list[int]) -> None:
         self.sizes.append(len(rows))

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast, get_args
 
 import numpy as np
 
+from budwood.data.files.bags import is_column_of_bags
 from budwood.data.files.binary import UNNAMED_COLUMN, Npy, Parquet
-from budwood.data.files.blocks import BlockReader, ColumnTypes
+from budwood.data.files.blocks import Bag, BlockReader, ColumnType, ColumnTypes
 from budwood.data.files.delimited import Csv
 from budwood.data.sources import OnDisk
 from budwood.files import AnyPath
@@ -28,6 +29,13 @@ _READER_BY_SUFFIX: dict[str, Callable[[Path, ColumnTypes | None], BlockReader]] 
 }
 _SUFFIXES = ", ".join(_READER_BY_SUFFIX)
 _CACHED_BLOCKS = 3
+_COLUMNS_RULE = (
+    "columns must be a list of names, or a dict that gives each name int, float, str or None; or "
+    'for bags list[str] or list[int], with any separator as in (list[str], "|")'
+)
+
+Columns = Iterable[str] | Mapping[str, type | tuple[type, str] | None]
+"""The argument `columns`."""
 
 
 class _FileStamp(NamedTuple):
@@ -52,7 +60,7 @@ class _BlockLocation(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _open_reader(
-    path: Path, stamp: _FileStamp, columns: tuple[tuple[str, type | None], ...]
+    path: Path, stamp: _FileStamp, columns: tuple[tuple[str, ColumnType], ...]
 ) -> BlockReader:
     """Make the reader of a file. `stamp` is here so that a changed file misses the cache."""
     return _READER_BY_SUFFIX[path.suffix.lower()](path, dict(columns) or None)
@@ -165,7 +173,9 @@ class Records(OnDisk):
 
 
 def _as_model_input(values: np.ndarray) -> Any:
-    """Return text as a list, and numbers as a tensor if torch is imported."""
+    """Return text and bags as lists, and numbers as a tensor if torch is imported."""
+    if is_column_of_bags(values):
+        return list(map(list, values))
     is_numeric = values.dtype.kind in "biuf"
     if not is_numeric:
         return values.tolist()
@@ -209,14 +219,22 @@ def _column_types(columns: Any) -> ColumnTypes:
         types = dict.fromkeys(columns)
     else:
         types = {}
-    has_valid_names = all(isinstance(name, str) for name in types)
-    has_valid_types = all(kind in (int, float, str, None) for kind in types.values())
-    if not (types and has_valid_names and has_valid_types):
-        raise TypeError(
-            "columns must be a list of names, or a dict that gives each name int, float, str or "
-            f"None, not {columns!r}"
-        )
-    return types
+    if not (types and all(isinstance(name, str) for name in types)):
+        raise TypeError(f"{_COLUMNS_RULE}, not {columns!r}")
+    return {name: _column_type(name, declared) for name, declared in types.items()}
+
+
+def _column_type(name: str, declared: Any) -> ColumnType:
+    if declared in (int, float, str, None):
+        return cast("type | None", declared)
+    has_separator = isinstance(declared, tuple | list) and len(declared) == 2
+    kind, separator = declared if has_separator else (declared, None)
+    is_valid_separator = not has_separator or (isinstance(separator, str) and separator != "")
+    if kind not in (list[str], list[int]) or not is_valid_separator:
+        raise TypeError(f"{_COLUMNS_RULE}, but it gives {name!r} {declared!r}")
+    if separator is not None:
+        separator = separator.strip() or separator  # Spaces around an item never count.
+    return Bag(get_args(kind)[0], separator)
 
 
 def as_paths(given: Any) -> list[Any]:
@@ -233,7 +251,7 @@ def files_at(paths: Iterable[AnyPath]) -> list[Path]:
 def records(
     path: AnyPath | Iterable[AnyPath],
     *,
-    columns: Iterable[str] | Mapping[str, type | None] | None = None,
+    columns: Columns | None = None,
 ) -> Records:
     """Open files as a data set. The arguments are those of `bw.records`."""
     paths = as_paths(path)
