@@ -67,6 +67,13 @@ def test_a_checkpoint_becomes_a_program_that_predicts_the_same_without_budwood(t
     assert keys == {"items.ids", "items.weight", "items.seed", "items.std"}
 
 
+def test_a_new_layer_can_be_exported_and_traced_and_still_takes_strings_and_floats():
+    model = nn.Sequential(Embedding(2)).eval()
+    ids = torch.tensor([1, 12619])
+    assert torch.export.export(model, (ids,)).module()(ids).equal(model(["1", "12619"]))
+    assert torch.jit.trace(model, ids)(ids).equal(model(ids.float()))
+
+
 class Twice(nn.Module):
     def __init__(self):
         super().__init__()

@@ -266,7 +266,7 @@ def test_a_start_that_cannot_work_is_explained(train):
         train(lambda config: 1, start_from=source)
     with pytest.raises(bw.RunFailed, match=r"given 'model'.* holds only: weights"):
         train(with_torch, start_from=source)
-    with pytest.raises(bw.RunFailed, match=r"'weights' does not fit .* \(9,\), but was \(2, 3\)"):
+    with pytest.raises(bw.RunFailed, match=r"reshaped: weights from \(2, 3\) to \(9,\).* inherit="):
         train(lambda config: list(bw.steps(3, weights=np.zeros(9))), start_from=source)
     with pytest.raises(ValueError, match="is not a checkpoint"):
         train(with_numpy, start_from="source")

@@ -12,6 +12,7 @@ from budwood.driver.callbacks import Callback
 from budwood.driver.run import execute
 from budwood.files import AnyPath
 from budwood.results.run import Run
+from budwood.trial.inherit.origins import Inherit
 from budwood.trial.job import Wrap
 from budwood.trial.strategy import StrategySettings
 
@@ -59,6 +60,7 @@ def tune(
     args: Mapping[str, Any] | None = None,
     wrap: Wrap | None = None,
     start_from: AnyPath | None = None,
+    inherit: Inherit = "state",
     path: AnyPath | None = None,
     checkpoint_every: float = 30,
     checkpoint_url: str | None = None,
@@ -118,6 +120,9 @@ def tune(
         args: Keyword arguments for `fn`. They are sent once, however large.
         wrap: `wrap(config)` gives a context manager that each trial runs in, inside its worker.
         start_from: A checkpoint, or its path, from which every trial starts.
+        inherit: What to take from `start_from`. With "state", a trial goes on from the
+            checkpoint's step. With "weights" or "weights+optimizer", it takes what fits of those,
+            and begins at step 0, as for training on new data.
         path: The run folder; by default a new one under ./budwood-runs.
         checkpoint_every: Seconds between the saves that guard a running trial against a kill.
         checkpoint_url: An fsspec URL, as in "s3://bucket/folder", to keep the checkpoints at.
@@ -168,6 +173,7 @@ def tune(
         args=args,
         wrap=wrap,
         start_from=start_from,
+        inherit=inherit,
         path=path,
         checkpoint_every=checkpoint_every,
         checkpoint_url=checkpoint_url,
@@ -211,6 +217,7 @@ def train(
     args: Mapping[str, Any] | None = None,
     wrap: Wrap | None = None,
     start_from: AnyPath | None = None,
+    inherit: Inherit = "state",
     path: AnyPath | None = None,
     checkpoint_every: float = 30,
     checkpoint_url: str | None = None,
@@ -260,6 +267,7 @@ def train(
         args=args,
         wrap=wrap,
         start_from=start_from,
+        inherit=inherit,
         path=path,
         checkpoint_every=checkpoint_every,
         checkpoint_url=checkpoint_url,

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from budwood.core.algorithms import Scheduler, Searcher
 from budwood.driver.callbacks import Callback
 from budwood.files import AnyPath
+from budwood.trial.inherit.origins import Inherit
 from budwood.trial.job import Wrap
 from budwood.trial.strategy import StrategySettings
 
@@ -91,6 +92,7 @@ class Options:
     args: Mapping[str, Any] | None = None
     wrap: Wrap | None = None
     start_from: AnyPath | None = None
+    inherit: Inherit = "state"
 
     # What is kept, and where.
     path: AnyPath | None = None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from budwood.api.algorithms import check_callbacks
 from budwood.api.call import Call
@@ -21,15 +21,17 @@ from budwood.api.plan import make_plan
 from budwood.core.plan import Plan
 from budwood.driver.earlier_objects import read_earlier_objects
 from budwood.driver.origin import Origin
+from budwood.driver.resume import files_written_since
 from budwood.driver.run import RunRequest
 from budwood.errors import BudwoodError, about_argument
 from budwood.files import AnyPath
 from budwood.identity.options import OptionNames
 from budwood.layout import Layout
 from budwood.space.oversights import nothing_to_search, oversights_in
+from budwood.trial.inherit.origins import Inherit, as_origin
 from budwood.trial.job import Job
 from budwood.trial.model import Adapter
-from budwood.validate import require_bool, require_float, require_int
+from budwood.validate import require_bool, require_float, require_int, require_one_of
 
 if TYPE_CHECKING:
     from budwood.api.replay import ScheduleEntries
@@ -81,7 +83,11 @@ def make_request(call: Call) -> RunRequest:
     option_names = OptionNames(partial(read_earlier_objects, layout))
     plan = make_plan(call, placement, option_names)
     notes = placement.notes
-    warnings = [*oversights_in(plan.space), *_repeats_in_first(plan)]
+    warnings = [
+        *oversights_in(plan.space),
+        *_repeats_in_first(plan),
+        *files_written_since(layout, args),
+    ]
     if options.known_results is not None or options.related_results is not None:
         # Other runs are spared this import.
         from budwood.api.elsewhere.arguments import with_results_from_elsewhere
@@ -94,7 +100,7 @@ def make_request(call: Call) -> RunRequest:
     if options.backend == "local":
         _require_enough_open_files(plan, placement)
 
-    origin = _check_origin(options.start_from, plan)
+    origin = _check_origin(options, plan)
     space_description = plan.space.describe()
     if call.replay is not None:
         space_description |= call.replay.describe(plan.space)
@@ -182,15 +188,23 @@ def _require_enough_open_files(plan: Plan, placement: RunPlacement) -> None:
     require_room_for(placement.most_processes(most_trials))
 
 
-def _check_origin(start_from: AnyPath | None, plan: Plan) -> Origin | None:
+def _check_origin(options: Options, plan: Plan) -> Origin | None:
     """Returns the checkpoint from which every trial starts, if there is such a checkpoint."""
-    if start_from is None:
+    require_one_of("inherit", options.inherit, get_args(Inherit))
+    if options.start_from is None:
+        if options.inherit != "state":
+            raise ValueError(
+                f"inherit={options.inherit!r} says what to take from a checkpoint, but there is "
+                "none: give start_from=, or leave that out to train from scratch"
+            )
         return None
-    origin = Origin(start_from)
+    origin = Origin(options.start_from)
+    origin.record = as_origin(origin.record, options.inherit)
     if plan.max_steps is not None and origin.record.step >= plan.max_steps:
         raise ValueError(
             f"start_from is at step {origin.record.step}, so max_steps={plan.max_steps} leaves "
-            "nothing to run: steps are counted on from the checkpoint"
+            "nothing to run: steps are counted on from the checkpoint. To count from 0 again, "
+            'give inherit="weights+optimizer"'
         )
     return origin
 

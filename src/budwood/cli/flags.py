@@ -125,6 +125,11 @@ _JOB = [
     ),
     _typed("--servers", WHOLE_NUMBER, "How many parameter servers. [1]"),
     _text("--start-from", "CHECKPOINT", "The path of a checkpoint to start from."),
+    _typed(
+        "--inherit",
+        one_of("state", "weights", "weights+optimizer"),
+        "What to take from that checkpoint; the last two begin at step 0. [state]",
+    ),
     _typed("--checkpoint-every", float, "Seconds between saves. [30]"),
     _text("--checkpoint-url", "URL", "Keep the checkpoints there."),
     _FIND_STATE,

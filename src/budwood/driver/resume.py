@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from budwood.errors import StorageError
 from budwood.identity.options import OptionNames
 from budwood.layout import Layout
 from budwood.protocol.records import ObjectRecord, TrialRecord
 from budwood.store.schema import RunRecord, storage_errors
+from budwood.trial.inherit.origins import inherited_from
 
 _MOST_IDS_SHOWN = 10
 
@@ -31,6 +33,35 @@ def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
             f"{where} has another configuration ({edits}). To go on with this one, "
             "choose a new path and give the job's latest checkpoint as start_from="
         )
+
+
+def require_same_start(old_id: str, new_id: str, layout: Layout) -> None:
+    """Raise a `ValueError` if `inherit` would have no effect, as the run has begun otherwise.
+
+    The arguments are the ids of the run's and the call's copies of `start_from`.
+    """
+    inherits = {inherited_from(old_id), inherited_from(new_id)}
+    if old_id != new_id and not inherits <= {None, "state"}:
+        raise ValueError(
+            f"the run at {layout.root} did not begin with this call's start_from and inherit, and "
+            "would go on as it began: choose a new path for each update"
+        )
+
+
+def files_written_since(layout: Layout, args: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a warning for each file that `args` names, and that is newer than the run's record.
+
+    Such a file is no part of a revision, since it may as well be one that the trials write.
+    """
+    records = (layout.record, f"{layout.record}-wal")
+    write_times = [os.path.getmtime(path) for path in records if os.path.isfile(path)]
+    for name, value in args.items():
+        is_a_file = isinstance(value, str | os.PathLike) and os.path.isfile(value)
+        if write_times and is_a_file and os.path.getmtime(value) > max(write_times):
+            yield (
+                f"args[{name!r}] names {os.fspath(value)}, which was written after this run's last "
+                "call. The run keeps the results that it has: if the data is new, use a new path"
+            )
 
 
 def require_fit_for_a_tuner(old: RunRecord, trials: Iterable[TrialRecord], layout: Layout) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from budwood.driver.fingerprint import fingerprint, has_changed
 from budwood.driver.origin import Origin
+from budwood.driver.resume import require_same_start
 from budwood.identity.checksums import files_checksum
 from budwood.identity.digest import Detail, Digester, are_comparable, combine
 from budwood.identity.places import PortablePaths
@@ -22,6 +23,8 @@ Parts = dict[str, str]
 """A digest for each part of the code and the data, under the words that name it to the user."""
 
 CODE = "the function's code"
+_START_FROM = "start_from"
+_NO_CHECKPOINT = "none"
 _MOST_SETS_OF_RECORDS = 100
 
 
@@ -57,7 +60,7 @@ def parts_of_call(job: Job, origin: Origin | None) -> Parts:
         if not is_plain_number(value):
             parts[f"the space's value {name}"] = str(digester.of(value))
     if origin is not None:
-        parts["start_from"] = origin.record.id
+        parts[_START_FROM] = origin.record.id
     return parts
 
 
@@ -78,6 +81,7 @@ class Revisions:
     def begin_call(self, parts: Parts, job: Job) -> Change | None:
         """Make the revision with these parts, and with the files as they are now, the current."""
         record = self._record
+        parts = self._with_start(parts, job)
         if not record.revisions:  # The run is new, or from before revisions were recorded.
             record.revisions = [{}]
         if record.code and not has_changed(record.code, fingerprint(job.fn, job.args)):
@@ -86,6 +90,19 @@ class Revisions:
         elif record.code:
             record.revisions[0] = {CODE: "known only by its fingerprint"}
         return self._move_to(parts | self._parts_of_known_records())
+
+    def _with_start(self, parts: Parts, job: Job) -> Parts:
+        """A later call may leave `start_from` out, but it is a change if a later call adds one."""
+        record = self._record
+        if not (record.revisions or record.code):  # The run is new.
+            return {_START_FROM: _NO_CHECKPOINT} | parts
+        current = record.revisions[record.revision - 1] if record.revisions else {}
+        if _START_FROM in parts:
+            old_id = current.get(_START_FROM, _NO_CHECKPOINT)
+            require_same_start(old_id, parts[_START_FROM], job.layout)
+        elif _START_FROM in current:
+            return parts | {_START_FROM: current[_START_FROM]}
+        return parts
 
     def note_records(self, event: RecordsOpened) -> Change | None:
         """Take in the files that a trial has opened, which each later call looks at again."""

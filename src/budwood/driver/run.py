@@ -254,7 +254,8 @@ class _Execution:
         if self._is_job:
             return (
                 f"{change}. The job keeps the steps that it has done. To start it over, use a new "
-                "path; to train a finished job further, give start_from too"
+                "path; to train its model on new data, also give its checkpoint as start_from, "
+                'with inherit="weights+optimizer"'
             )
         return f"{change}. Earlier trials keep their results. {self._how_to_rerun()}"
 

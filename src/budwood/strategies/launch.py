@@ -9,13 +9,14 @@ from budwood.strategies.single_process import SingleProcess
 from budwood.transport.sockets import Sockets
 from budwood.trial.driver_client import Link
 from budwood.trial.function_process import FunctionProcess
+from budwood.trial.inherit.origins import with_warm_start
 from budwood.trial.job import Job
 from budwood.trial.parts import AttemptParts
 from budwood.trial.process import AttemptProcess
 
 
 def open_single_process(job: Job, launch: Launch, link: Link, host: str) -> FunctionProcess:
-    parts = AttemptParts(job, launch, link, host)
+    parts = AttemptParts(job, with_warm_start(launch), link, host)
     return FunctionProcess(parts, SingleProcess(parts))
 
 
@@ -24,5 +25,5 @@ def open_process(job: Job, launch: Launch, link: Link, sockets: Sockets) -> Atte
     if launch.place is None:
         return open_single_process(job, launch, link, sockets.host)
     module = import_module(job.strategy.implementation)
-    process: AttemptProcess = module.open_process(job, launch, link, sockets)
+    process: AttemptProcess = module.open_process(job, with_warm_start(launch), link, sockets)
     return process

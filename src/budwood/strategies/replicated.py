@@ -99,7 +99,7 @@ class ReplicatedStrategy(Strategy, BatchHooks):
 
     def _begin_wrapped_loop(self) -> None:
         """Other code has run since the call of `bw.steps`, and may have bound more variables."""
-        self.parts.checkpointer.note_found_settings()
+        self.parts.checkpointer.begin_wrapped_loop()
         if self._restore_again is not None:
             self._restore_again()
 

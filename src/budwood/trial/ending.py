@@ -11,6 +11,7 @@ from budwood.protocol.causes import Cause
 from budwood.protocol.events import AttemptEnded, Outcome
 from budwood.protocol.records import Report, Scalar
 from budwood.trial.checkpointing.storage_faults import DISK_FAULTS
+from budwood.trial.inherit.misfits import why_untrained
 from budwood.trial.parts import AttemptParts
 from budwood.trial.process import AttemptResult
 from budwood.trial.state import rng
@@ -52,7 +53,7 @@ def run_to_end(
     rng.seed(parts.launch.seed, gpus=bool(parts.launch.gpus))
     try:
         returned = work()
-        ending = _Ending("returned")
+        ending = _ending_by_return(parts, returned)
     except passes:
         _close(parts, hooks)
         raise
@@ -107,6 +108,21 @@ def _last_event(
     )
 
 
+def _ending_by_return(parts: AttemptParts, returned: dict[str, Scalar]) -> _Ending:
+    """A trial that has neither trained nor evaluated its `start_from` does not count as completed.
+
+    If the run has an objective, the core fails such a trial for its lack of a score.
+    """
+    has_results = bool(returned or parts.loop.metrics)
+    reason = why_untrained(parts.launch, parts.loop, has_results)
+    if reason is None:
+        return _Ending("returned")
+    parts.driver.warn(reason)
+    if has_results or parts.job.goal.objectives:
+        return _Ending("returned")
+    return _Ending("gave up", reason)
+
+
 def _ending_by_error(parts: AttemptParts, hooks: EndHooks, error: BaseException) -> _Ending:
     """An exception is the user's error, unless the way that the attempt began may explain it."""
     if isinstance(error, RemoteError):
@@ -123,7 +139,7 @@ def _ending_by_error(parts: AttemptParts, hooks: EndHooks, error: BaseException)
         return _Ending("unusable checkpoint", reason, traceback)
     if parts.replay.is_replaying and launch.place and launch.place.joining:
         return _Ending("misfit", f"it could not enter the step midway ({reason})", traceback)
-    if parts.restorer.took_weights and parts.loop.has_ended_no_step:
+    if parts.restorer.may_start_again_cold and parts.loop.has_ended_no_step:
         return _Ending("misfit", f"it failed with its donor's weights ({reason})")
     if parts.checkpointer.has_just_resumed:
         advice = parts.restorer.advice_for(error)

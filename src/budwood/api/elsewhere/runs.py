@@ -52,6 +52,6 @@ def _result(trial: Trial, run: Run, scores: dict[str, float]) -> PastResult:
         scores=scores,
         metrics=metrics,
         notes=notes | trial.notes,
-        began_from_a_checkpoint=trial.parent is not None or trial._record.first_step > 0,
+        began_from_a_checkpoint=trial.parent is not None or trial._record.origin is not None,
         max_steps=trial._record.cap,
     )

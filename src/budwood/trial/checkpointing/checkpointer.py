@@ -331,7 +331,7 @@ class Checkpointer:
     def restore(self) -> Notes:
         """Bring the tracked objects to the state of the attempt's checkpoint, if it has one."""
         assert self.objects is not None and self._settings is not None
-        self.note_found_settings()
+        self._note_found_settings()
         with self._reading():
             notes = self._restorer.restore(self.objects, self._settings, self.found)
         self._restore_data_position(notes)
@@ -340,7 +340,7 @@ class Checkpointer:
     def restore_from_peer(self, snapshot: Snapshot) -> Notes:
         """Bring the tracked objects to the state of a running rank. Files are left as they are."""
         assert self.objects is not None
-        self.note_found_settings()
+        self._note_found_settings()
         trial_folder = self._job.layout.trial_dir(self._launch.trial)
         source = Source(
             is_from_another_rank=True,
@@ -387,7 +387,13 @@ class Checkpointer:
         with self._reading():
             return self._restorer.read_donors_weights()
 
-    def note_found_settings(self) -> None:
+    def begin_wrapped_loop(self) -> None:
+        """The loop's variables are known only now, some time after the call of `bw.steps`."""
+        assert self._settings is not None
+        self._note_found_settings()
+        self._restorer.finish_new_start(self._settings, self.found)
+
+    def _note_found_settings(self) -> None:
         """The settings as built must be read before the first step, and before any restore."""
         if self._settings is not None and self.found is not None:
             self._settings.add_found_holders(self.found.baseline.holders_of_settings)

@@ -17,15 +17,17 @@ from budwood.trial.checkpointing.snapshot import Notes, Snapshot
 from budwood.trial.checkpointing.storage import CheckpointStorage
 from budwood.trial.driver_client import DriverClient
 from budwood.trial.found.notes import Source
-from budwood.trial.inherit import weights
+from budwood.trial.inherit import misfits, weights
 from budwood.trial.inherit.mutations import NO_MUTATIONS, Mutations, as_built, scalars
 from budwood.trial.inherit.optimizer_settings import OptimizerSettings, is_optimizer
+from budwood.trial.inherit.origins import inherited_in
 from budwood.trial.state import rng, sharded
 from budwood.trial.state.objects import Objects
 
 if TYPE_CHECKING:
     from budwood.checkpoints.shards import Allocate
     from budwood.trial.found.state import FoundState
+    from budwood.trial.inherit.new_start import NewStart
 
 _TOOK_NO_WEIGHTS = (
     "it was to start warm, but took no weights: none that it gave to bw.steps match "
@@ -77,6 +79,9 @@ class Restorer:
         self._start = launch.continues_from
         self._donor = launch.checkpoint if self._start is None else None
         """The checkpoint that gives a warm start its weights."""
+        self._inherit = inherited_in(launch)
+        """What the attempt takes from `start_from`, if it starts there."""
+        self._unfinished_start: NewStart | None = None
         self.took_weights = False
         self.built_values: dict[str, Any] = {}
         """The scalars inside the objects, before any restore."""
@@ -86,6 +91,8 @@ class Restorer:
         self._size = launch.place.size if launch.place else 1
         self.unseeded_streams: list[str] = []
         """The RNGs that differ by rank although the function has not seeded them."""
+        self._streams_of_donors_ranks: list[str] = []
+        """The RNGs that differed by rank in the donor of a warm start."""
         self._seed = launch.seed
         """The seed that Budwood last gave to this rank's RNGs."""
         self._has_set_rng = False
@@ -105,12 +112,24 @@ class Restorer:
         self._forget_streams_seeded_since()
         snapshot = None
         if self._donor is not None and objects:
-            donor = self._read(self._donor, objects=objects)
-            self._note_weights(weights.take(objects.shared, donor.values))
+            self._take_weights(self._read(self._donor, objects=objects), objects)
+            if found is None or found.has_frames:
+                self.finish_new_start(settings, found)
         elif self._start is not None:
             snapshot = self._restore_state(self._start, objects, settings, found)
         self._set_rng(snapshot)
         return snapshot.notes if snapshot else Notes()
+
+    def finish_new_start(self, settings: OptimizerSettings, found: FoundState | None) -> None:
+        """Take what `start_from` gives beside its weights, once the loop's variables are known."""
+        if self._unfinished_start is not None:
+            self._unfinished_start.take_the_rest(settings, found)
+            self._unfinished_start = None
+
+    @property
+    def may_start_again_cold(self) -> bool:
+        """A warm start may do without its donor's weights, but `start_from` may not."""
+        return self.took_weights and self._inherit is None
 
     def read_for_the_user(self, is_first_call: bool) -> Snapshot | None:
         """The newest checkpoint, for a function that restores its state by hand."""
@@ -158,6 +177,7 @@ class Restorer:
 
     def check_saved_values(self, values: Mapping[str, Any]) -> None:
         """The first state that is saved by hand shows whether the restore undid a mutation."""
+        self._require_weights_of_start_from()
         if not self._must_check_next_save:
             return
         self._must_check_next_save = False
@@ -165,8 +185,13 @@ class Restorer:
             self._driver.warn(warning)
 
     def warn_if_weights_were_ignored(self) -> None:
+        self._require_weights_of_start_from()
         if self._donor is not None and not self.took_weights:
             self._driver.warn(_TOOK_NO_WEIGHTS)
+
+    def _require_weights_of_start_from(self) -> None:
+        if self._donor is not None and self._inherit is not None and not self.took_weights:
+            raise ValueError(misfits.NEVER_TAKES_WEIGHTS)
 
     def warn_if_seeded_apart(self) -> None:
         """The function uses `bw.batches`, which its code did not show at the seeding."""
@@ -175,7 +200,9 @@ class Restorer:
             self._driver.warn(_SEEDED_APART)
 
     def advice_for(self, error: BaseException) -> str | None:
-        """What to do about the error, if a mutation of the configuration has caused it."""
+        """What to do about the error, if a model that differs from the saved one has caused it."""
+        if self._inherit is not None:
+            return misfits.advice_about_start_from(error, self._mutations)
         advice = self._mutations.cure(error)
         if advice:
             self._driver.warn(_SHAPE_WAS_MUTATED)
@@ -201,6 +228,21 @@ class Restorer:
         launch = self._launch
         return self._layout.scratch / f"{launch.trial}-{launch.attempt}-{launch.process_number}"
 
+    def _take_weights(self, donor: Snapshot, objects: Objects) -> None:
+        self._streams_of_donors_ranks = _streams_of_ranks(donor.notes)
+        if self._inherit is None:
+            self._note_weights(weights.take(objects.shared, donor.values))
+            return
+        from budwood.trial.inherit.new_start import NewStart  # Other trials are spared this import.
+
+        start = NewStart(self._inherit, donor, objects, self._driver.warn)
+        taken_names = start.take_weights()
+        if not (taken_names or self.took_weights):
+            raise misfits.nothing_fits(start.differences)
+        start.tell_of_weights(taken_names, has_taken_by_hand=self.took_weights)
+        self._note_weights(taken_names)
+        self._unfinished_start = start
+
     def _restore_state(
         self,
         checkpoint: CheckpointRecord,
@@ -220,8 +262,11 @@ class Restorer:
             raise LossyCheckpoint(f"{notes['found']['lossy'][0]} cannot go on from its pickle")
         trial_folder = self._layout.attempt_dir(launch.trial, launch.is_retraining)
         is_mutated = bool(self._mutations)
-        with nullcontext() if launch.own_checkpoint else settings.kept(notes, is_mutated):
-            skip = self._names_to_skip(objects, notes)
+        skip = self._names_to_skip(objects, notes)
+        with (
+            misfits.explained(objects, snapshot.values, skip, launch),
+            nullcontext() if launch.own_checkpoint else settings.kept(notes, is_mutated),
+        ):
             snapshot.restore_objects(objects, trial_folder, skip, found, self._source(snapshot))
         if self._rank == 0 and self._was_saved_by_other_ranks(notes):
             tell = self._driver.report_inexact if launch.own_checkpoint else self._driver.warn
@@ -310,7 +355,7 @@ class Restorer:
         self._has_set_rng = True
         heritage = self._launch.heritage
         notes = snapshot.notes if snapshot else Notes()
-        streams = notes["ranks"]["streams"] if "ranks" in notes else []
+        streams = _streams_of_ranks(notes) or self._streams_of_donors_ranks
         if heritage is not None and heritage.seed is not None:
             rng.seed(heritage.seed, gpus=bool(self._launch.gpus))
             self._seed = heritage.seed
@@ -352,6 +397,11 @@ class Restorer:
         if names:
             self.took_weights = True
             self._driver.report_inherited_weights(tuple(names))
+
+
+def _streams_of_ranks(notes: Notes) -> list[str]:
+    """Returns the keys of the RNGs whose states differed by rank."""
+    return notes["ranks"]["streams"] if "ranks" in notes else []
 
 
 def _take_own_state(snapshot: Snapshot, rank: int) -> None:

@@ -12,13 +12,13 @@ from __future__ import annotations
 
 import json
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypedDict
 
 from budwood.trial.inherit import estimators, lr_schedules
 from budwood.trial.state import walk
-from budwood.trial.state.kinds import is_torch_module
+from budwood.trial.state.kinds import is_instance, is_lazy, is_torch_module
 
 _RATE_KEYS = frozenset({"lr", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs", "_last_lr"})
 _FIRST_RATE = json.dumps(("param_groups", 0, "lr"))
@@ -41,6 +41,26 @@ def holds_settings(value: Any) -> bool:
     return is_optimizer(value) or is_lr_scheduler(value) or estimators.is_estimator(value)
 
 
+def is_optimizer_state(value: Any) -> bool:
+    """Returns whether the value is an optimizer, the state dict of one, or an LR scheduler."""
+    is_optimizers_state_dict = isinstance(value, Mapping) and "param_groups" in value
+    return is_optimizers_state_dict or is_optimizer(value) or is_lr_scheduler(value)
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    """Returns the parameters in the order in which the optimizer's state dict numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group.get("params", ())]
+
+
+class OptimizedParameters(TypedDict):
+    """Which parameters an optimizer's state belongs to. The keys are the format on disk."""
+
+    names: list[str | None]
+    """The dotted name of the parameter at each position, if the named objects hold it."""
+    with_state: list[int]
+    """The positions of the parameters in the optimizer's `state`, in the order of that dict."""
+
+
 class SettingsNotes(TypedDict, total=False):
     """What a checkpoint notes of each holder, by its name. The keys are the format on disk."""
 
@@ -52,6 +72,10 @@ class SettingsNotes(TypedDict, total=False):
     """The settings at the time of the checkpoint."""
     positions: dict[str, int | None]
     """The count of steps, if the holder is a scheduler that can be replayed."""
+    parameters: dict[str, OptimizedParameters]
+    """The parameters, if the holder is an optimizer."""
+    shapes: dict[str, list[int]]
+    """The shape of each of those parameters, by the parameter's own name."""
 
 
 class OptimizerSettings:
@@ -95,12 +119,33 @@ class OptimizerSettings:
         found = {name: each for name, each in self._found_holders().items() if holds_settings(each)}
         return named | found
 
+    def optimizers(self) -> dict[str, Any]:
+        return {name: each for name, each in self._find_holders().items() if is_optimizer(each)}
+
+    def named_parameters(self) -> dict[str, Any]:
+        """Returns the torch parameters in the named objects, by their dotted names."""
+        parameters = {}
+        roots = self._roots | self._found_holders()  # The loop may have replaced a model.
+        for node in walk.search(roots, stop_at=_is_module_or_holder):
+            if is_torch_module(node.value):
+                parameters.update(node.value.named_parameters(prefix=node.name))
+            elif is_instance(node.value, "torch", "Tensor") and node.value.requires_grad:
+                parameters[node.name] = node.value
+        return parameters
+
     def notes(self) -> SettingsNotes:
         """Returns the notes for a checkpoint."""
         has_torch_holders = len(self._built) > len(self._estimator_parameters)
         holders = self._find_holders() if has_torch_holders else {}
         schedulers = _replayable_schedulers(holders)
+        optimizers = {name: holder for name, holder in holders.items() if is_optimizer(holder)}
+        parameters = self.named_parameters() if optimizers else {}
+        names = {id(parameter): name for name, parameter in parameters.items()}
         return {
+            "parameters": {name: _optimized(each, names) for name, each in optimizers.items()},
+            "shapes": {
+                name: list(each.shape) for name, each in parameters.items() if not is_lazy(each)
+            },
             "settings": self._built,
             "kinds": {name: type(holder).__name__ for name, holder in holders.items()},
             "reached": {name: _read_settings(holder) for name, holder in holders.items()},
@@ -161,6 +206,21 @@ class OptimizerSettings:
             _assign(_settings_root(holder), path, value)
         if _FIRST_RATE in changed_keys and old[_FIRST_RATE]:
             _scale_added_groups(holder, new, new[_FIRST_RATE] / old[_FIRST_RATE], donors_last)
+
+
+def _is_module_or_holder(value: Any) -> bool:
+    return is_torch_module(value) or holds_settings(value)
+
+
+def _optimized(optimizer: Any, names: dict[int, str]) -> OptimizedParameters:
+    """`names` has the name of each parameter by the parameter's id."""
+    ids = [id(parameter) for parameter in parameters_of(optimizer)]
+    positions = {parameter_id: position for position, parameter_id in enumerate(ids)}
+    keys = getattr(optimizer, "state", {})
+    return OptimizedParameters(
+        names=[names.get(parameter_id) for parameter_id in ids],
+        with_state=[positions[id(key)] for key in keys if id(key) in positions],
+    )
 
 
 def _scale_added_groups(

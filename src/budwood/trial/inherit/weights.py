@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from budwood import limits
 from budwood.trial.inherit import estimators
-from budwood.trial.inherit.optimizer_settings import is_lr_scheduler, is_optimizer
-from budwood.trial.state import kinds, walk
+from budwood.trial.inherit.optimizer_settings import is_optimizer_state
+from budwood.trial.state import kinds, layers, walk
 from budwood.trial.state.walk import Node
 
 
 def take(roots: dict[str, Any], donor: Mapping[str, Any]) -> list[str]:
     """Change `roots` in place. Returns the dotted names of the weights that were taken."""
-    transfer = _WeightTransfer()
-    for name, value in roots.items():
-        if name in donor:
-            transfer.merge(Node((name,), value), donor[name], in_place=True)
-    return transfer.taken_names
+    return _WeightTransfer().run(roots, donor)
+
+
+def take_whole_models(roots: dict[str, Any], donor: Mapping[str, Any]) -> list[str]:
+    """Like `take`, but with all of a module's state dict, and with the tensors that have grown."""
+    return _ModelTransfer().run(roots, donor)
+
+
+def has_grown(shape: Sequence[int], old_shape: Sequence[int]) -> bool:
+    """Returns whether a tensor is longer than it was in some dimension, and shorter in none."""
+    if len(shape) != len(old_shape) or tuple(shape) == tuple(old_shape):
+        return False
+    return all(new >= old for new, old in zip(shape, old_shape, strict=True))
+
+
+def with_leading_block(tensor: Any, block: Any) -> Any:
+    """Returns a copy of the tensor, with `block` in its first rows and columns."""
+    copy = tensor.detach().clone()
+    copy[tuple(slice(length) for length in block.shape)] = block.detach()
+    return copy
 
 
 class _WeightTransfer:
@@ -27,20 +42,26 @@ class _WeightTransfer:
     def __init__(self) -> None:
         self.taken_names: list[str] = []
 
+    def run(self, roots: dict[str, Any], donor: Mapping[str, Any]) -> list[str]:
+        for name, value in roots.items():
+            if name in donor:
+                self.merge(Node((name,), value), donor[name], in_place=True)
+        return self.taken_names
+
     def merge(self, node: Node, donors: Any, in_place: bool, depth: int = 0) -> Any:
         """Take the weights in `donors`. Returns the node's value, or the value that replaces it.
 
         `in_place` is False inside a state dict, whose owner copies the tensors when it loads them.
         """
         value = node.value
-        if _is_optimizer_state(value) or depth > limits.NESTING:
+        if is_optimizer_state(value) or depth > limits.NESTING:
             return value
         kind = kinds.kind_of(value)
-        if _are_matching_weights(value, donors):
+        if (weights := self._weights_for(value, donors)) is not None:
             self.taken_names.append(node.name)
             if not in_place or kind is not kinds.ARRAY:
-                return donors
-            kind.set_state(value, donors)
+                return weights
+            kind.set_state(value, weights)
         elif estimators.is_estimator(value):
             if estimators.take_weights(value, donors):
                 self.taken_names.append(node.name)
@@ -49,6 +70,10 @@ class _WeightTransfer:
         else:
             return self._merge_parts(node, donors, in_place, depth)
         return value
+
+    def _weights_for(self, value: Any, donors: Any) -> Any:
+        """Returns what the value is to become, or None if it stays as it is."""
+        return donors if _are_matching_weights(value, donors) else None
 
     def _merge_parts(self, node: Node, donors: Any, in_place: bool, depth: int) -> Any:
         value = node.value
@@ -84,13 +109,61 @@ class _WeightTransfer:
                 self.taken_names.append(f"{module.name}.{prefix}".rstrip("."))
 
 
-def _is_optimizer_state(value: Any) -> bool:
-    is_optimizers_state_dict = isinstance(value, Mapping) and "param_groups" in value
-    return is_optimizers_state_dict or is_optimizer(value) or is_lr_scheduler(value)
+class _ModelTransfer(_WeightTransfer):
+    """Also takes a module's counters, and all that its tables keep for their rows."""
+
+    def _weights_for(self, value: Any, donors: Any) -> Any:
+        if getattr(value, "requires_grad", False):
+            return _fitted(value, donors)
+        return super()._weights_for(value, donors)
+
+    def _merge_parts(self, node: Node, donors: Any, in_place: bool, depth: int) -> Any:
+        state_dict = node.value
+        if not (layers.is_modules_state_dict(state_dict) and isinstance(donors, Mapping)):
+            return super()._merge_parts(node, donors, in_place, depth)
+        donors_entries = layers.without_tables(donors)
+        for key, value in layers.without_tables(state_dict).items():
+            saved = donors_entries.get(key)
+            taken = saved if key.endswith("_extra_state") else _fitted(value, saved)
+            if taken is not None:
+                state_dict[key] = taken
+                self.taken_names.append(f"{node.name}.{key}")
+        self._merge_tables(node, donors)
+        return state_dict
+
+    def _merge_tables(self, node: Node, donors: Mapping[str, Any]) -> None:
+        state_dict = node.value
+        donors_prefixes = layers.table_prefixes(donors)
+        for prefix in layers.table_prefixes(state_dict):
+            if prefix not in donors_prefixes:
+                continue
+            dim = layers.table_summary(state_dict, prefix).dim
+            if dim != layers.table_summary(donors, prefix).dim:
+                continue
+            for key in layers.entries_under(state_dict, prefix):
+                del state_dict[key]
+            state_dict.update(layers.entries_under(donors, prefix))
+            self.taken_names.append(f"{node.name}.{prefix}".rstrip("."))
+
+    def _take_embedding_rows(self, module: Node, donors_state: Any) -> None:
+        """The rows have come with the state dict."""
+
+
+def _fitted(tensor: Any, donors: Any) -> Any:
+    """Returns the donor's tensor in the shape of this trial's, or None if it does not fit in."""
+    if not all(kinds.is_instance(each, "torch", "Tensor") for each in (tensor, donors)):
+        return None
+    if kinds.is_lazy(donors):
+        return None
+    if kinds.is_lazy(tensor) or tensor.shape == donors.shape:
+        return donors
+    return with_leading_block(tensor, donors) if has_grown(tensor.shape, donors.shape) else None
 
 
 def _are_matching_weights(value: Any, donors: Any) -> bool:
     """Integers and untrained scalars are counters, settings or RNG states rather than weights."""
+    if kinds.is_lazy(value) or kinds.is_lazy(donors):
+        return not kinds.is_lazy(donors) and _holds_floats(donors)
     has_dimensions = bool(getattr(value, "shape", ()))
     if not has_dimensions and not getattr(value, "requires_grad", False):
         return False
