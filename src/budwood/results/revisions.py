@@ -30,6 +30,18 @@ def ranking_note(trials: Sequence[TrialRecord], run: RunRecord, final: FinalRank
     )
 
 
+def outdated_job_note(trials: Sequence[TrialRecord], run: RunRecord) -> str | None:
+    """Return a sentence about a finished job that has no step from the current code and data."""
+    if run.kind != "train" or not trials or trials[-1].status not in ("completed", "stopped"):
+        return None
+    if run.revision in trials[-1].revisions:
+        return None
+    return (
+        f"the job is outdated: it ran {in_words(trials[-1].revisions)} of the code and data, and "
+        f"has done no step of revision {run.revision}. To train on new data, use a new path"
+    )
+
+
 def in_words(revisions: Iterable[int]) -> str:
     *others, last = map(str, revisions)
     return f"revisions {', '.join(others)} and {last}" if others else f"revision {last}"

@@ -14,7 +14,7 @@ from budwood.core.ranking.final import FinalRanking
 from budwood.errors import StorageError, needs
 from budwood.layout import Layout
 from budwood.protocol.records import DRIVER_KILLED, TrialRecord
-from budwood.results.revisions import ranking_note
+from budwood.results.revisions import outdated_job_note, ranking_note
 from budwood.results.table import Row, rows_of
 from budwood.results.trial import Trial, short_repr
 from budwood.space.values import ResultConfigCodec
@@ -70,6 +70,7 @@ class Run:
         self._best = self._find_best()
         self._ranking_note = ranking_note(records, run, final)
         """What to tell the user if the ranking has scores from other code or data."""
+        self._job_note = outdated_job_note(records, run)
 
     @cached_property
     def best(self) -> Trial | None:
@@ -82,9 +83,10 @@ class Run:
         return self._best
 
     def _warn_of_outdated_scores(self) -> None:
-        if self._ranking_note is not None:
+        note = self._ranking_note or self._job_note
+        if note is not None:
             # The level is that of the user's line, above the property and its cache.
-            warnings.warn(self._ranking_note, stacklevel=4)
+            warnings.warn(note, stacklevel=4)
 
     def _find_best(self) -> Trial | None:
         if self._record.kind == "train":
