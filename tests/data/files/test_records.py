@@ -59,7 +59,6 @@ def test_the_type_of_a_column_comes_from_all_of_it():
         }
     )
     assert read('size 5",0\n1,2\n', columns=['size 5"', "0"]) == {'size 5"': [1], "0": [2]}
-    assert read("a,b\n+1,1e3\n-1,1e-3\n") == {"a": [1, -1], "b": [1000, 0.001]}
     assert read('a\nx\n""\n\ny\n') == {"a": ["x", "", "y"]}
     assert read(f"a\n1\n{2**64 - 1}\n") == {"a": [1, 2**64 - 1]}
     assert read("a;b;c\n007;1,250;x\n", columns={"a": str, "b": float}) == {
@@ -76,9 +75,6 @@ def test_the_type_of_a_column_comes_from_all_of_it():
         ("1,2\n3,4\n", "line 1: the file must begin with the names"),
         ("ash,1.5\nelm,2\n", "must begin with the names of its columns, but has '1.5'"),
         ("a\n7\n007\n", "line 3: 'a' is '007', which would lose its zeros"),
-        ("a\n7\n-007\n", "line 3: 'a' is '-007', which would lose its zeros"),
-        ("a\n1000\n1e3\n", "line 3: 'a' is '1e3', which may be a number or an id"),
-        ("a\n49\n+49\n", "line 3: 'a' is '.49', which may be a number or an id"),
         ("a\n7\n1.23457E+18\n", "that a spreadsheet has rounded"),
         ("a\tb\n1.234\t1\n950\t1\n", "may be a fraction"),
         ("Ratings\na,b\n1,2\n", "line 2: it has 2 cells, but line 1 names 1"),
@@ -97,6 +93,18 @@ def test_the_type_of_a_column_comes_from_all_of_it():
 def test_a_bad_csv_file_is_refused_with_the_cause(content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize(("cell", "number"), [("1e3", 1000), ("+49", 49), ("-007", -7)])
+def test_a_number_that_may_be_an_id_is_read_with_a_warning(cell, number):
+    with pytest.warns(match=f"line 3: 'a' is '{re.escape(cell)}', .* If it is an id, give columns"):
+        assert read(f"a\n7\n{cell}\n") == {"a": [7, number]}
+
+
+@pytest.mark.filterwarnings("error")
+def test_numbers_that_are_no_ids_need_no_warning():
+    batch = read("a,b,c\n+1,1e3,1e3\n-1,1e-3,1\n", columns={"a": None, "b": None, "c": float})
+    assert batch == {"a": [1, -1], "b": [1000, 0.001], "c": [1000, 1]}
 
 
 def test_a_byte_that_is_not_utf_8_is_found_far_into_the_file():

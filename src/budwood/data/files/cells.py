@@ -7,6 +7,7 @@ or a thousand, and "007" may be an id whose zeros matter.
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -22,6 +23,7 @@ class _Form(StrEnum):
     BOOLEAN = "truth"
     TEXT = "text"
     ZERO_PADDED = "padded"
+    SIGNED_AND_PADDED = "signed"
     ROUNDED_ID = "rounded"
     INTEGER = "whole"
     PLUS_SIGN = "plus"
@@ -43,7 +45,8 @@ _FORMATTED = (
     r" ?[%$€£)]?"
 )
 _NUMBER_PATTERNS = {
-    _Form.ZERO_PADDED: r"[+-]?0\d+",
+    _Form.ZERO_PADDED: r"0\d+",
+    _Form.SIGNED_AND_PADDED: r"[+-]0\d+",
     _Form.ROUNDED_ID: r"[1-9]([.,]\d{1,5})?(?-i:E)\+1[1-9]",  # Excel saves ids as 1.23457E+18.
     _Form.INTEGER: r"-?\d+",
     _Form.PLUS_SIGN: r"\+\d+",
@@ -60,7 +63,7 @@ _NUMBER = re.compile(
 )
 _FORM_BY_GROUP: dict[str | None, _Form] = {form.value: form for form in _NUMBER_PATTERNS}
 
-_INTEGER_FORMS = (_Form.INTEGER, _Form.PLUS_SIGN, _Form.ZERO_PADDED)
+_INTEGER_FORMS = (_Form.INTEGER, _Form.PLUS_SIGN, _Form.ZERO_PADDED, _Form.SIGNED_AND_PADDED)
 _DECIMAL_FORMS = (_Form.DECIMAL_POINT, _Form.DECIMAL_COMMA)
 _FORMS_THAT_NEED_FLOATS = (_Form.MISSING, _Form.LETTER_E, _Form.EXPONENT, *_DECIMAL_FORMS)
 _FORMS_THAT_NUMPY_MAY_REJECT = (_Form.MISSING, _Form.DECIMAL_COMMA, _Form.ROUNDED_ID)
@@ -162,8 +165,8 @@ class Column:
         if has_numbers or self._requested_type in (int, float):
             self._require_plain_numbers()
             self._require_clear_decimal_mark()
-            self._require_no_ids_that_would_change()
             self.type = self._numeric_type()
+            self._warn_of_ids_that_would_change()
         elif self._first.keys() == {_Form.BOOLEAN, _Form.MISSING}:
             problem = f"where true or false is expected; mend it, or {self._read_as_text}"
             raise self._refusal(_Form.MISSING, problem)
@@ -217,24 +220,32 @@ class Column:
         if has_points and self._points_may_group_thousands():
             raise self._refusal(_Form.DECIMAL_POINT, problem)
 
-    def _require_no_ids_that_would_change(self) -> None:
-        """Refuse "1e3" and "+49", unless the column also has a fraction or a negative number."""
+    def _warn_of_ids_that_would_change(self) -> None:
+        """A cell such as "1e3", "+49" or "-007" may be an id, unless its column has fractions.
+
+        This is no refusal, because released programs read such cells as numbers.
+        """
         has_fractions = any(form in self._first for form in (_Form.EXPONENT, *_DECIMAL_FORMS))
-        if self._requested_type is not None or has_fractions or self._min_integer < 0:
+        if self._requested_type is not None or has_fractions:
             return
-        for form, number_type in ((_Form.LETTER_E, "float"), (_Form.PLUS_SIGN, "int")):
+        doubtful_forms = [_Form.SIGNED_AND_PADDED]
+        if self._min_integer >= 0:
+            doubtful_forms += [_Form.LETTER_E, _Form.PLUS_SIGN]
+        for form in doubtful_forms:
             if form in self._first:
+                number_type = "float" if self.type == "float64" else "int"
                 problem = (
-                    f"which may be a number or an id; give its type as {number_type}, or "
-                    + self._read_as_text
+                    f"which is read as a number. If it is an id, {self._read_as_text}; otherwise "
+                    f"give its type as {number_type}"
                 )
-                raise self._refusal(form, problem)
+                warnings.warn(self._about_first(form, problem), stacklevel=1)
+                return
 
     def _points_may_group_thousands(self) -> bool:
         """Spreadsheets save with semicolons in the countries that write a thousand as 1.000."""
         if self._delimiter == ",":
             return False
-        return self._delimiter == ";" or _Form.INTEGER in self._first
+        return self._delimiter == ";" or any(form in self._first for form in _INTEGER_FORMS)
 
     def _numeric_type(self) -> str:
         if self._requested_type is float:
@@ -265,8 +276,11 @@ class Column:
 
     def _refusal(self, form: _Form, problem: str) -> ValueError:
         """Make an error that quotes the column's first cell of this form."""
+        return ValueError(self._about_first(form, problem))
+
+    def _about_first(self, form: _Form, problem: str) -> str:
         line, cell = self._first[form]
-        return ValueError(f"{self._path}, line {line}: {self._name!r} is {cell[:40]!r}, {problem}")
+        return f"{self._path}, line {line}: {self._name!r} is {cell[:40]!r}, {problem}"
 
     def convert(self, cells: Sequence[str]) -> np.ndarray:
         """Return a block of cells as an array of the chosen type."""

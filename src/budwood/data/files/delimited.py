@@ -102,7 +102,7 @@ class _ColumnOrText(Column):
         except ValueError:
             self.type = "str"
 
-    def _require_no_ids_that_would_change(self) -> None:
+    def _warn_of_ids_that_would_change(self) -> None:
         """A table of results has settings and scores, so "1e3" is a number there."""
 
 
