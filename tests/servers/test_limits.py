@@ -3,9 +3,12 @@
 import pytest
 
 import budwood as bw
+from budwood.errors import UnsupportedByParameterServer
+from budwood.strategies.parameter_server.partition import ModelPartition
 from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
 from budwood.tables.table import SparseGradient
 from budwood.torch import monitor
+from budwood.trial.state.objects import Objects
 from tests.servers.limited import IDS, build, limited, loss_of, saved_contents
 from tests.servers.recommender import SMALL
 
@@ -40,6 +43,12 @@ def test_the_cap_is_for_all_servers_together(train):
     roomy = train(limited, {"steps": 1, "max_memory": "9MB"}, backend="inline")
     job = train(limited, {"steps": 2}, start_from=roomy.checkpoint, strategy=PS(servers=3), **SMALL)
     assert len(saved_contents(roomy)["0.weight"]) > 9 >= len(saved_contents(job)["0.weight"]) > 3
+
+
+def test_a_cap_with_fewer_rows_than_servers_is_refused():
+    objects = Objects({"model": build()})
+    with pytest.raises(UnsupportedByParameterServer, match="9 rows, which 10 servers cannot share"):
+        ModelPartition(objects, 10)
 
 
 def test_a_held_version_keeps_the_rows_that_are_evicted(train):

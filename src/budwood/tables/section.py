@@ -45,7 +45,7 @@ class Section:
         self.share = None
         """This shard's share of the capacity. The arrays get no spare room beyond it."""
         if spec.capacity is not None:
-            self.share = max(spec.capacity // shard_count, 1)
+            self.share = spec.capacity // shard_count
         self._index = Index(self.share)
         # The arrays are never empty, so that `take` may read them at the place -1.
         self._arrays = {

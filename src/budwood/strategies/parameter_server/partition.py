@@ -70,6 +70,7 @@ class ModelPartition:
                 self._add_module(name, value)
         self._check_optimizers()
         self._check_schedulers()
+        self._check_tables()
         self.trained_by = [self._group_numbers(optimizer) for optimizer in self.optimizers]
         self.shard_of = self._assign_shards(shard_count)
 
@@ -141,6 +142,17 @@ class ModelPartition:
                     "an LR scheduler was not given to bw.steps",
                     "give it, or each worker would count only its own batches",
                 )
+
+    def _check_tables(self) -> None:
+        """Each shard has an equal share of a table's `max_memory`, which must hold something."""
+        for name, layer in self.tables.items():
+            for section in layer.table.spec.sections().values():
+                if section.capacity is not None and section.capacity < self.shard_count:
+                    raise UnsupportedByParameterServer(
+                        f"the max_memory of {name} has room for {section.capacity} rows, which "
+                        f"{self.shard_count} servers cannot share",
+                        "raise it, or use fewer servers",
+                    )
 
     def _group_numbers(self, optimizer: Any) -> dict[str, int]:
         return {
