@@ -5,16 +5,19 @@ import os
 from benchmarks import training
 from benchmarks.compare import Comparison
 
-TOOLS = {
+SYNC_TOOLS = {
     "Budwood": "budwood sync",
-    "Budwood, async": "budwood async",
-    "Ray, dict": "ray_dict",
-    "Ray, dict, waits": "ray_dict waits",
     "Ray, hash": "ray_hash",
-    "Ray, hash, waits": "ray_hash waits",
-    "Ray, hash, prefetches": "ray_hash prefetches",
+    "Ray, hash, one call": "ray_hash one_call",
+    "Ray, dict": "ray_dict",
 }
-"""For each tool, the arguments of `benchmarks.tools.servers`."""
+"""The arguments of `benchmarks.tools.servers`, for the tools whose rows are always fresh."""
+ASYNC_TOOLS = {
+    "Budwood": "budwood async",
+    "Ray, hash": "ray_hash async",
+    "Ray, hash, one call": "ray_hash one_call async",
+}
+"""The same for the tools whose rows may lack the update of the step before."""
 
 
 def _figure(launch, case):
@@ -24,7 +27,11 @@ def _figure(launch, case):
 
 
 def embeddings(launch, tool):
-    return _figure(launch, TOOLS[tool])
+    return _figure(launch, SYNC_TOOLS[tool])
+
+
+def embeddings_async(launch, tool):
+    return _figure(launch, ASYNC_TOOLS[tool])
 
 
 def rows(launch, tool):
@@ -46,7 +53,8 @@ def uneven(launch, tool):
 
 
 CASES = [
-    Comparison(embeddings, "Embedding ids a second, pulled and pushed", list(TOOLS)),
+    Comparison(embeddings, "Embedding ids a second, pulled and pushed", list(SYNC_TOOLS)),
+    Comparison(embeddings_async, "Embedding ids a second, one update behind", list(ASYNC_TOOLS)),
     Comparison(
         rows, "A server's peak memory for 10 million rows, over their raw bytes", ["Budwood"]
     ),

@@ -3,7 +3,8 @@
 import re
 import sys
 import time
-from itertools import chain, pairwise
+from collections import deque
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -156,42 +157,72 @@ class DictTable:
             self.rows[key] -= step
 
 
-def _ray(table_class, *arguments):
-    """Time the same loop with the table in a Ray actor.
-
-    A push goes on beside the next step, unless the command line has the word "waits". With the
-    word "prefetches", each step's rows are fetched during the step before, and lack its update.
-    """
+def _start_actor(table_class, *arguments):
     from benchmarks import offline
 
     offline.require_offline()
     import ray
-    import torch
 
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
-    table = ray.remote(table_class).remote(*arguments)
+    return ray.remote(table_class).remote(*arguments)
 
-    def look_up(ids):
-        distinct_ids, inverse = np.unique(ids, return_inverse=True)
-        return distinct_ids, inverse, table.lookup.remote(distinct_ids)
 
+def _time_actor(run_pass, table):
+    """Time the last pass of the same loop as Budwood's, with the table in a Ray actor."""
     for ids, size in zip(workload(), (50_000, IDS_A_STEP), strict=True):
         began = time.perf_counter()
-        lookups = (look_up(ids[start : start + size]) for start in range(0, len(ids), size))
-        if "prefetches" in sys.argv:
-            lookups = (lookup for lookup, _ in pairwise(chain(lookups, [None])))
-        for distinct_ids, inverse, fetched in lookups:
-            rows = torch.tensor(ray.get(fetched), requires_grad=True)
-            rows.index_select(0, torch.from_numpy(inverse)).sum().backward()
-            done = table.update.remote(distinct_ids, rows.grad.numpy(), LEARNING_RATE)
-            if "waits" in sys.argv:
-                ray.get(done)
-        ray.get(done)
+        starts = range(0, len(ids), size)
+        batches = (np.unique(ids[start : start + size], return_inverse=True) for start in starts)
+        run_pass(table, batches)
     write_figure(len(ids) / (time.perf_counter() - began))
 
 
+def _gradient_of(values, inverse):
+    import torch
+
+    rows = torch.tensor(values, requires_grad=True)
+    rows.index_select(0, torch.from_numpy(inverse)).sum().backward()
+    return rows.grad.numpy()
+
+
+def _pass_with_two_calls(table, batches):
+    """Each step calls the actor to pull, and again to push. The push is not waited for.
+
+    The actor takes its calls in order, so the rows are fresh. With the word "async" on the command
+    line, each step's rows are fetched during the step before, and lack its update.
+    """
+    import ray
+
+    lookups = ((ids, inverse, table.lookup.remote(ids)) for ids, inverse in batches)
+    if "async" in sys.argv:
+        lookups = (lookup for lookup, _ in pairwise(chain(lookups, [None])))
+    for ids, inverse, fetched in lookups:
+        done = table.update.remote(ids, _gradient_of(ray.get(fetched), inverse), LEARNING_RATE)
+    ray.get(done)
+
+
+def _pass_with_one_call(table, batches):
+    """Each step's push also pulls the rows of the next step, or with "async" of the one after it.
+
+    The ids of a later step are made distinct while the actor works.
+    """
+    import ray
+
+    no_ids = np.empty(0, np.int64)
+    first_batches = islice(batches, 2 if "async" in sys.argv else 1)
+    pending = deque((ids, inverse, table.lookup.remote(ids)) for ids, inverse in first_batches)
+    while pending:
+        later_ids, later_inverse = next(batches, (no_ids, None))
+        ids, inverse, fetched = pending.popleft()
+        gradient = _gradient_of(ray.get(fetched), inverse)
+        done = table.update_and_lookup.remote(ids, gradient, LEARNING_RATE, later_ids)
+        if later_ids.size:
+            pending.append((later_ids, later_inverse, done))
+    ray.get(done)
+
+
 def ray_dict():
-    _ray(DictTable)
+    _time_actor(_pass_with_two_calls, _start_actor(DictTable))
 
 
 def ray_hash():
@@ -199,7 +230,13 @@ def ray_hash():
     from budwood.tables.rules import SGD
     from budwood.tables.table import Table, TableSpec
 
-    _ray(Table, TableSpec(DIM, SGD(), 0.01, 0))
+    class HashTable(Table):
+        def update_and_lookup(self, ids, gradient, rate, later_ids):
+            self.update(ids, gradient, rate)
+            return self.lookup(later_ids)
+
+    run_pass = _pass_with_one_call if "one_call" in sys.argv else _pass_with_two_calls
+    _time_actor(run_pass, _start_actor(HashTable, TableSpec(DIM, SGD(), 0.01, 0)))
 
 
 if __name__ == "__main__":
