@@ -75,6 +75,10 @@ class Faults:
     refusal: float = 0
     """An I/O error, or an exception of the function, keeps a trial from a whole checkpoint."""
 
+    @classmethod
+    def none(cls):
+        return cls()
+
 
 class _DeferredRandomSearch(RandomSearch):
     """Answers late, as the default searcher does, but with nothing slow to compute."""

@@ -36,6 +36,9 @@ class Workers:
     the chances that `faults` gives.
     """
 
+    process_class = VirtualProcess
+    network_class = Network
+
     def __init__(self, environment, timeline, faults, emit):
         self._environment = environment
         self._timeline = timeline
@@ -60,7 +63,8 @@ class Workers:
         if launch.is_retraining and refusal == "unusable checkpoint":
             refusal = None  # A function that raises is rightly not retrained, and keeps no winner.
         network = self._network_of(launch) if launch.place else None
-        running = _Running(VirtualProcess(launch, self._environment, network, refusal), network)
+        process = self.process_class(launch, self._environment, network, refusal)
+        running = _Running(process, network)
         self._running[launch.trial, launch.process_number] = running
         if is_host_lost:
             self._kill(running)
@@ -113,7 +117,7 @@ class Workers:
     def _network_of(self, launch):
         attempt = launch.trial, launch.attempt
         if attempt not in self._networks:
-            self._networks[attempt] = Network(partial(self._wake, launch.trial))
+            self._networks[attempt] = self.network_class(partial(self._wake, launch.trial))
         return self._networks[attempt]
 
     def _announce_start(self, running):

@@ -22,7 +22,6 @@ from simulator import invariants
 from simulator.hosts import Hosts
 from simulator.permits import PermitCheck
 from simulator.record import Record
-from simulator.scenario import Faults
 from simulator.timeline import Timeline
 from simulator.worker.process import Environment
 from simulator.worker.storage import Disk
@@ -76,6 +75,7 @@ class World:
     """
 
     wants_reports = False
+    workers_class = Workers
 
     def __init__(self, scenario, tell=None, checks=True):
         self.scenario = scenario
@@ -103,7 +103,7 @@ class World:
         while True:
             self.drivers += 1
             if self.drivers == MOST_DRIVERS:
-                self._faults = Faults()
+                self._faults = self._faults.none()
             try:
                 core = self._run_one_driver()
             except DriverKilled:
@@ -122,7 +122,8 @@ class World:
         self._hosts = Hosts(plan, self._rng)
         self._signals = SimpleNamespace(received=None)
         self._last_event_time = self.now
-        self._workers = Workers(self._environment(), self._timeline, self._faults, self._emit)
+        environment = self._environment()
+        self._workers = self.workers_class(environment, self._timeline, self._faults, self._emit)
 
         core = Core(plan, self.now, *self.record.reopen())
         self._watch(core)
@@ -263,15 +264,15 @@ class World:
             assert other.trial != launch.trial or is_same_group, "a trial runs twice at once"
 
 
-def check(scenario, tell=None):
+def check(scenario, tell=None, world_class=World):
     """Run the scenario. Returns its world, and raises AssertionError if an invariant breaks."""
     warnings.filterwarnings("ignore", "PBT copied nothing")
-    world = World(scenario, tell)
+    world = world_class(scenario, tell)
     record = world.run()
     if _must_match_an_unbroken_run(scenario, world.ending):
         if tell:
             tell("Now with no faults:")
-        unbroken = World(replace(scenario, faults=Faults()), tell).run()
+        unbroken = world_class(replace(scenario, faults=scenario.faults.none()), tell).run()
         for ours, theirs in itertools.zip_longest(record.essence(), unbroken.essence()):
             assert ours == theirs, f"faults changed an ordered run:\n{ours}\n{theirs}"
     return world

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -92,28 +91,34 @@ class VirtualProcess:
         return Send(result.event, awaits_reply=False)
 
     def _open(self):
-        launch = self.launch
-        environment = self._environment
-        open_storage = partial(
-            VirtualStorage,
-            disk=environment.disk,
-            suspender=self._suspender,
-            rng=environment.rng,
-            refusal=self._refusal,
-            unsaved_from=environment.function.unsaved_from,
-        )
-        parts = AttemptParts(
+        parts = self._parts()
+        if self.launch.place is None:
+            return FunctionProcess(parts, SingleProcess(parts))
+        connector = VirtualConnector(self.launch, self._network, self._suspender)
+        return FunctionProcess(parts, AllReduceStrategy(parts, connector))
+
+    def _parts(self):
+        return AttemptParts(
             self._job(),
-            launch,
+            self.launch,
             self._link,
             "host",
-            clock=environment.clock,
-            open_storage=open_storage,
+            clock=self._environment.clock,
+            open_storage=self._open_storage,
         )
-        if launch.place is None:
-            return FunctionProcess(parts, SingleProcess(parts))
-        connector = VirtualConnector(launch, self._network, self._suspender)
-        return FunctionProcess(parts, AllReduceStrategy(parts, connector))
+
+    def _open_storage(self, *arguments):
+        return VirtualStorage(*arguments, **self._storage_options())
+
+    def _storage_options(self):
+        environment = self._environment
+        return {
+            "disk": environment.disk,
+            "suspender": self._suspender,
+            "rng": environment.rng,
+            "refusal": self._refusal,
+            "unsaved_from": environment.function.unsaved_from,
+        }
 
     def _job(self):
         environment = self._environment

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from budwood.protocol.commands import Launch
 from budwood.strategies.parameter_server.coordinator.coordinator import Coordinator
 from budwood.strategies.parameter_server.network import Network
@@ -17,13 +20,23 @@ from budwood.trial.process import AttemptProcess
 
 
 def open_process(job: Job, launch: Launch, link: Link, sockets: Sockets) -> AttemptProcess:
+    assert isinstance(job.strategy, ParameterServer)
+    build_parts = partial(AttemptParts, job, launch, link, sockets.host)
+    return build_process(launch, job.strategy, Network(launch, sockets), build_parts)
+
+
+def build_process(
+    launch: Launch,
+    settings: ParameterServer,
+    network: Network,
+    build_parts: Callable[[], AttemptParts],
+) -> AttemptProcess:
+    """The simulator gives its own network and parts."""
     place = launch.place
-    settings = job.strategy
-    assert place is not None and isinstance(settings, ParameterServer)
-    network = Network(launch, sockets)
+    assert place is not None
     if place.is_server and place.rank > 0:
         return ShardServer(launch, settings, network)
-    parts = AttemptParts(job, launch, link, sockets.host)
+    parts = build_parts()
     if place.is_server:
         return Coordinator(parts, settings, network)
     return FunctionProcess(parts, ParameterServerStrategy(parts, settings, network))

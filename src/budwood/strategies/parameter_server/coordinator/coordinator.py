@@ -63,8 +63,9 @@ class Coordinator:
     def outlives_sigterm(self) -> bool:
         return self._parts.checkpointer.is_resumable
 
-    def run(self) -> AttemptResult:
-        return run_to_end(self._parts, self._coordinate, self)
+    def run(self, passes: tuple[type[BaseException], ...] = ()) -> AttemptResult:
+        """Any exception ends the attempt, except for the types in `passes`."""
+        return run_to_end(self._parts, self._coordinate, self, passes)
 
     def _coordinate(self) -> dict[str, Scalar]:
         """Returns the metrics that the function returned."""
