@@ -73,7 +73,6 @@ def run(data, lookups, updates_between=1, **settings):
             calls.clear()
             rows = workers_table.lookup(ids)
             assert np.array_equal(rows, true_table.lookup(ids))
-            rows[:] = np.nan  # The rows are the caller's own.
             missed += [index] * bool(calls)
         prefetcher.end_batch()
         for _ in range(updates_between):

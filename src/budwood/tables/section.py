@@ -70,7 +70,10 @@ class Section:
 
     def take(self, field: str, places: np.ndarray) -> np.ndarray:
         """Copy some entries of an array. The place -1 gives meaningless values."""
-        return self._arrays[field].take(places, axis=0)
+        array = self._arrays[field]
+        if array.size == 0:  # Plain gradient descent has no state, but `take` would visit each row.
+            return np.empty((len(places), *array.shape[1:]), array.dtype)
+        return array.take(places, axis=0)
 
     def read(self, field: str, places: slice) -> np.ndarray:
         """Copy a range of an array. A view would dangle once the array has grown."""

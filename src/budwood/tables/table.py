@@ -128,7 +128,10 @@ class RowStore(Protocol):
     spec: TableSpec
 
     def lookup(self, ids: np.ndarray) -> np.ndarray:
-        """Return the values of each id. An id that has no row has its initial values."""
+        """Return the values of each id, which the caller must not change.
+
+        An id that has no row has its initial values.
+        """
 
     def update(self, ids: np.ndarray, gradient: np.ndarray, lr: float) -> None:
         """Take one step of the update rule for these ids, and then evict what the limits demand."""

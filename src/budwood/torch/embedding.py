@@ -44,6 +44,7 @@ _TRACED_WHILE_TRAINING = (
     "model.eval() first. To speed up training, use torch.compile"
 )
 
+_GRADIENT_ATTRIBUTES = frozenset(("_fresh", "_arriving", "_gradient", "_norm"))
 _layer_by_anchor = WeakIdKeyDictionary()
 """A weak reference to the layer of each anchor."""
 _hooked_anchors = WeakIdKeyDictionary()
@@ -85,6 +86,9 @@ class _LookupFunction(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _take(rows: Any, index: np.ndarray) -> Any:
+    """For narrow rows, numpy is about twice as quick as torch."""
+    if rows.is_cpu and rows.dtype == torch.float32 and not rows.requires_grad:
+        return torch.from_numpy(rows.numpy(force=True).take(index, axis=0))
     return rows.index_select(0, torch.from_numpy(index).to(rows.device))
 
 
@@ -162,6 +166,13 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         super().__setstate__(state)
         self._register()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A module's own method looks for parameters and layers, which is slow for each batch."""
+        if name in _GRADIENT_ATTRIBUTES:
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def _register(self) -> None:
         """Let optimizers that hold the anchor find this layer."""
         _install_step_hook()
@@ -200,7 +211,7 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         self._install_gradient_hooks()
         rows = _LookupFunction.apply(self.anchor, _LookupRequest(self, distinct, trained))
         if self.bag is None:
-            return rows.view(*ids.shape, self.dim)
+            return rows if ids.ndim == 1 else rows.view(*ids.shape, self.dim)
         index = torch.from_numpy(distinct.inverse).to(rows.device).view(ids.shape)
         return pool_bags(self.bag, rows, index, offsets, weights)
 

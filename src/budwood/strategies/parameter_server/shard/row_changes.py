@@ -41,6 +41,13 @@ class RowChanges:
             if change.version <= old:
                 break
             if change.version <= new and change.table == table:
-                places = np.searchsorted(sorted_ids, change.ids)
-                has_changed[places[sorted_ids.take(places, mode="clip") == change.ids]] = True
+                has_changed[sorted_ids.searchsorted(_ids_in_both(sorted_ids, change.ids))] = True
         return np.flatnonzero(has_changed)
+
+
+def _ids_in_both(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Each array has distinct ids. A stable sort only has to merge two arrays that are sorted."""
+    ids = np.concatenate([first, second])
+    ids.sort(kind="stable")
+    shared: np.ndarray = ids[1:][ids[1:] == ids[:-1]]
+    return shared

@@ -47,7 +47,7 @@ class _FetchedRows:
             self._renewal = self._shards.start(Shard.fetch_changed_rows, args)
 
     def take(self, name: str, ids: np.ndarray) -> np.ndarray | None:
-        """Returns a copy of the rows, or None if any of them was not fetched."""
+        """Returns the rows, or None if any of them was not fetched."""
         if name not in self._ids:
             return None
         if np.array_equal(ids, self._ids[name]):
@@ -63,7 +63,9 @@ class _FetchedRows:
                     fetched[shard].rows[table][places] = values
             self._renewal = None
         indexes = self._indexes[name]
-        any_rows = fetched[next(iter(indexes))].rows[name]
+        any_rows: np.ndarray = fetched[next(iter(indexes))].rows[name]
+        if len(indexes) == 1:
+            return any_rows
         rows = np.empty((len(self._ids[name]), any_rows.shape[1]), any_rows.dtype)
         for shard, index in indexes.items():
             rows[index] = fetched[shard].rows[name]
