@@ -11,8 +11,9 @@ import torch
 import torch._dynamo  # The fork server of each run would otherwise spend seconds on this import.
 
 import budwood as bw
+from budwood.checkpoints.manifest import FORMAT as FORMAT_OF_CHECKPOINTS
 from budwood.store.schema import FORMAT
-from tests.helpers import VARYING, column, essence, note, notes, query, statuses
+from tests.helpers import VARYING, PauseEveryStep, column, essence, note, notes, query, statuses
 from tests.parallel.training import classifier, flat
 from tests.servers.test_faults import RECORDS, counting, counts
 from tests.store import mid_step_jobs
@@ -143,6 +144,31 @@ def test_a_folder_of_format_2_opens_and_continues(train):
     assert (column(job, "loss"), notes("steps")) == ([7, 13, 19, 25], ["2", "3"])
 
 
+def with_a_long_note(config):
+    state = {"sum": 0}
+    for step in bw.steps(8, state=state):
+        state["sum"] += step
+        bw.note(text=str(step) * 2000)
+        bw.report(loss=-state["sum"])
+
+
+def pause_at_each_step(path, total_steps):
+    """The fixture of format 3 is this call with 6 steps."""
+    options = {"scheduler": PauseEveryStep(), "backend": "inline", "quiet": True, "seed": 0}
+    options |= {"minimize": "loss", "trials": 1, "total_steps": total_steps}
+    return bw.tune(with_a_long_note, {"x": bw.grid([1])}, path=path, **options).trials[0]
+
+
+def test_a_folder_of_format_3_opens_and_continues():
+    shutil.copytree(FIXTURES / "format-3", "run")
+    assert query("run", "SELECT is_split FROM trials") == [(1,)]
+    trial = bw.load("run").trials[0]
+    assert (len(trial._record.attempts), trial.notes) == (6, {"text": "5" * 2000})
+    trial = pause_at_each_step("run", total_steps=8)
+    assert column(trial, "loss") == [0, -1, -3, -6, -10, -15, -21, -28]
+    assert bw.load("run").trials[0].notes == {"text": "7" * 2000}
+
+
 def test_the_newest_format_has_a_fixture():
     assert (FIXTURES / f"format-{FORMAT}").is_dir()
-    assert (FIXTURES / f"format-{FORMAT}-mid-step").is_dir()
+    assert (FIXTURES / f"format-{FORMAT_OF_CHECKPOINTS}-mid-step").is_dir()

@@ -146,7 +146,7 @@ class CheckpointStore:
         If a power cut damaged that checkpoint, the trial would have no earlier one to go back to.
         """
         if trial.heritage is None or trial.heritage.what == "state":
-            self.syncer.sync_checkpoint(origin.id)
+            self.syncer.sync_checkpoints([origin.id])
             self._synced.add(origin.id)
 
     def _record_syncer_progress(self) -> None:

@@ -24,6 +24,7 @@ from budwood.store.schema import (
     refuse_empty_record,
     storage_errors,
 )
+from budwood.store.trial_rows import read_trial
 
 _REPORTS = """
 SELECT trial, attempt, step, metrics, step_seconds, total_seconds, timestamp, rank FROM reports
@@ -69,14 +70,12 @@ class Reader:
 
     def trials(self) -> list[TrialRecord]:
         """Return every trial, so that a trial's id is its index in the list."""
-        decode = msgspec.json.Decoder(TrialRecord).decode
-        rows = self._connection.execute("SELECT body FROM trials ORDER BY id")
-        return [decode(body) for (body,) in rows]
+        rows = self._connection.execute("SELECT * FROM trials ORDER BY id")
+        return [read_trial(self._connection, *row[1:]) for row in rows]
 
     def trial(self, trial_id: int) -> TrialRecord:
-        query = "SELECT body FROM trials WHERE id = ?"
-        (body,) = self._connection.execute(query, (trial_id,)).fetchone()
-        return msgspec.json.decode(body, type=TrialRecord)
+        row = self._connection.execute("SELECT * FROM trials WHERE id = ?", (trial_id,)).fetchone()
+        return read_trial(self._connection, *row[1:])
 
     def reports(self, trial: int | None = None) -> Iterator[ReportRow]:
         """Return the reports that make up the history of one trial or of all trials, in order."""

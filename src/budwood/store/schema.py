@@ -14,7 +14,7 @@ from budwood.protocol.goal import Goal
 from budwood.protocol.records import COPIED_IN, ObjectRecord
 from budwood.space.limits import Limits
 
-FORMAT = 2
+FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"BUDW")
 
 _CHECKPOINTS_TABLE = """
@@ -22,7 +22,19 @@ CREATE TABLE checkpoints (id TEXT PRIMARY KEY, is_synced INTEGER NOT NULL) WITHO
 """
 """Lists each checkpoint from when a trial first names it until its folder has been removed."""
 
-MIGRATIONS = {1: _CHECKPOINTS_TABLE}
+_SPLIT_TRIALS = """
+ALTER TABLE trials ADD COLUMN is_split INTEGER NOT NULL DEFAULT 0;
+CREATE TABLE attempts (
+    trial INTEGER, number INTEGER, body TEXT NOT NULL, PRIMARY KEY (trial, number)
+) WITHOUT ROWID;
+CREATE TABLE notes (trial INTEGER PRIMARY KEY, body TEXT NOT NULL);
+"""
+"""Holds what would make a trial's row large. `trial_rows.py` explains these tables."""
+
+_EVALUATIONS_INDEX = "CREATE INDEX evaluations ON reports (trial, step) WHERE rank < 0;"
+"""Each new attempt gives up the later results of monitors, and must not read all the reports."""
+
+MIGRATIONS = {1: _CHECKPOINTS_TABLE, 2: _SPLIT_TRIALS + _EVALUATIONS_INDEX}
 """The statements that bring a record to the next format, by the format that it has."""
 
 TABLES = f"""
@@ -41,6 +53,8 @@ CREATE TABLE decisions (
     id INTEGER PRIMARY KEY, trial INTEGER, step INTEGER, action TEXT NOT NULL, reason TEXT NOT NULL
 );
 {_CHECKPOINTS_TABLE}
+{_SPLIT_TRIALS}
+{_EVALUATIONS_INDEX}
 """
 
 

@@ -85,6 +85,7 @@ class SharedRecord(RecordWriter):
             self._seen.last_id = change_id
             self._seen.owners.set(trial_id, owner)
             changed.add(trial_id)
+        self._trial_writer.forget(changed)
         return sorted(changed)
 
     def set_owner(self, trial_id: int, owner: str | None) -> None:

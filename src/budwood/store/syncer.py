@@ -76,13 +76,16 @@ class Syncer:
                 self._is_urgent.set()
         self._wake()
 
-    def sync_checkpoint(self, checkpoint_id: str) -> None:
-        """Sync one checkpoint in the caller's thread."""
+    def sync_checkpoints(self, checkpoint_ids: list[str]) -> None:
+        """Sync these checkpoints in the caller's thread."""
         # A checkpoint that is missing shows up as damaged when it is read. With a
         # `checkpoint_url`, most checkpoints are not in the run folder at all.
-        with suppress(FileNotFoundError):
-            files.sync_tree(self._layout.checkpoint(checkpoint_id))
-            files.sync_folder(self._layout.checkpoints)
+        for checkpoint_id in checkpoint_ids:
+            with suppress(FileNotFoundError):
+                files.sync_tree(self._layout.checkpoint(checkpoint_id))
+        if checkpoint_ids:
+            with suppress(FileNotFoundError):
+                files.sync_folder(self._layout.checkpoints)
 
     def sync_new_record(self) -> None:
         """Sync the record, and the name of the run folder itself, in the caller's thread."""
@@ -127,8 +130,7 @@ class Syncer:
             self._unsynced = []
             removes_all = is_last or self._released_bytes > _MAX_LINGERING_BYTES
             to_remove = self._take_removable(removes_all)
-        for checkpoint_id in to_sync:
-            self.sync_checkpoint(checkpoint_id)
+        self.sync_checkpoints(to_sync)
         self._sync_record()
         self.synced.extend(to_sync)
         self.removed.extend(self._remove(to_remove))

@@ -37,15 +37,19 @@ from budwood.store.schema import (
     storage_errors,
     unusable_record,
 )
+from budwood.store.trial_rows import TrialWriter
 
 _encode = msgspec.json.Encoder().encode
 _WRITE_RUN = "REPLACE INTO run VALUES (0, ?)"
-_WRITE_TRIAL = "REPLACE INTO trials VALUES (?, ?)"
 _ADD_REPORT = "INSERT INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, ?)"
 _ADD_DECISION = "INSERT INTO decisions VALUES (NULL, ?, ?, ?, ?)"
 _SUPERSEDE = """
 UPDATE reports SET superseded = 1
-WHERE trial = ? AND step >= ? AND (rank < 0) = ? AND attempt < coalesce(?, attempt + 1)
+WHERE trial = ? AND step >= ? AND rank >= 0 AND attempt < coalesce(?, attempt + 1)
+"""
+_SUPERSEDE_EVALUATIONS = """
+UPDATE reports INDEXED BY evaluations SET superseded = 1
+WHERE trial = ? AND step >= ? AND rank < 0 AND attempt < coalesce(?, attempt + 1)
 """
 _SUPERSEDE_LAST_REPORT = """
 UPDATE reports SET superseded = 1 WHERE (trial, attempt, sequence) = (
@@ -112,6 +116,7 @@ class RecordWriter:
             self._prepare_record(uses_log, checks_all_pages)
             self.checkpoints = CheckpointStore(layout, self._db, stack.enter_context(ExitStack()))
             self._resources = stack.pop_all()
+        self._trial_writer = TrialWriter(self._db)
         self.reader = Reader(self._db)
 
     def _prepare_record(self, uses_log: bool, checks_all_pages: bool) -> None:
@@ -181,9 +186,8 @@ class RecordWriter:
         elif isinstance(write, WriteDecision):
             self._add(_ADD_DECISION, (write.trial, write.step, write.action, write.reason))
         elif isinstance(write, Supersede):
-            self._add(
-                _SUPERSEDE, (write.trial, write.from_step, write.evaluations, write.before_attempt)
-            )
+            statement = _SUPERSEDE_EVALUATIONS if write.evaluations else _SUPERSEDE
+            self._add(statement, (write.trial, write.from_step, write.before_attempt))
         elif isinstance(write, SupersedeLastReport):
             self._add(_SUPERSEDE_LAST_REPORT, (write.trial,))
 
@@ -209,8 +213,7 @@ class RecordWriter:
                 self._db.execute("BEGIN IMMEDIATE")
             for statement, rows in batches:
                 self._db.executemany(statement, rows)
-            for trial in trials:
-                self._db.execute(_WRITE_TRIAL, (trial.id, _encode(trial).decode()))
+            self._trial_writer.write(trials)
             self.checkpoints.before_commit(trials)
             self._db.execute("COMMIT")
             self.checkpoints.after_commit()
@@ -220,6 +223,7 @@ class RecordWriter:
                 self._has_trials = True
                 self.checkpoints.syncer.sync_new_record()
         except (sqlite3.Error, OSError):
+            self._trial_writer.forget(trial.id for trial in trials)
             # Entering this context manager only after an error keeps it off the hot path.
             with storage_errors(self.layout, "write to"):
                 raise
