@@ -31,7 +31,7 @@ def _check_indexes(state):
 
     scored = [trial for trial in trials if trial.scores and trial.status != "failed"]
     ranked = sorted((state.loss(trial), trial.id) for trial in scored)
-    assert state.ranking.entries == ranked, "the ranking is off"
+    assert state.ranking.entries[:] == ranked, "the ranking is off"
     assert all(math.isfinite(loss) for loss, _ in ranked), "a score is not finite"
 
     for trial in trials:
@@ -43,7 +43,7 @@ def _check_indexes(state):
 def _check_scoreboard(state):
     """The scoreboard must be what a new driver would make of the same trials."""
     live = state.scoreboard
-    plain = state.ranking if state.pareto is None else state.pareto
+    plain = state.ranking if state.rankings.pareto is None else state.rankings.pareto
     fresh = Scoreboard(state.settings.goal, state.trials, state.curves, plain)
     for trial in state.trials:
         fresh.add(trial)
@@ -107,22 +107,16 @@ def _most_checkpoints(core):
         if plan.choose_donor:
             most += 6 * plan.parallel
     most += 3 * len(state.failed)
-    most += len(_front(state.finished_pareto))
+    most += len(state.rankings.front.ids) if plan.goal.has_front else 0
+    most += sum(any(each.is_retraining for each in trial.attempts[-1:]) for trial in state.trials)
     if state.scoreboard.has_repeats:
         most += len({trial.first_repeat for trial in state.trials if trial.confirms})
         most += due + plan.keep_checkpoints
-        most += len(_front(state.scoreboard.at_rest())) if plan.goal.has_front else 0
+        most += len(state.scoreboard.at_rest().front_ids()) if plan.goal.has_front else 0
     if core.groups:
         # A group also has a pending checkpoint, and the checkpoint that its ranks start from.
         most += 2 * len(state.allocated) + len(state.queue)
     return most
-
-
-def _front(pareto):
-    """Returns the ids of the trials that no other trial dominates."""
-    if pareto is None:
-        return []
-    return [trial_id for beaten_by, trial_id in pareto.entries if not beaten_by]
 
 
 def of_record(record, announced):

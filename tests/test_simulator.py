@@ -2,7 +2,7 @@ import pytest
 
 from budwood.core.retention.policy import Retention
 from budwood.core.scheduler_chain import SchedulerChain
-from budwood.core.state import RunState
+from budwood.core.state.histories import Histories
 from budwood.core.trials.attempts import LiveAttempt
 from budwood.core.trials.permits import Permits
 from simulator.scenario import invent
@@ -27,7 +27,7 @@ def test_a_virtual_process_that_waits_in_a_trace_function_leaves_the_others_trac
     [
         (LiveAttempt, "accepts", lambda self, event: True),
         (LiveAttempt, "is_redoing_steps", False),
-        (RunState, "roll_back", lambda *arguments, **keywords: None),
+        (Histories, "roll_back", lambda *arguments, **keywords: None),
         (Retention, "is_in_contention", lambda self, trial: False),
         (Permits, "recall_outdated", lambda self: None),
         (SchedulerChain, "next_look", lambda self, trial, reach: 100),

@@ -101,3 +101,22 @@ def test_a_skipped_checkpoint_outlives_a_successor_that_a_power_cut_has_damaged(
     assert discarded(run.continue_run(findings)) == [successor.id]
     run.start()
     assert unreadable.id in discarded(run.send(run.step_event(0, 2, loss=1)))
+
+
+def test_a_winner_keeps_the_checkpoint_that_retraining_has_made():
+    """One lucky repeat leads all through the run, but the final ranking is cautious about it."""
+    run = Harness(trials=6, repeats=2, keep_checkpoints=1)
+    for trial_id, loss in enumerate([1, 9, 2, 3, 2.4]):
+        run.complete(trial_id, loss)
+    assert launched(run.end(5, "error")) == [(2, 2)]
+    run.complete(2, 2)
+    assert run.core.ending is not None
+    assert run.trial(2).at_score.id in run.kept
+
+    assert launched(run.continue_run()) == []
+    assert run.trial(2).at_score.id in run.kept
+
+    run.continue_run(trials=8)
+    run.complete(6, 0)
+    run.complete(7, 0)
+    assert run.trial(2).checkpoints == ()

@@ -3,6 +3,7 @@
 Nothing here does I/O or reads a clock. Start with `machine.py`, which routes each event.
 
 - `state` holds the trials and the indexes over them, and `outbox` collects the commands.
+- `changes` tells each index which trials have changed, so that no event looks at all of them.
 - `trials` takes each trial from its creation through its attempts to its end.
 - `resources` gives out cores and GPUs, and finds work for the slots that are free.
 - `retention` decides which checkpoints are kept, and which trials are donors.

@@ -60,7 +60,7 @@ class AskTellCore:
         # The user may still tell of the trials that another Tuner gave out.
         for trial in list(state.queue.values()):
             if trial.status == "running":
-                state.put_in_recorded_line(trial)
+                state.lines.put_in_recorded_line(trial)
         plan.start_algorithms(views.for_question("start"))
 
     @property
@@ -146,7 +146,7 @@ class AskTellCore:
     def _begin_attempt(self, trial: TrialState, now: float, process: ProcessRecord) -> None:
         state = self._state
         if trial.attempts:
-            state.forget_reports(trial)
+            state.histories.forget_reports(trial)
             trial.set_decision(None)
         state.note_revision(trial, adds_work=False)
         trial.set_cap(state.settings.max_steps)

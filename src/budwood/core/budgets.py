@@ -53,7 +53,7 @@ def _trial_budget(state: RunState) -> Budget:
 
     spent: float = len(state.trials) - len(state.allocated) - len(state.queue)
     if length:
-        spent += sum(trial.step / length for trial in state.allocated.values())
+        spent += state.progress.allocated_steps.read() / length
     uses_suggest = bool(state.trials and state.trials[0].suggested)
     if not settings.space or uses_suggest or settings.confirm:
         return Budget(spent, settings.trials)
@@ -78,9 +78,7 @@ class StepBudget:
         steps_left = self._total - state.steps_done
         if steps_left > len(state.allocated) + len(state.queue):
             return True
-        due = (*state.allocated.values(), *state.queue.values())
-        reserved = [trial for trial in due if trial.has_reserved_step]
-        return steps_left > len(reserved)
+        return steps_left > state.progress.reserved_steps.read()
 
     def reserve_step(self, trial: TrialState) -> bool:
         """Set the trial's next step aside if possible. Returns True if the trial may go on."""

@@ -123,7 +123,7 @@ class Core:
         self._turns = turns
         self._retraining = retraining
         self._permits = permits
-        self._time_limits = TimeLimits(plan, launcher, stall_detector, now)
+        self._time_limits = TimeLimits(state, launcher, stall_detector)
         self._slot_filler = SlotFiller(
             state,
             schedulers,
@@ -229,6 +229,8 @@ class Core:
         next_event: Event | None = event
         if isinstance(event, AttemptEvent):
             next_event = groups.receive(event, now) or Tick()
+        if isinstance(event, AttemptEnded | Resized):
+            self._is_fully_busy = False  # A worker that leaves its group may leave room behind.
         while next_event is not None:
             self._process(next_event, now)
             groups.route_commands(now)
@@ -315,10 +317,11 @@ class Core:
         return self._suggestions.is_waiting or self._allocator.is_waiting_for_room
 
     def _all_slots_are_busy(self) -> bool:
-        """Groups and turns can make room without the end of an attempt, so they never count."""
-        if self.groups is not None or self.plan.ordered or not self.live:
+        """Any event may let a turn be taken, so an ordered run never counts as busy."""
+        if self.plan.ordered or not self.live:
             return False
-        return len(self.live) == len(self.state.allocated) and not self._allocator.free_slots()
+        cannot_start = len(self.live) + self._allocator.displaced_count
+        return cannot_start == len(self.state.allocated) and not self._allocator.free_slots()
 
     def _conclude(self) -> None:
         """No attempt is live and none can start. Settle why the run ends, and begin retraining."""

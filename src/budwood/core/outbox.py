@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from budwood.core.changes import TrialChanges
 from budwood.protocol.commands import Announce, Command, WriteDecision, WriteTrial
 from budwood.protocol.records import TrialRecord
 
@@ -11,8 +12,8 @@ class Outbox:
 
     def __init__(self) -> None:
         self._commands: list[Command] = []
-        self.changed_trials: dict[int, TrialRecord] = {}
-        """Each of these is written once, however often it has changed. `TrialState` adds itself."""
+        self.changes = TrialChanges()
+        """Each changed trial is written once, however often it has changed."""
 
     def emit(self, command: Command) -> None:
         self._commands.append(command)
@@ -31,7 +32,5 @@ class Outbox:
         """Returns all that was collected, and empties the outbox."""
         commands = self._commands
         self._commands = []
-        while self.changed_trials:
-            _, trial = self.changed_trials.popitem()
-            commands.append(WriteTrial(trial))
+        commands += map(WriteTrial, self.changes.take_unwritten())
         return commands

@@ -309,7 +309,7 @@ class AllReduceGroup(Group):
 
     def _absent_ranks(self) -> list[int]:
         """Returns the process numbers of the ranks that have not asked for a new membership."""
-        ranked = [number for number in self.staying if number in self.ranks]
+        ranked = filter(self._is_staying, self.ranks)
         return [number for number in ranked if self.processes[number].request is None]
 
     def _patience_ends_at(self) -> float:

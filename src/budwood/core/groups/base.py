@@ -145,8 +145,8 @@ class Group(ABC):
     @property
     def staying(self) -> list[int]:
         """The numbers of the workers that are not aborted, with those that have no rank last."""
-        unranked = [number for number in self.workers if number not in self.ranks]
-        return [number for number in self.ranks + unranked if self._is_staying(number)]
+        in_order = dict.fromkeys([*self.ranks, *self.workers])
+        return [number for number in in_order if self._is_staying(number)]
 
     def _is_staying(self, number: int) -> bool:
         return number in self.processes and not self.processes[number].is_aborted

@@ -13,13 +13,14 @@ from functools import partial
 from budwood.core.groups.allreduce import AllReduceGroup
 from budwood.core.groups.autoscale import Autoscaler
 from budwood.core.groups.base import Group
+from budwood.core.groups.census import Census, GroupFacts
 from budwood.core.groups.parameter_server import ParameterServerGroup
 from budwood.core.resources.pool import Placement, Pool
 from budwood.core.retention.policy import Retention
 from budwood.core.state import RunState
 from budwood.core.trials.steps import StepHandler
 from budwood.protocol.commands import Command, HeartbeatReply, Launch, ToAttempt
-from budwood.protocol.events import AttemptEnded, AttemptEvent, Heartbeat
+from budwood.protocol.events import AttemptEnded, AttemptEvent, Heartbeat, RankReported
 from budwood.protocol.records import CheckpointRecord, Resources
 
 
@@ -46,14 +47,26 @@ class GroupManager:
         self._routed: list[Command] = []
         """The commands for the driver. Each `ToAttempt` here is addressed to one process."""
 
+        self._census = Census()
+        self._follower = state.new_follower()
+        """Tells which groups have changed since the census saw them."""
+        self._unadjusted: set[int] = set()
+        """The groups that have had an event or a command since the last call of `adjust`."""
+        self._may_have_requests: dict[int, Group] = {}
+
     @property
     def deadline(self) -> float:
         """When `adjust` must be called next."""
-        return min((group.deadline for group in self.live.values()), default=math.inf)
+        return self._current_census().by_deadline.lowest_key(default=math.inf)
 
     @property
     def processes(self) -> int:
-        return sum(len(group.processes) for group in self.live.values())
+        return self._current_census().processes
+
+    def _note_change(self, group: Group) -> None:
+        group.trial.touch()
+        self._unadjusted.add(group.trial.id)
+        self._may_have_requests[group.trial.id] = group
 
     # Events go up.
 
@@ -63,6 +76,8 @@ class GroupManager:
         if group is None:
             return None
         passed_on = group.receive(event, now)
+        if not isinstance(event, RankReported):  # Such a report is only recorded.
+            self._note_change(group)
         if isinstance(event, AttemptEnded):
             self._return_vacant_loans(group)
         if isinstance(passed_on, Heartbeat):
@@ -73,14 +88,17 @@ class GroupManager:
 
     def next_request(self) -> AttemptEvent | None:
         """Returns a step or a call of `bw.suggest` that the core is to answer now, if any."""
-        for group in self.live.values():
+        for trial_id, group in list(self._may_have_requests.items()):
             if (request := group.next_request()) is not None:
                 return request
+            del self._may_have_requests[trial_id]
         return None
 
     def _remove_group(self, trial_id: int) -> None:
         del self.live[trial_id]
         del self._autoscalers[trial_id]
+        self._census.remove(trial_id)
+        self._unadjusted.discard(trial_id)
         if trial_id in self._pinned:
             self._retention.release(self._pinned.pop(trial_id))
 
@@ -98,6 +116,7 @@ class GroupManager:
                 if isinstance(command, HeartbeatReply) and self._common_size is None:
                     command.again |= self._autoscalers[command.trial].needs_heartbeats(group.ranks)
                 group.pass_down(command, now)
+                self._note_change(group)
 
     def drain(self) -> list[Command]:
         """Returns all the commands for the driver that have been collected since the last call."""
@@ -125,6 +144,7 @@ class GroupManager:
         # A size that came from measuring time would make an ordered run unrepeatable.
         most = self._least if self._settings.ordered else self._most
         self._autoscalers[trial.id] = Autoscaler(self._least, most)
+        self._note_change(group)
 
     # Sizes.
 
@@ -138,27 +158,19 @@ class GroupManager:
         """The number of workers that would make way for a trial that is due to run."""
         if self._common_size is not None:
             return 0
-        return sum(max(len(group.workers) - self._least, 0) for group in self.live.values())
+        return self._current_census().workers_on_loan
 
     def wanted_workers(self, may_try_more: bool) -> list[Resources]:
         """Returns the needs of the workers that the running groups would take on."""
-        needs = []
-        for trial_id, group in self.live.items():
-            if not (group.is_open and group.may_try_a_new_worker):
-                continue
-            autoscaler = self._autoscalers[trial_id]
-            size = self._common_size or autoscaler.size
-            if self._common_size is None and may_try_more and autoscaler.wants_more:
-                size += 1
-            allocation = self._pool.allocation_of(trial_id)
-            needs += [allocation.need] * (size - len(allocation.workers))
-        return needs
+        return self._current_census().wanted_workers(may_try_more)
 
     def resize(self, workers: int) -> None:
         """Give every group this size from now on, as far as the run's range of sizes allows."""
         self._common_size = min(max(workers, self._least), self._most)
         reason = f"{self._common_size} workers were asked for"
         self._state.outbox.log_decision(None, "resize", reason)
+        for group in self.live.values():
+            self._note_change(group)
 
     def adjust(self, now: float, awaits_a_trial: bool) -> None:
         """Bring each group nearer to its size, and abort the processes whose time has come.
@@ -167,43 +179,61 @@ class GroupManager:
         """
         state = self._state
         lacks_room = bool(state.queue) and len(state.allocated) < self._settings.parallel
-        best_first = sorted(
-            self.live.values(), key=lambda group: (state.loss(group.trial), group.trial.id)
-        )
         if lacks_room and self._common_size is None:
-            self._recall_one_worker(best_first)
-        for group in best_first:
+            self._recall_one_worker()
+        for trial_id in sorted(self._unadjusted):
+            group = self.live[trial_id]
             if group.is_open and state.ending is None:
-                self._resize_group(group, now, may_borrow=not (lacks_room or awaits_a_trial))
-            group.enforce_limits(now)
+                self._resize_group(group, now, may_borrow=False)
+            group.trial.touch()
+        self._unadjusted.clear()
+        if state.ending is None and not (lacks_room or awaits_a_trial):
+            self._lend_free_room(now)
+        if now >= self.deadline:
+            for trial_id in self._census.by_deadline.ids_up_to(now):
+                self.live[trial_id].enforce_limits(now)
+                self._note_change(self.live[trial_id])
 
-    def _recall_one_worker(self, best_first: list[Group]) -> None:
+    def _recall_one_worker(self) -> None:
         """Shrink the worst group that has a worker on loan, unless a worker is leaving already."""
-        if any(len(group.staying) < len(group.workers) for group in best_first):
-            return
-        for group in reversed(best_first):
-            if group.is_open and len(group.staying) > self._least:
-                self._autoscalers[group.trial.id].shrink_to(len(group.staying) - 1)
-                return
+        census = self._current_census()
+        if census.lenders and not census.groups_with_a_worker_leaving:
+            _, trial_id = census.lenders[-1]
+            group = self.live[trial_id]
+            self._autoscalers[trial_id].shrink_to(len(group.staying) - 1)
+            self._note_change(group)
+
+    def _lend_free_room(self, now: float) -> None:
+        """Each group in turn either gets all the workers that it wants, or uses the room up."""
+        while (trial_id := self._current_census().best_borrower(self._pool.room_for)) is not None:
+            self._resize_group(self.live[trial_id], now, may_borrow=True)
+            self.live[trial_id].trial.touch()
 
     def _resize_group(self, group: Group, now: float, may_borrow: bool) -> None:
         trial_id = group.trial.id
         autoscaler = self._autoscalers[trial_id]
-        all_have_joined = len(group.ranks) == len(group.workers) == autoscaler.size
-        wants_to_grow = may_borrow and all_have_joined and autoscaler.wants_more
-        if wants_to_grow and self._pool.room_for(self._pool.allocation_of(trial_id).need):
+        if may_borrow and self._is_ready_to_grow(group):
             autoscaler.grow()
 
         size = self._common_size or autoscaler.size
-        for number in group.staying[size:]:
+        staying = group.staying
+        for number in staying[size:]:
             group.abort_process(number, now)
-        while len(group.staying) < size and group.may_try_a_new_worker:
+        if not group.may_try_a_new_worker:
+            return
+        for _ in range(size - len(staying)):
             if may_borrow and not self._vacant_placements(group):
                 self._pool.grow(trial_id)
             vacant = self._vacant_placements(group)
             if not vacant:
                 break
             group.add_worker(vacant[0])
+
+    def _is_ready_to_grow(self, group: Group) -> bool:
+        autoscaler = self._autoscalers[group.trial.id]
+        if self._common_size is not None or not autoscaler.wants_more:
+            return False
+        return len(group.ranks) == len(group.workers) == autoscaler.size
 
     def _vacant_placements(self, group: Group) -> list[Placement]:
         """Returns the room for workers that the group's trial holds and no process uses."""
@@ -216,3 +246,36 @@ class GroupManager:
         on_loan = max(len(self._pool.allocation_of(trial_id).workers) - self._least, 0)
         for placement in self._vacant_placements(group)[:on_loan]:
             self._pool.give_back(trial_id, placement)
+
+    # The census.
+
+    def _current_census(self) -> Census:
+        for trial in self._follower.take():
+            if trial.id in self.live:
+                self._census.update(trial.id, self._facts_of(self.live[trial.id]))
+        return self._census
+
+    def _facts_of(self, group: Group) -> GroupFacts:
+        trial = group.trial
+        autoscaler = self._autoscalers[trial.id]
+        allocation = self._pool.allocation_of(trial.id)
+        size = self._common_size or autoscaler.size
+        workers = len(group.workers)
+        staying = len(group.staying)
+        is_open = group.is_open
+        takes_workers = is_open and group.may_try_a_new_worker
+        is_short = takes_workers and staying < size
+        lacking = size - len(allocation.workers)
+        wants_more = self._common_size is None and autoscaler.wants_more
+        return GroupFacts(
+            need=(allocation.need.cpus, allocation.need.gpus),
+            processes=len(group.processes),
+            deadline=group.deadline,
+            loss=self._state.loss(trial),
+            workers_on_loan=max(workers - self._least, 0),
+            can_spare_a_worker=is_open and staying > self._least,
+            has_a_worker_leaving=staying < workers,
+            would_borrow=is_short or (is_open and self._is_ready_to_grow(group)),
+            workers_lacking=max(lacking, 0) if takes_workers else 0,
+            would_try_one_more=takes_workers and wants_more and lacking >= 0,
+        )

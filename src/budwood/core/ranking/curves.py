@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from budwood.core.ranking.metric_means import MetricMean
 from budwood.core.ranking.repeats import mean_of
+from budwood.core.sorted_index import SortedIndex
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import Scalar, Scores
 
@@ -30,6 +31,7 @@ class Curve:
     """
 
     __slots__ = (
+        "_earlier_bests",
         "_means",
         "_metric_means",
         "_reports_by_metric",
@@ -46,6 +48,8 @@ class Curve:
         self.losses: list[float] = []
         self.best = 0
         """The index of the lowest loss, or of the first among equal losses."""
+        self._earlier_bests: list[int] = []
+        """The values that `best` has had before, to which a truncation goes back."""
         self.before_return: Curve | None = None
         """A copy of the curve from before the function returned a score, if it has done so."""
         self._means: list[Scores] | None = None
@@ -149,6 +153,7 @@ class Curve:
         self.scores.append(scores)
         self.losses.append(loss)
         if loss < self.losses[self.best]:
+            self._earlier_bests.append(self.best)
             self.best = len(self.steps) - 1
 
     def _note_return(self) -> None:
@@ -207,7 +212,8 @@ class Curve:
                 self._truncate(0)
         if self._reports_by_metric:
             for reports in self._reports_by_metric.values():
-                reports[:] = [report for report in reports if report.step < from_step]
+                while reports and reports[-1].step >= from_step:
+                    reports.pop()
 
     def scores_at(self, step: int, goal: Goal) -> Scores | None:
         """Return the first scores at or after `step`, since not every step need have scores.
@@ -226,8 +232,8 @@ class Curve:
         del self.losses[kept:]
         if self._means:
             del self._means[kept:]
-        if self.best >= kept:
-            self.best = self.losses.index(min(self.losses)) if kept else 0
+        while self.best >= kept and self._earlier_bests:
+            self.best = self._earlier_bests.pop()
 
 
 class Ranking:
@@ -243,30 +249,22 @@ class Ranking:
 
     def __init__(self, goal: Goal, scores: Iterable[tuple[int, Scores]] = ()) -> None:
         self._goal = goal
-        self.losses = {trial_id: goal.loss(trial_scores) for trial_id, trial_scores in scores}
-        self.entries = sorted((loss, trial_id) for trial_id, loss in self.losses.items())
+        self.entries = SortedIndex({trial_id: goal.loss(each) for trial_id, each in scores})
+        self.losses = self.entries.keys
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return len(self.losses)
+
+    def has(self, trial_id: int) -> bool:
+        return trial_id in self.losses
 
     def set(self, trial_id: int, scores: Scores | None) -> None:
         """Add a trial or move it to the place of its new scores. With None, take the trial out."""
-        old_loss = self.losses.get(trial_id)
-        new_loss = None if scores is None else self._goal.loss(scores)
-        if old_loss == new_loss:
-            return
-        if old_loss is not None:
-            del self.entries[bisect_left(self.entries, (old_loss, trial_id))]
-            del self.losses[trial_id]
-        if new_loss is not None:
-            self.losses[trial_id] = new_loss
-            insort(self.entries, (new_loss, trial_id))
+        self.entries.set(trial_id, None if scores is None else self._goal.loss(scores))
 
     def place(self, trial_id: int) -> int:
         """Return how many trials are strictly better than this trial."""
-        loss = self.losses.get(trial_id, math.inf)
-        # The id -1 sorts before every trial that has the same loss.
-        return bisect_left(self.entries, (loss, -1))
+        return self.entries.count_below(self.losses.get(trial_id, math.inf))
 
 
 def pareto_ranking(goal: Goal, scores: Iterable[tuple[int, Scores]] = ()) -> ParetoRanking:
@@ -299,14 +297,22 @@ class StepRankings:
     def at(self, step: int) -> Ranking | ParetoRanking:
         """Return the ranking by each trial's first reported scores at or after `step`."""
         if step not in self._rankings:
-            by_trial = enumerate(
-                curve.reported.scores_at(step, self._goal) for curve in self._curves
+            by_trial = (
+                (trial_id, self._curves[trial_id].reported.scores_at(step, self._goal))
+                for trial_id in self._ids_that_may_have_reached(step)
             )
             scored = ((trial_id, scores) for trial_id, scores in by_trial if scores)
             make_ranking = pareto_ranking if self._goal.has_front else Ranking
             self._rankings[step] = make_ranking(self._goal, scored)
             insort(self._sorted_steps, step)
         return self._rankings[step]
+
+    def _ids_that_may_have_reached(self, step: int) -> Iterable[int]:
+        """A trial that has a score from this step on is in the ranking of each earlier step."""
+        index = bisect_left(self._sorted_steps, step)
+        if index == 0:
+            return range(len(self._curves))
+        return [trial_id for _, trial_id in self._rankings[self._sorted_steps[index - 1]].entries]
 
     def means_at(self, step: int) -> Ranking | ParetoRanking:
         """Return a ranking of each configuration's first trial, by its repeats' mean at `step`."""

@@ -16,13 +16,7 @@ from typing import TYPE_CHECKING
 from budwood.core.ranking.curves import Curve, Ranking, pareto_ranking
 from budwood.core.ranking.estimates import BEST_REFERENCES, SPREAD_REFERENCES, Estimator, Reference
 from budwood.core.ranking.repeats import Repeats, has_whole_score, take_together
-from budwood.core.ranking.terms import (
-    Terms,
-    has_ended_without_returning,
-    has_returned_after_steps,
-    is_at_rest,
-    usually_returns,
-)
+from budwood.core.ranking.terms import TermsTally, has_returned_after_steps, is_at_rest
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import Scores, TrialRecord
 
@@ -89,7 +83,8 @@ class Scoreboard:
         self._trials = trials
         self._curves = curves
         self._plain = plain
-        self.terms = Terms.of(goal, ())
+        self._tally = TermsTally(goal)
+        self.terms = self._tally.terms()
         self._repeat_ids: dict[int, list[int]] = {}
         """The trials of each configuration that has several, by the id of the first."""
         self.confirmed: set[int] = set()
@@ -99,8 +94,6 @@ class Scoreboard:
         """The sorted ids of the trials that returned a score after their steps."""
         self._unlike_ids: set[int] = set()
         """The trials of `_returned_ids` whose returned score differs from their reported scores."""
-        self._silent_ids: set[int] = set()
-        """The trials that came to their own end, and returned no score."""
         self._estimator: Estimator | None = None
         self._references: list[tuple[int, Scores | None]] = []
 
@@ -128,20 +121,15 @@ class Scoreboard:
             for ranking in self._rankings:
                 ranking.note_change(trial_id)
 
-    def note_status(self, trial: TrialRecord, *, has_left_its_rest: bool = False) -> bool:
+    def note_status(self, trial: TrialRecord) -> bool:
         """Call this when the trial's status has changed. Returns True if `terms` has changed."""
         if trial.step <= 1 and trial.scores is None and self._is_plain:
-            self._silent_ids.discard(trial.id)
+            self._tally.forget(trial.id)
             return False  # Most changes of status are those of a trial that has yet to run.
         before = (self.terms, self.steps_give_scores)
         self._note_return(trial)
-        measurements = self.terms.measurements
-        if is_at_rest(trial):
-            measurements = max(measurements, trial.measurements)
-        elif has_left_its_rest and trial.measurements >= measurements > 0:
-            measurements = Terms.of(self._goal, self._trials).measurements
-        returns_scores = usually_returns(self._trials, self._returned_ids, self._silent_ids)
-        self.terms = terms = Terms(self.terms.is_mean, returns_scores, measurements)
+        self._tally.note(trial)
+        self.terms = terms = self._tally.terms()
         self.note_progress(trial)
         if (terms, self.steps_give_scores) == before:
             return False
@@ -155,10 +143,7 @@ class Scoreboard:
         if self._returned_ids[index : index + 1] == [trial.id]:
             del self._returned_ids[index]
             self._unlike_ids.discard(trial.id)
-        self._silent_ids.discard(trial.id)
-        if has_ended_without_returning(trial):
-            self._silent_ids.add(trial.id)
-        elif has_returned_after_steps(trial):
+        if has_returned_after_steps(trial):
             insort(self._returned_ids, trial.id)
             if not _returned_what_it_reported(trial, self._curves[trial.id]):
                 self._unlike_ids.add(trial.id)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from budwood.core.sorted_index import SortedIndex
 from budwood.protocol.causes import Cause
 from budwood.protocol.goal import Goal
 from budwood.protocol.records import TrialRecord
@@ -25,10 +26,14 @@ class Terms(NamedTuple):
 
     @classmethod
     def of(cls, goal: Goal, trials: Sequence[TrialRecord]) -> Terms:
-        returned = [trial.id for trial in trials if has_returned_after_steps(trial)]
-        silent = [trial.id for trial in trials if has_ended_without_returning(trial)]
+        returned = [trial.step for trial in trials if has_returned_after_steps(trial)]
+        silent = [trial for trial in trials if has_ended_without_returning(trial)]
+        ends = [trial.step for trial in silent if not _has_left_its_loop(trial)]
+        returns_scores = _usually_returns(
+            len(returned), len(silent), max(returned, default=0), max(ends, default=0)
+        )
         measurements = max((trial.measurements for trial in trials if is_at_rest(trial)), default=0)
-        return cls(goal.score == "mean", usually_returns(trials, returned, silent), measurements)
+        return cls(goal.score == "mean", returns_scores, measurements)
 
     @property
     def needs_the_end(self) -> bool:
@@ -50,6 +55,48 @@ class Terms(NamedTuple):
         return trial.measurements < self.measurements
 
 
+class TermsTally:
+    """Gives what `Terms.of` would, while the trials of a live run change one at a time."""
+
+    def __init__(self, goal: Goal) -> None:
+        self._is_mean = goal.score == "mean"
+        self._silent_ids: set[int] = set()
+        """The trials that came to their own end, and returned no score."""
+        self._ends = SortedIndex()
+        """Those of the silent trials that finished their loops, by their steps."""
+        self._returns = SortedIndex()
+        """The trials that returned a score after their steps, by their steps."""
+        self._measurements = SortedIndex()
+        """The trials at rest, by the number of their measurements."""
+
+    def note(self, trial: TrialRecord) -> None:
+        is_silent = has_ended_without_returning(trial)
+        if is_silent:
+            self._silent_ids.add(trial.id)
+        else:
+            self._silent_ids.discard(trial.id)
+        has_finished_loop = is_silent and not _has_left_its_loop(trial)
+        self._ends.set(trial.id, trial.step if has_finished_loop else None)
+        self._returns.set(trial.id, trial.step if has_returned_after_steps(trial) else None)
+        if self._is_mean:
+            self._measurements.set(trial.id, trial.measurements if is_at_rest(trial) else None)
+
+    def forget(self, trial_id: int) -> None:
+        """Does what `note` would for a trial that has no score and at most one step."""
+        if trial_id in self._silent_ids:
+            self._silent_ids.remove(trial_id)
+            self._ends.set(trial_id, None)
+
+    def terms(self) -> Terms:
+        returns_scores = bool(self._returns.keys) and _usually_returns(
+            len(self._returns),
+            len(self._silent_ids),
+            self._returns.highest_key(default=0),
+            self._ends.highest_key(default=0),
+        )
+        return Terms(self._is_mean, returns_scores, int(self._measurements.highest_key(default=0)))
+
+
 def has_returned_after_steps(trial: TrialRecord) -> bool:
     """Returns True if the trial has completed several steps, and then returned a score.
 
@@ -69,8 +116,8 @@ def has_ended_without_returning(trial: TrialRecord) -> bool:
     return not was_ended_from_outside
 
 
-def usually_returns(
-    trials: Sequence[TrialRecord], returned: Collection[int], silent: Collection[int]
+def _usually_returns(
+    returned: int, silent: int, furthest_return: float, furthest_end: float
 ) -> bool:
     """Returns True if the function normally gives its score by returning it.
 
@@ -79,16 +126,12 @@ def usually_returns(
     a trial ran longer than all that returned a score, finished its loop, and returned none.
 
     Args:
-        returned: The ids of the trials that returned a score after their steps.
-        silent: The ids of the trials that came to their own end without one.
+        returned: How many trials returned a score after their steps.
+        silent: How many trials came to their own end without one.
+        furthest_return: The most steps of any trial that returned a score.
+        furthest_end: The most steps of any silent trial that finished its loop.
     """
-    if not returned or len(returned) < len(silent):
-        return False
-    ends = [trials[each].step for each in silent if not _has_left_its_loop(trials[each])]
-    if not ends:
-        return True
-    furthest_end = max(ends)
-    return any(trials[each].step >= furthest_end for each in returned)
+    return returned >= max(silent, 1) and furthest_return >= furthest_end
 
 
 def _has_left_its_loop(trial: TrialRecord) -> bool:

@@ -7,6 +7,7 @@ slot when its host is lost. The trial is then *displaced*, and gets new room bef
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -52,7 +53,12 @@ class Allocator:
         self._least_workers = settings.least_workers
         self._usual_need = _ANY_ROOM if callable(settings.resources) else settings.resources
         self._makes_trials_ahead = callable(settings.resources) and not settings.hosts
+        self._why_it_cannot_fit = lru_cache(maxsize=256)(self._find_misfit)
+        self._empty_pool = Pool((), settings.servers)
+        """The hosts that an engine has granted to an ordered run, with no trial on them."""
+        self._follower = state.new_follower()
         self._displaced: dict[int, TrialState] = {}
+        """The trials that have a slot, but neither an attempt nor the room for one."""
         self._has_had_spare_room = False
         """The run had a slot that it found no use for, and no attempt has ended since."""
         self.lacks_slots_for_order = settings.ordered and not settings.hosts
@@ -63,11 +69,14 @@ class Allocator:
     def change_capacity(self, hosts: tuple[Host, ...]) -> None:
         for host in hosts:
             self._pool.resize(host)
+            if self._settings.ordered:
+                self._empty_pool.resize(host)
         self._check_slots_for_order()
 
     def lose_host(self, name: str) -> None:
         for trial_id in self._pool.remove_host(name):
-            self._displaced[trial_id] = self._state.trials[trial_id]
+            self._state.trials[trial_id].touch()
+        self._empty_pool.remove_host(name)
         self._check_slots_for_order()
 
     def _check_slots_for_order(self) -> None:
@@ -77,36 +86,45 @@ class Allocator:
         if settings.hosts:
             self.lacks_slots_for_order = len(self._pool.hosts) < len(settings.hosts)
         else:
-            empty_pool = Pool(self._pool.hosts.values(), settings.servers)
-            slots = empty_pool.slots_for(self._usual_need, self._least_workers)
+            slots = self._empty_pool.slots_for(self._usual_need, self._least_workers)
             self.lacks_slots_for_order = slots < settings.parallel
 
     def is_displaced(self, trial: TrialState) -> bool:
         return trial.id in self._displaced
 
-    def _trials_awaiting_new_room(self) -> list[TrialState]:
-        displaced = self._displaced.values()
-        return [trial for trial in displaced if trial.has_slot and trial.id not in self._live]
+    @property
+    def displaced_count(self) -> int:
+        return len(self._displaced)
 
     def _place_displaced_trials(self) -> None:
-        for trial in list(self._displaced.values()):
-            if trial.id in self._live:
-                continue  # A group may outlive the loss of a host.
-            if trial.has_slot and not self._pool.has_all(trial.id, self._least_workers):
+        placed = []
+        for trial in self._displaced.values():
+            if not self._pool.slots_for(self._usual_need, self._least_workers):
+                break
+            if self._take_room(trial, self._state.need(trial)):
+                placed.append(trial)
+        for trial in placed:
+            del self._displaced[trial.id]
+
+    def _find_displaced_trials(self) -> None:
+        for trial in self._follower.take():
+            # A group may outlive the loss of a host, and is displaced only once it has ended.
+            if trial.id in self._live or trial.id not in self._state.allocated:
+                self._displaced.pop(trial.id, None)
+            elif not self._pool.has_all(trial.id, self._least_workers):
                 # If they kept what they have left, two groups might each hold half of one slot.
                 self._pool.release(trial.id)
-                if not self._take_room(trial, self._state.need(trial)):
-                    continue
-            del self._displaced[trial.id]
+                self._displaced[trial.id] = trial
 
     # Giving out slots.
 
     def allocate_queue(self) -> None:
         """Give slots to the queued trials, in turn, for as long as there is room."""
         state = self._state
+        self._find_displaced_trials()
         if self._displaced:
             self._place_displaced_trials()
-            if self._trials_awaiting_new_room():
+            if self._displaced:
                 return
         passed_over = 0
         while len(state.queue) > passed_over and len(state.allocated) < self._settings.parallel:
@@ -123,14 +141,18 @@ class Allocator:
                 break
 
     def _why_it_cannot_start(self, trial: TrialState, need: Resources) -> str | None:
-        settings = self._settings
-        if callable(settings.resources):  # A fixed need was checked before the run began.
-            misfit = why_it_cannot_fit(need, settings.hosts, self._least_workers, settings.servers)
+        if callable(self._settings.resources):  # A fixed need was checked before the run began.
+            misfit = self._why_it_cannot_fit(need.cpus, need.gpus)
             if misfit is not None:
                 return misfit
         if not self._starting_points.ensure_start(trial):
             return f"it has no checkpoint left, and that of trial {trial.parent} is gone too"
         return None
+
+    def _find_misfit(self, cpus: float, gpus: float) -> str | None:
+        settings = self._settings
+        need = Resources(cpus, gpus)
+        return why_it_cannot_fit(need, settings.hosts, self._least_workers, settings.servers)
 
     def _take_room(self, trial: TrialState, need: Resources) -> bool:
         """The host that has the trial's checkpoint is preferred."""
@@ -141,7 +163,7 @@ class Allocator:
     def free_slots(self) -> int:
         """Returns how many more trials would get a slot now."""
         allowed = self._settings.parallel - len(self._state.allocated)
-        if allowed < 1 or (self._displaced and self._trials_awaiting_new_room()):
+        if allowed < 1 or self._displaced:
             return 0
         on_loan = self._groups.workers_on_loan if self._groups else 0
         fitting = self._pool.slots_for(self._usual_need, self._least_workers, on_loan)
@@ -163,7 +185,7 @@ class Allocator:
     @property
     def is_waiting_for_room(self) -> bool:
         """True if there is work that only lacks a host. This is asked when nothing is running."""
-        if self.lacks_slots_for_order or self._trials_awaiting_new_room():
+        if self.lacks_slots_for_order or self._displaced:
             return True
         return bool(self._state.queue) and not self._state.allocated
 
@@ -219,7 +241,7 @@ class Allocator:
             ]
             return [self._usual_need] * (open_slots + len(incomplete))
 
-        waiting = [*self._trials_awaiting_new_room(), *islice(state.queue.values(), open_slots)]
+        waiting = [*self._displaced.values(), *islice(state.queue.values(), open_slots)]
         needs = [state.need(trial) for trial in waiting]
         if self._has_had_spare_room or self._makes_trials_ahead:
             return needs

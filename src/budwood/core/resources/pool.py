@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from budwood.core.sorted_index import SortedIndex
 from budwood.protocol.hosts import SLACK, Host
 from budwood.protocol.records import Resources
+
+_MOST_NEEDS_FOLLOWED = 16
+"""The pool keeps count of the room for so many different needs, and counts anew for any more."""
 
 
 class Placement(NamedTuple):
@@ -60,6 +66,22 @@ def _server_need(worker_need: Resources) -> Resources:
     return Resources(worker_need.cpus)
 
 
+class _Room:
+    """How many processes of one need fit on each host that has free cores, and on all of them."""
+
+    def __init__(self, need: Resources, hosts: dict[int, Host]) -> None:
+        self._need = need
+        self.most_first = SortedIndex({key: -host.room_for(need) for key, host in hosts.items()})
+        """The hosts' numbers. A key is a count of processes, negated."""
+        self.total = -int(sum(self.most_first.keys.values()))
+
+    def update(self, number: int, free: Host | None) -> None:
+        """With None, the host has no free core any more."""
+        count = 0 if free is None else free.room_for(self._need)
+        self.total += count + int(self.most_first.keys.get(number, 0))
+        self.most_first.set(number, -count if count else None)
+
+
 class Pool:
     """Keeps count of what is free on each host, and places processes there."""
 
@@ -70,9 +92,16 @@ class Pool:
         """All that the run may use of each host."""
         self.free: dict[str, Host] = {}
         """What no trial holds. An amount is below zero if a host has shrunk under its trials."""
-        self._with_free_cores: dict[str, Host] = {}
-        """The items of `free` that have any core left, which in a busy run are few."""
+        self._with_free_cores: dict[int, Host] = {}
+        """The hosts of `free` that have any core left, numbered as they came to have one."""
+        self._numbers: dict[str, int] = {}
+        """The number of each of those hosts, by its name."""
+        self._new_numbers = itertools.count()
+        self._rooms: dict[tuple[float, float], _Room] = {}
+        """The room for each need that was asked about, by the need's cores and GPUs."""
         self._allocations: dict[int, Allocation] = {}
+        self._tenants: dict[str, Counter[int]] = {}
+        """For each host, the number of placements that each trial has there."""
         for host in hosts:
             self.resize(host)
 
@@ -86,25 +115,34 @@ class Pool:
         in_use += [0] * (len(host.gpus) - len(in_use))
         free.gpus = tuple(whole - used for whole, used in zip(host.gpus, in_use, strict=True))
         self.hosts[host.name] = host
+        self._tenants.setdefault(host.name, Counter())
         self._add_cpus(free, host.cpus - old.cpus)
 
     def remove_host(self, name: str) -> list[int]:
         """Returns the ids of the trials that held a part of the host."""
-        for hosts in (self.hosts, self.free, self._with_free_cores):
-            hosts.pop(name, None)
-        affected = []
-        for trial_id, allocation in self._allocations.items():
-            if any(each.host == name for each in allocation.workers + allocation.servers):
-                allocation.workers = [each for each in allocation.workers if each.host != name]
-                allocation.servers = [each for each in allocation.servers if each.host != name]
-                affected.append(trial_id)
+        self.hosts.pop(name, None)
+        self.free.pop(name, None)
+        self._note_no_free_core(name)
+        affected = list(self._tenants.pop(name, ()))
+        for trial_id in affected:
+            allocation = self._allocations[trial_id]
+            allocation.workers = [each for each in allocation.workers if each.host != name]
+            allocation.servers = [each for each in allocation.servers if each.host != name]
         return affected
 
     # How much would fit.
 
     def room_for(self, need: Resources) -> int:
         """Returns how many such processes would fit now."""
-        return sum([host.room_for(need) for host in self._with_free_cores.values()])
+        return self._room(need).total
+
+    def _room(self, need: Resources) -> _Room:
+        key = need.cpus, need.gpus
+        if key not in self._rooms:
+            if len(self._rooms) == _MOST_NEEDS_FOLLOWED:
+                del self._rooms[next(iter(self._rooms))]
+            self._rooms[key] = _Room(need, self._with_free_cores)
+        return self._rooms[key]
 
     def most_workers(self, need: Resources) -> int:
         """Returns how many workers one more trial could have, beside its servers."""
@@ -145,13 +183,13 @@ class Pool:
             return False
         allocation = self._allocations.setdefault(trial_id, Allocation(need))
         preferred = []
-        if near in self._with_free_cores and self._with_free_cores[near].room_for(need) >= workers:
+        if near in self._numbers and self.free[near].room_for(need) >= workers:
             preferred = [near]
         for _ in range(workers):
-            allocation.workers.append(self._place(need, preferred))
+            allocation.workers.append(self._place(trial_id, need, preferred))
             preferred = [allocation.workers[-1].host]
         for _ in range(self._servers):
-            allocation.servers.append(self._place(_server_need(need), preferred))
+            allocation.servers.append(self._place(trial_id, _server_need(need), preferred))
             preferred = [allocation.servers[-1].host]
         return True
 
@@ -161,50 +199,70 @@ class Pool:
         if not self.room_for(allocation.need):
             return False
         preferred = [placement.host for placement in allocation.workers + allocation.servers]
-        allocation.workers.append(self._place(allocation.need, preferred))
+        allocation.workers.append(self._place(trial_id, allocation.need, preferred))
         return True
 
     def give_back(self, trial_id: int, worker: Placement) -> None:
         """Free the room of one of the trial's workers."""
         allocation = self._allocations[trial_id]
         allocation.workers.remove(worker)
-        self._change_free(allocation.need, worker, sign=+1)
+        self._vacate(trial_id, allocation.need, worker)
 
     def release(self, trial_id: int) -> None:
         """Free all that the trial holds, if it holds anything."""
         if (allocation := self._allocations.pop(trial_id, None)) is not None:
             for placement in allocation.workers + allocation.servers:
-                self._change_free(allocation.need, placement, sign=+1)
+                self._vacate(trial_id, allocation.need, placement)
 
-    def _place(self, need: Resources, preferred_hosts: Sequence[str]) -> Placement:
+    def _place(self, trial_id: int, need: Resources, preferred_hosts: Sequence[str]) -> Placement:
         host = self._choose_host(need, preferred_hosts)
         placement = Placement(host.name, _choose_gpus(host, need))
         self._change_free(need, placement, sign=-1)
+        self._tenants[host.name][trial_id] += 1
         return placement
+
+    def _vacate(self, trial_id: int, need: Resources, placement: Placement) -> None:
+        self._change_free(need, placement, sign=+1)
+        tenants = self._tenants[placement.host]
+        tenants[trial_id] -= 1
+        if not tenants[trial_id]:
+            tenants.pop(trial_id)
 
     def _choose_host(self, need: Resources, preferred_hosts: Sequence[str]) -> Host:
         """Returns the first preferred host that has room, or else the host with the most room."""
         for name in preferred_hosts:
-            host = self._with_free_cores.get(name)
-            if host is not None and host.room_for(need):
-                return host
-        return max(self._with_free_cores.values(), key=lambda host: host.room_for(need))
+            if name in self._numbers and self.free[name].room_for(need):
+                return self.free[name]
+        _, number = self._room(need).most_first[0]
+        return self._with_free_cores[number]
 
     def _change_free(self, need: Resources, placement: Placement, sign: int) -> None:
         free = self.free[placement.host]
-        self._add_cpus(free, sign * need.cpus)
         if placement.gpus:
             shares = list(free.gpus)
             for gpu in placement.gpus:
                 shares[gpu] += sign * min(need.gpus, 1)
             free.gpus = tuple(shares)
+        self._add_cpus(free, sign * need.cpus)
 
     def _add_cpus(self, free: Host, cpus: float) -> None:
+        """Call this after any change of the host's GPUs, since it also counts the room anew."""
         free.cpus += cpus
-        if free.cpus > SLACK:
-            self._with_free_cores[free.name] = free
-        else:
-            self._with_free_cores.pop(free.name, None)
+        if free.cpus <= SLACK:
+            self._note_no_free_core(free.name)
+            return
+        if free.name not in self._numbers:
+            self._numbers[free.name] = next(self._new_numbers)
+        number = self._numbers[free.name]
+        self._with_free_cores[number] = free
+        for room in self._rooms.values():
+            room.update(number, free)
+
+    def _note_no_free_core(self, name: str) -> None:
+        if (number := self._numbers.pop(name, None)) is not None:
+            del self._with_free_cores[number]
+            for room in self._rooms.values():
+                room.update(number, None)
 
 
 def _choose_gpus(free: Host, need: Resources) -> tuple[int, ...]:

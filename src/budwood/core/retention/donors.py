@@ -30,6 +30,9 @@ class Donors:
         self._state = state
         numbers = [trial.offer.number for trial in state.donors.values() if trial.offer]
         self._last_number = max(numbers, default=0)
+        self._follower = state.new_follower()
+        self._finished_by_slot: dict[int, set[int]] = {}
+        """The ids of the finished donors whose offers stood when their slot was last thinned."""
 
     def offer_current_state(self, member: TrialState) -> None:
         """Offer a population member as it is now, unless its last score is not finite."""
@@ -72,17 +75,32 @@ class Donors:
     def thin_out(self) -> None:
         """Withdraw the offers of finished trials, except each slot's best and most recent offer."""
         state = self._state
-        by_slot: dict[int, list[_Donor]] = {}
-        for trial in list(state.donors.values()):
-            if trial.keeps_offer or trial.offer is None or trial.status not in FINISHED:
+        slots = set()
+        for trial in self._follower.take():
+            if trial.offer is None or not _may_lose_its_offer(trial):
                 continue
             if state.settings.population and trial.id not in state.members:
                 self.withdraw(trial)
             else:
-                by_slot.setdefault(trial.offer.slot, []).append(_Donor(trial, trial.offer))
-        for donors in by_slot.values():
-            donors.sort(key=lambda donor: donor.offer.number)
-            best = min(donors, key=lambda donor: state.settings.goal.loss(donor.offer.scores))
-            for donor in donors[:-1]:
-                if donor is not best:
-                    self.withdraw(donor.trial)
+                self._finished_by_slot.setdefault(trial.offer.slot, set()).add(trial.id)
+                slots.add(trial.offer.slot)
+        for slot in sorted(slots):
+            self._thin_out_slot(slot)
+
+    def _thin_out_slot(self, slot: int) -> None:
+        trials = [self._state.trials[trial_id] for trial_id in self._finished_by_slot[slot]]
+        donors = [
+            _Donor(trial, trial.offer)
+            for trial in trials
+            if trial.offer is not None and trial.offer.slot == slot and _may_lose_its_offer(trial)
+        ]
+        donors.sort(key=lambda donor: donor.offer.number)
+        best = min(donors, key=lambda donor: self._state.settings.goal.loss(donor.offer.scores))
+        for donor in donors[:-1]:
+            if donor is not best:
+                self.withdraw(donor.trial)
+        self._finished_by_slot[slot] = {best.trial.id, donors[-1].trial.id}
+
+
+def _may_lose_its_offer(trial: TrialState) -> bool:
+    return trial.status in FINISHED and not trial.keeps_offer

@@ -5,6 +5,7 @@ and two for each of the `keep_checkpoints` best finished trials. Beyond those it
 
 - the checkpoints of the Pareto front, and the offers;
 - with repeats, that of the best trial of each configuration that is or may be among the best;
+- the checkpoint that retraining has made for a winner;
 - the versions that a parameter server is to keep;
 - a parent's checkpoint, for as long as its child has none of its own;
 - a skipped checkpoint, until its trial has got as far again.
@@ -14,20 +15,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
-from itertools import islice
 
 from msgspec.structs import replace
 
 from budwood.core.interval import Default
 from budwood.core.retention.donors import Donors
+from budwood.core.retention.merit import Merit
 from budwood.core.state import RunState
 from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.commands import Discard
 from budwood.protocol.records import FINISHED, CheckpointRecord, Offer, Position
-
-_Entry = tuple[float, int]
-"""A loss, and the id of its trial."""
 
 
 class Retention:
@@ -37,38 +34,19 @@ class Retention:
         self._state = state
         self._settings = state.settings
         self._donors = Donors(state)
+        self._merit = Merit(state)
+        self._follower = state.new_follower()
         self._references: Counter[str] = Counter()
         """The number of trials and groups that need each checkpoint, by its id."""
         self._holders: dict[int, TrialState] = {}
         """The trials that may yet give up a checkpoint. A sweep looks at no others."""
-        self._cutoff_at_last_sweep = math.inf
-        self._offers_at_last_sweep: dict[int, Offer | None] = {}
-        """The offer of each running trial that has been swept since the cutoff last changed."""
+        self._offers_at_last_trim: dict[int, Offer] = {}
         for trial in state.trials:
             self.hold_origin(trial)
             for checkpoint in trial.own_checkpoints:
                 self._hold(trial, checkpoint)
 
     # What is worth writing.
-
-    def _cutoff(self) -> float:
-        """Returns the loss to beat for a place among the best trials.
-
-        Only finished trials count. A trial that may still fail or be rolled back cannot be relied
-        on to hold the best checkpoint.
-        """
-        places = self._settings.keep_checkpoints
-        leaders = self._leaders(self._state.finished.entries, places)
-        if len(leaders) < places:
-            return math.inf
-        loss, _ = leaders[-1]
-        return loss
-
-    def _leaders(self, entries: Iterable[_Entry], places: int) -> list[_Entry]:
-        """Returns the first entries of a ranking. A known result has no checkpoint, so no place."""
-        trials = self._state.trials
-        trained = (entry for entry in entries if not trials[entry[1]].is_known_result)
-        return list(islice(trained, places))
 
     def save_threshold(self, trial: TrialState) -> float:
         """Returns the loss below which the trial's next step must be saved."""
@@ -79,7 +57,7 @@ class Retention:
             threshold = math.inf
         else:
             # Ties go to the lower id, so a loss that equals the cutoff may still take the place.
-            threshold = math.nextafter(self._cutoff(), math.inf)
+            threshold = math.nextafter(self._merit.cutoff(), math.inf)
         if goal.score == "best":
             return min(threshold, self._state.ranking.losses.get(trial.id, math.inf))
         return threshold
@@ -100,31 +78,9 @@ class Retention:
 
     def is_in_contention(self, trial: TrialState) -> bool:
         """Returns True if the trial's best checkpoint would be kept, were the trial to end now."""
-        if trial.offers or self._state.loss(trial) <= self._cutoff():
+        if trial.offers or self._state.loss(trial) <= self._merit.cutoff():
             return True
-        return self._is_on_front(trial) or self._stands_for_a_leader(trial)
-
-    def _stands_for_a_leader(self, trial: TrialState) -> bool:
-        """Returns True if the trial is the best repeat of a configuration that may yet win."""
-        scoreboard = self._state.scoreboard
-        if not scoreboard.has_repeats:
-            return False
-        summary = scoreboard.summary_of(trial)
-        if summary is None or summary.best != trial.id:
-            return False
-        if trial.confirms or any(each.turn is not None for each in scoreboard.repeats_of(trial)):
-            return True
-        ranking = scoreboard.at_rest()
-        if self._settings.goal.has_front:
-            return ranking.place(trial.id) == 0
-        leaders = self._leaders(ranking.entries, self._settings.keep_checkpoints)
-        return trial.id in [trial_id for _, trial_id in leaders]
-
-    def _is_on_front(self, trial: TrialState) -> bool:
-        finished = self._state.finished_pareto
-        if finished is None or trial.scores is None:
-            return False
-        return not finished.is_dominated(trial.id, trial.scores)
+        return self._merit.may_win_otherwise(trial)
 
     # References.
 
@@ -224,28 +180,35 @@ class Retention:
 
     # What is worth keeping.
 
+    def keep_for_winners(self, trial_ids: set[int]) -> None:
+        """Keep the best checkpoints of these trials, until a later call names other winners."""
+        self._merit.set_winners(trial_ids)
+        self.sweep()
+
     def sweep(self) -> None:
-        """Apply the rules to every trial, because a trial that has ended may push another out."""
+        """Apply the rules to the trials that have changed, and to any that those push out."""
+        if not self._holders:
+            return
         if self._state.donors:
             self._donors.thin_out()
-        cutoff = self._cutoff()
-        if cutoff != self._cutoff_at_last_sweep:
-            self._cutoff_at_last_sweep = cutoff
-            self._offers_at_last_sweep = {}
-        # A running trial is trimmed at each save. In between, only the cutoff and its offer matter.
-        swept = self._offers_at_last_sweep
-        for trial in list(self._holders.values()):
-            if trial.status != "running":
-                self._trim(trial)
-                swept.pop(trial.id, None)
-            elif trial.id not in swept or swept[trial.id] != trial.offer:
-                self._trim(trial)
-                swept[trial.id] = trial.offer
+        changed = self._follower.take()
+        ids = self._merit.take_overtaken(changed, self._holders)
+        for trial in changed:
+            # A running trial is trimmed at each save. In between, only its offer matters.
+            if trial.status != "running" or trial.offer != self._offers_at_last_trim.get(trial.id):
+                ids.add(trial.id)
+        for trial_id in sorted(ids):
+            if trial_id in self._holders:
+                self._trim(self._holders[trial_id])
 
     def _trim(self, trial: TrialState) -> None:
         """Drop the checkpoints that the trial has no more use for."""
         if trial.pending:
             return  # If the pending checkpoint is never finished, all the others are needed.
+        if trial.offer is None:
+            self._offers_at_last_trim.pop(trial.id, None)
+        else:
+            self._offers_at_last_trim[trial.id] = trial.offer
         wanted = self._wanted(trial)
         if self._settings.keep_versions and trial.latest in wanted:
             wanted += _versions_to_keep(trial, *self._settings.keep_versions)
@@ -270,16 +233,18 @@ class Retention:
         if trial.status == "failed":  # An error of the function must not cost the trial its work.
             return [trial.latest, _spare(trial), best]
 
+        merit = self._merit
         is_member = trial.id in self._state.members
         if self._settings.population and not is_member:
-            return [best] if self._is_among_best_finished(trial, places=1) else []
+            is_best = merit.is_among_best_finished(trial, places=1) or merit.is_winner(trial)
+            return [best] if is_best else []
 
         wanted: list[CheckpointRecord | None] = []
         if trial.status in FINISHED:
-            is_among_best = self._is_among_best_finished(trial, self._settings.keep_checkpoints)
+            is_among_best = merit.is_among_best_finished(trial, self._settings.keep_checkpoints)
             if is_among_best or is_member:  # A later call may raise max_steps.
                 wanted.append(trial.latest)
-            if is_among_best or self._is_on_front(trial) or self._stands_for_a_leader(trial):
+            if is_among_best or merit.may_win_otherwise(trial):
                 wanted.append(best)
             return wanted
 
@@ -291,10 +256,6 @@ class Retention:
         if self.is_in_contention(trial):
             wanted.append(best)
         return wanted
-
-    def _is_among_best_finished(self, trial: TrialState, places: int) -> bool:
-        leaders = self._leaders(self._state.finished.entries, places)
-        return trial.id in [trial_id for _, trial_id in leaders]
 
     def _needs_origin(self, trial: TrialState) -> bool:
         """Returns True if the trial may run again, and has no step's end to go on from."""

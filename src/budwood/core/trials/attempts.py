@@ -21,7 +21,11 @@ KILL_AFTER = 2.0
 
 
 class LiveAttempt(Struct):
-    """An attempt that has been launched and has not yet ended."""
+    """An attempt that has been launched and has not yet ended.
+
+    A method that changes the attempt's deadline, or whether it is ending, touches the trial. So the
+    indexes that follow the trials learn of such a change too.
+    """
 
     trial: TrialState
     number: int
@@ -109,6 +113,7 @@ class LiveAttempt(Struct):
     def note_started(self, now: float) -> None:
         self.began_at = now
         self.last_heard_at = now
+        self.trial.touch()
 
     def note_inexact(self, reason: str) -> None:
         if self.inexact is None:
@@ -116,12 +121,14 @@ class LiveAttempt(Struct):
 
     def note_heard(self, now: float) -> None:
         self.last_heard_at = now
+        self.trial.touch()
 
     def excuse(self, seconds: float, now: float) -> None:
         """Let so many of the past seconds count against no limit."""
         if self.began_at < math.inf:
             self.began_at = min(self.began_at + seconds, now)
             self.last_heard_at = min(self.last_heard_at + seconds, now)
+            self.trial.touch()
 
     def defer_report(self, event: StepReported) -> None:
         self.set_up_reports.append(event)
@@ -133,30 +140,38 @@ class LiveAttempt(Struct):
         """Keep the event until the trial's turn."""
         self.held_event = event
         self.held_since = now
+        self.trial.touch()
 
     def take_held_event(self) -> AttemptEvent | None:
         event = self.held_event
         self.held_event = None
+        self.trial.touch()
         return event
 
     def excuse_wait_for_turn(self, now: float) -> None:
         self.began_at += now - self.held_since
+        self.trial.touch()
 
     def note_told_to_go_on(self) -> None:
-        self.is_ending = False
+        if self.is_ending:
+            self.is_ending = False
+            self.trial.touch()
 
     def note_told_to_end(self, *, by_decision: bool = False) -> None:
         self.is_ending = True
         if by_decision:
             self.ends_by_decision = True
+        self.trial.touch()
 
     def note_pause_called_off(self) -> None:
         self.is_ending = False
         self.ends_by_decision = False
+        self.trial.touch()
 
     def note_suspended(self) -> None:
         self.is_ending = True
         self.ends_by_decision = False
+        self.trial.touch()
 
     def note_aborted(self, now: float, broken_limit: str | None) -> None:
         """The first abort starts the wait for the kill, and the second abort is the kill."""
@@ -165,3 +180,4 @@ class LiveAttempt(Struct):
         self.is_aborted = True
         if self.broken_limit is None:
             self.broken_limit = broken_limit
+        self.trial.touch()

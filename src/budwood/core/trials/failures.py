@@ -26,8 +26,9 @@ class FailureWatch:
         """The place of each trial, by id, in the order in which this driver started trials."""
         self._failed: set[int] = set()
         """The places in the start order of the trials that failed."""
-        finished = (state.trials[trial_id] for _, trial_id in state.finished.entries)
-        worked_before = bool(state.paused) or not all(each.is_known_result for each in finished)
+        self._other_end: dict[int, int] = {}
+        """For the first and the last place of each unbroken row of failures, the other end."""
+        worked_before = bool(state.paused) or bool(state.rankings.finished)
         self._has_worked = worked_before and not state.settings.code_changed
         self._has_seen_a_step = False
         self._last_failure: TrialRecord | None = None
@@ -48,12 +49,13 @@ class FailureWatch:
         self._last_failure = trial
         self.note_start(trial)  # A trial can fail before it is started.
         place = self._start_order[trial.id]
+        if place in self._failed:
+            return None
         self._failed.add(place)
-        first = last = place
-        while first - 1 in self._failed:
-            first -= 1
-        while last + 1 in self._failed:
-            last += 1
+        first = self._other_end.pop(place - 1, place)
+        last = self._other_end.pop(place + 1, place)
+        self._other_end[first] = last
+        self._other_end[last] = first
         in_a_row = last - first + 1
         if first == 0 and not self._has_worked and in_a_row >= self._settings.first_failures:
             return f"the first {in_a_row} trials all failed"

@@ -88,5 +88,5 @@ def _finish(trial: TrialState, result: KnownResult, state: RunState, now: float)
         state.add_known_score(trial, result.metrics)
     reason = f"known from {result.label}"
     state.outbox.log_decision(trial, "create", reason)
-    state.take_out_of_line(trial)
+    state.lines.take_out(trial)
     state.set_status(trial, result.status, Reason(reason))

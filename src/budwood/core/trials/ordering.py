@@ -7,6 +7,7 @@ out of turn and with no algorithm asked. The run then goes on exactly as it woul
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from budwood.core.ending import EndKind
@@ -16,6 +17,7 @@ from budwood.core.trials.attempts import LiveAttempt
 from budwood.core.trials.launcher import Launcher
 from budwood.core.trials.lifecycle import Lifecycle, RunAgain
 from budwood.core.trials.settlement import Settlement
+from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.events import AttemptEnded, AttemptEvent
 
 
@@ -43,6 +45,8 @@ class TurnOrder:
         self._lifecycle = lifecycle
         self._settlement = settlement
         self._allocator = allocator
+        self._follower = state.new_follower()
+        self._irregular: dict[int, TrialState] = {}
 
     def needs_turn(self, live: LiveAttempt, event: AttemptEvent) -> bool:
         """Returns False for an event that an unbroken run would not have had."""
@@ -62,7 +66,7 @@ class TurnOrder:
         if self._state.ending is None:
             return False
         # No attempt is launched any more, so a trial that is behind will stay behind.
-        return any(trial.step < trial.furthest_step for trial in self._state.allocated.values())
+        return any(trial.step < trial.furthest_step for trial in self._irregular_trials())
 
     @property
     def awaits_a_pause(self) -> bool:
@@ -72,15 +76,29 @@ class TurnOrder:
         """
         if not self._state.settings.ordered or self._state.settings.population:
             return False
-        return any(live.is_saving_for_a_pause for live in self._live.values())
+        return any(live.is_saving_for_a_pause for live in self._irregular_attempts())
 
     @property
     def _any_is_catching_up(self) -> bool:
         """True if an attempt is redoing steps, or is about to end and may lose steps by that."""
         return any(
             live.is_redoing_steps or (live.is_suspended and live.held_event is None)
-            for live in self._live.values()
+            for live in self._irregular_attempts()
         )
+
+    def _irregular_trials(self) -> Collection[TrialState]:
+        """Returns the few trials with a slot that are behind, or whose attempts are ending."""
+        for trial in self._follower.take():
+            live = self._live.get(trial.id)
+            is_behind = trial.id in self._state.allocated and trial.step < trial.furthest_step
+            if is_behind or (live is not None and (live.is_ending or live.is_redoing_steps)):
+                self._irregular[trial.id] = trial
+            else:
+                self._irregular.pop(trial.id, None)
+        return self._irregular.values()
+
+    def _irregular_attempts(self) -> list[LiveAttempt]:
+        return [self._live[each.id] for each in self._irregular_trials() if each.id in self._live]
 
     def next_turn(self, now: float) -> Turn | None:
         """Returns the event whose turn it is, if that event has come."""

@@ -101,7 +101,9 @@ class Retraining:
 
     def _find_tasks(self) -> list[_Task]:
         tasks = []
-        for trial_id in sorted(self._winner_ids() | self._final_winner_ids()):
+        winner_ids = self._winner_ids() | self._final_winner_ids()
+        self._retention.keep_for_winners(winner_ids)
+        for trial_id in sorted(winner_ids):
             trial = self._state.trials[trial_id]
             if trial.may_lack_checkpoint:
                 tasks += [_Task(trial, step) for step in self._unsaved_steps(trial)]
@@ -115,7 +117,7 @@ class Retraining:
         whole = state.scoreboard.whole().entries
         ids = set()
         if not self._settings.population:
-            best_finished = state.finished.entries[: self._settings.keep_checkpoints]
+            best_finished = state.rankings.finished.entries[: self._settings.keep_checkpoints]
             ids |= {trial_id for loss, trial_id in best_finished if loss < math.inf}
         if state.scoreboard.has_repeats:
             return ids

@@ -45,7 +45,7 @@ class Settlement:
             # The unfinished checkpoint's step may be the best, so that step must be done again.
             self._retention.drop_pending(trial)
             start = trial.restart_point
-            self._state.roll_back(trial, start.step if start else None)
+            self._state.histories.roll_back(trial, start.step if start else None)
             trial.roll_back_notes(start)
         self._state.set_status(trial, trial.idle_status, Reason(reason))
 
@@ -100,7 +100,7 @@ class Settlement:
         trial.release_reserved_step()
         self._pool.release(trial.id)
         self._retention.drop_pending(trial)
-        self._state.take_out_of_line(trial)
+        self._state.lines.take_out(trial)
         self._state.set_status(trial, status, reason)
         self._starting_points.forget(trial)
         self._retention.trial_settled(trial)

@@ -15,9 +15,13 @@ class StallDetector:
     def __init__(self) -> None:
         self._steps_passed: set[int] = set()
         self._slowest_seconds = 0.0
+        self.lessons = 0
+        """How often a step has changed the limits."""
 
     def note_step(self, after_step: int, seconds: float) -> None:
         """A trial took so many seconds for the step that follows `after_step`."""
+        if after_step not in self._steps_passed or seconds > self._slowest_seconds:
+            self.lessons += 1
         self._steps_passed.add(after_step)
         self._slowest_seconds = max(self._slowest_seconds, seconds)
 

@@ -97,9 +97,9 @@ class StartingPoints:
         state = self._state
         self._retention.skip_later_than(trial, start)
         if start is None:
-            state.roll_back(trial, None, before_attempt=attempt)
+            state.histories.roll_back(trial, None, before_attempt=attempt)
         elif start.step < trial.step:
-            state.roll_back(trial, start.step, before_attempt=attempt)
+            state.histories.roll_back(trial, start.step, before_attempt=attempt)
         first_version = start.version + 1 if start else 0
         state.outbox.emit(
             Supersede(trial.id, first_version, evaluations=True, before_attempt=attempt)

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import math
 
-from budwood.core.settings import RunSettings
+from budwood.core.changes import Order
+from budwood.core.sorted_index import SortedIndex
+from budwood.core.state import RunState
 from budwood.core.trials.attempts import LiveAttempt
 from budwood.core.trials.launcher import Launcher
 from budwood.core.trials.stall_detector import StallDetector
+from budwood.core.trials.trial_state import TrialState
 from budwood.protocol.events import AttemptEnded
-
-_FEW_ATTEMPTS = 64
-"""Up to so many live attempts are all checked at each event."""
-_CHECKS_PER_SECOND = 2000
-"""More attempts are checked only so often that there are this many checks of one in a second."""
 
 
 class TimeLimits:
     """Aborts the attempts that take too long, and tells the driver when the next may be due."""
 
-    def __init__(
-        self, settings: RunSettings, launcher: Launcher, stall_detector: StallDetector, now: float
-    ) -> None:
-        self._settings = settings
+    def __init__(self, state: RunState, launcher: Launcher, stall_detector: StallDetector) -> None:
+        self._settings = settings = state.settings
         self._launcher = launcher
         self._live = launcher.live
         self._stall_detector = stall_detector
@@ -31,7 +27,8 @@ class TimeLimits:
         """False for as long as no attempt can take too long."""
         self.has_begun_grace = False
         self._end_of_grace = math.inf
-        self._next_check = now
+        self._by_deadline = Order(state.new_follower(), self._finite_deadline_of)
+        self._stall_lessons_heeded = 0
 
     def begin_grace(self, now: float) -> None:
         """The run is ending. Attempts that have not ended after `grace` seconds are aborted."""
@@ -51,27 +48,34 @@ class TimeLimits:
         """When `enforce` must be called next."""
         if not self.is_active:
             return math.inf
-        if len(self._live) > _FEW_ATTEMPTS:
-            return min(self._end_of_grace, self._next_check)
-        return min([self._end_of_grace, *map(self._deadline_of, self._live.values())])
+        return min(self._end_of_grace, self._deadlines().lowest_key(default=math.inf))
 
     def enforce(self, now: float) -> None:
-        if not self.is_active:
+        if now < self.deadline:
             return
-        grace_is_over = now >= self._end_of_grace
-        if grace_is_over:
+        for trial_id in self._deadlines().ids_up_to(now):
+            live = self._live[trial_id]
+            broken_limit = None if live.is_aborted else self._describe_broken_limit(live, now)
+            self._launcher.abort(live, now, broken_limit)
+        if now >= self._end_of_grace:
             self._end_of_grace = math.inf
-        elif len(self._live) > _FEW_ATTEMPTS and now < self._next_check:
-            return
-        self._next_check = now + len(self._live) / _CHECKS_PER_SECOND
-        for live in self._live.values():
-            if now >= self._deadline_of(live):
-                broken_limit = None if live.is_aborted else self._describe_broken_limit(live, now)
-                self._launcher.abort(live, now, broken_limit)
-            elif grace_is_over and not live.is_aborted:
+            for live in self._live.values():
                 has_ended_already = isinstance(live.held_event, AttemptEnded)
-                if not has_ended_already:
+                if not (live.is_aborted or has_ended_already):
                     self._launcher.abort(live, now)
+
+    def _deadlines(self) -> SortedIndex:
+        """Returns the trials whose attempts have a deadline, earliest first."""
+        if self._stall_lessons_heeded != self._stall_detector.lessons:
+            self._stall_lessons_heeded = self._stall_detector.lessons
+            for live in self._live.values():
+                live.trial.touch()
+        return self._by_deadline.read()
+
+    def _finite_deadline_of(self, trial: TrialState) -> float | None:
+        live = self._live.get(trial.id)
+        deadline = math.inf if live is None else self._deadline_of(live)
+        return deadline if deadline < math.inf else None
 
     def _deadline_of(self, live: LiveAttempt) -> float:
         """Returns when the attempt is to be aborted, or if it is aborted already, to be killed."""

@@ -47,18 +47,23 @@ class TrialState(TrialRecord, dict=True, gc=True):
     @classmethod
     def from_record(cls, record: TrialRecord, outbox: Outbox) -> Self:
         trial = cls(*astuple(record))
-        # This is no field, so it is not stored.
-        vars(trial)["_changed_trials"] = outbox.changed_trials
+        # These are no fields, so they are not stored.
+        vars(trial).update(_changes=outbox.changes, _timed_attempts=(0, 0.0))
         return trial
 
     def __setattr__(self, name: str, value: Any) -> None:
         _set_field(self, name, value)
-        self.__dict__["_changed_trials"][self.id] = self
+        self.__dict__["_changes"].fresh[self.id] = self
+
+    def touch(self) -> None:
+        """Have the indexes look at the trial again, although its record needs no saving."""
+        self.__dict__["_changes"].touch(self.id)
 
     def copy_from(self, record: TrialRecord) -> None:
         """Take all the fields of a newer row that is stored already, and so needs no saving."""
         for name in record.__struct_fields__:
             _set_field(self, name, getattr(record, name))
+        self.touch()
 
     # Status and place in line.
 
@@ -258,7 +263,20 @@ class TrialState(TrialRecord, dict=True, gc=True):
         self._update_attempt(replace(attempt, membership=attempt.membership + 1))
 
     def _update_attempt(self, attempt: Attempt) -> None:
-        self.attempts = (*self.attempts[:-1], attempt)
+        self.attempts = self.attempts[:-1] + (attempt,)  # noqa: RUF005  # This copies least.
+
+    def seconds_run(self, now: float) -> float:
+        """Returns how long the trial has run, in all its attempts."""
+        if not self.attempts:
+            return 0.0
+        # Only the last attempt can still change, so the sum of the others is remembered.
+        count, seconds = self.__dict__["_timed_attempts"]
+        for attempt in self.attempts[count:-1]:
+            seconds += _duration(attempt.began, attempt.ended)
+        self.__dict__["_timed_attempts"] = len(self.attempts) - 1, seconds
+        last = self.attempts[-1]
+        is_live = last.ended is None and self.status == "running"
+        return float(seconds + _duration(last.began, now if is_live else last.ended))
 
     def count_restart(self) -> None:
         self.restarts += 1
@@ -311,3 +329,7 @@ class TrialState(TrialRecord, dict=True, gc=True):
 
     def set_offer(self, offer: Offer | None) -> None:
         self.offer = offer
+
+
+def _duration(began: float | None, ended: float | None) -> float:
+    return 0 if began is None or ended is None else max(ended - began, 0)

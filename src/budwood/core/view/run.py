@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from random import Random
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -13,6 +13,7 @@ from budwood.core.settings import RunSettings
 from budwood.core.state import RunState
 from budwood.core.view.list_view import ListView
 from budwood.core.view.trial import TrialView
+from budwood.core.view.trial_list import TrialList
 from budwood.protocol.records import TrialRecord
 from budwood.space.tree import Space
 
@@ -32,6 +33,9 @@ class Standings(Sequence[tuple[float, int]]):
 
     def __len__(self) -> int:
         return len(self._ranking)
+
+    def __iter__(self) -> Iterator[tuple[float, int]]:
+        return iter(self._ranking.entries)
 
     @overload
     def __getitem__(self, index: int) -> tuple[float, int]: ...
@@ -75,6 +79,9 @@ class RunView:
         self._state = state
         self._settings = state.settings
         self._question = question
+        self._running = TrialList(state, state.allocated, state.queue)
+        self._paused = TrialList(state, state.paused)
+        self._members = TrialList(state, state.members)
 
     @property
     def rng(self) -> Random:
@@ -135,6 +142,8 @@ class RunView:
         """
         state = self._state
         settings = self._settings
+        if settings.total_steps == settings.seconds == math.inf:
+            return math.inf
         steps_left = self.total_steps - state.steps_done
         if settings.seconds < math.inf and not settings.ordered:
             steps_per_second = max(state.steps_done, 1) / max(state.seconds, 1e-9)
@@ -174,7 +183,7 @@ class RunView:
         keys = {guide.key for guide in self._settings.guides}
         if not keys:
             return []
-        return [trial.id for trial in self._state.trials if trial.hand_picked in keys]
+        return [trial.id for trial in self._state.hand_picked if trial.hand_picked in keys]
 
     @property
     def trials(self) -> Sequence[TrialView]:
@@ -184,17 +193,31 @@ class RunView:
     @property
     def running(self) -> list[TrialView]:
         """The trials that are running or about to, by id."""
-        return self._views_by_id(self._state.allocated | self._state.queue)
+        return self._running.read()
+
+    def count_running(self, step: int | None = None) -> int:
+        """Returns the length of `running`, or how many of those have a score from `step` on."""
+        if step is None:
+            return len(self._state.allocated) + len(self._state.queue)
+        return self._state.progress.count_scored_from(step)
+
+    def configurations_past(self, step: int, next_step: int) -> Collection[int]:
+        """Returns the ids of the first trials of the configurations that have gone on from `step`.
+
+        Such a configuration is in `mean_ranking(next_step)`, or has a repeat in `running` whose
+        last score is from `step` or later, and from before `next_step`.
+        """
+        return self._state.progress.configurations_past(step, next_step)
 
     @property
     def paused(self) -> list[TrialView]:
         """The trials that a scheduler may resume, by id."""
-        return self._views_by_id(self._state.paused)
+        return self._paused.read()
 
     @property
     def members(self) -> list[TrialView]:
         """If the run has a population: the trials that no other trial has replaced, by id."""
-        return self._views_by_id(self._state.members)
+        return self._members.read()
 
     @property
     def donors(self) -> list[TrialView]:
@@ -206,7 +229,7 @@ class RunView:
     @property
     def scoreless(self) -> Sequence[int]:
         """The ids of the trials that failed, or ended with no finite score."""
-        return ListView(self._state.scoreless)
+        return ListView(self._state.rankings.scoreless)
 
     def ranking(self, step: int | None = None) -> Standings:
         """Returns the trials by their score; or with `step`, by their first loss from that step.
@@ -272,9 +295,6 @@ class RunView:
 
     def _view_of(self, record: TrialRecord) -> TrialView:
         return TrialView(self._state, record)
-
-    def _views_by_id(self, records: Mapping[int, TrialRecord]) -> list[TrialView]:
-        return [self._view_of(records[trial_id]) for trial_id in sorted(records)]
 
 
 class ViewProvider:

@@ -194,13 +194,7 @@ class TrialView:
         """How long the trial has run, in all its attempts. An ordered run gives None."""
         if self._state.settings.ordered:
             return None
-        seconds = 0.0
-        for attempt in self._record.attempts:
-            is_live = self._record.status == "running" and attempt is self._record.attempts[-1]
-            ended = self._state.now if attempt.ended is None and is_live else attempt.ended
-            if attempt.began is not None and ended is not None:
-                seconds += max(ended - attempt.began, 0)
-        return seconds
+        return self._state.trials[self.id].seconds_run(self._state.now)
 
     @property
     def step_seconds(self) -> float | None:
