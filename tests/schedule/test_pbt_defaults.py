@@ -1,11 +1,10 @@
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
 import budwood as bw
-from budwood.schedule.evidence import clearly_better_donors
+from budwood.schedule.evidence import Evidence
 from tests.helpers import checkpoints_kept
 from tests.schedule.test_pbt import assert_whole, climb, copies, start_of
 
@@ -76,15 +75,27 @@ def test_nothing_is_copied_while_the_scores_are_only_noise(evolve):
     assert (start_of(copies(run)[0]), run.trials[8].parent) == (21, run.trials[5].id)
 
 
+class StandIn:
+    """Takes the place of a view. Unlike a namespace, it can be a key."""
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
 def test_members_are_compared_even_if_their_first_ancestor_has_no_score():
-    ancestor = SimpleNamespace(parent=None, steps=[], first_step=0)
+    ancestor = StandIn(id=0, parent=None, steps=[], first_step=0)
+    run = StandIn(trials=[ancestor])
 
     def member(losses):
-        return SimpleNamespace(parent=ancestor, first_step=1, steps=[2, 3, 4], losses=losses)
+        trial = StandIn(id=len(run.trials), parent=ancestor, first_step=1, steps=[2, 3, 4])
+        trial.losses = losses
+        run.trials.append(trial)
+        return trial
 
-    members = strong, close, weak = member([0, 1, 0]), member([1, 0, 1]), member([9, 10, 9])
-    assert clearly_better_donors([strong], weak, members, step=4) == [strong]
-    assert clearly_better_donors([strong], close, members, step=4) == []
+    strong, close, weak = member([0, 1, 0]), member([1, 0, 1]), member([9, 10, 9])
+    evidence = Evidence(run, [strong, close, weak])
+    assert evidence.clearly_better_donors([strong], weak, step=4) == [strong]
+    assert evidence.clearly_better_donors([strong], close, step=4) == []
 
 
 def test_a_run_says_if_no_member_stood_out(evolve):

@@ -11,21 +11,19 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from random import Random
 from typing import Any, Literal, NamedTuple
 
 from budwood.core.algorithms import Decision, Scheduler, Suggestion
 from budwood.core.interval import Default
 from budwood.core.view import RunView, TrialView
-from budwood.schedule import evidence, mutation
+from budwood.schedule import mutation
+from budwood.schedule.evidence import Evidence, noise_of
+from budwood.schedule.lineage import Lineage
 from budwood.schedule.mutation import Hyperparameters
-from budwood.schedule.population import (
-    can_donate,
-    deaths_without_progress,
-    last_round,
-    place_holders,
-    rank_members,
-)
+from budwood.schedule.population import Population, deaths_without_progress, last_round
+from budwood.schedule.run_cache import cache_of
 from budwood.space.nodes import Positions
 from budwood.space.tree import Space
 from budwood.validate import require_bool, require_float, require_fraction, require_int
@@ -48,6 +46,13 @@ _FEWEST_PLACES = 4
 """A budget of steps does not make the default population smaller than this."""
 _DEFAULT_INTERVAL = Default(3)
 """This is the interval for as long as the length of the loop is unknown."""
+
+
+class _Moment(NamedTuple):
+    """All that one decision knows of the population."""
+
+    population: Population
+    evidence: Evidence
 
 
 class _Selection(NamedTuple):
@@ -142,6 +147,10 @@ class PBT(Scheduler):
             return run.interval or self.interval
         return self.interval
 
+    def _moment(self, run: RunView) -> _Moment:
+        population = Population(run, self._interval(run))
+        return _Moment(population, Evidence(run, population.members))
+
     def check(self, space: Space) -> None:
         has_mutable = any(parameter.distribution.mutable for parameter in space.parameters)
         if space.parameters and not has_mutable and self._uses_built_in_mutation:
@@ -168,7 +177,8 @@ class PBT(Scheduler):
         return None
 
     def on_room(self, run: RunView) -> Decision | None:
-        members = run.members
+        moment = self._moment(run)
+        members = moment.population.members
         if len(members) < self._places(run) and run.trials_left:
             if run.untried() is not None:
                 return None  # The searcher gives the first members their configurations.
@@ -188,9 +198,9 @@ class PBT(Scheduler):
 
         # Copies come first, while their donors still stand at the end of this round.
         for member in dead + paused:
-            if (replacement := self._replace(run, member, members)) is not None:
+            if (replacement := self._replace(run, member, moment)) is not None:
                 return replacement
-        if paused and not self._awaits_a_copy(run, running, current_round, members):
+        if paused and not self._awaits_a_copy(run, running, current_round, moment):
             return Decision.resume(paused[0], f"round {current_round + 1} begins")
         if running:
             return Decision.wait("members are running")
@@ -206,7 +216,8 @@ class PBT(Scheduler):
             return True
         # The member's worker may be needed by a member that has not started yet, by a member that
         # is behind, or by the copy that replaces a dead member.
-        members = run.members
+        moment = self._moment(run)
+        members = moment.population.members
         if len(members) < self._places(run):
             return True
         interval = self._interval(run)
@@ -215,21 +226,21 @@ class PBT(Scheduler):
             return True
         if any(other.died and _may_be_replaced(run, other) for other in members):
             return True
-        return self._will_be_replaced(run, member, members)
+        return self._will_be_replaced(run, member, moment)
 
     def _awaits_a_copy(
-        self, run: RunView, running: list[TrialView], round_: float, members: list[TrialView]
+        self, run: RunView, running: list[TrialView], round_: float, moment: _Moment
     ) -> bool:
         """Return whether the next round must wait for a member that is pausing to be replaced."""
         return self.synchronous and any(
             _offers_current_step(member)
             and last_round(member, self._interval(run)) == round_
-            and self._will_be_replaced(run, member, members)
+            and self._will_be_replaced(run, member, moment)
             for member in running
         )
 
-    def _will_be_replaced(self, run: RunView, member: TrialView, members: list[TrialView]) -> bool:
-        return run.trials_left > 0 and bool(self._select_donors(run, member, members).donors)
+    def _will_be_replaced(self, run: RunView, member: TrialView, moment: _Moment) -> bool:
+        return run.trials_left > 0 and bool(self._select_donors(run, member, moment).donors)
 
     def _explain_end(self, run: RunView, members: list[TrialView]) -> str:
         """Say why no member can go on, and warn if nothing was ever copied."""
@@ -240,19 +251,18 @@ class PBT(Scheduler):
             return f"no copy gets any further than trial {dead[-1].id} ({dead[-1].status})"
         if not any(member.offer or member.parent for member in members):
             warnings.warn(_NO_ROUND_WARNING.format(self._interval(run)), stacklevel=1)
-        elif self.exploit and len(run.trials) == len(members) and evidence.noise_of(members):
+        elif self.exploit and len(run.trials) == len(members) and noise_of(members):
             return (
                 "the population has reached its last step, and no member stood out from the noise"
             )
         return "the population has reached its last step"
 
-    def _replace(
-        self, run: RunView, member: TrialView, members: list[TrialView]
-    ) -> Decision | None:
+    def _replace(self, run: RunView, member: TrialView, moment: _Moment) -> Decision | None:
         """Start a new trial in a paused or dead member's place, if that is due."""
         if not _may_be_replaced(run, member):
             return None
-        donors, reason = self._select_donors(run, member, members)
+        members = moment.population.members
+        donors, reason = self._select_donors(run, member, moment)
         if donors:
             donor = run.rng.choice(donors)
             if donor is not member:
@@ -262,19 +272,20 @@ class PBT(Scheduler):
             return Decision.start(copy, replaces=member)
 
         # A dead member with no donor is replaced by a fresh draw, unless a donor may yet appear.
+        if not member.died:
+            return None
         is_any_unfinished = any(each.status in ("running", "pending", "paused") for each in members)
-        if not member.died or (self.exploit and is_any_unfinished):
+        if self.exploit and is_any_unfinished:
             return None
         fresh = Suggestion(run.space.sample(run.rng), f"trial {member.id} {member.status}")
         return Decision.start(fresh, replaces=member)
 
-    def _select_donors(
-        self, run: RunView, member: TrialView, members: list[TrialView]
-    ) -> _Selection:
+    def _select_donors(self, run: RunView, member: TrialView, moment: _Moment) -> _Selection:
         """Exploit by truncation selection. A member that is to stay as it is has no donors."""
+        population, evidence = moment
         if not self.exploit:
             # To explore without exploiting, a member is replaced by a mutated copy of itself.
-            explores = self.explore and not member.died and can_donate(member, members)
+            explores = self.explore and not member.died and population.can_donate(member)
             return _Selection([member] if explores else [], f"explores after step {member.step}")
 
         interval = self._interval(run)
@@ -282,27 +293,26 @@ class PBT(Scheduler):
         if round_ <= member.first_step // interval:
             # The member has ended no round, as when a run is continued with a longer interval.
             return _Selection([], "")
-        ranked = rank_members(members, round_, interval)
-        cutoff = self._truncation_size(len(ranked))
+        ranks = population.ranks(round_)
+        cutoff = self._truncation_size(len(ranks))
         if member.died:
-            donors = [other for other in ranked if can_donate(other, members)]
+            donors = [other for other in ranks if population.can_donate(other)]
             living = [other for other in donors if not other.died]
             return _Selection((living or donors)[:cutoff], f"trial {member.id} {member.status}")
 
-        ranked_ids = [other.id for other in ranked]
-        if len(ranked) < 2 or member.id not in ranked_ids[-cutoff:]:
+        rank = ranks.get(member, 0)
+        if len(ranks) < 2 or rank <= len(ranks) - cutoff:
             return _Selection([], "")
         # A place may go back to a donor that is behind only once from each step, so that runs end.
-        furthest_before = max((other.step for other in place_holders(member.replaces)), default=0)
+        furthest_before = cache_of(run, Lineage).furthest_step_before(member)
         min_step = 0 if member.step > furthest_before else member.step
         donors = [
             other
-            for other in ranked[:cutoff]
-            if not other.died and can_donate(other, members, min_step)
+            for other in islice(ranks, cutoff)
+            if not other.died and population.can_donate(other, min_step)
         ]
-        donors = evidence.clearly_better_donors(donors, member, members, round_ * interval)
-        rank = ranked_ids.index(member.id) + 1
-        return _Selection(donors, f"ranked {rank} of {len(ranked)} at step {member.step}")
+        donors = evidence.clearly_better_donors(donors, member, round_ * interval)
+        return _Selection(donors, f"ranked {rank} of {len(ranks)} at step {member.step}")
 
     def _truncation_size(self, ranked_count: int) -> int:
         """Return how many of the ranked members count as the weakest, and as the strongest."""

@@ -10,8 +10,9 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from functools import cached_property
 
-from budwood.core.view import TrialView
+from budwood.core.view import RunView, TrialView
 
 
 def place_holders(member: TrialView | None) -> Iterator[TrialView]:
@@ -106,15 +107,30 @@ def deaths_without_progress(member: TrialView) -> int:
     return deaths
 
 
-def can_donate(donor: TrialView, members: list[TrialView], min_step: int = 0) -> bool:
-    """Return whether the donor offers a checkpoint from `min_step` on, with steps left to run."""
-    offer = donor.offer
-    if offer is None or not min_step <= offer.step < (donor.max_steps or math.inf):
-        return False
-    # A function that does not state its length shows its last step only by returning there.
-    last_steps = (
-        member.step
-        for member in members
-        if member.status == "completed" and member.max_steps is None
-    )
-    return offer.step not in last_steps
+class Population:
+    """The members at the moment of one decision. A fact about them all is worked out only once."""
+
+    def __init__(self, run: RunView, interval: int) -> None:
+        self.members = run.members
+        self.interval = interval
+        self._rankings: dict[int, dict[TrialView, int]] = {}
+
+    def ranks(self, round_: int) -> dict[TrialView, int]:
+        """Return the rank of each member by `rank_members`, from 1 and in that order."""
+        if round_ not in self._rankings:
+            ranked = rank_members(self.members, round_, self.interval)
+            self._rankings[round_] = {member: rank for rank, member in enumerate(ranked, start=1)}
+        return self._rankings[round_]
+
+    def can_donate(self, donor: TrialView, min_step: int = 0) -> bool:
+        """Return whether the donor offers a checkpoint from `min_step` on, with steps left."""
+        offer = donor.offer
+        if offer is None or not min_step <= offer.step < (donor.max_steps or math.inf):
+            return False
+        return offer.step not in self._last_steps
+
+    @cached_property
+    def _last_steps(self) -> set[int]:
+        """A function that does not state its length shows its last step only by returning there."""
+        completed = (member for member in self.members if member.status == "completed")
+        return {member.step for member in completed if member.max_steps is None}

@@ -101,10 +101,9 @@ class HalvingByRepeats(AutoScheduler):
         if place == 0 and quota:
             return best
 
-        promoted = {first_id for _, first_id in run.mean_ranking(rungs.after(rung_step))}
-        on_their_way = [each for each in run.running if rungs.reached_by(each) == rung_step]
-        promoted.update(each.repeats[0].id for each in on_their_way)
-        return best if len(promoted - {first.id}) < quota else None
+        promoted = run.configurations_past(rung_step, rungs.after(rung_step))
+        others_promoted = len(promoted) - (first.id in promoted)
+        return best if others_promoted < quota else None
 
 
 def _best_by_mean(run: RunView, trials: list[TrialView], rung_step: int) -> TrialView:
@@ -140,7 +139,7 @@ def _have_all_arrived(trial: TrialView, rungs: RungSteps, rung_step: int) -> boo
 def _owner_of_the_budget(run: RunView, rungs: RungSteps) -> TrialView | None:
     """Return the leading configuration, if the budget barely lets its repeats get to their end."""
     steps_left = run.steps_left
-    most_needed = BUDGET_MARGIN * run.repeats * rungs.trial_length + len(run.running)
+    most_needed = BUDGET_MARGIN * run.repeats * rungs.trial_length + run.count_running()
     if steps_left > most_needed or len(run.directions) > 1:
         return None
     leader = _front_runner(run, rungs)
@@ -149,7 +148,7 @@ def _owner_of_the_budget(run: RunView, rungs: RungSteps) -> TrialView | None:
     unfinished = [trial for trial in leader.repeats if trial.status in _UNFINISHED]
     steps_needed = sum((trial.max_steps or rungs.trial_length) - trial.step for trial in unfinished)
     # Each running trial takes one more step before it can be paused.
-    is_tight = steps_left < BUDGET_MARGIN * steps_needed + len(run.running)
+    is_tight = steps_left < BUDGET_MARGIN * steps_needed + run.count_running()
     if steps_needed > 0 and is_tight and is_worth_finishing(run, steps_left, steps_needed):
         return leader
     return None

@@ -16,7 +16,12 @@ _OPTIMISTIC_GAIN = 2
 
 def best_forecast(trials: list[TrialView], trial_length: int) -> TrialView:
     """Return the trial that will probably end best."""
-    return min(trials, key=lambda trial: _forecast(trial, None, _EXPECTED_GAIN, trial_length))
+    return min(trials, key=lambda trial: expected_loss(trial, trial_length))
+
+
+def expected_loss(trial: TrialView, trial_length: int) -> float:
+    """Return the loss that the trial will probably end with."""
+    return _forecast(trial, None, _EXPECTED_GAIN, trial_length)
 
 
 def best_case(trial: TrialView, trial_length: int, score_count: int | None = None) -> float:

@@ -14,14 +14,17 @@ _SEARCH_SHARE = 0.5
 
 def must_finish_now(run: RunView, trial: TrialView, trial_length: int) -> bool:
     """Return whether the trial is the front runner, with barely the budget to reach its end."""
-    steps_needed = (trial.max_steps or trial_length) - trial.step
     steps_left = run.steps_left
+    if steps_left == math.inf:
+        return False
+    steps_needed = (trial.max_steps or trial_length) - trial.step
     # The running trials share the steps that are left.
-    is_tight = steps_left <= BUDGET_MARGIN * steps_needed * max(len(run.running), 1)
-    if run.seconds_left < math.inf and run.share_spent >= _SEARCH_SHARE:
+    is_tight = steps_left <= BUDGET_MARGIN * steps_needed * max(run.count_running(), 1)
+    if not is_tight and run.seconds_left < math.inf:
         # A trial that is slower than the rest needs to begin sooner, but may not end the search.
         seconds_needed = steps_needed * (trial.step_seconds or 0)
-        is_tight = is_tight or run.seconds_left <= BUDGET_MARGIN * seconds_needed
+        is_slow = run.seconds_left <= BUDGET_MARGIN * seconds_needed
+        is_tight = is_slow and run.share_spent >= _SEARCH_SHARE
     if not is_tight or trial.score is None or not _is_in_front(run, trial):
         return False
     return is_worth_finishing(run, steps_left, steps_needed)
@@ -51,7 +54,7 @@ def owner_of_remaining_steps(run: RunView, trial_length: int) -> TrialView | Non
     if steps_needed <= 0 or front_runner.status not in ("running", "pending", "paused"):
         return None
     # Each running trial takes one more step before it can be paused.
-    is_tight = steps_left < BUDGET_MARGIN * steps_needed + len(run.running)
+    is_tight = steps_left < BUDGET_MARGIN * steps_needed + run.count_running()
     if is_tight and is_worth_finishing(run, steps_left, steps_needed):
         return front_runner
     return None

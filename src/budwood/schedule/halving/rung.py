@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from functools import cached_property
 
 from budwood.core.view import RunView, TrialView
 from budwood.protocol.goal import INFEASIBLE
-from budwood.schedule.halving.forecast import best_case, best_forecast
-from budwood.schedule.halving.rung_steps import RungSteps
+from budwood.schedule.halving.forecast import best_case
+from budwood.schedule.halving.rung_steps import PausedTrials, Prospects, RungSteps
+from budwood.schedule.run_cache import cache_of
 
 _FIRST_PROMOTION_RATE = 0.4
 """The share of its trials that the first rung promotes."""
@@ -37,6 +39,7 @@ class Rung:
         self._promotion_rate = usual_rate + doubt * (1 - usual_rate)
         self._paused_share = _PAUSED_SHARE + doubt * (1 - _PAUSED_SHARE)
         self.ranking = run.ranking(step)
+        self._losses_to_match: dict[int, float] = {}
 
     def describe_place(self, trial: TrialView) -> str:
         return f"ranked {self.ranking.place(trial) + 1} of {len(self.ranking)} at step {self.step}"
@@ -57,16 +60,14 @@ class Rung:
         `arriving` is a running trial that has just reached the rung, and so has not passed it yet.
         """
         promoted_count = self._count_promoted(arriving)
-        candidates = waiting
-        if promoted_count:
-            candidates = [trial for trial in waiting if self._may_catch_up(trial)]
-        if not candidates:
-            return None
+
+        def is_candidate(trial: TrialView) -> bool:
+            return not promoted_count or self._may_catch_up(trial)
 
         no_more_trials = not self._run.trials_left
         if no_more_trials or len(self._run.trials) >= _MIN_TRIALS_TO_EXCEED_QUOTA:
-            for trial in candidates:
-                if self.ranking.place(trial) == 0:
+            for trial in waiting:
+                if self.ranking.place(trial) == 0 and is_candidate(trial):
                     return trial
 
         # While more trials may come, a fraction of a promotion waits for them.
@@ -74,11 +75,21 @@ class Rung:
         quota = math.ceil(exact_quota) if no_more_trials else math.floor(exact_quota)
         if promoted_count >= quota:
             return None
+        candidates = list(filter(is_candidate, waiting))
+        if not candidates:
+            return None
         if self._has_several_objectives:
             return min(candidates, key=self.ranking.place)
         if self._run.seconds_left < math.inf:
             return min(candidates, key=self._place_times_cost)
-        return best_forecast(candidates, self._rungs.trial_length)
+        return min(candidates, key=lambda trial: self._prospects_of(trial).expected_loss)
+
+    def _prospects_of(self, trial: TrialView) -> Prospects:
+        return self._paused_trials.prospects_of(trial, self._rungs)
+
+    @cached_property
+    def _paused_trials(self) -> PausedTrials:
+        return cache_of(self._run, PausedTrials)
 
     def _place_times_cost(self, trial: TrialView) -> float:
         """Return a sort key. A trial may rank twice as far down if its steps take half as long."""
@@ -101,12 +112,14 @@ class Rung:
 
     def _count_promoted(self, arriving: TrialView | None) -> int:
         """Count the trials that have reached the next rung, or are running towards it."""
-        count = len(self._run.ranking(self._rungs.after(self.step)))
-        for trial in self._run.running:
-            is_arriving = arriving is not None and trial.id == arriving.id
-            if not is_arriving and self._rungs.reached_by(trial) == self.step:
-                count += 1
-        return count
+        run = self._run
+        next_step = self._rungs.after(self.step)
+        on_their_way = run.count_running(self.step)
+        if self.step < self._rungs.last:
+            on_their_way -= run.count_running(next_step)
+        if arriving is not None and self._rungs.reached_by(arriving) == self.step:
+            on_their_way -= 1
+        return len(run.ranking(next_step)) + on_their_way
 
     def _may_catch_up(self, trial: TrialView) -> bool:
         """Return whether the trial may yet beat the front runner.
@@ -115,22 +128,35 @@ class Rung:
         the front runner was at the same step. The first two rungs are too early to tell. So is any
         rung from which the front runner itself went on to beat its best case.
         """
-        overall = self._run.reported_ranking()
-        if self._has_several_objectives or self.step < 4 * self._rungs.first or not overall:
+        if self._has_several_objectives or self.step < 4 * self._rungs.first:
             return True
-        best_loss, best_id = overall[0]
-        trial_length = self._rungs.trial_length
-        hope = best_case(trial, trial_length)
+        if self._overall_best is None:
+            return True
+        best_loss, front_runner = self._overall_best
+        hope = self._prospects_of(trial).best_case
         if hope <= best_loss or hope == INFEASIBLE:
             return True
+        return trial.losses[-1] <= self._loss_to_match(front_runner, best_loss, trial.steps[-1])
 
-        front_runner = self._run.trials[best_id]
-        scores_so_far = bisect_right(front_runner.steps, trial.steps[-1])
-        if not 0 < scores_so_far < len(front_runner.steps):
-            return False  # The front runner has no score that early, or has trained no further.
-        if best_case(front_runner, trial_length, scores_so_far) > best_loss:
-            return True
-        return trial.losses[-1] <= front_runner.losses[scores_so_far - 1]
+    @cached_property
+    def _overall_best(self) -> tuple[float, TrialView] | None:
+        """The best loss of the whole run, and the front runner, which has that loss."""
+        for loss, trial_id in self._run.reported_ranking():
+            return loss, self._run.trials[trial_id]
+        return None
+
+    def _loss_to_match(self, front_runner: TrialView, best_loss: float, step: int) -> float:
+        """Return the highest loss at this step that leaves a trial with a flat curve any hope."""
+        if step not in self._losses_to_match:
+            scores_so_far = bisect_right(front_runner.steps, step)
+            if not 0 < scores_so_far < len(front_runner.steps):
+                loss = -math.inf  # The front runner has no score that early, or none later.
+            elif best_case(front_runner, self._rungs.trial_length, scores_so_far) > best_loss:
+                loss = math.inf
+            else:
+                loss = front_runner.losses[scores_so_far - 1]
+            self._losses_to_match[step] = loss
+        return self._losses_to_match[step]
 
 
 def promotion_rate(run: RunView, rungs: RungSteps, rung_step: int) -> float:
