@@ -14,6 +14,7 @@ from benchmarks import (
     dashboard,
     found_state,
     freed_workers,
+    growth,
     large_state,
     offline,
     overhead,
@@ -30,7 +31,7 @@ COMPARISONS = {
 }
 CASE_NAMES = [
     *COMPARISONS,
-    *("chaos", "large", "inheritance", "populations", "freed", "cluster"),
+    *("chaos", "large", "inheritance", "populations", "freed", "cluster", "growth"),
     *("plain", "curves", "winners", "folds", "noisy", "race", "decisions", "waiting", "dashboard"),
     *("related", "sklearn", "trees", "cheap", "capped"),
 ]
@@ -141,6 +142,8 @@ def run_case(name, options, results):
         dashboard.main(options.rounds)
     elif name == "freed":
         freed_workers.main()
+    elif name == "growth":
+        growth.main()
     elif name == "cluster":
         cluster.main(options.rounds, Path(options.results), options.cpu_time)
 
