@@ -86,6 +86,20 @@ def test_the_ratings_example_learns_under_kills(scripts):
     assert "killed by SIGKILL" in output
 
 
+def test_the_ratings_example_updates_a_capped_model_and_serves_it(scripts):
+    rng = np.random.default_rng(0)
+    users = rng.integers(0, 10**9, 15_000)
+    items = rng.integers(0, 20, 15_000)
+    rows = np.stack([users, items, items // 2 + 3, np.arange(15_000) // 500], axis=1)
+    np.savetxt("ratings.csv", rows, "%d", ",", header="user,movie,rating,day", comments="")
+    arguments = "ratings.csv", "--period", 10, "--epochs", 1, "--max-memory", "1MB"
+    output = scripts.finish(scripts.start(EXAMPLES / "ratings.py", *arguments))
+    [row] = [line.split() for line in output.splitlines() if line.lstrip().startswith("19 ")]
+    assert all(float(auc) > 0.9 for auc in row[1:4])
+    assert row[4:] == ["10", "20", "9,615", "10,000"]  # These are the batches, and then the rows.
+    assert "A process without Budwood gave the same 5,000 predictions." in output
+
+
 def plain_version(source):
     """Returns the program without Budwood, and the number of lines that this has changed."""
     source, added = re.subn(r"^.*  # Added\.\n", "", source, flags=re.MULTILINE)
