@@ -12,6 +12,7 @@ from budwood.checkpoints.streamed import StreamedTensor, forbid_copy
 from budwood.tables.section import arrays_of
 from budwood.tables.table import RowStore
 from budwood.torch.packing import to_array
+from budwood.trial.state.layers import table_prefixes
 
 _KEYS_OF_EVERY_LAYER = ("ids", "weight", "state", "seed", "std", "rule")
 _KEYS_OF_LIMITS = ("last_update", "waiting_ids", "waiting_count", "waiting_last_update")
@@ -71,14 +72,10 @@ def for_plain_torch(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     Code without Budwood can then find a row with `torch.searchsorted`.
     """
     plain = dict(state_dict)
-    for key in state_dict:
-        if str(key).rpartition(".")[2] != "ids":
-            continue
-        prefix = key.removesuffix("ids")
-        if all(prefix + name in state_dict for name in _KEYS_OF_EVERY_LAYER):
-            sorted_ids, order = state_dict[key].sort()
-            plain[key] = sorted_ids
-            plain[f"{prefix}weight"] = state_dict[f"{prefix}weight"][order]
-            for name in set(KEYS) - set(_KEYS_FOR_PREDICTING):
-                plain.pop(prefix + name, None)
+    for prefix in table_prefixes(state_dict):
+        sorted_ids, order = state_dict[f"{prefix}ids"].sort()
+        plain[f"{prefix}ids"] = sorted_ids
+        plain[f"{prefix}weight"] = state_dict[f"{prefix}weight"][order]
+        for name in set(KEYS) - set(_KEYS_FOR_PREDICTING):
+            plain.pop(prefix + name, None)
     return plain
