@@ -51,7 +51,11 @@ def _rate(launch, tool, case, count):
     _seconds_to_exit(launch, tool, case)
     stamps = launch.numbers("stamps")
     assert len(stamps) == count, f"{tool} did {len(stamps)} of {count}"
-    return (count - 1) / (max(stamps) - min(stamps))
+    return _per_second(stamps)
+
+
+def _per_second(stamps):
+    return (len(stamps) - 1) / (max(stamps) - min(stamps))
 
 
 def empty(launch, tool):
@@ -60,6 +64,13 @@ def empty(launch, tool):
 
 def reports(launch, tool):
     return _rate(launch, tool, "reports", work.REPORTING_TRIALS * work.REPORTS)
+
+
+def noisy_reports(launch, tool):
+    """Return the reports a second, and their number, since each rule stops other trials."""
+    _seconds_to_exit(launch, tool, "noisy_reports")
+    stamps = launch.numbers("stamps")
+    return _per_second(stamps), len(stamps)
 
 
 def one(launch, tool):
@@ -152,6 +163,12 @@ CASES = [
             "Budwood, median rule",
             "Ray Tune, median rule",
         ],
+    ),
+    Comparison(
+        noisy_reports,
+        "Reports a second, with noisy learning curves of which the scheduler stops most",
+        ["Budwood, median rule", "Ray Tune, median rule", "Ray Tune", "Budwood"],
+        further_titles=("Reports made",),
     ),
     Comparison(one, "Whole process, one empty trial (s)", ALONE),
     Comparison(memory, "Memory of the process tree, 2 trials at once (MB)", TWO_AT_ONCE),

@@ -39,6 +39,19 @@ def stamp(workers=2):
     return 0.0
 
 
+def noisy_curve(number):
+    """Yield the losses of one learning curve, each after a stamp. Every tool gets the same curves.
+
+    The curves differ in their floors and in their speeds, so they cross, and each loss has noise.
+    """
+    rng = random.Random(number)
+    floor = rng.uniform(0.2, 0.6)
+    speed = rng.uniform(0.3, 0.8)
+    for step in range(1, REPORTS + 1):
+        stamp()
+        yield floor + step**-speed + rng.gauss(0, 0.03)
+
+
 def hold():
     """Stay in the trial while its tool's memory is measured."""
     stamp()

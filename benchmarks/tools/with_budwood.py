@@ -53,6 +53,14 @@ def reports(rule="asha"):
     tune(fn, trials=work.REPORTING_TRIALS, scheduler=rule)
 
 
+def noisy_reports(rule="asha"):
+    def fn(config):
+        for loss in work.noisy_curve(config["curve"]):
+            bw.report(loss=loss)
+
+    tune(fn, {"curve": bw.grid(range(work.REPORTING_TRIALS))}, scheduler=rule)
+
+
 def memory():
     tune(lambda config: work.hold(), trials=2)
 

@@ -35,20 +35,30 @@ def empty():
     fit(lambda config: {"loss": work.stamp()}, work.EMPTY_TRIALS)
 
 
+def _scheduler(rule):
+    if rule == "median":
+        # By default the rule counts seconds, and would decide nothing in a trial's first minute. It
+        # would also pause the first trials, which have no checkpoint, until others have caught up.
+        return tune.schedulers.MedianStoppingRule(
+            "training_iteration", grace_period=1, min_time_slice=work.REPORTS
+        )
+    return tune.schedulers.ASHAScheduler(max_t=work.REPORTS, reduction_factor=3)
+
+
 def reports(rule="asha"):
     def fn(config):
         for _ in range(work.REPORTS):
             tune.report({"loss": work.stamp()})
 
-    if rule == "median":
-        # By default the rule counts seconds, and would decide nothing in a trial's first minute. It
-        # would also pause the first trials, which have no checkpoint, until others have caught up.
-        scheduler = tune.schedulers.MedianStoppingRule(
-            "training_iteration", grace_period=1, min_time_slice=work.REPORTS
-        )
-    else:
-        scheduler = tune.schedulers.ASHAScheduler(max_t=work.REPORTS, reduction_factor=3)
-    fit(fn, work.REPORTING_TRIALS, scheduler=scheduler)
+    fit(fn, work.REPORTING_TRIALS, scheduler=_scheduler(rule))
+
+
+def noisy_reports(rule="asha"):
+    def fn(config):
+        for loss in work.noisy_curve(config["curve"]):
+            tune.report({"loss": loss})
+
+    fit(fn, 1, {"curve": tune.grid_search(range(work.REPORTING_TRIALS))}, _scheduler(rule))
 
 
 def memory():
