@@ -54,7 +54,8 @@ class Enough(bw.Scheduler):
     [
         ([0], {"trials": 301}, False),
         ([0], {"total_steps": 1000}, False),
-        ([0.1, *[0] * 11], {"trials": 500}, False),
+        ([5, *[0] * 11], {"trials": 500}, False),
+        ([0, 0.1, *[0] * 10], {"trials": 500}, False),
         ([0], {"trials": 300}, True),
         ([0], {"trials": 500, "ordered": True}, True),
         ([0.01], {"trials": 500}, True),

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import budwood as bw
-from budwood.search import parzen
+from budwood.search import effort, parzen
 
 SPACE = {name: bw.uniform(-5, 5) for name in "abc"}
 
@@ -68,31 +68,39 @@ def test_running_trials_count_against_their_neighbourhood(tune, fits):
     assert all(fit.trials - 1 in fit.bad for fit in fits)
 
 
-def test_the_work_for_a_suggestion_shrinks_as_the_run_grows(tune, fits):
-    """Work is counted in fits and their kernels. The benchmarks have the seconds."""
-    run = tune(bowl, SPACE, trials=700, searcher="tpe", backend="inline")
-    assert len({repr(trial.config) for trial in run.trials}) == 700
+def test_the_work_for_a_suggestion_is_bounded(tune, fits):
+    """Work is counted in kernels. The benchmarks have the seconds."""
+    tune(bowl, SPACE, trials=400, searcher="tpe", backend="inline")
+    assert [fit.trials for fit in fits] == list(range(10, 400))
     assert max(len(fit.good) + len(fit.bad) for fit in fits) < 200
-    assert sum(fit.trials >= 500 for fit in fits) < 15
+
+
+@pytest.fixture
+def tpe_takes_over_at_once(monkeypatch):
+    monkeypatch.setattr(effort, "_FREE_TRIALS", 0)
+    monkeypatch.setattr(effort, "_QUICK_TRIALS", 0)
+
+
+def test_the_default_searcher_keeps_a_fit_for_several_instant_trials(
+    tune, fits, tpe_takes_over_at_once
+):
+    run = tune(bowl, SPACE, trials=300, backend="inline")
+    assert len({repr(trial.config) for trial in run.trials}) == 300
+    assert 0 < sum(fit.trials >= 200 for fit in fits) < 50
     assert all(later.trials <= 1.04 * fit.trials + 1 for fit, later in pairwise(fits))
 
 
-def test_a_seed_repeats_a_search_whose_fits_serve_several_trials(tune, skip):
-    def configs(seconds):
-        options = {"trials": 120, "searcher": "tpe", "backend": "inline"}
-        return [t.config for t in tune(lambda c: skip(seconds) or bowl(c), SPACE, **options).trials]
-
-    assert configs(0) == configs(100)
-
-
-def test_an_ordered_run_keeps_no_fit_that_a_kill_would_lose(tune, fits):
-    tune(bowl, SPACE, trials=100, searcher="tpe", backend="inline", ordered=True)
-    assert [fit.trials for fit in fits] == list(range(10, 100))
+@pytest.mark.parametrize(("seconds", "ordered"), [(0.05, False), (0, True)])
+def test_longer_trials_and_those_of_an_ordered_run_each_get_a_new_fit(
+    tune, fits, skip, tpe_takes_over_at_once, seconds, ordered
+):
+    tune(lambda c: skip(seconds) or bowl(c), SPACE, trials=100, backend="inline", ordered=ordered)
+    assert [fit.trials for fit in fits] == list(range(7, 100))
 
 
-def test_a_kept_fit_minds_grids_and_conditions(tune):
+def test_a_kept_fit_minds_grids_and_conditions(tune, tpe_takes_over_at_once):
     space = SPACE | {"cell": bw.grid([0, 1, 2])}
-    options = {"trials": 150, "searcher": "tpe", "backend": "inline", "conditions": ["a < b"]}
+    options = {"trials": 150, "backend": "inline", "conditions": ["a < b"]}
     configs = [trial.config for trial in tune(bowl, space, **options).trials]
     assert [config["cell"] for config in configs] == [0, 1, 2] * 50
     assert all(config["a"] < config["b"] for config in configs)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from budwood.core.algorithms import DeferredSuggestions, Suggestion
 from budwood.core.view import RunView
-from budwood.search.effort import affordable_observations, is_long_run_of_cheap_trials
+from budwood.search.effort import affordable_observations, is_long_run_of_cheap_trials, lifetime_of_a_fit
 from budwood.search.random import next_grid_cell, spread_from, suggest_at_random
 from budwood.search.tpe import TPE, Demands, Fit, first_new_candidate
 from budwood.space.distributions import Choice
@@ -29,8 +29,6 @@ _MAX_OBSERVATIONS_FOR_FAVOURITES = 400
 _SHARE_BETWEEN_TIMINGS = 1 / 16
 _MAX_TRIALS_BETWEEN_TIMINGS = 32
 """Whether trials are cheap is asked again once the run has grown by that share, or by so many."""
-_CROWD = 200
-"""With so many trials running, to weigh the effort costs more than a suggestion of TPE does."""
 
 
 class AutoSearcher(TPE):
@@ -44,11 +42,14 @@ class AutoSearcher(TPE):
     """It is there for as long as the trials are cheap."""
     _next_timing = 0
     """The number of trials at which they are timed again."""
+    _fit: Fit | None = None
+    """TPE's latest fit, which may serve several trials."""
 
     def start(self, run: RunView) -> None:
         super().start(run)
         self._evolution = None
         self._next_timing = 0
+        self._fit = None
 
     def suggest(self, run: RunView, count: int) -> Sequence[Suggestion] | DeferredSuggestions:
         if run.members:
@@ -88,17 +89,21 @@ class AutoSearcher(TPE):
     def _max_observations(self, run: RunView, free_slots: int) -> int:
         return affordable_observations(run, free_slots)
 
+    def _lifetime_of_a_fit(self, run: RunView, free_slots: int) -> int:
+        return lifetime_of_a_fit(run, free_slots)
+
     def _ask_model(
         self, run: RunView, matrix: ConfigMatrix, demands: Demands, free_slots: int
     ) -> Sequence[Suggestion] | DeferredSuggestions:
-        fit = self._kept_fit(run)
-        if fit is not None and fit.running >= _CROWD:
-            return super()._ask_model(run, matrix, demands, free_slots)
+        if self._fit is not None and len(run.trials) in self._fit.later_trials:
+            return self._fit.suggest(run, demands)
         max_observations = self._max_observations(run, free_slots)
         if not max_observations:
-            return super()._ask_model(run, matrix, demands, free_slots)
+            lifetime = self._lifetime_of_a_fit(run, free_slots)
+            self._fit = Fit(run, matrix, self.candidates, lifetime)
+            return self._fit.suggest(run, demands)
         if not _suits_a_gaussian_process(run):
-            return Fit(run, matrix, self.candidates, lifetime=1).suggest(run, demands)
+            return super()._ask_model(run, matrix, demands, free_slots)
         from budwood.search import gp_search  # It needs numpy, which is slow to import.
 
         def finish(run: RunView, outcome: gp_search.Outcome) -> list[Suggestion]:

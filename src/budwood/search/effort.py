@@ -34,6 +34,12 @@ _SHORT_RUN = 300
 _TRIALS_SAMPLED = 16
 _MAX_CHEAP_MEAN_SECONDS = 0.03
 
+_TRIALS_FOR_EACH_USE = 32
+"""A kept fit serves one trial for each so many that the run has, so it lacks only 3% of them."""
+_MAX_LIFETIME = 256
+_CROWD = 200
+"""With so many trials running, to weigh the effort costs more than a suggestion of TPE does."""
+
 
 def expected_trials(run: RunView) -> float:
     """Return how many trials the run will have in all, if they go on taking as many steps."""
@@ -46,17 +52,19 @@ def is_long_run_of_cheap_trials(run: RunView) -> bool:
     """Return whether the run has many trials, which each take less time than a model's decision.
 
     The trials are sampled from the newer half of the run. Most must be that quick, but a few may be
-    slower, as a worker's first trial is. The time of those that still run counts too, since the
-    first trials to end are the quickest.
+    slower. The time of those that still run counts too, since the first trials to end are the
+    quickest. Each worker's first trial is left out of the mean, as it pays for the imports.
     """
     trials = run.trials
-    if expected_trials(run) <= _SHORT_RUN or trials[-1].seconds is None:
+    if expected_trials(run) <= _SHORT_RUN or _is_ordered(run):
         return False
     stride = max(len(trials) // (2 * _TRIALS_SAMPLED), 1)
     sample = trials[-1 : -1 - stride * _TRIALS_SAMPLED : -stride]
     timed = _seconds_at_rest(sample)
     quick = sum(seconds < _LEAST_DECISION_SECONDS for seconds in timed)
-    total_seconds = sum(trial.seconds or 0 for trial in sample)
+    workers = len(run.running) + 1
+    warm = (trial for trial in sample if trial.id >= workers or trial.status == "running")
+    total_seconds = sum(trial.seconds or 0 for trial in warm)
     return 2 * quick > len(timed) and total_seconds < _MAX_CHEAP_MEAN_SECONDS * len(timed)
 
 
@@ -64,6 +72,16 @@ def _seconds_at_rest(trials: Sequence[TrialView]) -> list[float]:
     """Return how long each of the trials took that has run here, and is not due to run more."""
     resting = (trial for trial in trials if trial.status not in ("pending", "running"))
     return [trial.seconds or 0 for trial in resting if not trial.is_known_result]
+
+
+def _recent_mean_seconds(run: RunView, running: int) -> float:
+    timed = _seconds_at_rest(run.trials[-_TRIALS_TIMED - running :])
+    return sum(timed) / max(len(timed), 1)
+
+
+def _is_ordered(run: RunView) -> bool:
+    """An ordered run hides the clock from its algorithms. The run must have a trial."""
+    return run.trials[-1].seconds is None
 
 
 def untimed_observations(run: RunView) -> int:
@@ -74,12 +92,10 @@ def untimed_observations(run: RunView) -> int:
 def affordable_observations(run: RunView, free_slots: int) -> int:
     """Return how many results the Gaussian process may learn from, or 0 if TPE should serve."""
     running = len(run.running)
-    recent = run.trials[-_TRIALS_TIMED - running :]
-    if recent[-1].seconds is None:
+    if _is_ordered(run):
         return untimed_observations(run)
 
-    timed = _seconds_at_rest(recent)
-    trial_seconds = sum(timed) / max(len(timed), 1)
+    trial_seconds = _recent_mean_seconds(run, running)
     seconds_between_trials = trial_seconds / (running + free_slots)
     # The last of the free workers also waits while the others get their trials.
     allowed_wait = _SHARE_OF_A_TRIAL * trial_seconds / free_slots
@@ -93,3 +109,15 @@ def affordable_observations(run: RunView, free_slots: int) -> int:
     is_instant = seconds_between_trials < _LEAST_DECISION_SECONDS
     last_trial = _FREE_TRIALS if is_instant else _QUICK_TRIALS
     return _LEAST_OBSERVATIONS if len(run.trials) < last_trial else 0
+
+
+def lifetime_of_a_fit(run: RunView, free_slots: int) -> int:
+    """Return how many trials one fit of TPE serves: one, unless workers would wait for the fits."""
+    if _is_ordered(run):
+        return 1  # A fit is not recorded, and a kill must not change the trials of an ordered run.
+    running = len(run.running)
+    if running < _CROWD:
+        seconds_between_trials = _recent_mean_seconds(run, running) / (running + free_slots)
+        if seconds_between_trials >= _LEAST_DECISION_SECONDS:
+            return 1
+    return min(max(len(run.trials) // _TRIALS_FOR_EACH_USE, 1), _MAX_LIFETIME)

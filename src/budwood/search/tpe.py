@@ -3,8 +3,7 @@
 The best trials make one density, and the other trials make a second. Candidates are drawn from the
 first density, and the next trial is the candidate with the highest ratio of the first to the
 second. Failed trials count as bad. So do running trials, which keeps parallel trials apart. Both
-sets of trials are bounded in size, so a suggestion costs the same however long the run is. In a
-long run, a few more results hardly change the densities, so one fit serves several trials in a row.
+sets of trials are bounded in size, so a suggestion costs the same however long the run is.
 
 The modules that need numpy are imported on first use: numpy is slow to import, and a short run
 never gets past its random trials.
@@ -36,9 +35,6 @@ _MAX_CANDIDATES = 4096
 _MAX_UNTRIED_OPTIONS = 16
 """Untried options get a trial each only if a choice has so few of them. Going through a long list
 of options would leave no trials to the model."""
-_TRIALS_FOR_EACH_USE = 32
-"""A fit serves one trial for each so many that the run has, so it lacks only 3% of them."""
-_MAX_LIFETIME = 256
 _CANDIDATES_AT_ONCE = 400
 """A fit draws about so many at a time. More would not stay in the processor's cache."""
 
@@ -75,14 +71,12 @@ class TPE(Searcher):
         self.candidates = require_int("candidates", candidates, least=1)
         self._matrix: ConfigMatrix | None = None
         """A cache of the run's configurations, in which a trial's id is its row number."""
-        self._fit: Fit | None = None
 
     def __repr__(self) -> str:
         return f"TPE(min_trials={self.min_trials}, candidates={self.candidates})"
 
     def start(self, run: RunView) -> None:
         self._matrix = None
-        self._fit = None
 
     def suggest(self, run: RunView, count: int) -> Sequence[Suggestion] | DeferredSuggestions:
         grid_cell = next_grid_cell(run)
@@ -100,7 +94,7 @@ class TPE(Searcher):
         from budwood.search import parzen
         from budwood.search.config_matrix import ConfigMatrix
 
-        split = _split_trials(run, run.running)
+        split = _split_trials(run)
         bad = [trial_id for trial_id in split.bad if trial_id != trial.id]
         suggested = _expected_suggestions(run, trial, parameter, split.good)
 
@@ -126,15 +120,7 @@ class TPE(Searcher):
     def _ask_model(
         self, run: RunView, matrix: ConfigMatrix, demands: Demands, free_slots: int
     ) -> Sequence[Suggestion] | DeferredSuggestions:
-        fit = self._kept_fit(run)
-        if fit is None:
-            fit = self._fit = Fit(run, matrix, self.candidates, _lifetime_of_a_fit(run))
-        return fit.suggest(run, demands)
-
-    def _kept_fit(self, run: RunView) -> Fit | None:
-        """Return the latest fit, if it may serve the next trial too."""
-        fit = self._fit
-        return fit if fit is not None and len(run.trials) in fit.later_trials else None
+        return Fit(run, matrix, self.candidates, lifetime=1).suggest(run, demands)
 
     def _updated_matrix(self, run: RunView) -> ConfigMatrix:
         """Add a row for each trial that is new since the last suggestion."""
@@ -152,16 +138,13 @@ class Fit:
 
     Attributes:
         later_trials: The ids of those trials, apart from the first.
-        running: The number of trials that were running when the fit was made.
     """
 
     def __init__(self, run: RunView, matrix: ConfigMatrix, candidates: int, lifetime: int) -> None:
         from budwood.search import parzen
 
-        running = run.running
-        self.running = len(running)
         self.later_trials = range(len(run.trials) + 1, len(run.trials) + lifetime)
-        self._densities = parzen.Densities(matrix, *_split_trials(run, running))
+        self._densities = parzen.Densities(matrix, *_split_trials(run))
         # About `candidates` of the candidates are to meet the conditions.
         needed = math.ceil(candidates / run.space.allowed_share)
         self._candidates = min(needed, max(candidates, _MAX_CANDIDATES))
@@ -185,15 +168,6 @@ class Fit:
             return self._densities.propose(fixed, self._candidates, run.rng, trials)
 
 
-def _lifetime_of_a_fit(run: RunView) -> int:
-    """Return how many trials one fit serves. No clock is read, so a seed still repeats a search."""
-    # A fit is not recorded, and an ordered run must go on after a kill as it would have without.
-    is_ordered = run.trials[-1].seconds is None
-    if is_ordered:
-        return 1
-    return min(max(len(run.trials) // _TRIALS_FOR_EACH_USE, 1), _MAX_LIFETIME)
-
-
 def first_new_candidate(
     run: RunView,
     candidates: Iterator[Positions],
@@ -210,7 +184,7 @@ def first_new_candidate(
     return suggest_at_random(run, reason, demands.fixed)
 
 
-def _split_trials(run: RunView, running: Sequence[TrialView]) -> _Split:
+def _split_trials(run: RunView) -> _Split:
     ranking = run.estimates()
     scoreless = run.scoreless
     good_count = min(math.ceil(_GOOD_SHARE * (len(ranking) + len(scoreless))), _MAX_GOOD)
@@ -224,7 +198,7 @@ def _split_trials(run: RunView, running: Sequence[TrialView]) -> _Split:
     bad += scoreless[offset::stride]
 
     sampled = set(bad)
-    bad += [trial.id for trial in running[-_MAX_RUNNING:] if trial.id not in sampled]
+    bad += [trial.id for trial in run.running[-_MAX_RUNNING:] if trial.id not in sampled]
     return _Split(good, bad)
 
 

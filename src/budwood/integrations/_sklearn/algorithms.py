@@ -27,6 +27,9 @@ class CandidateSearcher(AutoSearcher):
     def _max_observations(self, run: RunView, free_slots: int) -> int:
         return untimed_observations(run)
 
+    def _lifetime_of_a_fit(self, run: RunView, free_slots: int) -> int:
+        return 1
+
     def _suits_evolution(self, run: RunView) -> bool:
         return False
 
