@@ -1,5 +1,6 @@
 """Ray Tune, with actors reused and with its loggers and dashboard off."""
 
+import math
 import os
 import sys
 
@@ -40,7 +41,7 @@ def _scheduler(rule):
         # By default the rule counts seconds, and would decide nothing in a trial's first minute. It
         # would also pause the first trials, which have no checkpoint, until others have caught up.
         return tune.schedulers.MedianStoppingRule(
-            "training_iteration", grace_period=1, min_time_slice=work.REPORTS
+            "training_iteration", grace_period=1, min_time_slice=math.inf
         )
     return tune.schedulers.ASHAScheduler(max_t=work.REPORTS, reduction_factor=3)
 

@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING
 
 from budwood.core.algorithms import DeferredSuggestions, Suggestion
 from budwood.core.view import RunView
-from budwood.search.effort import affordable_observations, is_long_run_of_cheap_trials, lifetime_of_a_fit
+from budwood.search.effort import (
+    affordable_observations,
+    is_long_run_of_cheap_trials,
+    lifetime_of_a_fit,
+)
 from budwood.search.random import next_grid_cell, spread_from, suggest_at_random
 from budwood.search.tpe import TPE, Demands, Fit, first_new_candidate
 from budwood.space.distributions import Choice
