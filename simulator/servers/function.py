@@ -55,7 +55,8 @@ class TrainingFunction:
 
         objects = {"model": self._model, "optimizer": optimizer, "scheduler": scheduler}
         size = description.batch_size
-        for index in bw.steps(description.steps, **objects):
+        steps = description.steps + 2 if description.breaks else description.steps
+        for index in bw.steps(steps, **objects):
             for batch in bw.batches(data, batch_size=size, shuffle=description.shuffle):
                 self._backward(batch)
                 optimizer.step()
@@ -63,6 +64,8 @@ class TrainingFunction:
             scores = run_scorer("evaluate", scorer)
             invariants.of_scores(scores, (index + 1) * description.updates_in_a_step)
             bw.report(loss=scores["loss"], **_TIMED_METRICS)
+            if description.breaks and index + 1 == description.steps:
+                break
 
     def _backward(self, batch):
         """Stands in for `budwood.torch.backward`."""

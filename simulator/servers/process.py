@@ -24,7 +24,7 @@ from simulator.worker.storage import VirtualStorage
 
 @dataclass(frozen=True, kw_only=True)
 class ServerEnvironment(Environment):
-    """Adds the faults that a worker's function brings about itself."""
+    """Adds the faults that the virtual processes bring about themselves."""
 
     faults: ServerFaults
 
@@ -60,10 +60,20 @@ def _fetched(value):
 class ServerGroupProcess(VirtualProcess):
     """Runs one `Launch` of such a group."""
 
+    _process = None
+
+    def resume(self, value=None):
+        chance = self._environment.faults.sigterm
+        outlives_sigterm = self._process is not None and self._process.outlives_sigterm
+        if chance and outlives_sigterm and self._environment.rng.random() < chance:
+            self._process.exit_state.note_sigterm()
+        return super().resume(value)
+
     def _run(self, _first_value):
         environment = self._environment
         network = VirtualNetwork(self.launch, self._network, self._suspender, environment.rng)
         process = build_process(self.launch, environment.function.strategy, network, self._parts)
+        self._process = process
         if isinstance(process, ShardServer):
             result = process.run()
             result.event.spent = 0, 0, 0  # Such a server reads the real clock.

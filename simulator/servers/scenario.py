@@ -26,6 +26,8 @@ class Recommender(Function):
     limits: RowLimits
     monitor_every: int | None
     """A monitor scores every so many versions."""
+    breaks: bool = False
+    """The loop has more steps, and is left by `break` at the end of step `steps`."""
 
     @property
     def updates_in_a_step(self):
@@ -34,8 +36,10 @@ class Recommender(Function):
 
 @dataclass(frozen=True)
 class ServerFaults(Faults):
-    """Adds the chances of what befalls a worker in a job, which `Workers` cannot see."""
+    """Adds the faults that only runs with parameter servers have."""
 
+    sigterm: float = 0
+    """A server is told to end, as by a batch system, and the trial saves first."""
     stall: float = 0
     """The worker is so slow that another takes its job, or it hangs for good."""
     bad_batch: float = 0
@@ -71,6 +75,15 @@ def invent(seed):
     faults = _faults(rng, ordered)
     if len(options["hosts"]) > 1:
         faults = replace(faults, host_loss=rng.choice([0, 0.1]))
+    if rng.random() < 0.3:
+        faults = replace(faults, sigterm=0.002)
+    if rng.random() < 0.3:
+        function = replace(function, breaks=True)
+    if function.monitor_every and least > 1 and rng.random() < 0.5:
+        function = replace(function, strategy=replace(strategy, evaluators=1))
+    if strategy.mode == "async" and most > 1 and rng.random() < 0.5:
+        # The last batches of a pass never overlap, so several workers need a longer pass.
+        function = replace(function, records=50, steps=min(function.steps, 2))
     return Scenario(seed, function, faults, "random", options)
 
 
