@@ -36,6 +36,19 @@ class Layout:
     def checkpoint(self, checkpoint_id: str) -> Path:
         return self.checkpoints / checkpoint_id
 
+    def checkpoints_to_look_for(self, checkpoint_ids: list[str]) -> list[str]:
+        """Returns the ids of those checkpoints that may have a folder here.
+
+        Under a `checkpoint_url` few have, so one listing spares a look for each of the others.
+        """
+        if self.remote is None:
+            return checkpoint_ids
+        try:
+            names = set(os.listdir(self.checkpoints))
+        except OSError as error:
+            return [] if isinstance(error, FileNotFoundError) else checkpoint_ids
+        return [checkpoint_id for checkpoint_id in checkpoint_ids if checkpoint_id in names]
+
     def relative(self, path: Path) -> str:
         """Returns a path inside the run folder as text that stays valid when the folder moves."""
         return path.relative_to(self.root).as_posix()

@@ -25,6 +25,23 @@ def test_a_checkpoint_comes_back_whole(storage):
     assert os.access("c1/run.sh", os.X_OK)
 
 
+def test_a_removal_names_the_checkpoints_that_are_gone(storage):
+    Path("store/c3.tar/in the way").mkdir(parents=True)
+    assert storage.remove(["c1", "c2", "c3"]) == ["c1", "c2"]
+    assert storage.ids() == ["c3"]
+
+
+@pytest.mark.parametrize("folder", ["run2", "run[1]"])
+def test_a_removal_in_bulk_leaves_other_runs_alone(tmp_path, folder):
+    for name in (folder, "run1"):
+        Path(name).mkdir()
+        Path(name, "c1.tar").touch()
+    ours = RemoteStorage(f"asyncwrapper::file://{tmp_path}/{folder}")  # As object stores are.
+    assert ours.remove(["c1", "missing"]) == ["c1", "missing"]
+    assert not Path(folder, "c1.tar").exists()
+    assert Path("run1/c1.tar").exists()
+
+
 def test_an_archive_that_is_cut_short_counts_as_missing(storage):
     os.truncate("store/c1.tar", 20_000)
     assert not storage.get(Path("c1"))

@@ -104,10 +104,28 @@ class RemoteStorage:
             self._file_system.mv(self._archive_path(checkpoint_id), f"{self._root}/{target}")
         return f"{self._url}/{target}"
 
-    def remove(self, checkpoint_id: str) -> None:
-        """Remove a checkpoint, if it is there."""
-        with self._as_storage_error("remove one of"), suppress(FileNotFoundError):
+    def remove(self, checkpoint_ids: list[str]) -> list[str]:
+        """Remove checkpoints, and return the ids of those that are gone."""
+        if checkpoint_ids and self._removes_in_bulk:
+            # An error does not say which checkpoint it is about, so each is then tried alone.
+            with suppress(Exception):
+                self._file_system.rm([self._archive_path(each) for each in checkpoint_ids])
+                return checkpoint_ids
+        return [each for each in checkpoint_ids if self._try_to_remove(each)]
+
+    @property
+    def _removes_in_bulk(self) -> bool:
+        """An object store removes many files in one request. A large run needs that to keep up."""
+        # fsspec would read such a path as a pattern, which might match another run's files.
+        is_pattern = any(character in self._root for character in "*?[")
+        return bool(self._file_system.async_impl) and not is_pattern
+
+    def _try_to_remove(self, checkpoint_id: str) -> bool:
+        try:
             self._file_system.rm_file(self._archive_path(checkpoint_id))
+        except Exception as error:  # Each kind of storage has its own types.
+            return isinstance(error, FileNotFoundError)
+        return True
 
     def _archive_path(self, checkpoint_id: str) -> str:
         return f"{self._root}/{checkpoint_id}.tar"

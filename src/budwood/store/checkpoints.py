@@ -15,9 +15,7 @@ import re
 import shutil
 import sqlite3
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 from budwood.checkpoints.manifest import (
     MANIFEST,
@@ -36,9 +34,6 @@ from budwood.protocol.goal import Goal
 from budwood.protocol.records import COPIED_IN, CheckpointRecord, TrialRecord
 from budwood.store.syncer import Syncer
 
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
 _TRIAL_CHECKPOINT_ID = re.compile(r"\d+(-\d+){2,3}")
 """Matches the id of a checkpoint that a trial wrote, as opposed to a copy of `start_from`."""
 _MUST_BE_CHECKED = (
@@ -53,23 +48,14 @@ _MAY_BE_NEEDED = (
 _LIST = "INSERT OR IGNORE INTO checkpoints VALUES (?, 0)"
 _MARK_SYNCED = "UPDATE checkpoints SET is_synced = 1 WHERE id = ?"
 _UNLIST = "DELETE FROM checkpoints WHERE id = ?"
-_REMOTE_THREADS = 4
-
-
-class _RemoteAccess(NamedTuple):
-    """The storage at the run's `checkpoint_url`, and the threads that remove checkpoints there."""
-
-    storage: RemoteStorage
-    threads: Executor
 
 
 class CheckpointStore:
     """Keeps the checkpoints' folders and the record's list of them in step."""
 
-    def __init__(self, layout: Layout, db: sqlite3.Connection, exits: ExitStack) -> None:
+    def __init__(self, layout: Layout, db: sqlite3.Connection) -> None:
         self._layout = layout
         self._db = db
-        self._exits = exits
         rows = db.execute("SELECT id, is_synced FROM checkpoints").fetchall()
         self._listed_sizes: dict[str, int] = {checkpoint_id: 0 for checkpoint_id, _ in rows}
         """The bytes of each checkpoint that the record lists, or 0 where that is not known."""
@@ -77,20 +63,17 @@ class CheckpointStore:
         self._sync_after_commit: list[str] = []
         self._never_remove: set[str] = set()
         """An I/O error hid whether these checkpoints are needed, so this driver keeps them."""
-        self._remote: _RemoteAccess | None = None
+        self._remote: RemoteStorage | None = None
         self.syncer = Syncer(layout, self._remove)
 
     def use_remote(self, url: str, is_new: bool) -> None:
         """Also look after the checkpoints at this URL, where a new run gets its folder made."""
-        from concurrent.futures import ThreadPoolExecutor
-
         storage = RemoteStorage(url)
         if is_new:
             storage.create()
         else:
             storage.require_mark()
-        threads = ThreadPoolExecutor(_REMOTE_THREADS, "budwood-remote")
-        self._remote = _RemoteAccess(storage, self._exits.enter_context(threads))
+        self._remote = storage
         self._layout.remote = url
 
     # While the run goes on.
@@ -167,17 +150,14 @@ class CheckpointStore:
 
         The others stay listed, so the next driver tries again.
         """
-        gone = []
-        for checkpoint_id in checkpoint_ids:
+        left = set()
+        for checkpoint_id in self._layout.checkpoints_to_look_for(checkpoint_ids):
             folder = self._layout.checkpoint(checkpoint_id)
             shutil.rmtree(folder, ignore_errors=True)
-            if not os.path.lexists(folder):
-                gone.append(checkpoint_id)
-        if self._remote is None:
-            return gone
-        storage, threads = self._remote
-        removals = {name: threads.submit(storage.remove, name) for name in gone}
-        return [name for name, removal in removals.items() if removal.exception() is None]
+            if os.path.lexists(folder):
+                left.add(checkpoint_id)
+        gone = [checkpoint_id for checkpoint_id in checkpoint_ids if checkpoint_id not in left]
+        return gone if self._remote is None else self._remote.remove(gone)
 
     # When a driver starts or ends.
 
@@ -206,7 +186,7 @@ class CheckpointStore:
                 else:
                     moved_to.append(str(self._set_aside(folder)))
         if self._remote is not None:
-            storage = self._remote.storage
+            storage = self._remote
             for name in sorted(set(storage.ids()) - known_ids):
                 moved_to.append(storage.set_aside(name, f"{name}-{os.urandom(4).hex()}"))
         return moved_to
@@ -256,7 +236,7 @@ class CheckpointStore:
         self, checkpoints: list[CheckpointRecord], best: CheckpointRecord | None, has_released: bool
     ) -> frozenset[str]:
         """Return the ids of the damaged ones among these checkpoints."""
-        remote_ids = set(self._remote.storage.ids()) if self._remote else set()
+        remote_ids = set(self._remote.ids()) if self._remote else set()
         damaged = set()
         for checkpoint in checkpoints:
             if checkpoint.id in remote_ids:

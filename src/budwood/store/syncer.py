@@ -78,8 +78,8 @@ class Syncer:
 
     def sync_checkpoints(self, checkpoint_ids: list[str]) -> None:
         """Sync these checkpoints in the caller's thread."""
-        # A checkpoint that is missing shows up as damaged when it is read. With a
-        # `checkpoint_url`, most checkpoints are not in the run folder at all.
+        checkpoint_ids = self._layout.checkpoints_to_look_for(checkpoint_ids)
+        # A checkpoint that is missing shows up as damaged when it is read.
         for checkpoint_id in checkpoint_ids:
             with suppress(FileNotFoundError):
                 files.sync_tree(self._layout.checkpoint(checkpoint_id))

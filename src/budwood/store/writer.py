@@ -114,7 +114,7 @@ class RecordWriter:
             )
             stack.callback(self._db.close)
             self._prepare_record(uses_log, checks_all_pages)
-            self.checkpoints = CheckpointStore(layout, self._db, stack.enter_context(ExitStack()))
+            self.checkpoints = CheckpointStore(layout, self._db)
             self._resources = stack.pop_all()
         self._trial_writer = TrialWriter(self._db)
         self.reader = Reader(self._db)
