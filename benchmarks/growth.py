@@ -174,6 +174,14 @@ def hosts(store, count):
         run.end(run.line.popleft(), "lost")
 
 
+def restarts(store, count):
+    """The trial that has run longest loses its worker, and the run is near the end of its steps."""
+    run = HandDrivenRun(store, count, parallel=count, total_steps=count, restarts=10**9)
+    while True:
+        yield
+        run.end(run.line.popleft(), "lost")
+
+
 def running_trials(store, count):
     """The default scheduler pauses, promotes and stops trials of 16 steps."""
     run = HandDrivenRun(store, count, parallel=count, schedulers=(AutoScheduler(),))
@@ -214,6 +222,7 @@ CASES = (
     Case("trials on the front", "a trial's start, step and end", front, (10, 10_000)),
     Case("pauses of one trial", "a step, a pause and a start", pauses, (1, 1000)),
     Case("hosts", "a host's loss and return", hosts, (10, 1250)),
+    Case("running trials", "a worker's loss and a restart", restarts, (10, 10_000)),
     Case("running trials", "10 steps under the default scheduler", running_trials, (100, 10_000)),
     Case("characters of notes", "a step", notes, (10, 500_000)),
 )

@@ -14,6 +14,7 @@ SIZES = {
     growth.front: (5, 200),
     growth.pauses: (6, 200),
     growth.hosts: (4, 100),
+    growth.restarts: (10, 200),
     growth.running_trials: (40, 120),
     growth.notes: (2000, 100_000),
 }

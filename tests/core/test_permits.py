@@ -19,7 +19,8 @@ from budwood.protocol.commands import (
     WriteReport,
     WriteTrial,
 )
-from budwood.protocol.events import Heartbeat, Interrupted
+from budwood.protocol.events import CapacityChanged, Heartbeat, Interrupted
+from budwood.protocol.hosts import Host
 from budwood.protocol.records import Report
 from budwood.schedule.auto import AutoScheduler
 from simulator.permits import PermitCheck
@@ -199,6 +200,22 @@ def test_a_waiting_newcomer_has_the_present_leader_recalled():
     ask_for_membership(run, 1)
     run.start(process=2)
     assert processes_of(ask_for_membership(run, 2, operations=None), Recall) == [1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "slots_wanted"),
+    [({"trials": 9, "parallel": 1}, 0), ({"trials": 1, "parallel": 3}, 0), ({"trials": 9}, 2)],
+)
+def test_a_group_asks_an_engine_for_a_worker_once_no_trial_can_start(settings, slots_wanted):
+    run = Harness(hosts=(), workers=(2, 4), measures_growth=True, **{"parallel": 3} | settings)
+    run.send(CapacityChanged((Host("a", 2),)))
+    for process in range(2):
+        run.start(process=process)
+        ask_for_membership(run, process)
+    assert len(run.core.demand().wanted) == 2 * slots_wanted
+    heartbeat(run, seconds=0)
+    heartbeat(run, seconds=1)
+    assert len(run.core.demand().wanted) == (2 * slots_wanted or 1)
 
 
 def test_a_group_sends_heartbeats_until_its_speed_is_measured():

@@ -57,6 +57,7 @@ class Allocator:
         self._empty_pool = Pool((), settings.servers)
         """The hosts that an engine has granted to an ordered run, with no trial on them."""
         self._follower = state.new_follower()
+        self._has_lost_a_host = False
         self._displaced: dict[int, TrialState] = {}
         """The trials that have a slot, but neither an attempt nor the room for one."""
         self._has_had_spare_room = False
@@ -74,6 +75,7 @@ class Allocator:
         self._check_slots_for_order()
 
     def lose_host(self, name: str) -> None:
+        self._has_lost_a_host = True
         for trial_id in self._pool.remove_host(name):
             self._state.trials[trial_id].touch()
         self._empty_pool.remove_host(name)
@@ -105,6 +107,7 @@ class Allocator:
                 placed.append(trial)
         for trial in placed:
             del self._displaced[trial.id]
+            trial.touch()
 
     def _find_displaced_trials(self) -> None:
         for trial in self._follower.take():
@@ -121,7 +124,8 @@ class Allocator:
     def allocate_queue(self) -> None:
         """Give slots to the queued trials, in turn, for as long as there is room."""
         state = self._state
-        self._find_displaced_trials()
+        if self._has_lost_a_host:
+            self._find_displaced_trials()
         if self._displaced:
             self._place_displaced_trials()
             if self._displaced:
@@ -221,7 +225,9 @@ class Allocator:
         for need in self._needs_of_wanted_slots():
             wanted += self._pool.needs_of_one_trial(need, workers)
         if self._groups:
-            wanted += self._groups.wanted_workers(may_try_more=self._has_had_spare_room)
+            # A new trial has the first claim to more room, if the run may start one.
+            may_try_more = self._has_had_spare_room or not wanted
+            wanted += self._groups.wanted_workers(may_try_more)
         return Demand(wanted, spare, is_held_up=self.lacks_slots_for_order)
 
     def _needs_of_wanted_slots(self) -> list[Resources]:

@@ -67,19 +67,41 @@ def _server_need(worker_need: Resources) -> Resources:
 
 
 class _Room:
-    """How many processes of one need fit on each host that has free cores, and on all of them."""
+    """How many processes of one need fit on each host that has free cores, and on all of them.
+
+    A host is known by its number.
+    """
 
     def __init__(self, need: Resources, hosts: dict[int, Host]) -> None:
         self._need = need
-        self.most_first = SortedIndex({key: -host.room_for(need) for key, host in hosts.items()})
-        """The hosts' numbers. A key is a count of processes, negated."""
-        self.total = -int(sum(self.most_first.keys.values()))
+        self._counts = {number: host.room_for(need) for number, host in hosts.items()}
+        self.total = sum(self._counts.values())
+        self._most_first = SortedIndex()
+        """The hosts by their counts, which are negated."""
+        self._unsorted = set(hosts)
+        """The hosts whose counts have changed since `_most_first` was brought up to date."""
 
-    def update(self, number: int, free: Host | None) -> None:
-        """With None, the host has no free core any more."""
-        count = 0 if free is None else free.room_for(self._need)
-        self.total += count + int(self.most_first.keys.get(number, 0))
-        self.most_first.set(number, -count if count else None)
+    def update(self, number: int, free: Host) -> None:
+        count = free.room_for(self._need)
+        self.total += count - self._counts.get(number, 0)
+        self._counts[number] = count
+        self._unsorted.add(number)
+
+    def remove(self, number: int) -> None:
+        """The host has no free core any more."""
+        self.total -= self._counts.pop(number)
+        self._unsorted.discard(number)
+        if number in self._most_first.keys:
+            self._most_first.set(number, None)
+
+    def host_with_most_room(self) -> int:
+        if len(self._counts) == 1:  # This is the usual case in a busy run.
+            return next(iter(self._counts))
+        for number in self._unsorted:
+            self._most_first.set(number, -self._counts[number])
+        self._unsorted.clear()
+        _, number = self._most_first[0]
+        return number
 
 
 class Pool:
@@ -233,8 +255,7 @@ class Pool:
         for name in preferred_hosts:
             if name in self._numbers and self.free[name].room_for(need):
                 return self.free[name]
-        _, number = self._room(need).most_first[0]
-        return self._with_free_cores[number]
+        return self._with_free_cores[self._room(need).host_with_most_room()]
 
     def _change_free(self, need: Resources, placement: Placement, sign: int) -> None:
         free = self.free[placement.host]
@@ -262,7 +283,7 @@ class Pool:
         if (number := self._numbers.pop(name, None)) is not None:
             del self._with_free_cores[number]
             for room in self._rooms.values():
-                room.update(number, None)
+                room.remove(number)
 
 
 def _choose_gpus(free: Host, need: Resources) -> tuple[int, ...]:

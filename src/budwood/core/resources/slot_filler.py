@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from itertools import islice
-
 from budwood.core.algorithms import Decision
 from budwood.core.budgets import StepBudget
 from budwood.core.ending import Ending, EndKind
 from budwood.core.resources.allocator import Allocator
+from budwood.core.resources.claimants import Claimants
 from budwood.core.retention.policy import Retention
 from budwood.core.scheduler_chain import SchedulerChain
 from budwood.core.state import RunState
@@ -47,6 +46,7 @@ class SlotFiller:
         self._factory = factory
         self._allocator = allocator
         self._turns = turns
+        self._claimants = Claimants(state, launcher.live, step_budget)
         self.why_idle = factory.why_no_trial
         """Why the last free slot got no work. The run ends for this reason if nothing runs."""
 
@@ -80,36 +80,12 @@ class SlotFiller:
     def _launch_allocated(self) -> None:
         """Launch an attempt for each trial that has a slot and no attempt, if it may run."""
         live = self._launcher.live
-        for trial in self._claimants():
+        for trial in self._claimants.take():
             # A trial with a pending decision only redoes steps, which the budget has counted.
             may_run = trial.decision is not None or self._step_budget.reserve_step(trial)
             is_ready = trial.id not in live and not self._allocator.is_displaced(trial)
             if may_run and is_ready and self._state.ending is None:
                 self._launcher.launch(trial)
-
-    def _claimants(self) -> list[TrialState]:
-        """Returns the trials that have a slot and wait for their next attempt, in turn."""
-        allocated = self._state.allocated
-        live = self._launcher.live
-        if self._competes_for_steps:
-            # A trial whose attempt is ending for lack of a step keeps its claim to the next one.
-            return [
-                trial
-                for trial in allocated.values()
-                if trial.id not in live or live[trial.id].is_suspended
-            ]
-        # Every live attempt has a slot, and the trials that got theirs just now are the last.
-        waiting = (trial for trial in reversed(allocated.values()) if trial.id not in live)
-        return list(islice(waiting, len(allocated) - len(live)))[::-1]
-
-    @property
-    def _competes_for_steps(self) -> bool:
-        """True if it may matter which trial gets the next step of `total_steps`."""
-        state = self._state
-        if self._settings.ordered:
-            return self._step_budget.is_limited
-        steps_left = self._settings.total_steps - state.steps_done
-        return steps_left <= len(state.allocated) + len(state.queue)
 
     def _stop_excess_paused_trials(self) -> None:
         state = self._state
