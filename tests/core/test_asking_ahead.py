@@ -1,6 +1,6 @@
 """With many workers, a slow searcher works out its next trial before a worker is free."""
 
-from budwood.core.algorithms import DeferredSuggestions
+from budwood.core.algorithms import DeferredSuggestions, Scheduler
 from budwood.protocol.commands import Compute, Launch
 from budwood.protocol.events import Computed, Interrupted
 from budwood.search.grid import GridSearch
@@ -40,6 +40,24 @@ def test_a_worker_that_comes_too_soon_waits_for_the_same_answer():
     commands = run.complete(0, loss=1)
     assert not only(commands, Launch) + only(commands, Compute)
     assert launched(finish_thinking(run)) == [(8, 1)]
+
+
+class CountsQuestions(Scheduler):
+    questions = 0
+
+    def on_room(self, run):
+        self.questions += 1
+
+
+def test_steps_ask_nobody_for_work_while_the_searcher_thinks():
+    scheduler = CountsQuestions()
+    options = {"computes_in_background": True, "parallel": 8, "trials": 20}
+    run = Harness(searcher=Slow(), schedulers=(scheduler,), **options)
+    before = scheduler.questions
+    run.start(0)
+    run.step(0, 1, loss=1)
+    assert scheduler.questions == before
+    assert launched(finish_thinking(run)) == [(7, 1)]
 
 
 def test_nothing_is_asked_ahead_after_the_last_trial():

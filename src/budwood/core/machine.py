@@ -46,8 +46,10 @@ from budwood.protocol.events import (
     Computed,
     DriverStalled,
     Event,
+    Heartbeat,
     HostLost,
     Interrupted,
+    RankReported,
     Resized,
     RevisionChanged,
     Tick,
@@ -57,6 +59,9 @@ from budwood.protocol.records import TrialRecord
 
 if TYPE_CHECKING:
     from budwood.core.groups.manager import GroupManager
+
+_SHOW_NO_PROGRESS = (AttemptStarted, Heartbeat)
+"""The algorithms learn nothing from these events, so they would give the same answers again."""
 
 
 class Core:
@@ -163,8 +168,8 @@ class Core:
         """When the run would have begun, had it never been without a driver."""
         self._out_of_time_at = self._began_at + plan.seconds
         self._was_interrupted = False
-        self._is_fully_busy = False
-        """Nothing can start until an attempt ends, so a step need not look for more work."""
+        self._cannot_start_more = False
+        """Nothing can start until an attempt ends, room comes or the searcher answers."""
 
         plan.start_algorithms(views.for_question("start"))
         take_over(state, step_budget, retention, settlement)
@@ -214,9 +219,11 @@ class Core:
             take_callback_notes(self.state.trials[event.trial], self.live.get(event.trial), event)
         elif self.groups is None:
             self._process(event, now)
+        elif isinstance(event, RankReported):
+            self.groups.receive(event, now)  # A follower's report is only recorded.
         else:
             self._process_through_groups(self.groups, event, now)
-        if not self._is_fully_busy and not self._suggestions.is_waiting:
+        if not self._cannot_start_more and not self._suggestions.is_waiting:
             self._allocator.note_spare_room()
         return self.take_commands()
 
@@ -230,7 +237,7 @@ class Core:
         if isinstance(event, AttemptEvent):
             next_event = groups.receive(event, now) or Tick()
         if isinstance(event, AttemptEnded | Resized):
-            self._is_fully_busy = False  # A worker that leaves its group may leave room behind.
+            self._cannot_start_more = False  # A worker that leaves may leave room behind.
         while next_event is not None:
             self._process(next_event, now)
             groups.route_commands(now)
@@ -252,10 +259,10 @@ class Core:
             return
         if now >= self._out_of_time_at:
             self.state.end_run(Ending(EndKind.OUT_OF_TIME, out_of_time().text))
-        if self._is_fully_busy and not self.state.ending and not isinstance(event, AttemptEnded):
-            self._time_limits.enforce(now)
-        else:
+        if self._may_bring_work(event):
             self._advance(now)
+        else:
+            self._time_limits.enforce(now)
         self._permits.recall_outdated()
         if isinstance(event, AttemptStarted):
             # To ask takes a moment of the driver's time, which must not delay the last launch.
@@ -274,11 +281,11 @@ class Core:
 
     def _capacity_changed(self, event: CapacityChanged, now: float) -> None:
         self._allocator.change_capacity(event.hosts)
-        self._is_fully_busy = False
+        self._cannot_start_more = False
 
     def _host_lost(self, event: HostLost, now: float) -> None:
         self._allocator.lose_host(event.host)
-        self._is_fully_busy = False
+        self._cannot_start_more = False
 
     def _driver_stalled(self, event: DriverStalled, now: float) -> None:
         for live in self.live.values():
@@ -293,9 +300,15 @@ class Core:
 
     def _computed(self, event: Computed, now: float) -> None:
         self._suggestions.receive(event)
-        self._is_fully_busy = False
+        self._cannot_start_more = False
 
     # What follows an event.
+
+    def _may_bring_work(self, event: Event) -> bool:
+        """Any event may let a turn be taken, so an ordered run always looks for work."""
+        if isinstance(event, AttemptEnded) or self.state.ending or self.plan.ordered:
+            return True
+        return not (self._cannot_start_more or isinstance(event, _SHOW_NO_PROGRESS))
 
     def _advance(self, now: float) -> None:
         """Start work, take the turns that have come, enforce the limits, and end if all is done."""
@@ -310,18 +323,18 @@ class Core:
         self._time_limits.enforce(now)
         if not self.live and (self.state.ending or not self._expects_more_work):
             self._conclude()
-        self._is_fully_busy = self._all_slots_are_busy()
+        self._cannot_start_more = self._waits_for_room_or_the_searcher()
 
     @property
     def _expects_more_work(self) -> bool:
         return self._suggestions.is_waiting or self._allocator.is_waiting_for_room
 
-    def _all_slots_are_busy(self) -> bool:
-        """Any event may let a turn be taken, so an ordered run never counts as busy."""
+    def _waits_for_room_or_the_searcher(self) -> bool:
         if self.plan.ordered or not self.live:
             return False
-        cannot_start = len(self.live) + self._allocator.displaced_count
-        return cannot_start == len(self.state.allocated) and not self._allocator.free_slots()
+        if len(self.live) + self._allocator.displaced_count < len(self.state.allocated):
+            return False  # A trial has its slot, and waits for a step of `total_steps`.
+        return self._suggestions.is_waiting or not self._allocator.free_slots()
 
     def _conclude(self) -> None:
         """No attempt is live and none can start. Settle why the run ends, and begin retraining."""

@@ -243,9 +243,10 @@ class GroupManager:
 
     def _return_vacant_loans(self, group: Group) -> None:
         trial_id = group.trial.id
-        on_loan = max(len(self._pool.allocation_of(trial_id).workers) - self._least, 0)
-        for placement in self._vacant_placements(group)[:on_loan]:
-            self._pool.give_back(trial_id, placement)
+        on_loan = len(self._pool.allocation_of(trial_id).workers) - self._least
+        if on_loan > 0:
+            for placement in self._vacant_placements(group)[:on_loan]:
+                self._pool.give_back(trial_id, placement)
 
     # The census.
 

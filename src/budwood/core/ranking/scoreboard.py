@@ -123,9 +123,10 @@ class Scoreboard:
 
     def note_status(self, trial: TrialRecord) -> bool:
         """Call this when the trial's status has changed. Returns True if `terms` has changed."""
-        if trial.step <= 1 and trial.scores is None and self._is_plain:
+        if trial.step <= 1 and (trial.scores is None or trial.returned) and self._is_plain:
+            # A trial that has yet to run, or that has only returned a score, shows nothing new.
             self._tally.forget(trial.id)
-            return False  # Most changes of status are those of a trial that has yet to run.
+            return False
         before = (self.terms, self.steps_give_scores)
         self._note_return(trial)
         self._tally.note(trial)

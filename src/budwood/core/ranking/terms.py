@@ -82,7 +82,7 @@ class TermsTally:
             self._measurements.set(trial.id, trial.measurements if is_at_rest(trial) else None)
 
     def forget(self, trial_id: int) -> None:
-        """Does what `note` would for a trial that has no score and at most one step."""
+        """Does what `note` would for a trial that has reported no score of any step."""
         if trial_id in self._silent_ids:
             self._silent_ids.remove(trial_id)
             self._ends.set(trial_id, None)

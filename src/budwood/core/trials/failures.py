@@ -92,7 +92,9 @@ class FailureWatch:
         most likely a typo.
         """
         members = self._state.members.values()
-        if self._has_seen_a_step or not all(member.status in FINISHED for member in members):
+        if self._has_seen_a_step or self._last_failure is None:
+            return None
+        if not all(member.status in FINISHED for member in members):
             return None
         failed = [member for member in members if member.status == "failed"]
         has_trained = any(member.restart_point or member.parent is not None for member in failed)
