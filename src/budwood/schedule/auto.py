@@ -74,9 +74,10 @@ class AutoScheduler(Scheduler):
         waiting = paused_by_rung(run, rungs)
         rung_steps = sorted(waiting, reverse=True)
         paused = [trial for rung_step in rung_steps for trial in waiting[rung_step]]
-        for trial in paused:
-            if must_finish_now(run, trial, rungs.trial_length):
-                return Decision.resume(trial, _FRONT_RUNNER_RESUMES)
+        if run.steps_left < math.inf:
+            for trial in paused:
+                if must_finish_now(run, trial, rungs.trial_length):
+                    return Decision.resume(trial, _FRONT_RUNNER_RESUMES)
 
         for rung_step in rung_steps:
             rung = Rung(run, rungs, rung_step, self._doubts.at(run, rungs, rung_step))

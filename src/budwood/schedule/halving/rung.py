@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from functools import cached_property
+from itertools import islice
 
 from budwood.core.view import RunView, TrialView
 from budwood.protocol.goal import INFEASIBLE
 from budwood.schedule.halving.forecast import best_case
-from budwood.schedule.halving.rung_steps import PausedTrials, Prospects, RungSteps
+from budwood.schedule.halving.rung_steps import PausedTrials, RungSteps
 from budwood.schedule.run_cache import cache_of
 
 _FIRST_PROMOTION_RATE = 0.4
@@ -35,6 +36,7 @@ class Rung:
         self._rungs = rungs
         self.step = step
         self._has_several_objectives = len(run.directions) > 1
+        self._can_rule_trials_out = not self._has_several_objectives and step >= 4 * rungs.first
         usual_rate = promotion_rate(run, rungs, step)
         self._promotion_rate = usual_rate + doubt * (1 - usual_rate)
         self._paused_share = _PAUSED_SHARE + doubt * (1 - _PAUSED_SHARE)
@@ -60,14 +62,10 @@ class Rung:
         `arriving` is a running trial that has just reached the rung, and so has not passed it yet.
         """
         promoted_count = self._count_promoted(arriving)
-
-        def is_candidate(trial: TrialView) -> bool:
-            return not promoted_count or self._may_catch_up(trial)
-
         no_more_trials = not self._run.trials_left
         if no_more_trials or len(self._run.trials) >= _MIN_TRIALS_TO_EXCEED_QUOTA:
-            for trial in waiting:
-                if self.ranking.place(trial) == 0 and is_candidate(trial):
+            for trial in self._in_first_place(waiting):
+                if not promoted_count or self._may_catch_up(trial):
                     return trial
 
         # While more trials may come, a fraction of a promotion waits for them.
@@ -75,17 +73,25 @@ class Rung:
         quota = math.ceil(exact_quota) if no_more_trials else math.floor(exact_quota)
         if promoted_count >= quota:
             return None
-        candidates = list(filter(is_candidate, waiting))
+        candidates = waiting
+        if promoted_count and self._can_rule_trials_out:
+            candidates = [trial for trial in waiting if self._may_catch_up(trial)]
         if not candidates:
             return None
         if self._has_several_objectives:
             return min(candidates, key=self.ranking.place)
         if self._run.seconds_left < math.inf:
             return min(candidates, key=self._place_times_cost)
-        return min(candidates, key=lambda trial: self._prospects_of(trial).expected_loss)
+        prospects_of = self._paused_trials.prospects_of
+        return min(candidates, key=lambda trial: prospects_of(trial, self._rungs).expected_loss)
 
-    def _prospects_of(self, trial: TrialView) -> Prospects:
-        return self._paused_trials.prospects_of(trial, self._rungs)
+    def _in_first_place(self, trials: list[TrialView]) -> list[TrialView]:
+        """To look a place up is slow, and only a tie calls for that."""
+        if not self._has_several_objectives and len(self.ranking) > 1:
+            (best_loss, best_id), (second_loss, _) = islice(self.ranking, 2)
+            if best_loss < second_loss:
+                return [trial for trial in trials if trial.id == best_id]
+        return [trial for trial in trials if self.ranking.place(trial) == 0]
 
     @cached_property
     def _paused_trials(self) -> PausedTrials:
@@ -128,12 +134,10 @@ class Rung:
         the front runner was at the same step. The first two rungs are too early to tell. So is any
         rung from which the front runner itself went on to beat its best case.
         """
-        if self._has_several_objectives or self.step < 4 * self._rungs.first:
-            return True
-        if self._overall_best is None:
+        if not self._can_rule_trials_out or self._overall_best is None:
             return True
         best_loss, front_runner = self._overall_best
-        hope = self._prospects_of(trial).best_case
+        hope = self._paused_trials.prospects_of(trial, self._rungs).best_case
         if hope <= best_loss or hope == INFEASIBLE:
             return True
         return trial.losses[-1] <= self._loss_to_match(front_runner, best_loss, trial.steps[-1])
