@@ -159,18 +159,13 @@ class Agent(Backend):
     def _try_to_assign(self, launch: Launch) -> bool:
         """Give the launch to an idle worker or to a new worker. Returns False if it must wait."""
         idle = [worker for worker in self._workers.values() if worker.launch is None]
-        # An idle worker still holds memory on its GPUs, which are handed on only once it is gone.
-        in_the_way = [
-            worker
-            for worker in idle
-            if set(worker.gpus) & set(launch.gpus) and not worker.can_take(launch)
-        ]
-        if in_the_way:
+        if launch.gpus and (in_the_way := _holders_of_its_gpus(launch, idle)):
             for worker in in_the_way:
                 worker.dismiss()
             return False
-        same_slot_first = sorted(idle, key=lambda worker: worker.slot != launch.slot)
-        for worker in same_slot_first:
+        if len(idle) > 1:
+            idle.sort(key=lambda worker: worker.slot != launch.slot)
+        for worker in idle:
             if worker.can_take(launch):
                 worker.launch = launch
                 worker.slot = launch.slot
@@ -367,3 +362,12 @@ class Agent(Backend):
         for (trial, process_number), worker in self._busy_workers.items():
             logs.limit_size(self._layout.log(trial, process_number))
             enforce_limits(worker, self._setup.memory)
+
+
+def _holders_of_its_gpus(launch: Launch, idle: list[WorkerHandle]) -> list[WorkerHandle]:
+    """An idle worker still holds memory on its GPUs, which are handed on only once it is gone."""
+    return [
+        worker
+        for worker in idle
+        if set(worker.gpus) & set(launch.gpus) and not worker.can_take(launch)
+    ]

@@ -49,7 +49,8 @@ class Rankings:
             self.pareto.set(trial.id, scores)
 
     def note_status(self, trial: TrialRecord, *, had_finished: bool) -> None:
-        self.note_score(trial)
+        if trial.scores is not None or trial.id in self.by_score.losses:
+            self.note_score(trial)
         self.note_terms(trial)
         if had_finished or trial.status in FINISHED:
             self._rank_among_finished(trial)

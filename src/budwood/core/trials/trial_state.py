@@ -27,6 +27,7 @@ from budwood.protocol.records import (
 from budwood.space.values import with_value
 
 _set_field = TrialRecord.__setattr__
+"""Does not tell the outbox, and so is quicker. It suits a field that changes with another field."""
 _KEPT_WHEN_STARTING_OVER = frozenset(
     {"reason", "hand_picked", "repeat_of", "suggested", "needs_score", "offers", "keeps_offer"}
     | {"memo", "attempts", "confirms", "imported"}
@@ -82,7 +83,7 @@ class TrialState(TrialRecord, dict=True, gc=True):
         self.error = text
 
     def set_turn(self, turn: int | None, *, has_slot: bool) -> None:
-        self.turn = turn
+        _set_field(self, "turn", turn)
         self.has_slot = has_slot
 
     def set_slot(self, slot: int) -> None:
@@ -158,7 +159,6 @@ class TrialState(TrialRecord, dict=True, gc=True):
 
     def advance_to(self, step: int) -> None:
         if step > self.furthest_step:
-            # This runs for every report, and the assignment below tells the outbox of both fields.
             _set_field(self, "furthest_step", step)
         self.step = step
 
@@ -173,7 +173,7 @@ class TrialState(TrialRecord, dict=True, gc=True):
         self.revisions = revisions
 
     def set_score(self, scores: Scores | None, step: int) -> None:
-        self.scores = scores
+        _set_field(self, "scores", scores)
         self.score_step = step
 
     def set_measurements(self, count: int) -> None:
@@ -189,7 +189,8 @@ class TrialState(TrialRecord, dict=True, gc=True):
         self.max_steps = end_of_loop
 
     def set_cap(self, max_steps_of_run: int | None) -> None:
-        self.cap = max_steps_of_run
+        if max_steps_of_run != self.cap:
+            self.cap = max_steps_of_run
 
     def add_returned_value(self, rank: int, metrics_as_json: str) -> None:
         self.values += ((rank, metrics_as_json),)
