@@ -74,6 +74,9 @@ def suggest_at_random(
 
     The configuration has the `fixed` positions, unless no new configuration is found with them.
     """
+    # The searcher is asked at every step for as long as a slot stays free.
+    if run.configurations >= run.space.size and run.untried() is None:
+        return []
     config = _draw_new_config(run, fixed)
     if config is None and fixed:
         config = _draw_new_config(run, None)
