@@ -1,5 +1,7 @@
 """Runs with parameter servers in the simulator. `python -m simulator --servers` runs more seeds."""
 
+from dataclasses import replace
+
 import pytest
 
 from budwood.core.trials.starting_points import StartingPoints
@@ -10,7 +12,7 @@ from budwood.strategies.parameter_server.coordinator.worker_losses import Worker
 from budwood.strategies.parameter_server.shard.held_version import HeldRows
 from budwood.strategies.parameter_server.shard.row_changes import RowChanges
 from budwood.tables.table import Table
-from simulator.servers.scenario import invent
+from simulator.servers.scenario import ServerFaults, invent
 from simulator.servers.world import check
 
 SEEDS = 16
@@ -45,9 +47,8 @@ def _evict_unannounced(table, before_change):
         (HeldRows, "roll_back", _do_nothing, "unbroken run", 0),
         (TrainingWork, "accepts", lambda *arguments: True, "versions behind", 28),
         (TaskQueue, "give_back", _do_nothing, "left out|were scored", 0),
-        (TaskQueue, "give_back", _give_back_twice, "twice|unbroken run", 0),
+        (TaskQueue, "give_back", _give_back_twice, "twice|records|unbroken run", 0),
         (StartingPoints, "next_for", _do_nothing, "was saved", 0),
-        (WorkerLosses, "give_up_hung_workers", _do_nothing, "has failed", 11),
     ],
 )
 def test_the_simulator_notices_a_broken_server(
@@ -58,3 +59,10 @@ def test_the_simulator_notices_a_broken_server(
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(first_seed, first_seed + 100):
             check(invent(seed))
+
+
+def test_the_simulator_notices_a_trial_that_is_stuck(monkeypatch):
+    monkeypatch.setattr(WorkerLosses, "give_up_hung_workers", _do_nothing)
+    scenario = replace(invent(0), faults=ServerFaults(stall=1))
+    with pytest.raises(AssertionError, match="has failed: no step ended"):
+        check(scenario)
