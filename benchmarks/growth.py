@@ -11,7 +11,8 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -228,18 +229,26 @@ CASES = (
 )
 
 
-def repeat(case, size, measure, repetitions):
-    """Returns what `measure` gives for each repetition. It is given the work and the store."""
-    with tempfile.TemporaryDirectory() as folder, closing(Store(Layout(Path(folder)))) as store:
-        pieces = case.run(store, size)
-        next(pieces)
-        store.commit()
+def repeat(case, sizes, measure, repetitions):
+    """Returns, for each size, what `measure` gives for each repetition. The sizes take turns.
 
-        def work():
-            next(pieces)
-            store.commit()
+    `measure` is given the work and the store.
+    """
+    with ExitStack() as stack:
+        runs = []
+        for size in sizes:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            store = stack.enter_context(closing(Store(Layout(Path(folder)))))
+            work = partial(_do_next_piece, case.run(store, size), store)
+            work()
+            runs.append((work, store))
+        rounds = [[measure(*run) for run in runs] for _ in range(repetitions)]
+    return list(zip(*rounds, strict=True))
 
-        return [measure(work, store) for _ in range(repetitions)]
+
+def _do_next_piece(pieces, store):
+    next(pieces)
+    store.commit()
 
 
 def _seconds(work, store):
@@ -251,12 +260,13 @@ def _seconds(work, store):
 def main():
     print("\nThe driver's time in the core and the record, with a commit each time (the median)")
     for case in CASES:
-        figures = []
-        for size in case.sizes:
-            # Each repetition adds a pause, so that case would soon outgrow its small size.
-            repetitions = 20 if case.run is pauses else _REPETITIONS
-            seconds = statistics.median(repeat(case, size, _seconds, repetitions))
-            figures.append(f"{seconds * 1e6:.0f} us with {size:,}")
+        # Each repetition adds a pause, so that case would soon outgrow its small size.
+        repetitions = 20 if case.run is pauses else _REPETITIONS
+        times = repeat(case, case.sizes, _seconds, repetitions)
+        figures = [
+            f"{statistics.median(seconds) * 1e6:.0f} us with {size:,}"
+            for size, seconds in zip(case.sizes, times, strict=True)
+        ]
         print(f"  {case.what}: {case.work} takes {', and '.join(figures)}", flush=True)
 
 

@@ -40,7 +40,7 @@ def effort(work, store):
 
 @pytest.mark.parametrize("case", growth.CASES, ids=lambda case: case.run.__name__)
 def test_an_event_costs_no_more_in_a_large_run(case):
-    small, large = (growth.repeat(case, size, effort, repetitions=9) for size in SIZES[case.run])
+    small, large = growth.repeat(case, SIZES[case.run], effort, repetitions=9)
     # What the default scheduler does with ten steps varies widely.
     allowance = 2 if case.run is growth.running_trials else 1.2
     for kind in ("python", "sqlite", "bytes"):
