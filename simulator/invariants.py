@@ -113,6 +113,9 @@ def _most_checkpoints(core):
         most += len({trial.first_repeat for trial in state.trials if trial.confirms})
         most += due + plan.keep_checkpoints
         most += len(state.scoreboard.at_rest().front_ids()) if plan.goal.has_front else 0
+    if plan.keep_versions:
+        _, versions = plan.keep_versions
+        most += versions * len(state.trials)
     if core.groups:
         # A group also has a pending checkpoint, and the checkpoint that its ranks start from.
         most += 2 * len(state.allocated) + len(state.queue)

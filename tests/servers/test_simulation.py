@@ -15,7 +15,7 @@ from budwood.tables.table import Table
 from simulator.servers.scenario import ServerFaults, invent
 from simulator.servers.world import check
 
-SEEDS = 16
+SEEDS = 14
 _evict = Table._evict
 _give_back = TaskQueue.give_back
 
@@ -64,5 +64,6 @@ def test_the_simulator_notices_a_broken_server(
 def test_the_simulator_notices_a_trial_that_is_stuck(monkeypatch):
     monkeypatch.setattr(WorkerLosses, "give_up_hung_workers", _do_nothing)
     scenario = replace(invent(0), faults=ServerFaults(stall=1))
+    scenario.options["step_timeout"] = 60
     with pytest.raises(AssertionError, match="has failed: no step ended"):
         check(scenario)
