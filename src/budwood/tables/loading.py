@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from budwood.tables.eviction import Stamps
-from budwood.tables.section import ROWS, WAITING, arrays_of
+from budwood.tables.row_limits import RowLimits
+from budwood.tables.section import ROWS, WAITING, SectionSpec, arrays_of
 
-if TYPE_CHECKING:
-    from budwood.tables.table import TableSpec
+
+class _Spec(Protocol):
+    """What loading needs of a `TableSpec`, whose module imports this module."""
+
+    @property
+    def limits(self) -> RowLimits: ...
+
+    def sections(self) -> dict[str, SectionSpec]: ...
+
+    def pieces(self, count: int) -> Iterator[slice]: ...
 
 
 def latest_update(saved: Mapping[str, Any]) -> int:
@@ -22,7 +31,7 @@ def latest_update(saved: Mapping[str, Any]) -> int:
 
 
 def pieces_to_load(
-    spec: TableSpec, saved: Mapping[str, Any]
+    spec: _Spec, saved: Mapping[str, Any]
 ) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
     """Yield a section's name and some of its entries, until all within the limits have come."""
     now = latest_update(saved)
