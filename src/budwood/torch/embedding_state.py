@@ -12,7 +12,7 @@ from budwood.checkpoints.streamed import StreamedTensor, forbid_copy
 from budwood.tables.section import arrays_of
 from budwood.tables.table import RowStore
 from budwood.torch.packing import to_array
-from budwood.trial.state.layers import table_prefixes
+from budwood.trial.state.layers import note_table, table_prefixes
 
 _KEYS_OF_EVERY_LAYER = ("ids", "weight", "state", "seed", "std", "rule")
 _KEYS_OF_LIMITS = ("last_update", "waiting_ids", "waiting_count", "waiting_last_update")
@@ -34,6 +34,7 @@ def entries_of(table: RowStore) -> dict[str, Any]:
     entries["seed"] = torch.tensor(spec.seed)
     entries["rule"] = torch.tensor(spec.rule.code)
     entries["std"] = torch.tensor(spec.std, dtype=torch.float64)
+    note_table(entries, table)
     return entries
 
 

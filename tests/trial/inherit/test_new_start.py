@@ -212,6 +212,55 @@ def test_a_dropped_feature_and_another_size_start_afresh(day, warned):
     assert message.endswith("These start afresh: model.user, model.top.weight")
 
 
+def fit_features(config, data):
+    """Each letter of a word names the same table. With no data, the tables stay as they came."""
+    model = nn.ModuleDict()
+    for word in config["tables"].split():
+        model.update(dict.fromkeys(word, Embedding(2)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in bw.steps(1 if data else 2, model=model):
+        for name, ids in data.items():
+            model[name](ids).sum().backward()
+        optimizer.step()
+
+
+@pytest.fixture(scope="module")
+def with_features(tmp_path_factory):
+    options = {"path": tmp_path_factory.mktemp("features"), "backend": "inline", "quiet": True}
+    args = {"data": {"a": [1, 2], "b": [3]}}
+    return bw.train(fit_features, {"tables": "a b"}, args=args, **options).best
+
+
+@pytest.mark.parametrize("inherit", [UPDATE, "weights"])
+def test_a_table_keeps_its_rows_when_a_new_feature_shares_it(day, with_features, warned, inherit):
+    tuesday = day({}, {"tables": "ax yb"}, fit_features, after=with_features, inherit=inherit)
+    old, new = with_features.checkpoint.load()["model"], tuesday.checkpoint.load()["model"]
+    for name, source in zip("axyb", "aabb", strict=True):
+        assert new[f"{name}.weight"].equal(old[f"{source}.weight"])
+    assert warned().endswith("(new: model.x, model.y)")
+
+
+@pytest.mark.parametrize("inherit", [UPDATE, "weights"])
+def test_two_tables_that_become_one_keep_the_rows_of_the_first(day, with_features, warned, inherit):
+    tuesday = day({}, {"tables": "ab"}, fit_features, after=with_features, inherit=inherit)
+    assert tuesday.checkpoint.load()["model"]["b.ids"].tolist() == [1, 2]
+    [warning] = warned().splitlines()
+    assert "model.a, model.b are one layer now" in warning
+
+
+@pytest.mark.parametrize(
+    ("tables", "inherit", "message"),
+    [
+        ("b a", UPDATE, "in another order than start_from has: model.b, model.a."),
+        ("b a", "state", "in another order than start_from has: model.b, model.a."),
+        ("b c", UPDATE, "has moved into the place of a dropped one"),
+    ],
+)
+def test_features_that_move_are_named(day, with_features, warned, tables, inherit, message):
+    day({}, {"tables": tables}, fit_features, after=with_features, inherit=inherit)
+    assert message in warned()
+
+
 def test_another_optimizer_is_named(day, monday, warned):
     day(TUESDAY, {"optimizer": "SGD", "net": {"rule": "sgd"}}, after=monday)
     message = warned()

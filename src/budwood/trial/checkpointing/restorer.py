@@ -263,6 +263,9 @@ class Restorer:
         trial_folder = self._layout.attempt_dir(launch.trial, launch.is_retraining)
         is_mutated = bool(self._mutations)
         skip = self._names_to_skip(objects, notes)
+        is_from_another_run = self._inherit is not None
+        if is_from_another_run and (text := misfits.warning_about_order(objects, snapshot.values)):
+            self._driver.warn(text)
         with (
             misfits.explained(objects, snapshot.values, skip, launch),
             nullcontext() if launch.own_checkpoint else settings.kept(notes, is_mutated),

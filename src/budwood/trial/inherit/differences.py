@@ -15,6 +15,11 @@ from budwood.trial.state.layers import TableSummary
 _MOST_NAMES_SHOWN = 12
 _RNG_KINDS = (kinds.PYTHON_RNG, kinds.NUMPY_GENERATOR, kinds.RNG_WITH_GET_STATE)
 _ABSENT = object()
+_REORDERED = (
+    "the model has these layers in another order than start_from has: {names}. Each gets its own "
+    "weights, but a layer that takes their concatenation still expects the old order. If the "
+    "features have changed places there, put them back, or rename that layer to start it afresh"
+)
 
 
 class Reshaped(NamedTuple):
@@ -43,6 +48,10 @@ class Differences:
     """The tables whose rows had another optimizer."""
     missing_rows: dict[str, int] = field(default_factory=dict)
     """For each table that has fewer rows than the saved table, how many fewer."""
+    reordered: list[str] = field(default_factory=list)
+    """The parts of a module that come in another order than they did, in their new order."""
+    merged: list[list[str]] = field(default_factory=list)
+    """The names of each table that is shared now, where the checkpoint has separate tables."""
 
     @classmethod
     def between(cls, built: Mapping[str, Any], saved: Mapping[str, Any]) -> Differences:
@@ -51,6 +60,9 @@ class Differences:
         for name in {**built, **saved}:
             comparison.compare(name, built.get(name, _ABSENT), saved.get(name, _ABSENT))
         return comparison.differences
+
+    def warning_about_order(self) -> str | None:
+        return _REORDERED.format(names=listed(self.reordered)) if self.reordered else None
 
     def __bool__(self) -> bool:
         return bool(self.new or self.dropped or self.reshaped)
@@ -125,13 +137,52 @@ class _Comparison:
         if (id(built), id(saved)) in self._visited:
             return
         self._visited[id(built), id(saved)] = (built, saved)
+        are_attributes = kinds.kind_of(built) is kinds.PICKLED_OBJECT
+        built = _state_of(built)
+        saved = _state_of(saved)
         built_parts = _parts_of(built)
         saved_parts = _parts_of(saved)
-        are_attributes = kinds.kind_of(built) is kinds.PICKLED_OBJECT
+        if layers.is_modules_state_dict(built) and isinstance(saved, Mapping):
+            self._compare_order(name, built, saved)
+            for key in self._note_merged_tables(name, built, saved):
+                del built_parts[key], saved_parts[key]
         for key in built_parts | saved_parts:
             built_part = built_parts.get(key, _ABSENT)
             saved_part = saved_parts.get(key, _ABSENT)
             self.compare(f"{name}.{key}".rstrip("."), built_part, saved_part, are_attributes)
+
+    def _compare_order(self, name: str, built: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+        """A model that is built from a list of features mostly concatenates them in that order."""
+        built_layers = _layers_in(built)
+        saved_layers = _layers_in(saved)
+        new_order = [layer for layer in built_layers if layer in saved_layers]
+        old_order = [layer for layer in saved_layers if layer in built_layers]
+        for new, old in zip(new_order, old_order, strict=True):
+            if new != old:
+                self.differences.reordered.append(f"{name}.{new}")
+
+    def _note_merged_tables(
+        self, name: str, built: Mapping[str, Any], saved: Mapping[str, Any]
+    ) -> list[str]:
+        """Returns the keys of the saved tables that give way to another. Seeds tell them apart."""
+        saved_prefixes = layers.table_prefixes(saved)
+        left_out = []
+        for prefixes in layers.prefixes_by_table(built):
+            seeds = {
+                prefix.rstrip("."): int(saved[f"{prefix}seed"])
+                for prefix in prefixes
+                if prefix in saved_prefixes
+            }
+            if len(set(seeds.values())) > 1:
+                self.differences.merged.append([f"{name}.{key}" for key in seeds])
+                left_out += list(seeds)[1:]
+        return left_out
+
+
+def _layers_in(state_dict: Mapping[str, Any]) -> dict[str, None]:
+    """Returns the names of the layers that have a weight, in their order, as a dict's keys."""
+    keys = [str(key) for key in state_dict]
+    return dict.fromkeys(key.removesuffix(".weight") for key in keys if key.endswith(".weight"))
 
 
 def _has_shape(value: Any) -> bool:
@@ -152,9 +203,11 @@ def _is_learned_as_a_whole(built: Any, saved: Any) -> bool:
     return is_filled or isinstance(built, Path) or estimators.is_estimator(built)
 
 
+def _state_of(value: Any) -> Any:
+    return value.state_dict() if kinds.kind_of(value) is kinds.STATE_DICT else value
+
+
 def _parts_of(value: Any) -> dict[Any, Any]:
-    if kinds.kind_of(value) is kinds.STATE_DICT:
-        value = value.state_dict()
     if not isinstance(value, Mapping):
         return dict(walk.parts(value))
     tables = {

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from budwood.protocol.commands import Launch
 from budwood.trial.inherit.mutations import Mutations
 from budwood.trial.inherit.origins import inherited_in
+from budwood.trial.state import kinds
 from budwood.trial.state.objects import Objects
 from budwood.trial.step_loop import StepLoop
 
@@ -56,6 +57,15 @@ def explained(
         elif inherited_in(launch) is not None:
             message += f". {_TAKE_WHAT_FITS}"
         raise ModelDiffers(message) from error
+
+
+def warning_about_order(objects: Objects, saved: Mapping[str, Any]) -> str | None:
+    """Layers that have only changed places load without an error. Call this before loading."""
+    from budwood.trial.inherit.differences import Differences  # Few trials need this import.
+
+    modules = {name: each for name, each in objects.shared.items() if kinds.is_torch_module(each)}
+    saved_modules = {name: saved[name] for name in modules if name in saved}
+    return Differences.between(modules, saved_modules).warning_about_order()
 
 
 def advice_about_start_from(error: BaseException, mutations: Mutations) -> str | None:

@@ -21,6 +21,14 @@ _HAS_GROWN = (
     "{names} kept the old values in the first rows and columns, which is right only if what was "
     "added comes last; rename the layer to start it afresh"
 )
+_COLUMNS_STAY = (
+    "Other layers keep their weights column by column, so a feature that has moved into the place "
+    "of a dropped one gets that one's weights; rename such a layer to start it afresh"
+)
+_MERGED = (
+    "{names} are one layer now, but were separate tables in start_from. The layer takes the rows "
+    "of {first} only"
+)
 _MATCHED_BY_NUMBER = "Layers in a list are matched by their numbers, so a new one must come last"
 _NAMED_BUT_LEFT = (
     "of the objects of bw.steps, these are not taken from start_from, and start as the function "
@@ -76,6 +84,10 @@ class NewStart:
         taken = set(taken_names)
         if differences:
             self._warn(". ".join(self._sentences_about_differences(taken)))
+        if warning := differences.warning_about_order():
+            self._warn(warning)
+        for names in differences.merged:
+            self._warn(_MERGED.format(names=listed(names), first=names[0]))
         left = [name for name in differences.learned if name not in taken]
         if left and not has_taken_by_hand:
             self._warn(_NAMED_BUT_LEFT.format(names=listed(left)))
@@ -93,10 +105,12 @@ class NewStart:
         differences = self.differences
         yield _DIFFERS.format(differences=differences)
         reshaped = [each.name for each in differences.reshaped]
-        if fresh := differences.new + [name for name in reshaped if name not in taken]:
+        if fresh := [name for name in differences.new + reshaped if name not in taken]:
             yield f"These start afresh: {listed(fresh)}"
         if grown := [name for name in reshaped if name in taken]:
             yield _HAS_GROWN.format(names=listed(grown))
+        if differences.new and differences.dropped:
+            yield _COLUMNS_STAY
         words = [word for name in differences.new + differences.dropped for word in name.split(".")]
         if any(map(str.isdigit, words)):
             yield _MATCHED_BY_NUMBER

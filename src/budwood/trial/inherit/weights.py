@@ -104,8 +104,14 @@ class _WeightTransfer:
 
     def _take_embedding_rows(self, module: Node, donors_state: Any) -> None:
         """A `budwood.torch.Embedding` is unbounded, and so fits whatever its number of rows."""
-        for prefix, layer in module.value.named_modules():
-            if hasattr(layer, "_take_rows") and layer._take_rows(donors_state, prefix):
+        filled_layers = set()
+        for prefix, layer in module.value.named_modules(remove_duplicate=False):
+            if not hasattr(layer, "_take_rows"):
+                continue
+            if layer in filled_layers or layer._take_rows(donors_state, prefix):
+                filled_layers.add(layer)
+        for prefix, layer in module.value.named_modules(remove_duplicate=False):
+            if layer in filled_layers:
                 self.taken_names.append(f"{module.name}.{prefix}".rstrip("."))
 
 
@@ -132,18 +138,23 @@ class _ModelTransfer(_WeightTransfer):
         return state_dict
 
     def _merge_tables(self, node: Node, donors: Mapping[str, Any]) -> None:
+        """A shared layer is loaded once for each of its names, so all must have the same rows."""
         state_dict = node.value
-        donors_prefixes = layers.table_prefixes(donors)
-        for prefix in layers.table_prefixes(state_dict):
-            if prefix not in donors_prefixes:
+        donors_dims = {
+            prefix: layers.table_summary(donors, prefix).dim
+            for prefix in layers.table_prefixes(donors)
+        }
+        for prefixes in layers.prefixes_by_table(state_dict):
+            dim = layers.table_summary(state_dict, prefixes[0]).dim
+            source = next((each for each in prefixes if donors_dims.get(each) == dim), None)
+            if source is None:
                 continue
-            dim = layers.table_summary(state_dict, prefix).dim
-            if dim != layers.table_summary(donors, prefix).dim:
-                continue
-            for key in layers.entries_under(state_dict, prefix):
-                del state_dict[key]
-            state_dict.update(layers.entries_under(donors, prefix))
-            self.taken_names.append(f"{node.name}.{prefix}".rstrip("."))
+            for prefix in prefixes:
+                for key in layers.entries_under(state_dict, prefix):
+                    del state_dict[key]
+                for key, value in layers.entries_under(donors, source).items():
+                    state_dict[prefix + key.removeprefix(source)] = value
+                self.taken_names.append(f"{node.name}.{prefix}".rstrip("."))
 
     def _take_embedding_rows(self, module: Node, donors_state: Any) -> None:
         """The rows have come with the state dict."""
