@@ -1,7 +1,9 @@
 """The programs under examples/ run, and do what they say."""
 
 import gzip
+import importlib
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -86,14 +88,19 @@ def test_the_ratings_example_learns_under_kills(scripts):
     assert "killed by SIGKILL" in output
 
 
-def test_the_ratings_example_updates_a_capped_model_and_serves_it(scripts):
+def test_the_ratings_example_updates_a_capped_model_and_serves_it(monkeypatch, capfd):
+    """It runs in this process, as its imports would take most of the time of a new process."""
+    importlib.import_module("torch._dynamo")  # Otherwise each job's workers would import this.
     rng = np.random.default_rng(0)
     users = rng.integers(0, 10**9, 15_000)
     items = rng.integers(0, 20, 15_000)
     rows = np.stack([users, items, items // 2 + 3, np.arange(15_000) // 500], axis=1)
     np.savetxt("ratings.csv", rows, "%d", ",", header="user,movie,rating,day", comments="")
-    arguments = "ratings.csv", "--period", 10, "--epochs", 1, "--max-memory", "1MB"
-    output = scripts.finish(scripts.start(EXAMPLES / "ratings.py", *arguments))
+    command = "ratings.py ratings.csv --period 10 --epochs 1 --max-memory 1MB"
+    monkeypatch.setattr("sys.argv", command.split())
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / "ratings.py"), run_name="__main__")
+    output = capfd.readouterr().out
     [row] = [line.split() for line in output.splitlines() if line.lstrip().startswith("19 ")]
     assert all(float(auc) > 0.9 for auc in row[1:4])
     assert row[4:] == ["10", "20", "9,615", "10,000"]  # These are the batches, and then the rows.
