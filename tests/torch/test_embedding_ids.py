@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -108,3 +110,20 @@ def test_mistakes_in_bags_are_explained():
             layer(bags)
     with pytest.raises(ValueError, match="weights must be like ids"):
         layer([[1, 2], [3]], weights=[[1], [1, 1]])
+
+
+@pytest.mark.parametrize("offsets", [[0, 2, 1], [1, 2], [0, 4], [0, 0.5], [], [[0, 1]]], ids=str)
+def test_offsets_at_which_no_bags_can_begin_are_refused(offsets):
+    with pytest.raises(ValueError, match="offsets are the places at which the bags begin"):
+        Embedding(2, bag="sum")(torch.arange(3), torch.tensor(offsets))
+
+
+def test_ways_to_share_or_set_rows_that_would_not_work_are_refused_with_one_that_does():
+    layer = Embedding(2, bag="mean")
+    with pytest.raises(TypeError, match="call one layer for all of them"):
+        copy.copy(layer)
+    with pytest.raises(AttributeError, match="call load_state_dict"):
+        layer.weight = torch.nn.Parameter(torch.eye(2))
+    ids = torch.tensor([5, 9])
+    layer.load_state_dict({"ids": ids, "weight": torch.eye(2)})
+    assert layer(ids[:, None]).equal(torch.eye(2))

@@ -61,6 +61,9 @@ def test_a_checkpoint_becomes_a_program_that_predicts_the_same_without_budwood(t
     inputs = [request(1, 1), request(9, 4), request(2, 0), request(50, 3, spread=2**61)]
     torch.save([(each, model(*each)) for each in inputs], "requests.pt")
     subprocess.run([sys.executable, "-c", SERVER], check=True)
+    *ids, _, weights = request(3, 2)
+    with pytest.raises(RuntimeError, match="never go down"):
+        torch.export.load("model.pt2").module()(*ids, torch.tensor([0, 2, 1]), weights)
 
     export(checkpoint, "model.pt")
     keys = {key for key in torch.load("model.pt") if key.startswith("items.")}
@@ -128,6 +131,7 @@ def test_mistakes_in_exporting_a_program_are_explained(train):
 
     checkpoint, model = train(fn, backend="inline").checkpoint, FixedSize(1, 1)
     for path, options, message in [
+        ("a.pt2", {}, "needs both model="),
         ("a.pt2", {"model": model}, "needs both model="),
         ("a.pt", {"model": model, "example": torch.ones(2, 1)}, "must end in that"),
         ("a.pt2", {"model": model, "example": ["u1", "u2"]}, "takes only tensors"),

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -35,13 +35,22 @@ from budwood.tables.table import (
 )
 from budwood.torch import embedding_state
 from budwood.torch.embedding_inputs import pool_bags, read_inputs
-from budwood.torch.embedding_tracing import as_constant, is_being_traced, traced_lookup
+from budwood.torch.embedding_tracing import (
+    as_constant,
+    is_being_traced,
+    require_ascending,
+    traced_lookup,
+)
 from budwood.torch.packing import to_array
 from budwood.validate import require_float, require_int, require_one_of
 
 _TRACED_WHILE_TRAINING = (
     "an exported or traced Embedding has a fixed copy of its rows, which cannot be trained: call "
     "model.eval() first. To speed up training, use torch.compile"
+)
+_HOW_TO_SHARE = (
+    "To share the rows between features, call one layer for all of them. A layer with bag= takes "
+    "single ids as bags of one, as in layer(ids[:, None])"
 )
 
 _GRADIENT_ATTRIBUTES = frozenset(("_fresh", "_arriving", "_gradient", "_norm"))
@@ -170,8 +179,17 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         """A module's own method looks for parameters and layers, which is slow for each batch."""
         if name in _GRADIENT_ATTRIBUTES:
             object.__setattr__(self, name, value)
+        elif name == "weight":
+            raise AttributeError(
+                "an Embedding has no weight to set, as its rows are in a table. To give it rows, "
+                f'call load_state_dict({{"ids": ids, "weight": rows}}). {_HOW_TO_SHARE}'
+            )
         else:
             super().__setattr__(name, value)
+
+    def __copy__(self) -> NoReturn:
+        """The anchor leads to one layer, so the other layer's gradients would be lost."""
+        raise TypeError(f"an Embedding has no shallow copy. {_HOW_TO_SHARE}")
 
     def _register(self) -> None:
         """Let optimizers that hold the anchor find this layer."""
@@ -222,6 +240,8 @@ class Embedding(torch.nn.Module):  # type: ignore[misc]
         if not torch.is_tensor(ids):  # The model's own code has these ids, so they are constants.
             ids, offsets, weights = read_inputs(ids, offsets, weights, self.bag is not None)
             ids = as_constant(ids.copy())
+        elif torch.is_tensor(offsets):
+            require_ascending(offsets)
         rows = traced_lookup(self.table, ids.reshape(-1)).to(self.anchor.device, self.anchor.dtype)
         if self.bag is None:
             return rows.view(*ids.shape, self.dim)

@@ -11,6 +11,11 @@ import torch
 from budwood.tables.ids import as_ids, flatten_bags, ids_in_floats, is_collection
 from budwood.torch.packing import to_array
 
+OFFSETS_RULE = (
+    "offsets are the places at which the bags begin, so they are whole numbers that start at 0, "
+    "never go down, and stay within the ids"
+)
+
 
 class Inputs(NamedTuple):
     """The arguments of a forward pass, with lists of bags made flat."""
@@ -32,7 +37,25 @@ def read_inputs(ids: Any, offsets: Any, weights: Any, has_bags: bool) -> Inputs:
         weights = torch.as_tensor(weights)
         if weights.shape != ids.shape:
             raise ValueError(f"weights must be like ids, {ids.shape}, not {tuple(weights.shape)}")
+    if offsets is not None:
+        _check_offsets(offsets, ids.size)
     return Inputs(ids, offsets, weights)
+
+
+def _check_offsets(offsets: Any, id_count: int) -> None:
+    """Torch would round fractions, and return uninitialised memory for offsets that go down."""
+    starts = to_array(offsets) if torch.is_tensor(offsets) else np.asarray(offsets)
+    if starts.size == 0 and id_count == 0:
+        return
+    is_whole = starts.dtype.kind in "iu" or np.array_equal(starts, np.trunc(starts))
+    begins_at_zero = starts.ndim == 1 and starts.size > 0 and starts[0] == 0
+    if is_whole and begins_at_zero and (starts[:-1] <= starts[1:]).all() and starts[-1] <= id_count:
+        return
+    raise ValueError(
+        f"{OFFSETS_RULE}; these are {np.array2string(starts, threshold=8)}, for {id_count} ids. "
+        "From the bags' lengths, the offsets are lengths.cumsum(0) - lengths. Give a mask or "
+        "weights as weights="
+    )
 
 
 def _ids_in_tensor(tensor: Any) -> np.ndarray:

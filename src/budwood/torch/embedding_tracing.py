@@ -16,6 +16,7 @@ from budwood.tables.ids import exact_float_limit
 from budwood.tables.index import HASH_LAST_SHIFT, HASH_ROUNDS
 from budwood.tables.section import ROWS, Section
 from budwood.tables.table import RowStore, Table, TableSpec
+from budwood.torch.embedding_inputs import OFFSETS_RULE
 
 _FLOATS_IN_A_TRACE = (
     "torch.jit.trace cannot check that floats are whole and exact, so an Embedding needs integer "
@@ -56,6 +57,11 @@ def traced_lookup(table: RowStore, ids: Any) -> Any:
     is_stored = stored_ids.index_select(0, places) == ids
     rows = stored_rows.index_select(0, places)
     return torch.where(is_stored.unsqueeze(1), rows, _initial_rows(table.spec, ids))
+
+
+def require_ascending(offsets: Any) -> None:
+    """Have the program check its offsets. Comparing slices would restrict the batch's size."""
+    torch._assert_async((offsets == offsets.cummax(0).values).all(), OFFSETS_RULE)
 
 
 def as_constant(array: np.ndarray) -> Any:

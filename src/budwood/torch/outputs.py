@@ -162,7 +162,7 @@ def export(
     """
     if not isinstance(checkpoint, str | os.PathLike):
         raise TypeError(f"export takes a checkpoint or its path, not {type(checkpoint).__name__}")
-    is_a_program = model is not None or example is not None
+    is_a_program = model is not None or example is not None or Path(path).suffix == ".pt2"
     if is_a_program:
         check_program_arguments(model, example, path)
     values = read_state(Path(checkpoint).expanduser()).values

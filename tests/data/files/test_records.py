@@ -101,8 +101,14 @@ def test_a_number_that_may_be_an_id_is_read_with_a_warning(cell, number):
         assert read(f"a\n7\n{cell}\n") == {"a": [7, number]}
 
 
+def test_text_ids_that_pandas_has_saved_as_floats_are_read_with_a_warning():
+    with pytest.warns(match="line 3: 'a' is '7.0', .* another id than '7'"):
+        assert read("a,b\n,1\n7.0,1\n", columns={"a": str}) == {"a": ["", "7.0"]}
+
+
 @pytest.mark.filterwarnings("error")
 def test_numbers_that_are_no_ids_need_no_warning():
+    assert read("a\n1.0\n1.1\n", columns={"a": str}) == {"a": ["1.0", "1.1"]}
     batch = read("a,b,c\n+1,1e3,1e3\n-1,1e-3,1\n", columns={"a": None, "b": None, "c": float})
     assert batch == {"a": [1, -1], "b": [1000, 0.001], "c": [1000, 1]}
 

@@ -72,6 +72,7 @@ _FRACTION_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 """Matches a cell such as "1.234", which may also mean 1234."""
 _LARGEST_EXACT_FLOAT = 2**53
 _SEPARATED_NUMBERS = re.compile(r"\d+ *([|; ])[\d|; ]*")
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0", re.ASCII)
 
 # These patterns are for a whole block of cells, with one cell to a line.
 _ZERO_PADDED_LINE = re.compile(r"\n-?0\d")
@@ -120,11 +121,15 @@ class Column:
         self._max_integer = 0
         self._has_clear_fraction = False
         """True once a cell such as "0.5" has shown that its mark is no thousands separator."""
+        self._has_warned_of_floats = False
         self.type = "str"
 
     def observe(self, cells: Sequence[str], lines: Sequence[int]) -> None:
         """Note the forms of a block of cells, which are on these lines of the file."""
-        if self._requested_type is str or self._observe_plain_numbers(cells, lines[0]):
+        if self._requested_type is str:
+            self._warn_of_ids_saved_as_floats(cells, lines)
+            return
+        if self._observe_plain_numbers(cells, lines[0]):
             return
         for cell, line in zip(map(str.strip, cells), lines, strict=True):
             form = _form_of(cell)
@@ -135,6 +140,20 @@ class Column:
                 self._widen_range(value, value)
             elif form in _DECIMAL_FORMS and not _FRACTION_OR_THOUSANDS.fullmatch(cell):
                 self._has_clear_fraction = True
+
+    def _warn_of_ids_saved_as_floats(self, cells: Sequence[str], lines: Sequence[int]) -> None:
+        """With one value missing, pandas saves every id of a column like "123.0"."""
+        if self._has_warned_of_floats or not any(cells):
+            return
+        if all(_WHOLE_FLOAT.fullmatch(cell) for cell in cells if cell):
+            line, cell = next((line, cell) for line, cell in zip(lines, cells, strict=True) if cell)
+            self._has_warned_of_floats = True
+            warnings.warn(
+                f"{self._path}, line {line}: {self._name!r} is {cell!r}, and its other cells end "
+                f"in .0 too. As text, that is another id than {cell.removesuffix('.0')!r}. pandas "
+                'saves ids so when one is missing: give the column .astype("Int64") before saving',
+                stacklevel=1,
+            )
 
     def _observe_plain_numbers(self, cells: Sequence[str], first_line: int) -> bool:
         """Check a whole block at once, for speed. Returns False if each cell must be looked at."""
