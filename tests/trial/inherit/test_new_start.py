@@ -119,13 +119,8 @@ def monday(monday_with):
 
 @pytest.fixture
 def warned(capfd):
-    """Returns the warnings since the last call, without those that any inline run may give."""
-
-    def call():
-        lines = capfd.readouterr().err.splitlines()
-        return "\n".join(line for line in lines if "setting of a library" not in line)
-
-    return call
+    """Returns a function that gives the warnings since its last call."""
+    return lambda: capfd.readouterr().err.rstrip()
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,8 @@ _GLOBAL_HOOKS = (
     ("torch.optim.optimizer", "_global_optimizer_pre_hooks"),
     ("torch.optim.optimizer", "_global_optimizer_post_hooks"),
 )
+_MODULES_WITH_LASTING_HOOKS = ("budwood.torch.embedding", "budwood.torch.accumulation")
+"""Each installs one global hook for good, which does nothing to a later trial's models."""
 _ACCELERATE_STATES = ("PartialState", "AcceleratorState", "GradientState")
 
 
@@ -128,7 +130,8 @@ def _torch_arithmetic(torch: Any) -> Iterator[Switch]:
 
 def _torch_without_undoing(torch: Any) -> Iterator[Switch]:
     def hook_counts() -> tuple[int, ...]:
-        return tuple(len(getattr(sys.modules[module], name)) for module, name in _GLOBAL_HOOKS)
+        registries = [getattr(sys.modules[module], name) for module, name in _GLOBAL_HOOKS]
+        return tuple(sum(map(_is_users_hook, hooks.values())) for hooks in registries)
 
     yield Switch("torch's inference mode", torch.is_inference_mode_enabled)
     yield Switch("torch's function modes", lambda: torch._C._len_torch_function_stack())
@@ -136,6 +139,10 @@ def _torch_without_undoing(torch: Any) -> Iterator[Switch]:
     yield Switch("torch's default tensor type", lambda: torch._C._get_default_device())
     yield Switch("torch's inter-op threads", torch.get_num_interop_threads)
     yield Switch("torch's global hooks", hook_counts)
+
+
+def _is_users_hook(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) not in _MODULES_WITH_LASTING_HOOKS
 
 
 def of_sklearn(sklearn: Any) -> list[Switch]:
