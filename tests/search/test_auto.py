@@ -141,8 +141,17 @@ def test_its_effort_follows_the_cost_of_the_trials_unless_the_run_is_ordered(
 )
 def test_tpe_serves_a_queue_among_many_workers(running, free_slots, observations):
     trials = [SimpleNamespace(status="completed", seconds=1, is_known_result=False)] * 50
-    run = SimpleNamespace(trials=trials, running=[None] * running)
+    run = SimpleNamespace(trials=trials, count_running=lambda: running)
     assert effort.affordable_observations(run, free_slots) == observations
+
+
+def test_a_sample_of_the_trials_times_a_crowd():
+    done = SimpleNamespace(status="completed", seconds=1000, is_known_result=False)
+    # To look at each of the running trials would be to meet one that has no status.
+    running = [SimpleNamespace(status="running", seconds=1)] * 1000
+    running[-2] = None
+    run = SimpleNamespace(trials=[done] * 1000 + running, count_running=lambda: 1000)
+    assert effort.affordable_observations(run, free_slots=1) == 800
 
 
 def test_the_driver_answers_workers_while_it_thinks(tune, monkeypatch):

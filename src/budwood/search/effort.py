@@ -62,7 +62,7 @@ def is_long_run_of_cheap_trials(run: RunView) -> bool:
     sample = trials[-1 : -1 - stride * _TRIALS_SAMPLED : -stride]
     timed = _seconds_at_rest(sample)
     quick = sum(seconds < _LEAST_DECISION_SECONDS for seconds in timed)
-    workers = len(run.running) + 1
+    workers = run.count_running() + 1
     warm = (trial for trial in sample if trial.id >= workers or trial.status == "running")
     total_seconds = sum(trial.seconds or 0 for trial in warm)
     return 2 * quick > len(timed) and total_seconds < _MAX_CHEAP_MEAN_SECONDS * len(timed)
@@ -75,7 +75,13 @@ def _seconds_at_rest(trials: Sequence[TrialView]) -> list[float]:
 
 
 def _recent_mean_seconds(run: RunView, running: int) -> float:
-    timed = _seconds_at_rest(run.trials[-_TRIALS_TIMED - running :])
+    if running < _CROWD:
+        recent = run.trials[-_TRIALS_TIMED - running :]
+    else:
+        # At least half of this span is at rest, once the run is that long. A sample of it will do.
+        span = 2 * running
+        recent = run.trials[-1 : -1 - span : -(span // (2 * _TRIALS_TIMED))]
+    timed = _seconds_at_rest(recent)
     return sum(timed) / max(len(timed), 1)
 
 
@@ -91,7 +97,7 @@ def untimed_observations(run: RunView) -> int:
 
 def affordable_observations(run: RunView, free_slots: int) -> int:
     """Return how many results the Gaussian process may learn from, or 0 if TPE should serve."""
-    running = len(run.running)
+    running = run.count_running()
     if _is_ordered(run):
         return untimed_observations(run)
 
@@ -115,7 +121,7 @@ def lifetime_of_a_fit(run: RunView, free_slots: int) -> int:
     """Return how many trials one fit of TPE serves: one, unless workers would wait for the fits."""
     if _is_ordered(run):
         return 1  # A fit is not recorded, and a kill must not change the trials of an ordered run.
-    running = len(run.running)
+    running = run.count_running()
     if running < _CROWD:
         seconds_between_trials = _recent_mean_seconds(run, running) / (running + free_slots)
         if seconds_between_trials >= _LEAST_DECISION_SECONDS:
