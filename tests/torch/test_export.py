@@ -70,6 +70,21 @@ def test_a_checkpoint_becomes_a_program_that_predicts_the_same_without_budwood(t
     assert keys == {"items.ids", "items.weight", "items.seed", "items.std"}
 
 
+def test_a_program_has_the_rows_that_the_limits_of_the_given_model_would_drop(train):
+    def fit_one_id_a_step(config):
+        layer = Embedding(2, max_age=9)
+        optimizer = torch.optim.SGD(layer.parameters(), 1)
+        for step in bw.steps(3, model=layer):
+            layer([step]).sum().backward()
+            optimizer.step()
+
+    checkpoint = train(fit_one_id_a_step, backend="inline").checkpoint
+    saved = checkpoint.load()["model"]
+    export(checkpoint, "model.pt2", model=Embedding(2, max_age=1), example=torch.arange(2))
+    assert len(saved["ids"]) == 3
+    assert torch.export.load("model.pt2").module()(saved["ids"]).equal(saved["weight"])
+
+
 def test_a_new_layer_can_be_exported_and_traced_and_still_takes_strings_and_floats():
     model = nn.Sequential(Embedding(2)).eval()
     ids = torch.tensor([1, 12619])

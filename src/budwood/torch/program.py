@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from budwood.files import AnyPath
+from budwood.tables.row_limits import NO_LIMITS
+from budwood.tables.table import Table
+from budwood.torch.embedding import Embedding
 
 
 def check_program_arguments(model: Any, example: Any, path: AnyPath) -> None:
@@ -37,6 +41,7 @@ def check_program_arguments(model: Any, example: Any, path: AnyPath) -> None:
 
 def save_program(model: Any, state_dict: Mapping[str, Any], example: Any, path: Path) -> None:
     trained = copy.deepcopy(model)
+    _lift_row_limits(trained)
     trained.load_state_dict(state_dict)
     trained.eval().requires_grad_(False)
     arguments = example if type(example) is tuple else (example,)
@@ -51,6 +56,13 @@ def save_program(model: Any, state_dict: Mapping[str, Any], example: Any, path: 
     _require_a_free_batch_size(program)
     with open(path, "wb") as file:
         torch.export.save(program, file)
+
+
+def _lift_row_limits(model: Any) -> None:
+    """A program has all the checkpoint's rows, even if `model` was built with lower limits."""
+    for layer in model.modules():
+        if isinstance(layer, Embedding):
+            layer.table = Table(replace(layer.table.spec, limits=NO_LIMITS))
 
 
 def _require_a_free_batch_size(program: Any) -> None:
