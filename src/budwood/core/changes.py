@@ -16,17 +16,17 @@ T = TypeVar("T", bound=TrialRecord)
 
 
 class TrialChanges:
-    """Collects the trials that have changed, and hands them to the record and to each follower."""
+    """Collects the trials that have changed, and hands them to the record and to each feed."""
 
     def __init__(self) -> None:
         self.fresh: dict[int, TrialRecord] = {}
         """The trials whose fields have changed since `hand_out`. `TrialState` adds itself."""
         self._unwritten: dict[int, TrialRecord] = {}
         self._inboxes: list[set[int]] = []
-        """For each follower, the ids of the trials that it has yet to look at."""
+        """For each feed, the ids of the trials that it has yet to give out."""
 
     def touch(self, trial_id: int) -> None:
-        """Tell the followers of a change that is no part of the trial's record."""
+        """Tell the feeds of a change that is no part of the trial's record."""
         for inbox in self._inboxes:
             inbox.add(trial_id)
 
@@ -50,8 +50,8 @@ class TrialChanges:
         return trials
 
 
-class Follower(Generic[T]):
-    """One reader of the changes. It costs nothing until it is first asked."""
+class ChangeFeed(Generic[T]):
+    """Gives one index the trials that have changed. It costs nothing until it is first asked."""
 
     def __init__(self, changes: TrialChanges, trials: Sequence[T]) -> None:
         self._changes = changes
@@ -75,14 +75,14 @@ class Follower(Generic[T]):
 class Total(Generic[T]):
     """The sum of a count over all the trials."""
 
-    def __init__(self, follower: Follower[T], count_of: Callable[[T], int]) -> None:
-        self._follower = follower
+    def __init__(self, feed: ChangeFeed[T], count_of: Callable[[T], int]) -> None:
+        self._feed = feed
         self._count_of = count_of
         self._counts: dict[int, int] = {}
         self._total = 0
 
     def read(self) -> int:
-        for trial in self._follower.take():
+        for trial in self._feed.take():
             self._total -= self._counts.pop(trial.id, 0)
             if count := self._count_of(trial):
                 self._counts[trial.id] = count
@@ -93,12 +93,12 @@ class Total(Generic[T]):
 class Order(Generic[T]):
     """The trials by a key. A trial whose key is None is left out."""
 
-    def __init__(self, follower: Follower[T], key_of: Callable[[T], float | None]) -> None:
-        self._follower = follower
+    def __init__(self, feed: ChangeFeed[T], key_of: Callable[[T], float | None]) -> None:
+        self._feed = feed
         self._key_of = key_of
         self._index = SortedIndex()
 
     def read(self) -> SortedIndex:
-        for trial in self._follower.take():
+        for trial in self._feed.take():
             self._index.set(trial.id, self._key_of(trial))
         return self._index

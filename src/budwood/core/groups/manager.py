@@ -48,7 +48,7 @@ class GroupManager:
         """The commands for the driver. Each `ToAttempt` here is addressed to one process."""
 
         self._census = Census()
-        self._follower = state.new_follower()
+        self._feed = state.new_feed()
         """Tells which groups have changed since the census saw them."""
         self._unadjusted: set[int] = set()
         """The groups that have had an event or a command since the last call of `adjust`."""
@@ -251,7 +251,7 @@ class GroupManager:
     # The census.
 
     def _current_census(self) -> Census:
-        for trial in self._follower.take():
+        for trial in self._feed.take():
             if trial.id in self.live:
                 self._census.update(trial.id, self._facts_of(self.live[trial.id]))
         return self._census

@@ -56,7 +56,7 @@ class Allocator:
         self._why_it_cannot_fit = lru_cache(maxsize=256)(self._find_misfit)
         self._empty_pool = Pool((), settings.servers)
         """The hosts that an engine has granted to an ordered run, with no trial on them."""
-        self._follower = state.new_follower()
+        self._feed = state.new_feed()
         self._has_lost_a_host = False
         self._displaced: dict[int, TrialState] = {}
         """The trials that have a slot, but neither an attempt nor the room for one."""
@@ -110,7 +110,7 @@ class Allocator:
             trial.touch()
 
     def _find_displaced_trials(self) -> None:
-        for trial in self._follower.take():
+        for trial in self._feed.take():
             # A group may outlive the loss of a host, and is displaced only once it has ended.
             if trial.id in self._live or trial.id not in self._state.allocated:
                 self._displaced.pop(trial.id, None)

@@ -24,7 +24,7 @@ class Claimants:
         self._allocated = state.allocated
         self._live = live
         self._step_budget = step_budget
-        self._follower = state.new_follower()
+        self._feed = state.new_feed()
         self._short_of_a_step: dict[int, TrialState] = {}
         """Under `total_steps`: the claimants that have no step set aside."""
 
@@ -32,7 +32,7 @@ class Claimants:
         """Returns the claimants that may have become able to run since the last call, in turn."""
         counts_steps = self._step_budget.is_limited
         claimants = {}
-        for trial in self._follower.take():
+        for trial in self._feed.take():
             self._short_of_a_step.pop(trial.id, None)
             live = self._live.get(trial.id)
             is_waiting = live is None or (counts_steps and live.is_suspended)

@@ -30,7 +30,7 @@ class Donors:
         self._state = state
         numbers = [trial.offer.number for trial in state.donors.values() if trial.offer]
         self._last_number = max(numbers, default=0)
-        self._follower = state.new_follower()
+        self._feed = state.new_feed()
         self._finished_by_slot: dict[int, set[int]] = {}
         """The ids of the finished donors whose offers stood when their slot was last thinned."""
 
@@ -76,7 +76,7 @@ class Donors:
         """Withdraw the offers of finished trials, except each slot's best and most recent offer."""
         state = self._state
         slots = set()
-        for trial in self._follower.take():
+        for trial in self._feed.take():
             if trial.offer is None or not _may_lose_its_offer(trial):
                 continue
             if state.settings.population and trial.id not in state.members:

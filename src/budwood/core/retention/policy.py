@@ -35,7 +35,7 @@ class Retention:
         self._settings = state.settings
         self._donors = Donors(state)
         self._merit = Merit(state)
-        self._follower = state.new_follower()
+        self._feed = state.new_feed()
         self._references: Counter[str] = Counter()
         """The number of trials and groups that need each checkpoint, by its id."""
         self._holders: dict[int, TrialState] = {}
@@ -191,7 +191,7 @@ class Retention:
             return
         if self._state.donors:
             self._donors.thin_out()
-        changed = self._follower.take()
+        changed = self._feed.take()
         ids = self._merit.take_overtaken(changed, self._holders)
         for trial in changed:
             # A running trial is trimmed at each save. In between, only its offer matters.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from budwood.core.changes import Follower, Order, Total
+from budwood.core.changes import ChangeFeed, Order, Total
 from budwood.core.ranking.curves import Curve
 from budwood.core.state.lines import Lines
 from budwood.core.state.rankings import Rankings
@@ -16,22 +16,22 @@ class DueProgress:
 
     def __init__(
         self,
-        new_follower: Callable[[], Follower[TrialState]],
+        new_feed: Callable[[], ChangeFeed[TrialState]],
         lines: Lines,
         curves: Sequence[Curve],
         rankings: Rankings,
     ) -> None:
-        self._new_follower = new_follower
+        self._new_feed = new_feed
         self._lines = lines
         self._curves = curves
         self._rankings = rankings
-        self.allocated_steps = Total(new_follower(), self._steps_if_allocated)
+        self.allocated_steps = Total(new_feed(), self._steps_if_allocated)
         """The steps of the trials that hold a slot."""
-        self.reserved_steps = Total(new_follower(), self._reserved_steps)
+        self.reserved_steps = Total(new_feed(), self._reserved_steps)
         """The steps of `total_steps` that are set aside."""
-        self._by_last_score = Order(new_follower(), self._last_scored_step)
-        self._past_step: dict[tuple[int, int], tuple[Follower[TrialState], dict[int, None]]] = {}
-        """The answer to each question that `configurations_past` was asked, with its follower."""
+        self._by_last_score = Order(new_feed(), self._last_scored_step)
+        self._past_step: dict[tuple[int, int], tuple[ChangeFeed[TrialState], dict[int, None]]] = {}
+        """The answer to each question that `configurations_past` was asked, with its feed."""
 
     def _steps_if_allocated(self, trial: TrialState) -> int:
         return trial.step if trial.id in self._lines.allocated else 0
@@ -55,11 +55,11 @@ class DueProgress:
         Such a configuration has a mean at `next_step`, or has a repeat on its way there.
         """
         if (step, next_step) not in self._past_step:
-            self._past_step[step, next_step] = self._new_follower(), {}
-        follower, first_ids = self._past_step[step, next_step]
+            self._past_step[step, next_step] = self._new_feed(), {}
+        feed, first_ids = self._past_step[step, next_step]
         arrived = self._rankings.by_step.means_at(next_step)
         last_steps = self._by_last_score.read().keys
-        for first_id in {trial.first_repeat for trial in follower.take()}:
+        for first_id in {trial.first_repeat for trial in feed.take()}:
             repeat_ids = self._rankings.scoreboard.repeat_ids(first_id)
             is_on_its_way = any(step <= last_steps.get(each, -1) < next_step for each in repeat_ids)
             if is_on_its_way or arrived.has(first_id):

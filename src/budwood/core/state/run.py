@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from budwood.core.changes import Follower
+from budwood.core.changes import ChangeFeed
 from budwood.core.ending import Ending
 from budwood.core.interval import Default, fit_interval
 from budwood.core.outbox import Outbox
@@ -73,7 +73,7 @@ class RunState:
         self.lines = Lines()
         self.rankings = Rankings(settings.goal, self.trials, self.curves)
         self.histories = Histories(settings.goal, outbox, self.trials, self.curves, self.rankings)
-        self.progress = DueProgress(self.new_follower, self.lines, self.curves, self.rankings)
+        self.progress = DueProgress(self.new_feed, self.lines, self.curves, self.rankings)
 
         # Short names for what the core reads most often.
         self.paused = self.lines.paused
@@ -126,9 +126,9 @@ class RunState:
         self.lines.put_in_recorded_line(trial)
         self._index_anew(trial, old_status)
 
-    def new_follower(self) -> Follower[TrialState]:
-        """Returns a reader of the changed trials, for a part of the core with its own index."""
-        return Follower(self.outbox.changes, self.trials)
+    def new_feed(self) -> ChangeFeed[TrialState]:
+        """Returns a feed of the changed trials, for a part of the core with its own index."""
+        return ChangeFeed(self.outbox.changes, self.trials)
 
     # The run as a whole.
 

@@ -45,7 +45,7 @@ class TurnOrder:
         self._lifecycle = lifecycle
         self._settlement = settlement
         self._allocator = allocator
-        self._follower = state.new_follower()
+        self._feed = state.new_feed()
         self._irregular: dict[int, TrialState] = {}
 
     def needs_turn(self, live: LiveAttempt, event: AttemptEvent) -> bool:
@@ -88,7 +88,7 @@ class TurnOrder:
 
     def _irregular_trials(self) -> Collection[TrialState]:
         """Returns the few trials with a slot that are behind, or whose attempts are ending."""
-        for trial in self._follower.take():
+        for trial in self._feed.take():
             live = self._live.get(trial.id)
             is_behind = trial.id in self._state.allocated and trial.step < trial.furthest_step
             if is_behind or (live is not None and (live.is_ending or live.is_redoing_steps)):

@@ -27,7 +27,7 @@ class TimeLimits:
         """False for as long as no attempt can take too long."""
         self.has_begun_grace = False
         self._end_of_grace = math.inf
-        self._by_deadline = Order(state.new_follower(), self._finite_deadline_of)
+        self._by_deadline = Order(state.new_feed(), self._finite_deadline_of)
         self._stall_lessons_heeded = 0
 
     def begin_grace(self, now: float) -> None:

@@ -15,13 +15,13 @@ class TrialList:
     def __init__(self, state: RunState, *collections: Container[int]) -> None:
         self._state = state
         self._collections = collections
-        self._follower = state.new_follower()
+        self._feed = state.new_feed()
         self._ids: list[int] = []
         self._views: list[TrialView] = []
 
     def read(self) -> list[TrialView]:
         """Returns a list that the caller may change."""
-        for trial in self._follower.take():
+        for trial in self._feed.take():
             index = bisect_left(self._ids, trial.id)
             is_listed = self._ids[index : index + 1] == [trial.id]
             if self._belongs(trial.id):
