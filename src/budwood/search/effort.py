@@ -31,6 +31,8 @@ _LONGEST_QUEUE = 2
 
 _SHORT_RUN = 300
 """Evolution needs hundreds of trials, so a run of no more than this is left to the models."""
+_ENDLESS_TRIALS = 500_000
+"""A budget of more trials than this only says that something else will end the run."""
 _TRIALS_SAMPLED = 16
 _MAX_CHEAP_MEAN_SECONDS = 0.03
 
@@ -42,10 +44,16 @@ _CROWD = 200
 
 
 def expected_trials(run: RunView) -> float:
-    """Return how many trials the run will have in all, if they go on taking as many steps."""
+    """Return how many trials the run will have in all, if they go on taking as many steps.
+
+    A run with no end in sight is taken to be halfway.
+    """
     trials = len(run.trials)
     trials_for_steps_left = run.steps_left * trials / max(run.steps_done, 1)
-    return min(trials + min(run.trials_left, trials_for_steps_left), run.space.size * run.repeats)
+    trials_left = min(run.trials_left, trials_for_steps_left)
+    if trials_left > _ENDLESS_TRIALS:
+        trials_left = trials
+    return min(trials + trials_left, run.space.size * run.repeats)
 
 
 def is_long_run_of_cheap_trials(run: RunView) -> bool:
