@@ -14,7 +14,7 @@ from budwood.search.effort import (
     lifetime_of_a_fit,
 )
 from budwood.search.random import next_grid_cell, spread_from, suggest_at_random
-from budwood.search.tpe import TPE, Demands, Fit, first_new_candidate
+from budwood.search.tpe import TPE, Demands, first_new_candidate
 from budwood.space.distributions import Choice
 
 if TYPE_CHECKING:
@@ -46,14 +46,11 @@ class AutoSearcher(TPE):
     """It is there for as long as the trials are cheap."""
     _next_timing = 0
     """The number of trials at which they are timed again."""
-    _fit: Fit | None = None
-    """TPE's latest fit, which may serve several trials."""
 
     def start(self, run: RunView) -> None:
         super().start(run)
         self._evolution = None
         self._next_timing = 0
-        self._fit = None
 
     def suggest(self, run: RunView, count: int) -> Sequence[Suggestion] | DeferredSuggestions:
         if run.members:
@@ -94,19 +91,14 @@ class AutoSearcher(TPE):
         return affordable_observations(run, free_slots)
 
     def _lifetime_of_a_fit(self, run: RunView, free_slots: int) -> int:
-        return lifetime_of_a_fit(run, free_slots)
+        can_afford_more = self._max_observations(run, free_slots) > 0
+        return 1 if can_afford_more else lifetime_of_a_fit(run, free_slots)
 
     def _ask_model(
         self, run: RunView, matrix: ConfigMatrix, demands: Demands, free_slots: int
     ) -> Sequence[Suggestion] | DeferredSuggestions:
-        if self._fit is not None and len(run.trials) in self._fit.later_trials:
-            return self._fit.suggest(run, demands)
         max_observations = self._max_observations(run, free_slots)
-        if not max_observations:
-            lifetime = self._lifetime_of_a_fit(run, free_slots)
-            self._fit = Fit(run, matrix, self.candidates, lifetime)
-            return self._fit.suggest(run, demands)
-        if not _suits_a_gaussian_process(run):
+        if not max_observations or not _suits_a_gaussian_process(run):
             return super()._ask_model(run, matrix, demands, free_slots)
         from budwood.search import gp_search  # It needs numpy, which is slow to import.
 

@@ -125,6 +125,11 @@ def affordable_observations(run: RunView, free_slots: int) -> int:
     return _LEAST_OBSERVATIONS if len(run.trials) < last_trial else 0
 
 
+def is_crowded(run: RunView) -> bool:
+    """Return whether so many trials run that one result changes little for the next trial."""
+    return run.count_running() >= _CROWD
+
+
 def lifetime_of_a_fit(run: RunView, free_slots: int) -> int:
     """Return how many trials one fit of TPE serves: one, unless workers would wait for the fits."""
     if _is_ordered(run):

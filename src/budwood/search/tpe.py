@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.core.algorithms import DeferredSuggestions, Searcher, Suggestion
 from budwood.core.view import RunView, TrialView
+from budwood.search.effort import is_crowded, lifetime_of_a_fit
 from budwood.search.random import next_grid_cell, suggest_at_random
 from budwood.space.distributions import Choice
 from budwood.space.nodes import Parameter, Positions
@@ -71,12 +72,15 @@ class TPE(Searcher):
         self.candidates = require_int("candidates", candidates, least=1)
         self._matrix: ConfigMatrix | None = None
         """A cache of the run's configurations, in which a trial's id is its row number."""
+        self._fit: Fit | None = None
+        """The latest fit, which may serve several trials."""
 
     def __repr__(self) -> str:
         return f"TPE(min_trials={self.min_trials}, candidates={self.candidates})"
 
     def start(self, run: RunView) -> None:
         self._matrix = None
+        self._fit = None
 
     def suggest(self, run: RunView, count: int) -> Sequence[Suggestion] | DeferredSuggestions:
         grid_cell = next_grid_cell(run)
@@ -86,7 +90,10 @@ class TPE(Searcher):
         matrix = self._updated_matrix(run)
         untried = _positions_of_an_untried_option(run, matrix)
         reason = f"tries {next(iter(untried))}'s untried option" if untried else None
-        return self._ask_model(run, matrix, Demands(grid_cell | untried, reason), count)
+        demands = Demands(grid_cell | untried, reason)
+        if self._fit is not None and len(run.trials) in self._fit.later_trials:
+            return self._fit.suggest(run, demands)
+        return self._ask_model(run, matrix, demands, count)
 
     def choose(self, run: RunView, trial: TrialView, parameter: Parameter) -> Any:
         if not self._has_enough_results(run):
@@ -120,7 +127,12 @@ class TPE(Searcher):
     def _ask_model(
         self, run: RunView, matrix: ConfigMatrix, demands: Demands, free_slots: int
     ) -> Sequence[Suggestion] | DeferredSuggestions:
-        return Fit(run, matrix, self.candidates, lifetime=1).suggest(run, demands)
+        self._fit = Fit(run, matrix, self.candidates, self._lifetime_of_a_fit(run, free_slots))
+        return self._fit.suggest(run, demands)
+
+    def _lifetime_of_a_fit(self, run: RunView, free_slots: int) -> int:
+        """Return how many trials the next fit serves."""
+        return lifetime_of_a_fit(run, free_slots) if is_crowded(run) else 1
 
     def _updated_matrix(self, run: RunView) -> ConfigMatrix:
         """Add a row for each trial that is new since the last suggestion."""

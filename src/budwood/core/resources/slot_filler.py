@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
 from budwood.core.algorithms import Decision
 from budwood.core.budgets import StepBudget
 from budwood.core.ending import Ending, EndKind
+from budwood.core.ranking.curves import Ranking
 from budwood.core.resources.allocator import Allocator
 from budwood.core.resources.claimants import Claimants
 from budwood.core.retention.policy import Retention
@@ -91,18 +96,37 @@ class SlotFiller:
         state = self._state
         max_paused = self._settings.max_paused
         while len(state.paused) > max_paused:
-            trial = max(state.paused.values(), key=self._hopelessness)
+            trial = max(self._candidates_to_stop(), key=self._hopelessness)
             state.outbox.log_decision(trial, "stop", causes.least_promising(max_paused))
             reason = causes.too_many_paused(trial.reason, max_paused)
             self._settlement.settle(trial, "stopped", reason)
+
+    def _candidates_to_stop(self) -> Iterator[TrialState]:
+        """Yields some of the paused trials, one of which is the least promising.
+
+        A place is slow to look up. So where one loss gives the order, each step has one candidate.
+        """
+        trials_by_step = defaultdict(list)
+        for trial in self._state.paused.values():
+            trials_by_step[self._last_scored_step(trial)].append(trial)
+        for step, trials in trials_by_step.items():
+            ranking = self._state.by_step.at(step)
+            if isinstance(ranking, Ranking) and self._settings.repeats == 1:
+                losses = ranking.losses
+                yield max(trials, key=lambda t: (losses.get(t.id, math.inf), -t.step, t.id))
+            else:
+                yield from trials
+
+    def _last_scored_step(self, trial: TrialState) -> int:
+        scored_steps = self._state.curves[trial.id].steps
+        return scored_steps[-1] if scored_steps else trial.step
 
     def _hopelessness(self, trial: TrialState) -> tuple[float, int, int]:
         """Returns a sort key. It is highest for the trial that the largest share of others beat.
 
         Among equals it is highest for the trial with the fewest steps, and then for the newest.
         """
-        scored_steps = self._state.curves[trial.id].steps
-        step = scored_steps[-1] if scored_steps else trial.step
+        step = self._last_scored_step(trial)
         if self._settings.repeats > 1:
             ranking = self._state.by_step.means_at(step)
             place = ranking.place(trial.first_repeat)
