@@ -14,18 +14,17 @@ from benchmarks.many_workers.costs import Costs
 from benchmarks.many_workers.simulation import Search, simulate
 from benchmarks.many_workers.tally import Tally
 
-_STEADY = [(100, 10), (100, 10)]
+_STEADY = [(60, 10), (60, 10)]
 """The seconds of each period, and of a step in that period."""
-_RISING = [*_STEADY, (20, 5), (20, 3), (20, 2), (20, 1)]
+_RISING = [*_STEADY, (20, 3), (10, 2)]
 _ROWS = [
-    (Search(10_000), _RISING),
     (Search(10_000, "asha"), _RISING),
     (Search(10_000, "none"), _RISING),
-    (Search(10_000, backend="mpi"), _STEADY),
-    (Search(4000, least_of_a_group=4), _STEADY),
-    (Search(4000, "none", least_of_a_group=1), _STEADY),
+    (Search(10_000), _STEADY),
+    (Search(5000), _STEADY),
+    (Search(4000, "asha", least_of_a_group=1), _STEADY),
+    (Search(4000, least_of_a_group=1), _STEADY),
     (Search(400, has_url=False), _STEADY),
-    (Search(10_000, has_url=False), _STEADY),
 ]
 _WITH_CALLS = Search(800)
 _SATURATED = 0.95

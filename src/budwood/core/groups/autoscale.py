@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import NamedTuple
 
 from budwood.protocol.events import Heartbeat
@@ -10,6 +11,10 @@ _WINDOW_SECONDS = 0.5
 """The seconds of training over which a speed is measured."""
 _LEAST_GAIN = 0.15
 """One more worker must add this share of what each of the other workers contributes."""
+_FINDINGS_KEPT = 4
+"""A new group goes by what so many of the latest groups have found."""
+_GROUPS_FOR_EACH_CHECK = 32
+"""One in so many groups starts small all the same, as other configurations may scale worse."""
 
 
 class _WindowStart(NamedTuple):
@@ -19,11 +24,32 @@ class _WindowStart(NamedTuple):
     heartbeat: Heartbeat
 
 
+class SizeFindings:
+    """The sizes that have paid for the run's latest groups, which spares new groups the climb."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._sizes: deque[int] = deque(maxlen=_FINDINGS_KEPT)
+        self._groups_started = 0
+
+    def add(self, size: int) -> None:
+        self._sizes.append(size)
+
+    def next_starting_size(self) -> int:
+        """Returns how many workers the next group should start with, if they are free."""
+        self._groups_started += 1
+        if len(self._sizes) < _FINDINGS_KEPT or self._groups_started % _GROUPS_FOR_EACH_CHECK == 0:
+            return self._least
+        return min(self._sizes)
+
+
 class Autoscaler:
     """Measures one group's speed at each size, and stops its growth when that no longer pays."""
 
-    def __init__(self, least: int, most: int) -> None:
-        self.size = least
+    def __init__(self, size: int, most: int, findings: SizeFindings | None) -> None:
+        """`findings` is told of the size at which the growth has stopped."""
+        self._findings = findings
+        self.size = size
         """How many workers the trial should have."""
         self._most = most
         self._speeds: dict[int, float] = {}
@@ -62,3 +88,6 @@ class Autoscaler:
         if smaller in self._speeds and speed < self._speeds[smaller] * (1 + _LEAST_GAIN / smaller):
             self.size = smaller
             self._most = smaller
+        if self._findings is not None and self._most in self._speeds:
+            self._findings.add(self._most)
+            self._findings = None

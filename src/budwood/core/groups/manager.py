@@ -11,7 +11,7 @@ from collections import Counter
 from functools import partial
 
 from budwood.core.groups.allreduce import AllReduceGroup
-from budwood.core.groups.autoscale import Autoscaler
+from budwood.core.groups.autoscale import Autoscaler, SizeFindings
 from budwood.core.groups.base import Group
 from budwood.core.groups.census import Census, GroupFacts
 from budwood.core.groups.parameter_server import ParameterServerGroup
@@ -42,6 +42,7 @@ class GroupManager:
         self.live: dict[int, Group] = {}
         """The group of each live attempt, by the id of its trial."""
         self._autoscalers: dict[int, Autoscaler] = {}
+        self._size_findings = SizeFindings(self._least)
         self._pinned: dict[int, CheckpointRecord] = {}
         """The checkpoint that each group starts from, if retention could otherwise remove it."""
         self._routed: list[Command] = []
@@ -127,7 +128,8 @@ class GroupManager:
     def _start_group(self, launch: Launch) -> None:
         trial = self._state.trials[launch.trial]
         allocation = self._pool.allocation_of(trial.id)
-        while len(allocation.workers) < self.initial_size:
+        size = self._starting_size()
+        while len(allocation.workers) < size:
             if not self._pool.grow(trial.id):
                 break
         if launch.checkpoint and (launch.own_checkpoint or trial.parent is not None):
@@ -141,17 +143,27 @@ class GroupManager:
         group = group_class(self._state, launch, self._routed.append, keep_checkpoint)
         group.start(allocation)
         self.live[trial.id] = group
-        # A size that came from measuring time would make an ordered run unrepeatable.
-        most = self._least if self._settings.ordered else self._most
-        self._autoscalers[trial.id] = Autoscaler(self._least, most)
+        self._autoscalers[trial.id] = self._new_autoscaler(len(allocation.workers))
         self._note_change(group)
 
     # Sizes.
 
     @property
     def initial_size(self) -> int:
-        """The number of workers with which a new group starts, if there is room for them."""
+        """The number of workers that a new group asks an engine for."""
         return self._common_size or self._least
+
+    def _starting_size(self) -> int:
+        """Returns the number of workers with which a new group starts, if there is room."""
+        if self._common_size is not None or self._state.queue:
+            return self.initial_size
+        return self._size_findings.next_starting_size()
+
+    def _new_autoscaler(self, size: int) -> Autoscaler:
+        # A size that came from measuring time would make an ordered run unrepeatable.
+        most = self._least if self._settings.ordered else self._most
+        # Only a group that starts small finds out whether each of its workers pays.
+        return Autoscaler(size, most, self._size_findings if size == self._least else None)
 
     @property
     def workers_on_loan(self) -> int:
