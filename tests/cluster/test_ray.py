@@ -248,5 +248,7 @@ def test_an_ordered_run_needs_a_number_of_slots(tune):
 @pytest.mark.parametrize(("backend", "module"), [("ray", "ray"), ("mpi", "mpi4py")])
 def test_a_missing_extra_is_named(train, monkeypatch, backend, module):
     monkeypatch.setitem(sys.modules, module, None)
+    # Another test may have imported the engine, which would then not look for Ray again.
+    monkeypatch.delitem(sys.modules, "budwood.backends.cluster.engines.ray_engine", raising=False)
     with pytest.raises(bw.BudwoodError, match=rf"pip install 'budwood\[{backend}\]'"):
         train(print, backend=backend)
