@@ -67,7 +67,8 @@ def _run(function, args, *callbacks, name="run", start_from=None, **settings):
 def budwood():
     """The command line's last word is the mode."""
     keys, timed = workload()
-    _run(train, {"passes": [(keys, 50_000), (timed, IDS_A_STEP)]}, mode=sys.argv[-1])
+    settings = {"mode": "async", "max_staleness": 1} if sys.argv[-1] == "async" else {}
+    _run(train, {"passes": [(keys, 50_000), (timed, IDS_A_STEP)]}, **settings)
 
 
 def _status_bytes(pid, field):

@@ -60,7 +60,7 @@ def test_a_failure_is_blamed_on_its_own_batch_and_not_on_one_in_flight(train, ca
         if batch.index == 12:
             os.abort()
 
-    strategy = PS(mode="async", batch_retries=0, skip_failed=True)
+    strategy = PS(mode="async", max_staleness=1, batch_retries=0, skip_failed=True)
     args = {"each": each, "above": models.append}
     job = train(counting, {"steps": 1}, strategy=strategy, args=args, **SMALL)
     batches = list(map(eval, dict.fromkeys(notes("batches"))))

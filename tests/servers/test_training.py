@@ -51,7 +51,7 @@ def test_exactly_the_last_five_versions_remain_and_each_loads_as_itself(train):
 
 @pytest.mark.parametrize("count", [None, 16])
 @pytest.mark.parametrize(
-    "strategy", [PS(), PS(servers=3, task_size=7), PS(mode="async", servers=2, max_staleness=0)]
+    "strategy", [PS(), PS(servers=3, task_size=7), PS(mode="async", servers=2)]
 )
 def test_one_worker_equals_a_plain_loop(train, strategy, count):
     job = train(recommender, {"count": count}, strategy=strategy, **SMALL)

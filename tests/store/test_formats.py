@@ -77,8 +77,7 @@ def test_a_population_of_format_1_goes_on_in_mid_round(tune):
 
 
 def repeatable_metrics(job):
-    # The release that wrote the fixtures did not overlap an async worker's batches.
-    varying = {*VARYING, "samples_per_second", "staleness"}
+    varying = {*VARYING, "samples_per_second"}
     return [{k: v for k, v in entry.items() if k not in varying} for entry in job.history]
 
 

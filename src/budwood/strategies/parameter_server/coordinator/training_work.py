@@ -163,7 +163,10 @@ class TrainingWork:
         settings = self._settings
         if self._is_sync or settings.staleness_lr:
             return False
-        if settings.max_staleness is not None and settings.max_staleness < 2 * trainers - 1:
+        if settings.max_staleness is None:
+            if trainers == 1:
+                return False  # A lone worker equals a plain loop, unless the user allows otherwise.
+        elif settings.max_staleness < 2 * trainers - 1:
             return False
         # The last batches of a pass are left for the workers that come free first.
         return self.tasks.free_count > (trainers - 1) * self.progress.batch_size
