@@ -16,14 +16,16 @@ from benchmarks.many_workers.tally import Tally
 
 _STEADY = [(60, 10), (60, 10)]
 """The seconds of each period, and of a step in that period."""
+_GROWING = [(90, 10), (50, 10)]
+"""The first groups start with one worker each, and take a while to grow."""
 _RISING = [*_STEADY, (20, 3), (10, 2)]
 _ROWS = [
     (Search(10_000, "asha"), _RISING),
     (Search(10_000, "none"), _RISING),
     (Search(10_000), _STEADY),
     (Search(5000), _STEADY),
-    (Search(4000, "asha", least_of_a_group=1), _STEADY),
-    (Search(4000, least_of_a_group=1), _STEADY),
+    (Search(4000, "asha", least_of_a_group=1), _GROWING),
+    (Search(4000, least_of_a_group=1), _GROWING),
     (Search(400, has_url=False), _STEADY),
 ]
 _WITH_CALLS = Search(800)

@@ -143,7 +143,7 @@ class GroupManager:
         group = group_class(self._state, launch, self._routed.append, keep_checkpoint)
         group.start(allocation)
         self.live[trial.id] = group
-        self._autoscalers[trial.id] = self._new_autoscaler(len(allocation.workers))
+        self._autoscalers[trial.id] = self._new_autoscaler(size)
         self._note_change(group)
 
     # Sizes.
@@ -160,6 +160,7 @@ class GroupManager:
         return self._size_findings.next_starting_size()
 
     def _new_autoscaler(self, size: int) -> Autoscaler:
+        """A group that has started with fewer workers than `size` takes them on as they come."""
         # A size that came from measuring time would make an ordered run unrepeatable.
         most = self._least if self._settings.ordered else self._most
         # Only a group that starts small finds out whether each of its workers pays.
