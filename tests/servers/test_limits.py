@@ -1,13 +1,14 @@
 """The limits of an `Embedding` whose rows are on servers."""
 
 import pytest
+import torch
 
 import budwood as bw
 from budwood.errors import UnsupportedByParameterServer
 from budwood.strategies.parameter_server.partition import ModelPartition
 from budwood.strategies.parameter_server.shard.shard_tables import ShardTables
 from budwood.tables.table import SparseGradient
-from budwood.torch import monitor
+from budwood.torch import Embedding, monitor
 from budwood.trial.state.objects import Objects
 from tests.servers.limited import IDS, build, limited, loss_of, saved_contents
 from tests.servers.recommender import SMALL
@@ -49,6 +50,14 @@ def test_a_cap_with_fewer_rows_than_servers_is_refused():
     objects = Objects({"model": build()})
     with pytest.raises(UnsupportedByParameterServer, match="9 rows, which 10 servers cannot share"):
         ModelPartition(objects, 10)
+
+
+def test_two_layers_with_one_table_are_refused():
+    model = torch.nn.ModuleDict({"target": Embedding(2), "history": Embedding(2, bag="mean")})
+    model["history"].table = model["target"].table
+    objects = Objects({"model": model, "optimizer": torch.optim.SGD(model.parameters(), 1)})
+    with pytest.raises(UnsupportedByParameterServer, match="history have one table"):
+        ModelPartition(objects, 1)
 
 
 def test_a_held_version_keeps_the_rows_that_are_evicted(train):

@@ -71,6 +71,7 @@ class ModelPartition:
         self._check_optimizers()
         self._check_schedulers()
         self._check_tables()
+        self._require_a_table_for_each_layer()
         self.trained_by = [self._group_numbers(optimizer) for optimizer in self.optimizers]
         self.shard_of = self._assign_shards(shard_count)
 
@@ -153,6 +154,16 @@ class ModelPartition:
                         f"{self.shard_count} servers cannot share",
                         "raise it, or use fewer servers",
                     )
+
+    def _require_a_table_for_each_layer(self) -> None:
+        name_of_table: dict[int, str] = {}
+        for name, layer in self.tables.items():
+            first_name = name_of_table.setdefault(id(layer.table), name)
+            if first_name != name:
+                raise UnsupportedByParameterServer(
+                    f"{first_name} and {name} have one table, which the servers would train as two",
+                    "call one Embedding for both features",
+                )
 
     def _group_numbers(self, optimizer: Any) -> dict[str, int]:
         return {
