@@ -12,7 +12,7 @@ _WINDOW_SECONDS = 0.5
 _LEAST_GAIN = 0.15
 """One more worker must add this share of what each of the other workers contributes."""
 _FINDINGS_KEPT = 4
-"""A new group goes by what so many of the latest groups have found."""
+"""A new group starts at the smallest size that the last so many groups have grown to."""
 _GROUPS_FOR_EACH_CHECK = 32
 """One in so many groups starts small all the same, as other configurations may scale worse."""
 
@@ -25,7 +25,7 @@ class _WindowStart(NamedTuple):
 
 
 class SizeFindings:
-    """The sizes that have paid for the run's latest groups, which spares new groups the climb."""
+    """Remembers how far the latest groups grew, so that a new group can start at that size."""
 
     def __init__(self, least: int) -> None:
         self._least = least

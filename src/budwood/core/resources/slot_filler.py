@@ -104,7 +104,8 @@ class SlotFiller:
     def _candidates_to_stop(self) -> Iterator[TrialState]:
         """Yields some of the paused trials, one of which is the least promising.
 
-        A place is slow to look up. So where one loss gives the order, each step has one candidate.
+        A trial's place is slow to look up. If one loss ranks the trials, only the worst trial of
+        each step can be the least promising.
         """
         trials_by_step = defaultdict(list)
         for trial in self._state.paused.values():
