@@ -7,6 +7,7 @@ import pytest
 
 import budwood as bw
 from budwood.search import effort, parzen
+from budwood.search.config_matrix import ConfigMatrix
 
 SPACE = {name: bw.uniform(-5, 5) for name in "abc"}
 
@@ -68,11 +69,20 @@ def test_running_trials_count_against_their_neighbourhood(tune, fits):
     assert all(fit.trials - 1 in fit.bad for fit in fits)
 
 
-def test_the_work_for_a_suggestion_is_bounded(tune, fits):
-    """Work is counted in kernels. The benchmarks have the seconds."""
+def test_the_work_for_a_suggestion_is_bounded(tune, fits, monkeypatch):
+    """Work is counted in kernels and in rows encoded. The benchmarks have the seconds."""
+    encoded_rows = []
+    append = ConfigMatrix.append
+
+    def count_row(self, positions):
+        encoded_rows.append(positions)
+        append(self, positions)
+
+    monkeypatch.setattr(ConfigMatrix, "append", count_row)
     tune(bowl, SPACE, trials=400, searcher="tpe", backend="inline")
     assert [fit.trials for fit in fits] == list(range(10, 400))
     assert max(len(fit.good) + len(fit.bad) for fit in fits) < 200
+    assert len(encoded_rows) == 399
 
 
 @pytest.fixture
