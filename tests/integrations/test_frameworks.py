@@ -45,7 +45,9 @@ def test_lightning(check):
     import lightning, torch
     from lightning.pytorch.plugins.environments import LightningEnvironment
     from budwood.integrations.lightning import fit
+    from tests.integrations.private_names import check_libraries
 
+    check_libraries("torch", "lightning", "torchmetrics")
     METRIC = "val_loss"
 
     class Net(lightning.LightningModule):
@@ -100,9 +102,12 @@ def test_lightning(check):
 
 def test_transformers(check):
     source = """
-    import torch, transformers
+    import torch, tqdm, transformers
     from budwood.integrations.transformers import train
+    from tests.integrations.private_names import check_libraries
 
+    tqdm.tqdm.monitor_interval = 0
+    check_libraries("transformers", "accelerate")
     METRIC = "eval_loss"
 
     def fn(config):

@@ -60,7 +60,7 @@ class OptunaSearcher(Searcher):
             self._study = optuna.create_study(
                 storage=self._storage, sampler=sampler, directions=run.directions
             )
-        self._study_id = self._study._study_id
+        self._study_id = self._storage.get_study_id_from_name(self._study.study_name)
         self._mirrored_count = 0
         """How many of the run's trials the study has been told about."""
         self._unfinished: set[int] = set()

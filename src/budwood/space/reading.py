@@ -125,17 +125,22 @@ def _refuse_omegaconf(value: Any, name: str) -> None:
     """OmegaConf turns a distribution into a node of constants, as it does with any dataclass."""
     if not str(type(value).__module__).startswith("omegaconf"):
         return
+    from omegaconf import OmegaConf
+
     pending = [value]
     while pending:
-        node = vars(pending.pop())
-        made_from = getattr(node.get("_metadata"), "object_type", None)
+        node = pending.pop()
+        if not OmegaConf.is_config(node):
+            continue
+        made_from = OmegaConf.get_type(node)
         if isinstance(made_from, type) and issubclass(made_from, Distribution):
             raise TypeError(
                 f"{name} is an OmegaConf, which cannot hold a distribution: use a dict in the "
                 "space, and call OmegaConf.create(config) inside the function"
             )
-        if isinstance(content := node.get("_content"), dict | list):
-            pending += as_dict(content).values()
+        for key in node if OmegaConf.is_dict(node) else range(len(node)):
+            if not (OmegaConf.is_interpolation(node, key) or OmegaConf.is_missing(node, key)):
+                pending.append(node[key])
 
 
 def _refuse_hidden_distributions(constant: Any, name: str) -> None:

@@ -150,13 +150,13 @@ class _MetricUpdates:
         self._note_state()
 
     def _note_state(self) -> None:
-        self._update_count = self.metric._update_count
+        self._update_count = self.metric.update_count
         self._result = self.metric._forward_cache
         self._state = {name: _copy(value) for name, value in self.metric.metric_state.items()}
 
     @property
     def has_changed(self) -> bool:
-        return bool(self.metric._update_count > self._update_count)
+        return bool(self.metric.update_count > self._update_count)
 
     @property
     def was_called(self) -> bool:

@@ -160,7 +160,7 @@ def _distribution_of(
 ) -> Distribution:
     if override.is_hydra_override():
         raise ValueError("Hydra's own settings are the same for all trials")
-    sweep = override._value
+    sweep = override.value()
     if isinstance(sweep, Glob):
         if not (matches := sweep.filter(group_options)):
             raise ValueError(f"it matches none of the config group's options, {group_options}")

@@ -55,8 +55,8 @@ _MACHINERY = (
     *("torch._C._distributed_c10d.", "torch.distributed.distributed_c10d.", "torch._ops."),
     *("torch.distributed.device_mesh.", "torch.cuda.streams.", "torch.Stream", "torch.Event"),
     *("torch._dynamo.eval_frame._TorchDynamoContext", "torch._TorchCompile", "torch._inductor."),
-    *("torch.jit.ScriptFunction", "torch.ScriptMethod", "torch._C._functions.", "mpi4py."),
-    *("torch._C.AccumulateGrad", "torch.autograd.graph.", "numba."),
+    *("torch.jit.ScriptFunction", "torch.ScriptMethod", "mpi4py."),
+    *("torch.autograd.graph.", "numba."),
     *("torch.distributed.fsdp._fully_shard._fsdp_", "torch.distributed._composable.contract."),
 )
 _READ_ONLY_DATA = (

@@ -178,7 +178,7 @@ def _name(path: KeyPath) -> str:
 
 def _memory_of(tensor: Any) -> tuple[Any, ...]:
     """The storage is known by its handle, as an empty shard has no address."""
-    local = tensor._local_tensor
+    local = tensor.to_local()
     place = (local.untyped_storage()._cdata, local.storage_offset(), local.stride())
     return *place, tensor.shape, tensor.dtype, tensor.placements, tensor.requires_grad
 
