@@ -31,6 +31,10 @@ class UnreadableCheckpoint(StorageError):
     """The system gave an error while the checkpoint was read. The checkpoint may be whole."""
 
 
+class CodeOfAnotherPython(StorageError):
+    """The checkpoint is whole, but holds code that only another version of Python can run."""
+
+
 class Manifest(msgspec.Struct):
     """Describes a checkpoint, so that the checkpoint can be used with no run around it."""
 

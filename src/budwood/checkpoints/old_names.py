@@ -23,6 +23,7 @@ _MOVED_MODULES = {
     "budwood.trial.objects": "budwood.trial.state.objects",
     "budwood.trial.ranks": "budwood.trial.collective_calls",
     "budwood.trial.schedules": "budwood.trial.inherit.lr_schedules",
+    "pathlib._local": "pathlib",  # Only Python 3.13 defines its paths there.
 }
 _MOVED_BY_THEMSELVES = {("budwood.parallel.files.records", "records"): "budwood.trial.records"}
 """The new module of a class or a function that has not gone with the rest of its old module."""

@@ -18,6 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from budwood.checkpoints.code_pickler import CodePickler
 from budwood.checkpoints.old_names import current_name
+from budwood.checkpoints.pickled_code import find_builtin_type
 from budwood.checkpoints.tensor_set import LARGE_TENSOR
 
 StoreBytes = Callable[[Any], str]
@@ -124,6 +125,8 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in self._stand_ins:
             return self._stand_ins[module, name]
+        if name == "_builtin_type" and module.startswith("cloudpickle"):
+            return find_builtin_type
         return super().find_class(*current_name(module, name))
 
 
@@ -163,6 +166,13 @@ def _load_embedded_storage(data: bytes) -> Any:
 def load(file: IO[bytes], buffers: Iterable[Any], read: ReadBytes) -> Any:
     """Unpickle what `dump` wrote. `buffers` are the arrays whose keys `dump` returned."""
     return _TorchUnpickler(file, buffers, read).load()
+
+
+def dumps(value: Any) -> bytes:
+    """Returns an ordinary pickle, which holds all its data itself."""
+    file = io.BytesIO()
+    CodePickler(file).dump(value)
+    return file.getvalue()
 
 
 def loads(data: bytes, stand_ins: StandIns | None = None) -> Any:

@@ -10,8 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import cloudpickle
-
+from budwood.checkpoints import pickling
 from budwood.data.checksums import checksum_of_sample
 from budwood.data.position import Cursor, DataPosition, StreamBookmark
 from budwood.data.streams import Stream
@@ -56,7 +55,7 @@ class StreamReader:
     def bookmark(self) -> StreamBookmark:
         own_state = self._unloaded_state
         if self._iterator is not None and self.stream.keeps_its_position:
-            own_state = base64.b64encode(cloudpickle.dumps(self.stream.state())).decode()
+            own_state = base64.b64encode(pickling.dumps(self.stream.state())).decode()
         return StreamBookmark(self._seed, self._first_sample, own_state)
 
     def read(self, cursor: Cursor, count: int) -> list[Any]:
@@ -75,7 +74,7 @@ class StreamReader:
     def _open_at(self, cursor: Cursor, reseed: Callable[..., None]) -> None:
         state = None
         if self._unloaded_state and cursor.offset > 0 and self.stream.keeps_its_position:
-            state = cloudpickle.loads(base64.b64decode(self._unloaded_state))
+            state = pickling.loads(base64.b64decode(self._unloaded_state))
         self._unloaded_state = None
         reseed(self._key_number, cursor.epoch)
         self._iterator = self.stream.open(cursor.epoch, state)

@@ -10,7 +10,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from msgspec.structs import replace
 
-from budwood.checkpoints.manifest import DamagedCheckpoint, UnreadableCheckpoint
+from budwood.checkpoints.manifest import (
+    CodeOfAnotherPython,
+    DamagedCheckpoint,
+    UnreadableCheckpoint,
+)
 from budwood.data.position import DataPosition
 from budwood.protocol.commands import Launch
 from budwood.protocol.records import COPIED_IN, CheckpointRecord, Position, Report
@@ -432,6 +436,9 @@ class Checkpointer:
             if not launch.own_checkpoint:
                 raise
             self._exit_state.fail("unusable checkpoint", str(error))
+        except CodeOfAnotherPython as error:
+            # This ends the run, and leaves the trial as it is for a call under the right Python.
+            self._exit_state.fail("storage", str(error))
         except UnreadableCheckpoint as error:
             self._exit_state.fail("unreadable checkpoint", str(error))
         except OSError as error:

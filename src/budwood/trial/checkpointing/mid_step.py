@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import io
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -70,11 +69,9 @@ class MidStepState(Struct):
 def _pickled(result: Any) -> str | None:
     if result is None:
         return None
-    from budwood.checkpoints.code_pickler import CodePickler  # It is slow to import.
+    from budwood.checkpoints import pickling  # cloudpickle is slow to import.
 
-    file = io.BytesIO()
-    CodePickler(file).dump(result)
-    return base64.b64encode(file.getvalue()).decode()
+    return base64.b64encode(pickling.dumps(result)).decode()
 
 
 def _unpickled(text: str | None) -> Any:

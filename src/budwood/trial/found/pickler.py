@@ -7,7 +7,7 @@ A reference is a persistent id: a tuple that begins with one of these words.
     "array"   any other large array, by its index in a list that is stored beside the pickle
     "sharded" a `DTensor`, by its index in a second such list
     "mark"    the start of a change, by its number
-    "helper"  a function of `unpickler.py`, so that no pickle names a module of ours
+    "helper"  a function of `unpickler.py`, so that the function is free to move
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
+from budwood.checkpoints.manifest import CodeOfAnotherPython
 from budwood.checkpoints.pickling import Unpickler
 from budwood.trial.found import facets, memory
 from budwood.trial.found.graph import MISSING, Graph, Step
@@ -73,6 +74,8 @@ class GraphUnpickler(Unpickler):
     def read(self) -> Any:
         try:
             return self.load()
+        except CodeOfAnotherPython:
+            raise
         except Exception as error:
             if self.lacking:
                 raise MissingObject(min(self.lacking.values())) from error
