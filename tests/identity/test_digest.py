@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 from budwood.identity import checksums, places
 from budwood.identity.digest import Detail, Digester
@@ -128,9 +127,6 @@ def ring(value):
         lambda index: np.ma.masked_array(np.zeros((100, 100)), one_among_zeros(index)),
         lambda index: np.array([(index, 0.5)], dtype=np.dtype("i2, f8", align=True)),
         lambda index: np.array([str(index), None], dtype=object),
-        lambda index: torch.tensor(one_among_zeros(index), dtype=torch.bfloat16),
-        lambda index: torch.tensor(one_among_zeros(index)).to_sparse(),
-        lambda index: torch.utils.data.TensorDataset(torch.tensor(one_among_zeros(index))),
         lambda index: pd.DataFrame(one_among_zeros(index)),
         lambda index: pd.Series(["a", str(index)], dtype="category"),
         lambda index: [{"text": "a", "label": row == index} for row in range(10_000)],

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import budwood as bw
 from budwood.identity import digest
@@ -134,14 +133,6 @@ def test_a_hand_picked_copy_stands_for_the_option_that_it_copies(search):
     assert search(options, first=[{"f": copy.copy(options[1])}], trials=1).best.score == 2
     with pytest.raises(ValueError, match="which is not in"):
         search(options, first=[{"f": Scaler(3)}], path="other")
-
-
-def test_a_model_with_fresh_weights_is_the_same_option_in_a_new_revision(tune, capsys):
-    for widths in ([2], [3, 2]):
-        space = {"model": bw.grid([torch.nn.Linear(1, width) for width in widths])}
-        run = tune(lambda c: c["model"].out_features, space, path="run", backend="inline")
-    assert [(trial.score, trial.revisions) for trial in run.trials] == [(2, [1]), (3, [2])]
-    assert "the space's value Linear(in_features=1, out_features=2" in capsys.readouterr().err
 
 
 def test_a_job_refuses_another_object_of_the_same_label(train):

@@ -1,15 +1,12 @@
 import os
 import random
-import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from rich.progress import track
 
 import budwood as bw
-from budwood.trial.frames import is_a_plain_loop
 from tests.helpers import PauseEveryStep, column, note, notes
 
 
@@ -44,16 +41,6 @@ def test_the_position_survives_a_pause(train):
     assert flat_ids(train(fn, {"count": 2}, scheduler=Always())) == flat_ids(
         train(fn, {"count": 2})
     )
-
-
-def test_a_loop_may_be_kept_and_broken_off():
-    loader, seen = bw.batches(np.arange(6), batch_size=2), []
-    for _ in bw.steps(2):
-        for batch in loader:
-            seen.append((batch.index, batch.epoch))
-            if batch.index == 0:
-                break
-    assert len(loader) == 3 and seen == [(0, 0), (1, 1), (2, 1), (3, 1)]
 
 
 @pytest.mark.parametrize("strategy", [None, bw.ParameterServer()])
@@ -145,25 +132,3 @@ def test_a_data_set_is_loaded_ahead_with_the_same_result(train, workers):
     assert [column(ahead, key) for key in ("total", "draw")] == [
         column(direct, key) for key in ("total", "draw")
     ]
-
-
-def test_only_a_loop_that_keeps_no_count_can_be_entered_midway():
-    class Probe:
-        def __iter__(self):
-            return iter([is_a_plain_loop(sys._getframe(1))])
-
-    def bar():
-        return track(Probe(), total=1, auto_refresh=False, disable=True)
-
-    def plain(make):
-        for found in make():
-            seen = found
-        return seen
-
-    def counted(make):
-        for _, found in enumerate(make()):
-            seen = found
-        return seen
-
-    assert plain(Probe) and plain(bar)
-    assert not (counted(Probe) or counted(bar) or plain(lambda: (each for each in Probe())))

@@ -27,3 +27,8 @@ gc.set_threshold(50_000)
 atexit.register(gc.freeze)
 if os.environ.get("TEST_WITHOUT_COMPILER"):
     sys.modules["torch._dynamo"] = compiler_stand_in()
+if method := os.environ.get("TEST_START_METHOD"):
+    # This imitates the default of Python 3.14 and later, which is forkserver, or that of macOS.
+    from multiprocessing import context
+
+    context._default_context._default_context = context._concrete_contexts[method]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
+from budwood.system.instructions import instructions_of
 from budwood.trial.model import Model
 
 
@@ -24,7 +24,7 @@ def returns_a_value(fn: Any) -> bool:
     code = getattr(unwrap_partial(fn), "__code__", None)
     if code is None or "report" not in code.co_names:
         return False
-    pairs = pairwise(dis.get_instructions(code))
+    pairs = pairwise(instructions_of(code))
     returned = [before for before, each in pairs if each.opname == "RETURN_VALUE"]
     return any(each.opname != "LOAD_CONST" for each in returned)
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dis
-import re
 from bisect import bisect_left
-from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from types import CodeType
 from typing import NamedTuple
 
+from budwood.system.instructions import JUMPS, instructions_of
+
 _PADDING = frozenset({"NOP", "EXTENDED_ARG", "NOT_TAKEN"})
-_NOTES_IN_A_BODY = frozenset({"__doc__", "__firstlineno__", "__qualname__"})
+_NOTES_IN_A_BODY = frozenset(
+    {"__doc__", "__firstlineno__", "__qualname__", "__static_attributes__"}
+)
 """The body of a class or a module stores these, although they do nothing."""
-_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _GLOBAL_LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME"})
 _ATTRIBUTE_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
 _REBINDINGS = frozenset({"STORE_GLOBAL", "STORE_DEREF"})
@@ -49,7 +50,7 @@ class CodeSummary(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def summarize(code: CodeType) -> CodeSummary:
-    instructions = list(_instructions(code))
+    instructions = [each for each in instructions_of(code) if each.opname not in _PADDING]
     uses = _uses(instructions)
     written = _written(instructions)
     imports = _imports(instructions)
@@ -68,19 +69,6 @@ def summarize(code: CodeType) -> CodeSummary:
     )
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Yields the instructions in a form that does not depend on where the lines break."""
-    for instruction in dis.get_instructions(code):
-        names = re.findall("(?:LOAD|STORE)_FAST", instruction.opname)
-        if len(names) == 2:  # From Python 3.13 on, two of these are joined if they share a line.
-            for name, index in zip(names, divmod(instruction.arg or 0, 16), strict=True):
-                yield instruction._replace(opname=name, arg=index)
-        elif names:
-            yield instruction._replace(opname=names[0])
-        elif instruction.opname not in _PADDING:
-            yield instruction
-
-
 def _without_notes(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
     kept: list[dis.Instruction] = []
     for instruction in instructions:
@@ -97,7 +85,7 @@ def _digest(code: CodeType, instructions: list[dis.Instruction]) -> str:
     facts: list[object] = [code.co_varnames[:argument_count]]
     for instruction in instructions:
         operand = instruction.argval
-        if instruction.opcode in _JUMPS:
+        if instruction.opcode in JUMPS:
             operand = bisect_left(offsets, operand)
         elif isinstance(operand, CodeType):
             operand = summarize(operand).digest

@@ -15,6 +15,7 @@ from budwood.data.streams import Stream, is_stream
 from budwood.trial import calls, standalone
 from budwood.trial.batch_loop import Batch, BatchRequest
 from budwood.trial.frames import is_a_plain_loop
+from budwood.trial.later_pythons import can_read_bytecode
 from budwood.validate import require_bool, require_int
 
 
@@ -53,7 +54,7 @@ class Batches:
             shuffle=self._shuffle,
             prefetch=self._prefetch,
             length=self._length,
-            is_plain_loop=is_a_plain_loop(sys._getframe(1)),
+            is_plain_loop=can_read_bytecode() and is_a_plain_loop(sys._getframe(1)),
             drop_last=self._drop_last,
         )
         return _iterate(request)

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import dis
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Container, Iterator
 from functools import cached_property, lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+from budwood.system.instructions import JUMPS, instructions_of
+from budwood.trial import comprehensions
+
 _NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_")
 _EXITS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_", "YIELD_VALUE")
 _READS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _DELETES = ("DELETE_FAST", "DELETE_DEREF")
 _WRITES = ("STORE_FAST", "STORE_DEREF")
 _READS_ANY_VARIABLE = frozenset({"locals", "eval", "exec"})
-_BETWEEN_STATEMENTS = ("STORE_", "DELETE_", "POP_", "JUMP_", "END_", "RESUME", "NOP", "NOT_TAKEN")
-_MAKE_A_FIXED_KEY = ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_SLICE")
+_BETWEEN_STATEMENTS = (
+    *("STORE_", "DELETE_", "POP_", "JUMP_", "END_", "RETURN_", "RAISE_", "RERAISE"),
+    *("RESUME", "NOP", "NOT_TAKEN"),
+)
+_MAKE_A_FIXED_KEY = ("LOAD_CONST", "BUILD_SLICE")
 _RESETTING_METHOD = re.compile(r"clear|update|seed|fill_?|zero_|reset(_\w+)?")
 
 
@@ -50,7 +55,10 @@ class Bytecode:
 
     def __init__(self, code: CodeType) -> None:
         self._code = code
-        self._instructions = list(dis.get_instructions(code))
+        instructions = instructions_of(code)
+        self._in_comprehensions = comprehensions.positions_in_comprehensions(code, instructions)
+        self._instructions = comprehensions.without_own_variables(instructions)
+        self._loop_insides: dict[int, set[int]] = {}
         self._offsets = [instruction.offset for instruction in self._instructions]
 
     def position_of(self, offset: int) -> int:
@@ -65,6 +73,28 @@ class Bytecode:
     def is_loop_head(self, position: int) -> bool:
         return self._instructions[position].opname == "FOR_ITER"
 
+    def is_in_a_comprehension(self, position: int) -> bool:
+        """A comprehension keeps its results so far on the stack, where nothing can save them."""
+        return position in self._in_comprehensions
+
+    def statement_loops(self) -> list[int]:
+        """Returns the heads of all `for` statements."""
+        heads = filter(self.is_loop_head, range(len(self._instructions)))
+        return [head for head in heads if not self.is_in_a_comprehension(head)]
+
+    def opname_at(self, offset: int) -> str:
+        """Returns the name of the instruction at a frame's `f_lasti`."""
+        return self._instructions[bisect_right(self._offsets, offset) - 1].opname
+
+    def is_starting_a_for(self, offset: int) -> bool:
+        """Whether a frame with this `f_lasti` is asking for the iterator of a `for` statement."""
+        if self.opname_at(offset) != "GET_ITER":
+            return False
+        head = bisect_right(self._offsets, offset)
+        while self._instructions[head].opname == "EXTENDED_ARG":
+            head += 1
+        return self.is_loop_head(head) and not self.is_in_a_comprehension(head)
+
     def live_variables(self, position: int) -> frozenset[str]:
         """Returns the variables whose present values the code may still read, from here on."""
         return self._live[position] | self._always_live
@@ -78,7 +108,7 @@ class Bytecode:
         unpack, store = self._instructions[loop_head + 1 : loop_head + 3]
         if unpack.opname != "UNPACK_SEQUENCE" or not store.opname.startswith(_WRITES):
             return True
-        return _names_of(store)[0] in self.live_variables(loop_head + 3)
+        return store.argval in self.live_variables(loop_head + 3)
 
     def computed_from(self, keys: Container[str], loop_head: int) -> set[str]:
         """Returns the variables that the loop sets from `config["key"]`, for any of these keys.
@@ -93,7 +123,7 @@ class Bytecode:
             statement = self._instructions[start:position]
             words = [each.argval for each in statement if isinstance(each.argval, str)]
             variables = [operand.name for operand in self._expression(start, position).operands]
-            name = _names_of(instruction)[0]
+            name = instruction.argval
             if name not in variables and any(word in keys for word in words):
                 names.add(name)
         return names
@@ -118,6 +148,8 @@ class Bytecode:
     def loop_of_the_statement(self, position: int) -> int | None:
         """Returns the loop's head, if the position is in the first line of a `for` statement."""
         for later in range(position, len(self._instructions)):
+            if self.is_in_a_comprehension(later):
+                break
             if self.is_loop_head(later):
                 return later
             if self._instructions[later].opname.startswith(_BETWEEN_STATEMENTS):
@@ -125,22 +157,22 @@ class Bytecode:
         return None
 
     def loops_around(self, position: int) -> list[int]:
-        """Returns the heads of the `for` statements in whose bodies the position lies."""
-        offset = self._offsets[position]
-        return [
-            head
-            for head, instruction in enumerate(self._instructions[:position])
-            if instruction.opname == "FOR_ITER" and offset < instruction.argval
-        ]
+        """Returns the heads of the loops in whose bodies the position lies, comprehensions too."""
+        heads = filter(self.is_loop_head, range(len(self._instructions)))
+        return [head for head in heads if head != position and position in self._inside(head)]
 
     def offsets_inside_loop(self, loop_head: int) -> set[int]:
-        """Returns the offsets of the instructions that run while the loop holds its iterator.
+        """Returns the offsets of the instructions that run while the loop holds its iterator."""
+        return {self._offsets[position] for position in self._inside(loop_head)}
 
-        The order of the instructions does not tell, as the compiler moves and copies blocks.
-        """
-        depth = self._depths_from(0, 0, least=0)[loop_head]
-        inside = self._depths_from(loop_head, depth, least=depth)
-        return {self._offsets[position] for position in inside}
+    def _inside(self, loop_head: int) -> set[int]:
+        """The order of the instructions does not tell, as the compiler moves and copies blocks."""
+        if loop_head not in self._depths:
+            return set()
+        if loop_head not in self._loop_insides:
+            depth = self._depths[loop_head]
+            self._loop_insides[loop_head] = set(self._depths_from(loop_head, depth, least=depth))
+        return self._loop_insides[loop_head]
 
     def positions_that_may_reach(self, target: int) -> set[int]:
         """Returns the positions from which some way leads to the target."""
@@ -176,6 +208,10 @@ class Bytecode:
         start = call
         while start > 0 and self._lies_within(start - 1, call):
             start -= 1
+        # A joined instruction has the source text of its first half, so the stack has to tell.
+        if self._instructions[call].opname.startswith("CALL") and call + 1 in self._depths:
+            while self._depths.get(start, 0) >= self._depths[call + 1]:
+                start -= 1
         return self._expression(self._statement_start(start), start)
 
     def resets_before(self, position: int) -> Iterator[tuple[str, Any]]:
@@ -188,7 +224,7 @@ class Bytecode:
         for start, instruction in enumerate(instructions[:position]):
             if not instruction.opname.startswith((*_READS, "LOAD_GLOBAL")):
                 continue
-            name = _names_of(instruction)[-1]
+            name = instruction.argval
             following = instructions[start + 1 : start + 6]
             use = next((each for each in following if each.opname not in _MAKE_A_FIXED_KEY), None)
             if use is None:
@@ -214,19 +250,32 @@ class Bytecode:
         return (line, column), (end_line, end_column)
 
     def _statement_start(self, position: int) -> int:
-        while position > 0:
-            if self._instructions[position - 1].opname.startswith(_BETWEEN_STATEMENTS):
-                break
-            position -= 1
-        return position
+        """An expression may have jumps and stores too, but it keeps its values on the stack."""
+        if self._may_begin_a_statement(position):
+            return position
+        depth = self._depths.get(position, 0)
+        for earlier in reversed(range(position)):
+            if self._may_begin_a_statement(earlier) and self._depths.get(earlier, 0) < depth:
+                return earlier
+        return 0
+
+    def _may_begin_a_statement(self, position: int) -> bool:
+        for earlier in reversed(range(position)):
+            opname = self._instructions[earlier].opname
+            if opname != comprehensions.OWN_VARIABLE:
+                return opname.startswith(_BETWEEN_STATEMENTS)
+        return True
 
     def _expression(self, start: int, end: int) -> Expression:
         operands: list[Operand] = []
         has_call = False
-        for instruction in self._instructions[start:end]:
+        for position in range(start, end):
+            instruction = self._instructions[position]
             opname = instruction.opname
-            if opname.startswith((*_READS, "LOAD_GLOBAL", "LOAD_NAME")):
-                operands += [Operand(name, []) for name in _names_of(instruction)]
+            if self.is_in_a_comprehension(position) and not self.is_in_a_comprehension(end):
+                has_call = True
+            elif opname.startswith((*_READS, "LOAD_GLOBAL", "LOAD_NAME")):
+                operands.append(Operand(instruction.argval, []))
             elif opname in ("LOAD_ATTR", "LOAD_METHOD") and operands:
                 operands[-1].attributes.append(instruction.argval)
             elif opname.startswith("CALL"):
@@ -251,6 +300,11 @@ class Bytecode:
                     has_grown = True
         return live
 
+    @cached_property
+    def _depths(self) -> dict[int, int]:
+        """The stack's depth ahead of each position that can be reached."""
+        return self._depths_from(0, 0, least=0)
+
     def _depths_from(self, start: int, depth: int, least: int) -> dict[int, int]:
         """Returns the stack's depth at each position that is reached with `least` values kept."""
         depths: dict[int, int] = {}
@@ -270,7 +324,6 @@ class Bytecode:
     @cached_property
     def _edges(self) -> list[list[_Edge]]:
         """The ways on from each instruction: falling through, a jump, and an exception."""
-        position_at = {offset: position for position, offset in enumerate(self._offsets)}
         handlers = dis.Bytecode(self._code).exception_entries  # type: ignore[attr-defined]
         all_edges = []
         for position, instruction in enumerate(self._instructions):
@@ -278,12 +331,12 @@ class Bytecode:
             is_last = position + 1 == len(self._instructions)
             if not (is_last or instruction.opname.startswith((*_NEVER_FALLS_THROUGH, "RERAISE"))):
                 edges.append(_Edge(position + 1, _stack_effect(instruction, jump=False)))
-            if instruction.opcode in _JUMPS:
-                target = position_at[instruction.argval]
+            if instruction.opcode in JUMPS:
+                target = bisect_left(self._offsets, instruction.argval)
                 edges.append(_Edge(target, _stack_effect(instruction, jump=True)))
             for handler in handlers:
                 if handler.start <= instruction.offset < handler.end:
-                    target = position_at[handler.target]
+                    target = bisect_left(self._offsets, handler.target)
                     edges.append(_Edge(target, 1 + handler.lasti, handler.depth))
             all_edges.append(edges)
         return all_edges
@@ -305,18 +358,9 @@ def _stack_effect(instruction: dis.Instruction, jump: bool) -> int:
     return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
 
 
-def _names_of(instruction: dis.Instruction) -> tuple[str, ...]:
-    """From Python 3.13 on, one instruction may name two variables."""
-    names = instruction.argval
-    return names if isinstance(names, tuple) else (names,)
-
-
 def _reads_and_writes(instruction: dis.Instruction) -> tuple[set[str], set[str]]:
-    if instruction.opname == "STORE_FAST_LOAD_FAST":
-        written, read = instruction.argval
-        return {read} - {written}, {written}
     if instruction.opname.startswith(_READS + _DELETES):
-        return set(_names_of(instruction)), set()
+        return {instruction.argval}, set()
     if instruction.opname.startswith(_WRITES):
-        return set(), set(_names_of(instruction))
+        return set(), {instruction.argval}
     return set(), set()

@@ -6,15 +6,14 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
-from dis import opmap, opname
 from functools import cache
 from inspect import CO_GENERATOR, CO_OPTIMIZED, getattr_static, isgeneratorfunction
 from types import CellType, FrameType
 from typing import Any
 
+from budwood.system.instructions import running_opname
 from budwood.trial.bytecode import Operand, bytecode_of
 
-_START_OF_A_FOR = [opmap["GET_ITER"], opmap["FOR_ITER"]]
 _COUNTING_WRAPPERS = frozenset({"enumerate", "islice", "zip", "iter", "takewhile"})
 _PROGRESS_BARS = ("tqdm.", "rich.")
 _NUMBERS = (int, float, bool, type(None))
@@ -212,7 +211,7 @@ def is_breaking(frame: FrameType) -> bool:
     """In a generator that is being closed: whether `break` or `return` closes it, and no error."""
     while frame.f_back and (_is_budwoods(frame) or _is_a_progress_bar(frame)):
         frame = frame.f_back
-    return opname[_current_opcode(frame)] in ("POP_TOP", "POP_ITER")
+    return running_opname(frame) in ("POP_TOP", "POP_ITER")
 
 
 def frame_of_the_for(caller: FrameType) -> FrameType | None:
@@ -220,7 +219,7 @@ def frame_of_the_for(caller: FrameType) -> FrameType | None:
     found = None
     frame: FrameType | None = caller
     while frame is not None:
-        if opname[_current_opcode(frame)] == "FOR_ITER":
+        if running_opname(frame) == "FOR_ITER":
             found = frame
         frame = frame.f_back if _is_a_generator(frame) else None
     return found
@@ -268,7 +267,7 @@ class LoopTracer:
             has_left = frame.f_lasti not in self._inside
         else:
             # A generator also gives this event when it only pauses at a `yield`.
-            is_paused = opname[_current_opcode(frame)] in ("YIELD_VALUE", "RESUME")
+            is_paused = running_opname(frame) in ("YIELD_VALUE", "RESUME")
             has_left = event == "return" and not is_paused
         if has_left:
             self._on_leaving()
@@ -308,27 +307,24 @@ def _trace_no_other_frame(*_: object) -> None:
 
 
 def _is_starting_a_loop(frame: FrameType) -> bool:
-    # Each instruction has two bytes, of which the first is its opcode.
-    upcoming = frame.f_code.co_code[frame.f_lasti :: 2][:4]
-    opcodes = [opcode for opcode in upcoming if opcode != opmap["EXTENDED_ARG"]]
-    if opcodes[:2] == _START_OF_A_FOR:
+    bytecode = bytecode_of(frame.f_code)
+    if bytecode.is_starting_a_for(frame.f_lasti):
         return True
-    return _is_a_progress_bar(frame) and upcoming[0] == opmap.get("GET_YIELD_FROM_ITER")
+    return _is_a_progress_bar(frame) and bytecode.opname_at(frame.f_lasti) == "GET_YIELD_FROM_ITER"
 
 
 def _is_a_plain_loop_over_a_bar(frame: FrameType) -> bool:
     while frame.f_back and _is_a_progress_bar(frame):
         frame = frame.f_back
-    if _current_opcode(frame) != opmap["FOR_ITER"]:
+    if running_opname(frame) != "FOR_ITER":
+        return False
+    bytecode = bytecode_of(frame.f_code)
+    if bytecode.is_in_a_comprehension(bytecode.position_of(frame.f_lasti)):
         return False
     if _is_a_generator(frame) and not _is_the_trials_function(frame):
         return False
     # A wrapper between the bar and the loop cannot be seen, so any mention of one rules it out.
     return _COUNTING_WRAPPERS.isdisjoint(frame.f_code.co_names)
-
-
-def _current_opcode(frame: FrameType) -> int:
-    return frame.f_code.co_code[frame.f_lasti]
 
 
 def _module_of(frame: FrameType) -> str:

@@ -13,6 +13,7 @@ from budwood.protocol.records import Scalar
 from budwood.space.values import unknown_objects_in
 from budwood.trial import calls
 from budwood.trial.ending import run_to_end
+from budwood.trial.later_pythons import UNREADABLE_BYTECODE, can_read_bytecode
 from budwood.trial.metrics import NO_OBJECTIVE, is_missing
 from budwood.trial.notes import split_result
 from budwood.trial.parts import AttemptParts
@@ -65,6 +66,8 @@ class FunctionProcess:
         session = self._session
         if '"$"' in self._parts.launch.config:  # Only a tagged value can be an unknown object.
             _require_known(self._parts.config)
+        if not can_read_bytecode():
+            session.warn(UNREADABLE_BYTECODE)
         config = self._parts.config_for_function()
         returned: dict[str, Scalar] = {}
         self._parts.finder.look_before_the_call()

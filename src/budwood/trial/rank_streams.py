@@ -8,7 +8,6 @@ ranks beside the leader get new seeds at the moment that the function makes its 
 from __future__ import annotations
 
 import copy
-import dis
 import importlib
 import random
 import sys
@@ -18,6 +17,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from budwood.identity.places import is_users_class, is_users_file, is_users_module
+from budwood.system.instructions import instructions_of
 from budwood.trial.frames import frames_of_the_trial
 from budwood.trial.state.functions import names_in
 
@@ -94,5 +94,5 @@ def _reads_a_seed(code: CodeType) -> bool:
     """Whether the code takes an attribute `seed` other than the function `random.seed`."""
     return any(
         (after.opname, after.argval) == ("LOAD_ATTR", "seed") and before.argval != "random"
-        for before, after in pairwise(dis.get_instructions(code))
+        for before, after in pairwise(instructions_of(code))
     )

@@ -1,4 +1,5 @@
 import importlib
+import sys
 
 import pytest
 
@@ -6,5 +7,6 @@ import pytest
 @pytest.fixture(autouse=True, scope="session")
 def _compiler_is_imported():
     """The fork server of each run that uses torch would otherwise take seconds to import these."""
-    importlib.import_module("torch._dynamo")
-    importlib.import_module("torch._inductor.config")
+    if "torch" in sys.modules:
+        importlib.import_module("torch._dynamo")
+        importlib.import_module("torch._inductor.config")

@@ -40,3 +40,17 @@ def continued(paused):
         return job
 
     return check
+
+
+@pytest.fixture
+def named_as_unsaved(train, capsys):
+    """Checks that a warning names the variable and the cure, and that going on is marked."""
+
+    def check(fn, name, cure):
+        assert train(fn, path="run", max_steps=2).inexact is None
+        warning = " ".join(capsys.readouterr().err.split())
+        assert f"{name} changes in the loop, and cannot be saved" in warning
+        assert cure in warning
+        assert name in train(fn, path="run", max_steps=4).inexact
+
+    return check

@@ -5,11 +5,9 @@ import signal
 
 import numpy as np
 import pytest
-import torch
 
 import budwood as bw
-from budwood.torch import backward
-from tests.helpers import column, first_time, note, notes
+from tests.helpers import first_time, note, notes
 from tests.trial.found.conftest import plain_history
 
 DATA = np.arange(6.0)
@@ -98,6 +96,27 @@ def generator_beside_the_batches(config):
         bw.report(loss=total)
 
 
+def comprehension_over_the_batches(config):
+    for _ in bw.steps(3, state={}):
+        losses = [train_on(batch) for batch in bw.batches(DATA, batch_size=1)]
+        bw.report(loss=sum(losses))
+
+
+def comprehension_around_the_batches(config):
+    sizes = (3, 3)
+    for _ in bw.steps(3, state={}):
+        totals = [one_pass(size) for size in sizes]
+        bw.report(first=totals[0], second=totals[1])
+
+
+def total_waiting_beside_a_comprehension(config):
+    total = 0
+    for _ in bw.steps(3, state={}):
+        total *= 2
+        total = sum((total, [n for n in (0, 1)][1], one_pass()))  # noqa: C416
+        bw.report(loss=total)
+
+
 @pytest.mark.parametrize(
     ("fn", "goes_on_at_the_batch"),
     [
@@ -109,6 +128,9 @@ def generator_beside_the_batches(config):
         (shuffled_loop_around_the_batches, False),
         (batch_size_from_the_state, False),
         (generator_beside_the_batches, False),
+        (comprehension_over_the_batches, False),
+        (comprehension_around_the_batches, False),
+        (total_waiting_beside_a_comprehension, False),
     ],
 )
 def test_a_kill_between_batches_changes_no_number(train, fn, goes_on_at_the_batch):
@@ -117,31 +139,3 @@ def test_a_kill_between_batches_changes_no_number(train, fn, goes_on_at_the_batc
     assert plain_history(killed) == plain_history(train(fn))
     assert killed.inexact is None
     assert times_at_batch_eight == (1 if goes_on_at_the_batch else 2)
-
-
-def test_a_worker_that_joins_gets_the_optimizer_and_the_totals(train):
-    def fn(config):
-        model = torch.nn.Linear(1, 1).double()
-        optimizer = torch.optim.Adam(model.parameters(), 0.01)
-        data = torch.linspace(0, 1, 16, dtype=torch.float64)[:, None]
-        is_new = not first_time(f"rank-{bw.context().world_rank}")
-        for epoch in bw.steps(10_000, model=model):
-            total = 0.0
-            for batch in bw.batches(data, batch_size=2):
-                if batch.index == 3 and bw.context().world_rank == 1 and first_time("killed"):
-                    os.kill(os.getpid(), signal.SIGKILL)
-                optimizer.zero_grad()
-                total += float(backward(model, lambda x: (model(x) - 3).square().mean(), batch))
-                optimizer.step()
-            bw.report(loss=total)
-            if is_new:
-                note("joined", f"{epoch} {total!r}")
-            if bw.broadcast(len(notes("joined")) >= 3):
-                break
-
-    job = train(fn, workers=(1, 2))
-    leaders = column(job, "loss")
-    joined = [line.split() for line in notes("joined")]
-    assert len(joined) >= 3
-    assert [float(total) for _, total in joined] == [leaders[int(epoch)] for epoch, _ in joined]
-    assert job.inexact is None

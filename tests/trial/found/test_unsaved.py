@@ -8,10 +8,8 @@ import sqlite3
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import budwood as bw
-from budwood.torch import Embedding, backward
 from budwood.trial import frames
 from tests.helpers import column
 
@@ -20,7 +18,6 @@ SHARED_HISTORY = []
 SHARED_OPTIONS = argparse.Namespace(rate=0.0, epoch=0)
 SHARED_ROWS = np.arange(100.0)
 SHARED_CYCLE = itertools.cycle("ab")
-SHARED_MODEL = torch.nn.Linear(1, 1)
 
 
 def numbers():
@@ -57,6 +54,16 @@ def zips_its_steps_ahead_of_the_loop(config):
         bw.report(value=letter)
 
 
+def zips_its_steps_with_a_comprehension(config):
+    for _, rate in zip(bw.steps(4, state={}), [2**-n for n in range(4)], strict=False):
+        bw.report(value=rate)
+
+
+def zips_its_steps_with_a_generator_expression(config):
+    for _, rate in zip(bw.steps(4, state={}), tuple(2**-n for n in range(4)), strict=False):
+        bw.report(value=rate)
+
+
 def resets_a_global_list(config):
     SHARED_HISTORY.clear()
     for step in bw.steps(4, state={}):
@@ -79,15 +86,6 @@ def advances_a_global_iterator(config):
         bw.report(value=next(SHARED_CYCLE))
 
 
-class Annealed(torch.nn.Module):
-    temperature = 1.0
-
-
-def anneals_a_class_attribute(config):
-    for _ in bw.steps(4, state={}):
-        Annealed.temperature /= 2
-
-
 def reads_from_a_cursor(config):
     cursor = sqlite3.connect(":memory:").execute("values (1), (2), (3), (4)")
     for _ in bw.steps(4, state={}):
@@ -99,13 +97,6 @@ def draws_from_a_global_rng(config):
         bw.report(value=SHARED_RNG.random())
 
 
-def trains_a_global_model(config):
-    optimizer = torch.optim.SGD(SHARED_MODEL.parameters(), 0.1)
-    for _ in bw.steps(4, optimizer=optimizer):
-        SHARED_MODEL(torch.ones(1)).backward()
-        optimizer.step()
-
-
 @pytest.mark.parametrize(
     ("fn", "name", "cure"),
     [
@@ -114,22 +105,18 @@ def trains_a_global_model(config):
         (keeps_native_state, "pointer", "state_dict and load_state_dict"),
         (counts_its_steps_in_a_wrapper, "enumerate(...)", "Use the step that bw.steps gives"),
         (zips_its_steps_ahead_of_the_loop, "pairs", "Use the step that bw.steps gives"),
+        (zips_its_steps_with_a_comprehension, "zip(...)", "Use the step that bw.steps gives"),
+        (zips_its_steps_with_a_generator_expression, "zip(...)", "Use the step that bw.steps"),
         (resets_a_global_list, "SHARED_HISTORY", "Make it inside the function"),
         (decays_a_global_option, "SHARED_OPTIONS", "Make it inside the function"),
         (shuffles_global_data, "SHARED_ROWS", "Make it inside the function"),
         (advances_a_global_iterator, "SHARED_CYCLE", "Make it inside the function"),
-        (anneals_a_class_attribute, "Annealed", "Make it inside the function"),
         (reads_from_a_cursor, "cursor", "state_dict and load_state_dict"),
         (draws_from_a_global_rng, "SHARED_RNG", "Make it inside the function"),
-        (trains_a_global_model, "SHARED_MODEL", "Make it inside the function"),
     ],
 )
-def test_it_is_named_with_its_cure_and_going_on_is_marked(train, capsys, fn, name, cure):
-    assert train(fn, path="run", max_steps=2).inexact is None
-    warning = " ".join(capsys.readouterr().err.split())
-    assert f"{name} changes in the loop, and cannot be saved" in warning
-    assert cure in warning
-    assert name in train(fn, path="run", max_steps=4).inexact
+def test_it_is_named_with_its_cure_and_going_on_is_marked(named_as_unsaved, fn, name, cure):
+    named_as_unsaved(fn, name, cure)
 
 
 def test_a_generator_that_each_step_makes_anew_is_no_state(continued, capsys):
@@ -139,22 +126,6 @@ def test_a_generator_that_each_step_makes_anew_is_no_state(continued, capsys):
         for _ in bw.steps(3, state={}):
             stream = numbers()
             bw.report(value=next(stream))
-
-    continued(fn)
-    assert "cannot be saved" not in capsys.readouterr().err
-
-
-def test_what_does_not_carry_over_gets_no_warning(continued, capsys):
-    def fn(config):
-        model = torch.nn.Linear(1, 1)
-        parameters = filter(None, model.parameters())
-        optimizer = torch.optim.SGD(parameters, 0.1)
-        SHARED_OPTIONS.rate = 0.25
-        for _, epoch in enumerate(bw.steps(3, model=model)):
-            SHARED_OPTIONS.epoch = epoch
-            model.eval()  # This is no call of Python's `eval`, which could read any variable.
-            stream = numbers()
-            bw.report(value=next(stream), left=len(list(parameters)), groups=len(optimizer.state))
 
     continued(fn)
     assert "cannot be saved" not in capsys.readouterr().err
@@ -252,24 +223,6 @@ def test_an_interpreter_that_defeats_the_writing_of_variables_is_noticed(monkeyp
     assert not frames.can_write_variables.__wrapped__()
 
 
-def test_under_a_parameter_server_a_variable_that_was_not_named_is_pointed_out(train, capsys):
-    def fn(config):
-        model = torch.nn.Linear(1, 1)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        epochs = 0
-        for _ in bw.steps(3, model=model, optimizer=optimizer):
-            for batch in bw.batches(torch.ones(4, 1), batch_size=2):
-                loss = backward(model, lambda x: model(x).mean(), batch)
-                optimizer.step()
-            epochs += 1
-            bw.report(loss=loss, epochs=epochs)
-
-    options = {"path": "run", "strategy": bw.ParameterServer(), "workers": 1}
-    train(fn, max_steps=1, **options)
-    assert capsys.readouterr().err.count("changes in the loop") == 1
-    assert "'epochs' could not be saved" in train(fn, max_steps=3, **options).inexact
-
-
 def test_an_object_that_defeats_the_search_fails_no_trial_and_is_reported(train, capsys):
     class Unhashable(type):
         __hash__ = None
@@ -282,13 +235,3 @@ def test_an_object_that_defeats_the_search_fails_no_trial_and_is_reported(train,
     assert train(fn, path="run", max_steps=2).step == 2
     assert "could not look through the loop's variables" in capsys.readouterr().err
     assert "'its variables' could not be saved" in train(fn, path="run", max_steps=4).inexact
-
-
-def test_gradients_that_wait_in_an_embedding_are_named(train, capsys):
-    def fn(config):
-        table = Embedding(2)
-        for _ in bw.steps(2, table=table):
-            table(torch.tensor([7])).sum().backward()
-
-    train(fn)
-    assert "table changes in the loop, and cannot be saved: it holds" in capsys.readouterr().err

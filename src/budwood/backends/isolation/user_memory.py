@@ -141,6 +141,7 @@ def _entries_of(namespace: Mapping[str, Any]) -> list[Any]:
             "__warningregistry__",
             "__slotnames__",
             "__annotations__",
+            "__annotations_cache__",
         )
         if not is_pythons and not issubclass(type(value), types.ModuleType):
             entries += (name, value)

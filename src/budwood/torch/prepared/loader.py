@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,7 @@ from budwood.torch.prepared.loop import LoopForm, PreparedLoop, ProcessState
 from budwood.torch.prepared.passes import require_supported
 from budwood.trial import calls
 from budwood.trial.frames import is_a_plain_loop, is_an_enumerated_loop
+from budwood.trial.later_pythons import can_read_bytecode
 from budwood.trial.session import Session
 from budwood.trial.step_loop import Phase
 
@@ -71,10 +73,7 @@ class PreparedLoader:
         if session is None:
             self._loops = []
             return self._iterate_alone()
-        caller = sys._getframe(1)
-        form = LoopForm.PLAIN if is_a_plain_loop(caller) else LoopForm.OTHER
-        if form is LoopForm.OTHER and is_an_enumerated_loop(caller):
-            form = LoopForm.ENUMERATED
+        form = _form_of_the_loop(sys._getframe(1))
         process = _process_state(session)
         loop = PreparedLoop(session, process, self._model, self._loader, form)
         self._loops = [*(each for each in self._loops if each.is_running), loop]
@@ -122,3 +121,11 @@ def _process_state(session: Session) -> ProcessState:
         share = Share(place.rank, place.size) if place else Share(0, 1)
         _process_states[session] = ProcessState(None if is_new_worker else share)
     return _process_states[session]
+
+
+def _form_of_the_loop(caller: FrameType) -> LoopForm:
+    if not can_read_bytecode():
+        return LoopForm.OTHER
+    if is_a_plain_loop(caller):
+        return LoopForm.PLAIN
+    return LoopForm.ENUMERATED if is_an_enumerated_loop(caller) else LoopForm.OTHER

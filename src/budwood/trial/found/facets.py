@@ -123,8 +123,13 @@ def _read_class(cls: type) -> Parts:
     return {
         name: item
         for name, item in vars(cls).items()
-        if not name.startswith(("__", "_abc_")) or isinstance(item, types.FunctionType)
+        if not name.startswith(("__", "_abc_")) or _is_a_special_method(name, item)
     }
+
+
+def _is_a_special_method(name: str, item: Any) -> bool:
+    """From Python 3.14 on, a class also has a function that computes its annotations."""
+    return isinstance(item, types.FunctionType) and not name.startswith("__annotate")
 
 
 def _read_closure(function: types.FunctionType) -> Parts:

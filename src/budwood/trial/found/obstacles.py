@@ -69,6 +69,9 @@ ON_SERVERS = Obstacle("a parameter server saves only what is given to bw.steps",
 UNWRITABLE_FRAMES = Obstacle(
     "this Python does not let Budwood write to a function's variables", _KEEP_IT_IN_A_DICT
 )
+UNREADABLE_BYTECODE = Obstacle(
+    "this Budwood cannot read the bytecode of this Python", _KEEP_IT_IN_A_DICT
+)
 
 
 def cannot_be_pickled(error: Exception) -> Obstacle:

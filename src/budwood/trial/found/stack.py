@@ -54,6 +54,8 @@ def obstacle_in_mid_step(baseline: Baseline, frames: list[Frame]) -> str | None:
         for head in bytecode.loops_around(position):
             if is_in_baseline and head <= frame.first_position:
                 continue
+            if bytecode.is_in_a_comprehension(head):
+                return f"{where} a comprehension around the batches"
             for operand in bytecode.iterable_of(head).operands:
                 if not _is_steady(baseline, _fixed_value(baseline, frame, operand)):
                     return f"{where} a loop over {operand.name} around the batches"

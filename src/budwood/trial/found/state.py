@@ -18,6 +18,7 @@ from budwood.trial.found.rebuilt import BuiltData
 from budwood.trial.found.resuming import RestoreNamed, Resumer, Saved, hook_handles
 from budwood.trial.found.saving import Saver
 from budwood.trial.found.shared_changes import SharedChanges
+from budwood.trial.later_pythons import can_read_bytecode
 from budwood.trial.state.objects import Objects
 
 _MANY_OBJECTS = 200_000
@@ -118,6 +119,8 @@ class FoundState:
         problems += stack.wrappers_around_the_loop(self.baseline)
         if not frames.can_write_variables():
             problems.append(Problem("its variables", obstacles.UNWRITABLE_FRAMES))
+        elif not can_read_bytecode():
+            problems.append(Problem("its variables", obstacles.UNREADABLE_BYTECODE))
         return (problem for problem in problems if not self._ignored.covers(problem.label))
 
     def _is_named_and_lossy(self, name: str) -> bool:

@@ -5,11 +5,12 @@ MPI's abort needs that status, and Python does not tell it to the functions of `
 
 from __future__ import annotations
 
-import dis
 import sys
 import threading
 from types import FrameType
 from typing import Any
+
+from budwood.system.instructions import running_opname
 
 _STATUS_AFTER_CTRL_C = 130
 
@@ -45,9 +46,7 @@ class ExitStatus:
 
     def read(self) -> int:
         """Returns the status, at exit. A program that raised while unwatched counts as failed."""
-        frame = self._outermost_frame
-        last_instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-        if last_instruction.startswith("RETURN_"):
+        if running_opname(self._outermost_frame).startswith("RETURN_"):
             return 0
         if isinstance(self._last_exception, KeyboardInterrupt):
             return _STATUS_AFTER_CTRL_C
