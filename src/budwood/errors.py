@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from budwood.minimums import shortfall
+
 _Error = TypeVar("_Error", bound=Exception)
 
 
@@ -45,7 +47,7 @@ class TrialEnded(BaseException):
 
 
 class MissingExtra(BudwoodError, ImportError):
-    """An optional library is not installed."""
+    """An optional library is not installed, or is too old."""
 
 
 def about_argument(name: str, error: _Error) -> _Error:
@@ -65,15 +67,26 @@ def argument_of(error: Exception) -> str | None:
 
 @contextmanager
 def needs(extra: str, feature: str) -> Iterator[None]:
-    """Wrap the import of an optional library, and name the extra to install if it is missing."""
+    """Wrap the import of an optional library, and name the extra if that is missing or old."""
     try:
         yield
     except ModuleNotFoundError as error:
+        require_recent(extra, feature)
         is_our_module = error.name is not None and error.name.startswith("budwood")
         if is_our_module:  # No extra would bring this module.
             raise
         advice = f"pip install 'budwood[{extra}]'"
         raise MissingExtra(f"{feature} needs {error.name}: {advice}", name=error.name) from None
+    except (ImportError, AttributeError):  # An old version may lack what is imported from it.
+        require_recent(extra, feature)
+        raise
+    require_recent(extra, feature)
+
+
+def require_recent(extra: str, feature: str) -> None:
+    """Raise if an imported library of the extra is older than Budwood can work with."""
+    if lacking := shortfall(extra):
+        raise MissingExtra(f"{feature} needs {lacking}: pip install 'budwood[{extra}]'") from None
 
 
 def did_you_mean(word: str, candidates: Iterable[str], form: str = "{!r}") -> str:

@@ -11,21 +11,25 @@ from contextlib import ExitStack
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from joblib import effective_n_jobs
-from sklearn.base import clone
-from sklearn.model_selection import RandomizedSearchCV
-from sklearn.model_selection._validation import _warn_or_raise_about_fit_failures
-from sklearn.utils import check_random_state, indexable
-from sklearn.utils.validation import _check_method_params
 
 from budwood.api.tuner import Tuner
+from budwood.errors import needs
 from budwood.files import AnyPath
-from budwood.integrations._sklearn.algorithms import CandidateSearcher, FoldScheduler
-from budwood.integrations._sklearn.folder import open_folder
-from budwood.integrations._sklearn.race import OBJECTIVE, Candidate, Race
-from budwood.integrations._sklearn.results import metric_names, tabulate
-from budwood.integrations._sklearn.space import SearchSpace
-from budwood.integrations._sklearn.validation import CrossValidation
+
+with needs("sklearn", "budwood.integrations.sklearn"):
+    from joblib import effective_n_jobs
+    from sklearn.base import clone
+    from sklearn.model_selection import RandomizedSearchCV
+    from sklearn.model_selection._validation import _warn_or_raise_about_fit_failures
+    from sklearn.utils import check_random_state, indexable
+    from sklearn.utils.validation import _check_method_params
+
+    from budwood.integrations._sklearn.algorithms import CandidateSearcher, FoldScheduler
+    from budwood.integrations._sklearn.folder import open_folder
+    from budwood.integrations._sklearn.race import OBJECTIVE, Candidate, Race
+    from budwood.integrations._sklearn.results import metric_names, tabulate
+    from budwood.integrations._sklearn.space import SearchSpace
+    from budwood.integrations._sklearn.validation import CrossValidation
 
 __all__ = ["SearchCV"]
 
