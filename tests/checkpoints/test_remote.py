@@ -3,8 +3,10 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 from budwood.checkpoints.remote import RemoteStorage
+from budwood.errors import StorageError
 
 
 @pytest.fixture
@@ -40,6 +42,26 @@ def test_a_removal_in_bulk_leaves_other_runs_alone(tmp_path, folder):
     assert ours.remove(["c1", "missing"]) == ["c1", "missing"]
     assert not Path(folder, "c1.tar").exists()
     assert Path("run1/c1.tar").exists()
+
+
+def test_setting_a_checkpoint_aside_leaves_other_runs_alone(tmp_path):
+    for name in ("run[1]", "run1"):
+        Path(name).mkdir()
+        Path(name, "c1.tar").write_text(name)
+    RemoteStorage(f"asyncwrapper::file://{tmp_path}/run[1]").set_aside("c1", "old")
+    assert Path("run[1]/set-aside/old.tar").read_text() == "run[1]"
+    assert not Path("run[1]/c1.tar").exists()
+    assert Path("run1/c1.tar").exists()
+
+
+def test_a_bucket_is_never_created(monkeypatch):
+    """As on S3, making a folder here would make its bucket too."""
+    monkeypatch.setattr("fsspec.url_to_fs", lambda url: (LocalFileSystem(), url))
+    Path("bucket").mkdir()
+    RemoteStorage("bucket/runs/first").create()
+    with pytest.raises(StorageError, match="there is no bucket 'bukcet'"):
+        RemoteStorage("bukcet/runs/first").create()
+    assert os.listdir() == ["bucket"]
 
 
 def test_an_archive_that_is_cut_short_counts_as_missing(storage):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import budwood as bw
+from benchmarks.offline import go_offline
 from budwood.backends.host import free_port
 from tests.cluster.trials import counter, own_agent
 from tests.helpers import PauseEveryStep, checkpoints_on_disk, column, first_time, wait_for
@@ -88,24 +89,55 @@ def test_a_url_that_cannot_work_is_refused(train, options, message):
     assert not os.path.exists("ran")
 
 
-def test_on_s3(on, scripts):
+@pytest.fixture
+def s3(scripts):
+    """Starts a server that imitates S3, and returns the variables that lead to it."""
     port = free_port()
-    start = on(
-        "mpi",
-        AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}",
-        AWS_ACCESS_KEY_ID="test",
-        AWS_SECRET_ACCESS_KEY="test",
-        AWS_DEFAULT_REGION="us-east-1",
-        AWS_EC2_METADATA_DISABLED="true",
-    )
     with open("server.log", "w") as log:
         arguments = "-m", "moto.server", "-H", "127.0.0.1", "-p", port
-        scripts.start(*arguments, stdout=log, stderr=subprocess.STDOUT)
+        scripts.start(*arguments, env=go_offline(), stdout=log, stderr=subprocess.STDOUT)
     wait_for(lambda: "Running on" in Path("server.log").read_text())
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+@pytest.mark.slow
+def test_a_mistyped_bucket_is_refused_and_not_created(on, scripts, s3):
+    program = scripts.write("""
+        import fsspec, pytest, s3fs
+        from tests.cluster.trials import counter
+
+        store = fsspec.filesystem("s3")
+        store.mkdir("bucket")
+        with pytest.raises(bw.StorageError, match="there is no bucket 'bukcet'"):
+            bw.train(lambda config: Path("ran").touch(), path="run", checkpoint_url="s3://bukcet/a")
+        assert store.ls("", refresh=True) == ["bucket"] and not os.path.exists("ran")
+
+        # These credentials may use their own prefix, and nothing else of the bucket.
+        async def call(self, method, *given, original=s3fs.S3FileSystem._call_s3, **named):
+            if not named.get("Key", named.get("Prefix", "")).startswith("own/"):
+                raise PermissionError("Access Denied")
+            return await original(self, method, *given, **named)
+
+        s3fs.S3FileSystem._call_s3 = call
+        store.clear_instance_cache()
+        assert bw.train(counter, path="run", checkpoint_url="s3://bucket/own").best.step == 4
+    """)
+    scripts.finish(on("local", **s3)(program))
+
+
+def test_on_s3(on, scripts, s3):
+    start = on("mpi", **s3)
     program = scripts.write("""
         import fsspec
         from tests.cluster.trials import counter
 
+        fsspec.filesystem("s3").makedirs("bucket", exist_ok=True)
         pbt = bw.PBT(population=4, interval=2, synchronous=True, copy_values=False)
         space = {"size": 1_500_000, "x": bw.uniform(0, 1)}
         options = {"backend": "mpi", "path": "run", "checkpoint_url": "s3://bucket/runs"}

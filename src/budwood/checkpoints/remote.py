@@ -19,7 +19,7 @@ _MARK_FILE = "run"
 
 
 class RemoteStorage:
-    """Stores each checkpoint as one tar file, so that a checkpoint is there whole or not at all."""
+    """Stores each checkpoint as one tar file, which counts only once its upload has ended."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -33,7 +33,13 @@ class RemoteStorage:
         with self._as_storage_error("write"):
             self._make_folder(self._root)
             mark = f"{self._root}/{_MARK_FILE}"
-            self._file_system.pipe_file(mark, b"The checkpoints of a Budwood run.\n")
+            try:
+                self._file_system.pipe_file(mark, b"The checkpoints of a Budwood run.\n")
+            except FileNotFoundError as error:
+                if not self._bucket:
+                    raise
+                problem = f"there is no bucket {self._bucket!r}: check its name, or create it"
+                raise FileNotFoundError(problem) from error
 
     def require_mark(self) -> None:
         """Raise StorageError unless the mark that `create` wrote is there.
@@ -101,7 +107,12 @@ class RemoteStorage:
         target = f"set-aside/{name}.tar"
         with self._as_storage_error("move"):
             self._make_folder(f"{self._root}/set-aside")
-            self._file_system.mv(self._archive_path(checkpoint_id), f"{self._root}/{target}")
+            paths = self._archive_path(checkpoint_id), f"{self._root}/{target}"
+            if self._is_like_a_pattern:
+                self._file_system.cp_file(*paths)
+                self._file_system.rm_file(paths[0])
+            else:
+                self._file_system.mv(*paths)
         return f"{self._url}/{target}"
 
     def remove(self, checkpoint_ids: list[str]) -> list[str]:
@@ -116,9 +127,17 @@ class RemoteStorage:
     @property
     def _removes_in_bulk(self) -> bool:
         """An object store removes many files in one request. A large run needs that to keep up."""
-        # fsspec would read such a path as a pattern, which might match another run's files.
-        is_pattern = any(character in self._root for character in "*?[")
-        return bool(self._file_system.async_impl) and not is_pattern
+        return bool(self._file_system.async_impl) and not self._is_like_a_pattern
+
+    @property
+    def _is_like_a_pattern(self) -> bool:
+        """fsspec's `rm` and `mv` would expand such a path, and might match another run's files."""
+        return any(character in self._root for character in "*?[")
+
+    @property
+    def _bucket(self) -> str:
+        """The bucket or container of an object store. It is empty for an absolute path."""
+        return str(self._root.partition("/")[0])
 
     def _try_to_remove(self, checkpoint_id: str) -> bool:
         try:
@@ -131,8 +150,13 @@ class RemoteStorage:
         return f"{self._root}/{checkpoint_id}.tar"
 
     def _make_folder(self, path: str) -> None:
-        with suppress(OSError):  # An object store has no folders, and may forbid new buckets.
-            self._file_system.makedirs(path, exist_ok=True)
+        """Make a folder, but never a bucket, which `makedirs` does on S3 and elsewhere.
+
+        Credentials may allow no look at the bucket. So only the write that follows can fail.
+        """
+        with suppress(Exception):
+            if not self._bucket or self._file_system.exists(self._bucket):
+                self._file_system.makedirs(path, exist_ok=True)
 
     @contextmanager
     def _as_storage_error(self, action: str) -> Iterator[None]:
