@@ -9,6 +9,7 @@ import pytest
 
 import budwood as bw
 from benchmarks.search.clock import skipping_time
+from budwood.system import gpus
 from tests import parts
 from tests.helpers import Scripts, with_quick_startup
 from tests.preload import preload
@@ -66,7 +67,8 @@ def pytest_collection_modifyitems(items):
 def _own_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     if request.path.name != "test_gpu.py":
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name in gpus.VARIABLES:
+            monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

@@ -269,6 +269,15 @@ def test_a_trial_does_not_pass_for_one_of_the_tasks_of_a_slurm_job(tune, monkeyp
     assert os.environ["SLURM_NTASKS"] == "2"
 
 
+@pytest.mark.parametrize("is_a_rank", [False, True])
+def test_a_trial_gets_the_variables_of_mpi_only_outside_a_job(train, monkeypatch, is_a_rank):
+    monkeypatch.setenv("OMPI_MCA_btl", "tcp")
+    if is_a_rank:
+        monkeypatch.setenv("PMI_RANK", "0")
+    job = train(lambda config: {"seen": len({"PMI_RANK", "OMPI_MCA_btl"} & os.environ.keys())})
+    assert job.history[0]["seen"] == (0 if is_a_rank else 1)
+
+
 @pytest.mark.parametrize("setting", ["", "gc.set_threshold(123)"], ids=["default", "own"])
 def test_loading_the_job_leaves_the_collectors_threshold_as_it_was(scripts, setting):
     Path("mine.py").write_text(

@@ -136,13 +136,3 @@ def test_control_groups_limit_the_cores(tmp_path, monkeypatch, membership, files
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert host.usable_cpus(tmp_path / "cgroup", tmp_path) == limit
-
-
-def test_gpus_are_listed_by_nvidia_smi(tmp_path, monkeypatch):
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text("#!/bin/sh\necho 'GPU 0: A (UUID: GPU-a)'; echo 'GPU 1: B (UUID: GPU-b)'\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert host.visible_gpus() == ["0", "1"]
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,-1,0")
-    assert host.visible_gpus() == ["1"]

@@ -1,7 +1,5 @@
 import os
-import sys
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,10 +13,8 @@ from budwood.backends.cluster.engines.base import HostSpec
 from budwood.backends.cluster.engines.local_engine import LocalEngine
 from budwood.protocol.hosts import Host
 from tests.cluster.engines import python_path_in
+from tests.cluster.launcher import mpiexec
 from tests.helpers import WITHOUT_COMPILER
-
-MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "-n", "3"]
-TWO_MPI_HOSTS = {"MPIR_CVAR_NUM_CLIQUES": "2"}
 
 
 @pytest.fixture(autouse=True)
@@ -55,14 +51,14 @@ def ray_cluster(_ray_head):
 def on(request, scripts, python_path):
     """`on(backend)` gives a `scripts.start` for programs that are to use that back end."""
 
-    def starter(backend, **more):
+    def starter(backend, hosts=2, **more):
         env = go_offline() | {"PYTHONPATH": python_path}
         if backend != "local":
             env |= WITHOUT_COMPILER
         if backend == "ray":
             env |= request.getfixturevalue("ray_cluster").env
-        prefix = MPIEXEC if backend == "mpi" else ()
-        return partial(scripts.start, prefix=prefix, env=env | TWO_MPI_HOSTS | more)
+        prefix = mpiexec(hosts) if backend == "mpi" else ()
+        return partial(scripts.start, prefix=prefix, env=env | more)
 
     return starter
 

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 import budwood as bw
-from budwood.backends.host import visible_gpus
+from budwood.system import gpus as system_gpus
 from budwood.torch import backward, evaluate
 from budwood.torch.reducers import process_groups
 from tests.helpers import PauseEveryStep, column, first_time, note, notes
 from tests.parallel.training import X, Y, flat, network
 from tests.servers import recommender
 
-pytestmark = pytest.mark.skipif(not visible_gpus(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not system_gpus.visible(), reason="needs a GPU")
 
 
 def on_gpu(config):
@@ -117,7 +117,7 @@ def as_a_host_of_its_own(config):
 @pytest.mark.parametrize(("workers", "kill"), [(2, None), (2, 14), (3, 14)])
 def test_nccl_gives_the_same_weights(train, monkeypatch, workers, kill):
     alone = train(on_gpu, {"steps": 20}, gpus=1)
-    monkeypatch.setattr("budwood.backends.host.visible_gpus", partial(list, "000"))
+    monkeypatch.setattr("budwood.system.gpus.visible", partial(list, "000"))
     group = train(
         as_a_host_of_its_own, {"kill": kill, "steps": 20}, workers=(1, workers), gpus=1, cpus=0.5
     )

@@ -16,6 +16,7 @@ from budwood.backends.cluster.engines.base import Engine, HostSpec
 from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import BudwoodError, did_you_mean, needs
 from budwood.protocol.hosts import Host
+from budwood.system import gpus
 from budwood.trial.job import Job
 from budwood.validate import require_bool, require_memory_size, require_one_of
 
@@ -67,6 +68,7 @@ class BackendFactory:
             memory=self._memory,
             is_local=self._backend == "local",
             has_trial_directories=self._has_trial_directories,
+            has_gpus=any(spec.gpus for spec in self.host_specs),
         )
         if self._backend == "local" and self.checkpoint_url is None:
             from budwood.backends.local.agent import Agent
@@ -85,9 +87,9 @@ class BackendFactory:
                 from budwood.backends.cluster.engines.mpi_world import join
             return join().host_specs()
         assert self._backend in ("local", "inline"), f"{self._backend} has no way to find hosts"
-        gpus = tuple(host.visible_gpus())
-        this_host = Host(socket.gethostname(), host.usable_cpus(), (1,) * len(gpus))
-        return [HostSpec(this_host, host.LOOPBACK, gpus)]
+        names = tuple(gpus.visible())
+        this_host = Host(socket.gethostname(), host.usable_cpus(), (1,) * len(names))
+        return [HostSpec(this_host, host.LOOPBACK, names)]
 
     def _engine(self, has_groups: bool) -> Engine:
         if self._backend == "ray":

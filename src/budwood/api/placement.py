@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from budwood.api.backend_factory import BackendFactory
 from budwood.api.function import unwrap_partial
 from budwood.api.options import Amount, Options
-from budwood.api.strategy import check_strategy, fit_to_workers, server_count
+from budwood.api.strategy import check_strategy, fit_to_workers, server_count, without_nccl
+from budwood.backends.local.gpu_advice import SEVERAL_SLICES
 from budwood.core.resources.pool import Pool, why_it_cannot_fit
 from budwood.errors import about_argument
 from budwood.protocol.hosts import Host
 from budwood.protocol.records import Resources
+from budwood.system.gpus import is_on_apple_silicon, is_slice
 from budwood.validate import require_float, require_int
 
 _LEAST_CPUS = 0.01
@@ -49,7 +51,11 @@ class RunPlacement:
         self.workers = _check_workers(options.workers)
         self.has_groups = _needs_groups(fn, options)
         """True if each trial is a group of processes, and False if it is one plain process."""
+        specs = self.backend_factory.host_specs
+        self._has_slices = any(is_slice(name) for spec in specs for name in spec.gpus)
         strategy = check_strategy(options)
+        if self._has_slices:
+            strategy = without_nccl(strategy, is_on_one_host=len(self.hosts) == 1)
         self.servers = server_count(strategy)
         self.most_workers = self.workers.most
         """The most workers that a trial may have and that also fit on the hosts."""
@@ -88,7 +94,12 @@ class RunPlacement:
         """Raise unless `parallel` trials of the smallest size fit. Limit the size to the room."""
         if reason := why_it_cannot_fit(Resources(need.cpus), self.hosts):
             raise about_argument("cpus", ValueError(reason))
+        if need.gpus > 1 and self._has_slices:
+            reason = f"gpus={need.gpus:g} cannot fit: {SEVERAL_SLICES}"
+            raise about_argument("gpus", ValueError(reason))
         if reason := why_it_cannot_fit(need, self.hosts):
+            if is_on_apple_silicon():
+                reason += ". Leave gpus out: every trial can use Apple's GPU without asking"
             raise about_argument("gpus", ValueError(reason))
         trials = 1 if self.parallel == math.inf else int(self.parallel)
         if need.cpus <= 1:

@@ -32,6 +32,15 @@ def check_strategy(options: Options) -> StrategySettings:
     return replace(strategy, hang_timeout=strategy.hang_timeout or default_timeout)
 
 
+def without_nccl(strategy: StrategySettings, *, is_on_one_host: bool) -> StrategySettings:
+    """Returns the strategy for hosts that have MIG slices, which NCCL does not support."""
+    if not isinstance(strategy, AllReduce) or strategy.transport in ("shared", "gloo"):
+        return strategy
+    if strategy.transport == "nccl":
+        raise ValueError('transport="nccl" cannot join MIG slices: use "auto"')
+    return replace(strategy, transport="shared" if is_on_one_host else "gloo")
+
+
 def server_count(strategy: StrategySettings) -> int:
     """Returns the number of processes that each trial has beside its workers."""
     return strategy.servers if isinstance(strategy, ParameterServer) else 0

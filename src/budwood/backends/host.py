@@ -1,4 +1,4 @@
-"""Finding out what this process may use of its host: cores, GPUs and network addresses.
+"""Finding out what this process may use of its host: cores and network addresses.
 
 The slow imports are inside the functions, because most runs never call those functions.
 """
@@ -9,11 +9,10 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 
-VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
-"""The environment variable that lists the GPUs which a process may use."""
+from budwood.system import gpus
+
 INTERFACE = "GLOO_SOCKET_IFNAME"
 """The environment variable that names the network interface for traffic between hosts."""
 LOOPBACK = "127.0.0.1"
@@ -72,33 +71,6 @@ def usable_cpus(
     return max(int(lowest_limit), 1)
 
 
-def visible_gpus() -> list[str]:
-    """Returns the GPUs that this process may use, as CUDA names them.
-
-    CUDA itself is not asked, as that would make this process unsafe to fork.
-    """
-    if (listed := os.environ.get(VISIBLE_GPUS)) is None:
-        return [str(index) for index in range(_count_installed_gpus())]
-    names = [name.strip() for name in listed.split(",")]
-    # CUDA ignores everything from the first invalid entry on.
-    return list(takewhile(_is_gpu_name, names))
-
-
-def _is_gpu_name(name: str) -> bool:
-    return name.isdigit() or name.startswith(("GPU-", "MIG-"))
-
-
-def _count_installed_gpus() -> int:
-    import shutil
-
-    if shutil.which("nvidia-smi") is None:
-        return 0
-    import subprocess
-
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
-    return len([line for line in listing.stdout.splitlines() if line.startswith("GPU ")])
-
-
 def free_port() -> int:
     """Returns a TCP port on which nothing listens at the moment."""
     with socket.socket() as probe:
@@ -153,5 +125,5 @@ def variables_set_by_program() -> dict[bytes, bytes]:
     return {
         os.fsencode(name): os.fsencode(value)
         for name, value in os.environ.items()
-        if at_start.get(name) != value and not name.startswith("RAY_")
+        if at_start.get(name) != value and not name.startswith(("RAY_", *gpus.VARIABLES))
     }

@@ -10,7 +10,6 @@ from contextlib import ExitStack
 
 from budwood.backends import logs
 from budwood.backends.base import Backend, Deliver, Notice, Worker, WorkerNews
-from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.inline_output import TrialLog, copying_to
 from budwood.backends.isolation.switches import library_switches_preserved
 from budwood.backends.isolation.user_memory import UserMemory
@@ -19,6 +18,7 @@ from budwood.protocol.commands import Abort, Command, Launch, Recall, ToAttempt
 from budwood.protocol.events import AttemptEnded, AttemptStarted, Event
 from budwood.protocol.records import ProcessRecord
 from budwood.strategies.launch import open_single_process
+from budwood.system import gpus
 from budwood.trial.function_process import FunctionProcess
 from budwood.trial.job import Job
 from budwood.trial.state import rng
@@ -35,9 +35,9 @@ _NOT_THE_TRIALS = (KeyboardInterrupt, bdb.BdbQuit, _DriverError)
 class InlineBackend(Backend):
     """Runs each attempt inside `wait`. The attempt's events call the driver directly."""
 
-    def __init__(self, job: Job, gpus: Sequence[str]) -> None:
+    def __init__(self, job: Job, gpu_names: Sequence[str]) -> None:
         self._job = job
-        self._gpus = gpus
+        self._gpu_names = gpu_names
         self._worker = Worker(0, socket.gethostname(), os.getpid())
         self._memory = UserMemory(job)
         self._pools = ThreadPools()
@@ -68,7 +68,7 @@ class InlineBackend(Backend):
             deliver([WorkerNews(self._worker, started=True)])
         self._pools.resize(launch.resources.cpus)
         if launch.gpus:
-            os.environ[VISIBLE_GPUS] = ",".join(self._gpus[index] for index in launch.gpus)
+            gpus.show_only([self._gpu_names[index] for index in launch.gpus])
         process = ProcessRecord(self._worker.host, self._worker.pid)
         deliver([AttemptStarted(launch.trial, launch.attempt, 0, 0, (process,))])
         deliver([self._run(launch, deliver)])
@@ -84,7 +84,7 @@ class InlineBackend(Backend):
     def _become_a_worker(self) -> None:
         self._undo_changes = ExitStack()
         self._undo_changes.enter_context(rng.preserved())
-        self._undo_changes.enter_context(environment_preserved(VISIBLE_GPUS))
+        self._undo_changes.enter_context(environment_preserved(*gpus.VARIABLES))
         if self._job.close_worker:
             self._undo_changes.callback(self._job.close_worker)
 

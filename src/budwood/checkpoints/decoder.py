@@ -11,6 +11,7 @@ from budwood.checkpoints import streamed
 from budwood.checkpoints.tensor_files import ARRAYS, TENSORS, TensorFile, TensorSpec
 from budwood.checkpoints.tensor_set import LARGE_TENSOR
 from budwood.files import copy_path
+from budwood.system.torch_devices import device_for
 
 
 def _targets_under(targets: Any, key: Any) -> Any:
@@ -177,8 +178,8 @@ class Decoder:
         file.read_into(key, tensor)
         if uses_target:
             return target.detach().copy_(tensor)
-        if self._restores_devices and device.startswith("cuda") and torch.cuda.is_available():
-            return tensor.to(device)
+        if self._restores_devices and device != "cpu":
+            return tensor.to(device_for(torch, device))
         return tensor
 
     def _read_pickle(self, name: str) -> list[Any]:

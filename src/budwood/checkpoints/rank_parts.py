@@ -16,6 +16,7 @@ from xxhash import xxh3_128_hexdigest
 from budwood.checkpoints import pickling
 from budwood.checkpoints.tensor_files import raw_bytes
 from budwood.checkpoints.tensor_set import TensorSet
+from budwood.system.torch_devices import device_for
 
 Blocks = dict[str, Any]
 """Flat arrays of bytes, by their digests."""
@@ -92,9 +93,8 @@ def load(part: StoredPart, read_bytes: Callable[[str], Any]) -> Any:
     def read_storage(index: str, device: str) -> Any:
         import torch
 
-        is_on_a_gpu = device.startswith("cuda") and torch.cuda.is_available()
         # The copy gives the tensor memory of torch's own, which can be resized.
-        return torch.from_numpy(read_block(index)).to(device if is_on_a_gpu else "cpu", copy=True)
+        return torch.from_numpy(read_block(index)).to(device_for(torch, device), copy=True)
 
     file = io.BytesIO(read_bytes(part["pickle"]))
     return pickling.load(file, map(read_block, part["buffers"]), read_storage)

@@ -26,7 +26,7 @@ class DeferredLoss(torch.Tensor):  # type: ignore[misc]
 
 def defer(read: Callable[[], float]) -> torch.Tensor:
     """Returns a tensor with the value of `read()`, which is called when the value is needed."""
-    loss = torch.scalar_tensor(math.nan, dtype=torch.float64)
+    loss = torch.scalar_tensor(math.nan, dtype=torch.float64, device="cpu")
     loss.__class__ = DeferredLoss
     vars(loss)["_read"] = read
     return loss

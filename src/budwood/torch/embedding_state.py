@@ -33,7 +33,7 @@ def entries_of(table: RowStore) -> dict[str, Any]:
             forbid_copy(entries[key])
     entries["seed"] = torch.tensor(spec.seed)
     entries["rule"] = torch.tensor(spec.rule.code)
-    entries["std"] = torch.tensor(spec.std, dtype=torch.float64)
+    entries["std"] = torch.tensor(spec.std, dtype=torch.float64, device="cpu")
     note_table(entries, table)
     return entries
 

@@ -158,7 +158,7 @@ class _BatchGradient:
             result.sums.put_into(self._model.parameters, self._replica())
         if callable(result.loss):
             return defer(result.loss)
-        return torch.scalar_tensor(result.loss, dtype=torch.float64)
+        return torch.scalar_tensor(result.loss, dtype=torch.float64, device="cpu")
 
     def run_on_unused_gradients(self, accumulate: bool | None, caller: CodeType) -> torch.Tensor:
         """Like `run`, but gradients that still await an update may be added to."""

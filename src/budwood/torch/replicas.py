@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from budwood.system.torch_devices import widest_float
 from budwood.torch.model_parts import layers_of
 from budwood.transport.communicator import Communicator
 from budwood.trial.state.samples import sample_of
@@ -35,7 +36,8 @@ def checksum(parameter: Any) -> str:
     if is_plain and parameter.is_cpu and parameter.dtype in (torch.float32, torch.float64):
         # This runs for every batch, and numpy is the quicker with so few elements.
         return str(zlib.crc32(sample_of(parameter.numpy(force=True)).tobytes()))
-    return repr(sample_of(parameter).double().sum().item())
+    sample = sample_of(parameter).to(widest_float(torch, parameter.device))
+    return repr(sample.sum().item())
 
 
 def _can_be_sent(buffer: Any) -> bool:

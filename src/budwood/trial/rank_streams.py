@@ -20,6 +20,7 @@ from budwood.identity.places import is_users_class, is_users_file, is_users_modu
 from budwood.system.instructions import instructions_of
 from budwood.trial.frames import frames_of_the_trial
 from budwood.trial.state.functions import names_in
+from budwood.trial.state.rng import TORCH_STREAMS
 
 _SEARCHED_BYTES = 1 << 22
 """A stream that has given more than this since it was seeded is no longer recognised."""
@@ -56,7 +57,7 @@ def streams_from(seed: int) -> list[str]:
     if numpy_copy.bytes(_PROBE_BYTES) in numpy_random.RandomState(seed).bytes(_SEARCHED_BYTES):
         streams.append("numpy")
     if sys.modules["torch"].initial_seed() == seed:
-        streams += ["torch", "cuda"]
+        streams += TORCH_STREAMS
     return streams
 
 

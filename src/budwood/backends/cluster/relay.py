@@ -3,7 +3,7 @@
 The agent is a process of its own. So nothing that the agent does can harm the engine, and none of
 the engine's threads and connections is in the way of a fork.
 
-This module uses only the standard library, so that a host can still say which dependency it lacks.
+This module needs only the standard library, so that a host can still say which dependency it lacks.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ import subprocess
 import sys
 import tempfile
 
+from budwood.system.launchers import rank_variables
+
 CHUNK_BYTES = 1 << 22
 """Roughly the most bytes that an engine carries at a time."""
 
-_MPI_VARIABLE_PREFIXES = ("PMI_", "PMIX_", "OMPI_", "HYDI_")
-"""If it had these variables, a trial that starts MPI would pass for a rank, and end the job."""
 _CLEANER_SCRIPT = 'trap "" TERM INT; exec 3<&0; (read _ <&3; rm -rf -- "$1") &'
 """A shell script that removes a folder when its standard input closes.
 
@@ -33,11 +33,8 @@ _BOOT_SCRIPT = (
 
 
 def _environment_of_no_rank() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(_MPI_VARIABLE_PREFIXES)
-    }
+    left_out = rank_variables()
+    return {name: value for name, value in os.environ.items() if name not in left_out}
 
 
 def _start_cleaner(folder: str) -> subprocess.Popen[bytes]:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from budwood.backends.isolation.switch import Switch, attribute_switch, refill
+from budwood.system.torch_devices import chosen_gpu
 
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
@@ -68,7 +69,8 @@ def _torch_modes(torch: Any) -> Iterator[Switch]:
     yield Switch(
         "torch's detection of anomalies", torch.is_anomaly_enabled, torch.set_anomaly_enabled, False
     )
-    for device in ("cpu", "cuda"):
+    yield Switch("torch's current GPU", partial(chosen_gpu, torch), torch.cuda.set_device)
+    for device in ("cpu", "cuda", "mps"):
         yield Switch(
             f"torch's autocast on {device}",
             partial(torch.is_autocast_enabled, device),

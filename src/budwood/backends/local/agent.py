@@ -28,6 +28,7 @@ from budwood.backends.local.channel import Leaving, Ready, WorkerExited
 from budwood.backends.local.exit_causes import ExitCause
 from budwood.backends.local.forkserver_handle import ForkServerHandle
 from budwood.backends.local.setup import Setup
+from budwood.backends.local.torchrun import own_gpus
 from budwood.backends.local.worker_handle import WorkerHandle
 from budwood.backends.local.worker_limits import enforce_limits
 from budwood.backends.waker import Waker
@@ -36,6 +37,7 @@ from budwood.layout import Layout
 from budwood.protocol.commands import Abort, Launch, ToAttempt
 from budwood.protocol.events import FROM_OUTSIDE, AttemptEnded, AttemptStarted, DriverStalled, Event
 from budwood.protocol.records import ProcessRecord
+from budwood.system.gpus import is_slice
 from budwood.transport.framing import DONT_WAIT
 from budwood.trial.job import Job
 
@@ -158,6 +160,7 @@ class Agent(Backend):
 
     def _try_to_assign(self, launch: Launch) -> bool:
         """Give the launch to an idle worker or to a new worker. Returns False if it must wait."""
+        self._hide_slices_of_other_ranks(launch)
         idle = [worker for worker in self._workers.values() if worker.launch is None]
         if launch.gpus and (in_the_way := _holders_of_its_gpus(launch, idle)):
             for worker in in_the_way:
@@ -175,12 +178,21 @@ class Agent(Backend):
         self._start_worker(launch)
         return True
 
+    def _hide_slices_of_other_ranks(self, launch: Launch) -> None:
+        """A rank that saw all of its group's MIG slices could use only the first of them."""
+        place = launch.place
+        if place is None or place.device is None:
+            return
+        if any(is_slice(self._gpus[index]) for index in launch.gpus):
+            launch.gpus = tuple(launch.gpus[index] for index in own_gpus(launch, place.device))
+            place.device = None
+
     def _start_worker(self, launch: Launch) -> None:
         if self._fork_server is None:
             self._fork_server = ForkServerHandle(self._job, self._setup, may_fork=False)
             self._listen_to_fork_server(self._fork_server)
         open_files.raise_limit_for(len(self._workers) + 1)
-        visible_gpus = ",".join(self._gpus[index] for index in launch.gpus)
+        visible_gpus = [self._gpus[index] for index in launch.gpus]
         worker = WorkerHandle(next(self._worker_ids), launch, visible_gpus, self._fork_server)
         self._workers[worker.id] = worker
         self._busy_workers[process_key(launch)] = worker

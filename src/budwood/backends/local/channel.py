@@ -52,8 +52,8 @@ class StartWorker(Message):
     """The agent asks the fork server for a worker. The worker's descriptors come with this."""
 
     worker_id: int
-    visible_gpus: str
-    """The worker's value for CUDA_VISIBLE_DEVICES."""
+    visible_gpus: list[str]
+    """The names of the GPUs that the worker may use."""
 
 
 class JobLoaded(Message):

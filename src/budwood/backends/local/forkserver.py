@@ -27,7 +27,6 @@ from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 from msgspec.structs import asdict
 
 from budwood import garbage
-from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.isolation.user_memory import UserMemory
 from budwood.backends.local import forking, processes
 from budwood.backends.local.channel import TO_FORK_SERVER, Channel, JobLoaded, WorkerExited
@@ -37,6 +36,7 @@ from budwood.backends.local.worker import WorkerLoop
 from budwood.backends.threads import ThreadPools, thread_count_variables
 from budwood.files import anonymous_file
 from budwood.layout import Layout
+from budwood.system import gpus
 from budwood.trial.found import finder
 from budwood.trial.job import Job
 
@@ -240,7 +240,7 @@ class ForkServer:
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _become_worker(self, visible_gpus: str, descriptors: WorkerDescriptors) -> None:
+    def _become_worker(self, visible_gpus: list[str], descriptors: WorkerDescriptors) -> None:
         """Turn a child that has just been forked into a worker, and serve as that worker."""
         os.setsid()
         processes.adopt_orphans()
@@ -251,7 +251,7 @@ class ForkServer:
         self._channel.socket.close()
         os.close(self._wakeup_reader)
         os.close(self._wakeup_writer)
-        os.environ[VISIBLE_GPUS] = visible_gpus
+        gpus.show_only(visible_gpus)
         if self._job_file is not None:
             self._exec_worker(self._job_file.fileno(), descriptors)
         for descriptor in descriptors:

@@ -43,6 +43,8 @@ class Setup(Struct, frozen=True):
     """True if all the workers of the run are on the driver's host."""
     has_trial_directories: bool = False
     """True if each trial's folder is its working directory."""
+    has_gpus: bool = False
+    """True if the host has GPUs, whether or not the trials ask for any."""
 
 
 def new_socket_folder_path(parent: str) -> str:
@@ -53,7 +55,13 @@ def new_socket_folder_path(parent: str) -> str:
 
 
 def setup_for(
-    job: Job, *, reuse: bool, memory: float, is_local: bool, has_trial_directories: bool
+    job: Job,
+    *,
+    reuse: bool,
+    memory: float,
+    is_local: bool,
+    has_trial_directories: bool,
+    has_gpus: bool = False,
 ) -> Setup:
     """Returns the setup for the driver's own host. Raises if the job cannot be sent to a worker."""
     return Setup(
@@ -68,4 +76,5 @@ def setup_for(
         sockets=new_socket_folder_path(tempfile.gettempdir()),
         is_local=is_local,
         has_trial_directories=has_trial_directories,
+        has_gpus=has_gpus,
     )

@@ -9,11 +9,17 @@ from typing import Any
 
 from budwood.backends.host import INTERFACE
 from budwood.protocol.commands import Launch, Place
+from budwood.system import torch_devices
 from budwood.trial import calls
 from budwood.trial.state.import_hooks import with_module
 
 _RENDEZVOUS_MODULE = "torch.distributed.rendezvous"
 _LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+
+
+def own_gpus(launch: Launch, device: int) -> range:
+    """Returns which of the GPUs that a rank sees are its own. `device` is the first of those."""
+    return range(device, device + max(int(launch.resources.gpus), 1))
 
 
 class Torchrun:
@@ -72,7 +78,8 @@ class Torchrun:
 
     def _choose_device(self, cuda: Any) -> None:
         """Make this rank's GPU the default, as soon as the trial initializes CUDA."""
-        cuda._lazy_call(lambda: cuda.set_device(self._place.device))
+        assert self._place.device is not None
+        torch_devices.take_own_gpus(cuda, own_gpus(self._launch, self._place.device))
 
     def _install_rendezvous(self, rendezvous: Any) -> None:
         rendezvous._rendezvous_handlers["env"] = self._rendezvous

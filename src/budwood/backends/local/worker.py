@@ -9,12 +9,12 @@ import signal
 import socket
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from budwood.backends import logs
-from budwood.backends.host import VISIBLE_GPUS
 from budwood.backends.isolation.worker_isolation import WorkerIsolation
-from budwood.backends.local import processes
+from budwood.backends.local import gpu_advice, processes
 from budwood.backends.local.channel import TO_WORKER, Channel, ChannelLink, Leaving, Ready
 from budwood.backends.local.forking import flush_output
 from budwood.backends.local.setup import Setup
@@ -23,8 +23,9 @@ from budwood.backends.local.worker_output import WorkerOutput
 from budwood.backends.threads import ThreadPools
 from budwood.errors import TrialEnded
 from budwood.protocol.commands import Launch
-from budwood.protocol.events import AttemptEnded
+from budwood.protocol.events import UNORDERED, AttemptEnded, Outcome, WarningIssued
 from budwood.strategies.launch import open_process
+from budwood.system import gpus, launchers
 from budwood.transport.sockets import Sockets
 from budwood.trial.job import Job
 from budwood.trial.process import AttemptProcess, AttemptResult
@@ -38,8 +39,6 @@ ABORT = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 """The signal that ends an attempt. Training frameworks take SIGUSR1 for Slurm's warning."""
 _SECONDS_TO_EXIT = 5
 """The user's exit functions may take this long."""
-_SLURM_TASK_VARIABLES = ("SLURM_NTASKS", "SLURM_PROCID")
-"""With these, Lightning would take each trial for one rank of a job that spans all the tasks."""
 
 
 class WorkerLoop:
@@ -58,8 +57,8 @@ class WorkerLoop:
         """`channel` is a socket to the agent, and `stacks` is a file for the stacks of a crash."""
         self._job = job
         self._setup = setup
-        for name in _SLURM_TASK_VARIABLES:
-            os.environ.pop(name, None)
+        for name in launchers.rank_variables():
+            del os.environ[name]
         self._channel = Channel(socket.socket(fileno=channel), TO_WORKER)
         self._stacks = stacks
         self._pools = pools
@@ -84,6 +83,9 @@ class WorkerLoop:
 
     def _run(self, launch: Launch) -> bool:
         """Run one attempt. Returns whether this process is fit for another."""
+        if len(launch.gpus) > 1 and any(map(gpus.is_slice, gpus.shown())):
+            self._refuse(launch, gpu_advice.SEVERAL_SLICES, "error")
+            return True
         threads_before = threading.active_count()
         attempt = open_process(self._job, launch, self._link, self._sockets)
         self._attempt = attempt
@@ -105,11 +107,13 @@ class WorkerLoop:
             return False  # The signal may have cut a message short, so the agent reports the end.
 
         # A trial that has failed may have taken a GPU by setting the variable itself.
-        has_gpu = bool(launch.gpus or (result.error is not None and os.environ.get(VISIBLE_GPUS)))
+        has_gpu = bool(launch.gpus or (result.error is not None and gpus.shown()))
         is_clean = self._isolation.end()
         self._output.end(log)
         if result.event.outcome == "error":
             logs.add_tail(result.event, self._job.layout)
+            if not launch.resources.gpus:
+                gpu_advice.add_cure(result.event)
         is_fit = (
             self._setup.reuse
             and is_clean
@@ -122,10 +126,10 @@ class WorkerLoop:
         self._channel.send(result.event)
         return is_fit
 
-    def _refuse(self, launch: Launch, reason: str) -> None:
-        """End an attempt that the storage does not allow to begin."""
+    def _refuse(self, launch: Launch, reason: str, outcome: Outcome = "storage") -> None:
+        """End an attempt that cannot begin."""
         sender = launch.trial, launch.attempt, launch.process_number
-        self._link.send(AttemptEnded(*sender, 1, "storage", reason))
+        self._link.send(AttemptEnded(*sender, 1, outcome, reason))
 
     def _prepare_for(self, launch: Launch) -> Torchrun | None:
         """Size the thread pools for the attempt. A rank gets torchrun's variables."""
@@ -136,8 +140,18 @@ class WorkerLoop:
             torchrun.set_up()
         if is_resized or torchrun is not None or not self._has_run_an_attempt:
             self._isolation.accept_switches()
+        is_server = launch.place is not None and launch.place.is_server
+        if self._setup.has_gpus and not (launch.resources.gpus or is_server):
+            with_module("torch.version", partial(self._warn_of_hidden_gpus, launch))
         self._has_run_an_attempt = True
         return torchrun
+
+    def _warn_of_hidden_gpus(self, launch: Launch, torch_version: Any) -> None:
+        """Code that takes a GPU only if it finds one would train on the CPU with no error."""
+        is_the_worker = os.getpid() == self._pid
+        if is_the_worker and gpu_advice.is_built_for_gpus(torch_version):
+            sender = launch.trial, launch.attempt, launch.process_number
+            self._link.send(WarningIssued(*sender, UNORDERED, gpu_advice.TORCH_WITHOUT_GPU))
 
     def _run_exit_functions(self) -> None:
         """A forked process ends by `os._exit`, which would skip them."""

@@ -24,7 +24,7 @@ class WorkerHandle:
     """The agent's end of a worker, with all that the agent knows about that worker."""
 
     def __init__(
-        self, worker_id: int, launch: Launch, visible_gpus: str, fork_server: ForkServerHandle
+        self, worker_id: int, launch: Launch, visible_gpus: list[str], fork_server: ForkServerHandle
     ) -> None:
         """Ask the fork server for a new worker, which is to run `launch` first."""
         self.id = worker_id

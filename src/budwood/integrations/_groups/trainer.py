@@ -18,6 +18,7 @@ from budwood.integrations._groups.batches import WholeBatch, giving_whole_batche
 from budwood.integrations._groups.bridge import GroupBridge
 from budwood.integrations._groups.step import SharedStep, whole_loss
 from budwood.integrations._overrides import Overrides
+from budwood.system.torch_devices import widest_float
 
 _IS_TOO_OLD = "the Trainer trains on several workers only from transformers 5.27 on: upgrade it"
 _SHARDS_THE_MODEL = (
@@ -210,7 +211,9 @@ class TrainerGroup:
         if self._items_in_update is None:
             return None
         proportion = self._step.samples / batch.length or 1
-        return torch.tensor(self._items_in_update * proportion, dtype=torch.float64)
+        # The Trainer and the model move the divisor to the device.
+        dtype = widest_float(torch, self._trainer.args.device)
+        return torch.tensor(self._items_in_update * proportion, dtype=dtype)
 
     def _keep_loss(self, compute: Callable[..., Any], *given: Any, **named: Any) -> Any:
         loss = compute(*given, **named)

@@ -13,6 +13,7 @@ from typing import Any
 
 from budwood.checkpoints import pickling
 from budwood.checkpoints.tensor_files import raw_bytes
+from budwood.system.torch_devices import device_for
 
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
@@ -80,7 +81,7 @@ class Handover:
         def tensor(key: str, device: str) -> Any:
             import torch
 
-            return torch.from_numpy(borrow(key)).to(device, copy=copy)
+            return torch.from_numpy(borrow(key)).to(device_for(torch, device), copy=copy)
 
         text, buffer_keys = pickled
         return pickling.load(io.BytesIO(text), map(array, buffer_keys), tensor)

@@ -370,7 +370,7 @@ class Restorer:
         seed = hash((self._launch.seed, self._start.step if self._start else 0))
         self._has_leaders_streams = self._is_from_another_rank(notes)
         if self._rank > 0 and "ranks" not in notes and self._is_seeded_unlike(notes):
-            self._give_own_streams(["torch", "cuda"], seed)
+            self._give_own_streams(list(rng.TORCH_STREAMS), seed)
             self._driver.report_inexact(_STREAMS_BEGUN_ANEW)
         elif self._has_leaders_streams:
             self._give_own_streams(streams, seed)

@@ -54,6 +54,7 @@ _MACHINERY = (
     *("builtins.traceback", "builtins.frame", "builtins.PyCapsule", "builtins.BaseException"),
     *("torch._C._distributed_c10d.", "torch.distributed.distributed_c10d.", "torch._ops."),
     *("torch.distributed.device_mesh.", "torch.cuda.streams.", "torch.Stream", "torch.Event"),
+    "torch.mps.event.",
     *("torch._dynamo.eval_frame._TorchDynamoContext", "torch._TorchCompile", "torch._inductor."),
     *("torch.jit.ScriptFunction", "torch.ScriptMethod", "mpi4py."),
     *("torch.autograd.graph.", "numba."),

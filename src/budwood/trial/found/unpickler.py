@@ -10,6 +10,7 @@ from typing import Any
 
 from budwood.checkpoints.manifest import CodeOfAnotherPython
 from budwood.checkpoints.pickling import Unpickler
+from budwood.system.torch_devices import device_for
 from budwood.trial.found import facets, memory
 from budwood.trial.found.graph import MISSING, Graph, Step
 from budwood.trial.frames import Frame
@@ -170,7 +171,7 @@ def _small_tensor(data: bytes, shape: tuple[int, ...], dtype: Any, device: str) 
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if data:
         memory.whole_buffer(tensor).copy_(torch.frombuffer(bytearray(data), dtype=torch.uint8))
-    return tensor.to(device) if torch.cuda.is_available() else tensor
+    return tensor.to(device_for(torch, device))
 
 
 def _tensor(is_parameter: bool, *place: Any) -> Any:

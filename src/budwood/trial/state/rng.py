@@ -13,10 +13,13 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from budwood.system import torch_devices
 from budwood.trial.state.import_hooks import cancel_pending_actions, pending_actions, with_module
 
 _NUMPY = "numpy.random"
 _TORCH = "torch"
+TORCH_STREAMS = ("torch", *torch_devices.RNG_KINDS)
+"""The keys in `capture` of the RNGs that `torch.manual_seed` seeds."""
 _spare_bit_generators: list[Any] = []
 """Setting the state of one of numpy's bit generators is ten times quicker than making a new one."""
 
@@ -27,8 +30,7 @@ def seed(value: int, *, gpus: bool) -> None:
     def seed_torch(torch: Any) -> None:
         # torch.manual_seed records a traceback for each kind of device, which takes a millisecond.
         torch.default_generator.manual_seed(value)
-        if gpus or torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(value)
+        torch_devices.seed(torch, value, will_start_cuda=gpus)
 
     random.seed(value)
     with_module(_NUMPY, lambda numpy_random: numpy_random.seed(value))
@@ -44,8 +46,8 @@ def capture() -> dict[str, Any]:
         saved["numpy"] = {**state, "state": bit_generator_state}
     if (torch := sys.modules.get(_TORCH)) is not None:
         saved["torch"] = _tensor_to_text(torch.get_rng_state())
-        if torch.cuda.is_initialized():
-            saved["cuda"] = [_tensor_to_text(state) for state in torch.cuda.get_rng_state_all()]
+        for kind, generators in torch_devices.generators(torch).items():
+            saved[kind] = [_tensor_to_text(generator.get_state()) for generator in generators]
     return saved
 
 
@@ -54,9 +56,9 @@ def restore(saved: dict[str, Any]) -> None:
 
     def restore_torch(torch: Any) -> None:
         torch.set_rng_state(_text_to_tensor(torch, saved["torch"]))
-        for device, text in enumerate(saved.get("cuda", ())):
-            if device < torch.cuda.device_count():
-                torch.cuda.set_rng_state(_text_to_tensor(torch, text), device)
+        for kind in saved.keys() & torch_devices.RNG_KINDS:
+            states = [_text_to_tensor(torch, text) for text in saved[kind]]
+            torch_devices.set_rng_states(torch, kind, states)
 
     version, words, next_gaussian = saved["python"]
     random.setstate((version, tuple(words), next_gaussian))
@@ -163,9 +165,10 @@ def _torch_generators() -> list[Any]:
     torch = sys.modules.get(_TORCH)
     if torch is None:
         return []
-    if torch.cuda.is_initialized():
-        return [torch.default_generator, *torch.cuda.default_generators]
-    return [torch.default_generator]
+    generators = [torch.default_generator]
+    for of_one_kind in torch_devices.generators(torch).values():
+        generators += of_one_kind
+    return generators
 
 
 def _spare_bit_generator(numpy_random: Any) -> Any:

@@ -9,13 +9,15 @@ from __future__ import annotations
 import atexit
 import sys
 import time
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from budwood.backends import host
 from budwood.backends.cluster.engines.base import HostSpec, unique_name
 from budwood.backends.cluster.engines.exit_status import ExitStatus
-from budwood.backends.cluster.engines.mpi_library import MPI, set_abort_status
+from budwood.backends.cluster.engines.mpi_library import MPI, set_abort_status, start_mpi
 from budwood.backends.cluster.engines.mpi_relay import (
     DRIVER_RANK,
     SLEEP_WITHOUT_AGENT,
@@ -25,7 +27,8 @@ from budwood.backends.cluster.engines.mpi_relay import (
 )
 from budwood.backends.cluster.engines.mpi_transport import Backoff, MpiTransport
 from budwood.errors import BudwoodError
-from budwood.protocol.hosts import Host
+from budwood.protocol.hosts import SLACK, Host
+from budwood.system import gpus
 
 _SECONDS_BEFORE_EXPLAINING = 10
 _SECONDS_TO_QUIT = 5
@@ -35,7 +38,7 @@ _ABORT_STATUS_FOR_SUCCESS = 256
 
 @dataclass
 class MpiHost:
-    """A host of the MPI job. The first of the ranks on that host runs its relay."""
+    """The ranks of a machine that reach the same GPUs. The first of them runs the host's relay."""
 
     rank: int
     name: str
@@ -45,6 +48,15 @@ class MpiHost:
     gpus: tuple[str, ...]
     agent_number: int = 0
     """The number of the host's latest agent. The count goes on from one run to the next."""
+
+
+class _Rank(NamedTuple):
+    """What a rank may use of its machine."""
+
+    number: int
+    cores: set[int]
+    gpus: list[str]
+    gpu_numbering: tuple[str, ...]
 
 
 class MpiWorld:
@@ -97,14 +109,15 @@ class MpiWorld:
 @cache
 def join() -> MpiWorld:
     """Meet the other ranks. This returns only on rank 0; the others serve it from here on."""
+    start_mpi()
     _wait_for_all_ranks()
     communicator = MPI.COMM_WORLD.Dup()
-    descriptions = communicator.gather(_describe_host(communicator))
+    descriptions = communicator.gather(_describe_machine(communicator))
     transport = MpiTransport(communicator)
     if communicator.rank != DRIVER_RANK:
         RelayRank(transport).serve()
     assert descriptions is not None
-    hosts = [description for description in descriptions if isinstance(description, MpiHost)]
+    hosts = [found for each in descriptions if isinstance(each, list) for found in each]
     world = MpiWorld(transport, communicator.size, hosts)
     atexit.register(world.end_other_ranks)
     errors = [description for description in descriptions if isinstance(description, BudwoodError)]
@@ -125,22 +138,37 @@ def _wait_for_all_ranks() -> None:
         time.sleep(backoff.pause)
 
 
-def _describe_host(communicator: MPI.Intracomm) -> MpiHost | BudwoodError | None:
-    """On the first rank of each host, returns that host, or an error for rank 0 to raise.
-
-    A launcher may bind each rank to a few cores and GPUs. The host has those of all its ranks.
-    """
-    ranks_on_host = communicator.Split_type(MPI.COMM_TYPE_SHARED, key=communicator.rank)
-    cores_by_rank = ranks_on_host.gather(host.allowed_cores())
-    gpus_by_rank = ranks_on_host.gather(host.visible_gpus())
-    if cores_by_rank is None or gpus_by_rank is None:
+def _describe_machine(communicator: MPI.Intracomm) -> list[MpiHost] | BudwoodError | None:
+    """On the first rank of each machine, returns its hosts, or an error for rank 0 to raise."""
+    on_machine = communicator.Split_type(MPI.COMM_TYPE_SHARED, key=communicator.rank)
+    own = _Rank(communicator.rank, host.allowed_cores(), gpus.visible(), gpus.numbering())
+    ranks = on_machine.gather(own)
+    if ranks is None:
         return None
-    cores = tuple(sorted({core for cores in cores_by_rank for core in cores}))
-    gpus = tuple(dict.fromkeys(gpu for gpus in gpus_by_rank for gpu in gpus))
     name = MPI.Get_processor_name()
     try:
         address = host.own_address()
     except ValueError as error:
         return BudwoodError(f"on the host {name}, {error}")
-    cpus = host.usable_cpus(cores=len(cores))
-    return MpiHost(communicator.rank, name, address, cpus, cores, gpus)
+    return _hosts_of(ranks, name, address)
+
+
+def _hosts_of(ranks: list[_Rank], name: str, address: str) -> list[MpiHost]:
+    """A launcher may bind each rank to a few cores and GPUs. A host has those of all its ranks.
+
+    But a rank's children cannot reach the GPUs that Slurm has confined to another rank. Such ranks
+    are separate hosts, which divide the cores that they have in common.
+    """
+    groups: defaultdict[tuple[str, ...], list[_Rank]] = defaultdict(list)
+    for rank in ranks:
+        groups[rank.gpu_numbering].append(rank)
+    cores_of_groups = [set().union(*(rank.cores for rank in group)) for group in groups.values()]
+    sharers = Counter(core for cores in cores_of_groups for core in cores)
+    usable_cpus = host.usable_cpus(cores=len(sharers))
+    hosts = []
+    for group, cores in zip(groups.values(), cores_of_groups, strict=True):
+        share = sum(1 / sharers[core] for core in cores) / len(sharers)
+        cpus = max(int(usable_cpus * share + SLACK), 1)
+        names = tuple(dict.fromkeys(gpu for rank in group for gpu in rank.gpus))
+        hosts.append(MpiHost(group[0].number, name, address, cpus, tuple(sorted(cores)), names))
+    return hosts

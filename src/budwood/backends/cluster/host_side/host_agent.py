@@ -55,6 +55,7 @@ from budwood.errors import BudwoodError, StorageError
 from budwood.layout import Layout
 from budwood.protocol.commands import Abort, Discard, Launch
 from budwood.protocol.events import AttemptEvent
+from budwood.system import gpus
 from budwood.transport.sockets import Sockets
 
 if TYPE_CHECKING:
@@ -181,6 +182,7 @@ class HostAgent:
             root=str(root),
             sockets=f"{socket_folder}/s",
             tunnel=f"{socket_folder}/tunnel",
+            has_gpus=bool(gpus.visible()),
         )
 
     def _start_tunnel_server(self, address: str, config: HostConfig, setup: Setup) -> None:
