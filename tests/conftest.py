@@ -10,6 +10,7 @@ import pytest
 import budwood as bw
 from benchmarks.search.clock import skipping_time
 from budwood.system import gpus
+from budwood.system.cores import allowed_cores
 from tests import parts
 from tests.helpers import Scripts, with_quick_startup
 from tests.preload import preload
@@ -115,7 +116,7 @@ def scripts(tmp_path):
 
 @pytest.fixture
 def two_cores():
-    if len(os.sched_getaffinity(0)) < 2:
+    if len(allowed_cores()) < 2:
         pytest.skip("needs two cores")
 
 

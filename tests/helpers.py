@@ -143,7 +143,7 @@ class Scripts:
 
     def write(self, source, name="script.py"):
         """Write a script that begins with the common imports, and return its name."""
-        (self.folder / name).write_text(PRELUDE + textwrap.dedent(source))
+        (self.folder / name).write_text(PRELUDE + textwrap.dedent(source), encoding="utf-8")
         return name
 
     def start(self, *arguments, stdin=subprocess.DEVNULL, prefix=(), env=None, **options):

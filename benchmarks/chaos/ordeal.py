@@ -20,8 +20,8 @@ from benchmarks.chaos.audit import BROKEN, DIFFER, PROCESSES, Audit
 from benchmarks.chaos.workloads import WORKLOADS
 from benchmarks.disk import Disk, NoDisk
 from benchmarks.launch import ROOT
-from budwood.backends.local.processes import adopt_orphans
 from budwood.files import sync_file
+from budwood.system.processes import adopt_orphans
 
 _WEIGHTS = {
     "killed drivers": 3,

@@ -5,11 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import NoReturn
+
+from budwood.system import disk
 
 AnyPath = str | os.PathLike[str]
 
@@ -37,7 +38,7 @@ class StagedPath:
 
     def publish(self, target: Path) -> None:
         """Give the content its final name. A file that already has this name is replaced."""
-        self.path.replace(target)
+        disk.replace(self.path, target)
 
     def discard(self) -> None:
         """Remove whatever has been written and not published. Errors are ignored."""
@@ -60,20 +61,13 @@ def write_atomically(target: Path, temporary: Path | None = None) -> Iterator[Pa
         raise
 
 
-def anonymous_file() -> IO[bytes]:
-    """Open a file that has no name, and so cannot be left behind. On Linux it is in memory."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("budwood"), "w+b")
-    return tempfile.TemporaryFile()
-
-
 def copy_path(source: Path, target: Path) -> None:
     """Copy a file or a folder. A folder is merged into whatever `target` already holds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_dir():
-        shutil.copytree(source, target, dirs_exist_ok=True)
+        shutil.copytree(source, target, copy_function=disk.copy_file, dirs_exist_ok=True)
     else:
-        shutil.copy2(source, target)
+        disk.copy_file(source, target)
 
 
 def _raise(error: OSError) -> NoReturn:
@@ -87,12 +81,8 @@ def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def sync_file(path: Path) -> None:
-    """Wait until the file is on the disk, and so would survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    """Wait until the drive has the file. After `disk.flush_drive`, it survives a power cut."""
+    disk.sync(path)
 
 
 def sync_folder(folder: Path) -> None:

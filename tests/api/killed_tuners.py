@@ -13,7 +13,7 @@ import time
 import traceback
 
 import budwood as bw
-from budwood.store import file_systems
+from budwood.system import file_systems
 
 TRIALS = int(sys.argv[3])
 PROCESSES = 8

@@ -10,8 +10,8 @@ import pytest
 
 import budwood as bw
 from budwood.api import tuner as tuner_module
-from budwood.store import file_systems
 from budwood.store.reader import Reader
+from budwood.system import file_systems
 from tests.helpers import column, essence, statuses
 
 SPACE = {"x": bw.uniform(-3, 3)}

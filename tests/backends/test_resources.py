@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 import budwood as bw
-from budwood.backends import host
+from budwood.system.cores import usable_cpus
 from tests.helpers import WITHOUT_COMPILER, note, notes, statuses, wait_for
 
 
@@ -74,7 +74,7 @@ def test_a_request_that_cannot_fit_is_refused_at_once(tune, monkeypatch, options
 
 
 def test_resources_can_depend_on_the_configuration(tune):
-    cores = host.usable_cpus()
+    cores = usable_cpus()
     space = {"cpus": bw.grid([0.4, 0.3, cores, 0.2, cores + 1])}
     run = tune(nap, space, cpus=lambda config: config["cpus"])
     assert "cannot fit" in run.trials.pop().reason
@@ -135,4 +135,4 @@ def test_control_groups_limit_the_cores(tmp_path, monkeypatch, membership, files
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert host.usable_cpus(tmp_path / "cgroup", tmp_path) == limit
+    assert usable_cpus(tmp_path / "cgroup", tmp_path) == limit

@@ -7,12 +7,12 @@ from contextlib import closing
 
 import pytest
 
-from budwood.backends import open_files
 from budwood.backends.cluster import relay
 from budwood.backends.cluster.engines.base import AgentGone
 from budwood.backends.cluster.engines.direct_connection import dial
 from budwood.backends.cluster.engines.rpc_relay import RpcRelay
 from budwood.backends.cluster.engines.socket_streams import SocketStreams
+from budwood.system import open_files
 
 LOOPBACK = "127.0.0.1"
 

@@ -263,7 +263,7 @@ def test_a_job_survives_real_power_cuts(scripts):
         """
         from contextlib import suppress
         from benchmarks.disk import Disk, NoDisk
-        from budwood.backends.local.processes import adopt_orphans
+        from budwood.system.processes import adopt_orphans
         from tests.helpers import column, trials_at, wait_for
 
         def fn(config):

@@ -1,4 +1,7 @@
-"""Runs first in each interpreter that a test starts, and makes its start and its exit cheaper."""
+"""Runs first in each interpreter that a test starts, and makes its start and its exit cheaper.
+
+It also puts the imitation of macOS or of Windows in place, if the test has asked for one.
+"""
 
 import atexit
 import gc
@@ -32,3 +35,5 @@ if method := os.environ.get("TEST_START_METHOD"):
     from multiprocessing import context
 
     context._default_context._default_context = context._concrete_contexts[method]
+if system := os.environ.get("TEST_IMITATED_SYSTEM"):
+    __import__(f"imitated_{system}").install()

@@ -8,7 +8,7 @@ import pytest
 
 import budwood as bw
 from benchmarks.launch import ROOT
-from budwood.store import file_systems
+from budwood.system import file_systems
 from tests.helpers import checkpoints_on_disk, query, wait_for
 
 SPACE = {"x": bw.grid(range(25))}

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import socket
-import sys
 from typing import get_args
 
 from budwood.api.options import BackendName, Options
@@ -14,9 +12,9 @@ from budwood.backends import host
 from budwood.backends.base import Backend
 from budwood.backends.cluster.engines.base import Engine, HostSpec
 from budwood.checkpoints.remote import RemoteStorage
-from budwood.errors import BudwoodError, did_you_mean, needs
+from budwood.errors import did_you_mean, needs
 from budwood.protocol.hosts import Host
-from budwood.system import gpus
+from budwood.system import cores, forks, gpus
 from budwood.trial.job import Job
 from budwood.validate import require_bool, require_memory_size, require_one_of
 
@@ -88,7 +86,7 @@ class BackendFactory:
             return join().host_specs()
         assert self._backend in ("local", "inline"), f"{self._backend} has no way to find hosts"
         names = tuple(gpus.visible())
-        this_host = Host(socket.gethostname(), host.usable_cpus(), (1,) * len(names))
+        this_host = Host(socket.gethostname(), cores.usable_cpus(), (1,) * len(names))
         return [HostSpec(this_host, host.LOOPBACK, names)]
 
     def _engine(self, has_groups: bool) -> Engine:
@@ -114,9 +112,13 @@ def _check_backend(options: Options) -> None:
         defaults = Options()
         for name in _NEED_WORKER_PROCESSES:
             if getattr(options, name) != getattr(defaults, name):
+                forks.require_worker_processes(name, f", or leave {name} out")
                 raise ValueError(f'{name} needs worker processes, so not backend="inline"')
-    elif not hasattr(os, "fork"):
-        raise BudwoodError(f'on {sys.platform}, only backend="inline" works')
+    else:
+        forks.require_worker_processes(
+            f'backend="{options.backend}"',
+            ', or pass backend="inline" to run one trial at a time in this process',
+        )
 
 
 def _memory_in_bytes(memory: int | str | None) -> float:

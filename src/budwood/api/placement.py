@@ -16,6 +16,7 @@ from budwood.core.resources.pool import Pool, why_it_cannot_fit
 from budwood.errors import about_argument
 from budwood.protocol.hosts import Host
 from budwood.protocol.records import Resources
+from budwood.system.forks import require_worker_processes
 from budwood.system.gpus import is_on_apple_silicon, is_slice
 from budwood.validate import require_float, require_int
 
@@ -162,6 +163,7 @@ def _check_parallel(options: Options) -> float:
         return 1 if is_inline else math.inf
     parallel = require_int("parallel", options.parallel, least=1)
     if is_inline and parallel > 1:
+        require_worker_processes(f"parallel={parallel}", ", or leave parallel out")
         raise ValueError(f'backend="inline" runs one trial at a time, not {parallel}')
     return parallel
 

@@ -182,7 +182,7 @@ def _refuse_reimported_script() -> None:
 
 
 def _require_enough_open_files(plan: Plan, placement: RunPlacement) -> None:
-    from budwood.backends.open_files import require_room_for
+    from budwood.system.open_files import require_room_for
 
     most_trials = min(plan.trials, plan.population or math.inf)
     require_room_for(placement.most_processes(most_trials))

@@ -27,6 +27,7 @@ from budwood.store.presence import Presence
 from budwood.store.schema import RunRecord, storage_errors
 from budwood.store.shared_record import ChangesSeen, SharedRecord
 from budwood.store.writer import require_run_or_empty
+from budwood.system.forks import around_each_fork
 from budwood.trial.metrics import clean
 
 _OWNERS_CHECKED_AT_ONCE = 16
@@ -323,4 +324,4 @@ def _after_fork() -> None:
     _forking.locks.close()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+around_each_fork(_before_fork, _after_fork)

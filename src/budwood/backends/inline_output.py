@@ -21,8 +21,8 @@ class TrialLog:
 
     def write(self, text: str) -> None:
         if text and not self.muted:
-            with open(self.path, "a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(text)
+            with open(self.path, "ab") as file:
+                file.write(text.encode(errors="backslashreplace"))
 
 
 class _OutputRouter:

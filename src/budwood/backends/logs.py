@@ -26,7 +26,7 @@ def add_tail(ended: AttemptEnded, layout: Layout) -> None:
 
 
 def _append_error(ended: AttemptEnded, path: str) -> None:
-    with suppress(OSError), open(path, "a", errors="replace") as log:
+    with suppress(OSError), open(path, "a", encoding="utf-8", errors="replace", newline="") as log:
         # A plain kill is left out, or the error of each kill would quote all the earlier kills.
         if ended.error or ended.outcome != "lost":
             print(ended.error or ended.reason, file=log)

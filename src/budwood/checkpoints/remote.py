@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from budwood.errors import StorageError, needs
 from budwood.files import PARTIAL, StagedPath, sync_file, sync_folder
+from budwood.system.disk import flush_drive
 
 if TYPE_CHECKING:
     from tarfile import TarFile
@@ -69,6 +70,7 @@ class RemoteStorage:
             if "file" in self._file_system.protocol:
                 sync_file(Path(archive))
                 sync_folder(Path(self._root))
+                flush_drive(Path(self._root))
 
     def get(self, folder: Path) -> bool:
         """Download the checkpoint that `folder` is named for. Returns False if there is none."""

@@ -11,6 +11,7 @@ from budwood.cli.commands import browser, control, results, start
 from budwood.cli.flags import with_flag_names
 from budwood.cli.input_error import InputError
 from budwood.errors import BudwoodError, MissingExtra, RunFailed
+from budwood.terminal import unencodable_text_escaped
 
 _EXIT_CODE_AFTER_CTRL_C = 130
 _EPILOG = """\b
@@ -40,7 +41,8 @@ class _CommandGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with unencodable_text_escaped():  # A pipe of Windows takes few characters.
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise  # Click ends quietly if the output is cut off, as by `| head`.
         except (RunFailed, OSError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import socket
 import threading
 import time
@@ -45,6 +46,8 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+"""Python would ask the registry of Windows, which may call a script plain text."""
 _LOG_CHARACTERS = 200_000
 _MAX_SHARE_OF_TIME_FOR_LOADING = 0.2
 
@@ -90,7 +93,7 @@ class _RunCache:
         fingerprint = self._fingerprint()
         run = load(self._layout.root)
         self._loaded_fingerprint = fingerprint
-        self._versions[run] = str(began)
+        self._versions[run] = os.urandom(8).hex()
         seconds = time.monotonic() - began
         self._no_reload_before = began + seconds / _MAX_SHARE_OF_TIME_FOR_LOADING
         return run
@@ -108,7 +111,10 @@ class _RunCache:
 
 
 def _file_route(url_path: str, file: Path) -> Route:
-    return Route(f"/{url_path}", lambda request: FileResponse(file, headers=_HEADERS))
+    def respond(request: Request) -> Response:
+        return FileResponse(file, headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+
+    return Route(f"/{url_path}", respond)
 
 
 def _data_route(cache: _RunCache, path: str, answer: _Answer, may_reload: bool = False) -> Route:

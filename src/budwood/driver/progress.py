@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import TextIO
 
 from budwood import terminal
@@ -24,28 +23,10 @@ _LINES_PER_SECOND = 4
 """Once a burst is used up, lines about trials are shown no faster than this."""
 _SECONDS_BETWEEN_STATUS_LINES = 30
 _MOST_LINES_FOR_THE_FRONT = 10
-_STREAM_ERRORS = (OSError, ValueError, AttributeError)
-"""A broken pipe, a closed stream or a missing stream must not end a run."""
-
-
-@contextmanager
-def unencodable_text_escaped() -> Iterator[None]:
-    """Within the block, the standard streams escape any character that their encoding lacks."""
-    with ExitStack() as stack:
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):  # Other streams, as in a notebook, take text.
-                stack.callback(_set_error_handler, stream, stream.errors)
-                _set_error_handler(stream, "backslashreplace")
-        yield
-
-
-def _set_error_handler(stream: io.TextIOWrapper, errors: str | None) -> None:
-    with suppress(*_STREAM_ERRORS):
-        stream.reconfigure(errors=errors)
 
 
 def _write_line(text: str, stream: TextIO) -> None:
-    with suppress(*_STREAM_ERRORS):
+    with suppress(*terminal.STREAM_ERRORS):
         print(terminal.lines(text), file=stream, flush=True)
 
 

@@ -25,7 +25,7 @@ from budwood.driver.gc_freezer import GcFreezer
 from budwood.driver.hints import Hints
 from budwood.driver.loop import Clock, Driver
 from budwood.driver.origin import Origin
-from budwood.driver.progress import Lines, Progress, unencodable_text_escaped
+from budwood.driver.progress import Lines, Progress
 from budwood.driver.revisions import Change, Revisions, cannot_compare, parts_of_call
 from budwood.driver.signals import Signals
 from budwood.driver.status import RunStatus
@@ -39,6 +39,7 @@ from budwood.space.values import ResultConfigCodec
 from budwood.store.reader import read_reports
 from budwood.store.schema import RunRecord, storage_errors
 from budwood.store.writer import Store, require_run_or_empty
+from budwood.terminal import unencodable_text_escaped
 from budwood.trial.job import Job
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
+from budwood.system.signals import requests_to_end
+
 _DUPLICATE_WITHIN = 0.1
 """A signal that follows the first within so many seconds counts as the same signal.
 
@@ -55,9 +57,5 @@ class Signals:
 
 
 def _signals_to_catch() -> list[signal.Signals]:
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    # Windows has no SIGHUP, and under nohup it must stay ignored.
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        numbers.append(signal.SIGHUP)
     # Python sees a handler that C code has set as None, and could not restore that handler.
-    return [number for number in numbers if signal.getsignal(number) is not None]
+    return [number for number in requests_to_end() if signal.getsignal(number) is not None]

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from budwood.errors import StorageError
 from budwood.layout import Layout
+from budwood.system.disk import sqlite_uri
 
 _WAIT_SECONDS = 0.5
 """A driver waits this long for the lock, which `is_held` may be reading for a moment."""
@@ -78,7 +79,7 @@ def acquire_own(layout: Layout, name: str) -> sqlite3.Connection:
 def is_locked(path: Path) -> bool:
     """Tell whether a process holds this lock alone. Raises if that cannot be found out."""
     try:
-        connection = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=0)
+        connection = sqlite3.connect(sqlite_uri(path, "ro"), uri=True, timeout=0)
         with closing(connection):
             connection.execute(_READ)
     except sqlite3.OperationalError as error:

@@ -6,8 +6,6 @@ process dies, so a death is known on every host, with no process id, clock or he
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import os
 import socket
 import sqlite3
@@ -18,7 +16,8 @@ from enum import StrEnum
 
 from budwood.errors import StorageError
 from budwood.layout import Layout
-from budwood.store import file_systems, lock
+from budwood.store import lock
+from budwood.system import disk, file_systems
 
 _SHORTEST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.2
@@ -140,9 +139,12 @@ class Presence:
         descriptor = os.open(self._turn_file, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             self._wait_for_lock(descriptor)
-            if not self._is_local:
-                self._see_current_journal()
-            yield
+            try:
+                if not self._is_local:
+                    self._see_current_journal()
+                yield
+            finally:
+                disk.unlock_before_closing(descriptor)
         finally:
             os.close(descriptor)
 
@@ -150,13 +152,7 @@ class Presence:
         """This polls, as a blocked client of NFS may hear only after 30 s that a lock is free."""
         waited = 0.0
         has_warned = False
-        while True:
-            try:
-                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-            except OSError as error:
-                if error.errno not in (errno.EACCES, errno.EAGAIN):
-                    raise
+        while not disk.try_to_lock(descriptor):
             pause = min(_SHORTEST_PAUSE + waited / 10, _LONGEST_PAUSE)
             time.sleep(pause)
             waited += pause
@@ -174,15 +170,15 @@ class Presence:
         NFS may answer both from a cache that is a minute old, unless the file has just been opened.
         """
         for path in (self._layout.root, f"{self._layout.record}-journal"):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, PermissionError):  # Windows cannot open a folder.
                 os.close(os.open(path, os.O_RDONLY))
 
     def leave(self) -> None:
         """Give up the locks. The other Tuners hand out the trials that this Tuner still owns."""
-        with self._locks:
-            if self._own_file is not None:
-                with suppress(OSError):
-                    os.unlink(self._own_file)
+        self._locks.close()  # This comes first, as Windows cannot remove an open file.
+        if self._own_file is not None:
+            with suppress(OSError):
+                os.unlink(self._own_file)
 
     def leave_to_parent(self) -> None:
         """Forget the locks in a forked child. They remain those of the parent."""

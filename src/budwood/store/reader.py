@@ -25,6 +25,7 @@ from budwood.store.schema import (
     storage_errors,
 )
 from budwood.store.trial_rows import read_trial
+from budwood.system.disk import sqlite_uri
 
 _REPORTS = """
 SELECT trial, attempt, step, metrics, step_seconds, total_seconds, timestamp, rank FROM reports
@@ -113,7 +114,7 @@ def snapshot(layout: Layout) -> Iterator[Reader]:
         raise StorageError(f"there is no run at {layout.root}: it {problem}")
     # Only a connection that may write can undo the half-written commit of a killed driver.
     mode = "rw" if os.access(layout.record, os.W_OK) else "ro"
-    uri = f"{layout.record.as_uri()}?mode={mode}"
+    uri = sqlite_uri(layout.record, mode)
     with storage_errors(layout, "read"):
         connection = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None)
         with closing(connection):

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from budwood import files
 from budwood.layout import Layout
+from budwood.system.disk import flush_drive
 
 _INTERVAL = 0.5
 """The seconds for which work is gathered before a round begins."""
@@ -86,11 +87,12 @@ class Syncer:
         if checkpoint_ids:
             with suppress(FileNotFoundError):
                 files.sync_folder(self._layout.checkpoints)
+                flush_drive(self._layout.checkpoints)
 
     def sync_new_record(self) -> None:
         """Sync the record, and the name of the run folder itself, in the caller's thread."""
-        self._sync_record()
         files.sync_folder(self._layout.root.parent)
+        self._sync_record()
 
     def flush(self) -> None:
         """Finish all the work, and end the thread."""
@@ -157,3 +159,4 @@ class Syncer:
         with suppress(FileNotFoundError):
             files.sync_file(record.with_name(f"{record.name}-wal"))
         files.sync_folder(self._layout.root)
+        flush_drive(self._layout.root)

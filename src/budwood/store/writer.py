@@ -23,7 +23,7 @@ from budwood.protocol.commands import (
     WriteTrial,
 )
 from budwood.protocol.records import TrialRecord
-from budwood.store import file_systems, lock
+from budwood.store import lock
 from budwood.store.checkpoints import CheckpointStore
 from budwood.store.reader import Reader
 from budwood.store.schema import (
@@ -38,6 +38,7 @@ from budwood.store.schema import (
     unusable_record,
 )
 from budwood.store.trial_rows import TrialWriter
+from budwood.system import file_systems
 
 _encode = msgspec.json.Encoder().encode
 _WRITE_RUN = "REPLACE INTO run VALUES (0, ?)"
@@ -123,6 +124,7 @@ class RecordWriter:
         """Check the record, and only then change it: a refused record must stay as it was."""
         db = self._db
         db.execute("PRAGMA page_size = 2048")  # Each commit logs whole pages, so small is quick.
+        db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync ends in the drive's cache.
         has_tables = is_initialised(db, self.layout)
         if has_tables:
             if checks_all_pages:

@@ -26,7 +26,8 @@ from msgspec.structs import replace
 
 from budwood.protocol.commands import Launch
 from budwood.strategies.shard_spool import ShardSpool, SpooledFile, send_file
-from budwood.transport.framing import NO_SIGPIPE, IncomingFrame, encode_header
+from budwood.system.sockets import send_pieces
+from budwood.transport.framing import IncomingFrame, encode_header
 from budwood.transport.sockets import Sockets, states_socket_name
 from budwood.trial.exit_state import ExitState
 
@@ -88,7 +89,7 @@ def _send(sock: socket.socket, message: Any) -> None:
         unsent = memoryview(piece)
         while unsent:
             try:
-                unsent = unsent[sock.send(unsent, NO_SIGPIPE) :]
+                unsent = unsent[send_pieces(sock, [unsent]) :]
             except BlockingIOError:
                 poller = select.poll()
                 poller.register(sock, select.POLLOUT)

@@ -17,6 +17,7 @@ from budwood.checkpoints.checkpoint import read_state
 from budwood.data.sources import Collate, Source
 from budwood.errors import did_you_mean
 from budwood.files import AnyPath, StagedPath, write_atomically
+from budwood.system.disk import open_or_create
 from budwood.torch.embedding_state import for_plain_torch
 from budwood.torch.inference import make_scorer, run_scorer
 from budwood.torch.packing import to_array
@@ -79,7 +80,8 @@ class _WrittenRows(NamedTuple):
     def is_in(self, path: Path) -> bool:
         try:
             with open(path, "rb") as file:
-                data = os.pread(file.fileno(), self.size, self.offset)
+                file.seek(self.offset)
+                data = file.read(self.size)
         except FileNotFoundError:
             return False
         return zlib.crc32(data) == self.checksum
@@ -101,7 +103,7 @@ class _PredictionFile:
         header = {"descr": rows.dtype.str, "fortran_order": False, "shape": shape}
         data = rows.tobytes()
         # Every worker writes the same header and sets the same length, so none has to be the first.
-        with open(os.open(self._staged.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        with open_or_create(self._staged.path) as file:
             np.lib.format.write_array_header_1_0(file, header)
             file.truncate(file.tell() + self._row_count * row_bytes)
             offset = file.seek(first_row * row_bytes, os.SEEK_CUR)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from budwood.errors import TrialEnded
+from budwood.system.sockets import widen_send_buffer
 from budwood.transport.framing import IncomingFrame, frame_pieces
 from budwood.transport.polling import spin_then_poll
 from budwood.transport.send_queue import SendQueue
@@ -43,12 +44,12 @@ class ServerConnection:
 
     def __init__(self, sockets: Sockets, host: str, name: str) -> None:
         self._socket = _dial_until_listening(sockets, host, name)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        widen_send_buffer(self._socket, _SEND_BUFFER_BYTES)
         try:
             self._area = SharedArea.offer(self._socket, is_on_this_host=host == sockets.host)
         except ConnectionError:
             raise TrialEnded from None
-        self._send_queue = SendQueue(self._socket)
+        self._send_queue = SendQueue(self._socket, blocks=True)
         self._is_mid_message = False
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
@@ -60,7 +61,7 @@ class ServerConnection:
         self._is_mid_message = True
         try:
             self._send_queue.add(frame_pieces(self._area.encode(message)))
-            self._send_queue.flush(block=True)
+            self._send_queue.flush()
         except OSError:
             raise TrialEnded from None
         self._is_mid_message = False
@@ -88,7 +89,7 @@ class ClientConnection:
 
     def __init__(self, sock: socket.socket, poller: select.poll) -> None:
         sock.setblocking(False)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        widen_send_buffer(sock, _SEND_BUFFER_BYTES)
         self.socket = sock
         self._area: SharedArea | None = None
         """This is None until the client's first byte has come."""

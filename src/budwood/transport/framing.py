@@ -17,15 +17,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from budwood import limits
+from budwood.system.sockets import DONT_WAIT, MOST_BYTES_PER_CALL
 
 Bytes = bytes | bytearray | memoryview
 """A flat buffer, whose `len` is its size in bytes."""
 
 HEADER_BYTES = 8
-NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
-"""The flag that makes sending to a closed socket raise, whatever the user does with SIGPIPE."""
-DONT_WAIT = int(socket.MSG_DONTWAIT)
-"""The flag that keeps one call from blocking. A plain int is quicker to use than the enum."""
 
 
 class ConnectionClosed(ConnectionError):
@@ -95,7 +92,7 @@ class IncomingFrame:
         """Read what has come so far. Returns whether the frame is complete."""
         while self._unfilled:
             try:
-                count = sock.recv_into(self._unfilled, 0, DONT_WAIT)
+                count = sock.recv_into(self._unfilled[:MOST_BYTES_PER_CALL], 0, DONT_WAIT)
             except BlockingIOError:
                 return False
             if count == 0:

@@ -11,13 +11,13 @@ import os
 import select
 import socket
 import struct
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from budwood.system.sockets import NO_SIGPIPE, receive_descriptors, send_descriptors
 from budwood.transport.framing import (
-    DONT_WAIT,
-    NO_SIGPIPE,
     ConnectionClosed,
     IncomingFrame,
     encode_header,
@@ -83,7 +83,7 @@ class Mesh:
                 sock = dial(peer)
                 self._outgoing[peer] = sock
                 self._send_queues[peer] = SendQueue(sock)
-                sock.send(greeting, DONT_WAIT | NO_SIGPIPE)
+                sock.send(greeting, NO_SIGPIPE)
                 poller.register(sock, select.POLLIN)
             poller.register(listener, select.POLLIN)
             while len(self._incoming) < len(self.peers):
@@ -159,11 +159,14 @@ class Mesh:
         return peers_by_descriptor[ready[0]]
 
     def require_peers_alive(self) -> None:
-        """Raise PeerLost if any peer has died or has left this membership."""
-        # An outgoing connection becomes readable only when its peer closes it.
-        closed, _, _ = select.select(list(self._outgoing.values()), [], [], _LIVENESS_CHECK_SECONDS)
-        if closed:
+        """Raise PeerLost if any peer has died or has left this membership. Otherwise, pause."""
+        poller = select.poll()
+        for sock in self._outgoing.values():
+            # An outgoing connection becomes readable only when its peer closes it.
+            poller.register(sock, select.POLLIN)
+        if poller.poll(0):
             raise PeerLost
+        time.sleep(_LIVENESS_CHECK_SECONDS)  # A poll cannot wait for less than a millisecond.
 
     def share_descriptor(self, descriptor: int | None, timeout: float) -> int:
         """Returns a descriptor of this rank's own for a file that the leader has open.
@@ -175,14 +178,14 @@ class Mesh:
                 return self._receive_descriptor(timeout)
             for sock in self._outgoing.values():
                 # A descriptor can only travel together with at least one byte.
-                socket.send_fds(sock, [b"!"], [descriptor], DONT_WAIT | NO_SIGPIPE)
+                send_descriptors(sock, b"!", [descriptor], timeout)
             return os.dup(descriptor)
         except OSError:
             raise PeerLost from None
 
     def _receive_descriptor(self, timeout: float) -> int:
         leader = self.wait_for_sender([0], timeout)
-        _, descriptors, _, _ = socket.recv_fds(self._incoming[leader], bufsize=1, maxfds=1)
+        _, descriptors = receive_descriptors(self._incoming[leader], size=1, count=1)
         if not descriptors:
             raise PeerLost
         return descriptors[0]

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import islice
 
-from budwood.transport.framing import DONT_WAIT, NO_SIGPIPE, Bytes
+from budwood.system.sockets import send_pieces
+from budwood.transport.framing import Bytes
 
 _MAX_PIECES_PER_CALL = 512
 """The kernel refuses a call with more than 1,024 pieces."""
@@ -21,7 +22,9 @@ class SendQueue:
     about to change a buffer calls `copy_unsent` first.
     """
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, *, blocks: bool = False) -> None:
+        """This sets the socket's mode, as macOS has no flag that keeps one send from blocking."""
+        sock.setblocking(blocks)
         self._socket = sock
         self._unsent: deque[Bytes] = deque()
 
@@ -37,17 +40,16 @@ class SendQueue:
     def add(self, pieces: Iterable[Bytes]) -> None:
         self._unsent.extend(pieces)
 
-    def flush(self, *, block: bool = False) -> bool:
+    def flush(self) -> bool:
         """Send as much as the socket takes. Returns whether everything has gone.
 
-        With `block`, wait until everything has gone, which needs a blocking socket. If the
-        connection is broken, this empties the queue and raises OSError.
+        A queue that `blocks` waits until everything has gone. If the connection is broken, this
+        empties the queue and raises OSError.
         """
-        flags = NO_SIGPIPE if block else NO_SIGPIPE | DONT_WAIT
         unsent = self._unsent
         try:
             while unsent:
-                count = self._socket.sendmsg(islice(unsent, _MAX_PIECES_PER_CALL), (), flags)
+                count = send_pieces(self._socket, islice(unsent, _MAX_PIECES_PER_CALL))
                 while unsent and count >= len(unsent[0]):
                     count -= len(unsent.popleft())
                 if count:

@@ -12,9 +12,10 @@ import socket
 import struct
 from typing import Any
 
-from budwood.files import anonymous_file
+from budwood.system.disk import anonymous_file
+from budwood.system.sockets import NO_SIGPIPE, receive_descriptors, send_descriptors
 from budwood.transport import array_pickling
-from budwood.transport.framing import DONT_WAIT, NO_SIGPIPE, Bytes, ConnectionClosed
+from budwood.transport.framing import Bytes, ConnectionClosed
 
 _BYTES_EACH_WAY = 1 << 25
 """Only the pages that a message has used take up memory. A larger message goes by the socket."""
@@ -48,17 +49,15 @@ class SharedArea:
             return cls(None, is_client=True)
         with anonymous_file() as file:
             file.truncate(2 * _BYTES_EACH_WAY)
-            socket.send_fds(sock, [b"!"], [file.fileno()], NO_SIGPIPE)
+            send_descriptors(sock, b"!", [file.fileno()])
             return cls(file.fileno(), is_client=True)
 
     @classmethod
     def accept(cls, sock: socket.socket) -> SharedArea:
         """Read the client's offer, once the socket is readable."""
-        data, descriptors, flags, _ = socket.recv_fds(sock, 1, 1, DONT_WAIT)
+        data, descriptors = receive_descriptors(sock, size=1, count=1)
         if not data:
             raise ConnectionClosed
-        if flags & socket.MSG_CTRUNC:
-            raise RuntimeError("the server has too many open files: raise the limit by ulimit -n")
         if not descriptors:
             return cls(None, is_client=False)
         try:

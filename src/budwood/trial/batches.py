@@ -12,6 +12,7 @@ from typing import Any
 
 from budwood.data.sources import Collate, Source
 from budwood.data.streams import Stream, is_stream
+from budwood.system.forks import FORKS_CAN_RUN_ON
 from budwood.trial import calls, standalone
 from budwood.trial.batch_loop import Batch, BatchRequest
 from budwood.trial.frames import is_a_plain_loop
@@ -93,7 +94,8 @@ def batches(
             a stream such as an iterable data set.
         shuffle: By default, all data is shuffled but a stream, which keeps its own order.
         collate: For a data set or a stream, makes a batch of a list of samples.
-        prefetch: For a map-style data set, how many processes load ahead. That needs torch.
+        prefetch: For a map-style data set, how many processes load ahead. That needs torch
+            and Linux.
         drop_last: Leave out the last batch of a pass if it is smaller.
 
     >>> import numpy as np
@@ -110,6 +112,12 @@ def batches(
     drop_last = require_bool("drop_last", drop_last)
     shuffle = isinstance(source, Source) if shuffle is None else require_bool("shuffle", shuffle)
     prefetch = require_int("prefetch", prefetch, least=0)
+    if prefetch > 1 and isinstance(source, Source) and not FORKS_CAN_RUN_ON:
+        warnings.warn(
+            f"prefetch={prefetch} has no effect, as only Linux can safely fork the processes that "
+            "load ahead. To load in other processes, give a DataLoader to budwood.torch.prepare",
+            stacklevel=2,
+        )
     if isinstance(source, Stream):
         _require_options_of_a_stream(source, shuffle, prefetch)
     elif drop_last and source.length < batch_size:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.data.position import batch_part, part
 from budwood.data.sources import Source
+from budwood.system.forks import FORKS_CAN_RUN_ON
 from budwood.transport.communicator import Communicator, has_own_process_group
 from budwood.trial.state import rng
 
@@ -101,13 +102,14 @@ class Loader:
         seed: int,
         batch_size: int | None = None,
     ) -> None:
-        """`processes` is the number of processes that prefetch, which needs torch."""
+        """`processes` is the number of processes that prefetch, which needs torch and Linux."""
         # DDP averages over the ranks, so it needs samples on each of them.
         self._batch_size = None if has_own_process_group() else batch_size
         self._source = source
         self._communicator = communicator
         self._slices = _Slices(source, seed) if source.is_slow else None
-        self._processes = processes if source.is_slow and "torch" in sys.modules else 0
+        can_prefetch = source.is_slow and "torch" in sys.modules and FORKS_CAN_RUN_ON
+        self._processes = processes if can_prefetch else 0
         self.micro_batch_size: int | None = None
         """The size that was used for the last batch, and so is likely for the next batches."""
         self._prefetcher: Iterator[_PrefetchedBatch] | None = None

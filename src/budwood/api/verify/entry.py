@@ -11,8 +11,9 @@ from budwood.api.verify.jobs import TraceMaker
 from budwood.api.verify.result import Verification
 from budwood.api.verify.trace import Trace, names_in
 from budwood.api.verify.verdict import STATELESS, judge
-from budwood.driver.progress import unencodable_text_escaped
 from budwood.errors import did_you_mean
+from budwood.system.forks import require_worker_processes
+from budwood.terminal import unencodable_text_escaped
 from budwood.trial.job import Wrap
 from budwood.validate import require_bool, require_int
 
@@ -53,6 +54,7 @@ def verify(
     Raises:
         RunFailed: The function fails even with no restart.
     """
+    require_worker_processes("bw.verify")
     ignored = _check_names(ignore)
     require_bool("quiet", quiet)
     options = Options(

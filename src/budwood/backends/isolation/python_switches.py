@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from budwood.backends.isolation.switch import Switch, refill
+from budwood.system import signals
 
 _SIGNALS = ("SIGTERM", "SIGINT", "SIGALRM", "SIGUSR1")
 """The signals that training code handles. Torch's loaders set a handler of SIGCHLD only once."""
@@ -21,7 +22,7 @@ def of_interpreter(_: Any) -> list[Switch]:
     # The public forms of the variables and of the handlers are many times slower to read.
     get_variables = partial(getattr, os.environ, "_data")
     get_handler = sys.modules["_signal"].getsignal
-    numbers = [int(getattr(signal, name)) for name in _SIGNALS if hasattr(signal, name)]
+    numbers = signals.existing(*_SIGNALS)
     return [
         Switch("os.environ", get_variables, _set_variables),
         _list_switch(sys, "path"),
@@ -60,7 +61,7 @@ def _set_filters(filters: list[Any]) -> None:
 
 
 def _set_signal_handler(number: int, handler: Any) -> None:
-    if number == signal.SIGALRM:
+    if number == signals.ALARM:
         signal.alarm(0)  # An alarm that the trial has left would kill the next trial.
     signal.signal(number, handler)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from budwood.backends import host, logs, open_files
+from budwood.backends import host, logs
 from budwood.backends.base import (
     Backend,
     Deliver,
@@ -23,7 +23,7 @@ from budwood.backends.base import (
     process_key,
 )
 from budwood.backends.inspection_timer import INSPECTION_INTERVAL, InspectionTimer
-from budwood.backends.local import exit_causes, processes
+from budwood.backends.local import exit_causes
 from budwood.backends.local.channel import Leaving, Ready, WorkerExited
 from budwood.backends.local.exit_causes import ExitCause
 from budwood.backends.local.forkserver_handle import ForkServerHandle
@@ -37,8 +37,9 @@ from budwood.layout import Layout
 from budwood.protocol.commands import Abort, Launch, ToAttempt
 from budwood.protocol.events import FROM_OUTSIDE, AttemptEnded, AttemptStarted, DriverStalled, Event
 from budwood.protocol.records import ProcessRecord
+from budwood.system import open_files, processes
 from budwood.system.gpus import is_slice
-from budwood.transport.framing import DONT_WAIT
+from budwood.system.sockets import DONT_WAIT
 from budwood.trial.job import Job
 
 _SECONDS_TO_EXIT = 6
@@ -278,7 +279,7 @@ class Agent(Backend):
             elif isinstance(message, Event):
                 self._news.append(message)
             elif isinstance(message, Ready):
-                worker.pid = message.pid
+                worker.note_ready(message.pid)
                 self._announce(worker, started=True)
                 self._begin_attempt(worker)
             elif isinstance(message, Leaving):

@@ -41,6 +41,7 @@ from budwood.protocol.events import (
     WentOnInexactly,
     WorkersChanged,
 )
+from budwood.system.sockets import NO_SIGPIPE, receive_descriptors, send_descriptors
 from budwood.transport import framing
 
 
@@ -123,7 +124,7 @@ class Channel:
         self._frames = framing.FrameDecoder(decoder.decode)
 
     def send(self, message: msgspec.Struct) -> None:
-        self.socket.sendall(framing.frame(_encode(message)), framing.NO_SIGPIPE)
+        self.socket.sendall(framing.frame(_encode(message)), NO_SIGPIPE)
 
     def receive(self, flags: int = 0) -> list[Any]:
         """Returns the messages that one read completes. Raises EOFError if the peer is gone."""
@@ -137,7 +138,7 @@ class Channel:
 
     def send_with_descriptors(self, message: msgspec.Struct, descriptors: list[int]) -> None:
         """Send a small message, together with copies of open file descriptors."""
-        socket.send_fds(self.socket, [frame_message(message)], descriptors)
+        send_descriptors(self.socket, frame_message(message), descriptors)
 
     def receive_with_descriptors(self, count: int) -> tuple[Any, list[int]]:
         """Wait for the next message. Returns the message and the `count` descriptors with it.
@@ -145,7 +146,7 @@ class Channel:
         This reads nothing beyond the message, so that the descriptors of the next are not lost.
         For the same reason, an end that uses this method must never use `receive`.
         """
-        header, descriptors, _, _ = socket.recv_fds(self.socket, framing.HEADER_BYTES, count)
+        header, descriptors = receive_descriptors(self.socket, framing.HEADER_BYTES, count)
         if not header:
             raise EOFError
         length = framing.decode_header(header, limits.MESSAGE_BYTES)

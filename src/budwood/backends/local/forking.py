@@ -2,13 +2,12 @@
 
 A child has none of its parent's threads, so the child hangs on the first lock or OpenMP pool that
 one of those threads owned. The child also cannot use a GPU driver or MPI that its parent has
-started, and would talk over its parent's connections. A process with none of these is safe to fork.
+started, and would talk over its parent's connections. A process with none of these is safe to fork,
+on a system that can show this.
 """
 
 from __future__ import annotations
 
-import ctypes
-import fcntl
 import os
 import sys
 import threading
@@ -16,29 +15,13 @@ import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import NoReturn
 
 from budwood.backends.threads import loaded_pools
+from budwood.system import forks
+from budwood.system.libc import libc
 
-libc = ctypes.CDLL(None)
-
-_FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
-"""The names of threads that do no harm. The allocator that pyarrow brings has fork handlers."""
-_UNSHAREABLE_FILES = (
-    "socket:",
-    "/dev/nvidia",
-    "/dev/kfd",
-    "/dev/dri",
-    "/dev/accel",
-    "/dev/infiniband",
-)
-"""How the paths begin of the open files that a child cannot share with its parent."""
 _OMP_PAUSE_SOFT = 1
-_STAT_FLAGS_INDEX = 6
-"""The position of the flags among the fields that follow the name in a thread's `stat` file."""
-_PF_EXITING = 4
-"""The flag of a thread that has been joined already, but is not yet off the kernel's list."""
 
 
 def flush_output() -> None:
@@ -48,7 +31,7 @@ def flush_output() -> None:
             stream.flush()  # type: ignore[union-attr]
         except (AttributeError, OSError, ValueError):  # The stream may be None, or closed.
             continue
-    libc.fflush(None)
+    libc().fflush(None)
 
 
 def fork() -> int:
@@ -76,56 +59,19 @@ def make_safe(own_socket: int | None = None) -> bool:
 
     `own_socket` is the descriptor of a socket that the caller will close in the child.
     """
+    if not forks.FORKS_CAN_RUN_ON:
+        return False
     if threading.active_count() > 1 or "mpi4py.MPI" in sys.modules:
         return False
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         return False
-    if _holds_unshareable_file(own_socket):
+    if forks.holds_unshareable_file(own_socket):
         return False
-    if not _has_unsafe_threads():
+    if not forks.has_unsafe_threads():
         return True
     _stop_pool_threads()
-    return not _has_unsafe_threads()
-
-
-def _list_proc(name: str) -> list[str]:
-    """Returns the entries of a folder in /proc/self, which only Linux has."""
-    return os.listdir(f"/proc/self/{name}") if sys.platform == "linux" else []
-
-
-def _open_files() -> dict[int, str]:
-    """Returns the path of each open file, by its descriptor."""
-    paths = {}
-    for name in _list_proc("fd"):
-        with suppress(OSError):
-            paths[int(name)] = os.readlink(f"/proc/self/fd/{name}")
-    return paths
-
-
-def _holds_unshareable_file(own_socket: int | None) -> bool:
-    open_files = _open_files()
-    harmless = {path for number, path in open_files.items() if number in (0, 1, 2, own_socket)}
-    others = set(open_files.values()) - harmless
-    return any(path.startswith(_UNSHAREABLE_FILES) for path in others)
-
-
-def _has_unsafe_threads() -> bool:
-    """Returns whether any other thread runs here, even a thread that Python does not know."""
-    for thread_id in _list_proc("task"):
-        if int(thread_id) == threading.get_native_id():
-            continue
-        try:
-            stat = Path(f"/proc/self/task/{thread_id}/stat").read_text()
-        except OSError:
-            continue
-        # The line is "id (name) fields...", and the name may itself hold brackets.
-        _, _, after_id = stat.partition("(")
-        name, _, fields = after_id.rpartition(")")
-        flags = int(fields.split()[_STAT_FLAGS_INDEX])
-        if name not in _FORK_SAFE_THREADS and not flags & _PF_EXITING:
-            return True
-    return False
+    return not forks.has_unsafe_threads()
 
 
 def _stop_pool_threads() -> None:
@@ -135,7 +81,7 @@ def _stop_pool_threads() -> None:
             pool.dynlib.omp_pause_resource_all(_OMP_PAUSE_SOFT)
         if hasattr(pool.dynlib, "blas_thread_shutdown_"):
             pool.dynlib.blas_thread_shutdown_()
-    if not _has_unsafe_threads():
+    if not forks.has_unsafe_threads():
         return
     # Some builds of OpenBLAS hide that function, but all call it at every fork. So this forks a
     # child that does nothing, which takes tens of milliseconds in a large process.
@@ -144,20 +90,3 @@ def _stop_pool_threads() -> None:
         os._exit(0)
     with suppress(ChildProcessError):
         os.waitpid(pid, 0)
-
-
-def unshare_read_positions() -> None:
-    """Reopen the files that the parent was reading, or all its children would share one offset."""
-    for descriptor, path in _open_files().items():
-        with suppress(OSError):
-            access_mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-            if access_mode == os.O_RDONLY and os.path.isfile(path):
-                _reopen(descriptor)
-
-
-def _reopen(descriptor: int) -> None:
-    offset = os.lseek(descriptor, 0, os.SEEK_CUR)
-    reopened = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-    os.lseek(reopened, offset, os.SEEK_SET)
-    os.dup2(reopened, descriptor, inheritable=os.get_inheritable(descriptor))
-    os.close(reopened)

@@ -2,7 +2,7 @@
 
 The fork server is a fork of the driver where that is safe, and a new interpreter otherwise. If
 loading the job leaves the fork server unsafe to fork in turn, then each worker is a new
-interpreter that loads the job itself.
+interpreter that loads the job itself. That is always so on macOS.
 """
 
 from __future__ import annotations
@@ -28,15 +28,15 @@ from msgspec.structs import asdict
 
 from budwood import garbage
 from budwood.backends.isolation.user_memory import UserMemory
-from budwood.backends.local import forking, processes
+from budwood.backends.local import forking
 from budwood.backends.local.channel import TO_FORK_SERVER, Channel, JobLoaded, WorkerExited
 from budwood.backends.local.job_pickling import pack, unpack
 from budwood.backends.local.setup import Setup
 from budwood.backends.local.worker import WorkerLoop
 from budwood.backends.threads import ThreadPools, thread_count_variables
-from budwood.files import anonymous_file
 from budwood.layout import Layout
-from budwood.system import gpus
+from budwood.system import forks, gpus, processes
+from budwood.system.disk import anonymous_file
 from budwood.trial.found import finder
 from budwood.trial.job import Job
 
@@ -54,7 +54,7 @@ class WorkerDescriptors(NamedTuple):
 
     channel: int
     lifeline: int
-    """The reading end of a pipe. The kernel kills the worker when the agent's end closes."""
+    """The reading end of a pipe. The worker is killed when the agent's end closes."""
     stack_dump: int
     """The file to which faulthandler writes if the worker crashes or is aborted."""
 
@@ -102,12 +102,13 @@ def fork_server_main(setup_fields: dict[str, Any], job_file: int, channel: int) 
 
 
 def worker_main(
-    setup_fields: dict[str, Any], job_file: int, channel: int, stack_dump: int
+    setup_fields: dict[str, Any], job_file: int, channel: int, lifeline: int, stack_dump: int
 ) -> NoReturn:
     """Run a worker in a new interpreter."""
-    setup = _set_up_interpreter(setup_fields, [job_file, channel, stack_dump])
+    setup = _set_up_interpreter(setup_fields, [job_file, channel, lifeline, stack_dump])
 
     def serve() -> None:
+        processes.die_with(lifeline)
         job, effects = _read_job_file(job_file, setup)
         memory = UserMemory(job) if setup.reuse else None
         WorkerLoop(job, effects, memory, setup, channel, stack_dump, ThreadPools()).serve()
@@ -244,7 +245,6 @@ class ForkServer:
         """Turn a child that has just been forked into a worker, and serve as that worker."""
         os.setsid()
         processes.adopt_orphans()
-        processes.die_with(descriptors.lifeline)
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_DFL)
@@ -254,10 +254,11 @@ class ForkServer:
         gpus.show_only(visible_gpus)
         if self._job_file is not None:
             self._exec_worker(self._job_file.fileno(), descriptors)
+        processes.die_with(descriptors.lifeline)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         atexit._clear()  # The inherited exit functions are the driver's to run.
-        forking.unshare_read_positions()
+        forks.unshare_read_positions()
         worker = WorkerLoop(
             self._job,
             self._effects,
@@ -273,7 +274,7 @@ class ForkServer:
         """Replace this process with a new interpreter that runs a worker."""
         for descriptor in (job_file, *descriptors):
             os.set_inheritable(descriptor, True)
-        arguments = [job_file, descriptors.channel, descriptors.stack_dump]
+        arguments = [job_file, *descriptors]
         os.execv(sys.executable, command_line("worker_main", self._setup, arguments))
 
     def _reap_workers(self) -> None:

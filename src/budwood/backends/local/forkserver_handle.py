@@ -6,16 +6,16 @@ import os
 import shutil
 import signal
 import socket
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from budwood.backends.local import forking, forkserver, processes
+from budwood.backends.local import forking, forkserver
 from budwood.backends.local.channel import FROM_FORK_SERVER, Channel, StartWorker
 from budwood.backends.local.forkserver import WorkerDescriptors
 from budwood.backends.local.setup import Setup
 from budwood.backends.threads import thread_count_variables
+from budwood.system import processes
 from budwood.trial import calls
 from budwood.trial.job import Job
 
@@ -70,9 +70,6 @@ class ForkServerHandle:
 
 def _prepare_to_fork() -> bool:
     """Returns whether this process can become a fork server by forking."""
-    # Only Linux shows everything that a process holds, which the check for safety needs.
-    if sys.platform != "linux":
-        return False
     is_inside_trial = calls.current() is not None
     return not is_inside_trial and forking.make_safe()
 

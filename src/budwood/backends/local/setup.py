@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import socket
 import sys
 import tempfile
@@ -11,10 +10,8 @@ import tempfile
 from msgspec import Struct
 
 from budwood.backends.local.job_pickling import rehearse
+from budwood.system.sockets import new_socket_folder_path
 from budwood.trial.job import Job
-
-_MAX_SOCKET_PARENT_BYTES = 50
-"""The path of a Unix socket may have only about a hundred bytes."""
 
 
 class Setup(Struct, frozen=True):
@@ -45,13 +42,6 @@ class Setup(Struct, frozen=True):
     """True if each trial's folder is its working directory."""
     has_gpus: bool = False
     """True if the host has GPUs, whether or not the trials ask for any."""
-
-
-def new_socket_folder_path(parent: str) -> str:
-    """Returns a new path for a folder of sockets: in `parent`, or in /tmp if that is too long."""
-    if len(os.fsencode(parent)) > _MAX_SOCKET_PARENT_BYTES:
-        parent = "/tmp"
-    return os.path.join(parent, f"budwood-{os.urandom(6).hex()}")
 
 
 def setup_for(

@@ -10,11 +10,11 @@ from typing import Any
 from budwood.backends.host import INTERFACE
 from budwood.protocol.commands import Launch, Place
 from budwood.system import torch_devices
+from budwood.system.sockets import LOOPBACK_INTERFACE
 from budwood.trial import calls
 from budwood.trial.state.import_hooks import with_module
 
 _RENDEZVOUS_MODULE = "torch.distributed.rendezvous"
-_LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 def own_gpus(launch: Launch, device: int) -> range:
@@ -48,7 +48,7 @@ class Torchrun:
     def set_up(self) -> None:
         """Prepare this process. Nothing is put back, as a worker runs only groups or none."""
         os.environ.update({name: str(value) for name, value in self._variables().items()})
-        os.environ.setdefault(INTERFACE, _LOOPBACK_INTERFACE)
+        os.environ.setdefault(INTERFACE, LOOPBACK_INTERFACE)
         with_module(_RENDEZVOUS_MODULE, self._install_rendezvous)
         if self._place.device is not None:  # A reused worker still has its last rank's device.
             with_module("torch.cuda", self._choose_device)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from budwood.backends import logs
 from budwood.backends.isolation.worker_isolation import WorkerIsolation
-from budwood.backends.local import gpu_advice, processes
+from budwood.backends.local import gpu_advice
 from budwood.backends.local.channel import TO_WORKER, Channel, ChannelLink, Leaving, Ready
 from budwood.backends.local.forking import flush_output
 from budwood.backends.local.setup import Setup
@@ -25,7 +25,8 @@ from budwood.errors import TrialEnded
 from budwood.protocol.commands import Launch
 from budwood.protocol.events import UNORDERED, AttemptEnded, Outcome, WarningIssued
 from budwood.strategies.launch import open_process
-from budwood.system import gpus, launchers
+from budwood.system import gpus, launchers, processes
+from budwood.system.signals import abort_signal
 from budwood.transport.sockets import Sockets
 from budwood.trial.job import Job
 from budwood.trial.process import AttemptProcess, AttemptResult
@@ -35,8 +36,8 @@ if TYPE_CHECKING:
     from budwood.backends.isolation.script_effects import ScriptEffects
     from budwood.backends.isolation.user_memory import UserMemory
 
-ABORT = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
-"""The signal that ends an attempt. Training frameworks take SIGUSR1 for Slurm's warning."""
+ABORT = abort_signal()
+"""The signal that ends an attempt."""
 _SECONDS_TO_EXIT = 5
 """The user's exit functions may take this long."""
 

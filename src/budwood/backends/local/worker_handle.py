@@ -8,14 +8,14 @@ import signal
 import socket
 from contextlib import suppress
 
-from budwood.backends.local import processes
 from budwood.backends.local.channel import FROM_WORKER, Channel, StartWorker
 from budwood.backends.local.forkserver import WorkerDescriptors
 from budwood.backends.local.forkserver_handle import ForkServerHandle
 from budwood.backends.local.worker import ABORT
-from budwood.files import anonymous_file
 from budwood.protocol.commands import Launch
 from budwood.protocol.events import AttemptEnded
+from budwood.system import processes
+from budwood.system.disk import anonymous_file
 
 _MAX_STACK_DUMP_BYTES = 1 << 18
 
@@ -46,15 +46,19 @@ class WorkerHandle:
         """How many inspections in a row have found the worker stopped by a signal."""
 
         self._stack_dump = anonymous_file()
-        agent_end, worker_end = socket.socketpair()
+        agent_end, self._worker_end = socket.socketpair()
         self.channel = Channel(agent_end, FROM_WORKER)
         lifeline_reader, self._lifeline_writer = os.pipe()
-        with worker_end:
-            descriptors = WorkerDescriptors(
-                worker_end.fileno(), lifeline_reader, self._stack_dump.fileno()
-            )
-            fork_server.request_worker(StartWorker(worker_id, visible_gpus), descriptors)
+        descriptors = WorkerDescriptors(
+            self._worker_end.fileno(), lifeline_reader, self._stack_dump.fileno()
+        )
+        fork_server.request_worker(StartWorker(worker_id, visible_gpus), descriptors)
         os.close(lifeline_reader)
+
+    def note_ready(self, pid: int) -> None:
+        """The worker has its end of the channel, and only now may the agent let go of that end."""
+        self.pid = pid
+        self._worker_end.close()
 
     def can_take(self, launch: Launch) -> bool:
         """Returns whether this worker, when it is idle, could run the attempt."""
@@ -90,5 +94,6 @@ class WorkerHandle:
     def close(self) -> None:
         """Close the agent's descriptors. Closing the lifeline kills the worker if it is alive."""
         self.channel.socket.close()
+        self._worker_end.close()
         self._stack_dump.close()
         os.close(self._lifeline_writer)

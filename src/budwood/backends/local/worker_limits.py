@@ -7,10 +7,11 @@ import time
 
 from budwood.backends.base import end_of
 from budwood.backends.inspection_timer import INSPECTION_INTERVAL
-from budwood.backends.local import processes
 from budwood.backends.local.worker_handle import WorkerHandle
 from budwood.protocol.commands import Launch
 from budwood.protocol.events import AttemptEnded
+from budwood.system import processes
+from budwood.system.memory import memory_of_tree
 
 _MAX_TIMES_FOUND_STOPPED = 5
 """A rank is given up once this many inspections in a row have found it stopped by a signal."""
@@ -44,7 +45,7 @@ def _find_breach(
         if worker.times_found_stopped >= _MAX_TIMES_FOUND_STOPPED:
             return end_of(launch, "lost", "its process was stopped by a signal")
     if memory_limit < math.inf:
-        used = processes.memory_of_tree(pid, memory_limit)
+        used = memory_of_tree(pid, memory_limit)
         if used > memory_limit:
             reason = f"it used {used / 1e6:,.0f} MB, over memory={memory_limit / 1e6:,.0f} MB"
             return end_of(launch, "error", reason)

@@ -18,6 +18,7 @@ import click
 from budwood.cli import flags
 from budwood.cli.commands.results import show_best
 from budwood.errors import BudwoodError, did_you_mean
+from budwood.system.forks import require_worker_processes
 
 if TYPE_CHECKING:
     from budwood.driver.hints import Hints
@@ -69,6 +70,7 @@ def run(arguments: Sequence[str], param: Sequence[str], as_json: bool, **flag_va
           --minimize loss --trials 30 -- python train.py --epochs 9
       budwood run sweep.yaml --parallel 4
     """
+    require_worker_processes("budwood run")
     from budwood.cli.program_search import program_request
 
     request = program_request(arguments, param, flags.only_given(flag_values))
@@ -93,6 +95,7 @@ def train(
     Example:
       budwood train model:train -p lr=0.05 --workers 1:4 --path runs/job
     """
+    require_worker_processes("budwood train")
     from budwood.api.options import Options
     from budwood.api.request import job_request
     from budwood.cli.params import to_config
@@ -117,6 +120,7 @@ def verify(function: str, param: Sequence[str], as_json: bool, **flag_values: An
     Example:
       budwood verify model:train -p lr=0.05 --steps 5
     """
+    require_worker_processes("budwood verify")
     from budwood.api.verify import entry
     from budwood.cli.params import to_config
     from budwood.results.export import to_json

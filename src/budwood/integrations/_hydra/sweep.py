@@ -27,6 +27,7 @@ from budwood.integrations._hydra.settings import read_settings, with_setting_nam
 from budwood.integrations._hydra.space import read_space
 from budwood.results.run import Run
 from budwood.results.trial import Trial
+from budwood.system.forks import require_worker_processes
 
 
 def run_sweep(
@@ -34,6 +35,7 @@ def run_sweep(
 ) -> Run:
     """Begin or continue the sweep. Hydra shows an error from here with no traceback."""
     try:
+        require_worker_processes("a Hydra sweep")
         return _Sweep(hydra_context, task_function, config, arguments).run()
     except (BudwoodError, TypeError, ValueError) as error:
         raise CompactHydraException(f"budwood: {error}") from error

@@ -28,6 +28,7 @@ from budwood.space.scipy_distributions import ScipyDistribution
 from budwood.store import lock
 from budwood.store.schema import storage_errors
 from budwood.store.writer import require_run_or_empty
+from budwood.system.disk import flush_drive
 
 Splits = list[tuple[np.ndarray, np.ndarray]]
 _NESTED_ADVICE = (
@@ -78,6 +79,7 @@ class SearchFolder:
             with files.write_atomically(self._terms_file) as path:
                 path.write_text(json.dumps({"digests": digests, "seed": seed}))
                 files.sync_file(path)
+                flush_drive(path.parent)
             return
         changed = [name for name in digests if digests[name] != self._digests.get(name)]
         if changed:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from budwood.data.position import part
-from budwood.files import anonymous_file
+from budwood.system.disk import anonymous_file
 from budwood.torch.reducers.base import Bucket, Reducer, TensorsByParameter
 from budwood.transport.communicator import GroupCommunicator
 

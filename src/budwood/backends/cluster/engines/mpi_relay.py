@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 from budwood.backends.cluster.engines.base import AgentData
 from budwood.backends.cluster.engines.local_engine import LocalEngine
 from budwood.backends.cluster.engines.mpi_transport import Backoff, MpiMessage, MpiTransport
-from budwood.backends.local import processes
+from budwood.system import processes
 
 DRIVER_RANK = 0
 AGENT_NUMBERS = 8000

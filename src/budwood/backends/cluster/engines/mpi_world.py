@@ -29,6 +29,7 @@ from budwood.backends.cluster.engines.mpi_transport import Backoff, MpiTransport
 from budwood.errors import BudwoodError
 from budwood.protocol.hosts import SLACK, Host
 from budwood.system import gpus
+from budwood.system.cores import allowed_cores, usable_cpus
 
 _SECONDS_BEFORE_EXPLAINING = 10
 _SECONDS_TO_QUIT = 5
@@ -141,7 +142,7 @@ def _wait_for_all_ranks() -> None:
 def _describe_machine(communicator: MPI.Intracomm) -> list[MpiHost] | BudwoodError | None:
     """On the first rank of each machine, returns its hosts, or an error for rank 0 to raise."""
     on_machine = communicator.Split_type(MPI.COMM_TYPE_SHARED, key=communicator.rank)
-    own = _Rank(communicator.rank, host.allowed_cores(), gpus.visible(), gpus.numbering())
+    own = _Rank(communicator.rank, allowed_cores(), gpus.visible(), gpus.numbering())
     ranks = on_machine.gather(own)
     if ranks is None:
         return None
@@ -164,11 +165,11 @@ def _hosts_of(ranks: list[_Rank], name: str, address: str) -> list[MpiHost]:
         groups[rank.gpu_numbering].append(rank)
     cores_of_groups = [set().union(*(rank.cores for rank in group)) for group in groups.values()]
     sharers = Counter(core for cores in cores_of_groups for core in cores)
-    usable_cpus = host.usable_cpus(cores=len(sharers))
+    machine_cpus = usable_cpus(cores=len(sharers))
     hosts = []
     for group, cores in zip(groups.values(), cores_of_groups, strict=True):
         share = sum(1 / sharers[core] for core in cores) / len(sharers)
-        cpus = max(int(usable_cpus * share + SLACK), 1)
+        cpus = max(int(machine_cpus * share + SLACK), 1)
         names = tuple(dict.fromkeys(gpu for rank in group for gpu in rank.gpus))
         hosts.append(MpiHost(group[0].number, name, address, cpus, tuple(sorted(cores)), names))
     return hosts

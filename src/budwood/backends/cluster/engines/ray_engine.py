@@ -19,7 +19,6 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from budwood.backends import open_files
 from budwood.backends.cluster.engines import direct_connection
 from budwood.backends.cluster.engines.base import Arrival, Engine, HostSpec
 from budwood.backends.cluster.engines.ray_calls import CompletionQueue, RelayClient
@@ -28,6 +27,7 @@ from budwood.backends.cluster.engines.rpc_relay import RpcRelay
 from budwood.backends.cluster.engines.socket_streams import SocketStreams
 from budwood.errors import BudwoodError
 from budwood.protocol.hosts import Demand
+from budwood.system import open_files
 
 _MAX_CONCURRENT_CALLS = 8
 """Two calls are under way, and each call whose connection broke may still occupy a thread."""

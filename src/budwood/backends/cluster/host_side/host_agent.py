@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec.structs import replace
 
-from budwood.backends import host, open_files
+from budwood.backends import host
 from budwood.backends.base import News, WorkerNews
 from budwood.backends.cluster import user_modules
 from budwood.backends.cluster.folder_transfer import FolderReceiver
@@ -46,16 +46,16 @@ from budwood.backends.cluster.messages import (
     Symlink,
 )
 from budwood.backends.inspection_timer import INSPECTION_INTERVAL, InspectionTimer
-from budwood.backends.local import processes
 from budwood.backends.local.agent import Agent
 from budwood.backends.local.channel import Channel
-from budwood.backends.local.setup import Setup, new_socket_folder_path
+from budwood.backends.local.setup import Setup
 from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import BudwoodError, StorageError
 from budwood.layout import Layout
 from budwood.protocol.commands import Abort, Discard, Launch
 from budwood.protocol.events import AttemptEvent
-from budwood.system import gpus
+from budwood.system import cores, gpus, open_files, processes
+from budwood.system.sockets import new_socket_folder_path
 from budwood.transport.sockets import Sockets
 
 if TYPE_CHECKING:
@@ -166,8 +166,8 @@ class HostAgent:
         else:
             os.chdir(self._layout.root)
         os.environb.update(config.variables)
-        if config.cores and hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, config.cores)
+        if config.cores:
+            cores.keep_to(config.cores)
 
     def _setup_for_this_host(self, config: HostConfig) -> Setup:
         """Returns the driver's setup, with this host's own paths in it."""

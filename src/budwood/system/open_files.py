@@ -6,10 +6,14 @@ import os
 import resource
 from contextlib import suppress
 
-_FILES_PER_WORKER = 4
-"""A worker takes a socket, a lifeline and a file for its stacks. One more is kept spare, as a
-worker may still be leaving when its successor starts."""
+_FILES_PER_WORKER = 5
+"""A worker takes a socket, a lifeline, a file for its stacks and, until it is ready, its own end of
+the socket. One more is kept spare, as a worker may still be leaving when its successor starts."""
 _OTHER_FILES = 64
+_USUAL_LIMIT = 1024
+"""A process starts with this limit on Linux. On macOS it starts with 256."""
+_LOWEST_CEILING = 10_240
+"""Every macOS grants this limit, which it calls OPEN_MAX."""
 
 
 def raise_limit(wanted: int) -> int:
@@ -18,8 +22,11 @@ def raise_limit(wanted: int) -> int:
     if soft_limit == resource.RLIM_INFINITY or soft_limit >= wanted:
         return wanted
     allowed = wanted if hard_limit == resource.RLIM_INFINITY else min(wanted, hard_limit)
-    with suppress(ValueError, OSError):  # macOS has a ceiling of its own, below the hard limit.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard_limit))
+    # macOS has a ceiling of its own, below the hard limit, and refuses all that lies above it.
+    for limit in (allowed, min(allowed, max(soft_limit, _LOWEST_CEILING))):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
+            break
     soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return soft_limit
 
@@ -37,7 +44,8 @@ def require_room_for(workers: int) -> None:
     """Raise the limit for so many workers. Raises ValueError if the limit cannot go that high."""
     already_open = len(os.listdir("/dev/fd"))
     needed = already_open + _files_needed_for(workers)
-    limit = raise_limit(needed)
+    # The workers inherit the limit, and need some of it for their peers and their data.
+    limit = raise_limit(max(needed, _USUAL_LIMIT))
     if limit < needed:
         raise ValueError(
             f"{workers} worker processes at once need about {needed} open files, but this process "

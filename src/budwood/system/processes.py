@@ -1,11 +1,10 @@
-"""Process trees: keeping hold of every descendant, measuring them, and ending them all.
+"""Process trees: keeping hold of every descendant, and ending them all.
 
 psutil is imported inside the functions, because it is slow to import and most runs never need it.
 """
 
 from __future__ import annotations
 
-import fcntl
 import os
 import signal
 import sys
@@ -14,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from budwood.backends.local.forking import libc
+from budwood.system.libc import libc
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -22,34 +21,49 @@ if TYPE_CHECKING:
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_DIE = 5
+_WATCH_LIFELINE = """
+trap '' HUP INT TERM
+exec 3<&0
+{ read -r line <&3; kill -s KILL -- "-$1"; } &
+"""
+"""A shell script that leaves a process behind, to kill the group `$1` at the end of its input."""
 
 
 def _prctl(option: int, value: int) -> None:
     """Set an option of this process. Only Linux has these options."""
     if sys.platform == "linux":
-        libc.prctl(option, value, 0, 0, 0)
+        libc().prctl(option, value, 0, 0, 0)
 
 
 def adopt_orphans() -> None:
-    """Make every descendant whose parent dies a child of this process, so that none can hide."""
+    """On Linux, make every descendant whose parent dies a child of this process."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with(lifeline: int) -> None:
-    """Have the kernel kill this process group when the other end of the pipe `lifeline` closes.
+    """Have this process's own group killed when the other end of the pipe `lifeline` closes.
 
-    No code of ours has to run for this. So it works in a hung process, and also when the driver
-    and the fork server are killed together.
+    No code of this process has to run for that. So it works in a hung process, and also when the
+    driver and the fork server are killed together.
     """
     if sys.platform == "linux":
+        import fcntl
+
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    else:
+        # No other kernel sends a signal of our choice, so a small process in the group waits. It is
+        # no child of this process, where it would pass for something that a trial has left.
+        from subprocess import DEVNULL, run
+
+        command = ["/bin/sh", "-c", _WATCH_LIFELINE, "budwood-lifeline", str(os.getpid())]
+        run(command, stdin=lifeline, stdout=DEVNULL, stderr=DEVNULL, check=True)
 
 
 @contextmanager
 def dying_with_parent() -> Iterator[None]:
-    """Inside this block, the kernel kills this process if its parent dies."""
+    """Inside this block, Linux kills this process if its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
         yield
@@ -85,7 +99,7 @@ def signal_group(leader_pid: int, number: int) -> None:
     send_signal(-leader_pid, number)
 
 
-def _tree(pid: int) -> list[Process]:
+def tree_of(pid: int) -> list[Process]:
     """Returns a process and all its descendants, or nothing if the process is gone."""
     import psutil
 
@@ -104,7 +118,7 @@ def kill_tree(pid: int) -> None:
     import psutil
 
     signal_group(pid, signal.SIGSTOP)
-    tree = _tree(pid)
+    tree = tree_of(pid)
     for process in tree:
         send_signal(process.pid, signal.SIGKILL)
     signal_group(pid, signal.SIGKILL)
@@ -114,29 +128,6 @@ def kill_tree(pid: int) -> None:
         with suppress(psutil.Error):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.001)
-
-
-def memory_of_tree(pid: int, limit: float) -> int:
-    """Returns the bytes that a process and its descendants use.
-
-    A quick measure counts a shared page once for each process. Only if that measure is over
-    `limit` is the exact one taken, which splits each page among the processes that share it.
-    """
-    import psutil
-
-    tree = _tree(pid)
-    resident_bytes = 0
-    for process in tree:
-        with suppress(psutil.Error):
-            resident_bytes += process.memory_info().rss
-    if resident_bytes <= limit:
-        return resident_bytes
-    proportional_bytes = 0
-    for process in tree:
-        with suppress(psutil.Error):
-            memory = process.memory_full_info()
-            proportional_bytes += getattr(memory, "pss", memory.rss)  # Only Linux has `pss`.
-    return proportional_bytes
 
 
 def is_stopped(pid: int) -> bool:

@@ -31,6 +31,11 @@ class _Mount(NamedTuple):
     options: tuple[str, ...] = ()
 
 
+def _spelling(path: str) -> str:
+    """Returns one spelling for all that name a path. macOS and Windows ignore the case."""
+    return path if sys.platform == "linux" else path.casefold()
+
+
 def _mounts_by_mount_point() -> dict[str, _Mount]:
     mounts = {}
     if sys.platform == "linux":
@@ -45,7 +50,9 @@ def _mounts_by_mount_point() -> dict[str, _Mount]:
 
         for partition in psutil.disk_partitions(all=True):
             options = tuple(partition.opts.split(","))
-            mounts[partition.mountpoint] = _Mount(partition.fstype, options)
+            # Windows gives a mapped drive the type that its server has, such as NTFS.
+            file_system = "smb" if "remote" in options else partition.fstype
+            mounts[_spelling(partition.mountpoint)] = _Mount(file_system, options)
     return mounts
 
 
@@ -53,8 +60,8 @@ def _mount_of(path: Path) -> _Mount:
     mounts = _mounts_by_mount_point()
     path = path.resolve()
     for folder in (path, *path.parents):
-        if str(folder) in mounts:
-            return mounts[str(folder)]
+        if mount := mounts.get(_spelling(str(folder))):
+            return mount
     return _Mount()
 
 
