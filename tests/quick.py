@@ -6,70 +6,61 @@ supported Python. A test is skipped if it imports an optional library that is no
 """
 
 import os
+import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 TIER = (
-    "tests/api",
+    "tests/api/test_arguments.py",
+    "tests/api/test_tuner.py",
     "tests/backends",
     "tests/checkpoints",
-    "tests/driver",
-    "tests/faults",
+    "tests/driver/test_fingerprint.py",
+    "tests/driver/test_revisions.py",
+    "tests/faults/test_trial_failures.py",
     "tests/identity",
     "tests/programs",
-    "tests/results",
-    "tests/space",
-    "tests/store",
+    "tests/space/test_structures.py",
+    "tests/store/test_formats.py",
     "tests/transport",
     "tests/trial",
     "tests/test_garbage.py",
+    "tests/test_minimums.py",
 )
-LEFT_OUT = ()
-"""These files of the folders above are dear, and depend little on the interpreter."""
-_OPTIONAL = ("torch", "sklearn", "scipy", "optuna", "fsspec", "pyarrow", "accelerate", "matplotlib")
-
-
-def _absent_library(error):
-    """Returns the name of the optional library for lack of which `error` was raised, or None."""
-    while error is not None:
-        if isinstance(error, ImportError) and str(error.name).partition(".")[0] in _OPTIONAL:
-            return error.name
-        error = error.__cause__
-    return None
-
-
-class _Module(pytest.Module):
-    def collect(self):
-        try:
-            return super().collect()
-        except self.CollectError as error:
-            if library := _absent_library(error):
-                pytest.skip(f"{library} is not installed")
-            raise
+_OPTIONAL = "torch|sklearn|scipy|optuna|fsspec|pyarrow|accelerate|matplotlib|nbformat"
+_ABSENT_LIBRARY = re.compile(
+    rf"^E +(?:ModuleNotFoundError: No module named '|\S+MissingExtra: .* needs )({_OPTIONAL})[':]",
+    re.MULTILINE,
+)
 
 
 class SkipWithoutLibrary:
     """A plugin that skips a file or a test which imports an optional library that is absent."""
 
-    def pytest_pycollect_makemodule(self, module_path, parent):
-        return _Module.from_parent(parent, path=module_path)
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self):
+        return _skipped_if_a_library_is_absent((yield))
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self):
-        try:
-            return (yield)
-        except ImportError as error:
-            if library := _absent_library(error):
-                pytest.skip(f"{library} is not installed")
-            raise
+    def pytest_runtest_makereport(self):
+        return _skipped_if_a_library_is_absent((yield))
+
+
+def _skipped_if_a_library_is_absent(report):
+    absent = _ABSENT_LIBRARY.search(report.longreprtext) if report.failed else None
+    if absent and find_spec(absent[1]) is None:
+        report.outcome = "skipped"
+        report.longrepr = (report.nodeid, 0, f"{absent[1]} is not installed")
+    return report
 
 
 def main(arguments):
     os.chdir(ROOT)
-    options = ["--quiet", "-m", "not slow", *(f"--ignore={path}" for path in LEFT_OUT)]
+    options = ["--quiet", "-m", "not slow"]
     return pytest.main([*options, *TIER, *arguments], plugins=[SkipWithoutLibrary()])
 
 

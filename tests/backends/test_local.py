@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import nbformat
 import pytest
 
 import budwood as bw
 from tests.helpers import note, notes, statuses, wait_for
+from tests.marks import needs_torch
 
 GRID = {"x": bw.grid(range(6))}
 # Another thread makes the driver unsafe to fork, so the fork server is a new interpreter.
@@ -111,6 +111,8 @@ def test_a_function_from_standard_input(scripts):
 
 
 def test_a_function_from_a_notebook(scripts):
+    import nbformat
+
     cells = list(map(nbformat.v4.new_code_cell, [PROGRAM, 'bw.load("run").plot("best")']))
     nbformat.write(nbformat.v4.new_notebook(cells=cells), "book.ipynb")
     scripts.run("""
@@ -141,6 +143,7 @@ def test_a_trial_can_hold_a_run_of_its_own(tune):
 
 
 @both_fork_servers
+@needs_torch
 def test_torch_works_after_the_driver_has_used_its_threads(scripts, two_cores, preamble):
     output = scripts.run(f"""
         {preamble}

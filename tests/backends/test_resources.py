@@ -7,6 +7,7 @@ import pytest
 import budwood as bw
 from budwood.system.cores import usable_cpus
 from tests.helpers import WITHOUT_COMPILER, note, notes, statuses, wait_for
+from tests.marks import needs_torch
 
 
 def spans(run):
@@ -26,6 +27,7 @@ def nap(config):
 
 
 @pytest.mark.parametrize("late", [False, True], ids=["imported early", "imported in the trial"])
+@needs_torch
 def test_thread_pools_have_the_trials_cores(scripts, two_cores, late):
     scripts.run(
         f"""

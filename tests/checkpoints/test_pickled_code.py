@@ -44,7 +44,7 @@ def test_another_python_ends_the_run_and_the_first_can_go_on(train, monkeypatch,
     history = bw.load("job").trials[0].history
     with monkeypatch.context() as patch:
         patch.setattr(pickled_code, "THIS_PYTHON", "Python 3.99")
-        cure = f"Python 3.99 cannot run that code. Use {code_pickler.THIS_PYTHON}"
+        cure = f"Python 3.99 cannot run the code .* which {code_pickler.THIS_PYTHON} has compiled"
         with pytest.raises(bw.StorageError, match=cure):
             train(fn, path="job", max_steps=4, backend=backend)
     assert bw.load("job").trials[0].history == history
@@ -74,6 +74,13 @@ def test_the_unmarked_code_of_an_earlier_release_is_told_by_its_layout(python):
     else:
         with pytest.raises(bw.StorageError, match="another version of Python has compiled"):
             pickling.loads(pickled)
+
+
+def test_a_name_that_only_another_python_has_is_refused_with_the_cure():
+    with pytest.raises(bw.StorageError, match=r"lacks dataclasses\._GONE, .* Use that version"):
+        pickling.loads(b"cdataclasses\n_GONE\n.")
+    with pytest.raises(AttributeError):
+        pickling.loads(b"c__main__\nNet\n.")
 
 
 def test_all_code_of_this_python_has_its_layout():

@@ -10,6 +10,7 @@ import pytest
 
 import budwood as bw
 from tests.helpers import WITHOUT_COMPILER, column, essence, notes, statuses, trials_at, wait_for
+from tests.marks import needs_torch
 
 COUNTING = """
     def fn(config):
@@ -89,6 +90,7 @@ def shared_memory_of(processes):
 
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL", "SIGKILL with the fork server"])
+@needs_torch
 def test_nothing_outlives_the_driver(scripts, short_folder, monkeypatch, how):
     monkeypatch.setenv("TMPDIR", str(short_folder))
     name = scripts.write("""

@@ -6,6 +6,7 @@ import logging
 import math
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -246,5 +247,8 @@ def test_an_edit_since_a_released_run_begins_a_revision(capsys):
     names = {"__name__": "users_script"}
     exec(RELEASED_SCRIPT.replace("+ bonus()", "- bonus()"), names)
     run = names["search"]([10, 20])
+    if sys.version_info[:2] != (3, 11):  # That Python has written the folder.
+        assert "used another version of Python" in capsys.readouterr().err
+        return
     assert [trial.revisions for trial in run.trials[:2]] == [[1], [1, 2]]
     assert "the function's code has changed" in capsys.readouterr().err

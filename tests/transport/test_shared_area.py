@@ -1,6 +1,7 @@
 """Messages between a client and a server, on one host and on two."""
 
 import gc
+import os
 import random
 import socket
 from contextlib import closing
@@ -54,7 +55,9 @@ def test_no_message_is_overwritten_however_far_the_receiver_lags(monkeypatch):
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="this needs Linux")
 def test_the_memory_has_no_name_and_goes_with_its_connection(tmp_path, monkeypatch):
     def mappings():
-        return Path("/proc/self/maps").read_text().count("/memfd:budwood (deleted)")
+        # The Pythons of conda-forge have no memfd, and use a temporary file.
+        name = "/memfd:budwood" if hasattr(os, "memfd_create") else ""
+        return Path("/proc/self/maps").read_text().count(f"{name} (deleted)")
 
     monkeypatch.chdir(tmp_path)
     sockets = Sockets("here", ".")

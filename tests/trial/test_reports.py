@@ -10,6 +10,7 @@ import pytest
 
 import budwood as bw
 from tests.helpers import PauseEveryStep, column, note, notes, statuses
+from tests.marks import needs_torch
 
 
 def returns(config, offset=0):
@@ -112,6 +113,7 @@ def test_nan_and_infinity_are_stored_but_never_win(tune, direction):
     assert tune(lambda c: math.nan).best is None
 
 
+@needs_torch
 def test_only_scalars_cross_to_the_driver(scripts):
     scripts.run("""
         def fn(config):

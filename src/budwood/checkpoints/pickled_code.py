@@ -18,10 +18,7 @@ _CONTENT = 6
 _FILE = 10
 _QUALIFIED_NAME = 12
 """These are indexes into the arguments of `types.CodeType`."""
-_REFUSAL = (
-    "a checkpoint holds the code of {name} from {file}, which {python} has compiled, and {this} "
-    "cannot run that code. Use {python} for this checkpoint and its run, or start a new run"
-)
+_CURE = "Use that version for this checkpoint and its run, or start a new run"
 
 
 def load_code(python: str, *arguments: Any) -> types.CodeType:
@@ -47,5 +44,16 @@ def _load_unmarked_code(*arguments: Any) -> types.CodeType:
 
 
 def _refusal(python: str, arguments: tuple[Any, ...]) -> CodeOfAnotherPython:
-    place = {"name": arguments[_QUALIFIED_NAME], "file": arguments[_FILE]}
-    return CodeOfAnotherPython(_REFUSAL.format(python=python, this=THIS_PYTHON, **place))
+    code = f"the code of {arguments[_QUALIFIED_NAME]} from {arguments[_FILE]}"
+    return CodeOfAnotherPython(
+        f"{THIS_PYTHON} cannot run {code} in a checkpoint, which {python} has compiled. {_CURE}"
+    )
+
+
+def refuse_if_pythons_own(module: str, name: str) -> None:
+    """Call this for a name in a pickle that was not found. Python's private names come and go."""
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        raise CodeOfAnotherPython(
+            f"{THIS_PYTHON} lacks {module}.{name}, which another version of Python has written "
+            f"into a checkpoint. {_CURE}"
+        )

@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from budwood.checkpoints.code_pickler import CodePickler
 from budwood.checkpoints.old_names import current_name
-from budwood.checkpoints.pickled_code import find_builtin_type
+from budwood.checkpoints.pickled_code import find_builtin_type, refuse_if_pythons_own
 from budwood.checkpoints.tensor_set import LARGE_TENSOR
 
 StoreBytes = Callable[[Any], str]
@@ -127,7 +127,11 @@ class Unpickler(pickle.Unpickler):
             return self._stand_ins[module, name]
         if name == "_builtin_type" and module.startswith("cloudpickle"):
             return find_builtin_type
-        return super().find_class(*current_name(module, name))
+        try:
+            return super().find_class(*current_name(module, name))
+        except (ImportError, AttributeError):
+            refuse_if_pythons_own(module, name)
+            raise
 
 
 class _TorchUnpickler(Unpickler):

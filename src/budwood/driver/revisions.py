@@ -168,7 +168,8 @@ def cannot_compare(old: RunRecord, parts: Parts) -> str | None:
                 "an earlier version of Budwood began this run and kept no checksums of its data, "
                 "so the data is taken to be the same"
             )
-    elif not are_comparable(old.revisions[old.revision - 1].get(CODE, ""), parts.get(CODE, "")):
+    last_code = old.revisions[old.revision - 1].get(CODE, "") if old.revisions else old.code
+    if not are_comparable(last_code, parts.get(CODE, "")):
         return "the last call used another version of Python, so the code is taken to be the same"
     return None
 

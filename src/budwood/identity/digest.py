@@ -21,6 +21,7 @@ from budwood.identity import data
 from budwood.identity.bytecode import Use, summarize
 from budwood.identity.places import PortablePaths, may_name_users_module
 from budwood.space.values import label_of
+from budwood.system import objects
 
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _MAX_DEPTH = 100
@@ -210,7 +211,7 @@ class Digester:
             variables = function.__globals__ if use.is_global else closure
             if use.name not in variables or (use.is_global and not is_read):
                 continue
-            value = variables[use.name]
+            value = objects.resolved(variables[use.name])
             is_code = callable(value) or isinstance(value, types.ModuleType)
             if use.name.startswith("__") or (use.name in summary.written and not is_code):
                 continue
@@ -238,6 +239,8 @@ class Digester:
         yield cls.__name__
         yield from self._each(cls.__bases__, is_captured=True)
         for name, member in sorted(vars(cls).items()):
+            if name == "_generate_next_value_":  # An enum has it as a static method from 3.12 on.
+                member = getattr(cls, name)
             is_method = type(member) is types.FunctionType or type(member) in _WRAPPER_ATTRIBUTES
             if is_method or not name.startswith("_"):
                 yield combine([name, self.of(member, is_captured=True)])
@@ -295,7 +298,7 @@ class Digester:
         """Yields what a pickle of the value would hold, or else the value's attributes."""
         try:
             reduce = copyreg.dispatch_table.get(type(value))
-            reduced: Any = value.__reduce_ex__(4) if reduce is None else reduce(value)
+            reduced: Any = objects.reduced(value, 4) if reduce is None else reduce(value)
         except Exception:
             reduced = (None, (), dict(_attributes_of(value)))
             yield combine([label_of(value)])._replace(has_gaps=True)
@@ -326,13 +329,14 @@ def _follow_attributes(use: Use, value: Any) -> _Variable:
         attributes = {} if isinstance(value, type) else _attributes_of(value)
         if attribute not in attributes:
             break
-        value = attributes[attribute]
+        value = objects.resolved(attributes[attribute])
         name += f".{attribute}"
     return _Variable(name, value)
 
 
 def _full_name(definition: Any) -> str:
-    return f"{definition.__module__}.{definition.__qualname__}"
+    name = f"{definition.__module__}.{definition.__qualname__}"
+    return name.replace("pathlib._local.", "pathlib.")  # Only Python 3.13 has that module.
 
 
 def _wraps(value: Any) -> bool:

@@ -20,6 +20,8 @@ from budwood.space.values import is_cut_short, is_plain_number, label_of, number
 
 UNKNOWN = ObjectRecord(outline="", state="")
 """What is known of an object in a folder that holds only the object's name."""
+_COMPREHENSIONS = r"(?:<(?:list|set|dict)comp>\.)*"
+"""In Python 3.11, the name of a lambda includes the comprehensions in which it was made."""
 
 
 class EarlierObjects(Struct, frozen=True):
@@ -131,8 +133,12 @@ class OptionNames:
 
     def _match_by_label(self, space_text: str) -> None:
         """Deal with the names that have no digest, or a digest from another version of Python."""
-        places_by_label = _grouped(self._unnamed(), lambda place: label_of(self._objects[place]))
-        names_by_label = _grouped(self._unclaimed, lambda name: re.sub(r" #\d+$", "", name))
+        places_by_label = _grouped(
+            self._unnamed(), lambda place: _as_in_any_python(label_of(self._objects[place]))
+        )
+        names_by_label = _grouped(
+            self._unclaimed, lambda name: _as_in_any_python(re.sub(r" #\d+$", "", name))
+        )
         for label, places in places_by_label.items():
             state = self._digests[places[0]].state
             unverified = [
@@ -185,7 +191,12 @@ def _grouped(items: Any, key: Callable[[str], str]) -> dict[str, list[str]]:
     return groups
 
 
+def _as_in_any_python(label: str) -> str:
+    return re.sub(_COMPREHENSIONS, "", label)
+
+
 def _names_in(space_text: str, label: str) -> list[str]:
     """Returns the names with this label that the description of a space has, in their order."""
-    pattern = rf"""(?<![^\s\[({{"]){re.escape(label)}(?: #\d+)?(?![^\n,:\])}}"])"""
+    escaped = re.escape(label).replace("<lambda>", f"{_COMPREHENSIONS}<lambda>")
+    pattern = rf"""(?<![^\s\[({{"]){escaped}(?: #\d+)?(?![^\n,:\])}}"])"""
     return re.findall(pattern, space_text)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from budwood.system.objects import reduced
 from budwood.trial.found import memory, obstacles
 from budwood.trial.found.obstacles import Obstacle, Unsaveable
 from budwood.trial.state import kinds
@@ -52,7 +53,7 @@ def _refused(name: str, digest: Digest | None, obstacle: Obstacle) -> Content:
 
 def _native_state(value: Any) -> Any:
     """An object can be restored in place if its pickle consists of an empty object and a state."""
-    recipe = value.__reduce_ex__(5)
+    recipe = reduced(value, 5)
     if len(recipe) < 3 or recipe[2] is None or not hasattr(value, "__setstate__"):
         return REPLACE
     _, arguments, state, *items = recipe
