@@ -157,6 +157,19 @@ def test_early_stopping_keeps_its_patience_and_its_best_round_is_the_last_step(j
     assert trial.score == min(plain.curve) == pytest.approx(library.score_of(trial.checkpoint))
 
 
+@pytest.mark.filterwarnings("ignore:.*booster=dart. is deprecated")
+@pytest.mark.parametrize("dropping", [{"rate_drop": 0.5}, {"one_drop": 1}])
+def test_dart_is_never_cut_back_to_its_best_step(job, dropping):
+    """DART weighs its earlier trees anew. Newer versions of XGBoost no longer name it as a kind."""
+
+    def fn(config):
+        XGBOOST.train([XGBoostReport(every=2)], booster="dart", **dropping)
+
+    trial = job(fn, maximize=XGBOOST.metric)
+    assert trial.step < len(trial.history)
+    assert trial.score == pytest.approx(XGBOOST.score_of(trial.checkpoint))
+
+
 def test_cv_stops_early(job):
     training = partial(boosting.lightgbm_cv, rounds=500, learning_rate=0.4, early_stopping_round=6)
     trial, plain = pause_every_step(job, LIGHTGBM, training, "valid/l2")

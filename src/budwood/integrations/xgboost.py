@@ -81,9 +81,9 @@ class _Training(Training):
     def _only_adds_trees(self) -> bool:
         """DART weighs its earlier trees anew, and a linear model has none. Ask after a round."""
         booster = self._boosters[0]
-        kind = json.loads(booster.save_config())["learner"]["gradient_booster"]["name"]
+        config = json.loads(booster.save_config())["learner"]["gradient_booster"]
         has_grown = booster.num_boosted_rounds() == self.earlier_rounds + self.rounds_done
-        return bool(kind == "gbtree" and has_grown)
+        return bool(config["name"] == "gbtree" and not _drops_trees(config) and has_grown)
 
     def scores(self, rounds: int) -> dict[str, float]:
         """Under `cv`, the log holds pairs of the folds' mean and their standard deviation."""
@@ -127,6 +127,12 @@ class _Training(Training):
 
     def is_same_model(self, exported: Any, other: Any) -> bool:
         return bool(exported == other)
+
+
+def _drops_trees(config: dict[str, Any]) -> bool:
+    """Newer versions of XGBoost call DART "gbtree" too, and only its parameters tell."""
+    dart = config.get("dart_train_param", {})
+    return any(float(dart.get(name, 0)) for name in ("rate_drop", "one_drop"))
 
 
 def _export_first_rounds(booster: Any, rounds: int) -> Any:
