@@ -22,6 +22,11 @@ DATA = TensorDataset(torch.arange(41), X, Y)
 SMALL = {"cpus": 0.2}
 
 
+class Doubling(DataLoader):
+    def __iter__(self):
+        return (2 * batch for batch in super().__iter__())
+
+
 def network():
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).double()
 
@@ -308,6 +313,7 @@ def test_workers_whose_loaders_disagree_get_an_error(train):
     ("loader", "message"),
     [
         ([1, 2], "takes a DataLoader, not list"),
+        (Doubling(DATA), "would not call the __iter__ of Doubling"),
         (DataLoader(DATA, batch_size=None), "needs a batch_size"),
         (DataLoader(DATA, sampler=DistributedSampler(DATA, 2, 0)), "DistributedSampler"),
         (DataLoader(DATA, sampler=iter(range(3))), "needs a length"),

@@ -14,7 +14,14 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from budwood.data.checksums import checksum_of_sample
 from budwood.torch.prepared.fetching import Fetcher, Share, samples_to_load
-from budwood.torch.prepared.passes import Pass, begin_pass, can_draw_order, draw_seed, ids_of
+from budwood.torch.prepared.passes import (
+    Pass,
+    begin_pass,
+    can_draw_order,
+    draw_seed,
+    has_own_iteration,
+    ids_of,
+)
 from budwood.trial.state import rng
 
 _NEEDS = "on several workers, Budwood gives each worker a slice of each batch. For that, "
@@ -68,7 +75,7 @@ def giving_whole_batches(loader: Any) -> Any:
 
 
 def _require_supported(loader: Any) -> None:
-    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+    if not isinstance(loader, DataLoader) or has_own_iteration(loader):
         raise TypeError(
             f"{_NEEDS}the training data must come from a DataLoader that iterates as torch's own "
             f"does, not from a {type(loader).__name__}"
@@ -97,6 +104,7 @@ class _WholeBatches(Iterator[WholeBatch]):
             uncollated = copy.copy(loader)
             vars(uncollated).pop("_get_iterator", None)
             vars(uncollated).update(collate_fn=list, pin_memory=False, _iterator=None)
+            vars(uncollated)["in_order"] = True  # All the workers must get the same batch.
             self._samples = iter(uncollated)
             self._seed = self._samples._base_seed
             self._batches = self._batches_of_samples()

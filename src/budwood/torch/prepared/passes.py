@@ -33,9 +33,20 @@ def reads_a_stream(loader: Any) -> bool:
     return isinstance(loader.dataset, torch.utils.data.IterableDataset)
 
 
+def has_own_iteration(loader: Any) -> bool:
+    """Budwood loads the batches by itself, so it would pass over a subclass's `__iter__`."""
+    return type(loader).__iter__ is not torch.utils.data.DataLoader.__iter__
+
+
 def require_supported(loader: Any) -> None:
     if not isinstance(loader, torch.utils.data.DataLoader):
         raise TypeError(f"prepare(model, loader) takes a DataLoader, not {type(loader).__name__}")
+    if has_own_iteration(loader):
+        raise TypeError(
+            f"prepare loads each worker's slice by itself, and would not call the __iter__ of "
+            f"{type(loader).__name__}. Give it a plain DataLoader, and move that work into the "
+            "collate_fn or the loop"
+        )
     if loader.batch_sampler is None:
         raise ValueError("prepare shares out each batch, so the loader needs a batch_size")
     if reads_a_stream(loader):
