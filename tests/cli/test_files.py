@@ -188,6 +188,20 @@ def test_the_macros_of_a_sweep_expand_as_in_wandb(cli, echo, monkeypatch, macro,
     assert json.loads(Path(file).read_text()) == {"lr": 0.1, "amp": False}
 
 
+def test_a_whole_number_with_an_exponent_reaches_the_program_as_an_int(cli, echo):
+    Path("s.yaml").write_text(
+        "program: echo.py\nmethod: random\nrun_cap: 1\nmetric: {name: loss}\nparameters:\n"
+        "  steps: {value: 3e6}\n  width: {values: [1e3]}\n"
+        "  depth: {distribution: int_uniform, min: 1e2, max: 2e2}\n"
+        "  size: {distribution: q_log_uniform_values, min: 1e1, max: 1e3, q: 1e1}"
+    )
+    cli("run s.yaml --path r")
+    (arguments,) = echo()
+    values = {name: int(value) for name, value in (each.split("=") for each in arguments)}
+    assert (values["--steps"], values["--width"], values["--size"] % 10) == (3_000_000, 1000, 0)
+    assert 100 <= values["--depth"] <= 200
+
+
 def parameter(text, is_grid=False):
     return sweep_space.to_group(yaml_reader.parse_yaml_file(f"x: {{{text}}}", "test"), is_grid)["x"]
 
