@@ -370,6 +370,7 @@ def _fit_lightning(look):
 @relies_on(
     "lightning",
     "_signal_connector register_signal_handlers _checkpoint_connector _loaded_checkpoint",
+    "restore_model _early_exit swa_start",
     "restore_callbacks restore_training_state _data_connector _root_device _hparams",
     "_restarting _loaded_from_state_dict _resuming_from_checkpoint _should_accumulate",
     "on_run_start on_advance_start on_advance_end epoch_progress batch_progress optim_progress",
@@ -385,7 +386,11 @@ def the_loops_of_lightning_have_the_methods_that_we_wrap():
         for method in (
             trainer._signal_connector.register_signal_handlers,
             trainer._data_connector.prepare_data,
-            *(connector.restore_callbacks, connector.restore_training_state),
+            *(
+                connector.restore_model,
+                connector.restore_callbacks,
+                connector.restore_training_state,
+            ),
             *(fit_loop.on_run_start, fit_loop.on_advance_start, fit_loop.on_advance_end),
             loop.reset,
         ):
@@ -405,6 +410,10 @@ def the_loops_of_lightning_have_the_methods_that_we_wrap():
         assert not hasattr(trainer.strategy, "parallel_devices")
 
     _fit_lightning(look)
+    callbacks = lightning.pytorch.callbacks
+    for finder in (callbacks.BatchSizeFinder(), callbacks.LearningRateFinder()):
+        assert finder._early_exit is False
+    assert callbacks.StochasticWeightAveraging(0.1, swa_epoch_start=3).swa_start == 2
     assert hasattr(lightning.pytorch.strategies.DDPStrategy, "parallel_devices")
 
 
@@ -470,11 +479,13 @@ def a_metric_keeps_its_results_and_knows_how_its_states_add_up():
     "_init_training_state _load_optimizer_and_scheduler _load_rng_state _get_output_dir",
     "_get_num_items_in_batch _track_num_input_tokens _maybe_log_save_evaluate",
     "_save_checkpoint _finalize_training _internal_call get_resumed_dataloader get_batch_samples",
+    "_issue_warnings_after_load jit_manager",
     "_tr_loss _total_loss_scalar _globalstep_last_logged _initial_global_step",
 )
 def the_trainer_has_and_calls_the_methods_that_we_wrap():
     import torch
     import transformers
+    from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
     class Net(torch.nn.Linear):
         def forward(self, x):
@@ -493,6 +504,7 @@ def the_trainer_has_and_calls_the_methods_that_we_wrap():
         "_maybe_log_save_evaluate": "tr_loss",
         "_save_checkpoint": "model trial",
         "_finalize_training": "trial",
+        "_issue_warnings_after_load": "load_result",
         "get_resumed_dataloader": "",
         "get_batch_samples": "epoch_iterator num_batches",
         "save_model": "output_dir _internal_call",
@@ -507,6 +519,7 @@ def the_trainer_has_and_calls_the_methods_that_we_wrap():
             assert parameters(getattr(trainer, name)).startswith(expected), name
             setattr(trainer, name, noting(name, getattr(trainer, name)))
         trainer.train(checkpoint)
+    assert JITCheckpointCallback().jit_manager is None
     assert called == first_parameters.keys()
     assert trainer._total_loss_scalar == trainer._tr_loss.item()
     assert trainer._globalstep_last_logged == trainer._initial_global_step == 1
@@ -560,6 +573,16 @@ def a_search_of_scikit_learn_is_made_of_these_parts():
     from sklearn.utils.validation import _check_method_params
 
     search = RandomizedSearchCV(Ridge(), {}, scoring=["r2"], refit="r2")
+    for function, first_parameters in (
+        (search._get_routed_params_for_fit, "params"),
+        (search._check_refit_for_multimetric, "scores"),
+        (search._select_best_index, "refit refit_metric results"),
+        (_search._yield_masked_array_for_each_param, "candidate_params"),
+        (_validation._warn_or_raise_about_fit_failures, "results error_score"),
+        (_validation._fit_and_score, "estimator X y scorer train test verbose parameters"),
+        (_check_method_params, "X params"),
+    ):
+        assert parameters(function).startswith(first_parameters), function
     search._validate_params()
     assert search._parameter_constraints.keys() == search.get_params(deep=False).keys()
     scorer, _ = search._get_scorers()
@@ -639,7 +662,7 @@ def a_stream_of_hugging_face_shows_its_stages():
     assert _may_hold_a_buffer(stream.shuffle(seed=0).map(dict)._ex_iterable)
 
 
-@relies_on("xgboost", "num_boost_round cvfolds gradient_booster")
+@relies_on("xgboost", "num_boost_round cvfolds gradient_booster dart_train_param")
 def xgboost_shows_its_rounds_its_folds_and_its_kind_of_booster():
     import json
 
@@ -657,6 +680,10 @@ def xgboost_shows_its_rounds_its_folds_and_its_kind_of_booster():
     xgboost.cv({"nthread": 1}, data, 2, nfold=2, callbacks=[Look()])
     assert [fold.bst.num_boosted_rounds() for fold in seen[2].cvfolds] == [2, 2]
     assert json.loads(seen[1].save_config())["learner"]["gradient_booster"]["name"] == "gbtree"
+    with warnings.catch_warnings(action="ignore"):
+        dart = xgboost.train({"nthread": 1, "booster": "dart", "rate_drop": 0.5}, data, 1)
+    dropping = json.loads(dart.save_config())["learner"]["gradient_booster"]["dart_train_param"]
+    assert (float(dropping["rate_drop"]), float(dropping["one_drop"])) == (0.5, 0)
 
 
 @relies_on("lightgbm", "order boosters leaf_value")

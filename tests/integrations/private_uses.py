@@ -15,6 +15,7 @@ _ABOUT_PYTHON_ALONE = (
     "budwood/identity/bytecode.py",
     "budwood/system/",
     "budwood/trial/bytecode.py",
+    "budwood/trial/comprehensions.py",
     "budwood/trial/frames.py",
 )
 _WITH_SHARED_PRIVATE_NAMES = (

@@ -91,7 +91,8 @@ def test_lightning(check):
     else:
         raise AssertionError("a second fit would train nothing")
 
-    from tests.integrations import groups, lightning_resumes, lightning_workers
+    from tests.integrations import groups, lightning_options, lightning_resumes, lightning_workers
+    lightning_options.check_all()
     lightning_resumes.check_all()
     lightning_workers.check_all()
     groups.check_a_driver_that_cannot_fork(lightning_workers.train)

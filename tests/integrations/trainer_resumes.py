@@ -1,6 +1,8 @@
 """Checks that a broken Trainer trial equals an unbroken one. `test_frameworks.py` runs them."""
 
+import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -39,6 +41,8 @@ class Net(torch.nn.Module):
 
 class Watched(transformers.Trainer):
     def training_step(self, model, inputs, *more):
+        if len(inputs["x"]) > 2 and self.state.global_step == self.config.get("out_of_memory_at"):
+            raise RuntimeError("CUDA out of memory.")
         interruptions.saw_batch(self.config, self.state.global_step, inputs["x"].tolist())
         return super().training_step(model, inputs, *more)
 
@@ -123,6 +127,63 @@ def check_a_stream_of_several_epochs():
 def check_what_is_inexact_says_so():
     config = {"args": {"eval_strategy": "steps", "eval_steps": 8, "ignore_data_skip": True}}
     assert "ignore_data_skip" in paused(train, config).inexact
+    loading = {"dataloader_num_workers": 2, "dataloader_in_order": False, "num_train_epochs": 1}
+    assert "in_order=False" in run(train, {"args": loading}, leaving_at(1)).inexact
+    finding = {"auto_find_batch_size": True, "per_device_train_batch_size": 3}
+    assert "auto_find" in paused(train, {"args": finding, "out_of_memory_at": 5}).inexact
+
+
+def train_vit(config):
+    """`save_pretrained` gives the weights of this model other names than they have in memory."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "image_size": 2, "patch_size": 1}
+    shape = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    model = transformers.ViTForImageClassification(shape)
+    data = [{"pixel_values": torch.rand(3, 2, 2), "labels": index % 2} for index in range(4)]
+    options = {"num_train_epochs": 2, "eval_strategy": "epoch", "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(config["name"], disable_tqdm=True, **options)
+    integration.train(transformers.Trainer(model, arguments, None, data, data))
+    interruptions.keep_weights(config, model)
+
+
+def check_a_model_whose_files_have_other_names_for_its_weights():
+    whole = run(train_vit)
+    broken = paused(train_vit)
+    assert (attempts(broken), broken.inexact) == (2, None)
+    interruptions.assert_same_weights(broken.config["name"], whole.config["name"])
+    folder = broken.latest_checkpoint.load()["transformers"]
+    loaded = transformers.ViTForImageClassification.from_pretrained(folder).state_dict()
+    weights = torch.load(f"{whole.config['name']}.weights")
+    torch.testing.assert_close(loaded, weights, rtol=0, atol=0)
+    with patch.object(integration, "_keep_names_of_weights"):  # The first release saved like this.
+        assert "weights under other names" in paused(train_vit).inexact
+
+
+def check_the_trainer_does_not_take_sigterm():
+    def train_with_handler(config):
+        handler = signal.getsignal(signal.SIGTERM)
+        train(config, lambda trainer: train_and_look(trainer, handler))
+
+    def train_and_look(trainer, handler):
+        class Look(transformers.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                assert signal.getsignal(signal.SIGTERM) == handler
+
+        assert signal.getsignal(signal.SIGTERM) != handler
+        trainer.add_callback(Look())
+        integration.train(trainer)
+
+    options = {"enable_jit_checkpoint": True, "max_steps": 1}
+    assert run(train_with_handler, {"args": options}).status == "completed"
+
+
+def check_the_users_own_checkpoint_brings_its_random_numbers():
+    def go_on(trainer):
+        integration.train(trainer, resume_from_checkpoint="own/checkpoint-6")
+
+    train({"name": "own", "args": {"save_strategy": "epoch"}}, transformers.Trainer.train)
+    job = run(lambda config: train(config, go_on))
+    interruptions.assert_same_weights("own", job.config["name"])
 
 
 def check_all():
@@ -132,3 +193,6 @@ def check_all():
     check_the_users_own_checkpoints_stay()
     check_a_stream_of_several_epochs()
     check_what_is_inexact_says_so()
+    check_a_model_whose_files_have_other_names_for_its_weights()
+    check_the_trainer_does_not_take_sigterm()
+    check_the_users_own_checkpoint_brings_its_random_numbers()

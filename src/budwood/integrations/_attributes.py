@@ -82,6 +82,8 @@ class ChangedAttributes:
             if owner not in self._owners:
                 continue
             attributes = vars(self._owners[owner])
+            if name in attributes.get("_parameters", ()):
+                continue  # Pruning had put a plain tensor in the place of this parameter.
             if not (was_changed_in_place and fill(attributes.get(name), value)):
                 attributes[name] = value
 

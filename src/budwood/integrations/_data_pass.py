@@ -47,6 +47,10 @@ WORKERS_ARE_LOST = (
     "persistent_workers=True keeps random numbers in the loader's processes, and those began anew. "
     "That matters if the data set draws any: then leave persistent_workers out"
 )
+ARRIVALS_ARE_LOST = (
+    "with in_order=False the loader's batches come in another order each time, so the rest of the "
+    "epoch may have repeated some and left others out. Leave that option out"
+)
 
 
 class LoaderState(ChangedAttributes):
@@ -70,6 +74,14 @@ class LoaderState(ChangedAttributes):
     @property
     def has_persistent_workers(self) -> bool:
         return any(getattr(loader, "persistent_workers", False) for loader in self.loaders)
+
+    @property
+    def is_out_of_order(self) -> bool:
+        """Whether a loader hands out the batch of whichever of its processes is done first."""
+        return any(
+            not getattr(loader, "in_order", True) and loader.num_workers > 1
+            for loader in self.loaders
+        )
 
     @property
     def is_order_drawn_once(self) -> bool:

@@ -7,7 +7,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from budwood.integrations._data_pass import ORDER_IS_LOST, WORKERS_ARE_LOST, DataPass, LoaderState
+from budwood.integrations._data_pass import (
+    ARRIVALS_ARE_LOST,
+    ORDER_IS_LOST,
+    WORKERS_ARE_LOST,
+    DataPass,
+    LoaderState,
+)
 from budwood.integrations._overrides import Overrides
 from budwood.trial.state import rng
 
@@ -75,6 +81,8 @@ class LightningData:
             reasons.append(_KEEPS_ITS_OWN_STATE)
         if saved["place"] is not None and not saved["place"]["can_be_replayed"]:
             reasons.append(ORDER_IS_LOST)
+        if saved["place"] is not None and self._training.is_out_of_order:
+            reasons.append(ARRIVALS_ARE_LOST)
         if self._training.has_persistent_workers and self._trainer.current_epoch > 0:
             reasons.append(WORKERS_ARE_LOST)
         return reasons

@@ -6,11 +6,17 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from budwood.errors import needs
 from budwood.integrations._bridge import Bridge, expect_steps, is_in_a_group, require_one_process
+from budwood.integrations._lightning_callbacks import (
+    is_averaging_weights,
+    run_finders,
+    what_callbacks_lose,
+)
 from budwood.integrations._lightning_metrics import LoggedMetrics
 from budwood.integrations._lightning_steps import steps_ahead, validates_inside_epochs
 from budwood.integrations._overrides import Overrides
@@ -65,6 +71,9 @@ class _Fit:
     def run(self, model: Any, *data: Any, **options: Any) -> None:
         trainer = self._trainer
         with Overrides() as overrides:
+            # Lightning's handler of SIGTERM would end the trial before the trial has saved.
+            overrides.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
+            run_finders(trainer, self._package, partial(trainer.fit, model, *data, **options))
             self._install(overrides)
             if self._bridge.resume_path is not None:
                 options["ckpt_path"] = self._bridge.resume_path
@@ -81,8 +90,7 @@ class _Fit:
 
     def _install(self, overrides: Overrides) -> None:
         trainer = self._trainer
-        # Lightning's handler of SIGTERM would end the trial before the trial has saved.
-        overrides.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
+        overrides.wrap(trainer._checkpoint_connector, "restore_model", self._restore_model)
         overrides.wrap(trainer._checkpoint_connector, "restore_callbacks", self._restore_callbacks)
         overrides.wrap(trainer._checkpoint_connector, "restore_training_state", self._restore_loops)
         overrides.wrap(self._fit_loop, "on_run_start", self._begin_training)
@@ -97,6 +105,12 @@ class _Fit:
             self._group.install(overrides)
 
     # Starting and resuming.
+
+    def _restore_model(self, restore: Callable[[], None]) -> None:
+        """Lightning converts the model only later, so it would round the weights to float32."""
+        if self._trainer.precision == "64-true":
+            self._trainer.precision_plugin.convert_module(self._trainer.lightning_module)
+        restore()
 
     def _restore_callbacks(self, restore: Callable[[], None]) -> None:
         """In the new folder of each attempt's logger, ModelCheckpoint would forget its best."""
@@ -164,7 +178,11 @@ class _Fit:
             assert self._model_state is not None
             self._model_state.restore(saved["model"])
             self._bridge.report_lost_attributes(saved["model"]["unsaved"])
-            for reason in self._data.restore():
+            is_inside_epoch = saved["data"]["place"] is not None
+            lost = what_callbacks_lose(
+                self._trainer, self._package, is_inside_epoch=is_inside_epoch
+            )
+            for reason in self._data.restore() + lost:
                 self._bridge.report_inexact(reason)
             self._metrics.restore_latest(saved["metrics"])
             self._trainer.should_stop = saved["should_stop"]
@@ -211,7 +229,7 @@ class _Fit:
             return  # The epoch's end comes next, and a validation here belongs to that step.
         if self._has_validated and not self._bridge.steps_are_epochs:
             self._report(self._trainer.current_epoch)
-        elif self._data.can_be_replayed:
+        elif self._data.can_be_replayed and not is_averaging_weights(self._trainer, self._package):
             self._bridge.between_batches(self._save)
 
     def _end_epoch(self, end: Callable[[], None]) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -17,10 +19,11 @@ from budwood.integrations._overrides import Overrides
 from budwood.trial import calls
 
 with needs("transformers", "budwood.integrations.transformers"):
-    from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+    from transformers import EarlyStoppingCallback, PreTrainedModel, Trainer, TrainerCallback
 
     from budwood.integrations._attributes import ModelState
     from budwood.integrations._data_pass import (
+        ARRIVALS_ARE_LOST,
         ORDER_IS_LOST,
         WORKERS_ARE_LOST,
         DataPass,
@@ -39,6 +42,14 @@ _LOSS_TOTALS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_i
 _PLACE_IS_LOST = (
     "the training loader was put back in its place by the Trainer, so its random numbers differ. "
     "Keep its length, and leave out ignore_data_skip and get_resumed_dataloader"
+)
+_WEIGHTS_ARE_LOST = (
+    "the checkpoint has {count} of the model's weights under other names, such as {name!r}, so the "
+    "Trainer did not restore them. Run the trial again"
+)
+_BEGAN_AGAIN = (
+    "auto_find_batch_size ran out of memory after some updates, so the Trainer went back to its "
+    "checkpoint's place, but kept the newer weights. Give a batch size that fits"
 )
 _IS_TOO_OLD = (
     "the Trainer of this version of transformers hides its place in the data and its running loss, "
@@ -63,6 +74,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         self._has_trained = False
         """An evaluation before the first update, as with `eval_on_start`, is not a step."""
         self._has_evaluated = False
+        self._has_updated = False
         self._model_state: ModelState | None = None
         self._loaders = LoaderState([])
         self._pass: DataPass | None = None
@@ -80,6 +92,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
     def run(self, **options: Any) -> Any:
         trainer = self._trainer
         with Overrides() as overrides:
+            overrides.wrap(trainer, "_issue_warnings_after_load", self._check_loaded_weights)
             overrides.wrap(trainer, "_load_optimizer_and_scheduler", self._restore_optimizer)
             overrides.wrap(trainer, "get_batch_samples", self._fetch)
             overrides.wrap(trainer, "_maybe_log_save_evaluate", self._end_update_or_epoch)
@@ -98,6 +111,14 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             return trainer.train(**options)
 
     # Starting and resuming.
+
+    def _check_loaded_weights(self, warn: Callable[[Any], None], result: Any) -> None:
+        """An earlier version of Budwood saved some models under names that the Trainer skips."""
+        warn(result)
+        is_resuming = self._bridge.resume_path is not None and self._model_state is None
+        if is_resuming and result.missing_keys and (skipped := result.unexpected_keys):
+            reason = _WEIGHTS_ARE_LOST.format(count=len(skipped), name=skipped[0])
+            self._bridge.report_inexact(reason)
 
     def _restore_optimizer(self, restore: Callable[[Any], None], folder: str | None) -> None:
         self._has_restored_optimizer = True
@@ -134,12 +155,15 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         return skip(loader, batches)
 
     def _restore_rng(self, restore: Callable[[str], None], folder: str) -> None:
-        """The Trainer's own RNG state is needed only if the Trainer has skipped the batches."""
-        if self._skipped_updates:
+        """In a trial's checkpoint, the Trainer's RNG state is needed only if it skipped batches."""
+        is_the_users_checkpoint = self._bridge.resume_path is None
+        if self._skipped_updates or is_the_users_checkpoint:
             restore(folder)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         trainer = self._trainer
+        if self._has_updated and self._bridge.resume_path is not None:
+            self._bridge.report_inexact(_BEGAN_AGAIN)
         if not self._has_restored_optimizer:
             self._restore_optimizer(lambda folder: None, None)
         callbacks = filter(self._holds_training_state, trainer.callback_handler.callbacks)
@@ -176,6 +200,8 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         has_lost_place = saved["pass"] is not None and self._pass_to_replay is None
         if has_lost_place and self._bridge.is_own_checkpoint:
             self._bridge.report_inexact(_PLACE_IS_LOST)
+        if saved["pass"] is not None and self._loaders.is_out_of_order:
+            self._bridge.report_inexact(ARRIVALS_ARE_LOST)
         if self._loaders.has_persistent_workers:
             self._bridge.report_inexact(WORKERS_ARE_LOST)
 
@@ -223,6 +249,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
     def _end_update_or_epoch(self, end: Callable[..., None], *given: Any, **named: Any) -> None:
         end(*given, **named)
+        self._has_updated = True
         control = self._trainer.control
         data_pass = self._pass
         if data_pass is not None:
@@ -261,6 +288,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             overrides.set(trainer.args, "save_total_limit", None)
             overrides.set(trainer.args, "save_strategy", "no")  # Or this may count as the best.
             overrides.set(state, "stateful_callbacks", copy.deepcopy(state.stateful_callbacks))
+            _keep_names_of_weights(trainer, overrides)
             trainer._save_checkpoint(trainer.model_wrapped, None)
         is_at_end = state.global_step >= state.max_steps
         return folder / f"checkpoint-{state.global_step}", {
@@ -278,6 +306,30 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         }
 
 
+def _keep_names_of_weights(trainer: Any, overrides: Overrides) -> None:
+    """Have the model saved with the names that its weights have in memory.
+
+    `save_pretrained` would give the weights of many models, such as ViT and Mixtral, their older
+    names and shapes. `from_pretrained` converts those back, but a resuming Trainer skips them.
+    """
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if not isinstance(model, PreTrainedModel):
+        return
+    parameters = inspect.signature(model.save_pretrained).parameters.values()
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        save = partial(model.save_pretrained, save_original_format=False)
+        overrides.set(model, "save_pretrained", save)
+
+
+def _give_sigterm_back(trainer: Any) -> None:
+    """With `enable_jit_checkpoint`, SIGTERM would end the training as if it were complete."""
+    holder = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    for callback in list(trainer.callback_handler.callbacks):
+        if holder is not None and getattr(callback, "jit_manager", None) is holder:
+            callback.on_train_end(trainer.args, trainer.state, trainer.control)
+            trainer.remove_callback(callback)
+
+
 def train(trainer: Any, **options: Any) -> Any:
     """Call this in place of `trainer.train()`, to report each evaluation, save and resume.
 
@@ -292,6 +344,7 @@ def train(trainer: Any, **options: Any) -> Any:
         raise ValueError('a step is an evaluation: set eval_strategy="epoch" or "steps"')
     if args.save_only_model:
         raise ValueError("a trial cannot be continued with save_only_model=True: leave it out")
+    _give_sigterm_back(trainer)
     if not Path(args.output_dir).absolute().is_relative_to(context.dir):
         # Trials that run at the same time must not share a folder.
         args.output_dir = os.path.join(args.output_dir, context.name)

@@ -13,19 +13,12 @@ from sklearn.datasets import make_classification
 from sklearn.exceptions import FitFailedWarning
 from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.metrics import make_scorer, r2_score
-from sklearn.model_selection import (
-    GroupKFold,
-    KFold,
-    RandomizedSearchCV,
-    _search,
-    _validation,
-    cross_val_score,
-)
+from sklearn.model_selection import GroupKFold, KFold, RandomizedSearchCV, cross_val_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.svm import SVC
-from sklearn.utils import estimator_checks, validation
+from sklearn.utils import estimator_checks
 
 import budwood as bw
 from budwood.integrations.sklearn import SearchCV
@@ -253,23 +246,3 @@ def test_the_arguments_are_those_of_a_randomized_search():
         return {name: each.default for name, each in inspect.signature(cls).parameters.items()}
 
     assert defaults(SearchCV) == defaults(RandomizedSearchCV) | {"path": None}
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "arguments"),
-    [
-        (RandomizedSearchCV, "_validate_params", "self"),
-        (RandomizedSearchCV, "_get_scorers", "self"),
-        (RandomizedSearchCV, "_get_routed_params_for_fit", "self params"),
-        (RandomizedSearchCV, "_check_refit_for_multimetric", "self scores"),
-        (RandomizedSearchCV, "_select_best_index", "refit refit_metric results"),
-        (_search, "_yield_masked_array_for_each_param", "candidate_params"),
-        (_validation, "_warn_or_raise_about_fit_failures", "results error_score"),
-        (_validation, "_fit_and_score", "estimator X y scorer train test verbose parameters"),
-        (validation, "_check_method_params", "X params"),
-    ],
-)
-def test_the_private_names_that_search_cv_uses_have_not_changed(owner, name, arguments):
-    assert hasattr(owner, name), f"scikit-learn no longer has {name}, which SearchCV uses"
-    found = " ".join(inspect.signature(getattr(owner, name)).parameters)
-    assert found.startswith(arguments), f"{name}, which SearchCV uses, now takes: {found}"
