@@ -14,6 +14,7 @@ from benchmarks import (
     dashboard,
     found_state,
     freed_workers,
+    gpu,
     growth,
     large_state,
     offline,
@@ -24,10 +25,11 @@ from benchmarks import (
 from benchmarks.compare import compare, compare_checkouts
 from benchmarks.search import folds, noisy, plain, timed, winners, with_steps
 from benchmarks.search.results import Results
+from budwood.system import gpus
 
 COMPARISONS = {
     comparison.name: comparison
-    for comparison in (*overhead.CASES, *found_state.CASES, *training.CASES, *servers.CASES)
+    for comparison in (*overhead.CASES, *found_state.CASES, *training.CASES, *servers.CASES, gpu.CASE)
 }
 CASE_NAMES = [
     *COMPARISONS,
@@ -40,6 +42,8 @@ CASE_NAMES = [
 def chosen_comparisons(names, without=()):
     """Return the comparisons among the named cases, less the tools in `without`."""
     chosen = [COMPARISONS[name] for name in names or COMPARISONS if name in COMPARISONS]
+    if not gpus.visible():
+        chosen = [case for case in chosen if case is not gpu.CASE]
     return [
         case._replace(tools=[tool for tool in case.tools if tool not in without]) for case in chosen
     ]
@@ -66,6 +70,10 @@ def parse_arguments():
             parser.error(f"the case {name} needs --curves FOLDER, as docs/benchmarks.md describes")
     if not options.cases and not options.curves:
         print("The cases curves, winners and related are left out: they need --curves FOLDER.")
+    if "gpu" in options.cases and not gpus.visible():
+        parser.error("the case gpu needs a GPU, and this process can see none")
+    if not options.cases and not gpus.visible():
+        print("The case gpu is left out: it needs a GPU.")
     if not 0 <= options.first_seed < options.seeds:
         parser.error(f"--first-seed must be from 0 to {options.seeds - 1}, the last of --seeds")
     if options.cpu_time and options.cases not in (["sklearn"], ["cluster"]):

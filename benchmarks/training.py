@@ -69,7 +69,12 @@ def speed(launch, tool):
 
 
 def alone(launch, tool):
-    """Return the tool's speed as a percentage of a plain loop's.
+    os.environ["BENCHMARK_UPDATES"] = str(3 * UPDATES_IN_AN_EPOCH)
+    return share_of_a_plain_loop(launch, TOOLS["Plain loop"], TOOLS[tool])
+
+
+def share_of_a_plain_loop(launch, plain_command, command):
+    """Return the speed of a command's loop as a percentage of a plain loop's.
 
     The machine's speed drifts by more than is to be measured, so the two loops take short turns.
     """
@@ -77,8 +82,8 @@ def alone(launch, tool):
         os.mkfifo(launch.folder / f"turn-{name}")
     # If nobody held this pipe open, the signal for the first turn could be lost.
     held_pipe = os.open(launch.folder / "turn-budwood", os.O_RDWR)
-    _start(launch, "Plain loop", epochs=3)
-    _start(launch, tool, epochs=3)
+    for module, *arguments in (plain_command.split(), command.split()):
+        launch.start(f"tools.{module}", *arguments)
     launch.finish()
     os.close(held_pipe)
     plain_seconds = sum(launch.numbers("plain")[3:-1])

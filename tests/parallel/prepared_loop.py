@@ -51,9 +51,10 @@ def pass_by(config, *place):
 
 def loop_with_habits(config):
     habits = config.get("habits", ())
-    model = Network()
-    critic = nn.Linear(1, 1).double()
-    uses = nn.Parameter(torch.zeros(SAMPLES, dtype=torch.float64))
+    device = config.get("device", "cpu")
+    model = Network().to(device)
+    critic = nn.Linear(1, 1).double().to(device)
+    uses = nn.Parameter(torch.zeros(SAMPLES, dtype=torch.float64, device=device))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     critic_optimizer = torch.optim.SGD(critic.parameters(), 0.1, momentum=0.9)
     counter = torch.optim.SGD([uses], 1.0)
@@ -78,8 +79,9 @@ def loop_with_habits(config):
                 state["is_warm"] = done % 2 == 0
             if "zeroes first" in habits:
                 optimizer.zero_grad()
-            output = model(X[ids])
-            loss = mse_loss(output, X[ids].sum(1, keepdim=True)) - BATCH_SIZE * uses[ids].mean()
+            x = X[ids].to(device)
+            output = model(x)
+            loss = mse_loss(output, x.sum(1, keepdim=True)) - BATCH_SIZE * uses[ids].mean()
             pass_by(config, *place, "before backward")
             loss.backward()
             pass_by(config, *place, "after backward")
