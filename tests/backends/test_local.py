@@ -260,11 +260,12 @@ def test_wrap_runs_around_every_trial_inside_its_worker(tune, backend):
 
 
 def test_a_trial_does_not_pass_for_one_of_the_tasks_of_a_slurm_job(tune, monkeypatch):
-    for name in ("SLURM_NTASKS", "SLURM_PROCID", "SLURM_CPUS_PER_TASK"):
+    names = {"SLURM_NTASKS", "SLURM_PROCID", "SLURM_STEP_ID", "SLURM_CPUS_PER_TASK"}
+    for name in names:
         monkeypatch.setenv(name, "2")
 
     def fn(config):
-        seen = {"SLURM_NTASKS", "SLURM_PROCID", "SLURM_CPUS_PER_TASK"} & os.environ.keys()
+        seen = names & os.environ.keys()
         return {"loss": 0, "seen": " ".join(seen)}
 
     run = tune(fn, {"x": bw.grid([1, 2, 3])})

@@ -252,3 +252,18 @@ def test_a_missing_extra_is_named(train, monkeypatch, backend, module):
     monkeypatch.delitem(sys.modules, "budwood.backends.cluster.engines.ray_engine", raising=False)
     with pytest.raises(bw.BudwoodError, match=rf"pip install 'budwood\[{backend}\]'"):
         train(print, backend=backend)
+
+
+def test_the_scripts_own_handler_of_sigterm_outlasts_the_run(start, scripts):
+    driver = start("""
+        signal.signal(signal.SIGTERM, lambda *_: note("handled", 1))
+        bw.train(lambda config: {"y": 3}, backend="ray", path="run")
+        signal.raise_signal(signal.SIGTERM)
+    """)
+    scripts.finish(driver)
+    assert notes("handled") == ["1"]
+
+
+def test_a_run_folder_in_the_cache_of_a_ray_job_is_warned_of(train, capfd):
+    train(lambda config: {"y": 3}, path="runtime_resources/working_dir_files/_ray_pkg_1/run")
+    assert "which Ray may remove once the job has ended" in capfd.readouterr().err

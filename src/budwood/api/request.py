@@ -87,6 +87,7 @@ def make_request(call: Call) -> RunRequest:
         *oversights_in(plan.space),
         *_repeats_in_first(plan),
         *files_written_since(layout, args),
+        *_in_a_folder_that_ray_removes(layout),
     ]
     if options.known_results is not None or options.related_results is not None:
         # Other runs are spared this import.
@@ -224,6 +225,16 @@ def _run_folder(path: AnyPath | None, fn: Callable[..., Any]) -> Path:
         problem = f"path must name a folder on this machine, not {path!r}"
         raise about_argument("path", ValueError(problem))
     return Path(path).expanduser().absolute()
+
+
+def _in_a_folder_that_ray_removes(layout: Layout) -> list[str]:
+    """A job that is submitted to Ray runs in a copy of its `working_dir`, in a cache of Ray's."""
+    if not {"runtime_resources", "working_dir_files"} <= set(layout.root.parts):
+        return []
+    return [
+        f"the run folder {layout.root} is in Ray's copy of the job's working_dir, which Ray may "
+        "remove once the job has ended. Give an absolute path to a folder that lasts"
+    ]
 
 
 def _new_run_folder(fn: Callable[..., Any]) -> Path:

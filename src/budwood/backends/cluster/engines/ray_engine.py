@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import socket
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -183,9 +184,14 @@ def _join_cluster() -> None:
     address = os.environ.get("RAY_ADDRESS")
     if not address:
         raise BudwoodError(_NO_CLUSTER)
+    own_handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         raise BudwoodError(
             f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}"
         ) from None
+    finally:
+        # Ray puts in a handler of its own, which would outlast the run.
+        if own_handler is not None and signal.getsignal(signal.SIGTERM) is not own_handler:
+            signal.signal(signal.SIGTERM, own_handler)
