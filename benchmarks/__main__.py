@@ -29,7 +29,13 @@ from budwood.system import gpus
 
 COMPARISONS = {
     comparison.name: comparison
-    for comparison in (*overhead.CASES, *found_state.CASES, *training.CASES, *servers.CASES, gpu.CASE)
+    for comparison in (
+        *overhead.CASES,
+        *found_state.CASES,
+        *training.CASES,
+        *servers.CASES,
+        gpu.CASE,
+    )
 }
 CASE_NAMES = [
     *COMPARISONS,
