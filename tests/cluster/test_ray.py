@@ -254,6 +254,7 @@ def test_a_missing_extra_is_named(train, monkeypatch, backend, module):
         train(print, backend=backend)
 
 
+@pytest.mark.slow
 def test_the_scripts_own_handler_of_sigterm_outlasts_the_run(start, scripts):
     driver = start("""
         signal.signal(signal.SIGTERM, lambda *_: note("handled", 1))
