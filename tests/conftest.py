@@ -9,7 +9,7 @@ import pytest
 
 import budwood as bw
 from benchmarks.search.clock import skipping_time
-from budwood.system import gpus
+from budwood.system import forks, gpus
 from budwood.system.cores import allowed_cores
 from tests import parts
 from tests.helpers import Scripts, with_quick_startup
@@ -22,6 +22,9 @@ os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 os.environ["PYTHONPATH"] = with_quick_startup(os.environ.get("PYTHONPATH"))
 # A shell's background job ignores Ctrl-C, and the programs that it starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+_BACKENDS = ["local", "inline"] if forks.HAS_WORKER_PROCESSES else ["inline"]
+"""The back ends of one host. The fixtures use the first, unless a test names another."""
 
 
 def pytest_addoption(parser):
@@ -64,6 +67,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.nodeid.startswith(last))
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and not forks.FORKS_CAN_RUN_ON:
+        pytest.skip("needs Linux")
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
@@ -79,7 +87,7 @@ def tune(tmp_path):
     numbers = itertools.count()
 
     def call(fn, space=None, **options):
-        defaults = {"quiet": True, "seed": 0, "scheduler": None}
+        defaults = {"quiet": True, "seed": 0, "scheduler": None, "backend": _BACKENDS[0]}
         defaults["path"] = tmp_path / f"run-{next(numbers)}"
         if "maximize" not in options:
             defaults["minimize"] = "loss"
@@ -95,13 +103,14 @@ def train(tmp_path):
     numbers = itertools.count()
 
     def call(fn, config=None, **options):
-        defaults = {"quiet": True, "seed": 0, "path": tmp_path / f"job-{next(numbers)}"}
+        defaults = {"quiet": True, "seed": 0, "backend": _BACKENDS[0]}
+        defaults["path"] = tmp_path / f"job-{next(numbers)}"
         return bw.train(fn, config, **defaults | options).best
 
     return call
 
 
-@pytest.fixture(params=["local", "inline"])
+@pytest.fixture(params=_BACKENDS)
 def backend(request):
     return request.param
 

@@ -142,6 +142,7 @@ def test_a_trial_can_hold_a_run_of_its_own(tune):
     assert [trial.score for trial in tune(outer, {"x": bw.grid([5, 7])}).trials] == [5, 7]
 
 
+@pytest.mark.linux
 @both_fork_servers
 @needs_torch
 def test_torch_works_after_the_driver_has_used_its_threads(scripts, two_cores, preamble):
@@ -198,6 +199,7 @@ def test_exit_functions_run_once_and_where_they_were_registered(scripts):
     assert notes("said") == ["worker", "driver"]
 
 
+@pytest.mark.linux
 @both_fork_servers
 def test_args_are_sent_once(scripts, preamble):
     scripts.run(f"""

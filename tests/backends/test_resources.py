@@ -49,6 +49,7 @@ def test_thread_pools_have_the_trials_cores(scripts, two_cores, late):
     assert [t.history[0]["sizes"] for t in bw.load("run").trials] == ["{1}", "{1}", "{2}", "{2}"]
 
 
+@pytest.mark.linux
 def test_a_pinned_driver_runs_one_trial_at_a_time(tune):
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
@@ -99,6 +100,7 @@ def test_gpus_are_shared_out_whole_or_in_parts(tune, monkeypatch, gpus, expected
     assert sorted(trial.history[0]["devices"] for trial in run.trials) == expected
 
 
+@pytest.mark.linux
 def test_a_gpu_is_handed_on_only_once_its_last_holder_is_gone(tune, monkeypatch):
     def fn(config):
         earlier = [int(pid) for pid in notes("holders") if int(pid) != os.getpid()]
@@ -128,6 +130,7 @@ def test_a_gpu_is_handed_on_only_once_its_last_holder_is_gone(tune, monkeypatch)
         ("1:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, 8),
     ],
 )
+@pytest.mark.linux
 def test_control_groups_limit_the_cores(tmp_path, monkeypatch, membership, files, limit):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     for name, text in {

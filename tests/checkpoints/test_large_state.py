@@ -27,6 +27,7 @@ def resident_megabytes(field):
     return int(status[field].split()[0]) / 1024
 
 
+@pytest.mark.linux
 def test_a_restore_needs_no_second_copy_of_the_state(train):
     def fn(config):
         model = torch.nn.Sequential(*(torch.nn.Linear(2000, 2000) for _ in range(4)))
@@ -258,6 +259,7 @@ def test_a_retrained_step_is_compared_whichever_report_brings_its_score(train, n
         assert bw.load("job").best.checkpoint.step == 1
 
 
+@pytest.mark.linux
 def test_a_worker_joins_with_any_dtype_and_one_copy_of_the_state(train):
     def fn(config):
         model = torch.nn.Linear(1, 1)

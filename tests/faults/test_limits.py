@@ -100,6 +100,7 @@ def test_the_memory_cap_counts_the_whole_tree(scripts, where, line):
     assert line in run.trials[1].error
 
 
+@pytest.mark.linux  # A worker that is a new interpreter may take that second to start.
 def test_seconds_ends_a_run_whose_trial_hangs(tune):
     run = tune(lambda config: deaf_loop() if config["x"] else 0, THREE, seconds=1, grace=0.1)
     assert (run.reason, statuses(run)[:2]) == ("the run's time is up", ["completed", "pending"])

@@ -257,6 +257,7 @@ def test_a_winner_that_cannot_be_trained_again_keeps_its_result(tune, capsys):
     assert tune(fn, {"x": 1}, path="run").best.checkpoint.step == 2
 
 
+@pytest.mark.linux
 def test_a_job_survives_real_power_cuts(scripts):
     """The file system is ext4 in a file, and is shut down with no flush."""
     output = scripts.run(

@@ -91,6 +91,7 @@ def shared_memory_of(processes):
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL", "SIGKILL with the fork server"])
 @needs_torch
+@pytest.mark.linux
 def test_nothing_outlives_the_driver(scripts, short_folder, monkeypatch, how):
     monkeypatch.setenv("TMPDIR", str(short_folder))
     name = scripts.write("""

@@ -115,6 +115,7 @@ def test_survivors_go_on_in_their_processes_and_a_newcomer_joins(
 
 
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.linux  # Only a fork inherits the patch.
 def test_a_rank_that_dies_while_gloo_connects_holds_nobody_up(train, monkeypatch, rank):
     """The rank has given its address to its peer, which may then wait for it to call."""
     get = MeshStore.get
@@ -342,6 +343,7 @@ def test_schedulers_work_over_groups(tune, scheduler):
     ],
     ids=["quicker", "no quicker", "ordered"],
 )
+@pytest.mark.linux  # Only a fork inherits the patch.
 def test_freed_workers_join_a_trial_if_they_speed_it_up(tune, monkeypatch, seconds, ordered, size):
     """The workers' clocks count only `seconds`, so the machine's load decides nothing."""
     now = 0.0

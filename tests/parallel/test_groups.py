@@ -54,6 +54,7 @@ def test_a_rank_that_reports_after_the_leader_has_ended_is_shown_with_its_own_pr
 
 
 @pytest.mark.parametrize("waits", [0, 1])
+@pytest.mark.linux  # Only a fork inherits the patch.
 def test_a_rank_may_run_on_without_the_other(train, monkeypatch, waits):
     monkeypatch.setattr(rank_states, "_VERDICT_SECONDS", 0.05)
     if waits == 1:

@@ -71,6 +71,7 @@ def test_one_worker_equals_a_plain_loop(train, strategy, count):
     assert column(job, "version") == [n * (count or 11) for n in (1, 2, 3)]
 
 
+@pytest.mark.linux  # Only a fork inherits the patch.
 def test_the_gradients_of_an_update_are_weighted_by_their_samples(train, monkeypatch):
     monkeypatch.setattr(nn.utils, "clip_grad_norm_", lambda *_: None)
     job = train(recommender, strategy=PS(gradients_per_update=4, servers=2), **SMALL)

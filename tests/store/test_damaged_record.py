@@ -90,5 +90,6 @@ def test_only_a_file_system_known_to_be_local_gets_a_write_ahead_log(
     assert bw.load("run").best.history[0]["log"] == has_log
 
 
+@pytest.mark.linux
 def test_the_file_system_of_a_path_is_found():
     assert file_systems.type_of(Path("/proc/self/nothing")) == "proc"

@@ -1,8 +1,11 @@
 """Each way in which macOS differs, at the one function of `budwood.system` that knows of it."""
 
 import sys
+from subprocess import PIPE
 
 import pytest
+
+from tests.helpers import wait_for
 
 
 def test_a_queue_does_not_block_on_a_full_socket_or_send_two_gigabytes_at_once(macos):
@@ -81,6 +84,28 @@ def test_a_server_outlives_a_client_that_died_before_it_was_accepted(macos):
         server.close()
         os.rmdir(folder)
     """)
+
+
+def test_a_killed_worker_takes_along_a_child_that_left_its_group(macos):
+    worker = macos.start(
+        macos.write("""
+        import subprocess
+
+        child = subprocess.Popen([sys.executable, "-c", "input()"], start_new_session=True)
+        print(child.pid, flush=True)
+        time.sleep(600)
+    """),
+        stdin=PIPE,
+    )
+    worker.stdout.readline()
+    assert len(macos.alive()) == 2
+    macos.run(f"""
+        from budwood.system.processes import kill_with_descendants
+
+        kill_with_descendants({worker.pid})
+    """)
+    assert wait_for(lambda: not macos.alive())
+    worker.stdin.close()
 
 
 def test_the_limit_on_open_files_rises_from_256_as_far_as_the_system_allows(macos):

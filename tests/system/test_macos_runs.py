@@ -21,12 +21,14 @@ def is_in_a_fork():
 """
 
 
-def test_a_search_forks_no_worker_and_keeps_to_its_memory(macos):
+def test_a_search_forks_no_worker_keeps_to_its_memory_and_leaves_no_process(macos):
     Path("framework.py").write_text(NOTICES_A_FORK)
     macos.run(f"""
+        import subprocess
         import framework
 
         def fn(config):
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
             if config["greedy"]:
                 held = b"x" * 150_000_000
                 time.sleep(600)

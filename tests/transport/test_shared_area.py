@@ -52,7 +52,7 @@ def test_no_message_is_overwritten_however_far_the_receiver_lags(monkeypatch):
     assert all((array == sent).all() for sent, array in received)
 
 
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="this needs Linux")
+@pytest.mark.linux
 def test_the_memory_has_no_name_and_goes_with_its_connection(tmp_path, monkeypatch):
     def mappings():
         # The Pythons of conda-forge have no memfd, and use a temporary file.

@@ -8,13 +8,16 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import IO
+from typing import IO, TypeVar
 from urllib.parse import quote_from_bytes
 
-_PAUSES_BETWEEN_RENAMES = (0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2)
-"""The seconds for which Windows is given to close a file that is in the way of a rename."""
+_T = TypeVar("_T")
+
+_PAUSES_BETWEEN_TRIES = (0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2)
+"""The seconds for which Windows is given to close a file that is in the way."""
 _FULL_SYNC_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY, errno.EACCES, errno.EPERM)
 
 
@@ -38,7 +41,7 @@ def sync(path: Path) -> None:
     if sys.platform == "win32":
         # Windows syncs only a file that is open for writing, and cannot open a folder.
         if not path.is_dir():
-            with open(path, "r+b", buffering=0) as file:
+            with _once_closed(lambda: path.open("r+b")) as file:
                 os.fsync(file.fileno())
         return
     descriptor = os.open(path, os.O_RDONLY)
@@ -69,17 +72,18 @@ def flush_drive(folder: Path) -> None:
 
 
 def replace(source: Path, target: Path) -> None:
-    """Rename a file or a folder, in place of any file of the new name.
+    """Rename a file or a folder, in place of any file of the new name."""
+    _once_closed(lambda: source.replace(target))
 
-    Windows refuses while a file that is involved is open, as a new file is to a virus scanner.
-    """
+
+def _once_closed(action: Callable[[], _T]) -> _T:
+    """Windows refuses an action on a file that is open elsewhere, as in a virus scanner."""
     if sys.platform == "win32":
-        for pause in _PAUSES_BETWEEN_RENAMES:
+        for pause in _PAUSES_BETWEEN_TRIES:
             with suppress(PermissionError):
-                source.replace(target)
-                return
+                return action()
             time.sleep(pause)
-    source.replace(target)
+    return action()
 
 
 def copy_file(source: Path | str, target: Path | str) -> None:

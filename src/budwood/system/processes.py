@@ -110,21 +110,42 @@ def tree_of(pid: int) -> list[Process]:
         return []
 
 
-def kill_tree(pid: int) -> None:
-    """Kill a worker and its descendants, and wait until they are gone.
+def kill_with_descendants(pid: int) -> None:
+    """Kill a worker, so that no descendant can survive by having left its process group.
 
-    The agent does this itself only if the fork server has died.
+    On Linux, the fork server adopts and kills them. Elsewhere they can only be found beforehand.
     """
-    import psutil
+    if sys.platform == "linux":
+        send_signal(pid, signal.SIGKILL)
+    else:
+        kill_tree(pid)
 
+
+def kill_descendants_before_exit() -> None:
+    """Kill this worker's descendants, on a system where the fork server could not adopt them."""
+    if sys.platform != "linux":
+        descendants = tree_of(os.getpid())[1:]
+        for process in descendants:
+            send_signal(process.pid, signal.SIGKILL)
+        _wait_until_dead(descendants)
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a worker and its descendants without the fork server, and wait until they are gone."""
     signal_group(pid, signal.SIGSTOP)
     tree = tree_of(pid)
     for process in tree:
         send_signal(process.pid, signal.SIGKILL)
     signal_group(pid, signal.SIGKILL)
+    _wait_until_dead(tree)
+
+
+def _wait_until_dead(processes: list[Process]) -> None:
+    """The processes need not be children of this one, so `os.waitpid` cannot wait for them."""
+    import psutil
+
     deadline = time.monotonic() + _SECONDS_TO_DIE
-    for process in tree:
-        # The processes are not children of this one, so `os.waitpid` cannot wait for them.
+    for process in processes:
         with suppress(psutil.Error):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.001)

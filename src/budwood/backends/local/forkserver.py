@@ -189,9 +189,10 @@ class ForkServer:
             self._job, self._effects = _read_job_file(job, self._setup)
         else:
             self._job = job
-        for name in self._setup.preload:
-            with suppress(ImportError):
-                importlib.import_module(name)
+        if forks.FORKS_CAN_RUN_ON:  # No other worker would inherit the modules.
+            for name in self._setup.preload:
+                with suppress(ImportError):
+                    importlib.import_module(name)
         finder.import_if_needed(self._job)
         if self._effects is not None:
             self._effects.apply()
@@ -227,6 +228,7 @@ class ForkServer:
             pass  # The agent has finished, or has died.
         finally:
             for pid in self._worker_ids_by_pid:
+                processes.kill_with_descendants(pid)
                 processes.signal_group(pid, signal.SIGKILL)
             self._worker_ids_by_pid.clear()
             self._kill_orphans()

@@ -162,6 +162,7 @@ class WorkerLoop:
             if self._has_run_an_attempt and self._job.close_worker:
                 atexit.register(self._job.close_worker)
             atexit._run_exitfuncs()
+            processes.kill_descendants_before_exit()
         flush_output()
 
     def _keep_sockets_together(self, multiprocessing_process: Any) -> None:

@@ -78,7 +78,8 @@ class WorkerHandle:
 
     def kill(self) -> None:
         self.is_leaving = True
-        self.send_signal(signal.SIGKILL)
+        if self.pid is not None:
+            processes.kill_with_descendants(self.pid)
 
     def abort(self) -> None:
         """Have the worker dump its stacks and exit, even if a signal has stopped it."""

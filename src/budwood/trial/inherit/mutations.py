@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable, Mapping
 from itertools import islice
@@ -193,4 +194,4 @@ def is_timestamp_or_path(value: Any) -> bool:
     """Such values differ between any two trials, whatever their configurations are."""
     if isinstance(value, int | float):
         return value > _SMALLEST_TIMESTAMP
-    return "/" in str(value)
+    return "/" in str(value) or os.sep in str(value)
