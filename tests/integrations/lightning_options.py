@@ -30,6 +30,16 @@ CALLBACKS = {
 }
 
 
+class WithMasterWeights(torch.optim.SGD):
+    """It keeps each weight in float32, so that small updates add up."""
+
+    def step(self, closure):
+        closure()
+        for parameter in self.param_groups[0]["params"]:
+            master = self.state[parameter].setdefault("master", parameter.detach().float())
+            parameter.data.copy_(master.sub_(parameter.grad / 100))
+
+
 class Net(lightning.LightningModule):
     def __init__(self, config):
         super().__init__()
@@ -49,9 +59,12 @@ class Net(lightning.LightningModule):
 
     def validation_step(self, x):
         self.log("output", self.layer(x).mean())
+        state = self.trainer.optimizers[0].state.get(self.layer.bias, {})
+        self.log("master", state.get("master", 0.0))
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.1)
+        kind = WithMasterWeights if self.config.get("master_weights") else torch.optim.Adam
+        return kind(self.parameters(), 0.1)
 
 
 def train(config, fit=fit):
@@ -72,6 +85,11 @@ def train(config, fit=fit):
 
 def check_double_precision_is_not_rounded_on_the_way():
     config = {"trainer": {"precision": "64-true"}}
+    assert_same(paused(train, config), run(train, config))
+
+
+def check_the_optimizers_float32_state_is_not_rounded_to_bfloat16():
+    config = {"master_weights": True, "trainer": {"precision": "bf16-true"}}
     assert_same(paused(train, config), run(train, config))
 
 
@@ -103,6 +121,7 @@ def check_what_is_inexact_says_so():
 
 def check_all():
     check_double_precision_is_not_rounded_on_the_way()
+    check_the_optimizers_float32_state_is_not_rounded_to_bfloat16()
     check_weight_averaging_goes_on_only_from_the_end_of_an_epoch()
     check_a_finder_runs_before_the_steps()
     check_what_is_inexact_says_so()

@@ -36,6 +36,7 @@ class Net(torch.nn.Module):
         ).double()
 
     def forward(self, x, labels):
+        x = x.to(self.layers[0].weight.dtype)
         return {"loss": (self.layers(x / 12) - labels).square().mean()}
 
 
@@ -75,7 +76,8 @@ def train(config, train=integration.train):
     if "patience" in config:
         callbacks = [transformers.EarlyStoppingCallback(config["patience"], 1e9)]
     data = Stream() if config.get("stream") else SAMPLES
-    trainer = Watched(Net(), arguments, collate_with_noise, data, SAMPLES[:2], callbacks=callbacks)
+    model = Net().bfloat16() if config.get("bfloat16") else Net()
+    trainer = Watched(model, arguments, collate_with_noise, data, SAMPLES[:2], callbacks=callbacks)
     trainer.config = config
     trainer.add_callback(Counting(trainer))
     train(trainer)
@@ -131,6 +133,11 @@ def check_what_is_inexact_says_so():
     assert "in_order=False" in run(train, {"args": loading}, leaving_at(1)).inexact
     finding = {"auto_find_batch_size": True, "per_device_train_batch_size": 3}
     assert "auto_find" in paused(train, {"args": finding, "out_of_memory_at": 5}).inexact
+
+
+def check_adafactors_float32_state_is_not_rounded_to_bfloat16():
+    config = {"bfloat16": True, "args": {"optim": "adafactor", "learning_rate": 0.3}}
+    assert_same(paused(train, config), run(train, config))
 
 
 def train_vit(config):
@@ -194,5 +201,6 @@ def check_all():
     check_a_stream_of_several_epochs()
     check_what_is_inexact_says_so()
     check_a_model_whose_files_have_other_names_for_its_weights()
+    check_adafactors_float32_state_is_not_rounded_to_bfloat16()
     check_the_trainer_does_not_take_sigterm()
     check_the_users_own_checkpoint_brings_its_random_numbers()

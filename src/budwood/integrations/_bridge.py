@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+from budwood.integrations._optimizer_dtypes import entries_of_another_dtype, keeping_dtypes
 from budwood.protocol.commands import HeartbeatReply
 from budwood.protocol.records import Position
 from budwood.trial import calls
@@ -26,6 +27,8 @@ _SETTINGS = "settings"
 """The name under which a checkpoint holds the optimizers' settings."""
 _PROGRESS = "progress"
 """The name under which a checkpoint holds all that the framework's own checkpoint lacks."""
+_OTHER_DTYPES = "optimizer entries of other dtypes"
+"""The name under which the progress lists the optimizers' state that torch would round."""
 OF_ONE_WORKER = "of one worker"
 """The name under which a group's checkpoint lists the attributes that differed by worker."""
 _sessions_with_a_bridge: WeakSet[Any] = WeakSet()
@@ -105,6 +108,7 @@ class Bridge:
             )
         self.steps_are_epochs = session.launch.steps_are_epochs
         self._settings: OptimizerSettings | None = None
+        self._optimizers: list[Any] = []
         self._folder = self._parts.restorer.new_scratch_folder()
 
     def _take_up_checkpoint(self) -> dict[str, Any]:
@@ -119,18 +123,20 @@ class Bridge:
     def steps_done(self) -> int:
         return self._parts.loop.step
 
-    def restoring(
-        self, optimizers: list[Any], schedulers: list[Any]
-    ) -> AbstractContextManager[Any]:
-        """Return a context manager inside which the framework must restore its optimizers.
+    @contextmanager
+    def restoring(self, optimizers: list[Any], schedulers: list[Any]) -> Iterator[None]:
+        """The framework must restore its optimizers inside this block.
 
         A donor's checkpoint would otherwise overwrite this trial's own settings, such as its
         learning rate.
         """
+        self._optimizers = optimizers
         self._settings = OptimizerSettings({"optimizers": optimizers, "schedulers": schedulers})
-        if not self._saved or self.is_own_checkpoint:
-            return nullcontext()
-        return self._settings.kept(self._saved[_SETTINGS], config_differs=True)
+        settings_kept: AbstractContextManager[None] = nullcontext()
+        if self._saved and not self.is_own_checkpoint:
+            settings_kept = self._settings.kept(self._saved[_SETTINGS], config_differs=True)
+        with settings_kept, keeping_dtypes(optimizers, self.progress.get(_OTHER_DTYPES, [])):
+            yield
 
     def restore_rng(self) -> None:
         """Call this once the framework is back at the place where the checkpoint was taken."""
@@ -183,6 +189,7 @@ class Bridge:
         self._remove_files()
         self._folder.mkdir(parents=True)
         path, progress = save(self._folder)
+        progress[_OTHER_DTYPES] = list(map(entries_of_another_dtype, self._optimizers))
         return {self._name: path, _SETTINGS: self._settings.notes(), _PROGRESS: progress}
 
     def _remove_files(self) -> None:
