@@ -11,7 +11,7 @@ NEED_NO_CHECK = {
     """,
     "Python's": "_abc_ _fields _find_and_load _local _make _original_preparation_data _replace",
     "read from pickles, and never looked up": "_builtin_type",
-    "documented": "_recursive_ _repr_html_ _self_ _target_",
+    "documented": "_generate_next_value_ _recursive_ _repr_html_ _self_ _target_",
     "a part of a name": "_pytest _sdp _sdp_enabled",
 }
 """The names that only look like another library's private ones."""
