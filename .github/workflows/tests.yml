@@ -92,3 +92,17 @@ jobs:
           tests/system/test_layer.py
           tests/system/test_windows_calls.py
           tests/system/test_windows_runs.py
+      # The tests that are left out send SIGKILL, start workers, or remove a folder that is in use.
+      - name: The ordinary tests of those features
+        if: ${{ !cancelled() }}
+        run: >-
+          python -m pytest --quiet
+          tests/api/test_tuner.py
+          --deselect tests/api/test_tuner.py::test_trials_that_are_out_survive_a_kill
+          --deselect tests/api/test_tuner.py::test_a_folder_that_was_removed_begins_anew
+          --deselect tests/api/test_tuner.py::test_it_continues_a_run_of_tune_that_has_no_checkpoints
+          tests/backends/test_inline.py
+          --deselect tests/backends/test_inline.py::test_what_needs_a_process_is_refused
+          tests/results/test_results.py
+          --deselect tests/results/test_results.py::test_load_is_safe_during_a_live_run
+          --deselect tests/results/test_results.py::test_load_imports_and_unpickles_nothing

@@ -21,9 +21,9 @@ F_FULLFSYNC = 51
 OPEN_MAX = 10_240
 _LONGEST_SOCKET_PATH = 103
 _INT_MAX = 2**31 - 1
-_RealSocket = socket.socket
-_sockets_in_flight = {}
-"""For each socket that this process has sent, a copy of the socket that it was sent over."""
+_real_fcntl = fcntl.fcntl
+_sent_sockets = set()
+"""The descriptors of the sockets that this process has sent to another."""
 
 
 def _is_ready(sock, event):
@@ -32,7 +32,9 @@ def _is_ready(sock, event):
     return any(events & event for _, events in poller.poll(0))
 
 
-class Socket(_RealSocket):
+class Socket(socket.socket):
+    """A socket with a small buffer, which refuses what a socket of macOS refuses."""
+
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         if self.family == socket.AF_UNIX:
@@ -72,7 +74,7 @@ class Socket(_RealSocket):
         for _, _, packed in rights:
             for (descriptor,) in struct.iter_unpack("i", packed):
                 if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-                    _sockets_in_flight[descriptor] = self
+                    _sent_sockets.add(descriptor)
         return count
 
     def recv_into(self, buffer, size=0, flags=0):
@@ -88,8 +90,9 @@ class Socket(_RealSocket):
 
     def close(self):
         """`unp_gc` shuts the reading end of a socket that only an unread message refers to."""
-        if _sockets_in_flight.pop(self.fileno(), None) and not _is_received(self):
+        if self.fileno() in _sent_sockets and not _is_received(self):
             self.shutdown(socket.SHUT_RD)
+        _sent_sockets.discard(self.fileno())
         super().close()
 
 
@@ -125,11 +128,9 @@ class Libc:
 
 
 def _fcntl(descriptor, command, *arguments):
-    return (
-        os.fsync(descriptor)
-        if command == F_FULLFSYNC
-        else fcntl.fcntl(descriptor, command, *arguments)
-    )
+    if command == F_FULLFSYNC:
+        return os.fsync(descriptor)
+    return _real_fcntl(descriptor, command, *arguments)
 
 
 def _setrlimit(kind, limits):
@@ -146,10 +147,12 @@ def _list_folder(path="."):
 
 def install():
     socket.socket = Socket
+    fcntl.F_FULLFSYNC = F_FULLFSYNC
+    fcntl.fcntl = _fcntl
     only_on_linux = "memfd_create sched_getaffinity sched_setaffinity fdatasync pipe2 eventfd"
     modules = {
         "ctypes": changed(ctypes, CDLL=lambda name: Libc() if name is None else ctypes.CDLL(name)),
-        "fcntl": changed(fcntl, "F_SETSIG", F_FULLFSYNC=F_FULLFSYNC, fcntl=_fcntl),
+        "fcntl": changed(fcntl, "F_SETSIG"),
         "os": changed(os, only_on_linux, listdir=_list_folder),
         "resource": changed(resource, "prlimit", setrlimit=_setrlimit),
         "select": changed(select, "epoll POLLRDHUP"),

@@ -123,19 +123,12 @@ def test_the_limit_on_open_files_rises_from_256_as_far_as_the_system_allows(maco
 
 def test_the_drive_is_flushed_after_a_checkpoint_and_again_after_the_record(macos):
     output = macos.run("""
-        import fcntl, sys
+        import fcntl
         from budwood import files
         from budwood.layout import Layout
         from budwood.store.syncer import Syncer
 
-        def flush(descriptor, command):
-            print("flush", command)
-
-        if sys.platform == "linux":
-            import imitated_macos
-            imitated_macos.os = type("os", (), {"fsync": lambda descriptor: flush(descriptor, 51)})
-        else:
-            fcntl.fcntl = flush
+        fcntl.fcntl = lambda descriptor, command: print("flush", command)
         files.sync_file = lambda path: print(path.name)
         layout = Layout.at("run")
         layout.checkpoint("new").mkdir(parents=True)

@@ -141,7 +141,7 @@ def test_the_dashboard_serves_its_scripts_and_its_data(windows, tune):
 
 
 @pytest.mark.slow
-def test_the_default_searcher_pauses_and_resumes_trials_with_arrays(windows):
+def test_the_default_algorithms_search_and_a_job_goes_on_with_its_arrays(windows):
     windows.run("""
         import numpy as np
         from budwood.cli.main import main
@@ -155,9 +155,13 @@ def test_the_default_searcher_pauses_and_resumes_trials_with_arrays(windows):
         options = dict(minimize="loss", trials=15, max_steps=9, backend="inline", seed=0)
         run = bw.tune(fn, {"x": bw.uniform(0, 1)}, path="run", **options)
         assert run.best.step == 9
-        assert any(len(trial._record.attempts) > 1 for trial in run.trials)
         assert abs(run.best.score - abs(run.best.config["x"] - 0.3) - 1 / 9) < 1e-9
         main(["report", "run"], standalone_mode=False)
+
+        for steps in (3, 6):
+            job = bw.train(fn, {"x": 0.3}, max_steps=steps, backend="inline", path="job").best
+        assert len(job._record.attempts) == 2
+        assert abs(job.history[-1]["loss"] - 1 / 6) < 1e-9
     """)
     assert "failed" not in statuses(bw.load("run"))
     assert "<html" in Path("report.html").read_text(encoding="utf-8")

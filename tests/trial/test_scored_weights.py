@@ -70,6 +70,7 @@ def test_an_update_after_the_report_gives_a_warning(train, build):
         assert job.latest_checkpoint.step == 5
 
 
+@pytest.mark.linux  # Only a fork inherits the patch.
 def test_a_step_that_is_trained_again_keeps_the_warning(train, monkeypatch, capsys):
     monkeypatch.setattr(storage.CheckpointStorage, "fits_in", lambda self, allowance: False)
     job = train(reports_first, minimize="loss", args={"build": a_tensor})

@@ -1,10 +1,12 @@
 """Process trees: keeping hold of every descendant, and ending them all.
 
+Only Linux and macOS import this module.
 psutil is imported inside the functions, because it is slow to import and most runs never need it.
 """
 
 from __future__ import annotations
 
+import fcntl
 import os
 import signal
 import sys
@@ -47,8 +49,6 @@ def die_with(lifeline: int) -> None:
     driver and the fork server are killed together.
     """
     if sys.platform == "linux":
-        import fcntl
-
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

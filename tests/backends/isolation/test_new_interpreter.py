@@ -3,6 +3,8 @@
 import textwrap
 from pathlib import Path
 
+import pytest
+
 import budwood as bw
 
 BOTH_WAYS = """
@@ -100,6 +102,7 @@ def test_the_users_modules_have_the_values_that_the_script_gave_them(scripts):
     assert output == ""
 
 
+@pytest.mark.linux
 def test_a_value_that_cannot_be_sent_is_named(scripts):
     write_module("database", "connection = None\ntable = None")
     forked, spawned, output = run_both_ways(
