@@ -148,7 +148,7 @@ def test_the_default_algorithms_search_and_a_job_goes_on_with_its_arrays(windows
 
         def fn(config):
             weights = np.zeros(100_000)
-            for step in bw.steps(9):
+            for step in bw.steps(9, state={}):
                 weights += config["x"]
                 bw.report(loss=abs(weights[0] / (step + 1) - 0.3) + 1 / (step + 1))
 

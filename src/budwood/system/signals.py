@@ -19,8 +19,10 @@ def abort_signal() -> int:
 def requests_to_end() -> list[signal.Signals]:
     """Returns the signals by which a user, a terminal or a batch system ends a program."""
     numbers = [signal.SIGINT, signal.SIGTERM]
-    # Windows has no SIGHUP, and sends SIGBREAK for Ctrl-Break.
-    from_terminal = signal.SIGBREAK if sys.platform == "win32" else signal.SIGHUP
+    if sys.platform == "win32":
+        from_terminal = signal.SIGBREAK  # This is Ctrl-Break. Windows has no SIGHUP.
+    else:
+        from_terminal = signal.SIGHUP
     if signal.getsignal(from_terminal) == signal.SIG_DFL:  # Under nohup it must stay ignored.
         numbers.append(from_terminal)
     return numbers

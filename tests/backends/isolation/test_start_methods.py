@@ -21,7 +21,8 @@ def fn(config):
     assert multiprocessing.get_start_method() == sys.argv[1]
     batches = list(DataLoader(Data(), batch_size=2, num_workers=1))
     for _ in bw.steps(1):
-        batches += [batch.data for batch in bw.batches(Data(), batch_size=2, prefetch=1)]
+        # Fewer batches than these would be loaded by the trial's own process.
+        batches += [batch.data for batch in bw.batches(Data(), batch_size=2, count=8, prefetch=1)]
     assert all(os.getpid() not in pids for _, pids in batches)
     return sum(int(indexes.sum()) for indexes, _ in batches)
 
@@ -35,11 +36,12 @@ CALLS = {"no guard": "main()", "guard": "if __name__ == '__main__':\n    main()"
 
 
 @pytest.mark.slow
+@pytest.mark.linux
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("fork_server", ["forked", "fresh"])
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
 def test_a_loader_with_workers_loads_the_scripts_data_set(scripts, method, fork_server, call):
     variables = WITHOUT_COMPILER | {"TEST_START_METHOD": method}
     scripts.run(LOADERS + CALLS[call], method, fork_server, env=variables)
-    assert bw.load("job").best.score == 12
+    assert bw.load("job").best.score == 30
     assert not scripts.alive()
