@@ -214,12 +214,13 @@ def test_a_run_comes_back_whole_in_each_of_its_forms(search, form):
     old = search(fn, RICH_SPACE, trials=12, searcher="random", path="old")
     with open("old.csv", "wb") as file:
         file.write(FORMATS["csv"](old._rows, columns_of(old._rows)))
+    exact_floats = {"float_precision": "round_trip"} if pandas.__version__ < "3" else {}
     sources = {
         "run": old,
         "folder": "old",
         "frame": old.to_pandas(),
         "csv": "old.csv",
-        "csv through pandas": pandas.read_csv("old.csv"),
+        "csv through pandas": pandas.read_csv("old.csv", **exact_floats),
     }
     run = search(fn, RICH_SPACE, known_results=sources[form], trials=13)
     assert [(t.config, t.score) for t in known(run)] == [(t.config, t.score) for t in old.trials]

@@ -78,8 +78,10 @@ def test_the_safetensors_library_opens_the_files(train):
     assert [facts(loaded[name]) for name in values] == list(map(facts, values.values()))
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint64])
-def test_a_trial_goes_on_from_a_buffer_of_a_newer_dtype(tune, dtype):
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e8m0fnu", "uint64"])
+def test_a_trial_goes_on_from_a_buffer_of_a_newer_dtype(tune, name):
+    dtype = getattr(torch, name, None) or pytest.skip(f"this torch has no {name}")
+
     def fn(config):
         model = torch.nn.Module()
         model.register_buffer("counter", torch.zeros(8, dtype=torch.uint8).view(dtype))

@@ -2,11 +2,16 @@ import os
 import tarfile
 from pathlib import Path
 
+import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from budwood.checkpoints.remote import RemoteStorage
 from budwood.errors import StorageError
+
+needs_async_wrapper = pytest.mark.skipif(
+    "asyncwrapper" not in fsspec.available_protocols(), reason="this fsspec is too old for the test"
+)
 
 
 @pytest.fixture
@@ -34,6 +39,7 @@ def test_a_removal_names_the_checkpoints_that_are_gone(storage):
 
 
 @pytest.mark.parametrize("folder", ["run2", "run[1]"])
+@needs_async_wrapper
 def test_a_removal_in_bulk_leaves_other_runs_alone(tmp_path, folder):
     for name in (folder, "run1"):
         Path(name).mkdir()
@@ -44,6 +50,7 @@ def test_a_removal_in_bulk_leaves_other_runs_alone(tmp_path, folder):
     assert Path("run1/c1.tar").exists()
 
 
+@needs_async_wrapper
 def test_setting_a_checkpoint_aside_leaves_other_runs_alone(tmp_path):
     for name in ("run[1]", "run1"):
         Path(name).mkdir()

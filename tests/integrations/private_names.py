@@ -250,11 +250,14 @@ def the_switches_of_torch_can_be_read():
     from budwood.backends.isolation import library_switches
 
     def read():
-        return {switch.name: switch.read() for switch in library_switches.of_torch(torch)}
+        switches = library_switches.of_torch(torch)
+        expected = [each for each in switches if has_precisions or "fp32" not in each.name]
+        return {switch.name: switch.read() for switch in expected}
 
     def changed():
         return {name for name, value in read().items() if value != before[name]}
 
+    has_precisions = torch.__version__ >= "2.9"
     before = read()
     with register_optimizer_step_post_hook(print):
         assert changed() == {"torch's global hooks"}
@@ -262,9 +265,12 @@ def the_switches_of_torch_can_be_read():
         assert "torch's dispatch modes" in changed()
     torch.set_default_device("meta")
     assert {"torch's default device", "torch's function modes"} <= changed()
-    torch.set_default_device(None)
-    precision = torch._C._get_fp32_precision_getter("generic", "all")
-    torch._C._set_fp32_precision_setter("generic", "all", precision)
+    switches = {switch.name: switch for switch in library_switches.of_torch(torch)}
+    switches["torch's default device"].write(None)
+    assert torch.get_default_device().type == "cpu"
+    if has_precisions:
+        precision = torch._C._get_fp32_precision_getter("generic", "all")
+        torch._C._set_fp32_precision_setter("generic", "all", precision)
     assert not changed()
 
 

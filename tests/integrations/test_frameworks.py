@@ -108,7 +108,10 @@ def test_transformers(check):
     from tests.integrations.private_names import check_libraries
 
     tqdm.tqdm.monitor_interval = 0
-    check_libraries("transformers", "accelerate")
+    # An older Trainer is saved only at steps, and trains on one worker.
+    is_recent = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+    if is_recent:
+        check_libraries("transformers", "accelerate")
     METRIC = "eval_loss"
 
     def fn(config):
@@ -127,9 +130,10 @@ def test_transformers(check):
     assert not list(Path("out").glob("*/checkpoint-*"))
 
     from tests.integrations import groups, trainer_resumes, trainer_workers
-    trainer_resumes.check_all()
-    trainer_workers.check_all()
-    groups.check_a_driver_that_cannot_fork(trainer_workers.train)
+    if is_recent:
+        trainer_resumes.check_all()
+        trainer_workers.check_all()
+        groups.check_a_driver_that_cannot_fork(trainer_workers.train)
     print("all is well")
     """
     assert "all is well" in check(source + PAUSING + then)

@@ -46,6 +46,7 @@ def sharded(config):
             bw.report(output=model(X).sum())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 cannot train on a CPU in torch 2.6")
 def test_a_sharded_model_goes_on_with_any_number_of_workers_and_loads_whole(train):
     options = {"path": "job", "checkpoint_every": 0, "minimize": "output", "score": "last"}
     for workers, max_steps in ((2, 3), (1, 4), (3, 6)):

@@ -19,6 +19,7 @@ for inputs, expected in torch.load("requests.pt"):
     assert all(program(*inputs).equal(expected) for program in programs)
 """
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
+needs_export = pytest.mark.skipif(torch.__version__ < "2.8", reason="exporting needs torch 2.8")
 
 
 class Recommender(nn.Module):
@@ -50,6 +51,7 @@ def fit(config):
         optimizer.step()
 
 
+@needs_export
 def test_a_checkpoint_becomes_a_program_that_predicts_the_same_without_budwood(train):
     checkpoint, model = train(fit, backend="inline").checkpoint, Recommender()
     items, _, *rest = request(3, 2)
@@ -70,6 +72,7 @@ def test_a_checkpoint_becomes_a_program_that_predicts_the_same_without_budwood(t
     assert keys == {"items.ids", "items.weight", "items.seed", "items.std"}
 
 
+@needs_export
 def test_a_program_has_the_rows_that_the_limits_of_the_given_model_would_drop(train):
     def fit_one_id_a_step(config):
         layer = Embedding(2, max_age=9)
@@ -85,6 +88,7 @@ def test_a_program_has_the_rows_that_the_limits_of_the_given_model_would_drop(tr
     assert torch.export.load("model.pt2").module()(saved["ids"]).equal(saved["weight"])
 
 
+@needs_export
 def test_a_new_layer_can_be_exported_and_traced_and_still_takes_strings_and_floats():
     model = nn.Sequential(Embedding(2)).eval()
     ids = torch.tensor([1, 12619])
@@ -101,6 +105,7 @@ class Twice(nn.Module):
         return self.layer(ids) + self.layer(["unknown"])
 
 
+@needs_export
 def test_a_program_has_one_copy_of_the_table_as_it_was_and_checks_floats():
     model, ids = Twice().eval(), torch.tensor([1.0, 2.0])
     programs, expected = [], []
@@ -120,6 +125,7 @@ def test_a_program_has_one_copy_of_the_table_as_it_was_and_checks_floats():
 
 
 @pytest.mark.parametrize("trace", [torch.export.export, torch.jit.trace])
+@needs_export
 def test_a_layer_that_is_being_trained_is_not_frozen_into_a_program(trace):
     with pytest.raises(RuntimeError, match=r"call model.eval\(\) first"):
         trace(Embedding(2), (torch.arange(2),))
@@ -135,6 +141,7 @@ def test_a_compiled_model_goes_on_training_the_live_table(mode):
     assert compiled(torch.tensor([2, 3])).tolist() == [-3, -2]
 
 
+@needs_export
 def test_mistakes_in_exporting_a_program_are_explained(train):
     class FixedSize(nn.Linear):
         def forward(self, x):
@@ -155,3 +162,10 @@ def test_mistakes_in_exporting_a_program_are_explained(train):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             export(checkpoint, path, **options)
+
+
+def test_an_old_torch_is_named_before_a_program_is_written(train, monkeypatch):
+    job = train(lambda config: bw.report(checkpoint={"model": {}}), backend="inline")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.7.1"))
+    with pytest.raises(ImportError, match=r"needs torch 2\.8 or later, but 2\.7\.1 is installed"):
+        export(job.checkpoint, "model.pt2", model=nn.Identity(), example=torch.ones(2))

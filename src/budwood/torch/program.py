@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from budwood.errors import MissingExtra
 from budwood.files import AnyPath
 from budwood.tables.row_limits import NO_LIMITS
 from budwood.tables.table import Table
@@ -22,6 +23,11 @@ def check_program_arguments(model: Any, example: Any, path: AnyPath) -> None:
         raise TypeError(
             "to write a program, export needs both model=, a module like the one that was "
             "trained, and example=, its input for one batch"
+        )
+    if torch.__version__ < "2.8":  # Until then, `torch.export` compiled the model's Python code.
+        raise MissingExtra(
+            f"writing a program needs torch 2.8 or later, but {torch.__version__} is installed. "
+            "Upgrade torch, or leave model= out to write a state dict"
         )
     if Path(path).suffix != ".pt2":
         raise ValueError(f"a program is a .pt2 file, so the path must end in that: {str(path)!r}")

@@ -113,6 +113,10 @@ def test_parquet_gives_the_same_bags_and_a_null_is_no_item():
         "floats": [[1.0], [], []],
     }
     parquet.write_table(pa.table(table), "a.parquet", row_group_size=2)
+    try:
+        parquet.ParquetFile("a.parquet").read(use_threads=False)
+    except pa.ArrowInvalid:
+        pytest.skip("this pyarrow cannot read a null among lists of a fixed size")
     columns = {"words": list[str], "cells": WORDS}
     columns |= dict.fromkeys(["numbers", "pairs", "nothing"], list[int])
     assert bw.records("a.parquet", columns=columns)[:] == {

@@ -61,11 +61,16 @@ def _torch_modes(torch: Any) -> Iterator[Switch]:
         context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
         return None if context is None else context.device
 
+    def set_default_device(device: Any) -> None:
+        torch.set_default_device(device)
+        if device is None:  # Torch 2.6 leaves a None there, on which its own getter fails.
+            vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
+
     yield Switch("torch's gradient mode", torch.is_grad_enabled, torch.set_grad_enabled, True)
     yield Switch(
         "torch's default dtype", torch.get_default_dtype, torch.set_default_dtype, torch.float32
     )
-    yield Switch("torch's default device", default_device, torch.set_default_device, None)
+    yield Switch("torch's default device", default_device, set_default_device, None)
     yield Switch(
         "torch's detection of anomalies", torch.is_anomaly_enabled, torch.set_anomaly_enabled, False
     )
