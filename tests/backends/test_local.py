@@ -148,7 +148,7 @@ def test_a_trial_can_hold_a_run_of_its_own(tune):
 def test_torch_works_after_the_driver_has_used_its_threads(scripts, two_cores, preamble):
     output = scripts.run(f"""
         {preamble}
-        import torch
+        import threadpoolctl, torch
         data = (torch.ones(1500, 1500) @ torch.ones(1500, 1500)).relu()
 
         def fn(config):
@@ -158,7 +158,11 @@ def test_torch_works_after_the_driver_has_used_its_threads(scripts, two_cores, p
 
         run = bw.tune(fn, minimize="loss", cpus=2, timeout=60, quiet=True)
         print(run.best.history[0]["forked"])
+        if any(pool["prefix"] == "libomp" for pool in threadpoolctl.threadpool_info()):
+            print("LLVM")
     """)
+    if "LLVM" in output:
+        pytest.skip("the threads of LLVM's OpenMP, which conda's torch has, cannot be stopped")
     assert output.strip() == str(not preamble)
 
 

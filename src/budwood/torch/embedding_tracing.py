@@ -22,6 +22,8 @@ _FLOATS_IN_A_TRACE = (
     "torch.jit.trace cannot check that floats are whole and exact, so an Embedding needs integer "
     "ids in it: convert them with .long(), or use torch.export"
 )
+_COMPILING_PASSES_FOR_EXPORTING = bool(torch.__version__ < "2.13")
+"""In torch 2.10, for one, `is_exporting` is true under `torch.compile` as well."""
 _STRICT_EXPORT = "an Embedding cannot be exported with strict=True: give strict=False"
 
 
@@ -39,6 +41,8 @@ _constants: weakref.WeakKeyDictionary[Section, _Constants] = weakref.WeakKeyDict
 
 def is_being_traced() -> bool:
     """`torch.compile` does not count: its code must go on reading the live table."""
+    if _COMPILING_PASSES_FOR_EXPORTING and torch.compiler.is_dynamo_compiling():
+        return False
     is_exporting = hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
     return bool(is_exporting or torch.jit.is_tracing())
 
