@@ -9,6 +9,7 @@ import io
 import marshal
 import pickle
 import sys
+import warnings
 from collections.abc import Collection
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -119,7 +120,9 @@ def dumps_if_small(
     pickler = _LimitedPickler(file, script, known)
     pickler.file = file
     try:
-        pickler.dump(value)
+        # Python 3.12 and 3.13 warn of `itertools`, in a value that the job may never use.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pickler.dump(value)
     except Exception:
         return None
     return file.getvalue()
