@@ -40,15 +40,17 @@ def with_a_found_lambda(config):
 
 @pytest.mark.parametrize("fn", [with_a_named_lambda, with_a_found_lambda])
 def test_another_python_ends_the_run_and_the_first_can_go_on(train, monkeypatch, backend, fn):
-    train(fn, path="job", max_steps=2, backend="inline")
-    history = bw.load("job").trials[0].history
-    with monkeypatch.context() as patch:
-        patch.setattr(pickled_code, "THIS_PYTHON", "Python 3.99")
-        cure = f"Python 3.99 cannot run the code .* which {code_pickler.THIS_PYTHON} has compiled"
-        with pytest.raises(bw.StorageError, match=cure):
-            train(fn, path="job", max_steps=4, backend=backend)
+    def train_in_another_python(max_steps):
+        with monkeypatch.context() as patch:
+            for module in (code_pickler, pickled_code):
+                patch.setattr(module, "THIS_PYTHON", "Python 3.99")
+            return train(fn, path="job", max_steps=max_steps, backend="inline")
+
+    history = train_in_another_python(max_steps=2).history
+    with pytest.raises(bw.StorageError, match=r"cannot run the code .* Python 3\.99 has compiled"):
+        train(fn, path="job", max_steps=4, backend=backend)
     assert bw.load("job").trials[0].history == history
-    job = train(fn, path="job", max_steps=4, backend="inline")
+    job = train_in_another_python(max_steps=4)
     assert (column(job, "x"), job.inexact) == ([1, 2, 3, 4], None)
 
 
