@@ -24,13 +24,19 @@ def test_the_minimums_are_those_that_pip_is_told():
     }
 
 
-@pytest.mark.parametrize("error", [None, ImportError(), AttributeError(), ModuleNotFoundError()])
+@pytest.mark.parametrize("error", [ImportError(), AttributeError(), ModuleNotFoundError()])
 def test_an_old_library_is_named_whatever_its_import_has_raised(monkeypatch, error):
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="2.9.3"))
     cure = r"it needs ray 2.50 or later, but 2.9.3 is installed: pip install 'budwood\[ray\]'"
     with pytest.raises(MissingExtra, match=cure), needs("ray", "it"):
-        if error is not None:
-            raise error
+        raise error
+
+
+def test_an_old_library_that_can_be_imported_is_still_used_with_a_warning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="2.9.3"))
+    warning = "it needs ray 2.50 or later, but 2.9.3 is installed. It may fail or give wrong"
+    with pytest.warns(UserWarning, match=warning), needs("ray", "it"):
+        pass
 
 
 @pytest.mark.parametrize("version", ["2.50", "2.50.0rc1+cpu", "2.100.1", "3.0.0.dev0", "0.0.0", ""])

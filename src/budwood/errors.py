@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -67,24 +68,36 @@ def argument_of(error: Exception) -> str | None:
 
 @contextmanager
 def needs(extra: str, feature: str) -> Iterator[None]:
-    """Wrap the import of an optional library, and name the extra if that is missing or old."""
+    """Wrap the import of an optional library, and name the extra if that is missing or old.
+
+    An old library that can be imported gets only a warning, as a program may have worked with it.
+    """
     try:
         yield
     except ModuleNotFoundError as error:
-        require_recent(extra, feature)
+        _blame_an_old_library(extra, feature)
         is_our_module = error.name is not None and error.name.startswith("budwood")
         if is_our_module:  # No extra would bring this module.
             raise
         advice = f"pip install 'budwood[{extra}]'"
         raise MissingExtra(f"{feature} needs {error.name}: {advice}", name=error.name) from None
     except (ImportError, AttributeError):  # An old version may lack what is imported from it.
-        require_recent(extra, feature)
+        _blame_an_old_library(extra, feature)
         raise
-    require_recent(extra, feature)
+    warn_if_old(extra, feature)
 
 
-def require_recent(extra: str, feature: str) -> None:
-    """Raise if an imported library of the extra is older than Budwood can work with."""
+def warn_if_old(extra: str, feature: str) -> None:
+    """Warn if an imported library of the extra is older than its minimum."""
+    if lacking := shortfall(extra):
+        risk = "It may fail or give wrong results"
+        warnings.warn(
+            f"{feature} needs {lacking}. {risk}: pip install 'budwood[{extra}]'", stacklevel=2
+        )
+
+
+def _blame_an_old_library(extra: str, feature: str) -> None:
+    """Raise if an imported library of the extra is older than its minimum."""
     if lacking := shortfall(extra):
         raise MissingExtra(f"{feature} needs {lacking}: pip install 'budwood[{extra}]'") from None
 

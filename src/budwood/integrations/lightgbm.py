@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from budwood.errors import require_recent
+from budwood.errors import warn_if_old
 from budwood.integrations._boosting import ROUNDING, Training, current_trainings
 from budwood.validate import require_int
 
@@ -27,7 +27,7 @@ class Report:
     """LightGBM calls its callbacks by this number, which puts this one before early stopping."""
 
     def __init__(self, every: int = 10) -> None:
-        require_recent("lightgbm", "budwood.integrations.lightgbm")
+        warn_if_old("lightgbm", "budwood.integrations.lightgbm")
         self._every = require_int("every", every, least=1)
 
     def __call__(self, state: Any) -> None:

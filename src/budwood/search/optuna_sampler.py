@@ -22,13 +22,13 @@ from optuna.trial import TrialState
 
 from budwood.core.algorithms import Searcher, Suggestion
 from budwood.core.view import RunView, TrialView
-from budwood.errors import require_recent
+from budwood.errors import warn_if_old
 from budwood.search.optuna_distribution import OptunaDistribution
 from budwood.search.random import next_grid_cell, suggest_at_random
 from budwood.space.nodes import Parameter, Positions
 from budwood.space.tree import Space
 
-require_recent("optuna", "a sampler of Optuna's")
+warn_if_old("optuna", "a sampler of Optuna's")
 
 _ENUMERATING_SAMPLERS = optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler
 

@@ -1,5 +1,5 @@
 """The Hydra sweeper. Hydra finds it through the module `hydra_plugins.budwood_sweeper`."""
 
-from budwood.errors import require_recent
+from budwood.errors import warn_if_old
 
-require_recent("hydra", "the Hydra sweeper")  # Hydra has been imported, as it loads the sweeper.
+warn_if_old("hydra", "the Hydra sweeper")  # Hydra has been imported, as it loads the sweeper.
