@@ -150,14 +150,17 @@ SEARCH = """
 def test_a_driver_killed_at_random_moments_loses_no_finished_trial(scripts, ordered):
     """With `ordered`, the outcome is that of an unbroken run."""
     name, rng, announced = scripts.write(SEARCH), random.Random(0), {}
-    for _ in range(10):
+    ending = re.compile(r"^trial (\d+) (completed|stopped|failed)", re.M)
+    for number in range(10):
         process = scripts.start(name, "run", 0.03, ordered)
-        process.stdout.readline()
+        output = process.stdout.readline()
+        while number == 0 and not ending.search(output):  # A busy machine needs long for this.
+            line = process.stdout.readline()
+            assert line, output
+            output += line
         time.sleep(rng.uniform(0, 0.3))
         process.kill()
-        announced |= re.findall(
-            r"^trial (\d+) (completed|stopped|failed)", process.stdout.read(), re.M
-        )
+        announced |= ending.findall(output + process.stdout.read())
         process.wait()
         trials = trials_at("run")
         assert "running" not in [trial.status for trial in trials]

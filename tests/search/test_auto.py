@@ -130,6 +130,7 @@ def test_its_effort_follows_the_cost_of_the_trials_unless_the_run_is_ordered(
     monkeypatch.setattr(effort, "_LEAST_OBSERVATIONS", 12)
     monkeypatch.setattr(effort, "_ORDERED_OBSERVATIONS", 15)
     monkeypatch.setattr(effort, "_FREE_TRIALS", 18)
+    monkeypatch.setattr(effort, "_LEAST_DECISION_SECONDS", 0.5)  # The machine may be busy.
     options = {"trials": 20, "backend": "inline", "ordered": ordered}
     run = tune(lambda c: skip(seconds) or bowl(c), CUBE, **options)
     assert max(sizes) == observations
