@@ -58,6 +58,12 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_itemcollected(item):
+    quick_cases = item.get_closest_marker("slow_except")
+    if quick_cases and item.callspec.id not in quick_cases.args:
+        item.add_marker("slow")
+
+
 def pytest_collection_modifyitems(items):
     """Run last the tests that use Parquet or a browser.
 

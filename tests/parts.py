@@ -19,17 +19,17 @@ PARTS = (
     "cluster",
     "groups",
     "integrations",
-    "programs",
-    "partitions",
     "processes",
     "torch",
+    "programs",
+    "partitions",
     "algorithms",
     "browser",
     "install",
 )
 """They begin in this order. The short ones are last, so that no core is idle for long."""
-_PARTS_AT_A_TIME = 3
-"""Many tests wait for timers or for other processes, so two parts would not keep two cores busy."""
+_PARTS_AT_A_TIME = 4
+"""Many tests wait for timers or for other processes, so fewer parts would leave a core idle."""
 
 _PART_OF_PREFIX = {
     "tests/cluster/test_partitions.py": "partitions",

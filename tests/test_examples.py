@@ -34,6 +34,7 @@ def images():
     Path("train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
 
 
+@pytest.mark.slow
 def test_the_elastic_example_outlives_its_kills(scripts, images, two_cores):
     arguments = "--data", ".", "--epochs", 80, "--kill-every", 0.5
     process = scripts.start(EXAMPLES / "elastic.py", *arguments, env=WITHOUT_COMPILER)
@@ -42,6 +43,7 @@ def test_the_elastic_example_outlives_its_kills(scripts, images, two_cores):
     assert len(bw.load("runs/elastic").best.history) == 80
 
 
+@pytest.mark.slow
 def test_the_torch_example_gets_its_accuracy_again(scripts, images):
     process = scripts.start(EXAMPLES / "fashion_mnist.py", "--data", ".", "--trials", 9)
     output = scripts.finish(process)
@@ -49,6 +51,7 @@ def test_the_torch_example_gets_its_accuracy_again(scripts, images):
     assert reported == reloaded == str(bw.load("runs/fashion-mnist").best.score)
 
 
+@pytest.mark.slow
 def test_pbt_beats_fixed_values_on_the_toy_problem_of_its_paper(scripts):
     output = scripts.finish(scripts.start(EXAMPLES / "pbt_toy.py", "--plot", "modes.png"))
     scores = {mode: float(score) for mode, score in re.findall(r"(.+): (\S+)", output)}
@@ -57,6 +60,7 @@ def test_pbt_beats_fixed_values_on_the_toy_problem_of_its_paper(scripts):
     assert Path("modes.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_one_shot_search_scores_parts_of_shared_weights(scripts):
     scripts.finish(scripts.start(EXAMPLES / "one_shot_search.py", env=WITHOUT_COMPILER))
     run = bw.load("runs/one-shot")
@@ -70,6 +74,7 @@ def test_one_shot_search_scores_parts_of_shared_weights(scripts):
     assert first.checkpoint.step == second.checkpoint.step == 10
 
 
+@pytest.mark.slow
 def test_the_ratings_example_learns_under_kills(scripts):
     rng = np.random.default_rng(0)
     users = rng.integers(0, 200, 8000)
@@ -88,6 +93,7 @@ def test_the_ratings_example_learns_under_kills(scripts):
     assert "killed by SIGKILL" in output
 
 
+@pytest.mark.slow
 def test_the_ratings_example_updates_a_capped_model_and_serves_it(monkeypatch, capfd):
     """It runs in this process, as its imports would take most of the time of a new process."""
     importlib.import_module("torch._dynamo")  # Otherwise each job's workers would import this.

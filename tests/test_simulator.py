@@ -11,6 +11,7 @@ from simulator.world import check
 SEEDS = 500
 
 
+@pytest.mark.slow_except("0", "100")
 @pytest.mark.parametrize("first", range(0, SEEDS, 100))
 def test_the_invariants_hold(first):
     worlds = [check(invent(seed)) for seed in range(first, first + 100)]
@@ -22,6 +23,7 @@ def test_a_virtual_process_that_waits_in_a_trace_function_leaves_the_others_trac
     assert world.drivers > 1
 
 
+@pytest.mark.slow_except("LiveAttempt-accepts-<lambda>", "Histories-roll_back-<lambda>")
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [

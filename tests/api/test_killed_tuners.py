@@ -12,6 +12,7 @@ PROGRAM = Path(__file__).with_name("killed_tuners.py")
 SPACE = {"x": bw.uniform(0, 1)}
 
 
+@pytest.mark.slow_except("ext4-400")
 @pytest.mark.parametrize(("file_system", "trials"), [("ext4", 400), ("nfs4", 60)])
 def test_eight_processes_share_a_search_while_they_are_killed(scripts, file_system, trials):
     """The name "nfs4" only selects the journal that a network file system gets."""

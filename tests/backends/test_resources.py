@@ -26,6 +26,7 @@ def nap(config):
     return {"loss": 0, "from": began, "to": time.monotonic(), "devices": devices}
 
 
+@pytest.mark.slow_except("imported early")
 @pytest.mark.parametrize("late", [False, True], ids=["imported early", "imported in the trial"])
 @needs_torch
 def test_thread_pools_have_the_trials_cores(scripts, two_cores, late):

@@ -19,12 +19,16 @@ def passes(on, scripts):
     return run
 
 
+@pytest.mark.slow_except(
+    "search-local", "search-ray", "search-mpi", "group-ray", "group-mpi", "servers-ray"
+)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("program", ["search", "group", "servers"])
 def test_a_back_end_keeps_the_contract(passes, program, backend):
     assert passes(program, backend)
 
 
+@pytest.mark.slow
 def test_an_ordered_population_is_the_same_on_every_back_end(passes):
     lineages = set()
     for backend in BACKENDS:

@@ -228,6 +228,7 @@ def test_ranks_on_another_host_get_their_own_state_back(train, two_hosts):
     assert len(job._record.attempts) > 1
 
 
+@pytest.mark.slow
 def test_a_group_outlives_a_host_that_closes_nothing(train, two_hosts, monkeypatch):
     """All its processes stop, as if the cable were cut. Predictions then need one disk."""
     from budwood.torch import predict

@@ -140,6 +140,7 @@ def assert_the_search_is_exact(result):
         assert column(trial, "loss") == [trial.config["x"] * step for step in steps]
 
 
+@pytest.mark.slow_except("ucx")
 @pytest.mark.parametrize("cluster", ["ray", "ucx"], indirect=True)
 def test_a_search_outlives_a_short_outage_and_a_permanent_one(start, network):
     run = start("search")
@@ -171,6 +172,7 @@ def test_only_a_host_that_is_cut_off_leaves_a_stopped_driver_and_it_comes_back(s
     assert "aborted" not in run.output
 
 
+@pytest.mark.slow_except("ray")
 @pytest.mark.parametrize("cluster", ["ofi", "ray"], indirect=True)
 def test_an_elastic_job_goes_on_with_the_hosts_that_reach_each_other(start, network):
     from tests.parallel.training import assert_like_a_plain_loop, classifier

@@ -42,6 +42,7 @@ def test_a_trial_ranks_by_how_many_dominate_it(changes):
     assert sorted(front(now)) == sorted(trial for trial in now if not counts[trial])
 
 
+@pytest.mark.slow_except("auto")
 @pytest.mark.parametrize("scheduler", ["auto", "asha"])
 def test_the_front_is_found_and_kept_with_early_stopping(tune, scheduler):
     run = tune(model, SPACE, trials=60, scheduler=scheduler, ordered=True, parallel=2, **BOTH)

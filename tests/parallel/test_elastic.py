@@ -77,6 +77,7 @@ def test_any_number_of_workers_equals_a_plain_loop(train, loop, workers):
     assert len(pids()) == workers
 
 
+@pytest.mark.slow_except("epochs-shared", "gan-gloo")
 @pytest.mark.parametrize("transport", ["shared", "gloo"])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_random_kills_stops_and_joins_still_equal_a_plain_loop(train, slowly, loop, transport):
@@ -91,6 +92,7 @@ def test_random_kills_stops_and_joins_still_equal_a_plain_loop(train, slowly, lo
     assert column(job, "step") == list(range(1, LOOPS[loop][1]["steps"] + 1)) and len(pids()) > 3
 
 
+@pytest.mark.slow_except("0-shared", "1-gloo", "2-shared")
 @pytest.mark.parametrize("transport", ["shared", "gloo"])
 @pytest.mark.parametrize("rank", [0, 1, 2])
 def test_survivors_go_on_in_their_processes_and_a_newcomer_joins(
@@ -176,6 +178,7 @@ bw.train(classifier, config, workers=(1, 2), cpus=0.5, path="job", checkpoint_ev
 """
 
 
+@pytest.mark.slow_except("9-0.1")
 @pytest.mark.parametrize(("how", "every"), [(signal.SIGKILL, 0.1), (signal.SIGINT, 1000)])
 def test_it_survives_the_driver_in_one_huge_step(scripts, request, train, how, every):
     root = request.config.rootpath
@@ -250,6 +253,7 @@ def unusual(config, api=Budwood):
             update(batch)
 
 
+@pytest.mark.slow_except("islice-2", "stream-workers1", "two loops-workers1")
 @pytest.mark.parametrize("workers", [2, (1, 2)])
 @pytest.mark.parametrize("style", ["islice", "stream", "two loops"])
 def test_a_step_that_cannot_be_entered_midway_is_entered_at_its_start(
@@ -316,6 +320,7 @@ def tuned(config, work=lambda rows: None, steps=4):
         bw.report(loss=value, size=bw.context().world_size)
 
 
+@pytest.mark.slow_except("scheduler0")
 @pytest.mark.parametrize(
     "scheduler", [bw.ASHA(reduction=2), bw.PBT(population=4, synchronous=True)]
 )

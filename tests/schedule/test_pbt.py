@@ -163,6 +163,18 @@ def test_with_no_known_length_a_copy_at_the_end_runs_nothing(evolve):
     assert max(entry["step"] for trial in run.trials for entry in trial.history) == 6
 
 
+@pytest.mark.slow_except(
+    "raises-0-True",
+    "raises-5-False",
+    "nan-2-True",
+    "nan-0-False",
+    "inf-5-True",
+    "inf-2-False",
+    "aborts-0-True",
+    "aborts-2-False",
+    "gives up-2-True",
+    "gives up-5-False",
+)
 @pytest.mark.parametrize("synchronous", [True, False])
 @pytest.mark.parametrize("at", [0, 2, 5])
 @pytest.mark.parametrize("how", ["raises", "nan", "inf", "aborts", "gives up"])
@@ -348,6 +360,7 @@ def test_other_schedulers_may_stop_but_not_resume(tune):
     assert "reached the target" in run.reason
 
 
+@pytest.mark.slow
 def test_the_model_finds_the_best_rate_for_each_time(evolve):
     def fn(config):
         state = {"loss": 0.0}

@@ -47,6 +47,9 @@ def test_parallel_does_not_change_the_trials(tune, searcher):
     assert essence(one) == essence(two)
 
 
+@pytest.mark.slow_except(
+    "None-random", "auto-auto", "scheduler2-tpe", "scheduler3-grid", "scheduler4-auto"
+)
 @every_searcher
 @pytest.mark.parametrize("scheduler", [None, "auto", bw.ASHA(), bw.Median(), bw.Plateau(1)])
 def test_an_ordered_run_repeats_exactly(tune, searcher, scheduler):

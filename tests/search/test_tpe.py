@@ -20,6 +20,7 @@ def bowl_as_code(config):
     return bowl({name: bw.suggest(name, bw.uniform(-5, 5)) for name in "abc"})
 
 
+@pytest.mark.slow_except("bowl-space0")
 @pytest.mark.parametrize(("fn", "space"), [(bowl, SPACE), (bowl_as_code, None)])
 def test_tpe_beats_random_search(tune, fn, space):
     def typical(searcher):

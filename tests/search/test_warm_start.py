@@ -75,6 +75,7 @@ def test_donors_can_be_those_of_its_own_worker(tune, donor):
     assert len(by_worker) == 2
 
 
+@pytest.mark.slow
 def test_cold_starts_grow_rare_as_the_budget_is_spent(tune):
     run = tune(
         counting, SPACE, trials=400, warm_start=bw.WarmStart(), searcher="random", parallel=1

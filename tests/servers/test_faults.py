@@ -53,6 +53,7 @@ def assert_each_once(job, epochs):
     assert column(job, "version") == [26 * (n + 1) for n in range(epochs)]
 
 
+@pytest.mark.slow_except("async")
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_random_kills_stops_and_resizes_of_workers_and_servers(train, mode):
     def each(batch):
@@ -92,6 +93,7 @@ def test_killed_workers_are_replaced_and_no_update_is_lost(train, mode):
     assert attempts.count == 1 and lost and 0 <= doubled <= 2 * sum(column(job, "refused")) + 2
 
 
+@pytest.mark.slow_except("0-KILL", "1-TERM")
 @pytest.mark.parametrize(("server", "how"), [(0, "KILL"), (1, "KILL"), (0, "TERM"), (1, "TERM")])
 def test_a_lost_server_means_a_return_to_the_last_checkpoint(train, capsys, server, how):
     def each(batch):

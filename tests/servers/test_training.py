@@ -49,6 +49,7 @@ def test_exactly_the_last_five_versions_remain_and_each_loads_as_itself(train):
         job.checkpoint_at(100)
 
 
+@pytest.mark.slow_except("strategy0-None", "strategy1-16", "strategy2-None")
 @pytest.mark.parametrize("count", [None, 16])
 @pytest.mark.parametrize(
     "strategy", [PS(), PS(servers=3, task_size=7), PS(mode="async", servers=2)]
@@ -112,6 +113,7 @@ def test_buffers_settings_streams_and_skipped_steps_are_as_in_one_process(train)
     assert column(job, "epochs") == [1, 2, 3] and column(job, "version") == [7, 14, 22]
 
 
+@pytest.mark.slow_except("async")
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_several_workers_learn_and_the_schedule_follows_the_version(train, mode):
     job = train(recommender, {"steps": 12}, workers=3, strategy=PS(mode=mode, servers=2), **SMALL)
@@ -217,6 +219,7 @@ def test_state_that_the_body_changes_is_warned_of(train, capsys):
     assert (job.status, job.reason) == ("stopped", "enough")
 
 
+@pytest.mark.slow_except("ASHA")
 @pytest.mark.parametrize(
     "options",
     [

@@ -77,6 +77,7 @@ def test_a_search_with_no_path_leaves_no_folder_even_if_it_fails(tmp_path, monke
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_it_works_with_joblibs_processes_and_inside_them(scripts, request):
     source = """
     from sklearn.model_selection import cross_val_score

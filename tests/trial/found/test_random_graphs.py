@@ -144,6 +144,7 @@ def evolve_a_graph(config):
         bw.report(graph=describe([model, first, second]))
 
 
+@pytest.mark.slow_except("Forgetful")
 @pytest.mark.parametrize("named", [Plain, Forgetful, SimpleNamespace])
 def test_a_random_graph_goes_on_as_if_it_had_never_been_saved(continued, named):
     for seed in range(25):
