@@ -13,7 +13,7 @@ import budwood as bw
 from tests.helpers import WITHOUT_COMPILER
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, kind):
@@ -45,7 +45,9 @@ def environment(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if python(page) or commands(page)], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if python(page) or commands(page)],
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
 def test_the_snippets_run(scripts, page):
     for name, text in blocks(page, r'\w+ title="([\w.]+)"'):
