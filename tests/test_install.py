@@ -1,5 +1,6 @@
 """Installing as users do, into an empty environment."""
 
+import shlex
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 from benchmarks.browser import dashboard
+from budwood.minimums import install_command
 
 ROOT = Path(__file__).parent.parent
 SEARCH = (
@@ -44,7 +46,7 @@ def make_repository():
 def check_that_missing_extras_are_named():
     extra_of_command = {"dashboard r": "ui", "report r": "ui", "export r t.parquet": "parquet"}
     for command, extra in extra_of_command.items():
-        assert f"pip install 'budwood[{extra}]'" in call(BUDWOOD, *command.split(), code=2)
+        assert install_command(extra) in call(BUDWOOD, *command.split(), code=2)
     module_of_extra = {
         "torch": "budwood.torch",
         "lightning": "budwood.integrations.lightning",
@@ -52,7 +54,13 @@ def check_that_missing_extras_are_named():
         "mlflow": "budwood.integrations.mlflow",
     }
     for extra, module in module_of_extra.items():
-        assert f"pip install 'budwood[{extra}]'" in call(PYTHON, "-c", f"import {module}", code=1)
+        assert install_command(extra) in call(PYTHON, "-c", f"import {module}", code=1)
+
+
+def check_that_the_advice_works_as_typed():
+    advice = call(BUDWOOD, "report", "r", code=2).partition("run: ")[2]
+    call(sys.executable, "-m", "pip", "--python", PYTHON, *shlex.split(advice)[1:], "--no-compile")
+    call(BUDWOOD, "report", "r")
 
 
 def check_that_hydra_would_find_the_sweeper():
@@ -72,6 +80,7 @@ def test_a_search_the_commands_and_the_dashboard_work(monkeypatch):
     install(f"budwood @ {build_wheel()}")
     call(PYTHON, "-c", SEARCH)
     check_that_missing_extras_are_named()
+    check_that_the_advice_works_as_typed()
     check_that_hydra_would_find_the_sweeper()
 
     call(sys.executable, "-m", "pip", "--python", PYTHON, "uninstall", "--yes", "budwood")

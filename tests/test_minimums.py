@@ -8,9 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from budwood.errors import MissingExtra, needs
-from budwood.minimums import MINIMUMS
-
-DISTRIBUTIONS = {"sklearn": "scikit-learn", "hydra": "hydra-core", "mlflow": "mlflow-skinny"}
+from budwood.minimums import MINIMUMS, requirements
 
 
 def test_the_minimums_are_those_that_pip_is_told():
@@ -18,23 +16,20 @@ def test_the_minimums_are_those_that_pip_is_told():
     declared = project["optional-dependencies"]
     for only_tools in ("demo", "dev", "benchmarks"):
         del declared[only_tools]
-    assert declared == {
-        extra: [f"{DISTRIBUTIONS.get(name, name)}>={version}" for name, version in modules.items()]
-        for extra, modules in MINIMUMS.items()
-    }
+    assert declared == {extra: requirements(extra) for extra in MINIMUMS}
 
 
 @pytest.mark.parametrize("error", [ImportError(), AttributeError(), ModuleNotFoundError()])
 def test_an_old_library_is_named_whatever_its_import_has_raised(monkeypatch, error):
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="2.9.3"))
-    cure = r"it needs ray 2.50 or later, but 2.9.3 is installed: pip install 'budwood\[ray\]'"
+    cure = 'ray 2.50 or later, but 2.9.3 is installed. To upgrade, run: pip install "ray>=2.50"'
     with pytest.raises(MissingExtra, match=cure), needs("ray", "it"):
         raise error
 
 
 def test_an_old_library_that_can_be_imported_is_still_used_with_a_warning(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="2.9.3"))
-    warning = "it needs ray 2.50 or later, but 2.9.3 is installed. It may fail or give wrong"
+    warning = "it needs ray 2.50 or later, but 2.9.3 is installed, so it may fail or give wrong"
     with pytest.warns(UserWarning, match=warning), needs("ray", "it"):
         pass
 

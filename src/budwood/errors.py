@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from budwood.minimums import shortfall
+from budwood.minimums import install_command, shortfall
 
 _Error = TypeVar("_Error", bound=Exception)
 
@@ -79,8 +79,8 @@ def needs(extra: str, feature: str) -> Iterator[None]:
         is_our_module = error.name is not None and error.name.startswith("budwood")
         if is_our_module:  # No extra would bring this module.
             raise
-        advice = f"pip install 'budwood[{extra}]'"
-        raise MissingExtra(f"{feature} needs {error.name}: {advice}", name=error.name) from None
+        message = f"{feature} needs {error.name}. To install it, run: {install_command(extra)}"
+        raise MissingExtra(message, name=error.name) from None
     except (ImportError, AttributeError):  # An old version may lack what is imported from it.
         _blame_an_old_library(extra, feature)
         raise
@@ -90,16 +90,15 @@ def needs(extra: str, feature: str) -> Iterator[None]:
 def warn_if_old(extra: str, feature: str) -> None:
     """Warn if an imported library of the extra is older than its minimum."""
     if lacking := shortfall(extra):
-        risk = "It may fail or give wrong results"
-        warnings.warn(
-            f"{feature} needs {lacking}. {risk}: pip install 'budwood[{extra}]'", stacklevel=2
-        )
+        message = f"{feature} needs {lacking}, so it may fail or give wrong results"
+        warnings.warn(f"{message}. To upgrade, run: {install_command(extra)}", stacklevel=2)
 
 
 def _blame_an_old_library(extra: str, feature: str) -> None:
     """Raise if an imported library of the extra is older than its minimum."""
     if lacking := shortfall(extra):
-        raise MissingExtra(f"{feature} needs {lacking}: pip install 'budwood[{extra}]'") from None
+        message = f"{feature} needs {lacking}. To upgrade, run: {install_command(extra)}"
+        raise MissingExtra(message) from None
 
 
 def did_you_mean(word: str, candidates: Iterable[str], form: str = "{!r}") -> str:

@@ -61,6 +61,13 @@ def write_atomically(target: Path, temporary: Path | None = None) -> Iterator[Pa
         raise
 
 
+def shortest_form(path: Path) -> Path:
+    """Returns the path for a message: relative, if it is inside the working directory."""
+    with suppress(ValueError, OSError):  # The working directory may have been removed.
+        return path.relative_to(Path.cwd())
+    return path
+
+
 def copy_path(source: Path, target: Path) -> None:
     """Copy a file or a folder. A folder is merged into whatever `target` already holds."""
     target.parent.mkdir(parents=True, exist_ok=True)

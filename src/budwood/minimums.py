@@ -24,6 +24,25 @@ MINIMUMS = {
     "mlflow": {"mlflow": "3"},
 }
 """The modules of each extra. A test compares this with `pyproject.toml`."""
+_DISTRIBUTIONS = {"sklearn": "scikit-learn", "hydra": "hydra-core", "mlflow": "mlflow-skinny"}
+"""The modules that pip knows by another name."""
+
+
+def requirements(extra: str) -> list[str]:
+    """Returns the extra's libraries with their minimum versions, as pip takes them."""
+    modules = MINIMUMS[extra]
+    return [f"{_DISTRIBUTIONS.get(name, name)}>={version}" for name, version in modules.items()]
+
+
+def install_command(extra: str) -> str:
+    """Returns a command that installs or upgrades the extra's libraries, in any shell.
+
+    The command does not name Budwood, since pip would look for that name on PyPI.
+
+    >>> print(install_command("sklearn"))
+    pip install "scikit-learn>=1.6"
+    """
+    return "pip install " + " ".join(f'"{each}"' for each in requirements(extra))
 
 
 def shortfall(extra: str) -> str | None:

@@ -2,32 +2,97 @@ import io
 import os
 import pty
 import re
+import shlex
 import sys
 import termios
 from contextlib import suppress
 
+import pytest
+
 import budwood as bw
+from tests.helpers import statuses
 
 
-def test_plain_lines_off_a_terminal(capsys):
-    run = bw.tune(lambda c: 1 / c["x"], {"x": bw.grid([1, 0, 2])}, minimize="loss", parallel=1)
+def test_a_search_prints_each_new_best_the_failures_and_a_short_ending(capsys):
+    space = {"x": bw.grid([1, 0, 0.5, 2])}
+    run = bw.tune(lambda c: 1 / c["x"], space, minimize="loss", parallel=1, path="it's here")
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == f"Run folder: {run.path}"
-    assert lines[1] == "trial 0 completed: loss=1, the best so far  {x=1}"
-    assert lines[2].startswith("trial 1 failed: ZeroDivisionError")
-    assert lines[-1] == "Best: trial 2, loss=0.5  {x=2}"
+    assert lines[:2] == [f"Run folder: {run.path}", "New best: trial 0, loss=1  {x=1}"]
+    assert re.fullmatch(r"Trial 1 failed: ZeroDivisionError.*  \{x=0}", lines[2])
+    assert lines[3] == "New best: trial 3, loss=0.5  {x=2}"
+    assert re.fullmatch(r"The search finished after .* s: the space is used up.", lines[4])
+    assert lines[5] == "4 trials: 3 completed, 1 failed."
+    assert lines[-4:-2] == ["Best: trial 3, loss=0.5", "  {x=2}"]
+    assert eval(lines[-2].removeprefix("To load its configuration: ")) == {"x": 2}
+    command = lines[-1].rpartition(", or ")[2]
+    assert shlex.split(command) == ["budwood", "dashboard", "it's here"]
 
 
-def test_a_flood_of_trials_is_thinned_out(tune, capsys):
-    tune(lambda c: c["x"], {"x": bw.grid(range(3000))}, quiet=False)
+def shrinks(config):
+    state = {"loss": 1.0}
+    for _ in bw.steps(9, state=state):
+        state["loss"] *= config["x"]
+        bw.report(state)
+
+
+def test_pauses_are_not_printed_and_the_line_that_loads_the_winner_works(tune, capsys):
+    options = {"scheduler": "auto", "backend": "inline", "quiet": False, "path": "run"}
+    run = tune(shrinks, {"x": bw.uniform(0.1, 1)}, trials=12, **options)
     output = capsys.readouterr().out
-    assert "3000 completed" in output
-    assert output.count("\n") < 1000
+    completed = statuses(run).count("completed")
+    assert "paused" in statuses(run) and "paused" not in output
+    assert f"12 trials: {completed} completed, {12 - completed} stopped early." in output
+    announced = [float(loss) for loss in re.findall(r"New best: trial \d+, loss=(\S+)", output)]
+    assert announced == sorted(set(announced), reverse=True)
+    assert announced[-1] == pytest.approx(run.best.score, rel=1e-5)
+    loaded = eval(re.search("To load its checkpoint: (.*)", output)[1])
+    assert loaded == {"state": {"loss": run.best.score}}
 
 
-def test_a_job_shows_its_steps(train, capsys):
-    train(lambda config: ({"loss": n} for n in (3, 2)), quiet=False)
-    assert "step 1: loss=3\nstep 2: loss=2\n" in capsys.readouterr().out
+def test_the_best_trial_of_an_earlier_call_is_no_news(tune, capsys):
+    options = {"backend": "inline", "quiet": False, "path": "run"}
+    tune(lambda c: c["x"], {"x": bw.grid([1, 2])}, trials=1, **options)
+    capsys.readouterr()
+    run = tune(lambda c: c["x"], {"x": bw.grid([1, 2])}, trials=2, **options)
+    output = capsys.readouterr().out
+    assert output.startswith(f"Continuing the run at {run.path}. 1 trial: 1 completed.")
+    assert "New best" not in output
+
+
+def test_a_new_best_with_repeats_shows_the_mean_by_which_it_leads(tune, capsys):
+    losses = iter([0, 10, 3, 5])
+    options = {"repeats": 2, "backend": "inline", "quiet": False}
+    tune(lambda config: next(losses), {"x": bw.grid([1, 2])}, **options)
+    means = re.findall(r"New best: trial \d, mean loss=(\d) over 2", capsys.readouterr().out)
+    assert means == ["5", "4"]
+
+
+def test_progress_lines_grow_rarer_in_a_long_run(tune, capsys, skip):
+    space = {"x": bw.grid(range(200))}
+    tune(lambda c: skip(10) or c["x"], space, backend="inline", quiet=False)
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Progress")]
+    assert 20 < len(lines) < 50
+    assert re.search(r"so far, about .* left. \d+ trials: .* Best so far: loss=0.", lines[5])
+
+
+def test_a_flood_of_lines_is_thinned_out(tune, capsys):
+    tune(lambda c: -c["x"], {"x": bw.grid(range(1000))}, backend="inline", quiet=False)
+    output = capsys.readouterr().out
+    assert "1000 completed" in output
+    assert output.count("\n") < 500
+
+
+def test_a_job_shows_its_steps_and_says_what_it_leaves_out(train, capsys):
+    def fn(config):
+        for step in bw.steps(3, state={"a": 1}):
+            if step != 1:
+                bw.report(dict.fromkeys("abcdefgh"[: 1 + 4 * step], step))
+
+    train(fn, quiet=False)
+    output = capsys.readouterr().out
+    assert "step 1: a=0\nstep 2\nstep 3: a=2, b=2, c=2, d=2, e=2, f=2, and 2 more\n" in output
+    assert re.search(r"The job finished after .* and 3 steps.", output)
+    assert eval(re.search("To load its checkpoint: (.*)", output)[1]) == {"state": {"a": 1}}
 
 
 def test_a_terminal_gets_the_leaders_and_the_time_left(scripts, monkeypatch):
@@ -59,5 +124,5 @@ def test_a_narrow_encoding_escapes_what_it_lacks_only_while_the_run_lasts(tune, 
     stdout = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     monkeypatch.setattr(sys, "stdout", stdout)
     tune(lambda config: 0, {"x": bw.grid(["größe"])}, quiet=False, backend="inline")
-    assert rb"Best: trial 0, loss=0  {x='gr\xf6\xdfe'}" in stdout.buffer.getvalue()
+    assert rb"New best: trial 0, loss=0  {x='gr\xf6\xdfe'}" in stdout.buffer.getvalue()
     assert stdout.errors == "strict"

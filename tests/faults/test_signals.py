@@ -141,7 +141,14 @@ SEARCH = """
             assert config["x"] < 0.9 or step < 2
             bw.report(state)
 
+    class Announcer(bw.Callback):
+        def on_trial_finish(self, trial):
+            print("trial", trial.id, trial.status, flush=True)
+
+        on_trial_fail = on_trial_finish
+
     options = {"scheduler": bw.ASHA(), "parallel": 2, "seed": 1, "ordered": sys.argv[3] == "True"}
+    options["callbacks"] = [Announcer()]
     bw.tune(fn, {"x": bw.uniform(0, 1)}, minimize="loss", trials=40, path=sys.argv[1], **options)
 """
 

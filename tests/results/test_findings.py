@@ -216,4 +216,4 @@ def test_no_trial_is_called_the_best_before_it_is_known_what_can_win(tune, capsy
 
     tune(fn, {"x": bw.grid([0, 1])}, quiet=False, **INLINE)
     lines = capsys.readouterr().out.splitlines()
-    assert [line[:7] for line in lines if "the best so far" in line] == ["trial 1"]
+    assert [line[:17] for line in lines if "New best" in line] == ["New best: trial 1"]

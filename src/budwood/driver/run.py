@@ -231,7 +231,7 @@ class _Execution:
         if self._old is None:
             progress.say(f"Run folder: {self._layout.root}")
         else:
-            progress.say(f"Continuing the run at {self._layout.root}: {status.tally()}")
+            progress.say(f"Continuing the run at {self._layout.root}. {status.position()}.")
             for change in resume.changes(self._old, self._record):
                 progress.warn(change)
             if self._untold_warning:

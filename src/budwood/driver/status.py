@@ -32,6 +32,15 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min"
 
 
+def plural(count: int, noun: str) -> str:
+    """Returns the count with its noun.
+
+    >>> plural(1, "trial"), plural(1200, "step")
+    ('1 trial', '1200 steps')
+    """
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 class RunStatus:
     """Reads the core's state, and words it for the progress lines and the live display."""
 
@@ -47,16 +56,37 @@ class RunStatus:
     # The run as a whole.
 
     def tally(self) -> str:
-        """Returns how many trials have each status."""
-        counts = self.state.counts.items()
-        return ", ".join(f"{count} {status}" for status, count in counts if count)
+        """Returns how many trials there are, and what has become of them.
+
+        A paused trial counts as stopped early. Most paused trials never resume, and a finished
+        search that spoke of them would seem to be unfinished.
+        """
+        counts = self.state.counts
+        not_completed = "replaced or paused" if self.state.settings.population else "stopped early"
+        numbers = {
+            "running": counts["running"],
+            "waiting": counts["pending"],
+            "completed": counts["completed"],
+            not_completed: counts["stopped"] + counts["paused"],
+            "failed": counts["failed"],
+        }
+        parts = [f"{number} {words}" for words, number in numbers.items() if number]
+        if not parts:
+            return "No trials"
+        return f"{plural(len(self.state.trials), 'trial')}: {', '.join(parts)}"
+
+    def position(self) -> str:
+        """Returns the tally of a search, or the number of steps that a job has done."""
+        if self.is_job and self.state.trials:
+            return f"{plural(self.state.trials[-1].step, 'step')} done"
+        return self.tally()
 
     def line(self, now: float) -> str:
-        """Returns the tally, the time so far and an estimate of the time that is left."""
-        text = f"{self.tally()}; {duration(now - self.began_at)} so far"
+        """Returns the time so far, an estimate of the time that is left, and the position."""
+        text = f"{duration(now - self.began_at)} so far"
         if (seconds_left := self._seconds_left(now)) is not None:
             text += f", about {duration(seconds_left)} left"
-        return text
+        return f"{text}. {self.position()}."
 
     def _seconds_left(self, now: float) -> float | None:
         """Returns the time until the first budget runs out, at this driver's pace so far."""
@@ -78,11 +108,11 @@ class RunStatus:
 
     def score(self, trial: TrialRecord) -> str:
         if trial.scores is None:
-            return "no score" if self._goal.objectives else f"{trial.step} steps"
+            return "no score" if self._goal.objectives else plural(trial.step, "step")
         scores = dict(zip(self._goal.metrics, trial.scores, strict=True))
         text = ", ".join(f"{name}={value:.6g}" for name, value in scores.items())
         if self._goal.score == "mean" and not trial.returned:
-            text += f" over {trial.measurements} step{'s' if trial.measurements > 1 else ''}"
+            text += f" over {plural(trial.measurements, 'step')}"
         elif trial.step > 1:
             text += f" at step {trial.score_step}"
         if not self._goal.is_met(trial.scores):
@@ -93,9 +123,19 @@ class RunStatus:
             text += " (outdated)"
         return text
 
+    def score_with_repeats(self, trial: TrialRecord) -> str:
+        """A configuration that has repeats is ranked by their mean, so this returns the mean."""
+        repeats = self.state.scoreboard.summary_of(trial)
+        if repeats is None or repeats.size < 2:
+            return self.score(trial)
+        return f"mean {self._goal.metrics[0]}={repeats.means[0]:.6g} over {repeats.size} repeats"
+
     def config(self, trial: TrialRecord) -> str:
         return short_repr(self.state.config(trial))
 
     def metrics(self, metrics: dict[str, Scalar]) -> str:
         shown = islice(metrics.items(), _MOST_METRICS_SHOWN)
-        return ", ".join(f"{name}={short_repr(value)}" for name, value in shown)
+        text = ", ".join(f"{name}={short_repr(value)}" for name, value in shown)
+        if len(metrics) > _MOST_METRICS_SHOWN:
+            text += f", and {len(metrics) - _MOST_METRICS_SHOWN} more"
+        return text

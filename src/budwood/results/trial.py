@@ -351,18 +351,23 @@ class Trial:
     def checkpoint(self) -> Checkpoint | None:
         """The state at the end of the step that gave the trial's score, if that state is kept."""
         record = self._record
-        is_judged = self._goal.objectives and (record.needs_score or record.scores)
-        if not is_judged:
-            return self.latest_checkpoint
-        if record.scores is None:
-            return None
-        if record.at_score is None and record.may_lack_checkpoint and record.checkpoints:
+        kept = self._checkpoint_record
+        if kept is None and record.scores and record.may_lack_checkpoint and record.checkpoints:
             warnings.warn(
                 f"trial {self.id} has no checkpoint of its best step, {record.score_step}. If "
                 "it is among the best trials, continuing the run trains it up to that step again",
                 stacklevel=2,
             )
-        return self._fetch(record.at_score)
+        return self._fetch(kept)
+
+    @property
+    def _checkpoint_record(self) -> CheckpointRecord | None:
+        """What the record knows of `checkpoint`. Reading this downloads nothing."""
+        record = self._record
+        is_judged = self._goal.objectives and (record.needs_score or record.scores)
+        if not is_judged:
+            return record.latest
+        return None if record.scores is None else record.at_score
 
     @property
     def latest_checkpoint(self) -> Checkpoint | None:

@@ -105,7 +105,7 @@ def _judge_at_rung(run: RunView, rungs: RungSteps, rung: Rung, trial: TrialView)
     paused = paused_by_rung(run, rungs).get(rung.step, [])
     if rung.choose_promotion([trial, *paused], arriving=trial) is trial:
         return None
-    return Decision.pause(f"{rung.describe_place(trial)}, with no place for it")
+    return Decision.pause(f"{rung.describe_place(trial)}; it may resume after more trials")
 
 
 def can_afford_whole_space(run: RunView, trial: TrialView, trial_length: int) -> bool:

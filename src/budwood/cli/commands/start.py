@@ -203,11 +203,10 @@ def _execute(request: RunRequest, as_json: bool) -> None:
 
 def _command_line_hints(folder: Path) -> Hints:
     from budwood.driver.hints import Hints
+    from budwood.files import shortest_form
 
-    if folder.is_relative_to(Path.cwd()):
-        folder = folder.relative_to(Path.cwd())
     # A hint is a format string, so any braces in the path are doubled.
-    path = shlex.quote(str(folder)).replace("{", "{{").replace("}", "}}")
+    path = shlex.quote(str(shortest_form(folder))).replace("{", "{{").replace("}", "}}")
     return Hints(
         go_on=f"give the same command with --path {path}",
         repeats="--repeats",

@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from budwood.driver.progress import Progress
 from budwood.errors import StorageError
-from budwood.files import write_atomically
+from budwood.files import shortest_form, write_atomically
 from budwood.integrations._hydra.identity import Identity, digest_of_parts
 from budwood.layout import Layout
 from budwood.results.run import load
@@ -109,9 +108,10 @@ class SweepFolders:
         if record is None or record.identity == self._identity or not _has_results(run):
             return
         raise ValueError(
-            f"{shown(self.sweep)} holds a sweep that differs from this one in: "
+            f"{shortest_form(self.sweep)} holds a sweep that differs from this one in: "
             f"{self._identity.differences_from(record.identity)}. For a new sweep, give another "
-            f"hydra.sweep.dir. To continue that sweep anyway, add hydra.sweeper.path={shown(run)}"
+            "hydra.sweep.dir. To continue that sweep anyway, add "
+            f"hydra.sweeper.path={shortest_form(run)}"
         )
 
     def _warn_of_earlier_version(self) -> None:
@@ -122,7 +122,7 @@ class SweepFolders:
                 Progress().warn(
                     "this is a new sweep, because the last one with this command differs in: "
                     f"{self._identity.differences_from(record.identity)}. To continue that sweep "
-                    f"anyway, add hydra.sweeper.path={shown(link.resolve())}"
+                    f"anyway, add hydra.sweeper.path={shortest_form(link.resolve())}"
                 )
                 return
 
@@ -151,7 +151,7 @@ class SweepFolders:
             self._needs_link = False
             Progress().warn(
                 f"cannot note this sweep in {_LINKS} ({error}). To continue it later, add "
-                f"hydra.sweeper.path={shown(self.run)}"
+                f"hydra.sweeper.path={shortest_form(self.run)}"
             )
 
 
@@ -187,13 +187,6 @@ def use_own_output_folder(config: DictConfig, trial_folder: Path, is_retraining:
 def output_folder_in(trial_folder: Path) -> Path:
     """Returns the output folder of the trial that has this folder of Budwood's."""
     return (trial_folder / _LINK_TO_OUTPUT).resolve()
-
-
-def shown(path: Path) -> Path:
-    """Returns the path as short as the working directory allows."""
-    with suppress(ValueError):
-        return path.relative_to(Path.cwd())
-    return path
 
 
 def _sweep_folder_of(config: DictConfig) -> Path:

@@ -18,8 +18,9 @@ from budwood.driver.hints import Hints
 from budwood.driver.progress import Progress
 from budwood.driver.run import RunRequest, execute
 from budwood.errors import BudwoodError, RunFailed
+from budwood.files import shortest_form
 from budwood.integrations._hydra.composer import Composer
-from budwood.integrations._hydra.folders import SweepFolders, require_subdir, shown
+from budwood.integrations._hydra.folders import SweepFolders, require_subdir
 from budwood.integrations._hydra.identity import digest_of_parts, identify
 from budwood.integrations._hydra.job import HydraJob, TaskFunction
 from budwood.integrations._hydra.results import write_results
@@ -116,7 +117,7 @@ class _Sweep:
         return run
 
     def _hints(self) -> Hints:
-        path = shlex.quote(str(shown(self._folders.run)))
+        path = shlex.quote(str(shortest_form(self._folders.run)))
         path_in_format = path.replace("{", "{{").replace("}", "}}")
         return Hints(
             go_on="give the same command again",

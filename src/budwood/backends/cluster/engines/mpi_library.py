@@ -33,7 +33,8 @@ try:
     from mpi4py.run import set_abort_status
 except RuntimeError as error:  # This is how mpi4py says that it found no library.
     raise BudwoodError(
-        f'backend="mpi" needs an MPI library; for one, pip install mpich. mpi4py says: {error}'
+        f'backend="mpi" needs an MPI library. mpi4py says: {error}\n'
+        "To install one, run: pip install mpich"
     ) from None
 
 
