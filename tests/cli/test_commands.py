@@ -75,6 +75,8 @@ def test_trials_are_filtered_and_sorted(cli, folder):
     assert ids("--where 'OOPS, status != completed'") == [3]
     assert "Did you mean 'loss'" in cli("trials r --where 'los < 1'", code=2)
     assert ids("--where 'id = 1'") == [1]
+    assert ids("--where '0 < id <= 2'") == ids("--where '3 > id > 0'") == [2, 1]
+    assert "Write it like" in cli("trials r --where '0 < id < 2 < 3'", code=2)
     assert ids("--where 'text = null'") == [3]
     assert "Did you mean 'completed'" in cli("trials r --where 'status = complete'", code=2)
     assert "cannot be read from '&&" in cli("trials r --where 'loss < 1 && step = 2'", code=2)

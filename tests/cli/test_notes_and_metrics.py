@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import budwood as bw
-from budwood.dashboard import content
+from budwood.dashboard.trial_page import trial_page
 from budwood.results.selection import Selection
 
 
@@ -82,7 +82,7 @@ def test_a_list_with_too_many_columns_says_how_to_see_them(cli, tune):
 
 
 def test_the_page_of_a_trial_has_its_notes_and_files(run):
-    page = content.trial_page(Selection(run), 0, log_characters=10)
+    page = trial_page(Selection(run), 0, log_characters=10)
     assert ["test_auc", 0.1, 3] in page["metrics"]
     assert ["features", "['age']"] in page["notes"]
     assert page["files"] == ["plots/roc.txt"]

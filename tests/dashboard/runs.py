@@ -35,3 +35,40 @@ def population(path):
 
     space, scheduler = {"rate": bw.uniform(0.01, 0.5)}, bw.PBT(population=4, interval=2)
     return bw.tune(train, space, minimize="loss", scheduler=scheduler, path=path, **OPTIONS)
+
+
+MANY_METRICS = [f"m{number}" for number in range(14)]
+
+
+def awkward(path):
+    """Trial 0 wins and has many metrics, 1 diverges late, 2 is never finite, and the rest fail."""
+
+    def train(config):
+        x = config["x"]
+        state = {"steps": 0}
+        for step in bw.steps(210 if x == 0 else 3, model=state):
+            state["steps"] += 1
+            metrics = {"loss": x + 1 / (step + 1)}
+            if x == 0:
+                metrics |= dict.fromkeys(MANY_METRICS, step)
+            if x == 0 and step == 100:
+                metrics["rare"] = 0.5
+            if x == 1:
+                metrics["norm"] = math.inf
+            if (x == 1 and step == 2) or x == 2:
+                metrics["loss"] = math.nan
+            bw.report(metrics)
+        if x == 0:
+            print("é" * 150_000)
+            bw.note(remark=HTML)
+            for number in range(101):
+                (bw.context().dir / f"{number:03}.txt").touch()
+
+    def train_or_fail(config):
+        if config["x"] >= 3:
+            raise ValueError(f"no luck with {config['x']}")
+        train(config)
+
+    space = {"x": bw.grid(range(60)), "seed": 2**60 + 1, "decay": None}
+    options = {"scheduler": None, "max_failures": 100, **OPTIONS}
+    return bw.tune(train_or_fail, space, minimize="loss", path=path, **options)

@@ -10,12 +10,10 @@ import pytest
 from playwright.sync_api import expect
 
 import budwood as bw
-from benchmarks.browser import chromium, dashboard, settled
+from benchmarks.browser import dashboard, settled
 from tests.dashboard import runs
+from tests.dashboard.actions import ROWS, drawn, go
 from tests.helpers import INEXACT, marked_if_x_is_0, trials_at, wait_for
-
-expect.set_options(timeout=30_000)
-ROWS = "table.trials tbody tr"
 
 
 @pytest.fixture(scope="module")
@@ -27,37 +25,6 @@ def search(tmp_path_factory):
 def url(search):
     with dashboard(search.path) as address:
         yield address
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def page(browser):
-    """No script may raise, and nothing may be asked of another machine."""
-    with browser.new_page(viewport={"width": 1300, "height": 900}) as opened:
-        faults, local = [], ("http://127.0.0.1:", "file:", "data:", "blob:")
-        opened.on("pageerror", faults.append)
-        opened.on("request", lambda r: r.url.startswith(local) or faults.append(r.url))
-        opened.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
-        yield opened
-    assert faults == []
-
-
-def go(page, tab):
-    page.get_by_role("navigation").get_by_role("link", name=tab).click()
-    expect(page.locator("nav [aria-current]")).to_have_text(tab)
-    settled(page)
-
-
-def drawn(page, view):
-    """The ids of the trials that have a dot."""
-    script = "f => f.data.filter(t => t.mode == 'markers').flatMap(t => t.customdata)"
-    ids = page.locator(f"#{view} .figure").evaluate(script)
-    return {number[0] if isinstance(number, list) else number for number in ids}
 
 
 def look_at_everything(page, search):

@@ -114,3 +114,36 @@ def test_the_folders_of_every_format_are_drawn(record):
 def test_what_cannot_be_drawn_is_refused(search, view, options, message):
     with pytest.raises(ValueError, match=message):
         search.plot(view, **options)
+
+
+def notes_of(figure):
+    return " ".join(each.text for each in figure.layout.annotations if each.name == "note")
+
+
+def test_a_long_curve_keeps_its_spike_and_marks_where_it_diverged(train):
+    def function(config):
+        for step in bw.steps(2500):
+            bw.report(loss={1234: 9.0}.get(step, 1.0 if step < 2400 else float("inf")))
+
+    job = train(function, backend="inline", path="r")
+    figure = bw.load("r").plot("curves", metric="loss")
+    assert (1235, 9.0, job.id) in points(figure, mode="lines")
+    crosses = points(figure, "NaN or infinite")
+    assert (crosses[0][0], crosses[-1][0]) == (2401, 2500)
+    assert "thinned" in notes_of(figure)
+    assert "at most 10" in notes_of(figure)
+
+
+def test_a_figure_says_that_an_outlier_is_beyond_its_axis(tune):
+    run = tune(lambda c: c["x"], {"x": bw.grid([*range(9), 1e9])}, backend="inline")
+    assert "beyond the axis" in notes_of(run.plot("best"))
+    assert notes_of(run.plot("best", where="x < 100")) == ""
+
+
+@pytest.mark.parametrize("view", ["front", "family", "schedule"])
+def test_a_front_or_a_winner_under_a_filter_says_so(search, population, view):
+    run = search if view == "front" else population
+    assert run.plot(view).layout.legend.title.text is None
+    layout = run.plot(view, where="1 <= trial < 4").layout
+    assert layout.legend.title.text == "Of 3 filtered trials:"
+    assert layout.title.text.endswith("(filtered)")

@@ -54,6 +54,10 @@ def test_tpe_chooses_the_trials_even_under_a_tight_condition(search):
     assert np.median([trial.score for trial in run.trials[-15:]]) < 0.2
 
 
+def test_a_text_may_give_a_range(search):
+    assert sorted(pairs_of(search(PAIRS, "2 < low <= high"))) == [(3, 3), (3, 4), (4, 4)]
+
+
 def test_a_text_names_the_member_of_an_enum(search):
     size = Enum("Size", ["SMALL", "LARGE"])
     run = search({"size": bw.choice(list(size)), "high": 1}, "size != SMALL")
@@ -139,7 +143,7 @@ def test_a_text_names_values_as_the_tables_do(text, size):
         (PAIRS, "low + high < 5", "no comparison of two values"),
         (PAIRS, "low*2 < 5", "give a function"),
         (PAIRS, "low < 2 or high < 2", "cannot be read"),
-        (PAIRS, "1 < low < 3", "cannot be read"),
+        (PAIRS, "1 = low < 3", "cannot be read"),
         ({"act": bw.choice(["relu", "tanh"])}, "act != rleu", "Did you mean 'relu'"),
         (None, "low < high", "values of bw.suggest"),
         (PAIRS, True, "conditions takes functions"),

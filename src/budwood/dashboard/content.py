@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from budwood.dashboard.wire import as_cell
 from budwood.errors import needs
 from budwood.results import plots
-from budwood.results.metrics import metrics_of
-from budwood.results.plots.style import Figure
-from budwood.results.selection import Selection, describe
-from budwood.results.table import flatten
-from budwood.results.trial import Trial
-from budwood.store.reader import snapshot
+from budwood.results.selection import Selection
+from budwood.results.table import CONFIG_PREFIX, Row
 
 STATIC = Path(str(files("budwood.dashboard"))) / "static"
-SCRIPTS = ("dom.js", "figures.js", "table.js", "trial.js", "overview.js", "app.js")
+ASSET_TAG = re.compile(r'<(?:link|script) [^>]*"(?P<name>\w+\.(?:js|css))">(?:</script>)?')
+"""Matches a tag of index.html that loads one of the page's own files."""
 _LEADER_COUNT = 8
-_MAX_CURVES_OF_A_TRIAL = 6
-_MAX_BYTES_OF_A_CHARACTER = 4
+
+
+def page_html() -> str:
+    return (STATIC / "index.html").read_text("utf-8")
 
 
 def plotly_script() -> Path:
@@ -52,14 +53,32 @@ def overview(selection: Selection) -> dict[str, Any]:
     }
 
 
-def table(selection: Selection, only_leaders: bool = False) -> dict[str, Any]:
+def table(
+    selection: Selection, only_leaders: bool = False, all_columns: bool = False
+) -> dict[str, Any]:
     """Return the table of the selected trials, best first."""
     trials = selection.sorted(None)
     if only_leaders:
         trials = trials[:_LEADER_COUNT]
-    columns = selection.main_columns
+    *columns, reason = selection.main_columns
+    more_columns = [*selection.constants, *selection.further_columns]
+    if all_columns:
+        columns += more_columns
+    columns.append(reason)
     rows = [selection.row(trial) for trial in trials]
-    return {"columns": columns, "rows": [list(map(row.get, columns)) for row in rows]}
+    return {
+        "columns": columns,
+        "rows": [[_cell(row, column) for column in columns] for row in rows],
+        "moreColumnCount": len(more_columns),
+    }
+
+
+def _cell(row: Row, column: str) -> Any:
+    value = row.get(column)
+    # None is a value in a configuration. In any other column it means that there is no value.
+    if value is None and column in row and column.startswith(CONFIG_PREFIX):
+        return "None"
+    return as_cell(value)
 
 
 def figure(selection: Selection, view: str, metric: str | None) -> dict[str, Any]:
@@ -68,40 +87,3 @@ def figure(selection: Selection, view: str, metric: str | None) -> dict[str, Any
         return plots.draw(view, selection, metric)
     except ValueError as error:
         return {"unavailable": str(error)}
-
-
-def trial_page(selection: Selection, trial_id: int, log_characters: int) -> dict[str, Any]:
-    """Return all that the page of one trial shows, with the last `log_characters` of its log."""
-    if trial_id >= len(selection.run.trials):
-        return {"unavailable": f"the run has no trial {trial_id}"}
-    trial = selection.run.trials[trial_id]
-    with snapshot(trial._layout) as reader:
-        decisions = reader.decisions(trial_id)
-    # The log is cut by bytes. The extra bytes show that it was cut, and hide a split character.
-    log = trial._log(-(log_characters + _MAX_BYTES_OF_A_CHARACTER))
-    metrics = metrics_of(trial)
-    return {
-        **describe(trial),
-        "config": [[name, str(value)] for name, value in flatten(trial.config)],
-        "metrics": [
-            [name, value, metrics.other_steps.get(name)] for name, value in metrics.values.items()
-        ],
-        "notes": [[name, str(value)] for name, value in trial.notes.items()],
-        "error": trial.error,
-        "log": log[-log_characters:],
-        "isLogCut": len(log) > log_characters,
-        "decisions": decisions,
-        "figure": _learning_curves(selection, trial),
-    }
-
-
-def _learning_curves(selection: Selection, trial: Trial) -> Figure | None:
-    if len(trial.history) < 2:
-        return None
-    last_entry = trial.history[-1]
-    metrics = [
-        name
-        for name in plots.metrics_for("curves", selection)
-        if name in trial.scores or type(last_entry.get(name)) in (int, float)
-    ]
-    return plots.progress.history(trial, selection.run.trials, metrics[:_MAX_CURVES_OF_A_TRIAL])

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from budwood.dashboard import content
-from budwood.results.export import to_json
+from budwood.dashboard import content, wire
+from budwood.dashboard.trial_page import curve_pages, trial_curves, trial_page
 from budwood.results.run import Run
 from budwood.results.selection import Selection
 from budwood.results.trial import Trial
 
-_MAX_TRIAL_PAGES = 200
-_MAX_FAILED_TRIAL_PAGES = 50
-_MAX_METRICS_PER_VIEW = 6
+_BEST_TRIAL_PAGES = 200
 _LOG_CHARACTERS = 10_000
-_ASSET_TAG = re.compile(r'<(?:link|script) [^>]*"(?P<name>\w+\.(?:js|css))">(?:</script>)?')
+_MAX_BYTES_OF_FURTHER_FIGURES = 50_000_000
+"""A run may have thousands of metrics. The page says so where a figure is left out."""
 _SECURITY_POLICY = (
     '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
     "script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:\">"
 )
 
+_Request = tuple[str, Callable[[], Any]]
+"""The path by which the page asks for an answer, and the function that makes the answer."""
+
 
 def to_html(run: Run, where: str | None) -> str:
     """Return the report on the trials that pass the filter `where`."""
     plotly = content.plotly_script().read_text("utf-8")
-    data = to_json({"where": where or "", "answers": _record_answers(Selection(run, where))})
+    answers = _record_answers(Selection(run, where))
+    data = json.dumps({"where": (where or "").strip(), "answers": answers})
     escaped_data = data.replace("<", "\\u003c")  # A "</script>" in a value must not end the script.
-    prerequisites = {"figures.js": plotly, "app.js": f"const RECORDED = {escaped_data};"}
+    prerequisites = {"figures.js": plotly, "data.js": f"const RECORDED = {escaped_data};"}
 
     def inline_asset(tag: re.Match[str]) -> str:
         name = tag["name"]
@@ -39,29 +45,69 @@ def to_html(run: Run, where: str | None) -> str:
             return f"<script>{prerequisites[name]}</script><script>{text}</script>"
         return f"<script>{text}</script>"
 
-    page = (content.STATIC / "index.html").read_text("utf-8")
-    return _ASSET_TAG.sub(inline_asset, page)
+    return content.ASSET_TAG.sub(inline_asset, content.page_html())
 
 
-def _record_answers(selection: Selection) -> dict[str, Any]:
-    """Return the answer to each request that the page can make, by the request's path."""
+def _record_answers(selection: Selection) -> dict[str, str]:
+    """Return the JSON that answers each request that the page can make, by the request's path."""
+    trials = _trials_with_a_page(selection)
     overview = content.overview(selection)
-    answers = {
-        "run": overview,
-        "trials": content.table(selection),
-        "leaders": content.table(selection, only_leaders=True),
-    }
+    if len(trials) < len(selection.run.trials):
+        overview["noteOnPages"] = _note_on_pages(selection, trials)
+    answers: dict[str, Any] = {"run": overview}
+    for columns in ("main", "all"):
+        table = partial(content.table, selection, all_columns=columns == "all")
+        answers[f"trials/{columns}"] = table()
+        answers[f"leaders/{columns}"] = table(only_leaders=True)
     for name, view in overview["views"].items():
-        view["metrics"] = view["metrics"][:_MAX_METRICS_PER_VIEW]
-        for metric in view["metrics"] or [None]:
-            answers[f"view/{name}/{metric or ''}"] = content.figure(selection, name, metric)
-    for trial in _trials_with_a_page(selection):
-        answers[f"trial/{trial.id}"] = content.trial_page(selection, trial.id, _LOG_CHARACTERS)
-    return answers
+        metric = next(iter(view["metrics"]), None)
+        answers[f"view/{name}/{metric or ''}"] = content.figure(selection, name, metric)
+    for trial in trials:
+        answers[f"trial/{trial.id}"] = trial_page(selection, trial.id, _LOG_CHARACTERS)
+    encoded = {path: wire.encode(answer) for path, answer in answers.items()}
+
+    room = _MAX_BYTES_OF_FURTHER_FIGURES
+    for path, draw in _further_figures(selection, overview["views"], trials):
+        if room <= 0:
+            break
+        encoded[path] = wire.encode(draw())
+        room -= len(encoded[path])
+    return encoded
+
+
+def _further_figures(
+    selection: Selection, views: dict[str, Any], trials: list[Trial]
+) -> Iterator[_Request]:
+    """Yield the figures that a report holds as far as it has room, the most wanted first."""
+    yield from _curves_of(selection, trials[:1])
+    for name, view in views.items():
+        for metric in view["metrics"][1:]:
+            yield f"view/{name}/{metric}", partial(content.figure, selection, name, metric)
+    yield from _curves_of(selection, trials[1:])
+
+
+def _curves_of(selection: Selection, trials: list[Trial]) -> Iterator[_Request]:
+    for trial in trials:
+        for page in curve_pages(trial):
+            path = f"trial/{trial.id}/curves/{page}"
+            yield path, partial(trial_curves, selection, trial.id, page)
 
 
 def _trials_with_a_page(selection: Selection) -> list[Trial]:
-    """Choose the first failed trials, and as many of the best as there is room for."""
+    """Choose the run's winner, every failed trial, and the best of the other trials.
+
+    The overview links to the winner even if the winner does not pass the filter.
+    """
+    winner = [] if selection.run._best is None else [selection.run._best]
     failed = [trial for trial in selection.trials if trial.status == "failed"]
-    candidates = failed[:_MAX_FAILED_TRIAL_PAGES] + selection.sorted(None)
-    return list(dict.fromkeys(candidates))[:_MAX_TRIAL_PAGES]
+    others = [trial for trial in selection.sorted(None) if trial.status != "failed"]
+    return list(dict.fromkeys(winner + failed + others[:_BEST_TRIAL_PAGES]))
+
+
+def _note_on_pages(selection: Selection, trials: list[Trial]) -> str:
+    among = " that pass its filter" if selection.is_filtered else ""
+    return (
+        f"This report has pages for {len(trials):,} of the run's {len(selection.run.trials):,} "
+        f"trials: all the failed trials{among}, and up to {_BEST_TRIAL_PAGES} of the best. "
+        "To see any other trial, run budwood dashboard."
+    )

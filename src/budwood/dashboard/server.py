@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from budwood.dashboard import content
+from budwood.dashboard import content, wire
+from budwood.dashboard.trial_page import trial_curves, trial_page
 from budwood.errors import BudwoodError, StorageError, needs
 from budwood.layout import Layout
 from budwood.results.contents import RunContents
-from budwood.results.export import to_json
 from budwood.results.run import load
 from budwood.results.selection import Selection
 from budwood.store import lock
@@ -50,6 +50,7 @@ _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascrip
 """Python would ask the registry of Windows, which may call a script plain text."""
 _LOG_CHARACTERS = 200_000
 _MAX_SHARE_OF_TIME_FOR_LOADING = 0.2
+_LONGEST_REST_SECONDS = 3
 
 _Answer = Callable[[Selection, dict[str, Any]], Any]
 """Takes the selected trials and a request's parameters, and returns the data to send."""
@@ -66,6 +67,7 @@ class _RunCache:
         self._run: RunContents | None = None
         self._loaded_fingerprint: list[object] = []
         self._no_reload_before = 0.0
+        self._last_load_seconds = 0.0
         self._versions: WeakKeyDictionary[RunContents, str] = WeakKeyDictionary()
 
     def select(self, where: str | None, may_reload: bool) -> Selection:
@@ -94,9 +96,18 @@ class _RunCache:
         run = load(self._layout.root)
         self._loaded_fingerprint = fingerprint
         self._versions[run] = os.urandom(8).hex()
-        seconds = time.monotonic() - began
-        self._no_reload_before = began + seconds / _MAX_SHARE_OF_TIME_FOR_LOADING
+        self._rest_after_load(time.monotonic() - began)
         return run
+
+    def _rest_after_load(self, seconds: float) -> None:
+        """Put off the next load of a large run, so that loading leaves the CPU to the trials.
+
+        One slow load may be due to a cold disk or a busy moment, so it takes two to cause a rest.
+        """
+        usual_seconds = min(seconds, self._last_load_seconds)
+        self._last_load_seconds = seconds
+        rest = usual_seconds / _MAX_SHARE_OF_TIME_FOR_LOADING - usual_seconds
+        self._no_reload_before = time.monotonic() + min(rest, _LONGEST_REST_SECONDS)
 
     def _fingerprint(self) -> list[object]:
         """Return facts that change whenever the record changes, or a driver starts or ends."""
@@ -129,7 +140,7 @@ def _data_route(cache: _RunCache, path: str, answer: _Answer, may_reload: bool =
         except StorageError as error:
             body = {"problem": str(error)}
             status = HTTPStatus.SERVICE_UNAVAILABLE
-        return Response(to_json(body), status, _HEADERS, "application/json")
+        return Response(wire.encode(body), status, _HEADERS, "application/json")
 
     return Route(f"/api/{path}", respond)
 
@@ -139,27 +150,33 @@ def _application(cache: _RunCache) -> Starlette:
         return content.overview(selection) | {"version": cache.version_of(selection.run)}
 
     def leaders(selection: Selection, parameters: dict[str, Any]) -> Any:
-        return content.table(selection, only_leaders=True)
+        all_columns = parameters.get("columns") == "all"
+        return content.table(selection, only_leaders=True, all_columns=all_columns)
 
     def trials(selection: Selection, parameters: dict[str, Any]) -> Any:
-        return content.table(selection)
+        return content.table(selection, all_columns=parameters.get("columns") == "all")
 
-    def trial_page(selection: Selection, parameters: dict[str, Any]) -> Any:
-        return content.trial_page(selection, parameters["number"], _LOG_CHARACTERS)
+    def trial(selection: Selection, parameters: dict[str, Any]) -> Any:
+        return trial_page(selection, parameters["number"], _LOG_CHARACTERS)
+
+    def curves(selection: Selection, parameters: dict[str, Any]) -> Any:
+        return trial_curves(selection, parameters["number"], int(parameters.get("page", 1)))
 
     def figure(selection: Selection, parameters: dict[str, Any]) -> Any:
-        return content.figure(selection, parameters["view"], parameters.get("metric"))
+        return content.figure(selection, parameters["view"], parameters.get("metric") or None)
 
+    assets = [tag["name"] for tag in content.ASSET_TAG.finditer(content.page_html())]
     routes = [
         _file_route("", content.STATIC / "index.html"),
         _file_route("plotly.js", content.plotly_script()),
-        *(_file_route(name, content.STATIC / name) for name in (*content.SCRIPTS, "style.css")),
+        *(_file_route(name, content.STATIC / name) for name in assets),
         # The page asks for the run first. Only that request may reload, so that all the panels
         # show the same moment.
         _data_route(cache, "run", overview, may_reload=True),
         _data_route(cache, "leaders", leaders),
         _data_route(cache, "trials", trials),
-        _data_route(cache, "trial/{number:int}", trial_page),
+        _data_route(cache, "trial/{number:int}", trial),
+        _data_route(cache, "trial/{number:int}/curves", curves),
         _data_route(cache, "view/{view}", figure),
     ]
     return Starlette(routes=routes, middleware=[Middleware(TrustedHostMiddleware, _ALLOWED_HOSTS)])

@@ -17,20 +17,23 @@ _JSON_KEY_TYPES = (str, int, float, type(None))
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Return JSON that any parser reads. NaN and infinity become null, and other objects text."""
-    return json.dumps(_as_strict_json(value), indent=indent, default=str)
+def to_json(
+    value: Any,
+    indent: int | None = None,
+    replace_non_finite: Callable[[float], Any] = lambda number: None,
+) -> str:
+    """Return JSON that any parser reads. NaN and infinity are replaced, and objects become text."""
 
+    def as_strict_json(value: Any) -> Any:
+        if isinstance(value, float):
+            return value if math.isfinite(value) else replace_non_finite(value)
+        if isinstance(value, (list, tuple)):
+            return [as_strict_json(item) for item in value]
+        if isinstance(value, dict):
+            return {_as_json_key(key): as_strict_json(item) for key, item in value.items()}
+        return value
 
-def _as_strict_json(value: Any) -> Any:
-    """Replace the numbers and the keys that strict JSON has no form for."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, (list, tuple)):
-        return [_as_strict_json(item) for item in value]
-    if isinstance(value, dict):
-        return {_as_json_key(key): _as_strict_json(item) for key, item in value.items()}
-    return value
+    return json.dumps(as_strict_json(value), indent=indent, default=str)
 
 
 def _as_json_key(key: Any) -> Any:

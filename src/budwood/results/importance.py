@@ -25,7 +25,7 @@ from budwood.surrogates.gaussian_process import GaussianProcess, single_blas_thr
 from budwood.surrogates.warp import compress_outliers
 
 _MIN_TRIALS = 5
-_MAX_TRIALS = 400
+MAX_TRIALS = 400
 """A larger run is sampled, as the time to fit the model grows with the cube of the trials."""
 _MAX_CATEGORIES = 32
 _REDRAWS = 8
@@ -63,7 +63,7 @@ def _on_one_scale(trials: list[Trial], goal: Goal) -> dict[Trial, Scores]:
     best = sorted(whole, key=lambda trial: goal.loss(scores[trial]))[:BEST_REFERENCES]
     estimator = Estimator(goal, as_references(best), as_references(whole[:SPREAD_REFERENCES]))
     estimates = {}
-    for trial in list(scores)[:: math.ceil(len(scores) / _MAX_TRIALS)]:
+    for trial in list(scores)[:: math.ceil(len(scores) / MAX_TRIALS)]:
         estimate: Scores | None = scores[trial]
         if trial.partial:
             estimate = estimator.estimate(_reported_curve(trial, goal))
@@ -86,7 +86,7 @@ def importance(configs: list[dict[str, Any]], losses: list[float]) -> dict[str, 
             f"importance needs at least {_MIN_TRIALS} trials with a score, not {len(configs)}"
         )
     rng = np.random.default_rng(0)
-    sample = rng.permutation(len(configs))[:_MAX_TRIALS]
+    sample = rng.permutation(len(configs))[:MAX_TRIALS]
     rows = [dict(parameters_of(configs[index])) for index in sample]
     features = _features_by_parameter(rows)
     if not features:

@@ -20,7 +20,17 @@ def metrics_of(trial: Trial) -> TrialMetrics:
 
     If the score is a mean, so are all numbers. A report of None counts as no value.
     """
-    values = _metrics_at_score(trial)
+    return _completed(trial, _metrics_at_score(trial), trial.step)
+
+
+def latest_metrics_of(trial: Trial) -> TrialMetrics:
+    """Return the last value of each metric. `other_steps` has those from before the last step."""
+    last_step = trial._record.step
+    return _completed(trial, trial._entry_at(last_step), last_step)
+
+
+def _completed(trial: Trial, values: dict[str, Any], their_step: int) -> TrialMetrics:
+    """Add the last value of each metric that `values` lacks."""
     other_steps = {}
     steps, reports = trial._decoded_reports()
     lacking = [name for name in set().union(*reports) if values.get(name) is None]
@@ -29,7 +39,7 @@ def metrics_of(trial: Trial) -> TrialMetrics:
         for step, report in zip(reversed(steps), reversed(reports), strict=True):
             if report.get(name) is not None:
                 values[name] = report[name]
-                if step != trial.step:
+                if step != their_step:
                     other_steps[name] = step
                 break
     return TrialMetrics(values, other_steps)

@@ -23,6 +23,7 @@ from budwood.results.table import (
     Row,
     column_of,
     columns_of,
+    metric_of,
 )
 from budwood.results.trial import Trial
 from budwood.results.trial_files import file_names
@@ -44,7 +45,8 @@ class Selection:
         self.run = run
         self.goal = run._goal
         self.trials = run.trials
-        if where and where.strip() and run.trials:
+        self.is_filtered = bool(where and where.strip())
+        if where and self.is_filtered and run.trials:
             passes = filters.parse(where, self.find_column)
             self.trials = [trial for trial in run.trials if passes(self.row(trial))]
 
@@ -99,6 +101,15 @@ class Selection:
             if column not in built_in and not column.startswith(prefixes)
         ]
 
+    @cached_property
+    def numeric_metrics(self) -> list[str]:
+        """The names of the metrics that are numbers, however seldom and in however few trials."""
+        return [
+            metric_of(column)
+            for column in self.reported_metrics
+            if any(type(row.get(column)) in (int, float) for row in self.run._rows)
+        ]
+
     @property
     def further_columns(self) -> list[str]:
         """The columns of the metrics, notes and files that are not among `main_columns`."""
@@ -117,6 +128,12 @@ class Selection:
             for column in config_columns
             if any(row.get(column) != rows[0].get(column) for row in rows)
         ]
+
+    @property
+    def constants(self) -> list[str]:
+        """The columns of the configuration that are the same in all the run's trials."""
+        config_columns = [column for column in self.columns if column.startswith(CONFIG_PREFIX)]
+        return [column for column in config_columns if column not in self.parameters]
 
     @property
     def main_columns(self) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from budwood.trial.metrics import clean
 
-_MOST_NAMES = 100
+MOST_NAMES = 100
 _AND_MORE = "..."
 
 
@@ -27,7 +27,7 @@ def walk_files(folder: Path) -> Iterator[str]:
 
 def file_names(folder: Path) -> list[str]:
     """Return the names for a table or a page. If there are too many, the last entry says so."""
-    names = [clean(name) for name in islice(walk_files(folder), _MOST_NAMES + 1)]
-    if len(names) > _MOST_NAMES:
+    names = [clean(name) for name in islice(walk_files(folder), MOST_NAMES + 1)]
+    if len(names) > MOST_NAMES:
         names[-1] = _AND_MORE
     return names

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from budwood.errors import did_you_mean
 from budwood.protocol.records import MOVES
 from budwood.results.table import Row
-from budwood.space.comparisons import ORDERINGS, equals_any, is_number, parse_number, read_terms
+from budwood.space.comparisons import (
+    ORDERINGS,
+    Term,
+    equals_any,
+    is_number,
+    parse_number,
+    read_terms,
+)
 
 RowTest = Callable[[Row], bool]
 
-_ADVICE = 'Write it like: lr < 0.01, status = completed|paused, sizes = "[8, 4]"'
+_ADVICE = 'Write it like: 0.001 < lr < 0.01, status = completed|paused, sizes = "[8, 4]"'
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 def parse(where: str, find_column: Callable[[str], str]) -> RowTest:
@@ -20,15 +29,25 @@ def parse(where: str, find_column: Callable[[str], str]) -> RowTest:
     A filter is a list of terms that must all hold. A term is a comparison, or a word to find in any
     text of the row.
 
-    >>> test = parse("lr < 1e-2, status = paused|stopped rank", str)
+    >>> test = parse("1e-4 < lr < 1e-2, status = paused|stopped rank", str)
     >>> test({"status": "paused", "lr": 0.001, "reason": "ranked 5 of 6"})
     True
     """
     tests = [
         _text_search(name) if symbol is None else _comparison(find_column(name), symbol, values)
-        for name, symbol, values in read_terms(where, "the filter", _ADVICE)
+        for name, symbol, values in map(_with_name_first, read_terms(where, "the filter", _ADVICE))
     ]
     return lambda row: all(test(row) for test in tests)
+
+
+def _with_name_first(term: Term) -> Term:
+    """Turn a term such as "0.001 < lr" into "lr > 0.001". Any other term stays as it is."""
+    if term.symbol not in _MIRRORED or len(term.values) > 1:
+        return term
+    [value] = term.values
+    if parse_number(term.name) is None or parse_number(value) is not None:
+        return term
+    return Term(value, _MIRRORED[term.symbol], [term.name])
 
 
 def _text_search(word: str) -> RowTest:
@@ -61,7 +80,7 @@ def _require_statuses(values: list[str]) -> None:
 def _ordering(column: str, symbol: str, values: list[str]) -> RowTest:
     """Make a test such as "lr < 0.01". A cell that holds no number fails the test."""
     bound = parse_number(values[0])
-    if len(values) > 1 or bound is None:
-        raise ValueError(f"{symbol} takes one number, not {'|'.join(values)!r}")
+    if len(values) > 1 or bound is None or math.isnan(bound):
+        raise ValueError(f"{symbol} takes one number, not {'|'.join(values)!r}. {_ADVICE}")
     compare = ORDERINGS[symbol]
     return lambda row: is_number(row.get(column)) and compare(row[column], bound)

@@ -19,6 +19,7 @@ _TERM = re.compile(
     (?:
         \s* (?P<operator> [<>!=]= | [<>=] )
         \s* (?P<values> {_WORD} (?: \s* \| \s* {_WORD} )* )
+        (?: \s* (?P<second_operator> [<>]=? ) \s* (?P<bound> {_WORD} ) )?  # As in "1 < x < 2".
     )?
     \s* (?: , | (?i:and)\s | $ | (?<=\s) )  # A term ends at a comma, an "and" or a space.
     """,
@@ -38,18 +39,29 @@ class Term(NamedTuple):
 
 
 def read_terms(text: str, what: str, advice: str) -> list[Term]:
-    """Split the text into its terms. An error calls the text `what`, and ends with `advice`."""
+    """Split the text into its terms. An error calls the text `what`, and ends with `advice`.
+
+    A range such as "1 < x < 2" gives two terms.
+    """
     text = text.strip()
     terms = []
     position = 0
     while position < len(text):
         term = _TERM.match(text, position)
-        if term is None or term.group().strip().lower() in _UNSUPPORTED_WORDS:
+        if term is None or not _is_supported(term):
             raise ValueError(f"{what} cannot be read from {text[position:].strip()!r} on. {advice}")
         position = term.end()
         values = [_unquote(word) for word in re.findall(_WORD, term["values"] or "")]
         terms.append(Term(_unquote(term["name"]), term["operator"], values))
+        if term["bound"]:
+            terms.append(Term(values[0], term["second_operator"], [_unquote(term["bound"])]))
     return terms
+
+
+def _is_supported(term: re.Match[str]) -> bool:
+    if term["bound"]:
+        return term["operator"] in ORDERINGS
+    return term.group().strip().lower() not in _UNSUPPORTED_WORDS
 
 
 def equals_any(words: Iterable[str]) -> Callable[[Any], bool]:
@@ -58,7 +70,14 @@ def equals_any(words: Iterable[str]) -> Callable[[Any], bool]:
     numbers = {parse_number(text) for text in texts}
     if "null" in texts:
         texts.add("none")
-    return lambda value: value in numbers if is_number(value) else str(value).casefold() in texts
+
+    def test(value: Any) -> bool:
+        if not is_number(value):
+            return str(value).casefold() in texts
+        is_nan = value != value
+        return "nan" in texts if is_nan else value in numbers
+
+    return test
 
 
 def _unquote(word: str) -> str:

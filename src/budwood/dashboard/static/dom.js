@@ -2,6 +2,12 @@
 // A user's values only ever go in as text nodes, so that none is read as markup.
 "use strict";
 
+const NO_VALUE = "–";
+
+function byId(id) {
+  return document.getElementById(id);
+}
+
 /** Makes an element from a selector such as "div.card". Null children are left out. */
 function element(selector, properties = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
@@ -35,13 +41,32 @@ function outdatedMark(isOutdated) {
 
 /** Returns a value as short text. Numbers keep about five digits, and whole numbers keep all. */
 function formatValue(value) {
-  if (value == null) return "";
+  if (value == null) return NO_VALUE;
   if (typeof value === "object") return JSON.stringify(value);
-  if (typeof value !== "number") return String(value);
+  if (!Number.isFinite(value)) return String(value);
   const size = Math.abs(value);
   if (Number.isInteger(value) && size < 1e15) return String(value);
   if (size < 1e-3 || size >= 1e7) return value.toExponential(2);
   return String(Number(value.toPrecision(5)));
+}
+
+/** Returns a value as a node. NaN and infinity stand out, and a missing value stands back. */
+function valueNode(value, suffix = "") {
+  const text = formatValue(value) + suffix;
+  if (value == null) return element("span.missing", {}, text);
+  const isNotFinite = typeof value === "number" && !Number.isFinite(value);
+  return isNotFinite ? element("span.not-finite", {}, text) : text;
+}
+
+function shareOfTrials(run) {
+  return `${formatCount(run.matching)} of ${formatCount(sumOfValues(run.trials))} trials`;
+}
+
+/** Makes the mark of a card that shows only the trials that pass the filter, or else null. */
+function filterMark(app, run) {
+  if (!app.where) return null;
+  const properties = { key: "filter", title: app.where };
+  return element("span.filtered", properties, `Filtered: ${shareOfTrials(run)}`);
 }
 
 function formatCount(count) {

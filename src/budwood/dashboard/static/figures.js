@@ -9,10 +9,8 @@ const PLOT_OPTIONS = {
   modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "toImage"]],
 };
 const NARROW_PIXELS = 640;
+const BOTTOM_MARGIN_PIXELS = 48;
 const VIEWS_THAT_FILTER = ["parallel", "parameters"];
-
-/** The user's metric and log axes for each view. The settings last across changes of tab. */
-const figureSettings = {};
 
 let plotlyLoading = null;
 
@@ -59,17 +57,27 @@ function stackSubplots(layout) {
   layout.height = 260 * subplotCount + 80;
 }
 
-/** Draws a figure in `frame`. The user's zoom lasts for as long as `subject` stays the same. */
-async function plot(frame, figure, subject, logAxes = "") {
+function isNote(annotation) {
+  return annotation.name === "note";
+}
+
+/** Draws a figure in `frame`, with the zoom that the address has for the figure's `name`. */
+async function plot(frame, figure, name, logAxes = "") {
   await loadPlotly();
-  const layout = structuredClone(figure.layout);
+  await pointerIsUp();
+  const { data, layout } = structuredClone(figure); // Plotly changes the data that it is given.
+  // The page shows the notes as text under the figure, where they can wrap.
+  layout.annotations = layout.annotations.filter((annotation) => !isNote(annotation));
+  layout.margin.b = BOTTOM_MARGIN_PIXELS;
   applyTheme(layout, frame);
   applyLogAxes(layout, logAxes);
   if (layout.grid && frame.clientWidth < NARROW_PIXELS) stackSubplots(layout);
-  layout.uirevision = subject + logAxes;
+  applyZoom(layout, name);
+  applyHiddenTraces(data, layout, name);
+  layout.uirevision = name; // This keeps the tool that the user has chosen, such as panning.
   layout.selectionrevision = Math.random(); // A new value clears the box that the user dragged.
   frame.style.height = `${layout.height}px`;
-  await Plotly.react(frame, figure.data, layout, PLOT_OPTIONS);
+  await Plotly.react(frame, data, layout, PLOT_OPTIONS);
 }
 
 /** Returns a name or a value as one word of a filter. */
@@ -114,72 +122,112 @@ function trialIdOf(point) {
   return Array.isArray(point.customdata) ? point.customdata[0] : point.customdata;
 }
 
-function logAxisButton(letter, settings, onChange) {
-  const isLog = () => settings.logAxes.includes(letter);
-  const button = element("button", { ariaPressed: isLog() }, `log ${letter}`);
-  button.onclick = () => {
-    settings.logAxes = isLog() ? settings.logAxes.replace(letter, "") : settings.logAxes + letter;
-    button.ariaPressed = isLog();
-    onChange();
-  };
-  return button;
+function logAxisButton(letter, figureName) {
+  const letters = address.get(`${figureName}.log`) ?? "";
+  const isLog = letters.includes(letter);
+  const toggled = isLog ? letters.replace(letter, "") : letters + letter;
+  const onclick = () =>
+    address.change({ [`${figureName}.log`]: toggled, [`${figureName}.zoom`]: null });
+  return element("button", { key: letter, ariaPressed: isLog, onclick }, `log ${letter}`);
 }
 
-function metricMenu(metrics, settings, onChange) {
-  const options = metrics.map((name) => new Option(name, name, false, name === settings.metric));
-  const menu = element("select", { ariaLabel: "Metric" }, ...options);
-  menu.onchange = () => {
-    settings.metric = menu.value;
-    onChange();
-  };
-  return menu;
+function resetZoomButton(figureName) {
+  if (!address.get(`${figureName}.zoom`)) return null;
+  const onclick = () => address.change({ [`${figureName}.zoom`]: null });
+  return element("button", { key: "zoom", onclick }, "Reset zoom");
 }
 
-/** Makes the panel of one view. `view` holds its title, its metrics and its possible log axes. */
-function figurePanel(app, viewName, view, isHalfWidth) {
-  figureSettings[viewName] ??= { logAxes: "" };
-  const settings = figureSettings[viewName];
-  if (!view.metrics.includes(settings.metric)) settings.metric = view.metrics[0];
+/** Returns the metric that the address names for a figure if it is offered, or else the first. */
+function chosenMetric(figureName, metrics) {
+  const metric = address.get(`${figureName}.metric`);
+  return metrics.includes(metric) ? metric : metrics[0];
+}
+
+function metricMenu(figureName, metrics) {
+  if (metrics.length < 2) return null;
+  const chosen = chosenMetric(figureName, metrics);
+  const options = metrics.map((name) => new Option(name, name, false, name === chosen));
+  const onchange = ({ target }) =>
+    address.change({ [`${figureName}.metric`]: target.value, [`${figureName}.zoom`]: null });
+  return element("select", { ariaLabel: "Metric", onchange }, ...options);
+}
+
+/** Returns what the figure leaves out. The server writes most of these notes into the figure. */
+function notesOf(figure, logAxes) {
+  const notes = figure.layout.annotations.filter(isNote).map(({ text }) => asSentence(text));
+  const isLost = (value) => typeof value === "number" && value <= 0;
+  for (const letter of logAxes) {
+    if (figure.data.some((trace) => trace[letter]?.some(isLost))) {
+      notes.push(`The log ${letter} axis leaves out the values that are zero or negative.`);
+    }
+  }
+  return notes;
+}
+
+/**
+ * Makes a card with one figure. `load(run)` fetches the figure, and `controls(run)` returns the
+ * nodes beside the title. `logAxes` holds the letters of the axes that may be put on a log scale.
+ */
+function plotPanel(app, { name, title, load, controls = () => [], logAxes = "", isHalfWidth }) {
   const frame = element("div.figure");
   const remark = element("p.soft", { hidden: true });
-  let figure = null;
+  const notes = element("p.note");
+  const toolbar = element("div.controls");
+  let drawnKey = null;
 
-  async function draw() {
-    if (!figure?.data) return;
-    const isFirstDrawing = !frame.on; // Plotly adds this method when it first draws in a frame.
-    await plot(frame, figure, `${settings.metric} ${app.where}`, settings.logAxes);
-    if (isFirstDrawing) {
-      frame.on("plotly_click", (event) => app.openTrial(trialIdOf(event.points[0])));
-      frame.on("plotly_selected", (event) =>
-        app.addToFilter(termsForSelection(event?.points ?? [])),
-      );
-    }
+  function listenToGestures() {
+    frame.on("plotly_click", (event) => app.openTrial(trialIdOf(event.points[0])));
+    frame.on("plotly_selected", (event) => app.addToFilter(termsForSelection(event?.points ?? [])));
+    frame.on("plotly_relayout", (changes) => recordZoom(frame, name, changes));
+    frame.on("plotly_restyle", () => recordHiddenTraces(frame, name));
   }
 
-  async function update() {
-    const request = app.fetchData(`view/${viewName}`, settings.metric ?? "");
-    [figure] = await Promise.all([request, loadPlotly()]);
-    const problem = figure.unavailable ?? (figure.data.length ? "" : "nothing to show");
+  async function draw(figure, chosenLogAxes) {
+    const settings = [chosenLogAxes, address.get(`${name}.zoom`), address.get(`${name}.hide`)];
+    const key = JSON.stringify([figure, settings, document.documentElement.dataset.theme]);
+    if (key === drawnKey) return;
+    const isFirstDrawing = !frame.on; // Plotly adds this method when it first draws in a frame.
+    await plot(frame, figure, name, chosenLogAxes);
+    drawnKey = key;
+    if (isFirstDrawing) listenToGestures();
+  }
+
+  async function update(run) {
+    const [figure] = await Promise.all([load(run), loadPlotly()]);
+    const letters = [...logAxes];
+    const chosenLogAxes = letters.filter((letter) => address.get(`${name}.log`)?.includes(letter));
+    const logButtons = letters.map((letter) => logAxisButton(letter, name));
+    patch(toolbar, resetZoomButton(name), ...controls(run), ...logButtons);
+    const problem = figure.unavailable ?? (figure.data.length ? "" : "there is nothing to show");
     frame.hidden = Boolean(problem);
     remark.hidden = !problem;
-    if (problem) {
-      remark.textContent = asSentence(problem);
-    } else if (frame.isConnected) {
-      await draw();
-    }
+    patch(remark, problem && asSentence(problem));
+    patch(notes, figure.layout ? notesOf(figure, chosenLogAxes).join(" ") : "");
+    if (!problem && frame.isConnected) await draw(figure, chosenLogAxes);
   }
 
-  const controls = [];
-  if (app.isLive && VIEWS_THAT_FILTER.includes(viewName)) {
-    controls.push(element("span", {}, "Drag over dots to filter"));
-  }
-  if (view.metrics.length > 1) {
-    controls.push(metricMenu(view.metrics, settings, () => app.redraw()));
-  }
-  for (const letter of view.logAxes) {
-    controls.push(logAxisButton(letter, settings, draw));
-  }
-  const node = card(view.title, element("div", {}, frame, remark), { isHalfWidth, controls });
-  node.id = viewName;
+  const body = element("div", {}, frame, remark, notes);
+  const node = card(title, body, { isHalfWidth, controls: [toolbar] });
+  node.id = name;
   return { nodes: [node], update };
+}
+
+/** Makes the panel of one of the server's views. `view` holds its title and possible log axes. */
+function figurePanel(app, name, view, { isHalfWidth = false } = {}) {
+  function load(run) {
+    const metric = chosenMetric(name, run.views[name].metrics) ?? "";
+    return app.fetchData(`view/${name}`, { metric });
+  }
+
+  function controls(run) {
+    const canFilter = app.isLive && VIEWS_THAT_FILTER.includes(name);
+    return [
+      filterMark(app, run),
+      canFilter ? element("span", {}, "Drag over dots to filter") : null,
+      metricMenu(name, run.views[name].metrics),
+    ];
+  }
+
+  const { title, logAxes } = view;
+  return plotPanel(app, { name, title, load, controls, logAxes, isHalfWidth });
 }

@@ -11,7 +11,7 @@ function formatDuration(seconds) {
 function factCard(title, value, ...details) {
   return element(
     "div.card",
-    {},
+    { key: title },
     element("span.soft", {}, title),
     element("b", {}, value),
     element("span.soft", {}, ...details),
@@ -22,13 +22,13 @@ function factCard(title, value, ...details) {
 function bestScoreCard(app, run) {
   const { best } = run;
   // JavaScript reorders keys that look like numbers, so the first objective is found by its value.
-  const isFirstObjective = (metric) => best == null || best.scores[metric] === best.score;
+  const isFirstObjective = (metric) => best?.score == null || best.scores[metric] === best.score;
   const metric = Object.keys(run.objectives).find(isFirstObjective);
   if (!metric) return null;
   const extreme = run.objectives[metric] === "minimize" ? "Lowest" : "Highest";
   const where = best?.repeats > 1 ? `mean of ${best.repeats} repeats` : `at step ${best?.step}`;
   const link = best ? app.trialLink(best.id, `trial ${best.id}, ${where}`) : null;
-  let score = formatValue(best?.mean ?? best?.score ?? "–");
+  let score = formatValue(best?.mean ?? best?.score ?? "No score");
   if (best?.standard_error != null) score += ` ± ${Number(best.standard_error.toPrecision(2))}`;
   const marks = [inexactMark(best?.inexact), outdatedMark(best?.outdated)];
   return factCard(`${extreme} ${metric}`, score, link, ...marks);
@@ -73,7 +73,8 @@ function factsPanel(app) {
   function update(run) {
     const cards = [bestScoreCard(app, run), trialsCard(run), stepsCard(run), timeCard(run)];
     cards.push(revisionCard(run), ...run.findings.map(findingCard));
-    node.replaceChildren(...cards.filter(Boolean));
+    const note = app.where ? element("p.note", {}, "These facts are of the whole run.") : null;
+    patch(node, note, ...cards);
   }
 
   return { nodes: [node], update };

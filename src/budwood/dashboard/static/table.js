@@ -3,113 +3,125 @@
 
 const ROWS_PER_PAGE = 100;
 
-/** The user's sort order and page for each table. The settings last across changes of tab. */
-const tableSettings = {};
-
 function compareCells(left, right) {
+  if (left === right) return 0;
   if (typeof left === "number" && typeof right === "number") return left - right;
   return formatValue(left).localeCompare(formatValue(right), "en", { numeric: true });
 }
 
-/** Returns the rows in the user's order. In either direction, rows with no value come last. */
-function sortedRows({ columns, rows }, { sortColumn, isDescending }) {
-  const index = columns.indexOf(sortColumn);
+/** Returns the user's order for the table of this name. Its `column` is null for best first. */
+function sortOrder(name) {
+  return {
+    column: address.get(`${name}.sort`),
+    isDescending: address.get(`${name}.order`) === "descending",
+  };
+}
+
+/** Returns the rows in order. In either direction, NaN and then the missing values come last. */
+function sortedRows({ columns, rows }, { column, isDescending }) {
+  const index = columns.indexOf(column);
   if (index === -1) return rows;
-  const withValue = rows.filter((row) => row[index] != null);
-  const withoutValue = rows.filter((row) => row[index] == null);
+  const missing = rows.filter((row) => row[index] == null);
+  const notNumbers = rows.filter((row) => Number.isNaN(row[index]));
+  const others = rows.filter((row) => row[index] != null && !Number.isNaN(row[index]));
   const sign = isDescending ? -1 : 1;
-  withValue.sort((left, right) => sign * compareCells(left[index], right[index]));
-  return withValue.concat(withoutValue);
+  others.sort((left, right) => sign * compareCells(left[index], right[index]));
+  return others.concat(notNumbers, missing);
+}
+
+function valueCell(column, value, isNumeric) {
+  const selector = isNumeric ? "td.number" : "td";
+  // Most trials have no reason, and a dash for each would only distract.
+  if (value == null && column === "reason") return element(selector);
+  const title = value == null ? "No value" : String(value);
+  return element(selector, { title }, valueNode(value));
 }
 
 /** Makes the row of one trial. `isNumeric` tells for each column whether it is aligned right. */
 function trialRow(app, columns, row, isNumeric) {
-  const [id, status, ...values] = row;
+  const [id, status] = row;
   const whyInexact = row[columns.indexOf("inexact")];
   const marks = [inexactMark(whyInexact), outdatedMark(row[columns.indexOf("outdated")])];
-  const [, , ...valueIsNumeric] = isNumeric;
-  const valueCells = values.map((value, index) => {
-    const selector = valueIsNumeric[index] ? "td.number" : "td";
-    return element(selector, { title: String(value ?? "") }, formatValue(value));
-  });
+  const cells = row.map((value, index) => valueCell(columns[index], value, isNumeric[index]));
+  cells[0] = element("td.number", {}, app.trialLink(id, String(id)));
+  cells[1] = element("td", {}, statusBadge(status), ...marks);
+
+  function onclick(event) {
+    const isForSomethingElse = event.target.closest("a, input") || holdsSelection(event.target);
+    if (!isForSomethingElse) app.openTrial(id);
+  }
+
+  return element("tr", { key: id, onclick }, ...cells);
+}
+
+function columnHeading(tableName, columns, column, isNumeric) {
+  const order = sortOrder(tableName);
+  const isSorted = order.column === column;
+  const changes = {
+    [`${tableName}.sort`]: column,
+    [`${tableName}.order`]: isSorted && !order.isDescending ? "descending" : null,
+    [`${tableName}.page`]: null,
+  };
+  // A parameter keeps its prefix only if another column has its name.
+  const shortName = column.replace(/^config\./, "");
+  const label = columns.includes(shortName) ? column : shortName;
+  const button = element("button", { onclick: () => address.change(changes) }, label);
+  const cell = element(isNumeric ? "th.number" : "th", { key: column, title: column }, button);
+  if (isSorted) cell.ariaSort = order.isDescending ? "descending" : "ascending";
+  return cell;
+}
+
+function trialsTable(app, name, columns, rows) {
+  const isNumeric = columns.map((_, index) => rows.some((row) => typeof row[index] === "number"));
+  const headings = columns.map((column, index) =>
+    columnHeading(name, columns, column, isNumeric[index]),
+  );
   return element(
-    "tr",
-    { onclick: () => app.openTrial(id) },
-    element("td.number", {}, app.trialLink(id, String(id))),
-    element("td", {}, statusBadge(status), ...marks),
-    ...valueCells,
+    "table.trials",
+    {},
+    element("thead", {}, element("tr", {}, ...headings)),
+    element("tbody", {}, ...rows.map((row) => trialRow(app, columns, row, isNumeric))),
   );
 }
 
-/** Makes the panel of the table that the server gives under `path`. */
-function tablePanel(app, title, path) {
-  tableSettings[path] ??= { sortColumn: null, isDescending: false, page: 0 };
-  const settings = tableSettings[path];
+/** Makes the button that shows the columns which the table leaves out at first, if it has any. */
+function moreColumnsButton(name, count) {
+  if (count === 0) return null;
+  const isPressed = address.get(`${name}.columns`) === "all";
+  const onclick = () => address.change({ [`${name}.columns`]: isPressed ? null : "all" });
+  const label = `${formatCount(count)} more ${count === 1 ? "column" : "columns"}`;
+  return element("button", { key: "columns", ariaPressed: isPressed, onclick }, label);
+}
+
+/** Makes the panel of the table that the server gives under `name`. */
+function tablePanel(app, title, name) {
   const body = element("div.scroll");
-  const rangeLabel = element("span");
-  const previousButton = element("button", { onclick: () => turnPage(-1) }, "Previous");
-  const nextButton = element("button", { onclick: () => turnPage(1) }, "Next");
-  const pager = [rangeLabel, previousButton, nextButton];
-  let table = null;
+  const toolbar = element("div.controls");
+  const notes = element("p.note");
 
-  function turnPage(change) {
-    settings.page += change;
-    draw();
-  }
-
-  function sortBy(column) {
-    settings.isDescending = settings.sortColumn === column && !settings.isDescending;
-    settings.sortColumn = column;
-    settings.page = 0;
-    draw();
-  }
-
-  function heading(column, isNumeric) {
-    const name = column.replace(/^config\./, "");
-    const button = element("button", { onclick: () => sortBy(column) }, name);
-    const cell = element(isNumeric ? "th.number" : "th", {}, button);
-    if (settings.sortColumn === column) {
-      cell.ariaSort = settings.isDescending ? "descending" : "ascending";
-    }
-    return cell;
-  }
-
-  function tableOf(rows) {
-    const isNumeric = table.columns.map((_, index) =>
-      rows.some((row) => typeof row[index] === "number"),
-    );
-    const headings = table.columns.map((column, index) => heading(column, isNumeric[index]));
-    return element(
-      "table.trials",
-      {},
-      element("thead", {}, element("tr", {}, ...headings)),
-      element("tbody", {}, ...rows.map((row) => trialRow(app, table.columns, row, isNumeric))),
-    );
-  }
-
-  function drawPager(start, end, total) {
-    rangeLabel.textContent = `${formatCount(start + 1)} to ${formatCount(end)} of ${formatCount(total)}`;
-    previousButton.disabled = start === 0;
-    nextButton.disabled = end >= total;
-    for (const control of pager) control.hidden = total <= ROWS_PER_PAGE;
-  }
-
-  function draw() {
+  async function update(run) {
+    const columns = address.get(`${name}.columns`) === "all" ? "all" : "main";
+    const table = await app.fetchData(name, { columns });
     const total = table.rows.length;
-    const lastPage = Math.ceil(total / ROWS_PER_PAGE) - 1;
-    settings.page = Math.max(Math.min(settings.page, lastPage), 0);
-    const start = settings.page * ROWS_PER_PAGE;
-    const rows = sortedRows(table, settings).slice(start, start + ROWS_PER_PAGE);
-    body.replaceChildren(total > 0 ? tableOf(rows) : element("p.soft", {}, "No trials."));
-    drawPager(start, start + rows.length, total);
+    const { start, end, controls } = pager(`${name}.page`, total, ROWS_PER_PAGE);
+    const rows = sortedRows(table, sortOrder(name)).slice(start, end);
+    const emptyText = app.where ? "No trial passes the filter." : "There are no trials yet.";
+    patch(
+      body,
+      total > 0 ? trialsTable(app, name, table.columns, rows) : element("p.soft", {}, emptyText),
+    );
+    const allTrials = `The first ${total} of ${formatCount(run.matching)} trials`;
+    patch(
+      toolbar,
+      filterMark(app, run),
+      total < run.matching ? element("a", { href: address.link("trials") }, allTrials) : null,
+      moreColumnsButton(name, table.moreColumnCount),
+      ...controls,
+    );
+    patch(notes, run.noteOnPages ?? "");
   }
 
-  async function update() {
-    table = await app.fetchData(path);
-    draw();
-  }
-
-  const node = card(title, body, { controls: pager });
-  node.id = path;
+  const node = card(title, element("div", {}, body, notes), { controls: [toolbar] });
+  node.id = name;
   return { nodes: [node], update };
 }

@@ -1,46 +1,32 @@
 // The page of one trial.
 "use strict";
 
-const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
-
-/** Makes a table from rows that each hold a name and a value. */
-function pairsTable(rows) {
-  const makeRow = (cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
-  return element("table.pairs", {}, ...rows.map(makeRow));
+/** Makes a table from rows that each begin with a name. It is null if there are no rows. */
+function pairsTable(rows, headings = null) {
+  if (!rows?.length) return null;
+  const makeRow = (tag, cells) => {
+    const nodes = cells.map((cell) => element(tag, {}, cell));
+    return element("tr", { key: nodes[0].textContent }, ...nodes);
+  };
+  const head = headings && makeRow("th", headings);
+  return element("table.pairs", {}, head, ...rows.map((cells) => makeRow("td", cells)));
 }
 
-/** Returns text as a terminal shows it: with no colour codes, and a progress bar's last state. */
-function asPrinted(text) {
-  const lines = text.replace(TERMINAL_CODES, "").split(/\r?\n/);
-  return lines.map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n");
-}
-
-/** A card that is hidden while it has no data, and is redrawn only when its data changes. */
+/** A card that is hidden while it has no content. */
 class Section {
   constructor(title, { isHalfWidth = false } = {}) {
     this.body = element("div");
     this.node = card(title, this.body, { isHalfWidth });
     this.node.hidden = true;
-    this.drawnData = null;
   }
 
-  /** Calls `draw` with the card's body, unless that would only destroy the user's selected text. */
-  show(data, draw) {
-    this.node.hidden = !data || data.length === 0;
-    const serialized = JSON.stringify(data);
-    if (this.node.hidden || serialized === this.drawnData) return;
-    this.drawnData = serialized;
-    return draw(this.body);
-  }
-
-  /** Shows `data` as a table. `makePair` turns one item into a name and a value. */
-  showPairs(data, makePair = (item) => item) {
-    this.show(data, (body) => body.replaceChildren(pairsTable(data.map(makePair))));
+  show(...nodes) {
+    this.node.hidden = nodes.every((node) => node == null);
+    patch(this.body, ...nodes);
   }
 }
 
 function resultRows(app, trial) {
-  if (trial.unavailable) return [[asSentence(trial.unavailable)]];
   const rows = [["status", statusBadge(trial.status)]];
   if (trial.reason) rows.push(["why", trial.reason]);
   if (trial.inexact) rows.push([inexactMark(trial.inexact), trial.inexact]);
@@ -50,67 +36,114 @@ function resultRows(app, trial) {
   if (trial.repeats > 1) rows.push([`mean of ${trial.repeats} repeats`, String(trial.mean)]);
   if (trial.standard_error != null) rows.push(["standard error", String(trial.standard_error)]);
   if (trial.score != null && !trial.feasible) rows.push(["constraints", "not met"]);
-  rows.push(["step", String(trial.step)]);
+  const isEarlier = trial.step < trial.stepsDone;
+  rows.push(["step", isEarlier ? `${trial.step} of ${trial.stepsDone}` : String(trial.step)]);
   if (trial.parent != null) {
     rows.push(["parent", app.trialLink(trial.parent, `trial ${trial.parent}`)]);
   }
   return rows;
 }
 
-/** `otherStep` is null unless the value is from another step than the trial's score. */
-function metricPair([name, value, otherStep]) {
-  if (otherStep != null) return [name, `${formatValue(value)} (step ${otherStep})`];
-  if (name === "timestamp") return [name, new Date(1000 * value).toLocaleString()];
-  return [name, formatValue(value)];
+/** `otherStep` is null unless the value is from another step than its column's. */
+function metricNode(name, value, otherStep) {
+  if (name === "timestamp") return new Date(1000 * value).toLocaleString();
+  return valueNode(value, otherStep == null ? "" : ` (step ${otherStep})`);
 }
 
-function decisionPair([step, action, reason]) {
+/** The latest values get a column if the trial went on after its score, and may have diverged. */
+function metricsTable(trial) {
+  const rows = trial.metrics.map(([name, ...value]) => [name, metricNode(name, ...value)]);
+  if (trial.latestMetrics.length === 0) return pairsTable(rows);
+  const latest = new Map(trial.latestMetrics.map(([name, ...value]) => [name, value]));
+  for (const row of rows) {
+    const [name] = row;
+    row.push(metricNode(name, ...(latest.get(name) ?? [])));
+  }
+  return pairsTable(rows, ["", "for the score", `at step ${trial.stepsDone}`]);
+}
+
+function decisionRow([step, action, reason]) {
   return [`${action}, at step ${step}`, reason];
 }
 
+function pathNode(path) {
+  return element("code", {}, path);
+}
+
+function copyButton(text) {
+  async function onclick({ target }) {
+    // Where the browser refuses the clipboard, the selection lets the user copy by hand.
+    getSelection().selectAllChildren(target.parentNode.querySelector("pre"));
+    await navigator.clipboard?.writeText(text).catch(() => {});
+  }
+  return element("button", { onclick }, "Copy");
+}
+
+function checkpointNodes({ places, remarks, snippet }) {
+  const code = snippet && element("div.snippet", {}, element("pre", {}, snippet), copyButton(snippet));
+  return [
+    pairsTable(places.map(([name, path]) => [name, pathNode(path)])),
+    ...remarks.map((remark) => element("p", {}, asSentence(remark))),
+    code,
+  ];
+}
+
+function fileNodes({ folder, files, hasMoreFiles }) {
+  const list = element("ul.files", {}, ...files.map((name) => element("li", { key: name }, name)));
+  let note = "";
+  if (files.length === 0) note = "The trial has written no files to bw.context().dir.";
+  if (hasMoreFiles) note = `These are the first ${files.length} files. The folder has more.`;
+  return [pairsTable([["folder", pathNode(folder)]]), list, element("p.note", {}, note)];
+}
+
+/** Makes the panel of the learning curves. `currentPager` returns the state of its pager. */
+function trialCurvesPanel(app, id, currentPager) {
+  return plotPanel(app, {
+    name: `trial${id}`,
+    title: "Learning curves",
+    load: () => app.fetchData(`trial/${id}/curves`, { page: currentPager().number }),
+    controls: () => currentPager().controls,
+    logAxes: "y",
+  });
+}
+
 function trialPanel(app, id) {
-  const sections = {
-    result: new Section(`Trial ${id}`, { isHalfWidth: true }),
-    config: new Section("Configuration", { isHalfWidth: true }),
-    error: new Section("Error"),
-    figure: new Section("Learning curves"),
-    metrics: new Section("Metrics at its score", { isHalfWidth: true }),
-    decisions: new Section("Decisions", { isHalfWidth: true }),
-    notes: new Section("Notes", { isHalfWidth: true }),
-    files: new Section("Files", { isHalfWidth: true }),
-    log: new Section("Log"),
-  };
-  const frame = element("div.figure");
-  const logView = element("pre");
+  const half = { isHalfWidth: true };
+  const result = new Section(`Trial ${id}`, half);
+  const config = new Section("Configuration", half);
+  const error = new Section("Error");
+  const checkpoint = new Section("Checkpoint");
+  const metrics = new Section("Metrics", half);
+  const decisions = new Section("Decisions", half);
+  const notes = new Section("Notes", half);
+  const files = new Section("Files", half);
+  const log = logCard();
+  let curvesPager = null;
+  const curves = trialCurvesPanel(app, id, () => curvesPager);
+  const [curvesCard] = curves.nodes;
+  curvesCard.hidden = true;
 
-  /** The view follows a growing log, unless the user has scrolled up. */
-  function drawLog(body, trial) {
-    const isAtTheEnd = logView.scrollTop + logView.clientHeight >= logView.scrollHeight - 4;
-    const notice = trial.isLogCut ? "[budwood log has the beginning]\n" : "";
-    logView.textContent = notice + asPrinted(trial.log);
-    if (!logView.isConnected) body.append(logView);
-    if (isAtTheEnd) logView.scrollTop = logView.scrollHeight;
-  }
-
-  async function update() {
+  async function update(run) {
     const trial = await app.fetchData(`trial/${id}`);
-    const rows = resultRows(app, trial);
-    // The status is listed apart, because JSON cannot see it inside its badge.
-    sections.result.show([rows, trial.status], (body) => body.replaceChildren(pairsTable(rows)));
-    sections.config.showPairs(trial.config);
-    sections.error.show(trial.error, (body) => {
-      body.replaceChildren(element("pre.error", {}, asPrinted(trial.error)));
-    });
-    sections.metrics.showPairs(trial.metrics, metricPair);
-    sections.decisions.showPairs(trial.decisions, decisionPair);
-    sections.notes.showPairs(trial.notes);
-    sections.files.showPairs(trial.files, (name) => [name]);
-    sections.log.show(trial.log, (body) => drawLog(body, trial));
-    await sections.figure.show(trial.figure, (body) => {
-      body.append(frame);
-      return plot(frame, trial.figure, "trial");
-    });
+    if (trial.unavailable) {
+      result.show(element("p.soft", {}, run.noteOnPages ?? asSentence(trial.unavailable)));
+      return;
+    }
+    result.show(pairsTable(resultRows(app, trial)));
+    config.show(pairsTable(trial.config));
+    error.show(trial.error && element("pre.error", {}, asPrinted(trial.error)));
+    checkpoint.show(...checkpointNodes(trial.checkpoint));
+    metrics.show(metricsTable(trial));
+    decisions.show(pairsTable(trial.decisions.map(decisionRow)));
+    notes.show(pairsTable(trial.notes));
+    files.show(...fileNodes(trial));
+    log.show(trial);
+    curvesPager = pager(`trial${id}.page`, trial.curveCount, trial.curvesPerPage);
+    curvesCard.hidden = trial.curveCount === 0;
+    if (!curvesCard.hidden) await curves.update(run);
   }
 
-  return { nodes: Object.values(sections).map((section) => section.node), update };
+  const above = [result, config, error].map((section) => section.node);
+  const below = [checkpoint, metrics, decisions, notes, files, log].map((section) => section.node);
+  return { nodes: [...above, curvesCard, ...below], update };
 }

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from budwood.errors import did_you_mean
 from budwood.results.plots import endings, front, lineage, parameters, progress, timeline
 from budwood.results.plots.context import PlotContext
-from budwood.results.plots.style import Figure
+from budwood.results.plots.style import Figure, add_note
 from budwood.results.selection import Selection
 from budwood.results.table import CONFIG_PREFIX, column_of
-from budwood.trial.metrics import OWN_FIELDS
 
 
 @dataclass(frozen=True)
@@ -90,23 +89,11 @@ VIEWS = {
 def metrics_for(view: str, selection: Selection) -> list[str]:
     """Return the metrics that a view offers, with its default first."""
     if view == "curves":
-        names = [*selection.goal.metrics, *_numeric_metrics(selection), "step_seconds"]
+        names = [*selection.goal.metrics, *selection.numeric_metrics, "step_seconds"]
         return list(dict.fromkeys(names))
     if VIEWS[view].is_by_objective:
         return [objective.metric for objective in selection.goal.objectives]
     return []
-
-
-def _numeric_metrics(selection: Selection) -> list[str]:
-    """Find the user's numeric metrics in a sample of the reports, as all would take too long."""
-    trials = selection.run._ranked[:10] or selection.run.trials[-10:]
-    entries = [entry for trial in trials for entry in trial.history[:50] + trial.history[-50:]]
-    return [
-        name
-        for entry in entries
-        for name, value in entry.items()
-        if type(value) in (int, float) and name not in OWN_FIELDS
-    ]
 
 
 def draw(view: str, selection: Selection, metric: str | None, titled: bool = False) -> Figure:
@@ -120,13 +107,26 @@ def draw(view: str, selection: Selection, metric: str | None, titled: bool = Fal
     requirement = VIEWS[view].requirement
     if not requirement.is_met(selection):
         raise ValueError(f"the view {view!r} needs {requirement.description}")
-    figure = VIEWS[view].draw(PlotContext(selection, _choose_metric(view, selection, metric)))
+    context = PlotContext(selection, _choose_metric(view, selection, metric))
+    figure = VIEWS[view].draw(context)
+    unscored_count = len(context.trials) - len(context.scored)
+    if unscored_count and (VIEWS[view].is_by_objective or requirement is _SEVERAL_OBJECTIVES):
+        add_note(figure, f"left out, as failed or without a score: {_trials(unscored_count)}")
+    if selection.is_filtered:
+        # Words such as "best", "front" and "winner" now mean something else than in the run.
+        scope = f"Of {_trials(len(selection.trials), 'filtered ')}:"
+        figure["layout"]["legend"]["title"] = {"text": scope, "font": {"size": 12}}
     if titled:
         layout = figure["layout"]
-        layout["title"] = {"text": VIEWS[view].title, "x": 0.01, "y": 1, "pad": {"t": 22}}
+        title = VIEWS[view].title + (" (filtered)" if selection.is_filtered else "")
+        layout["title"] = {"text": title, "x": 0.01, "y": 1, "pad": {"t": 22}}
         layout["margin"]["t"] += 36
         layout["paper_bgcolor"] = "white"
     return figure
+
+
+def _trials(count: int, adjective: str = "") -> str:
+    return f"{count:,} {adjective}{'trial' if count == 1 else 'trials'}"
 
 
 def _choose_metric(view: str, selection: Selection, metric: str | None) -> str | None:
@@ -136,7 +136,7 @@ def _choose_metric(view: str, selection: Selection, metric: str | None) -> str |
         return offered[0] if offered else None
     if metric in offered:
         return metric
-    # The offered curves come from a sample of the reports, so the run may have more.
+    # A curve may also show one of the fields that the menu lacks, such as "total_seconds".
     name = str(metric)
     is_reported = column_of(name) in selection.columns and not name.startswith(CONFIG_PREFIX)
     if view == "curves" and is_reported:

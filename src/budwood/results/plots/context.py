@@ -151,6 +151,8 @@ class PlotContext:
             lines.append(label_text(trial.reason, 70))
         for name, value in [*trial.scores.items(), *parameters[:_PARAMETERS_IN_A_LABEL]]:
             lines.append(f"{label_text(name)}: {label_text(value)}")
+        if len(parameters) > _PARAMETERS_IN_A_LABEL:
+            lines.append(f"and {len(parameters) - _PARAMETERS_IN_A_LABEL} more: click to see all")
         return "<br>".join(lines)
 
     def dots(self, points: dict[Trial, Point], size: float = 7) -> list[Trace]:

@@ -109,7 +109,11 @@ def schedule(context: PlotContext) -> Figure:
         _schedule_subplot(context, column, lineage, sample.trials)
         for column in context.selection.parameters[:_MAX_PARAMETERS]
     ]
-    return style.grid_figure(subplots, sample.note, min_height=320)
+    figure = style.grid_figure(subplots, sample.note, min_height=320)
+    parameter_count = len(context.selection.parameters)
+    if parameter_count > _MAX_PARAMETERS:
+        style.add_note(figure, f"the first {_MAX_PARAMETERS} of {parameter_count} parameters")
+    return figure
 
 
 def _schedule_subplot(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from budwood.results.importance import metric_importance
+from budwood.results.importance import MAX_TRIALS, metric_importance
 from budwood.results.plots import style
 from budwood.results.plots.context import PlotContext, Tier
 from budwood.results.plots.scale import Scale
@@ -195,6 +195,10 @@ def importance(context: PlotContext) -> Figure:
         ticktext=[label_text(name, 40, keep_end=True) for name in names],
     )
     figure = style.figure([bars], 110 + 30 * len(names), xaxis=share_axis, yaxis=name_axis)
+    if len(shares) > len(names):
+        style.add_note(figure, f"the {len(names)} most important of {len(shares)} parameters")
+    if len(context.scored) > MAX_TRIALS:
+        style.add_note(figure, f"estimated from {MAX_TRIALS} of {len(context.scored):,} trials")
     figure["layout"]["margin"] |= {"t": 8, "r": 40}
     return figure
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from budwood.results.plots import style
 from budwood.results.plots.context import PlotContext, Tier
+from budwood.results.plots.curve import Curve, non_finite_marks, note_thinning
 from budwood.results.plots.style import Figure, Point, Subplot
 from budwood.results.trial import Trial
 
@@ -18,33 +19,20 @@ _CURVE_HOVER = {
 }
 
 
-def _curve(trial: Trial, all_trials: list[Trial], metric: str, max_points: int) -> list[Point]:
-    """Return a trial's learning curve. If it continues its parent, it begins on the parent's."""
-    entries = trial.history
-    first_step = trial._record.first_step
-    if trial.parent is not None and first_step > 0:
-        entries = [all_trials[trial.parent]._entry_at(first_step), *entries]
-    entries = [entry for entry in entries if style.is_finite(entry.get(metric))]
-    return [
-        Point(entry["step"], entry[metric], trial.id)
-        for entry in style.sample_evenly(entries, max_points)
-    ]
-
-
 def curves(context: PlotContext) -> Figure:
     """Draw the learning curves of all trials, each with a dot at its end."""
     sample = context.sample(context.trials, _MAX_CURVES)
     count = len(sample.trials)
     max_points = min(_MAX_POINTS_IN_ALL // max(count, 1), _MAX_POINTS_PER_CURVE)
     curve_of = {
-        trial: _curve(trial, context.all_trials, context.metric, max_points)
+        trial: Curve(trial, context.all_trials, context.metric, max_points)
         for trial in sample.trials
     }
     traces = []
     for tier, trials in context.by_tier(sample.trials).items():
         is_bold = tier is Tier.BEST or count == 1
         trace = style.lines(
-            [curve_of[trial] for trial in trials],
+            [curve_of[trial].points for trial in trials],
             tier.title,
             tier.colour,
             width=3 if is_bold else 1.3,
@@ -52,20 +40,25 @@ def curves(context: PlotContext) -> Figure:
             **_CURVE_HOVER,
         )
         traces.append(trace)
-    ends = {trial: curve[-1] for trial, curve in curve_of.items() if curve}
+    ends = {trial: curve.points[-1] for trial, curve in curve_of.items() if curve.points}
     traces += context.dots(ends, size=4)
 
-    last_step = max((end.x for end in ends.values()), default=0)
+    all_curves = list(curve_of.values())
     # The start, the middle and the end of each curve stand for its range.
-    values = [point.y for curve in curve_of.values() for point in style.sample_evenly(curve, 3)]
-    return style.figure(
-        traces,
+    values = [point.y for curve in all_curves for point in style.sample_evenly(curve.points, 3)]
+    y_range = style.range_without_outliers(values)
+    crosses = non_finite_marks(all_curves, y_range.get("range"))
+    last_step = max([*(end.x for end in ends.values()), *crosses["x"]], default=0)
+    figure = style.figure(
+        [*traces, crosses],
         380,
         sample.note,
-        showlegend=count > 1,
+        showlegend=count > 1 or bool(crosses["x"]),
         xaxis=style.counting_axis("step", last_step),
-        yaxis=style.axis(context.metric, **style.range_without_outliers(values)),
+        yaxis=style.axis(context.metric, showticklabels=bool(ends), **y_range),
     )
+    note_thinning(figure, all_curves)
+    return figure
 
 
 def best(context: PlotContext) -> Figure:
@@ -99,13 +92,19 @@ def best(context: PlotContext) -> Figure:
 
 def history(trial: Trial, all_trials: list[Trial], metrics: list[str]) -> Figure:
     """Draw the learning curves of one trial, with a subplot for each metric."""
+    curve_of = {
+        metric: Curve(trial, all_trials, metric, _MAX_POINTS_PER_SUBPLOT) for metric in metrics
+    }
     subplots = []
-    for metric in metrics:
-        curve = _curve(trial, all_trials, metric, _MAX_POINTS_PER_SUBPLOT)
-        mode = "lines+markers" if len(curve) < 40 else "lines"
+    for metric, curve in curve_of.items():
+        mode = "lines+markers" if len(curve.points) < 40 else "lines"
         line = style.lines(
-            [curve], "history", style.GREEN, 2, mode=mode, showlegend=False, **_CURVE_HOVER
+            [curve.points], "history", style.GREEN, 2, mode=mode, showlegend=False, **_CURVE_HOVER
         )
         step_axis = style.counting_axis("step", trial._record.step)
-        subplots.append(Subplot([line], step_axis, style.axis(metric)))
-    return style.grid_figure(subplots, min_height=280)
+        value_axis = style.axis(metric, showticklabels=bool(curve.points))
+        subplots.append(Subplot([line, non_finite_marks([curve])], step_axis, value_axis))
+    figure = style.grid_figure(subplots, min_height=280)
+    figure["layout"]["showlegend"] = any(curve.non_finite for curve in curve_of.values())
+    note_thinning(figure, list(curve_of.values()))
+    return figure

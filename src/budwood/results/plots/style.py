@@ -33,6 +33,7 @@ STATUS_COLOURS = {
     "pending": GREY,
 }
 _GRID_COLOUR = "rgba(135,145,160,0.2)"
+_NOTE_PIXELS = 15
 _FONT = "system-ui, sans-serif"
 
 
@@ -173,9 +174,6 @@ def figure(
     """Return a figure of the traces that have points. `note` is shown under the plot."""
     data = [trace for trace in traces if trace["x"]]
     _list_each_name_once(data)
-    all_annotations = list(annotations)
-    if note:
-        all_annotations.append(_footnote(note))
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "reversed"}
     common_layout = {
         "height": height,
@@ -187,9 +185,23 @@ def figure(
         "legend": legend,
         "hovermode": "closest",
         "hoverlabel": {"align": "left", "font": {"family": _FONT}},
-        "annotations": all_annotations,
+        "annotations": list(annotations),
     }
-    return {"data": data, "layout": common_layout | layout}
+    result = {"data": data, "layout": common_layout | layout}
+    if note:
+        add_note(result, note)
+    if any(_reaches_beyond_its_axis(trace, layout) for trace in data):
+        add_note(result, "some far outliers lie beyond the axis, and a double click shows them")
+    return result
+
+
+def _reaches_beyond_its_axis(trace: Trace, layout: dict[str, Any]) -> bool:
+    """Tell whether the range of the trace's y axis hides any of the trace's points."""
+    y_axis = layout.get(trace.get("yaxis", "y").replace("y", "yaxis"), {})
+    if "range" not in y_axis or y_axis.get("type") == "log":
+        return False
+    low, high = sorted(y_axis["range"])
+    return any(is_finite(y) and not low <= y <= high for y in trace.get("y", ()))
 
 
 def _list_each_name_once(traces: list[Trace]) -> None:
@@ -201,8 +213,12 @@ def _list_each_name_once(traces: list[Trace]) -> None:
             listed_names.add(trace["name"])
 
 
-def _footnote(text: str) -> dict[str, Any]:
-    return {
+def add_note(figure: Figure, text: str) -> None:
+    """Say under the plot what the figure leaves out. Each note gets a line of its own."""
+    layout = figure["layout"]
+    note_count = sum(each.get("name") == "note" for each in layout["annotations"])
+    note = {
+        "name": "note",  # The page finds the notes by this name, to show them as its own text.
         "text": text,
         "showarrow": False,
         "font": {"size": 11},
@@ -211,9 +227,12 @@ def _footnote(text: str) -> dict[str, Any]:
         "y": 0,
         "xref": "paper",
         "yref": "paper",
-        "yshift": -50,
+        "yshift": -50 - _NOTE_PIXELS * note_count,
         "xanchor": "right",
     }
+    layout["annotations"].append(note)
+    if note_count > 0:
+        layout["margin"]["b"] += _NOTE_PIXELS
 
 
 def grid_figure(

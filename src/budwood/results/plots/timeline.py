@@ -111,7 +111,7 @@ class _TimelineChart:
         seconds = self._unit.seconds
         margin = (self._end - self._start) / seconds / 100
         limits = [self._start / seconds - margin, self._end / seconds + margin]
-        return style.axis(f"{self._unit.name} of running", range=limits)
+        return style.axis(f"{self._unit.name} of running, without long idle gaps", range=limits)
 
     def lane_axis(self) -> Axis:
         has_several_hosts = len({lane.host for lane in self._lanes}) > 1

@@ -1,0 +1,24 @@
+// The controls that turn the pages of a long list.
+"use strict";
+
+/** Returns the items to show, from `start` up to `end`, and the controls. One page needs none. */
+function pager(setting, itemCount, itemsPerPage) {
+  const pageCount = Math.max(Math.ceil(itemCount / itemsPerPage), 1);
+  const number = Math.min(address.pageNumber(setting), pageCount);
+  const start = (number - 1) * itemsPerPage;
+  const end = Math.min(start + itemsPerPage, itemCount);
+
+  function turnButton(label, target) {
+    const disabled = target < 1 || target > pageCount;
+    const onclick = () => address.change({ [setting]: target > 1 ? target : null });
+    return element("button", { key: label, disabled, onclick }, label);
+  }
+
+  const range = `${formatCount(start + 1)} to ${formatCount(end)} of ${formatCount(itemCount)}`;
+  const controls = [
+    element("span", { key: "range" }, range),
+    turnButton("Previous", number - 1),
+    turnButton("Next", number + 1),
+  ];
+  return { number, start, end, controls: pageCount > 1 ? controls : [] };
+}
