@@ -13,7 +13,10 @@ _Error = TypeVar("_Error", bound=Exception)
 
 
 class BudwoodError(Exception):
-    """The base of Budwood's own errors. Bad arguments raise `TypeError` or `ValueError`."""
+    """The base class of Budwood's own errors.
+
+    Bad arguments raise the ordinary `TypeError` or `ValueError` instead.
+    """
 
 
 class StorageError(BudwoodError):
@@ -21,7 +24,11 @@ class StorageError(BudwoodError):
 
 
 class RunFailed(BudwoodError):
-    """The function fails whatever it is given. `run` holds the trials so far."""
+    """A job has failed, or so many trials of a search have failed that the search was ended.
+
+    Attributes:
+        run: A `bw.Run` with the results so far.
+    """
 
     def __init__(self, message: str, run: Any = None) -> None:
         super().__init__(message)

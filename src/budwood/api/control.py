@@ -17,10 +17,14 @@ _POLL_SECONDS = 0.05
 
 
 def resize(path: AnyPath, workers: int) -> None:
-    """Ask the job of `bw.train` that is running in `path` to go on with this many workers.
+    """Ask a running job of `bw.train` to go on with another number of workers.
 
-    The call returns at once, and the workers come or go between two batches. The number must lie
-    in the range that the job was given, and holds until the job's driver ends.
+    The call returns at once, and the workers join or leave between two batches. The request holds
+    until the job's call of `bw.train` ends.
+
+    Args:
+        path: The job's run folder.
+        workers: The new number of workers, which must lie in the range that the job was given.
     """
     workers = require_int("workers", workers)
     layout = Layout.at(path)

@@ -75,11 +75,98 @@ def tune(
     ordered: bool = False,
     quiet: bool = False,
 ) -> Run:
-    """Search `space` for the configuration that gives `fn(config, **args)` the best score.
+    """Search `space` for the configuration that gives `fn` the best score, and return a `bw.Run`.
 
-    `fn` is any callable, or a subclass of `bw.Model`. `space` may also be a dataclass.
+    Each configuration that is tried is a trial, for which Budwood calls `fn(config, **args)`. The
+    same call with the same `path` continues the run, whether the run finished or was killed.
 
-    The same call with the same `path` continues the run, whether it finished or was killed.
+    Args:
+        fn: The training function. It may be any callable, or a subclass of `bw.Model`.
+        space: The search space: a dict or a dataclass whose values are distributions, such as
+            `bw.uniform(0, 1)`, or constants.
+        minimize, maximize: The name of the metric to minimize or to maximize, which is the
+            objective. Give a list of names, or give both arguments, for several objectives.
+        constraints: What a trial's metrics must meet for its score to count, as in
+            `["latency <= 20"]`.
+        score: Whether a trial is scored by its `"best"` step, its `"last"` step, or the `"mean"` of
+            its steps, as for folds. If the function returns a score, that score counts instead.
+        trials: The budget of trials, including the failed ones. The three budgets are totals over
+            every call with the same `path`, and the first budget that is spent ends the run.
+        total_steps: The budget of steps, summed over all trials.
+        seconds: The budget of time.
+        max_steps: The most steps that one trial may take.
+        searcher: The algorithm that chooses configurations: `"auto"`, `"random"`, `"grid"`,
+            `"tpe"`, a `bw.Searcher`, or one of Optuna's samplers.
+        scheduler: The algorithm that pauses and stops poor trials: `"auto"`, `"paired"`, a
+            `bw.Scheduler`, or a list of these. With None, no trial ends early.
+        conditions: What a configuration must meet to be tried. Each condition is a function of the
+            configuration, or text such as `"low < high"`.
+        first: Configurations to try before any others. Values that they leave out are drawn from
+            the space.
+        known_results: Earlier results of the same problem, which count as finished trials. Give an
+            Optuna study, another run, a data frame, a CSV file, or a list of these.
+        related_results: Results of a related problem, in the same forms as `known_results`. Their
+            best configurations guide the first trials.
+        repeats: The number of trials for each configuration, each with its own seed. Configurations
+            are ranked by the mean score of their repeats.
+        confirm: The share of the budget that is spent on running the leading configurations again
+            with new seeds.
+        warm_start: A `bw.WarmStart`, which lets new trials begin with the weights of earlier
+            trials.
+        parallel: The number of trials that run at once. By default, as many run as fit.
+        workers: The number of processes that train one trial together. With a pair `(least, most)`,
+            workers may leave and join during training.
+        cpus, gpus: The cores and the GPUs that each process gets. Each is a number, which may be a
+            fraction, or a function of the configuration.
+        memory: The most memory that a process and its children may use, as a number of bytes or as
+            text such as `"4GB"`.
+        strategy: How the workers of a trial train together: a `bw.AllReduce`, which is the default,
+            or a `bw.ParameterServer`.
+        timeout: The seconds that one trial may run, summed over all its attempts.
+        step_timeout: The seconds that a trial may run without ending a step.
+        grace: The seconds that running trials get to reach their next step when the run is cut
+            short, for example by Ctrl-C.
+        restarts: How many kills of its worker a trial survives, with no checkpoint in between.
+        retries: How many more times a trial is tried after it raises an exception, crashes, or
+            exceeds a limit on time or memory.
+        retry_failed: If True, the trials that failed in earlier calls are run again.
+        rerun_outdated: If True, the trials that ran other code or data than this call has are
+            started over.
+        max_failures: The number of failures in a row that end the run. With `"auto"`, the number is
+            10 at the start of the run and 50 later. With None, there is no limit.
+        args: Keyword arguments for `fn`, such as the data. They are sent to the workers only once,
+            however large they are.
+        wrap: A function that takes the configuration and returns a context manager. Each trial runs
+            inside that context manager, in the trial's worker.
+        start_from: A `bw.Checkpoint`, or the path of one, from which every trial starts.
+        inherit: What a trial takes from `start_from`. With `"state"`, the trial takes everything
+            and resumes at the checkpoint's step. With `"weights"` or `"weights+optimizer"`, the
+            trial takes only those parts and begins at step 0, as for training on new data.
+        path: The run folder. By default, it is a new folder under `./budwood-runs`.
+        checkpoint_every: The seconds between the saves that protect a running trial against a kill.
+        checkpoint_url: An fsspec URL, such as `"s3://bucket/folder"`, at which to keep the
+            checkpoints.
+        find_state: If True, Budwood also saves whatever else the training loop changes, beside the
+            objects that the function names. If False, a checkpoint holds only the named objects.
+        keep_checkpoints: How many of the best finished trials keep their checkpoints.
+        max_paused: The most trials that a scheduler may keep paused. Beyond this number, the least
+            promising paused trial is stopped.
+        backend: Where the trials run: `"local"` for worker processes on this machine, `"inline"`
+            for this process, or `"ray"` or `"mpi"` for a cluster.
+        reuse_workers: If False, each trial gets a fresh process.
+        working_dir: With `"driver"`, trials share the working directory of this process. With
+            `"trial"`, each trial works in its own folder, and can still read existing files by
+            their relative paths.
+        callbacks: A list of `bw.Callback` objects, which are told of the run's progress.
+        seed: The seed that decides the searcher's draws and the seeds of the trials. By default, it
+            is random.
+        ordered: If True, the run is repeatable: it depends on `seed` and `parallel`, and not on
+            timing. The price is that fast trials wait for slow trials.
+        quiet: If True, only warnings are shown.
+
+    Raises:
+        RunFailed: Too many trials failed in a row, or every trial failed.
+        StorageError: The run folder cannot be read or written.
 
     >>> import budwood as bw, tempfile
     >>> with tempfile.TemporaryDirectory() as path:
@@ -87,56 +174,6 @@ def tune(
     ...     run = bw.tune(lambda c: (c["x"] - 2) ** 2, space, minimize="y", path=path, quiet=True)
     >>> run.best.config, run.best.score
     ({'x': 2}, 0.0)
-
-    Args:
-        minimize, maximize: The objectives: a metric's name, or a list of them.
-        constraints: What a score must meet to count, as in ["latency <= 20"].
-        score: Whether a trial counts by its best step, its last, or the mean of its steps, as for
-            folds. A returned score overrides all three.
-        trials, total_steps, seconds: Totals for the run; the first that is reached ends it.
-        max_steps: The most steps for one trial.
-        searcher: "auto", "random", "grid", "tpe", a `Searcher`, or a sampler of Optuna's.
-        scheduler: "auto", None for no early stopping, a `Scheduler`, or a list of them.
-        conditions: What a configuration must meet to be tried: functions of it, or "low < high".
-        first: Configurations to try before any other. Values that they leave out are drawn.
-        known_results: Results of the same problem, which count as trials that are done: an Optuna
-            study, another run, a data frame, a CSV file, or a list of these.
-        related_results: The same for a related problem. Its best configurations are tried first.
-        repeats: How many trials each configuration gets, each with its own seed. Their mean counts.
-        confirm: The share of the budget that goes to running the leaders again with new seeds.
-        warm_start: Lets new trials begin with the weights of earlier ones.
-        parallel: Trials at once; by default as many as fit.
-        workers: The processes of one trial: a number, or (least, most).
-        strategy: How the workers train together: `AllReduce`, or `ParameterServer`.
-        cpus, gpus: For each process: a number, or a function of the configuration.
-        memory: The most that a trial and its children may use, in bytes or as in "4GB".
-        timeout, step_timeout: The seconds that a trial, or one step of it, may take.
-        grace: Seconds that running trials get to reach their next step when the run is cut short.
-        restarts: How often a trial whose worker is killed goes on, with no checkpoint in between.
-        retries: How often a trial that raises, crashes or breaks a limit is tried again.
-        retry_failed: Run the trials that failed in earlier calls again.
-        rerun_outdated: Start the trials that ran other code or data than this call's over.
-        max_failures: Failures in a row that end the run. "auto" is 10 at the start and 50 later.
-        args: Keyword arguments for `fn`. They are sent once, however large.
-        wrap: `wrap(config)` gives a context manager that each trial runs in, inside its worker.
-        start_from: A checkpoint, or its path, from which every trial starts.
-        inherit: What to take from `start_from`. With "state", a trial goes on from the
-            checkpoint's step. With "weights" or "weights+optimizer", it takes what fits of those,
-            and begins at step 0, as for training on new data.
-        path: The run folder; by default a new one under ./budwood-runs.
-        checkpoint_every: Seconds between the saves that guard a running trial against a kill.
-        checkpoint_url: An fsspec URL, as in "s3://bucket/folder", to keep the checkpoints at.
-        find_state: With False, a checkpoint holds only the objects that the function names.
-        keep_checkpoints: How many of the best finished trials keep their checkpoints.
-        max_paused: The most paused trials; beyond it the least promising one is stopped.
-        backend: "local" for worker processes, "inline" for this process, or "ray" or "mpi".
-        reuse_workers: With False, each trial gets a fresh process.
-        working_dir: With "trial", relative paths write to the trial's own folder, and still read.
-        ordered: Make the run depend on `seed` and `parallel` alone, and not on timing.
-
-    Raises:
-        RunFailed: The function fails whatever it is given.
-        StorageError: The run folder cannot be used.
     """
     options = Options(
         minimize=minimize,
@@ -230,11 +267,21 @@ def train(
     ordered: bool = False,
     quiet: bool = False,
 ) -> Run:
-    """Run `fn(config, **args)` as a job that survives kills. The arguments are those of `tune`.
+    """Train one configuration as a job that survives kills, and return a `bw.Run`.
 
-    The objective is optional. The job is `run.best`; if it fails, `RunFailed` is raised, and the
-    same call goes on from its last checkpoint. `schedule` changes the configuration at given
-    steps: it is a trial's `schedule` to replay, or a list of `(from_step, config)`.
+    A job is a run of a single trial, which is `run.best`. A job needs no objective. If the job
+    fails or is killed, the same call with the same `path` resumes it from its last checkpoint.
+
+    Args:
+        config: The configuration that is passed to `fn`.
+        schedule: Changes the configuration at given steps. Give a list of pairs
+            `(from_step, config)`, or the `schedule` of a trial to replay that trial.
+        scheduler: A `bw.Scheduler`, or a list of them, that may end the job early. By default, a
+            job has no scheduler.
+
+    Raises:
+        RunFailed: The job failed.
+        StorageError: The run folder cannot be read or written.
 
     >>> import budwood as bw, tempfile
     >>> def count(config):

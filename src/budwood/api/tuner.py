@@ -36,12 +36,21 @@ _open_tuners: weakref.WeakValueDictionary[Path, Tuner] = weakref.WeakValueDictio
 
 
 class Tuner:
-    """Gives out configurations, and takes in their results. The arguments are those of `tune`.
+    """A search whose trials you run yourself: ask for a configuration, and tell the result.
 
-    The effect of each call is in the run folder when the call returns. The Tuners of any number of
-    processes may have the same `path`, at once or one after the other. If a process dies or raises,
-    its trials are handed out again, each up to `restarts` times. The trials that a `Tuner` leaves
-    when it is closed stay out, and any `Tuner` can be told of them.
+    Each call is recorded in the run folder before the call returns. Any number of processes may use
+    a Tuner with the same `path`, at the same time or one after another. If a process dies or raises
+    an exception, its running trials are handed out again. If a Tuner is closed normally, its
+    running trials stay running until some Tuner is told their results.
+
+    Use a Tuner in a `with` statement, which closes it. Wherever a method takes a trial, the trial's
+    id works too.
+
+    Args:
+        trials: The budget of trials, summed over all processes. A Tuner needs no budget.
+        max_steps: The number of steps of a whole trial. The default scheduler needs this number to
+            stop trials early.
+        restarts: How many times a trial is handed out again after its process has died.
 
     >>> import budwood as bw, tempfile
     >>> with tempfile.TemporaryDirectory() as path:
@@ -117,9 +126,10 @@ class Tuner:
         _open_tuners[self._layout.root.resolve()] = self
 
     def ask(self) -> Trial | None:
-        """Returns a trial to run, or None if `trials` or the space is used up.
+        """Return a `bw.Trial` to run, or None if the budget or the space is used up.
 
-        Any number of trials may be running at once, and None does not mean that they have ended.
+        Any number of trials may be running at once, and None does not mean that they have all
+        ended.
         """
         run = self._run
         with run.transaction():
@@ -134,7 +144,11 @@ class Tuner:
     def report(
         self, trial: Trial | int, metrics: Mapping[str, Any] | float | None = None, /, **more: Any
     ) -> bool:
-        """Record one step. Returns whether the trial should go on; either way, `tell` ends it."""
+        """Record one step of `trial`, and return whether the trial should go on.
+
+        Give the metrics as keywords (`more`), or give `metrics` as a dict or as the objective's
+        value. Whatever the answer is, call `tell` to end the trial.
+        """
         with self._run.transaction():
             checked = to_metrics(self._values_of(metrics, more), self._goal)
             record = self._find_trial(trial, f"the report {checked}")
@@ -147,9 +161,11 @@ class Tuner:
     def tell(
         self, trial: Trial | int, metrics: Mapping[str, Any] | float | None = None, /, **more: Any
     ) -> None:
-        """End the trial with the objective's value, with metrics, or with what it has reported.
+        """End `trial` with its result.
 
-        A value that cannot be a metric, such as a list, becomes a note.
+        Give the metrics as keywords (`more`), or give `metrics` as a dict or as the objective's
+        value. Give neither if the trial has already reported its score. A value that cannot be a
+        metric, such as a list, becomes a note.
         """
         with self._run.transaction():
             checked, notes = split_result(self._values_of(metrics, more), self._goal)
@@ -160,7 +176,10 @@ class Tuner:
                 self._run.core.add_notes(record, notes)
 
     def fail(self, trial: Trial | int, reason: object = "it was told to have failed") -> None:
-        """End the trial with no result. The search then keeps away from its configuration."""
+        """End `trial` with no result, and record `reason`, which may be text or an exception.
+
+        The search then keeps away from the trial's configuration.
+        """
         with self._run.transaction():
             record = self._find_trial(trial, "the failure")
             if record is not None:
@@ -169,7 +188,10 @@ class Tuner:
     def note(
         self, trial: Trial | int, values: Mapping[str, Any] | None = None, /, **more: Any
     ) -> None:
-        """Keep facts about a trial, as `bw.note` does. The trial may have ended already."""
+        """Keep facts about `trial`, as `bw.note` does, even after the trial has ended.
+
+        Give the facts as a dict (`values`) or as keywords (`more`).
+        """
         if not isinstance(values, Mapping | None):
             raise TypeError(
                 f"note takes a dict or keywords, not {type(values).__name__}; "
@@ -183,7 +205,10 @@ class Tuner:
 
     @property
     def run(self) -> Run:
-        """The results so far, of all processes. A trial that is out is "running"."""
+        """A `bw.Run` with the results so far, from all processes.
+
+        A trial that has been handed out and has not ended has the status "running".
+        """
         with self._run.lock:
             if self._run.is_closed:
                 return load(self._layout.root)
@@ -192,7 +217,7 @@ class Tuner:
                 return Run(self._layout, self._run.record, reader.trials(), reader, objects)
 
     def close(self) -> None:
-        """Let go of the run folder. The trials that are out stay out, until a Tuner is told."""
+        """Release the run folder. Running trials stay running until some Tuner ends them."""
         self._close(None)
 
     def __enter__(self) -> Self:

@@ -106,17 +106,20 @@ def _read_rank_part(
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A trial's state after `step` steps. Give the checkpoint, or its `path`, to `start_from`."""
+    """A trial's saved state. Pass the checkpoint or its `path` as `start_from` to train from it."""
 
     path: Path
+    """The folder that holds the checkpoint's files."""
     step: int
+    """The number of steps that the trial had done when the checkpoint was saved."""
     version: int = 0
     """The number of updates that the model has had, as counted by `bw.batches`."""
 
     def load(self) -> dict[str, Any]:
-        """Return the state, by the names given to `bw.steps` or `bw.report`.
+        """Return the state as a dict, by the names that were given to `bw.steps` or `bw.report`.
 
-        Tensors are on the CPU. This may unpickle, so load only checkpoints that you trust.
+        Tensors are loaded onto the CPU. Loading may unpickle objects, so load only checkpoints that
+        you trust.
         """
         return read_state(self.path, array_notes=False).values
 

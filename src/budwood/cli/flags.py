@@ -67,89 +67,125 @@ def _switch(names: str, help_text: str) -> click.Option:
 _FIND_STATE = click.Option(
     ["--find-state/--no-find-state"],
     default=None,
-    help="Also save the state that the function did not name? [yes]",
+    help="Whether to save the state that the function did not name as well. [yes]",
 )
 _GOAL = [
-    _text("--minimize", "METRIC", "An objective. Several give a Pareto front.", multiple=True),
-    _text("--maximize", "METRIC", "The same, for a metric that should be high.", multiple=True),
-    _text("--constraints", "TEXT", "What a score must meet, as in 'ms<=20'.", multiple=True),
-    _typed("--score", one_of("best", "last", "mean"), "Which steps make a score. [best]"),
-    _typed("--target", float, "End once the objective reaches this value."),
+    _text(
+        "--minimize",
+        "METRIC",
+        "A metric to minimize. Several objectives give a Pareto front.",
+        multiple=True,
+    ),
+    _text("--maximize", "METRIC", "A metric to maximize.", multiple=True),
+    _text(
+        "--constraints",
+        "TEXT",
+        "What a trial's metrics must meet to count, as in 'ms<=20'.",
+        multiple=True,
+    ),
+    _typed("--score", one_of("best", "last", "mean"), "Which steps give a trial's score. [best]"),
+    _typed("--target", float, "End the run once the objective reaches this value."),
 ]
-_TRIALS = _typed("--trials", WHOLE_NUMBER, "Trials in all.")
+_TRIALS = _typed("--trials", WHOLE_NUMBER, "The budget of trials.")
 _BUDGETS = [
-    _typed("--total-steps", WHOLE_NUMBER, "Steps in all."),
-    _typed("--seconds", float, "Time in all."),
-    _typed("--max-steps", WHOLE_NUMBER, "Steps of one trial."),
+    _typed("--total-steps", WHOLE_NUMBER, "The budget of steps, summed over all trials."),
+    _typed("--seconds", float, "The budget of time."),
+    _typed("--max-steps", WHOLE_NUMBER, "The most steps that one trial may take."),
 ]
 _SEARCH = [
-    _typed("--searcher", one_of("auto", "random", "grid", "tpe"), "What to try. [auto]"),
+    _typed(
+        "--searcher",
+        one_of("auto", "random", "grid", "tpe"),
+        "How configurations are chosen. [auto]",
+    ),
     _typed(
         "--scheduler",
         one_of("auto", "asha", "median", "paired", "plateau", "none"),
-        "When to stop a trial early. [auto, which needs --max-steps]",
+        "How poor trials are stopped early. [auto, which needs --max-steps]",
     ),
     _text("--conditions", "TEXT", "What a configuration must meet, as in 'a<b'.", multiple=True),
     _text(
-        "--known-results", "PATH", "A CSV file or run whose results count as done.", multiple=True
+        "--known-results",
+        "PATH",
+        "A CSV file or a run whose results count as finished trials.",
+        multiple=True,
     ),
-    _text("--related-results", "PATH", "The same, to guide only the first trials.", multiple=True),
-    _typed("--repeats", WHOLE_NUMBER, "Trials for each configuration."),
+    _text(
+        "--related-results",
+        "PATH",
+        "A CSV file or a run of a related problem, which guides the first trials.",
+        multiple=True,
+    ),
+    _typed("--repeats", WHOLE_NUMBER, "The number of trials for each configuration. [1]"),
     _typed("--confirm", float, "The share of the budget for running the leaders again. [0]"),
-    _typed("--parallel", WHOLE_NUMBER, "Trials at once. [as many as fit]"),
-    _switch("--retry-failed", "Run the trials that failed earlier again."),
-    _switch("--rerun-outdated", "Start the trials that ran other code over."),
-    _typed("--max-failures", WHOLE_NUMBER, "Failures in a row that end the run."),
+    _typed("--parallel", WHOLE_NUMBER, "The number of trials that run at once. [as many as fit]"),
+    _switch("--retry-failed", "Run the trials that failed in earlier calls again."),
+    _switch("--rerun-outdated", "Run the trials that ran other code again from their start."),
+    _typed("--max-failures", WHOLE_NUMBER, "The number of failures in a row that end the run."),
     _switch("--ordered", "Make the run depend on its seed, and not on timing."),
 ]
 _PROGRAM = [
     _text(
         "--pattern",
         "REGEX",
-        r"Finds results in the program's output, as in '\bloss: (\S+)'. [JSON lines]",
+        r"A regular expression for the program's results, as in '\bloss: (\S+)'. [JSON lines]",
         multiple=True,
     ),
     _typed(
         "--results-from",
         one_of("stdout", "stderr", "tensorboard"),
-        "Where the objective is logged, so that it is read while the program runs.",
+        "Where the program logs the objective, so that it can be read at once.",
     ),
-    _switch("--real-wandb", "Leave the program's wandb calls to W&B."),
+    _switch("--real-wandb", "Give the program the real wandb package, and not the stand-in."),
 ]
 _JOB = [
-    _typed("--workers", _WorkerRange(), "Processes: a number, or least:most."),
+    _typed(
+        "--workers",
+        _WorkerRange(),
+        "The number of processes that train together, or a range such as 1:4. [1]",
+    ),
     _typed(
         "--strategy",
         one_of("all-reduce", "sync", "async"),
-        "How they train together; the last two use parameter servers. [all-reduce]",
+        "How the workers train together. Sync and async use parameter servers. [all-reduce]",
     ),
-    _typed("--servers", WHOLE_NUMBER, "How many parameter servers. [1]"),
+    _typed("--servers", WHOLE_NUMBER, "The number of parameter servers. [1]"),
     _text("--start-from", "CHECKPOINT", "The path of a checkpoint to start from."),
     _typed(
         "--inherit",
         one_of("state", "weights", "weights+optimizer"),
-        "What to take from that checkpoint; the last two begin at step 0. [state]",
+        "What to take from --start-from. Only state resumes at the checkpoint's step. [state]",
     ),
-    _typed("--checkpoint-every", float, "Seconds between saves. [30]"),
-    _text("--checkpoint-url", "URL", "Keep the checkpoints there."),
+    _typed("--checkpoint-every", float, "The seconds between saves. [30]"),
+    _text("--checkpoint-url", "URL", "An fsspec URL at which to keep the checkpoints."),
     _FIND_STATE,
 ]
 _RESOURCES = [
-    _typed("--cpus", float, "Cores for each process. [1]"),
-    _typed("--gpus", float, "GPUs for each process. [0]"),
+    _typed("--cpus", float, "The cores for each process. [1]"),
+    _typed("--gpus", float, "The GPUs for each process. [0]"),
 ]
 _EXECUTION = [
     *_RESOURCES,
-    _text("--memory", "SIZE", "The most for each process, as in 4GB."),
-    _typed("--timeout", float, "Seconds that a trial may run."),
-    _typed("--step-timeout", float, "Seconds that a step may take."),
-    _typed("--retries", WHOLE_NUMBER, "Further tries after a failure. [0]"),
-    _typed("--restarts", WHOLE_NUMBER, "Kills of its worker that a trial survives. [3]"),
-    _typed("--grace", float, "Seconds to reach a step when the run is cut short. [10]"),
-    _typed("--backend", one_of("local", "ray", "mpi"), "Where the workers are. [local]"),
-    _typed("--working-dir", one_of("driver", "trial"), "Where relative paths write. [driver]"),
-    _text("--path", "FOLDER", "The run folder. The same one continues the run."),
-    _typed("--seed", WHOLE_NUMBER, "Decides the searcher's draws and the trials' seeds."),
+    _text("--memory", "SIZE", "The most memory for each process, as in 4GB."),
+    _typed("--timeout", float, "The seconds that a trial may run."),
+    _typed("--step-timeout", float, "The seconds that a step may take."),
+    _typed("--retries", WHOLE_NUMBER, "How many more times a failed trial is tried. [0]"),
+    _typed("--restarts", WHOLE_NUMBER, "How many kills of its worker a trial survives. [3]"),
+    _typed(
+        "--grace",
+        float,
+        "The seconds that trials get to reach a step when the run is cut short. [10]",
+    ),
+    _typed("--backend", one_of("local", "ray", "mpi"), "Where the workers run. [local]"),
+    _typed(
+        "--working-dir",
+        one_of("driver", "trial"),
+        "Whether trials work in the current folder or each in its own. [driver]",
+    ),
+    _text("--path", "FOLDER", "The run folder. Give the same folder again to continue the run."),
+    _typed(
+        "--seed", WHOLE_NUMBER, "The seed for the searcher's draws and the trials' seeds. [random]"
+    ),
     _switch("--quiet -q", "Show only warnings."),
 ]
 RUN_FLAGS = [*_GOAL, _TRIALS, *_BUDGETS, *_SEARCH, *_PROGRAM, *_EXECUTION]
@@ -159,13 +195,15 @@ VERIFY_FLAGS = [
     _text("--ignore", "NAME", "A metric or a variable that may differ.", multiple=True),
     _FIND_STATE,
     *_RESOURCES,
-    _typed("--seed", WHOLE_NUMBER, "Decides the function's seed. [0]"),
+    _typed("--seed", WHOLE_NUMBER, "The seed that all three runs share. [0]"),
 ]
 
 folder_argument = click.argument("folder", metavar="RUN")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, for a script.")
 where_flag = click.option(
-    "--where", metavar="FILTER", help="As in 'lr < 0.01, status = completed'."
+    "--where",
+    metavar="FILTER",
+    help="Keep only the trials that match, as in 'lr < 0.01, status = completed'.",
 )
 
 

@@ -14,16 +14,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Suggestion:
-    """A configuration to try, and why.
+    """A configuration that a searcher or a scheduler wants to try.
 
-    Attributes:
-        start_from: One of `run.donors`, or "scratch". With None, `warm_start` decides.
-        inherit: With "weights" the trial begins at step 0, with the donor's tensors that fit.
-            With "state" it takes everything, and goes on from the donor's step.
-        scored: With False, a trial that never reports the objective is completed, not failed.
-        offer: Whether the trial joins `run.donors`. By default it does under `warm_start`.
-        keep: Offer the trial's checkpoint, and never remove that checkpoint.
-        memo: Text to record with the trial, for a searcher that has state to recover.
+    Args:
+        config: The configuration.
+        reason: Why the configuration was chosen. The reason is recorded with the trial.
+        start_from: One of `run.donors`, from whose checkpoint the trial starts, or `"scratch"`.
+            With None, the run's `warm_start` decides.
+        inherit: With `"weights"`, the trial begins at step 0 with those of the donor's tensors that
+            fit. With `"state"`, the trial takes everything and resumes at the donor's step.
+        scored: If False, a trial that never reports the objective is completed rather than failed.
+        offer: Whether the trial joins `run.donors`, so that later trials can start from it. By
+            default, the trial joins if the run has a `warm_start`.
+        keep: If True, the trial joins `run.donors`, and its checkpoint is never removed.
+        memo: Text that is recorded with the trial, and comes back as `trial.memo`. A searcher can
+            use memos to recover its own state when a run is continued.
     """
 
     config: dict[str, Any]
@@ -60,7 +65,9 @@ class DeferredSuggestions:
 
 @dataclass(frozen=True)
 class Decision:
-    """What a scheduler wants done with a trial, and why.
+    """A scheduler's answer: what to do with a trial, and why.
+
+    Make a decision with one of the class methods. Each decision is recorded with its reason.
 
     >>> Decision.stop("the loss went up").action
     'stop'
@@ -73,97 +80,131 @@ class Decision:
 
     @classmethod
     def pause(cls, reason: str) -> Decision:
-        """Set the trial aside. It is stopped instead if it has no state, or cannot save it all."""
+        """Pause the trial for this `reason`, so that it may resume later.
+
+        The trial is stopped instead if it has no state, or cannot save all of its state.
+        """
         return cls("pause", reason)
 
     @classmethod
     def stop(cls, reason: str) -> Decision:
-        """End the trial for good."""
+        """End the trial for good, for this `reason`."""
         return cls("stop", reason)
 
     @classmethod
     def resume(cls, trial: TrialView, reason: str) -> Decision:
-        """Continue one of `run.paused`."""
+        """Resume `trial`, which is one of `run.paused`, for this `reason`."""
         return cls("resume", reason, trial.id)
 
     @classmethod
     def start(cls, suggestion: Suggestion, *, replaces: TrialView | None = None) -> Decision:
-        """Start a new trial. It may replace a population member that is paused or has ended."""
+        """Start a new trial from `suggestion`.
+
+        In a population, `replaces` is the member whose place the new trial takes. That member must
+        be paused or have ended.
+        """
         return cls("start", suggestion.reason, replaces.id if replaces else None, suggestion)
 
     @classmethod
     def wait(cls, reason: str) -> Decision:
-        """Leave the worker idle. If no trial is running, the run ends for this reason."""
+        """Leave the worker idle. If no trial is running, the run ends with this `reason`."""
         return cls("wait", reason)
 
 
 class Searcher:
-    """Chooses configurations.
+    """The base class of the algorithms that choose configurations.
 
-    Work from the view and `run.rng` alone, and the searcher is safe to resume and repeatable.
+    A subclass must define `suggest`, and may define the other methods. The methods see the run as a
+    `bw.RunView`. If a searcher works from that view and `run.rng` alone, its runs are repeatable
+    and safe to continue.
     """
 
     def check(self, space: Space) -> None:
-        """Raise if the space cannot be searched. This is called before anything is written."""
+        """Raise an error if `space` cannot be searched. This is called before any writing."""
 
     def start(self, run: RunView) -> None:
-        """Prepare for a run, as by clearing a cache. This is called once, before any trial."""
+        """Prepare for `run`, for example by clearing a cache.
+
+        This is called once in each call of `bw.tune`, before any trial starts.
+        """
 
     def suggest(self, run: RunView, count: int) -> Sequence[Suggestion] | DeferredSuggestions:
-        """Returns new configurations. There is room for `count`, but any number will do.
+        """Return a list of `bw.Suggestion` objects for `run`.
 
-        An empty list means that there is nothing for now. The run ends if no trial is running.
+        There is room for `count` new trials, but the list may have any length. An empty list means
+        that there is nothing to try for now, and ends the run if no trial is running.
         """
         raise NotImplementedError(f"{type(self).__name__} must define suggest(run, count)")
 
     def choose(self, run: RunView, trial: TrialView, parameter: Parameter) -> Any:
-        """Returns the answer to a call of `bw.suggest`: a number, or the index of an option."""
+        """Answer a call of `bw.suggest`, in which `trial` asks for a value of `parameter`.
+
+        Return a number, or for a choice the index of an option. By default, the answer is a random
+        draw from the generator of `run`.
+        """
         return parameter.distribution.sample(run.rng)
 
     def favourites(self, run: RunView) -> Sequence[int]:
-        """Returns the ids of the trials that a model takes for the best, for `confirm` to race.
+        """Return the ids of the trials of `run` that `confirm` should run again, best first.
 
-        The best trial comes first. If there are none, the trials with the best scores race.
+        A searcher that has a model can name the trials that the model takes for the best. If the
+        list is empty, as it is by default, the trials with the best scores are run again.
         """
         return ()
 
 
 class Scheduler:
-    """Decides which trials go on. Define any of the methods.
+    """The base class of the algorithms that pause, stop and resume trials.
 
-    Work from the view and `run.rng` alone, and the scheduler is safe to resume and repeatable.
+    A subclass may define any of the methods. The methods see the run as a `bw.RunView`, and a trial
+    as a `bw.TrialView`. If a scheduler works from these views and `run.rng` alone, its runs are
+    repeatable and safe to continue.
     """
 
     population: int | None = None
-    """Set this to keep so many `run.members`, which offer their state whenever they pause."""
+    """Set this number to keep a population of that size in `run.members`.
+
+    Whenever a member pauses, it offers its checkpoint for other trials to start from.
+    """
     interval: int | None = None
-    """The members also offer their state every so many steps."""
+    """If this is set, members also offer their checkpoints after every `interval` steps."""
     needs_score: bool = True
-    """If this is False, `after_step` is also asked after steps that lack the objective."""
+    """If this is False, `after_step` is also called after steps that lack the objective."""
 
     def check(self, space: Space) -> None:
-        """Raise if the space will not do. This is called before anything is written."""
+        """Raise an error if `space` is unsuitable. This is called before any writing."""
 
     def start(self, run: RunView) -> None:
-        """Prepare for a run. This is called once, before any trial."""
+        """Prepare for `run`.
+
+        This is called once in each call of `bw.tune`, before any trial starts.
+        """
 
     def after_step(self, run: RunView, trial: TrialView) -> Decision | None:
-        """`trial` has reported the objective: pause it, stop it, or with None let it go on."""
+        """Decide what happens to `trial` of `run`, which has just reported the objective.
+
+        Return `bw.Decision.pause(reason)`, `bw.Decision.stop(reason)`, or None to let the trial go
+        on. This is not called after the trial's last step.
+        """
         return None
 
     def next_look(self, run: RunView, trial: TrialView) -> float:
-        """Returns the first step at which `after_step` may decide anything.
+        """Return the first step at which `after_step` may decide anything about `trial`.
 
-        Until then, the trial does not wait for the answers to its reports.
+        Until that step, the trial does not wait for `run` to answer its reports, which saves time.
         """
         return 0
 
     def on_room(self, run: RunView) -> Decision | None:
-        """A worker is free: resume a trial, start one, wait, or with None ask the searcher."""
+        """Decide what a free worker of `run` does next.
+
+        Return `bw.Decision.resume(trial, reason)`, `bw.Decision.start(suggestion)`,
+        `bw.Decision.wait(reason)`, or None to ask the searcher for a new trial.
+        """
         return None
 
     def end_reason(self, run: RunView) -> str | None:
-        """Returns why the whole run should end now, or None if it should go on."""
+        """Return the reason why the whole `run` should end now, or None if it should go on."""
         return None
 
 

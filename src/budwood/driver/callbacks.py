@@ -18,10 +18,12 @@ _KeepNotes = Callable[[CallbackNoted], None]
 
 
 class Callback:
-    """Hears of a run's progress, in the driver. Define any of the methods.
+    """The base class of objects that are told of a run's progress.
 
-    What a callback hears is already in the record. An exception in a callback ends the run. In a
-    method that is given a trial, `bw.note` notes on that trial.
+    A subclass may define any of the methods. They are called in the process that started the run,
+    so a slow callback holds up the run. Whatever a callback is told has already been recorded. An
+    exception in a callback ends the run. In a method that is given a trial, `bw.note` adds notes to
+    that trial.
 
     >>> class Notify(Callback):
     ...     def on_trial_finish(self, trial):
@@ -29,28 +31,28 @@ class Callback:
     """
 
     def on_worker_start(self, worker: Worker) -> None:
-        """A worker has started. `worker` has `id`, `host` and `pid`."""
+        """Called when a worker has started. `worker` has the attributes `id`, `host` and `pid`."""
 
     def on_worker_stop(self, worker: Worker) -> None:
-        """A worker has ended."""
+        """Called when `worker` has ended."""
 
     def on_trial_start(self, trial: Trial) -> None:
-        """An attempt begins. So this is called again whenever the trial is continued."""
+        """Called when `trial` starts, and again whenever it resumes or is retried."""
 
     def on_report(self, trial: Trial, metrics: dict[str, Any]) -> None:
-        """`metrics` is the report as it stands in `trial.history`."""
+        """Called for each report of `trial`. `metrics` is the new entry of `trial.history`."""
 
     def on_trial_pause(self, trial: Trial) -> None:
-        """A scheduler has set the trial aside."""
+        """Called when a scheduler has paused `trial`."""
 
     def on_trial_finish(self, trial: Trial) -> None:
-        """The trial is completed or stopped."""
+        """Called when `trial` has completed or has been stopped."""
 
     def on_trial_fail(self, trial: Trial) -> None:
-        """The trial has failed, and is not run again by this call."""
+        """Called when `trial` has failed, and this call of the run will not try it again."""
 
     def on_run_end(self, run: Run) -> None:
-        """The driver is done, also after a first Ctrl-C. No trial is running any more."""
+        """Called when `run` has ended, also after a first Ctrl-C. No trial is running by then."""
 
 
 HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_"))

@@ -17,10 +17,13 @@ _LEAF_VALUES = re.compile(r"leaf_value=([^\n\\]*)")
 
 
 class Report:
-    """A callback that reports every `every` rounds, and after the last.
+    """A callback for LightGBM that reports the validation scores, and keeps the best model.
 
-    Metrics are named like "valid_0/l2". The best trial's model is
+    Metrics have names such as `valid_0/l2`. The best trial's model is
     `lightgbm.Booster(model_str=run.best.checkpoint.load()["lightgbm"])`.
+
+    Args:
+        every: The number of rounds in one step. The last round is always reported.
     """
 
     order = 25

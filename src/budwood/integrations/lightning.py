@@ -285,9 +285,15 @@ def _package_of(trainer: Any) -> Any:
 
 
 def fit(trainer: Any, model: Any, *data: Any, **options: Any) -> None:
-    """Call this in place of `trainer.fit(model, ...)`, to report what is logged, save and resume.
+    """Call `trainer.fit`, and also report what is logged, save checkpoints and resume from them.
 
-    The best trial's file is `run.best.checkpoint.load()["lightning"]`.
+    The best trial's checkpoint file is `run.best.checkpoint.load()["lightning"]`. Outside a run,
+    this only calls `trainer.fit`.
+
+    Args:
+        trainer: A Lightning `Trainer` that is set up for one device.
+        model: The `LightningModule` to train.
+        data, options: Any further arguments of `trainer.fit`, such as the loaders.
     """
     session = calls.current()
     if session is None:

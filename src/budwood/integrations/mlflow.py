@@ -49,9 +49,12 @@ def _in_batches(items: list[Any]) -> list[list[Any]]:
 
 
 class MLflow(Tracker):
-    """A callback that logs each trial as a run of the `experiment`, which is made if need be.
+    """A callback that logs each trial as an MLflow run, with its parameters, metrics and status.
 
-    With no `tracking_uri`, MLflow's own setting counts.
+    Args:
+        experiment: The name of the MLflow experiment, which is created if it does not exist.
+        tracking_uri: The address of the MLflow server or database. By default, MLflow's own setting
+            is used.
     """
 
     def __init__(self, experiment: str, *, tracking_uri: str | None = None) -> None:

@@ -38,16 +38,24 @@ _FITS_PER_WORKER = 2
 
 
 class SearchCV(RandomizedSearchCV):  # type: ignore[misc]
-    """Searches an estimator's parameters by cross-validation.
+    """A replacement for `RandomizedSearchCV` that learns from its scores, and drops poor fits.
 
-    The arguments and attributes are those of `RandomizedSearchCV`. Each of the `n_iter` candidates
-    is chosen from the scores so far, and is dropped once its folds show that it is behind the
-    leader. In `cv_results_`, the column `n_splits_run` says how many folds a candidate ran. A
-    dropped candidate has NaN for its other folds and for its mean, and is never the best.
+    Each candidate is chosen from the scores so far, and is dropped once its first folds show that
+    it is behind the leader. The attributes are those of `RandomizedSearchCV`. In `cv_results_`, the
+    extra column `n_splits_run` says how many folds each candidate ran. A dropped candidate has NaN
+    for its other folds and for its mean, and is never the best.
 
     Args:
+        estimator, scoring, refit, cv, verbose, error_score, return_train_score: These mean the same
+            as in `RandomizedSearchCV`.
+        param_distributions: The space, as for `RandomizedSearchCV`. It may also hold Budwood's own
+            distributions.
+        n_iter: The number of candidates.
+        n_jobs: The number of fits that joblib runs at once.
+        pre_dispatch: This can only lower the number of fits that are sent to joblib at once.
+        random_state: The seed, which makes the search repeatable for one value of `n_jobs`.
         path: A run folder. The same call then continues the search, whether it finished or was
-            killed, and the dashboard shows it. With None, the search leaves no folder behind.
+            killed, and the dashboard can show the search. With None, no folder is left behind.
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
@@ -89,7 +97,7 @@ class SearchCV(RandomizedSearchCV):  # type: ignore[misc]
         self.path = path
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
-        """Run the search, and with `refit` fit the best candidate on all the data.
+        """Run the search on `X` and `y`, and with `refit` fit the best candidate on all the data.
 
         `params` go to the estimator, the scorer and the splitter, as in `RandomizedSearchCV`.
         """

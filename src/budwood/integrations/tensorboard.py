@@ -22,9 +22,11 @@ __all__ = ["TensorBoard"]
 
 
 class TensorBoard(Tracker):
-    """A callback that writes each trial's metrics and configuration to `path`/trial-ID.
+    """A callback that writes each trial's metrics and configuration for TensorBoard.
 
-    By default the path is `tensorboard` in the run folder.
+    Args:
+        path: The folder in which each trial gets a subfolder `trial-ID`. By default, it is
+            `tensorboard` in the run folder.
     """
 
     def __init__(self, path: AnyPath | None = None) -> None:

@@ -331,9 +331,15 @@ def _give_sigterm_back(trainer: Any) -> None:
 
 
 def train(trainer: Any, **options: Any) -> Any:
-    """Call this in place of `trainer.train()`, to report each evaluation, save and resume.
+    """Call `trainer.train`, and also report each evaluation, save checkpoints and resume.
 
-    The best trial's folder is `run.best.checkpoint.load()["transformers"]`.
+    The best trial's checkpoint folder is `run.best.checkpoint.load()["transformers"]`. Outside a
+    run, this only calls `trainer.train`.
+
+    Args:
+        trainer: A `transformers.Trainer` whose `eval_strategy` is `"epoch"` or `"steps"`. It must
+            not have `save_only_model=True`.
+        options: Any keyword arguments of `trainer.train`.
     """
     session = calls.current()
     if session is None:

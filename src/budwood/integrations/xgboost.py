@@ -20,10 +20,13 @@ _NOTES_OF_EARLY_STOPPING = ("best_iteration", "best_score")
 
 
 class Report(TrainingCallback):  # type: ignore[misc]
-    """A callback that reports every `every` rounds, and after the last.
+    """A callback for XGBoost that reports the validation scores, and keeps the best model.
 
-    Metrics are named like "validation_0/rmse". The best trial's model is
+    Metrics have names such as `validation_0/rmse`. The best trial's model is
     `xgboost.Booster(model_file=run.best.checkpoint.load()["xgboost"])`.
+
+    Args:
+        every: The number of rounds in one step. The last round is always reported.
     """
 
     def __init__(self, every: int = 10) -> None:

@@ -30,13 +30,17 @@ _TRIALS_IN_A_NOTEBOOK = 10
 
 
 class Run:
-    """A run as it was when this object was made.
+    """The results of a run, as they were when this object was made.
+
+    `bw.tune`, `bw.train` and `bw.load` each return a `Run`.
 
     Attributes:
         path: The run folder.
-        trials: Every trial, in order of creation.
-        reason: Why the run ended; None while it runs, or if its driver was killed.
-        time_spent: The workers' seconds of training, saving, restoring, deciding and waiting.
+        trials: Every `bw.Trial` of the run, in order of creation.
+        reason: Why the run ended. This is None while the run is going on, and after the run was
+            killed.
+        time_spent: A dict with the seconds that the workers spent on "training", "saving",
+            "restoring", "deciding" and "waiting".
     """
 
     def __init__(
@@ -74,10 +78,10 @@ class Run:
 
     @cached_property
     def best(self) -> Trial | None:
-        """The feasible trial with the best score that did not fail; for `bw.train`, the job.
+        """The trial with the best score, or None if no trial can win. For `bw.train`, the job.
 
-        A partial score cannot win. With repeats, this is a trial of the configuration with the best
-        mean.
+        A trial cannot win if it failed, breaks a constraint, or has a partial score. With repeats,
+        this is a trial of the configuration with the best mean.
         """
         self._warn_of_outdated_scores()
         return self._best
@@ -96,9 +100,10 @@ class Run:
 
     @cached_property
     def front(self) -> list[Trial]:
-        """The Pareto front: the feasible trials that no other beats without losing somewhere.
+        """The Pareto front, as a list of trials.
 
-        The trials are in order of the first objective, so `best` comes first.
+        These are the feasible trials that no other trial beats in one objective without being worse
+        in another. They are in order of the first objective, so `best` comes first.
         """
         self._warn_of_outdated_scores()
         return self._front
@@ -116,20 +121,20 @@ class Run:
 
     @cached_property
     def findings(self) -> list[str]:
-        """What the run has learned beside its winner, as sentences. Most runs have none or one.
+        """What the run has learned beside its winner, as a list of sentences.
 
-        They say, for example, that the winner's lead is within the noise, or that a best value lies
-        at the edge of its range.
+        A finding says, for example, that the winner's lead is within the noise, or that a best
+        value lies at the edge of its range. Most runs have no finding or one.
         """
         from budwood.results.findings import findings_of
 
         return findings_of(self)
 
     def importance(self, metric: str | None = None) -> dict[str, float]:
-        """Return each parameter's share in how a metric varies, largest first.
+        """Return a dict with each parameter's share in how a metric varies, largest first.
 
-        The shares add up to 1. `metric` is an objective or a constrained metric, and by default
-        the first objective.
+        The shares add up to 1. `metric` names an objective or a constrained metric, and is the
+        first objective by default.
         """
         from budwood.results.importance import metric_importance
 
@@ -153,12 +158,12 @@ class Run:
         return Figure(plots.draw(view, Selection(self, where), metric, titled=True))
 
     def to_pandas(self, *, history: bool = False) -> pandas.DataFrame:
-        """Return a row for each trial, with its configuration, metrics, notes and files.
+        """Return a data frame with each trial's configuration, metrics, notes and files in a row.
 
-        A metric has its value at the step of the trial's score. If that step lacks the metric, it
-        has its last value, and the column `step_of.NAME` says from which step that is.
+        A metric has its value at the step of the trial's score. If that step lacks the metric, the
+        metric has its last value, and the column `step_of.NAME` gives the step of that value.
 
-        With `history`, there is a row for each step of each trial instead.
+        With `history=True`, the data frame has a row for each step of each trial instead.
         """
         with needs("pandas", "run.to_pandas"):
             import pandas
@@ -205,9 +210,10 @@ class Run:
 
 
 def load(path: str | os.PathLike[str]) -> Run:
-    """Read the run in a folder. This is safe while it runs, and starts no work.
+    """Read the run in the folder `path`, and return a `bw.Run`.
 
-    A class or other object in a configuration comes back as its name.
+    Reading is safe while the run is going on, and starts no work. If a configuration holds a class
+    or another object, that value comes back as its name.
 
     >>> import budwood as bw, tempfile
     >>> with tempfile.TemporaryDirectory() as path:

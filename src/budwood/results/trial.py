@@ -85,7 +85,7 @@ def short_repr(value: Any) -> str:
 
 
 class Trial:
-    """One configuration and what came of it, as it was when this object was made."""
+    """One configuration and its results, as they were when this object was made."""
 
     def __init__(
         self,
@@ -123,12 +123,12 @@ class Trial:
 
     @property
     def parent(self) -> int | None:
-        """The id of the trial of this run whose state or weights this trial started from."""
+        """The id of the trial in this run whose state or weights this trial took, or None."""
         return self._record.parent
 
     @property
     def replaces(self) -> int | None:
-        """The id of the population member whose place this trial took."""
+        """The id of the population member whose place this trial took, or None."""
         return self._record.replaces
 
     @property
@@ -144,11 +144,15 @@ class Trial:
 
     @property
     def schedule(self) -> list[tuple[int, dict[str, Any]]]:
-        """The configurations of the trial's ancestors and its own, each with its first step."""
+        """The configurations of the trial's ancestors and its own, as `(from_step, config)` pairs.
+
+        Pass this list as `schedule` to `bw.train` to replay the trial.
+        """
         return Schedule(self._record, self._records, self._codec, self._goal)
 
     @property
     def status(self) -> Status:
+        """One of "pending", "running", "paused", "completed", "stopped" and "failed"."""
         return self._record.status
 
     @property
@@ -158,7 +162,7 @@ class Trial:
 
     @property
     def revisions(self) -> list[int]:
-        """The revisions of the run's code and data that the trial ran. They count from 1."""
+        """The revisions of the run's code and data that the trial ran, numbered from 1."""
         return list(self._record.revisions)
 
     @property
@@ -173,9 +177,9 @@ class Trial:
 
     @property
     def inexact(self) -> str | None:
-        """Why the trial's numbers may differ from an unbroken trial's, or None.
+        """The reason why the numbers may differ from those of an uninterrupted trial, or None.
 
-        A trial is inexact if it had to go on without a variable that could not be saved.
+        A trial is inexact if it had to resume without a variable that could not be saved.
         """
         return self._record.inexact
 
@@ -198,27 +202,27 @@ class Trial:
 
     @property
     def dir(self) -> Path:
-        """The trial's `bw.context().dir`. The folder exists only if the trial asked for it."""
+        """The trial's own folder, `bw.context().dir`. It exists only if the trial asked for it."""
         return self._layout.trial_dir(self.id)
 
     @property
     def files(self) -> dict[str, Path]:
-        """The files that are in the trial's folder now, by their names such as "plots/roc.png"."""
+        """The path of each file now in the trial's folder, by a name such as "plots/roc.png"."""
         folder = self.dir
         return {name: folder / name for name in walk_files(folder)}
 
     @property
     def notes(self) -> dict[str, Any]:
-        """What was noted on the trial with `bw.note`, by name."""
+        """A dict of the facts that were kept with `bw.note`."""
         return {name: jsontext.loads(text) for name, text in self._record.current_notes.items()}
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
-        """A dict for each step, with the metrics that the trial reported and their times."""
+        """A list with a dict for each step, which holds the step's metrics and times."""
         return self.history_of(0)
 
     def history_of(self, rank: int) -> list[dict[str, Any]]:
-        """Return the history that one rank of a group has reported."""
+        """Return the history that the worker with this `rank` has reported in a group."""
         return self._entries(self._reports(self.id), rank)
 
     def _entry_at(self, step: int) -> dict[str, Any]:
@@ -255,7 +259,7 @@ class Trial:
 
     @property
     def evaluations(self) -> list[dict[str, Any]]:
-        """A dict for each version of the model that `budwood.torch.monitor` has scored."""
+        """A list with a dict for each model version that `budwood.torch.monitor` has scored."""
         by_version: dict[int, dict[str, Any]] = {}
         for row in self._reports(self.id):
             if row.rank == EVALUATIONS:
@@ -269,7 +273,7 @@ class Trial:
 
     @property
     def returned(self) -> dict[int, dict[str, Any]]:
-        """The metrics that the function of each rank of a group returned, by rank."""
+        """The metrics that the function returned in each worker of a group, by rank."""
         return {rank: jsontext.loads(text) for rank, text in sorted(self._record.values)}
 
     @property
@@ -286,7 +290,7 @@ class Trial:
     def partial(self) -> bool:
         """True if the score cannot win, because the trial did not get to its end.
 
-        That is so if scores are means, or if the function returns its score.
+        This can happen only with `score="mean"`, or if the function returns its score.
         """
         return self._final.terms.is_partial(self._record)
 
@@ -296,7 +300,7 @@ class Trial:
 
     @property
     def repeats(self) -> int:
-        """How many trials of this configuration have a score that counts towards `mean`."""
+        """The number of trials of this configuration whose scores count towards `mean`."""
         return self._summary.size if self._summary else 0
 
     @property
@@ -306,7 +310,10 @@ class Trial:
 
     @cached_property
     def standard_error(self) -> float | None:
-        """The standard error of `mean` over the repeats, or else of a score that is a mean."""
+        """The standard error of `mean` over the repeats, or None if there is no estimate.
+
+        With `score="mean"` and no repeats, this is the standard error of the score over the steps.
+        """
         summary = self._summary
         # Repeats on fixed folds may all be equal, and then only the folds show any error.
         if summary and summary.size > 1 and (summary.squares or self._goal.score != "mean"):
@@ -344,12 +351,18 @@ class Trial:
 
     @property
     def step(self) -> int:
-        """The number of steps done at the trial's score or, if it has no score, in all."""
+        """The number of steps that were done when the trial got its score.
+
+        If the trial has no score, this is the number of all its steps.
+        """
         return self._record.score_step if self._record.scores else self._record.step
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """The state at the end of the step that gave the trial's score, if that state is kept."""
+        """The `bw.Checkpoint` of the step that gave the trial's score, or None if it is not kept.
+
+        In a job with no objective, this is the latest checkpoint.
+        """
         record = self._record
         kept = self._checkpoint_record
         if kept is None and record.scores and record.may_lack_checkpoint and record.checkpoints:
@@ -371,12 +384,12 @@ class Trial:
 
     @property
     def latest_checkpoint(self) -> Checkpoint | None:
-        """The newest state that the trial has saved, if that state is kept."""
+        """The newest `bw.Checkpoint` that the trial has saved, or None if it is not kept."""
         return self._fetch(self._record.latest)
 
     @property
     def versions(self) -> list[int]:
-        """The versions of the trial's model that have a checkpoint."""
+        """The versions of the model that have a checkpoint. A version is a number of updates."""
         return list(self._record.by_version)
 
     def checkpoint_at(self, version: int) -> Checkpoint:

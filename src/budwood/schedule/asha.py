@@ -14,11 +14,18 @@ from budwood.validate import require_bool, require_float, require_int
 
 @dataclass(frozen=True, kw_only=True)
 class ASHA(Scheduler):
-    """Lets only the best 1/`reduction` of the trials past each rung.
+    """Asynchronous successive halving, which lets only the best trials past certain steps.
 
-    The rungs are at `min_steps`, `min_steps * reduction`, and so on. A trial that falls short at a
-    rung is paused, and is continued if later trials do worse. It is stopped instead if it has no
-    state, or if `pause` is false. A rung holds no trial back until `min_trials` have reached it.
+    These steps are called rungs, and are at `min_steps`, `min_steps * reduction`, and so on. A
+    trial that falls short at a rung is paused, and resumes if enough later trials do worse. A trial
+    that has no state is stopped instead.
+
+    Args:
+        min_steps: The step of the first rung.
+        reduction: The factor between one rung and the next. The best `1 / reduction` of the trials
+            pass each rung.
+        min_trials: A rung holds no trial back until this many trials have reached the rung.
+        pause: If False, a trial that falls short is stopped and not paused.
 
     >>> [ASHA(min_steps=2, reduction=3).rung(step) for step in (1, 2, 5, 6, 20)]
     [None, 2, 2, 6, 18]

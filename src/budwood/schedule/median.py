@@ -14,7 +14,9 @@ from budwood.validate import require_int
 class Median(SchedulerByRank):
     """Stops a trial whose best score so far is worse than the others' median at the same step.
 
-    No trial is stopped before step `min_steps`, or before `min_trials` others have got as far.
+    Args:
+        min_steps: No trial is stopped before this step.
+        min_trials: No trial is stopped until this many other trials have got as far.
 
     >>> Median(min_steps=5)
     Median(min_steps=5, min_trials=5)

@@ -64,22 +64,26 @@ class _Selection(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PBT(Scheduler):
-    """Trains a population. Every `interval` steps, the weakest members copy the strongest.
+    """Population based training, in which the weakest members regularly copy the strongest.
 
-    Each copy is a new trial, whose parent is the donor and whose values are mutated.
+    Each copy is a new trial. It starts from the checkpoint of a strong member, its donor, and has a
+    mutation of the donor's configuration.
 
     Args:
-        population: The number of members. It may be more than `parallel`. If it is left out, there
-            are 8, or as few as 4 if `total_steps` can take no more to their last step.
-        interval: The steps of a round. If it is left out, a round is a tenth of the loop.
-        synchronous: Compare the members only when all have ended the round.
-        share: This share of the members, the weakest, copy from the same share of the strongest.
-        exploit: With False nothing is copied, and `explore` acts on every member in every round.
-        explore: True to mutate at random, False not to, "pb2" to let a model choose the values, or
-            a function `(config, rng) -> config` of your own.
-        copy_values: With False a member takes the donor's state, but keeps its own mutable values.
-        perturb: How far a mutation moves a value, as a share of its range.
-        resample: The chance that a mutation draws a value afresh instead.
+        population: The number of members, which may exceed `parallel`. If you leave this out, there
+            are 8 members, or as few as 4 if `total_steps` cannot pay for more whole trainings.
+        interval: The number of steps in a round, after which members are compared. If you leave
+            this out, a round is a tenth of the training loop, or 3 steps if the loop's length is
+            unknown.
+        synchronous: If True, the members are compared only when all of them have ended the round.
+        share: The share of the members that count as the weakest, and also as the strongest.
+        exploit: If False, nothing is copied, and `explore` acts on every member in every round.
+        explore: How a configuration is mutated. True mutates it at random, False leaves it
+            unchanged, and `"pb2"` lets a model choose the values. You can also give a function
+            `(config, rng) -> config`.
+        copy_values: If False, a member takes the donor's state but keeps its own mutable values.
+        perturb: How far a mutation moves a value, as a share of the value's range.
+        resample: The probability that a mutation draws a new value instead of moving the old value.
 
     >>> PBT(population=16, interval=5, synchronous=True).share
     0.25

@@ -11,7 +11,11 @@ from budwood.validate import require_float, require_int
 
 @dataclass(frozen=True)
 class Plateau(Scheduler):
-    """Stops a trial whose last `patience` scores did not beat its earlier scores by `min_delta`.
+    """Stops a trial whose score is no longer improving.
+
+    Args:
+        patience: A trial is stopped after this many scores in a row with no improvement.
+        min_delta: The amount by which a score must beat the earlier scores to be an improvement.
 
     >>> Plateau(patience=3, min_delta=0.001)
     Plateau(patience=3, min_delta=0.001)

@@ -11,10 +11,15 @@ from budwood.validate import require_bool, require_float
 
 @dataclass(frozen=True)
 class Target(Scheduler):
-    """Stops a trial whose score reaches `value`, and unless `end_run` is false, the whole run.
+    """Stops a trial whose score reaches a target, and by default ends the whole run too.
 
-    If only a trial's end gives a score that can win, no trial is stopped, and that score counts.
-    With repeats, their mean must reach `value` for the run to end.
+    With `score="mean"`, or if the function returns its score, no trial is stopped early, and the
+    score at a trial's end is compared with the target. With repeats, the mean of the repeats must
+    reach the target for the run to end.
+
+    Args:
+        value: The score to reach.
+        end_run: If False, only the trial is stopped, and the run goes on.
 
     >>> Target(0.95)
     Target(value=0.95, end_run=True)

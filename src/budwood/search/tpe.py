@@ -58,10 +58,13 @@ class _Split(NamedTuple):
 
 
 class TPE(Searcher):
-    """Learns where the good configurations lie. `searcher="tpe"`.
+    """The tree-structured Parzen estimator, which learns where the good configurations lie.
 
-    The first `min_trials` trials are random. For each later trial, so many `candidates` are
-    compared.
+    `searcher="tpe"` selects this searcher with its default settings.
+
+    Args:
+        min_trials: The number of random trials at the start of the search.
+        candidates: The number of candidate configurations that are compared for each later trial.
 
     >>> TPE(min_trials=20)
     TPE(min_trials=20, candidates=24)

@@ -13,13 +13,16 @@ from budwood.validate import require_fraction, require_one_of
 
 @dataclass(frozen=True)
 class WarmStart:
-    """Lets a new trial begin with an earlier trial's weights, at step 0 and with a fresh optimizer.
+    """Lets each new trial of a search begin with the weights of an earlier trial, its donor.
+
+    The new trial begins at step 0, with a fresh optimizer.
 
     Args:
-        donor: Take the weights of the "best" result so far, or of the most "recent" result.
-        among: Choose among the results of "all" workers, or only of the trial's "own" worker.
-        cold: The chance of starting from scratch: a number, or a function of the share of the
-            budget that is spent. By default it is exp(-4 * share).
+        donor: Whether the donor is the `"best"` result so far, or the most `"recent"` result.
+        among: Whether the donor is chosen from the results of `"all"` workers, or only from those
+            of the new trial's `"own"` worker.
+        cold: The probability that a trial starts from scratch. Give a number, or a function of the
+            share of the budget that is spent. By default, it is `exp(-4 * share)`.
 
     >>> WarmStart("recent", among="own")
     WarmStart(donor='recent', among='own', cold=None)

@@ -275,7 +275,10 @@ def _checked_range(
 def uniform(
     low: float, high: float, *, step: float | None = None, mutable: bool = True
 ) -> Distribution:
-    """A float from `low` to `high`; with `step`, one of low, low + step, ...
+    """A float from `low` to `high`, with every value equally likely.
+
+    With `step`, the value is one of `low`, `low + step`, and so on. With `mutable=False`,
+    population based training never changes the value.
 
     >>> list(uniform(0, 0.3, step=0.1).positions())
     [0.0, 0.1, 0.2, 0.3]
@@ -288,6 +291,8 @@ def loguniform(
 ) -> Distribution:
     """A float from `low` to `high`, with each power of ten equally likely.
 
+    `step` and `mutable` mean the same as in `bw.uniform`.
+
     >>> loguniform(1e-4, 1)
     loguniform(0.0001, 1.0)
     """
@@ -297,7 +302,10 @@ def loguniform(
 def integer(
     low: int, high: int, *, step: int = 1, log: bool = False, mutable: bool = True
 ) -> Distribution:
-    """An int from `low` to `high`, both included.
+    """An int from `low` to `high`, with both ends included.
+
+    With `log=True`, the value is drawn on a log scale. `step` and `mutable` mean the same as in
+    `bw.uniform`.
 
     >>> list(integer(16, 64, step=16).positions())
     [16, 32, 48, 64]
@@ -308,7 +316,9 @@ def integer(
 def normal(
     mean: float, std: float, *, step: float | None = None, mutable: bool = True
 ) -> Distribution:
-    """A float from a normal distribution; with `step`, a multiple of it.
+    """A float from the normal distribution with this `mean` and the standard deviation `std`.
+
+    With `step`, the value is a multiple of `step`. `mutable` means the same as in `bw.uniform`.
 
     >>> normal(0, 1, step=0.5)
     normal(0.0, 1.0, step=0.5)
@@ -340,7 +350,10 @@ def _checked_options(name: str, options: Any) -> tuple[Any, ...]:
 
 
 def choice(options: Iterable[Any], *, mutable: bool = True) -> Distribution:
-    """One of `options`, which may be anything. Options that hold distributions are branches.
+    """One of `options`, which may be values of any kind.
+
+    An option may itself hold distributions, which are drawn only when that option is chosen.
+    `mutable` means the same as in `bw.uniform`.
 
     >>> choice([{"name": "adam"}, {"name": "sgd", "momentum": uniform(0, 1)}]).size
     2
@@ -351,7 +364,9 @@ def choice(options: Iterable[Any], *, mutable: bool = True) -> Distribution:
 
 
 def grid(options: Iterable[Any], *, mutable: bool = True) -> Distribution:
-    """Like `choice`, but every combination of the space's grids gets its turn.
+    """One of `options`, chosen so that every combination of the space's grids gets its turn.
+
+    In all other ways, including `mutable`, a grid is like `bw.choice`.
 
     >>> grid([0.1, 0.01])
     grid([0.1, 0.01])

@@ -27,7 +27,14 @@ class Branch(NamedTuple):
 
 @dataclass(frozen=True)
 class Parameter:
-    """One distribution of a space. If it has a `branch`, it is active only when that is taken."""
+    """One distribution of a space.
+
+    Attributes:
+        name: The parameter's name, with dots between the levels of a nested space.
+        distribution: The distribution from which the parameter's values are drawn.
+        branch: None if the parameter is always active. Otherwise the parameter is inside an option
+            of a choice, and this is a pair of the choice's name and the option's index.
+    """
 
     name: str
     distribution: Distribution

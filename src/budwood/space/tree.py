@@ -26,6 +26,8 @@ class ObjectNames(Protocol):
 class Space:
     """The configurations that a run may try.
 
+    A parameter's *position* is its number, or for a choice the index of its option.
+
     Args:
         names: Gives the objects their names. Without it, they are numbered in their order.
         other_values: Values outside the space whose objects the codec is to know too.
@@ -33,7 +35,7 @@ class Space:
 
     Attributes:
         tree: The space in dicts, lists, tuples and Budwood's own distributions.
-        parameters: Every distribution, each after the choice that it depends on.
+        parameters: A `Parameter` for every distribution, each after the choice that it depends on.
         size: The number of configurations; `math.inf` if there is a continuum.
         codec: Turns configurations into text and back. It knows every object of the space.
 
@@ -88,10 +90,11 @@ class Space:
         return config
 
     def sample(self, rng: Random, fixed: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Draw a configuration, with the `fixed` positions if their parameters are active.
+        """Draw a configuration with the random number generator `rng`.
 
-        The configuration meets the conditions, if need be without the `fixed` positions. Only if
-        those leave nothing to draw is the configuration returned unchecked.
+        `fixed` is a dict of positions by parameter name, which are used instead of draws. The
+        configuration meets the run's conditions, if necessary by giving up the fixed positions.
+        Only if the conditions leave nothing to draw is the configuration returned unchecked.
         """
         return self.draw(rng, fixed)
 
@@ -124,7 +127,7 @@ class Space:
         return config
 
     def locate(self, config: Mapping[str, Any]) -> Positions:
-        """Return the position of each parameter in `config`.
+        """Return a dict with the position of each parameter in `config`, by name.
 
         A value that lies outside the space, as it may after the space was edited, is left out.
         """

@@ -20,13 +20,15 @@ _OPTIONAL_COUNTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class AllReduce(StrategySettings):
-    """Every worker holds the whole model, and all share each batch. This is the default strategy.
+    """The default strategy, in which each worker holds the whole model and a slice of each batch.
 
     Args:
-        transport: How gradients travel. "auto" is "nccl" between whole GPUs, "shared" memory on
-            one host, and "gloo" between hosts.
-        hang_timeout: The seconds that ranks wait for another before it is replaced as hung.
-            By default it is 300, or half of `step_timeout` if that is less.
+        transport: How the gradients travel between the workers: `"shared"` memory, `"gloo"` or
+            `"nccl"`. With `"auto"`, Budwood uses NCCL between whole GPUs, shared memory on one
+            host, and Gloo between hosts.
+        hang_timeout: The seconds that the workers wait for another worker before that worker is
+            taken to be hung and is replaced. The default is 300, or half of `step_timeout` if that
+            is less.
 
     >>> AllReduce(hang_timeout=20)
     AllReduce(transport='auto', hang_timeout=20)
@@ -45,22 +47,32 @@ class AllReduce(StrategySettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ParameterServer(StrategySettings):
-    """Servers hold the model and run the optimizer. Workers pull data, and push gradients.
+    """The strategy in which servers hold the model and run the optimizer.
+
+    The workers fetch data and weights, and send their gradients to the servers. The model's version
+    is the number of updates that it has had.
 
     Args:
-        mode: In "sync", an update is made of gradients on the current version. In "async", each
-            gradient is an update.
-        servers: How many processes share the model.
-        gradients_per_update: In sync mode, how many share a batch; by default one for each worker.
-        staleness_lr: In async mode, divide the rate by the versions that a gradient is behind.
-        max_staleness: In async mode, refuse and recompute a gradient that is further behind.
-        task_size: The records in a task. By default 16 batches, or one block of a file.
-        batch_retries: How often a batch that fails is tried again, before the job fails.
-        skip_failed: Leave such a batch out, and go on.
-        save_every, keep_versions: Save every so many versions, and keep so many; by default 3.
-        evaluators: How many of the workers only score for `budwood.torch.monitor`.
-        hang_timeout: The seconds that a worker may hold the others up before it is replaced as
-            hung. By default it is 300, or half of `step_timeout` if that is less.
+        mode: With `"sync"`, each update is made from gradients that were computed on the current
+            version. With `"async"`, each gradient is an update of its own.
+        servers: The number of processes over which the model is split.
+        gradients_per_update: In sync mode, the number of gradients into which each batch is split.
+            By default, there is one gradient for each worker.
+        staleness_lr: If True in async mode, the learning rate is divided by the number of versions
+            that a gradient is behind.
+        max_staleness: In async mode, a gradient that is more than this many versions behind is
+            refused and computed again.
+        task_size: The number of records that a worker is given at a time. The default is 16
+            batches, or one block of a file.
+        batch_retries: How many more times a failing batch is tried before the job fails.
+        skip_failed: If True, a batch that keeps failing is left out, and the job goes on.
+        save_every: The number of versions between two saved versions of the model.
+        keep_versions: With `save_every`, the number of saved versions to keep. The default is 3.
+        evaluators: The number of workers that do not train, and only evaluate for
+            `budwood.torch.monitor`.
+        hang_timeout: The seconds that a worker may hold up the others before that worker is taken
+            to be hung and is replaced. The default is 300, or half of `step_timeout` if that is
+            less.
 
     >>> ParameterServer(mode="async", servers=2).servers
     2

@@ -109,23 +109,26 @@ def _sum_by_id(gradient: Any, distinct: DistinctIds) -> Any:
 
 
 class Embedding(torch.nn.Module):  # type: ignore[misc]
-    """A row of `dim` numbers for any 64-bit id or string, with no vocabulary.
+    """An embedding layer that has a row for any 64-bit id or string, and needs no vocabulary.
 
-    Give `model.parameters()` to an optimizer as usual: its `step()` updates the rows too, by their
-    own `optimizer`. A row is stored at its first update. Until then it has random values that
-    depend only on its id and the layer.
+    Give `model.parameters()` to an optimizer as usual. That optimizer's `step()` also updates the
+    rows, by the rule that this layer's `optimizer` names. A row is stored when it is first updated.
+    Until then, the row has random values that depend only on its id and on the layer.
 
     Args:
-        optimizer: "sgd", "momentum", "adagrad", "adam" or "ftrl"; or a dict with one of those as
-            "name", and the optimizer's settings.
-        lr: The rows' learning rate. By default it is the rate of the optimizer that holds the
-            layer, schedule included.
-        bag: "sum", "mean" or "sqrt", to make one vector of each bag of ids.
+        dim: The length of each row.
+        optimizer: The update rule of the rows: `"sgd"`, `"momentum"`, `"adagrad"`, `"adam"` or
+            `"ftrl"`. To change the rule's settings, give a dict with the rule under `"name"`.
+        lr: The learning rate of the rows. By default, it is the rate of the optimizer that holds
+            the layer, including any schedule.
+        bag: `"sum"`, `"mean"` or `"sqrt"`, to pool each bag of ids into one vector. A bag is any
+            number of ids that belong to one record.
         std: The standard deviation of the initial values.
-        min_count: An id gets its row in the update that is the `min_count`-th to have it.
-        max_age: A row is evicted once so many updates in a row have not touched it.
-        max_memory: A size such as "200MB". The least recently updated rows are evicted, so that
-            the rows with their optimizer state, index and counts fit, on all servers together.
+        min_count: An id gets its row only once the id has occurred in this many updates.
+        max_age: A row is evicted once this many consecutive updates have not touched the row.
+        max_memory: A size such as `"200MB"`. The least recently updated rows are evicted so that
+            the table stays within this size. The size covers the rows, their optimizer state, the
+            index and the counts, on all servers together.
 
     >>> layer = Embedding(4, optimizer="adagrad")
     >>> optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)

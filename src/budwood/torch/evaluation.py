@@ -30,14 +30,23 @@ def evaluate(
     combine: Callable[[Any], Any] | None = None,
     collate: Collate | None = None,
 ) -> Any:
-    """Compute metrics over all of `data`, each sample once, in eval mode and with no gradients.
+    """Compute metrics over all of the data, in eval mode and without gradients, and return them.
 
-    `score(data)` returns a dict, in which each metric is a mean, or `(mean, weight)`. The data is
-    cut into the same batches however many workers there are, so the result is the same too.
+    The workers share the work, and each sample is scored once. The data is cut into the same
+    batches however many workers there are, so the result does not depend on their number.
 
-    For a metric that needs all the outputs, such as AUC, give `combine`. Then `score` returns
-    tensors with a row for each sample, alone or in a tuple or dict. These tensors are joined in the
-    data's order and passed to `combine`, whose result is returned.
+    Args:
+        model: The module to put into eval mode, or a list of modules.
+        score: A function that takes a batch of the data, and returns a dict of metrics. Each metric
+            is a mean over the batch, or a pair `(mean, weight)`.
+        data: An array or a tensor, a tuple or dict of these, a map-style data set, or the result of
+            `bw.records`.
+        batch_size: The number of samples in each call of `score`.
+        combine: A function for a metric that needs all the outputs at once, such as AUC. `score`
+            then returns tensors with a row for each sample, alone or in a tuple or dict. These
+            tensors are joined in the data's order and passed to `combine`, whose result is
+            returned.
+        collate: For a data set, a function that makes a batch from a list of samples.
 
     >>> model = torch.nn.Identity()
     >>> evaluate(model, lambda x: {"mean": x.mean()}, torch.tensor([1.0, 2.0, 6.0]), batch_size=2)
@@ -60,10 +69,14 @@ def monitor(
     combine: Callable[[Any], Any] | None = None,
     collate: Collate | None = None,
 ) -> None:
-    """Evaluate every so many `versions` of the model, or `seconds`. Call it above `bw.steps`.
+    """Evaluate the model regularly during training. Call this above the loop over `bw.steps`.
 
-    The other arguments are those of `evaluate`, and the results are `trial.evaluations`. Under a
-    parameter server, training goes on meanwhile. Outside a run, this does nothing.
+    The results appear in `trial.evaluations`. Under a parameter server, training goes on during an
+    evaluation. Outside a run, this call does nothing.
+
+    Args:
+        versions: The number of updates between two evaluations.
+        seconds: The time between two evaluations. Give either this or `versions`.
 
     >>> monitor(torch.nn.Identity(), lambda x: {"mean": x.mean()}, torch.ones(9), versions=100)
     """

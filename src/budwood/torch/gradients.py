@@ -38,18 +38,19 @@ def backward(
     scaler: Any = None,
     accumulate: bool | None = None,
 ) -> torch.Tensor:
-    """Set `model`'s `.grad` to the gradient of the whole batch, and return the batch's loss.
-
-    `loss(data)` is called with this worker's slice, and again if a worker is lost, so it should
-    change nothing. It returns a mean, or `(mean, weight)` if that is a mean over tokens or
-    with class weights.
+    """Set the model's `.grad` to the gradient of the whole batch, and return the batch's loss.
 
     Args:
         model: A module, or a list of modules or parameters.
-        micro_batch_size: The most samples for one call of `loss`.
-        scaler: A `torch.amp.GradScaler`. The gradients are left scaled, for `scaler.step`.
-        accumulate: Whether to add to gradients that no update has used yet, or to replace them.
-            By default, `backward` guesses and warns. Used gradients are always replaced.
+        loss: A function that takes this worker's slice of the data, and returns the mean loss. If
+            the mean is over tokens or has class weights, the function returns `(mean, weight)`. The
+            function is called again if a worker is lost, so it should have no side effects.
+        batch: A batch from `bw.batches`.
+        micro_batch_size: The most samples that one call of `loss` is given.
+        scaler: A `torch.amp.GradScaler`. The gradients are left scaled, ready for `scaler.step`.
+        accumulate: Whether to add to the gradients that no update has used yet, or to replace those
+            gradients. By default, `backward` guesses and warns. Gradients that an update has used
+            are always replaced.
 
     >>> import budwood as bw
     >>> model = torch.nn.Linear(1, 1, bias=False)

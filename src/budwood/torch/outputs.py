@@ -33,10 +33,16 @@ def predict(
     batch_size: int = 512,
     collate: Collate | None = None,
 ) -> None:
-    """Write `outputs(batch)` for all of `data` to the `.npy` file `path`, in the data's order.
+    """Write the model's outputs for all of the data to a `.npy` file, in the data's order.
 
-    `outputs` returns a tensor with a row for each sample. The workers share the data, as in
-    `evaluate`, and each writes its own rows, so the rows need not fit into memory.
+    The workers share the data, as in `evaluate`. Each worker writes its own rows, so the outputs
+    need not fit into memory.
+
+    Args:
+        outputs: A function that takes a batch of the data, and returns a tensor with a row for each
+            sample.
+        path: The file to write, whose name must end in `.npy`.
+        batch_size: The number of samples in each call of `outputs`.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -141,17 +147,21 @@ def export(
     model: Any = None,
     example: Any = None,
 ) -> None:
-    """Write the state dict that a checkpoint has under `name` to a file for `torch.load`.
+    """Write a model from a checkpoint to a file that plain torch can load.
 
-    Each `Embedding` becomes its sorted `ids` and their `weight`, with no optimizer state.
+    By default, the file holds a state dict for `torch.load`. Each `Embedding` becomes its sorted
+    `ids` and their `weight`, with no optimizer state.
 
-    With `model` and `example`, the file is a whole program for `torch.export.load` instead. It
-    runs without Budwood and without the model's code, on batches of any size.
+    With `model` and `example`, the file holds a whole program for `torch.export.load` instead. The
+    program runs without Budwood and without the model's code, on batches of any size.
 
     Args:
-        model: A module that is built like the one that was trained. It is left as it is.
-        example: The module's input for a batch of two or more: a tensor, a tuple of its arguments,
-            or a dict if it takes a dict.
+        checkpoint: A `bw.Checkpoint`, or the path of one.
+        path: The file to write.
+        name: The name under which the model was given to `bw.steps`.
+        model: A module that is built like the module that was trained. It is not changed.
+        example: An input of the module for a batch of two or more samples: a tensor, a tuple of the
+            module's arguments, or a dict if the module takes a dict.
 
     >>> import budwood as bw, tempfile
     >>> def train(config):

@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 
 
 class Batch:
-    """One global batch.
+    """One global batch from `bw.batches`. `len(batch)` is its size over all the workers.
 
     Attributes:
-        index: Counts the batches of the whole trial.
-        epoch: The pass over its data that it belongs to.
-        ids: The indexes of its samples.
+        index: The number of the batch, counted over the whole trial.
+        epoch: The number of the pass over the data to which the batch belongs.
+        ids: The indexes of all the batch's samples.
     """
 
     _stream_checksum: int | None = None
@@ -62,7 +62,11 @@ class Batch:
 
     @property
     def part(self) -> slice:
-        """Which of its samples this worker has; inside `loss`, those that the call was given."""
+        """The slice of the batch that this worker has.
+
+        Inside the `loss` function of `budwood.torch.backward`, this is the slice that the function
+        was given.
+        """
         if self._micro_batch is not None:
             return self._micro_batch
         communicator = self._communicator
@@ -72,7 +76,7 @@ class Batch:
 
     @property
     def data(self) -> Any:
-        """The samples of `part`, in the form of the data that was given."""
+        """This worker's samples, in the same form as the data that `bw.batches` was given."""
         samples = self.part
         key = samples.start, samples.stop
         if key not in self._loaded:

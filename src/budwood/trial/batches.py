@@ -84,19 +84,24 @@ def batches(
     prefetch: int = 1,
     drop_last: bool = False,
 ) -> Batches:
-    """Global batches: one pass over `data`, or the next `count`, going on where the last left off.
+    """Return an iterable of `bw.Batch` objects, which all the workers of a trial share.
 
-    Their order depends only on the trial's seed and the epoch, and not on the workers. The last
-    batch of a pass may be smaller.
+    Each loop over the result makes one pass over the data. The order of the samples depends only on
+    the trial's seed and the epoch, and not on the number of workers. The last batch of a pass may
+    be smaller than the others.
 
     Args:
-        data: An array or tensor, a tuple or dict of them, a map-style data set, `bw.records`, or
-            a stream such as an iterable data set.
-        shuffle: By default, all data is shuffled but a stream, which keeps its own order.
-        collate: For a data set or a stream, makes a batch of a list of samples.
-        prefetch: For a map-style data set, how many processes load ahead. That needs torch
-            and Linux.
-        drop_last: Leave out the last batch of a pass if it is smaller.
+        data: An array or a tensor, a tuple or dict of these, a map-style data set, the result of
+            `bw.records`, or a stream such as an iterable data set.
+        batch_size: The size of the global batch, of which each worker gets a slice.
+        count: If this is given, each loop takes the next `count` batches instead of one pass, and
+            starts where the previous loop ended.
+        shuffle: Whether to shuffle the samples. By default, a stream keeps its own order, and all
+            other data is shuffled.
+        collate: For a data set or a stream, a function that makes a batch from a list of samples.
+        prefetch: For a map-style data set, the number of processes that load batches ahead.
+            Prefetching needs torch and Linux.
+        drop_last: If True, the last batch of a pass is left out if it is smaller than the others.
 
     >>> import numpy as np
     >>> [batch.data.tolist() for batch in batches(np.arange(5), batch_size=2, shuffle=False)]

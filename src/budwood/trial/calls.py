@@ -86,11 +86,18 @@ def report(
     checkpoint: GivenState | None = None,
     **more: Any,
 ) -> None:
-    """Record metrics.
+    """Record the trial's metrics.
 
-    Inside `bw.steps` they belong to the current step. Otherwise each report is one step, unless
-    `step` says which it is, and the trial may be ended here. `checkpoint` is a dict to store with
-    the report, or a function that returns one and is called only when a checkpoint is wanted.
+    Inside a loop over `bw.steps`, the metrics belong to the current step. Anywhere else, each
+    report is one step, and Budwood may end the trial during this call.
+
+    Args:
+        metrics, more: The metrics, as a dict or as keywords. A value is a number, text, None, or a
+            tensor or array with one element. Nested dicts give names such as `valid/loss`.
+        step: The number of the step, if you count the steps yourself. Reports of the same step are
+            merged.
+        checkpoint: A dict of state to store with the report. It may also be a function that returns
+            the dict, which is called only when a checkpoint is wanted.
 
     >>> report(loss=0.25, accuracy=0.9)
     """
@@ -120,8 +127,12 @@ def report(
 def note(values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
     """Keep facts about the trial, which `trial.notes` and the table of trials then show.
 
-    A note is no step, and decides nothing. It may hold numbers, text, None, paths, lists, dicts and
-    small arrays. A later note of the same name replaces it.
+    A note is not a step, and has no effect on the search. A later note replaces an earlier note of
+    the same name.
+
+    Args:
+        values, more: The notes, as a dict or as keywords. A note may hold numbers, text, None,
+            paths, lists, dicts and small arrays.
 
     >>> note(data_version="v7", features=["age", "city"])
     """
@@ -142,11 +153,17 @@ def note(values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
 
 
 def steps(n: int | range, /, **objects: Any) -> Steps:
-    """Like `range(n)`, but it first restores `objects` in place and starts where they left off.
+    """Loop like `range(n)`, in a way that lets the trial be saved and resumed.
 
-    `n` may also be a range. Name the model, and Budwood finds whatever else the loop changes. The
-    objects may be anything with `state_dict` and `load_state_dict`, dicts, lists, arrays, random
-    generators, picklable estimators, and the `Path` of a file or folder.
+    Each round of the loop is one step. When a trial resumes, the function runs again from its top,
+    and this call restores the saved state in place and skips the steps that are done. Name at least
+    the model. Budwood then finds whatever else the loop changes.
+
+    Args:
+        n: The number of steps, or a `range`.
+        objects: The state to save, by name. An object may be anything with `state_dict` and
+            `load_state_dict`, a dict, a list, an array, a random number generator, an estimator
+            that can be pickled, or the `Path` of a file or folder.
 
     >>> state = {"total": 0}
     >>> for step in steps(3, state=state):
@@ -182,9 +199,11 @@ def _values_of_loop(n: Any) -> tuple[range, int]:
 
 
 def last_checkpoint() -> dict[str, Any] | None:
-    """The trial's newest checkpoint, or None. Calling this promises that the trial can continue.
+    """Return the trial's newest checkpoint as a dict, or None if the trial has none yet.
 
-    The first call also restores the random number generators, so make it just above the loop.
+    This is for a function that saves its state by hand, with `bw.report(checkpoint=...)`. By
+    calling this, the function promises that it can resume. The first call also restores the random
+    number generators, so make that call just above the loop.
 
     >>> saved = last_checkpoint() or {"epoch": 0}
     """
@@ -195,7 +214,10 @@ def last_checkpoint() -> dict[str, Any] | None:
 
 
 def private(value: Any) -> Any:
-    """Mark state as the trial's own: it is saved and restored, but no other trial gets a copy.
+    """Mark `value` as private state, when you pass it to `bw.steps` or put it in a checkpoint.
+
+    Private state is saved and restored for the trial itself, but a trial that copies this trial
+    does not get that state. A typical use is the replay buffer of a population member.
 
     >>> buffer = []
     >>> for step in steps(2, buffer=private(buffer)):
@@ -205,9 +227,11 @@ def private(value: Any) -> Any:
 
 
 def inherited_weights() -> dict[str, Any] | None:
-    """After a warm start, the donor's checkpoint. None in a cold or a continued trial.
+    """After a warm start, return the checkpoint that the trial starts from, as a dict.
 
-    It is for functions that keep their state by hand: `bw.steps` takes the weights by itself.
+    The result is None if the trial had no warm start, or has resumed from a checkpoint of its own.
+    This is for a function that keeps its state by hand, because `bw.steps` loads the inherited
+    weights by itself.
 
     >>> if (donor := inherited_weights()) is not None:
     ...     weights = donor["weights"]
@@ -219,9 +243,10 @@ def inherited_weights() -> dict[str, Any] | None:
 
 
 def suggest(name: str, distribution: Any) -> Any:
-    """A value chosen now, which joins the trial's configuration under `name`.
+    """Choose a value from `distribution` now, and add it to the configuration under `name`.
 
-    If the configuration has that name already, its value is returned. Outside a run it is random.
+    This lets a function define its search space in code. If the configuration already has that
+    name, its value is returned. Outside a run, the value is drawn at random.
 
     >>> from budwood import integer
     >>> 1 <= suggest("layers", integer(1, 4)) <= 4
@@ -298,9 +323,10 @@ def _fixed_value(value: Any, distribution: Distribution) -> Any:
 
 
 def stop(reason: str) -> NoReturn:
-    """End a hopeless or infeasible trial. It is `stopped`, not `failed`.
+    """End a hopeless or infeasible trial, and record `reason`.
 
-    Outside a run, this ends the program with the reason.
+    The trial's status becomes "stopped", and not "failed". Outside a run, this ends the program
+    with the reason.
 
     >>> def train(config):
     ...     if config["heads"] > config["width"]:
@@ -324,42 +350,47 @@ class _Ranks(NamedTuple):
 
 @dataclass(frozen=True)
 class Context:
-    """Facts about the running trial."""
+    """Facts about the running trial, as `bw.context()` returns them."""
 
     trial_id: int = 0
+    """The trial's number, counted from 0."""
     name: str = "trial-0"
+    """The trial's name, such as "trial-3"."""
     step: int = 0
-    """The steps done so far."""
+    """The number of steps that are done so far."""
     seed: int = 0
+    """The trial's seed."""
     resources: dict[str, float] = field(default_factory=lambda: {"cpus": 1, "gpus": 0})
+    """The cores and GPUs of this process, such as `{"cpus": 1, "gpus": 0}`."""
     inherited: bool = False
-    """Whether the trial started from another trial's checkpoint."""
+    """True if the trial started from another trial's checkpoint."""
     _ranks: Callable[[], _Ranks] = field(default=_Ranks, repr=False)
     _dir: Path = field(default_factory=Path.cwd, repr=False)
 
     @property
     def world_rank(self) -> int:
-        """The rank as it is now. In an elastic group, it changes when other workers leave."""
+        """This worker's number in its group. In an elastic group, it may change as others leave."""
         return self._ranks().world_rank
 
     @property
     def local_rank(self) -> int:
-        """The rank among the workers of the group that are on this host."""
+        """This worker's number among the workers of its group that are on the same host."""
         return self._ranks().local_rank
 
     @property
     def world_size(self) -> int:
+        """The number of workers that the group has now."""
         return self._ranks().world_size
 
     @property
     def dir(self) -> Path:
-        """A folder for this trial's own output. Outside a run it is the working directory."""
+        """A folder for this trial's own output. Outside a run, it is the working directory."""
         self._dir.mkdir(parents=True, exist_ok=True)
         return self._dir
 
 
 def context() -> Context:
-    """Facts about the running trial.
+    """Return a `Context` with facts about the running trial, such as its id and its folder.
 
     >>> context().world_size
     1

@@ -11,9 +11,10 @@ T = TypeVar("T")
 
 
 def shard(data: Any) -> Any:
-    """This rank's part of the data: every `world_size`-th sample, starting at its rank.
+    """Return this worker's part of `data`: every `world_size`-th sample, starting at its rank.
 
-    It is for a group of fixed size. The parts may differ in length by one.
+    This works only in a group with a fixed number of workers. The parts may differ in length by one
+    sample.
 
     >>> shard([1, 2, 3])
     [1, 2, 3]
@@ -32,7 +33,7 @@ def shard(data: Any) -> Any:
 
 
 def barrier() -> None:
-    """Wait until every rank has come here.
+    """Wait until every worker of the group has reached this call.
 
     >>> barrier()
     """
@@ -40,7 +41,7 @@ def barrier() -> None:
 
 
 def broadcast(value: T) -> T:
-    """Rank 0's `value`, on every rank. It may be anything that can be pickled.
+    """Return rank 0's `value` in every worker. The value may be anything that can be pickled.
 
     >>> broadcast({"name": "first"})
     {'name': 'first'}

@@ -6,9 +6,11 @@ from budwood.trial import calls
 
 
 def ignore(*names: str) -> None:
-    """Neither save these variables nor warn of them, as the results do not depend on them.
+    """Tell Budwood not to save some variables or warn of them, as no result depends on them.
 
-    A name is written as a warning gives it, such as "stream" or "self.client".
+    Args:
+        names: The variables' names, written as Budwood's warnings write them, such as `"stream"` or
+            `"self.client"`.
 
     >>> ignore("stream")
     """

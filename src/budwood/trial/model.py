@@ -12,11 +12,15 @@ from budwood.validate import require_int
 
 
 class Model:
-    """A trial as a class. Give the class to `bw.tune` or `bw.train`.
+    """The base class for writing a trial as a class instead of a function.
 
-    `__init__` is called with the configuration and `args`. Each step calls `train` and `evaluate`,
-    and either may return metrics. With `get_state` and `set_state` the trial can be paused, copied
-    and warm-started.
+    Give the subclass to `bw.tune` or `bw.train`. Each step calls `train` and then `evaluate`, and
+    either method may return metrics. Only `train` is required. If the subclass also defines
+    `get_state` and `set_state`, its trials can be paused, copied and warm-started.
+
+    Args:
+        config: The trial's configuration, which the base class keeps as `self.config`. The
+            `__init__` of a subclass also gets the run's `args` as keywords.
 
     >>> class Halving(Model):
     ...     steps = 3
@@ -31,7 +35,7 @@ class Model:
     """
 
     steps: int | None = None
-    """The total number of steps. When `__init__` runs, `max_steps` has been applied to it."""
+    """The total number of steps. By the time `__init__` runs, `max_steps` has been applied."""
     step = 0
     """The current step, counted from 0."""
     private: tuple[str, ...] = ()
@@ -41,7 +45,7 @@ class Model:
         self.config = config
 
     def train(self) -> Any:
-        """Train for one step."""
+        """Train for one step, and optionally return metrics."""
         raise NotImplementedError
 
     def evaluate(self) -> Any:
@@ -52,14 +56,14 @@ class Model:
         raise NotImplementedError
 
     def set_state(self, state: Any) -> None:
-        """Restore a state that `get_state` returned."""
+        """Restore `state`, which `get_state` returned earlier."""
         raise NotImplementedError
 
     @property
     def inherited_weights(self) -> Any:
-        """The donor's state after a warm start, or else None.
+        """After a warm start, the state of the trial that this trial started from, or else None.
 
-        The donor's tensors that fit also come through `set_state`, before the first step.
+        The inherited tensors that fit also arrive through `set_state`, before the first step.
         """
         weights = calls.inherited_weights()
         return weights.get("model") if weights else None
@@ -73,7 +77,10 @@ class Model:
 
     @classmethod
     def run(cls, config: dict[str, Any], **args: Any) -> Model:
-        """Train to the end as plain Python, with no run folder."""
+        """Train `config` to the end as plain Python, with no run folder, and return the instance.
+
+        The keywords in `args` are passed on to `__init__`.
+        """
         adapter = Adapter(cls, max_steps=None)
         model = adapter.build(config, args)
         for _ in adapter.train(model):

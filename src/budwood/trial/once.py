@@ -17,11 +17,12 @@ _results: dict[Hashable, Any] = {}
 
 
 def once(fn: Callable[P, T]) -> Callable[P, T]:
-    """Make a function run once in each worker, for each set of arguments.
+    """Decorate `fn` so that it runs only once in each worker for each set of arguments.
 
-    Later trials, and trials that are continued, get the same object, so they must not change it.
-    The function has random number generators of its own. So it gives the same result in every
-    worker, and a trial draws the same numbers whether or not it was the first to call.
+    Use this for slow setup, such as loading the data. Later trials and resumed trials get the same
+    object, so they must not change it. The function has random number generators of its own. It
+    therefore gives the same result in every worker, and a trial draws the same random numbers
+    whether or not that trial was the first to call the function.
 
     >>> @once
     ... def load(name):

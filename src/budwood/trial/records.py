@@ -24,14 +24,15 @@ def records(
 ) -> record_files.Records:
     """Open CSV, Parquet or `.npy` files as a data set that need not fit into memory.
 
-    A batch of the records is a dict of columns, or for a plain `.npy` file an array. Numbers come
-    as tensors if torch is imported, text comes as a list, and bags come as a list of lists.
+    A batch of the records is a dict of columns, or an array for a plain `.npy` file. Numbers come
+    as tensors if torch has been imported, and text comes as a list. A column of bags, which has any
+    number of values in each record, comes as a list of lists.
 
     Args:
         path: A file, a folder of files, or a list of files and folders.
-        columns: The names of the columns to read, or a dict that gives each name `int`, `float`
-            or `str`. A column of bags is a `list[str]` or a `list[int]`, and for cells such as
-            "Action|Comedy" a pair of that and the separator: `(list[str], "|")`.
+        columns: The names of the columns to read, or a dict that gives each name the type `int`,
+            `float` or `str`. The type of a column of bags is `list[str]` or `list[int]`. For cells
+            such as "Action|Comedy", give the separator too: `(list[str], "|")`.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -32,10 +32,21 @@ def verify(
     seed: int = 0,
     quiet: bool = False,
 ) -> Verification:
-    """Test whether `fn(config, **args)` gives the same numbers after a restart, and print why not.
+    """Test whether a training function gives the same numbers after a restart.
 
-    The first steps are run three times: twice unbroken, and once with a restart in a fresh process
-    after each step. The result is true only if all agree. The other arguments are those of `train`.
+    The function's first steps are run three times: twice without interruption, and once with a
+    restart in a fresh process after each step. The call prints what it found, and returns a
+    `Verification`, which is true only if all three runs agree.
+
+    Args:
+        config: The configuration that is passed to `fn`.
+        steps: The number of steps to run, which must be at least 2.
+        ignore: The names of the metrics and variables that may differ, such as a reported time.
+        seed: The seed that all three runs share.
+        quiet: If True, nothing is printed.
+
+    Raises:
+        RunFailed: The function fails even without a restart.
 
     >>> import budwood as bw
     >>> def count(config):
@@ -45,14 +56,6 @@ def verify(
     ...         bw.report(total=state["total"])
     >>> bw.verify(count, {"by": 2}, quiet=True)
     Verification('exact')
-
-    Args:
-        steps: How many steps to run.
-        ignore: The metrics and variables that may differ, such as a reported time.
-        quiet: Print nothing.
-
-    Raises:
-        RunFailed: The function fails even with no restart.
     """
     require_worker_processes("bw.verify")
     ignored = _check_names(ignore)

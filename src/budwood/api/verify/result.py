@@ -12,13 +12,17 @@ Verdict = Literal["exact", "incomplete", "not deterministic", "stateless", "unte
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Verification:
-    """What `bw.verify` has found. It is true only if the function went on exactly."""
+    """The result of `bw.verify`, which is true only if the function resumed exactly.
+
+    `str(result)` is the text that `bw.verify` prints.
+    """
 
     verdict: Verdict
+    """One of "exact", "incomplete", "not deterministic", "stateless" and "untested"."""
     reason: str
     """What was seen and what to do about it, in sentences."""
     step: int | None = None
-    """The first step at which anything differed, counted from 1."""
+    """The first step at which anything differed, counted from 1, or None."""
     metric: str | None = None
     """The first metric that differed."""
     variables: tuple[str, ...] = ()
@@ -26,8 +30,9 @@ class Verification:
     found: tuple[str, ...] = ()
     """The variables that were saved although the function did not name them."""
     noise: tuple[str, ...] = ()
-    """The variables that differ even between two unbroken runs, and so were not compared."""
+    """The variables that were not compared, because they differ even with no restart."""
     warnings: tuple[str, ...] = ()
+    """The warnings that a run of the function would give."""
 
     def __bool__(self) -> bool:
         return self.verdict == "exact"

@@ -12,8 +12,12 @@ from budwood.cli import flags
 
 @click.command()
 @flags.folder_argument
-@click.option("--port", type=click.IntRange(0, 65535), help="[8377, or else any free one]")
-@click.option("--open", "opens_browser", is_flag=True, help="Open it in the browser.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    help="The port to serve on. [8377, or else any free one]",
+)
+@click.option("--open", "opens_browser", is_flag=True, help="Open the dashboard in a browser.")
 def dashboard(folder: str, port: int | None, opens_browser: bool) -> None:
     """Serve a live view of a run, to this machine only.
 

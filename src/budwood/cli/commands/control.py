@@ -10,7 +10,9 @@ from budwood.cli import flags
 
 @click.command()
 @flags.folder_argument
-@click.option("--wait/--no-wait", default=True, help="Return once it has ended? [yes]")
+@click.option(
+    "--wait/--no-wait", default=True, help="Whether to wait until the run has ended. [yes]"
+)
 def stop(folder: str, wait: bool) -> None:
     """End a run cleanly. Its trials are saved, and it can be continued.
 
@@ -29,6 +31,8 @@ def stop(folder: str, wait: bool) -> None:
 @click.argument("workers", type=flags.WHOLE_NUMBER)
 def resize(folder: str, workers: int) -> None:
     """Change the number of workers of a running job.
+
+    WORKERS must lie in the range that the job was started with.
 
     \b
     Example:

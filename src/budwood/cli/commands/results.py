@@ -30,10 +30,15 @@ _PAUSE_PER_SECOND_OF_WORK = 4
 
 @click.command()
 @flags.folder_argument
-@click.option("--follow/--once", "-f", default=None, help="Until it ends? [on a terminal]")
+@click.option(
+    "--follow/--once",
+    "-f",
+    default=None,
+    help="Whether to keep updating until the run ends. [yes on a terminal]",
+)
 @flags.json_flag
 def status(folder: str, follow: bool | None, as_json: bool) -> None:
-    """Show how a run is doing, live.
+    """Show a run's state, its leaders and its running trials.
 
     \b
     Example:
@@ -68,10 +73,17 @@ def _redraw_status(folder: str) -> None:
 @click.command()
 @flags.folder_argument
 @flags.where_flag
-@click.option("--sort", metavar="COLUMN", help="From low to high. [best first]")
-@click.option("--reverse", is_flag=True, help="The other way round.")
-@click.option("--limit", "-n", type=click.IntRange(1), help="Only the first so many.")
-@click.option("--all", "shows_all", is_flag=True, help="Every metric and note, however many.")
+@click.option(
+    "--sort", metavar="COLUMN", help="Sort by this column, from low to high. [best first]"
+)
+@click.option("--reverse", is_flag=True, help="Reverse the order.")
+@click.option("--limit", "-n", type=click.IntRange(1), help="Show at most this many trials.")
+@click.option(
+    "--all",
+    "shows_all",
+    is_flag=True,
+    help="Show every column of metrics, notes and files. [at most 12]",
+)
 @flags.json_flag
 def trials(
     folder: str,
@@ -108,6 +120,9 @@ def trials(
 @flags.json_flag
 def best(folder: str, as_json: bool) -> None:
     """Show the best trial, or the Pareto front.
+
+    The output has the trial's metrics, notes and files, and the path of its checkpoint. The run's
+    findings go to the standard error.
 
     \b
     Example:
@@ -148,7 +163,7 @@ def show_best(run: bw.Run, as_json: bool) -> None:
 @click.command()
 @flags.folder_argument
 @click.argument("trial", default="best")
-@click.option("--follow", "-f", is_flag=True, help="Go on until the trial ends.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the trial ends.")
 def log(folder: str, trial: str, follow: bool) -> None:
     """Print a trial's log. TRIAL is its number, by default the best one's.
 
@@ -226,9 +241,9 @@ def _print_log(text: str) -> None:
     "--format",
     "file_format",
     type=flags.one_of(*_EXPORT_FORMATS),
-    help="[by FILE's ending, or csv]",
+    help="The format to write. [by FILE's ending, or csv]",
 )
-@click.option("--history", is_flag=True, help="A row for each step, not for each trial.")
+@click.option("--history", is_flag=True, help="Write a row for each step, and not for each trial.")
 @flags.where_flag
 def export(
     folder: str, file: str, file_format: str | None, history: bool, where: str | None

@@ -51,7 +51,9 @@ class _RunCommand(click.Command):
 
 @click.command(cls=_RunCommand, params=flags.RUN_FLAGS)
 @click.argument("arguments", nargs=-1, metavar="[FILE] [-- COMMAND...]")
-@click.option("--param", "-p", multiple=True, metavar="NAME=VALUE", help="An entry of the space.")
+@click.option(
+    "--param", "-p", multiple=True, metavar="NAME=VALUE", help="A parameter of the search space."
+)
 @flags.json_flag
 def run(arguments: Sequence[str], param: Sequence[str], as_json: bool, **flag_values: Any) -> None:
     """Tune a program in any language.
@@ -62,7 +64,8 @@ def run(arguments: Sequence[str], param: Sequence[str], as_json: bool, **flag_va
     A value is a constant, or one of uniform(LOW, HIGH), loguniform(LOW, HIGH), integer(LOW, HIGH),
     normal(MEAN, STD), choice(A, B, ...) and grid(A, B, ...).
 
-    FILE is YAML or TOML with the keys command, space and any of the options; or a W&B sweep file.
+    FILE is a YAML, TOML or JSON file with the keys command, space and any of the options. It may
+    also be a W&B sweep file.
 
     \b
     Examples:
@@ -79,7 +82,9 @@ def run(arguments: Sequence[str], param: Sequence[str], as_json: bool, **flag_va
 
 @click.command(params=list(flags.TRAIN_FLAGS))
 @click.argument("function", metavar="MODULE:FUNCTION")
-@click.option("--param", "-p", multiple=True, metavar="NAME=VALUE", help="A value of config.")
+@click.option(
+    "--param", "-p", multiple=True, metavar="NAME=VALUE", help="A value of the configuration."
+)
 @flags.json_flag
 def train(
     function: str,
@@ -90,6 +95,9 @@ def train(
     **flag_values: Any,
 ) -> None:
     """Run a training function as a job that survives kills.
+
+    The function may also be named as FILE.py:FUNCTION. Dots in the NAME of a parameter make a
+    nested configuration. A VALUE may be a number, text, a list, a tuple or None.
 
     \b
     Example:
@@ -109,12 +117,14 @@ def train(
 
 @click.command(params=list(flags.VERIFY_FLAGS))
 @click.argument("function", metavar="MODULE:FUNCTION")
-@click.option("--param", "-p", multiple=True, metavar="NAME=VALUE", help="A value of config.")
+@click.option(
+    "--param", "-p", multiple=True, metavar="NAME=VALUE", help="A value of the configuration."
+)
 @flags.json_flag
 def verify(function: str, param: Sequence[str], as_json: bool, **flag_values: Any) -> None:
-    """Test whether a training function goes on exactly after a restart.
+    """Test whether a training function resumes exactly after a restart.
 
-    The exit code is 0 only if it does.
+    The exit code is 0 only if the function does.
 
     \b
     Example:

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 
 class Standings(Sequence[tuple[float, int]]):
-    """Pairs of a loss and a trial's id, best first.
+    """A ranking: a sequence of pairs of a loss and a trial's id, best first.
 
-    If there are several objectives, the number of trials that dominate a trial stands in for its
-    loss.
+    With several objectives, a pair holds the number of trials that dominate the trial in place of
+    the loss.
     """
 
     def __init__(self, ranking: Ranking | ParetoRanking) -> None:
@@ -45,7 +45,7 @@ class Standings(Sequence[tuple[float, int]]):
         return self._ranking.entries[index]
 
     def place(self, trial: TrialView) -> int:
-        """Returns how many trials are strictly better than this trial."""
+        """Return how many trials are strictly better than `trial`."""
         return self._ranking.place(trial.id)
 
 
@@ -73,7 +73,12 @@ class Question:
 
 
 class RunView:
-    """The run, as it is now."""
+    """What a searcher or a scheduler sees of the run. Nothing can be changed through a view.
+
+    A *loss* is a score with the sign for which lower is better. NaN and infinity become `math.inf`,
+    and a score that breaks a constraint becomes 1e100 or more. With several objectives, the loss is
+    that of the first objective.
+    """
 
     def __init__(self, state: RunState, question: Question) -> None:
         self._state = state
@@ -85,33 +90,38 @@ class RunView:
 
     @property
     def rng(self) -> Random:
-        """A stream seeded by the run and the question at hand. A continued run draws the same."""
+        """A `random.Random` that is seeded by the run and by the question that is being asked.
+
+        A continued run therefore draws the same numbers.
+        """
         return self._question.rng
 
     @property
     def space(self) -> Space:
+        """The run's `Space`, which draws configurations and lists the parameters."""
         return self._settings.space
 
     @property
     def max_steps(self) -> int | None:
-        """The length of a whole trial, if that is known."""
+        """The number of steps of a whole trial, or None if that number is not known."""
         return self._state.last_step(self._state.max_steps)
 
     @property
     def interval(self) -> int | None:
-        """If the run has a population: the steps of a round."""
+        """If the run has a population, the number of steps in a round."""
         return self._state.interval(self._state.max_steps)
 
     @property
     def steps_done(self) -> int:
+        """The number of steps that all trials together have done."""
         return self._state.steps_done
 
     @property
     def total_steps(self) -> float:
         """The run's budget of steps, which is infinite if the run has none.
 
-        This and the other budgets of the view leave out the share of `confirm`, until the search
-        has spent its own steps.
+        This budget, and what the view says is left of any budget, exclude the share that is kept
+        for `confirm`, until the search has spent its own steps.
         """
         state = self._state
         settings = self._settings
@@ -125,11 +135,15 @@ class RunView:
 
     @property
     def repeats(self) -> int:
+        """The run's `repeats` argument: the number of trials for each configuration."""
         return self._settings.repeats
 
     @property
     def trials_left(self) -> float:
-        """How many more trials the budget allows; 0 if the searcher has just had nothing new."""
+        """How many more trials the budget allows.
+
+        This is 0 if the searcher has just been asked for a configuration and had none.
+        """
         if self._question.searcher_has_nothing:
             return 0
         return max(self._settings.search_trials - len(self._state.trials), 0)
@@ -138,7 +152,7 @@ class RunView:
     def steps_left(self) -> float:
         """How many more steps `total_steps` allows, or `seconds` allows at the pace so far.
 
-        An ordered run disregards `seconds`.
+        A run with `ordered=True` must not go by the clock, so it disregards `seconds` here.
         """
         state = self._state
         settings = self._settings
@@ -154,27 +168,30 @@ class RunView:
 
     @property
     def seconds_left(self) -> float:
-        """How much longer `seconds` lets the run last. An ordered run disregards `seconds`."""
+        """What is left of the budget `seconds`. This is infinite with `ordered=True`."""
         if self._settings.ordered:
             return math.inf
         return max(self._settings.search_seconds - self._state.seconds, 0)
 
     @property
     def directions(self) -> list[Literal["minimize", "maximize"]]:
-        """The direction of each objective."""
+        """A list with "minimize" or "maximize" for each objective."""
         return [objective.direction for objective in self._settings.goal.objectives]
 
     @property
     def share_spent(self) -> float:
-        """The share, from 0 to 1, that is spent of the budget that is nearest its end.
+        """The share, from 0 to 1, that is spent of whichever budget is nearest its end.
 
-        An ordered run disregards `seconds`.
+        A run with `ordered=True` disregards `seconds` here.
         """
         return share_spent(self._state, counts_time=not self._settings.ordered)
 
     @property
     def configurations(self) -> int:
-        """How many configurations the searcher has given: trials, less repeats and hand-picks."""
+        """The number of configurations that the searcher has suggested so far.
+
+        Repeats and configurations that the user chose are not counted.
+        """
         return self._state.configurations
 
     @property
@@ -187,12 +204,12 @@ class RunView:
 
     @property
     def trials(self) -> Sequence[TrialView]:
-        """Every trial, by id."""
+        """A `bw.TrialView` of every trial, in order of id."""
         return ListView(self._state.trials, self._view_of)
 
     @property
     def running(self) -> list[TrialView]:
-        """The trials that are running or about to, by id."""
+        """The trials that are running or are about to run, in order of id."""
         return self._running.read()
 
     def count_running(self, step: int | None = None) -> int:
@@ -211,17 +228,17 @@ class RunView:
 
     @property
     def paused(self) -> list[TrialView]:
-        """The trials that a scheduler may resume, by id."""
+        """The trials that a scheduler may resume, in order of id."""
         return self._paused.read()
 
     @property
     def members(self) -> list[TrialView]:
-        """If the run has a population: the trials that no other trial has replaced, by id."""
+        """If the run has a population, the trials that have not been replaced, in order of id."""
         return self._members.read()
 
     @property
     def donors(self) -> list[TrialView]:
-        """The trials that have an `offer`, with the most recent offer last."""
+        """The trials that have an `offer` for others to start from, with the newest offer last."""
         donors = self._state.donors.values()
         by_number = {donor.offer.number: donor for donor in donors if donor.offer}
         return [self._view_of(by_number[number]) for number in sorted(by_number)]
@@ -232,54 +249,66 @@ class RunView:
         return ListView(self._state.rankings.scoreless)
 
     def ranking(self, step: int | None = None) -> Standings:
-        """Returns the trials by their score; or with `step`, by their first loss from that step.
+        """Return the `Standings` of the trials by their scores.
 
-        Repeats have the mean of their scores. Partial trials are left out, unless
-        `steps_give_scores`. With `step`, only reports count, and no returned score.
+        Repeats are ranked by the mean of their scores. Partial trials are left out, unless
+        `steps_give_scores` is true.
+
+        With `step`, each trial is ranked by the first loss that it reported at or after that step,
+        and a returned score does not count. If scores are means, each trial is ranked by its mean
+        up to that step.
         """
         if step is not None:
             return Standings(self._state.by_step.at(step))
         return Standings(self._state.scoreboard.alike())
 
     def mean_ranking(self, step: int) -> Standings:
-        """Returns each configuration's first trial, by its repeats' mean in `ranking(step)`."""
+        """Return the `Standings` of the configurations at `step`.
+
+        A configuration is represented by its first trial. It is ranked by the mean, in
+        `ranking(step)`, of those of its repeats that have got that far.
+        """
         return Standings(self._state.by_step.means_at(step))
 
     def estimates(self) -> Standings:
-        """Returns `ranking()` with no trial left out: a partial trial has its `estimate`."""
+        """Return `ranking()` with no trial left out, which is the ranking for a searcher to use.
+
+        A partial trial is ranked by its `estimate`.
+        """
         return Standings(self._state.scoreboard.estimated())
 
     def reported_ranking(self) -> Standings:
-        """Returns the trials by the score that each one's own reports come to.
+        """Return the `Standings` of the trials by what they reported, whatever they returned.
 
-        A scheduler compares a running trial with these, as they hold no returned score.
+        A scheduler can compare a running trial with this ranking, which holds no returned score.
         """
         return Standings(self._state.scoreboard.reported())
 
     @property
     def steps_give_scores(self) -> bool:
-        """True if the loss of a step is on the scale of the scores that can win.
+        """True if the loss of a step is on the same scale as the scores that can win.
 
-        It is not if a score is a mean, or once a trial has returned another score than that of its
-        last or its best step.
+        This is False if scores are means, or once a trial has returned a score that differs from
+        those of its last and its best step.
         """
         return self._state.scoreboard.steps_give_scores
 
     @property
     def scores_are_means(self) -> bool:
-        """True if a trial's score is the mean of its steps."""
+        """True if the run has `score="mean"`."""
         return self._settings.goal.score == "mean"
 
     @property
     def needs_the_end(self) -> bool:
-        """True if only a trial that gets to its end can win: scores are means, or are returned."""
+        """True if only a trial that gets to its end can win, as scores are means or returned."""
         return self._state.scoreboard.terms.needs_the_end
 
     def loss(self, score: float) -> float:
+        """Return `score` as a loss."""
         return self._settings.goal.loss((score,))
 
     def is_new(self, config: Mapping[str, Any]) -> bool:
-        """Returns True if the configuration repeats no trial and breaks no condition."""
+        """Return True if no trial has had `config`, and if it meets the run's conditions."""
         space = self.space
         conformed = space.conform(config)
         return self._state.seen_configs.is_new(space.codec.key(conformed)) and space.allows(
@@ -287,7 +316,7 @@ class RunView:
         )
 
     def untried(self) -> dict[str, Any] | None:
-        """Returns a new configuration, or None if the space is used up.
+        """Return a configuration for which `is_new` is true, or None if the space is used up.
 
         If the space is finite, this is the first new configuration in the space's order.
         """

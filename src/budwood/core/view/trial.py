@@ -19,16 +19,25 @@ from budwood.space.suggested import position_of, rebuild
 
 
 class OfferView(Struct, frozen=True):
-    """A checkpoint from which other trials may start."""
+    """A checkpoint from which other trials may start.
+
+    Attributes:
+        step: The number of steps that the donor had done at the checkpoint.
+        loss: The donor's loss at that step.
+    """
 
     step: int
     loss: float
     worker: int
-    """The slot in which the donor ran."""
+    """The number of the slot in which the donor ran."""
 
 
 class TrialView:
-    """One trial, as it is now."""
+    """What a searcher or a scheduler sees of one trial. Two views of the same trial are equal.
+
+    Attributes:
+        id: The trial's number, counted from 0.
+    """
 
     __slots__ = ("_record", "_state", "id")
 
@@ -47,13 +56,16 @@ class TrialView:
 
     @property
     def config(self) -> dict[str, Any]:
+        """The trial's configuration."""
         return self._state.config(self._record)
 
     @property
     def status(self) -> Status:
-        """A trial that is due to run is "running" if it has a slot, and "pending" if it has none.
+        """The trial's status, in the same words as `bw.Trial.status`.
 
-        So the algorithms see the same status whether or not a crash has cost the trial its process.
+        A trial that is due to run is "running" if it has a slot, and "pending" if it has none. The
+        algorithms therefore see the same status whether or not a crash has cost the trial its
+        process.
         """
         if self._record.turn is None:
             return self._record.status
@@ -61,7 +73,7 @@ class TrialView:
 
     @property
     def step(self) -> int:
-        """The number of steps done so far."""
+        """The number of steps done so far. (`bw.Trial.step` is the step of the score instead.)"""
         return self._record.step
 
     @property
@@ -71,12 +83,12 @@ class TrialView:
 
     @property
     def parent(self) -> TrialView | None:
-        """The trial whose state or weights this trial started from."""
+        """The view of the trial whose state or weights this trial started from, or None."""
         return self._view_of(self._record.parent)
 
     @property
     def replaces(self) -> TrialView | None:
-        """The population member whose place this trial took."""
+        """The view of the population member whose place this trial took, or None."""
         return self._view_of(self._record.replaces)
 
     def _view_of(self, trial_id: int | None) -> TrialView | None:
@@ -86,14 +98,14 @@ class TrialView:
 
     @property
     def died(self) -> bool:
-        """True if the trial failed, or was stopped for any reason but to be replaced."""
+        """True if the trial failed, or was stopped for any other reason than being replaced."""
         if self.status == "stopped":
             return self._record.cause is not Cause.REPLACED
         return self.status == "failed"
 
     @property
     def offer(self) -> OfferView | None:
-        """The checkpoint that a new trial would get if it started from this trial now."""
+        """The `OfferView` of the checkpoint that a new trial would get from this one, or None."""
         offer = self._record.offer
         if offer is None:
             return None
@@ -101,15 +113,17 @@ class TrialView:
 
     @property
     def max_steps(self) -> int | None:
-        """The step at which this trial will end, if that is known."""
+        """The step at which this trial will end, or None if that step is not known."""
         return self._state.last_step(self._record.max_steps)
 
     @property
     def score(self) -> float | None:
+        """The trial's value of the first objective, or None if the trial has no score."""
         return self._record.scores[0] if self._record.scores else None
 
     @property
     def loss(self) -> float:
+        """The trial's score as a loss, for which lower is better."""
         return self._state.loss(self._record)
 
     @property
@@ -119,32 +133,33 @@ class TrialView:
 
     @property
     def partial(self) -> bool:
-        """True if the trial's score cannot win, as only a trial's end gives a score that can."""
+        """True if the trial's score cannot win, because the trial has not got to its end."""
         return self._state.scoreboard.terms.is_partial(self._record)
 
     @property
     def estimate(self) -> tuple[float, ...] | None:
-        """The trial's own score as one of `points`, or None if it has no score or has failed.
+        """The trial's score as a tuple like those of `points`, or None if it has none or failed.
 
-        Unless `run.steps_give_scores`, a partial trial has an estimate of its score at its end.
+        For a partial trial, this is an estimate of the score at the trial's end, unless
+        `run.steps_give_scores` is true.
         """
         scores = self._state.scoreboard.estimate_of(self._record)
         return None if scores is None else self._state.settings.goal.point(scores)
 
     @property
     def repeats(self) -> list[TrialView]:
-        """All the trials of this trial's configuration, including this trial, by id."""
+        """The views of all the trials of this configuration, including this trial, by id."""
         records = self._state.scoreboard.repeats_of(self._record)
         return [TrialView(self._state, record) for record in records]
 
     @property
     def steps(self) -> Sequence[int]:
-        """The steps that reported the objective."""
+        """The numbers of the steps that reported the objective."""
         return ListView(self._state.curves[self.id].steps)
 
     @property
     def previous_step(self) -> int:
-        """The last but one of `steps`, or -1."""
+        """The second to last entry of `steps`, or -1 if there is none."""
         steps = self._state.curves[self.id].steps
         return steps[-2] if len(steps) > 1 else -1
 
@@ -177,11 +192,11 @@ class TrialView:
 
     @property
     def pause_steps(self) -> float:
-        """How many of a running trial's steps take as long as pausing and continuing it would.
+        """The cost of pausing and resuming this running trial, as a number of its steps.
 
-        This is infinite if the trial has no state to continue from, or once a pause has shown that
-        the function has state that cannot be saved. Otherwise it is 0 in an ordered run, which
-        measures no time.
+        The cost is infinite if the trial has no state to resume from, or once a pause has shown
+        that the function has state that cannot be saved. Otherwise the cost is 0 with
+        `ordered=True`, as such a run measures no time.
         """
         if not self._record.resumable or self._state.has_incomplete_state:
             return math.inf
@@ -191,14 +206,17 @@ class TrialView:
 
     @property
     def seconds(self) -> float | None:
-        """How long the trial has run, in all its attempts. An ordered run gives None."""
+        """How long the trial has run in all its attempts. This is None with `ordered=True`."""
         if self._state.settings.ordered:
             return None
         return self._state.trials[self.id].seconds_run(self._state.now)
 
     @property
     def step_seconds(self) -> float | None:
-        """`seconds` for each of the trial's own steps, or for the whole trial if it has no step."""
+        """`seconds` divided by the number of steps that the trial has done itself.
+
+        This equals `seconds` if the trial has done no step, and is None with `ordered=True`.
+        """
         seconds = self.seconds
         return None if seconds is None else seconds / max(self.step - self.first_step, 1)
 
@@ -214,19 +232,19 @@ class TrialView:
 
     @property
     def metrics(self) -> Mapping[str, Scalar]:
-        """The newest value of each metric."""
+        """The newest value of each metric, by name."""
         return MappingProxyType(self._state.metrics[self.id])
 
     @property
     def suggested(self) -> list[Parameter]:
-        """The parameters that the trial has asked `bw.suggest` for so far."""
+        """A `Parameter` for each value that the trial has asked of `bw.suggest` so far."""
         return [
             Parameter(suggested.name, rebuild(suggested.distribution))
             for suggested in self._record.suggested
         ]
 
     def positions(self, parameters: Sequence[Parameter]) -> dict[str, Any]:
-        """Returns what `bw.suggest` gave this trial for these parameters, by name.
+        """Return the positions that `bw.suggest` gave this trial for these `parameters`, by name.
 
         A value is left out if it lies outside its parameter's distribution.
         """

@@ -23,14 +23,15 @@ _process_states: WeakKeyDictionary[Session, ProcessState] = WeakKeyDictionary()
 
 
 def prepare(model: Any, loader: Any) -> PreparedLoader:
-    """Returns a loader that makes an ordinary training loop data-parallel, elastic and resumable.
+    """Return a loader that makes an ordinary training loop data-parallel, elastic and resumable.
 
-    The given loader's batch is the global batch, and each worker gets a slice of it. After
-    `loss.backward()`, `.grad` is the gradient of the whole batch. The loss must be a mean.
+    Use the result in place of the given loader. The given loader's batch is the global batch, and
+    each worker gets a slice of that batch. After `loss.backward()`, `.grad` holds the gradient of
+    the whole batch. The loss must be a mean over the samples.
 
     Args:
         model: A module, or a list of all the modules or parameters that the loop trains.
-        loader: A `DataLoader`, over a data set with indexes or over an iterable one.
+        loader: A `DataLoader` over a map-style or an iterable data set.
 
     >>> import torch
     >>> loader = torch.utils.data.DataLoader(range(4), batch_size=2)
