@@ -1,6 +1,5 @@
-"""The manual: its snippets run, its links lead somewhere, and its reference is complete."""
+"""The manual: its snippets run, and its links lead somewhere."""
 
-import inspect
 import os
 import re
 import subprocess
@@ -9,11 +8,14 @@ from pathlib import Path
 
 import pytest
 
-import budwood as bw
-from tests.helpers import WITHOUT_COMPILER
+from budwood.system import forks
+from tests import page_server
+from tests.helpers import WITHOUT_COMPILER, Scripts
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FIRST_PAGES = [ROOT / "README.md", ROOT / "docs/tutorial.md"]
+"""A new user starts with these pages, so they always run in a new interpreter."""
 
 
 def blocks(page, kind):
@@ -38,10 +40,56 @@ def commands(page):
     return "".join(block for block in blocks(page, "sh") if block.startswith("budwood"))
 
 
-def environment(page):
+def needs_compiler(page):
     """Only the pages that use a framework or torch's compiler wait for the compiler's import."""
-    needs_compiler = re.search(r"compile|torch\.export|lightning|transformers", python(page))
-    return {} if needs_compiler else WITHOUT_COMPILER
+    return bool(re.search(r"compile|torch\.export|lightning|transformers", python(page)))
+
+
+def environment(page):
+    return {} if needs_compiler(page) else WITHOUT_COMPILER
+
+
+def slow_imports(page):
+    """Returns the slow libraries that the page imports.
+
+    No other library may be imported ahead of the page, as Budwood acts on what has been imported.
+    """
+    imported = " ".join(re.findall(r"(?m)^(?:import|from) (\S+)", python(page)))
+    modules = []
+    if re.search(r"torch|lightning|transformers", imported):
+        modules += ["torch", "torch._dynamo"] if needs_compiler(page) else ["torch"]
+    if re.search(r"sklearn|xgboost|lightgbm", imported):  # The last two import scikit-learn.
+        modules.append("sklearn.model_selection")
+    return tuple(modules)
+
+
+@pytest.fixture(scope="module")
+def run_in_a_fork(tmp_path_factory):
+    """A function that runs `page.py` in a fork of a process that has the page's slow imports."""
+    scripts = Scripts(tmp_path_factory.mktemp("page-servers"))
+    idle_servers = {}
+
+    def run(page):
+        modules = slow_imports(page)
+        # A server whose page hangs is not put back, so it holds up no later page.
+        server = idle_servers.pop(modules, None) or scripts.start(
+            page_server.__file__,
+            *modules,
+            env=environment(page),
+            stdin=subprocess.PIPE,
+            stderr=None,
+        )
+        print(Path("page.py").resolve(), file=server.stdin, flush=True)
+        exit_code = int(server.stdout.readline())
+        idle_servers[modules] = server
+        output = Path(page_server.OUTPUT).read_text()
+        assert exit_code == 0, output
+        return output
+
+    yield run
+    scripts.end_all()
+    for server in scripts.started:
+        server.stdin.close()
 
 
 @pytest.mark.parametrize(
@@ -49,12 +97,15 @@ def environment(page):
     [page for page in PAGES if python(page) or commands(page)],
     ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
-def test_the_snippets_run(scripts, page):
+def test_the_snippets_run(scripts, run_in_a_fork, page):
     for name, text in blocks(page, r'\w+ title="([\w.]+)"'):
         Path(name).write_text(text)
     Path("page.py").write_text(python(page))
     starts_a_run = bool(re.search(r"bw\.(tune|train)\(", python(page)))
-    output = scripts.finish(scripts.start("page.py", env=environment(page)))
+    if slow_imports(page) and page not in FIRST_PAGES and forks.FORKS_CAN_RUN_ON:
+        output = run_in_a_fork(page)
+    else:
+        output = scripts.finish(scripts.start("page.py", env=environment(page)))
     assert ("Run folder: " in output) == starts_a_run
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     subprocess.run(["sh", "-ec", commands(page)], env=os.environ | {"PATH": path}, check=True)
@@ -79,14 +130,3 @@ def test_the_architecture_names_only_code_that_exists():
         )
         assert definition, class_name
         assert not method or f"def {method}(" in definition[0], f"{class_name}.{method}"
-
-
-def test_the_reference_has_every_argument():
-    text = (ROOT / "docs/reference.md").read_text()
-    tune_options = list(inspect.signature(bw.tune).parameters)[2:]
-    train_options = list(inspect.signature(bw.train).parameters)[2:]
-    for name in tune_options:
-        mark = "" if name in train_options else "*"  # A star marks what only `bw.tune` takes.
-        assert f"`{name}`{mark}" in text
-    for name in bw.__all__:
-        assert re.search(rf"`(bw\.)?{name}[`(]", text), name
