@@ -22,8 +22,8 @@ _WAIT_SECONDS = 0.5
 _READ = "SELECT 1 FROM sqlite_master"
 _WAYS_TO_SHARE = (
     "To let independent processes share one search, as in a Slurm array, use bw.Tuner in all of "
-    'them (docs/ask-and-tell.md). To spread one call over many machines, use backend="mpi" or '
-    '"ray" (docs/clusters.md)'
+    "them (docs/guides/ask-and-tell.md). To spread one call over many machines, use "
+    'backend="mpi" or "ray" (docs/clusters.md)'
 )
 
 
