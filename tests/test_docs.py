@@ -41,8 +41,9 @@ def commands(page):
 
 
 def needs_compiler(page):
-    """Only the pages that use a framework or torch's compiler wait for the compiler's import."""
-    return bool(re.search(r"compile|torch\.export|lightning|transformers", python(page)))
+    """Only the pages that use a framework, DDP or torch's compiler wait for that import."""
+    users = r"compile|torch\.export|DistributedDataParallel|lightning|transformers"
+    return bool(re.search(users, python(page)))
 
 
 def environment(page):

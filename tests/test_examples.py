@@ -159,3 +159,8 @@ def test_at_most_four_changed_lines_train_a_plain_program_on_two_workers(scripts
         job = bw.load(path).best
         assert job.history[-1][metric] == pytest.approx(float(plain_result), abs=0.01)
         assert (len(job._record.attempts[0].members), job.inexact) == (2, None)
+
+
+def test_the_slurm_guide_shows_the_example_script():
+    guide = EXAMPLES.parent / "docs/guides/slurm.md"
+    assert (EXAMPLES / "slurm.sh").read_text() in guide.read_text()

@@ -158,7 +158,7 @@ def test_tune_continues_its_run_and_runs_the_trials_that_are_out(tuner, tune, ca
 
     tuner.tell(tuner.ask(), 1)
     tuner.report(tuner.ask(), loss=0)
-    with pytest.raises(bw.StorageError, match=r"a bw.Tuner has open.*docs/clusters\.md"):
+    with pytest.raises(bw.StorageError, match=r"a bw.Tuner has open.*docs/reference/clusters\.md"):
         continue_with_tune()
     tuner.close()
     run = continue_with_tune()

@@ -23,7 +23,7 @@ _READ = "SELECT 1 FROM sqlite_master"
 _WAYS_TO_SHARE = (
     "To let independent processes share one search, as in a Slurm array, use bw.Tuner in all of "
     "them (docs/guides/ask-and-tell.md). To spread one call over many machines, use "
-    'backend="mpi" or "ray" (docs/clusters.md)'
+    'backend="mpi" or "ray" (docs/reference/clusters.md)'
 )
 
 
