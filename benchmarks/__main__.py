@@ -63,7 +63,7 @@ def parse_arguments():
     add("--faults", "--kills", type=int, default=3000, help="for the case chaos")
     add("--fashion", default="/usr/share/datasets/fashion-mnist", help="its folder")
     add("--curves", help="the folder of the learning curves, for the cases that need it")
-    add("--seeds", type=int, default=10, help="for curves and plain; race has half")
+    add("--seeds", type=int, default=10, help="for the cases that search")
     add("--first-seed", type=int, default=0, help="leave the seeds below it to another process")
     add("--cpu-time", action="store_true", help="for sklearn and cluster: go by CPU time")
     add("--results", default="benchmark-results", help="where figures are kept as they come")
@@ -147,7 +147,7 @@ def run_case(name, options, results):
     elif name == "noisy":
         noisy.main(results, seeds)
     elif name == "race":
-        timed.race(seeds[: max(len(seeds) // 2, 1)])
+        timed.race(results, seeds)
     elif name == "decisions":
         timed.decisions()
     elif name == "waiting":

@@ -4,6 +4,8 @@ import gc
 import itertools
 import os
 import signal
+import sys
+import threading
 
 import pytest
 
@@ -64,13 +66,29 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
-def pytest_collection_modifyitems(items):
-    """Run last the tests that use Parquet or a browser.
+def _may_leave_threads(item):
+    return item.get_closest_marker("leaves_threads") or item.nodeid.startswith("tests/dashboard")
 
-    These libraries leave threads behind, after which each run would start a new interpreter.
-    """
-    last = ("tests/cli/test_commands.py::test_export", "tests/dashboard")
-    items.sort(key=lambda item: item.nodeid.startswith(last))
+
+def pytest_collection_modifyitems(items):
+    """Run last the tests that leave threads, after which each run would start a new interpreter."""
+    items.sort(key=lambda item: bool(_may_leave_threads(item)))
+
+
+@pytest.fixture(autouse=True)
+def _later_runs_stay_cheap(request):
+    """Fails a test that would slow down all the later tests of its part."""
+    part = request.config.getoption("part")
+    threads = set(threading.enumerate())
+    had_torch = "torch" in sys.modules
+    yield
+    if part not in parts.THAT_FORK or _may_leave_threads(request.node):
+        return
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(30)
+        assert not thread.is_alive(), f"{thread.name} still runs: end it, or mark leaves_threads"
+    if part in parts.WITHOUT_TORCH and not had_torch:
+        assert "torch" not in sys.modules, "import torch at the top of the test's file"
 
 
 def pytest_runtest_setup(item):

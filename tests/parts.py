@@ -28,6 +28,9 @@ PARTS = (
     "install",
 )
 """They begin in this order. The short ones are last, so that no core is idle for long."""
+WITHOUT_TORCH = ("processes", "algorithms")
+THAT_FORK = (*WITHOUT_TORCH, "torch", "groups")
+"""The tests of these parts start their runs in pytest's own process."""
 _PARTS_AT_A_TIME = 4
 """Many tests wait for timers or for other processes, so fewer parts would leave a core idle."""
 
@@ -45,6 +48,7 @@ _PART_OF_PREFIX = {
     "tests/dashboard/": "browser",
     "tests/test_install.py": "install",
     "tests/backends/isolation/": "torch",
+    "tests/checkpoints/test_old_names.py": "torch",
     "src/": "torch",
 }
 _IMPORTS_TORCH = re.compile(

@@ -1,6 +1,7 @@
 """By the clock: a race to a set accuracy on Fashion-MNIST, and the time that decisions take."""
 
 import time
+from functools import partial
 from statistics import geometric_mean, median
 
 import numpy as np
@@ -43,11 +44,16 @@ def _mean_with_interval(ratios):
     return f"{geometric_mean(ratios):.2f} ({low:.2f} to {high:.2f})"
 
 
-def race(seeds):
+def _round(seed):
+    return [_race(tool, seed) for tool in TOOLS]
+
+
+def race(results, seeds):
+    """A round is kept whole, so that the tools of one seed were always measured side by side."""
     print(f"\nSeconds to a first step, and to {ACCURACIES} on Fashion-MNIST; {MAX_SECONDS} at most")
     rounds = []
     for seed in seeds:
-        rounds.append([_race(tool, seed) for tool in TOOLS])
+        rounds.append(results.get("Budwood and peers", ("race", seed), partial(_round, seed)))
         by_tool = zip(TOOLS, np.round(rounds[-1], 1), strict=True)
         print("    " + ", ".join(f"{tool} {seconds}" for tool, seconds in by_tool), flush=True)
 

@@ -39,6 +39,7 @@ def test_a_removal_names_the_checkpoints_that_are_gone(storage):
 
 
 @pytest.mark.parametrize("folder", ["run2", "run[1]"])
+@pytest.mark.leaves_threads
 @needs_async_wrapper
 def test_a_removal_in_bulk_leaves_other_runs_alone(tmp_path, folder):
     for name in (folder, "run1"):
@@ -50,6 +51,7 @@ def test_a_removal_in_bulk_leaves_other_runs_alone(tmp_path, folder):
     assert Path("run1/c1.tar").exists()
 
 
+@pytest.mark.leaves_threads
 @needs_async_wrapper
 def test_setting_a_checkpoint_aside_leaves_other_runs_alone(tmp_path):
     for name in ("run[1]", "run1"):

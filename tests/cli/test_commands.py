@@ -118,6 +118,7 @@ def test_log(cli, folder):
     assert "they are 0 to 3" in cli("log r 4", code=2)
 
 
+@pytest.mark.leaves_threads
 def test_export(cli, folder):
     import pandas  # Only this test pays for the import, and for the threads that it starts.
 
