@@ -9,6 +9,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# In some versions of Slurm, srun does not inherit --cpus-per-task.
+export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 srun python "$@"
 status=$?
 if [ "$status" -eq 143 ]; then # The run has saved, and exited as SIGTERM asked.

@@ -58,16 +58,19 @@ class RunStatus:
     def tally(self) -> str:
         """Returns how many trials there are, and what has become of them.
 
-        A paused trial counts as stopped early. Most paused trials never resume, and a finished
-        search that spoke of them would seem to be unfinished.
+        Outside a population, a paused trial counts as stopped early. Most paused trials never
+        resume, and a finished search that spoke of them would seem to be unfinished.
         """
         counts = self.state.counts
-        not_completed = "replaced or paused" if self.state.settings.population else "stopped early"
+        if self.state.settings.population:
+            cut_short = {"paused": counts["paused"], "replaced or stopped": counts["stopped"]}
+        else:
+            cut_short = {"stopped early": counts["stopped"] + counts["paused"]}
         numbers = {
             "running": counts["running"],
             "waiting": counts["pending"],
             "completed": counts["completed"],
-            not_completed: counts["stopped"] + counts["paused"],
+            **cut_short,
             "failed": counts["failed"],
         }
         parts = [f"{number} {words}" for words, number in numbers.items() if number]
