@@ -69,7 +69,8 @@ class Decision:
 
     Make a decision with one of the class methods. Each decision is recorded with its reason.
 
-    >>> Decision.stop("the loss went up").action
+    >>> import budwood as bw
+    >>> bw.Decision.stop("the loss went up").action
     'stop'
     """
 

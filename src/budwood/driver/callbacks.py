@@ -25,7 +25,8 @@ class Callback:
     exception in a callback ends the run. In a method that is given a trial, `bw.note` adds notes to
     that trial.
 
-    >>> class Notify(Callback):
+    >>> import budwood as bw
+    >>> class Notify(bw.Callback):
     ...     def on_trial_finish(self, trial):
     ...         print(trial.id, trial.score)
     """

@@ -38,7 +38,7 @@ _FITS_PER_WORKER = 2
 
 
 class SearchCV(RandomizedSearchCV):  # type: ignore[misc]
-    """A replacement for `RandomizedSearchCV` that learns from its scores, and drops poor fits.
+    """A replacement for `RandomizedSearchCV` that learns as it goes, and drops poor candidates.
 
     Each candidate is chosen from the scores so far, and is dropped once its first folds show that
     it is behind the leader. The attributes are those of `RandomizedSearchCV`. In `cv_results_`, the

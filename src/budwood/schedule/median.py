@@ -18,7 +18,8 @@ class Median(SchedulerByRank):
         min_steps: No trial is stopped before this step.
         min_trials: No trial is stopped until this many other trials have got as far.
 
-    >>> Median(min_steps=5)
+    >>> import budwood as bw
+    >>> bw.Median(min_steps=5)
     Median(min_steps=5, min_trials=5)
     """
 

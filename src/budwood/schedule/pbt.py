@@ -85,7 +85,8 @@ class PBT(Scheduler):
         perturb: How far a mutation moves a value, as a share of the value's range.
         resample: The probability that a mutation draws a new value instead of moving the old value.
 
-    >>> PBT(population=16, interval=5, synchronous=True).share
+    >>> import budwood as bw
+    >>> bw.PBT(population=16, interval=5, synchronous=True).share
     0.25
     """
 

@@ -17,7 +17,8 @@ class Plateau(Scheduler):
         patience: A trial is stopped after this many scores in a row with no improvement.
         min_delta: The amount by which a score must beat the earlier scores to be an improvement.
 
-    >>> Plateau(patience=3, min_delta=0.001)
+    >>> import budwood as bw
+    >>> bw.Plateau(patience=3, min_delta=0.001)
     Plateau(patience=3, min_delta=0.001)
     """
 

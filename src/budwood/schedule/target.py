@@ -21,7 +21,8 @@ class Target(Scheduler):
         value: The score to reach.
         end_run: If False, only the trial is stopped, and the run goes on.
 
-    >>> Target(0.95)
+    >>> import budwood as bw
+    >>> bw.Target(0.95)
     Target(value=0.95, end_run=True)
     """
 

@@ -66,7 +66,8 @@ class TPE(Searcher):
         min_trials: The number of random trials at the start of the search.
         candidates: The number of candidate configurations that are compared for each later trial.
 
-    >>> TPE(min_trials=20)
+    >>> import budwood as bw
+    >>> bw.TPE(min_trials=20)
     TPE(min_trials=20, candidates=24)
     """
 

@@ -24,7 +24,8 @@ class WarmStart:
         cold: The probability that a trial starts from scratch. Give a number, or a function of the
             share of the budget that is spent. By default, it is `exp(-4 * share)`.
 
-    >>> WarmStart("recent", among="own")
+    >>> import budwood as bw
+    >>> bw.WarmStart("recent", among="own")
     WarmStart(donor='recent', among='own', cold=None)
     """
 

@@ -293,7 +293,8 @@ def loguniform(
 
     `step` and `mutable` mean the same as in `bw.uniform`.
 
-    >>> loguniform(1e-4, 1)
+    >>> import budwood as bw
+    >>> bw.loguniform(1e-4, 1)
     loguniform(0.0001, 1.0)
     """
     return _checked_range("loguniform", low, high, step, log=True, integer=False, mutable=mutable)
@@ -320,7 +321,8 @@ def normal(
 
     With `step`, the value is a multiple of `step`. `mutable` means the same as in `bw.uniform`.
 
-    >>> normal(0, 1, step=0.5)
+    >>> import budwood as bw
+    >>> bw.normal(0, 1, step=0.5)
     normal(0.0, 1.0, step=0.5)
     """
     return Normal(
@@ -368,7 +370,8 @@ def grid(options: Iterable[Any], *, mutable: bool = True) -> Distribution:
 
     In all other ways, including `mutable`, a grid is like `bw.choice`.
 
-    >>> grid([0.1, 0.01])
+    >>> import budwood as bw
+    >>> bw.grid([0.1, 0.01])
     grid([0.1, 0.01])
     """
     return Choice(

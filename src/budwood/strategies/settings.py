@@ -30,7 +30,8 @@ class AllReduce(StrategySettings):
             taken to be hung and is replaced. The default is 300, or half of `step_timeout` if that
             is less.
 
-    >>> AllReduce(hang_timeout=20)
+    >>> import budwood as bw
+    >>> bw.AllReduce(hang_timeout=20)
     AllReduce(transport='auto', hang_timeout=20)
     """
 
@@ -74,7 +75,8 @@ class ParameterServer(StrategySettings):
             to be hung and is replaced. The default is 300, or half of `step_timeout` if that is
             less.
 
-    >>> ParameterServer(mode="async", servers=2).servers
+    >>> import budwood as bw
+    >>> bw.ParameterServer(mode="async", servers=2).servers
     2
     """
 

@@ -103,8 +103,9 @@ def batches(
             Prefetching needs torch and Linux.
         drop_last: If True, the last batch of a pass is left out if it is smaller than the others.
 
+    >>> import budwood as bw
     >>> import numpy as np
-    >>> [batch.data.tolist() for batch in batches(np.arange(5), batch_size=2, shuffle=False)]
+    >>> [batch.data.tolist() for batch in bw.batches(np.arange(5), batch_size=2, shuffle=False)]
     [[0, 1], [2, 3], [4]]
     """
     if isinstance(data, Iterator) and not hasattr(data, "__getitem__"):

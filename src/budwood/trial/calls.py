@@ -99,7 +99,8 @@ def report(
         checkpoint: A dict of state to store with the report. It may also be a function that returns
             the dict, which is called only when a checkpoint is wanted.
 
-    >>> report(loss=0.25, accuracy=0.9)
+    >>> import budwood as bw
+    >>> bw.report(loss=0.25, accuracy=0.9)
     """
     if metrics is not None:
         if not isinstance(metrics, Mapping):
@@ -134,7 +135,8 @@ def note(values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         values, more: The notes, as a dict or as keywords. A note may hold numbers, text, None,
             paths, lists, dicts and small arrays.
 
-    >>> note(data_version="v7", features=["age", "city"])
+    >>> import budwood as bw
+    >>> bw.note(data_version="v7", features=["age", "city"])
     """
     if values is not None:
         if not isinstance(values, Mapping):
@@ -165,12 +167,13 @@ def steps(n: int | range, /, **objects: Any) -> Steps:
             `load_state_dict`, a dict, a list, an array, a random number generator, an estimator
             that can be pickled, or the `Path` of a file or folder.
 
+    >>> import budwood as bw
     >>> state = {"total": 0}
-    >>> for step in steps(3, state=state):
+    >>> for step in bw.steps(3, state=state):
     ...     state["total"] += step
     >>> state
     {'total': 3}
-    >>> list(steps(range(1, 4)))
+    >>> list(bw.steps(range(1, 4)))
     [1, 2, 3]
     """
     values, count = _values_of_loop(n)
@@ -205,7 +208,8 @@ def last_checkpoint() -> dict[str, Any] | None:
     calling this, the function promises that it can resume. The first call also restores the random
     number generators, so make that call just above the loop.
 
-    >>> saved = last_checkpoint() or {"epoch": 0}
+    >>> import budwood as bw
+    >>> saved = bw.last_checkpoint() or {"epoch": 0}
     """
     session = _session_for("bw.last_checkpoint")
     if session is None:
@@ -219,8 +223,9 @@ def private(value: Any) -> Any:
     Private state is saved and restored for the trial itself, but a trial that copies this trial
     does not get that state. A typical use is the replay buffer of a population member.
 
+    >>> import budwood as bw
     >>> buffer = []
-    >>> for step in steps(2, buffer=private(buffer)):
+    >>> for step in bw.steps(2, buffer=bw.private(buffer)):
     ...     buffer.append(step)
     """
     return Private(value)
@@ -233,7 +238,8 @@ def inherited_weights() -> dict[str, Any] | None:
     This is for a function that keeps its state by hand, because `bw.steps` loads the inherited
     weights by itself.
 
-    >>> if (donor := inherited_weights()) is not None:
+    >>> import budwood as bw
+    >>> if (donor := bw.inherited_weights()) is not None:
     ...     weights = donor["weights"]
     """
     session = _session_for("bw.inherited_weights")
@@ -248,8 +254,8 @@ def suggest(name: str, distribution: Any) -> Any:
     This lets a function define its search space in code. If the configuration already has that
     name, its value is returned. Outside a run, the value is drawn at random.
 
-    >>> from budwood import integer
-    >>> 1 <= suggest("layers", integer(1, 4)) <= 4
+    >>> import budwood as bw
+    >>> 1 <= bw.suggest("layers", bw.integer(1, 4)) <= 4
     True
     """
     if not isinstance(name, str) or name == "$":
@@ -328,9 +334,10 @@ def stop(reason: str) -> NoReturn:
     The trial's status becomes "stopped", and not "failed". Outside a run, this ends the program
     with the reason.
 
+    >>> import budwood as bw
     >>> def train(config):
     ...     if config["heads"] > config["width"]:
-    ...         stop("more heads than channels")
+    ...         bw.stop("more heads than channels")
     """
     session = _session_for("bw.stop")
     if session is None:
@@ -392,7 +399,8 @@ class Context:
 def context() -> Context:
     """Return a `Context` with facts about the running trial, such as its id and its folder.
 
-    >>> context().world_size
+    >>> import budwood as bw
+    >>> bw.context().world_size
     1
     """
     session = current()

@@ -16,7 +16,8 @@ def shard(data: Any) -> Any:
     This works only in a group with a fixed number of workers. The parts may differ in length by one
     sample.
 
-    >>> shard([1, 2, 3])
+    >>> import budwood as bw
+    >>> bw.shard([1, 2, 3])
     [1, 2, 3]
     """
     session = calls.running_session("bw.shard")
@@ -35,7 +36,8 @@ def shard(data: Any) -> Any:
 def barrier() -> None:
     """Wait until every worker of the group has reached this call.
 
-    >>> barrier()
+    >>> import budwood as bw
+    >>> bw.barrier()
     """
     _from_rank_0("bw.barrier", None)
 
@@ -43,7 +45,8 @@ def barrier() -> None:
 def broadcast(value: T) -> T:
     """Return rank 0's `value` in every worker. The value may be anything that can be pickled.
 
-    >>> broadcast({"name": "first"})
+    >>> import budwood as bw
+    >>> bw.broadcast({"name": "first"})
     {'name': 'first'}
     """
     result: T = _from_rank_0("bw.broadcast", value)

@@ -12,7 +12,8 @@ def ignore(*names: str) -> None:
         names: The variables' names, written as Budwood's warnings write them, such as `"stream"` or
             `"self.client"`.
 
-    >>> ignore("stream")
+    >>> import budwood as bw
+    >>> bw.ignore("stream")
     """
     for name in names:
         if not isinstance(name, str):

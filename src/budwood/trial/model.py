@@ -22,7 +22,8 @@ class Model:
         config: The trial's configuration, which the base class keeps as `self.config`. The
             `__init__` of a subclass also gets the run's `args` as keywords.
 
-    >>> class Halving(Model):
+    >>> import budwood as bw
+    >>> class Halving(bw.Model):
     ...     steps = 3
     ...     def __init__(self, config):
     ...         self.value = config["start"]

@@ -24,7 +24,8 @@ def once(fn: Callable[P, T]) -> Callable[P, T]:
     therefore gives the same result in every worker, and a trial draws the same random numbers
     whether or not that trial was the first to call the function.
 
-    >>> @once
+    >>> import budwood as bw
+    >>> @bw.once
     ... def load(name):
     ...     print("loading", name)
     ...     return [1, 2, 3]

@@ -34,10 +34,10 @@ def records(
             `float` or `str`. The type of a column of bags is `list[str]` or `list[int]`. For cells
             such as "Action|Comedy", give the separator too: `(list[str], "|")`.
 
-    >>> import pathlib, tempfile
+    >>> import budwood as bw, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     _ = pathlib.Path(folder, "a.csv").write_text("name;size\\nAsh;1,5\\nElm;2\\n")
-    ...     batch = records(folder)[:]
+    ...     batch = bw.records(folder)[:]
     >>> batch["name"], batch["size"].tolist()
     (['Ash', 'Elm'], [1.5, 2.0])
     """
