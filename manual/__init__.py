@@ -1,1 +1,1 @@
-"""Writes the pages under docs/reference/api from the docstrings and the commands' help texts."""
+"""Writes the generated pages of the manual: docs/reference/api, and the lists of pages."""

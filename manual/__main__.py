@@ -1,12 +1,8 @@
-"""`python -m manual` writes the generated pages of the reference. Commit the result."""
+"""`python -m manual` writes the generated pages of the manual. Commit the result."""
 
-from manual.pages import FOLDER, generate
+from manual.pages import DOCS, generate, load_source
 
-pages = generate()
-FOLDER.mkdir(exist_ok=True)
-for file in FOLDER.glob("*.md"):
-    if file.name not in pages:
-        file.unlink()
-for name, text in pages.items():
-    (FOLDER / name).write_text(text, encoding="utf-8")
-print(f"Wrote {len(pages)} pages to {FOLDER}.")
+pages = generate(load_source())
+for path, text in pages.items():
+    (DOCS / path).write_text(text, encoding="utf-8")
+print(f"Wrote {len(pages)} pages under {DOCS}.")

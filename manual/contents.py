@@ -19,6 +19,8 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True):
     """The methods and attributes to show. By default, all with no underscore in front are shown."""
     hidden: list[str] = []
     """Members that are left out, because only Budwood's own code uses them."""
+    examples: bool = True
+    """This is False if the docstring's examples use members that are not public."""
     arguments_of: str = ""
     """The entry that describes the arguments which this entry's docstring leaves out."""
     links: dict[str, str] = {}

@@ -8,7 +8,7 @@ import griffe
 from manual.contents import Entry
 from manual.markdown import fenced, join_blocks, one_line
 
-_CODE_WIDTH = 88
+_CODE_WIDTH = 80
 _Kind = griffe.ParameterKind
 _STARS = {_Kind.var_positional: "*", _Kind.var_keyword: "**"}
 
@@ -70,18 +70,20 @@ def _body(package: griffe.Module, item: griffe.Object, entry: Entry) -> str:
     if entry.constructor:
         parameters = [each for each in item.parameters if each.name not in ("self", "cls")]
         blocks = [
-            fenced("py", _signature(entry.name, item, parameters)),
+            fenced("py", _signature(entry.name, parameters)),
             *docstring.paragraphs,
-            _arguments(item, docstring, entry, parameters),
+            _arguments(docstring, entry, parameters),
             _shared_arguments(package, docstring, entry, parameters),
         ]
     if docstring.raises:
         errors = [f"- `bw.{name}`: {text}" for name, text in docstring.raises.items()]
         blocks += ["**Raises**", "\n".join(errors)]
-    return join_blocks([*blocks, *(fenced("pycon", example) for example in docstring.examples)])
+    if entry.examples:
+        blocks += [fenced("pycon", example) for example in docstring.examples]
+    return join_blocks(blocks)
 
 
-def _with_default(item: griffe.Object, parameter: griffe.Parameter) -> str:
+def _with_default(parameter: griffe.Parameter) -> str:
     """Returns text such as `lr=0.1` or `**options`."""
     if parameter.kind in _STARS:
         return _STARS[parameter.kind] + parameter.name
@@ -89,14 +91,13 @@ def _with_default(item: griffe.Object, parameter: griffe.Parameter) -> str:
         return parameter.name
     default = str(parameter.default)
     if default.startswith("_"):
-        # A private constant means nothing to the reader, so its value is shown.
-        default = re.sub(r"Default\((.*)\)", r"\1", str(item.module[default].value))
+        default = "..."  # A private constant stands for a value that depends on the run.
     return parameter.name + "=" + default.replace("'", '"')
 
 
-def _signature(name: str, item: griffe.Object, parameters: list[griffe.Parameter]) -> str:
+def _signature(name: str, parameters: list[griffe.Parameter]) -> str:
     """The annotations are left out, as many of them are private aliases."""
-    words = [_with_default(item, parameter) for parameter in parameters]
+    words = [_with_default(parameter) for parameter in parameters]
     kinds = [parameter.kind for parameter in parameters]
     if _Kind.keyword_only in kinds and _Kind.var_positional not in kinds:
         words.insert(kinds.index(_Kind.keyword_only), "*")
@@ -113,16 +114,14 @@ def _signature(name: str, item: griffe.Object, parameters: list[griffe.Parameter
     return "\n".join(lines)
 
 
-def _arguments(
-    item: griffe.Object, docstring: _Docstring, entry: Entry, parameters: list[griffe.Parameter]
-) -> str:
+def _arguments(docstring: _Docstring, entry: Entry, parameters: list[griffe.Parameter]) -> str:
     by_name = {parameter.name: parameter for parameter in parameters}
     if unknown := {*docstring.argument_names, *entry.links} - by_name.keys():
         raise ValueError(f"{entry.name} has no argument {', '.join(sorted(unknown))}")
     lines = []
     for key, text in docstring.args.items():
         names = key.split(", ")
-        label = ", ".join(f"`{_with_default(item, by_name[name])}`" for name in names)
+        label = ", ".join(f"`{_with_default(by_name[name])}`" for name in names)
         link = f" See {entry.links[names[0]]}." if names[0] in entry.links else ""
         lines.append(f"- **{label}**: {text}{link}")
     return join_blocks(["**Arguments**", "\n".join(lines)]) if lines else ""

@@ -47,6 +47,7 @@ _PART_OF_PREFIX = {
     "tests/dashboard/test_plots": "torch",
     "tests/dashboard/": "browser",
     "tests/test_install.py": "install",
+    "tests/test_site.py": "install",
     "tests/backends/isolation/": "torch",
     "tests/checkpoints/test_old_names.py": "torch",
     "src/": "torch",
