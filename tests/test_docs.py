@@ -16,6 +16,12 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FIRST_PAGES = [ROOT / "README.md", ROOT / "docs/tutorial.md"]
 """A new user starts with these pages, so they always run in a new interpreter."""
+SLOW_PAGES = [
+    ROOT / "docs/guides/continue-a-run.md",
+    ROOT / "docs/guides/debug.md",
+    ROOT / "docs/guides/read-results.md",
+]
+"""These pages start many runs or commands, so they run only under `scripts/check --all`."""
 
 
 def blocks(page, kind):
@@ -95,7 +101,11 @@ def run_in_a_fork(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if python(page) or commands(page)],
+    [
+        pytest.param(page, marks=[pytest.mark.slow] if page in SLOW_PAGES else [])
+        for page in PAGES
+        if python(page) or commands(page)
+    ],
     ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
 def test_the_snippets_run(scripts, run_in_a_fork, page):
