@@ -43,7 +43,7 @@ def _parse(item: griffe.Object) -> _Docstring:
                 sections[first_line][names] = one_line(text)
         elif first_line.startswith(">>>"):
             parsed.examples.append(block)
-        else:
+        elif block:
             parsed.paragraphs.append(one_line(block))
     return parsed
 
