@@ -36,6 +36,7 @@ def test_the_best_mean_wins_and_keeps_its_checkpoint(tune, capsys):
         assert best.checkpoint.load() == {"state": {"loss": 3}}
     assert len(run.best._record.attempts) == 1
     assert [row["score.mean"] for row in run._rows] == [7, 7, 7, 4, 4, 4]
+    assert run._rows[run.best.id]["score.standard_error"] == run.best.standard_error
     printed = capsys.readouterr().out
     assert "Best: trial 4, loss=3 at step 1; mean 4 ± 0.58 over 3 repeats" in printed
 

@@ -32,7 +32,7 @@ TRIAL_COLUMNS = (
     "outdated",
 )
 """The columns that every trial has, whatever its configuration and its metrics."""
-SCORE_COLUMNS = ("score.mean", "score.error", "score.repeats", "score.partial")
+SCORE_COLUMNS = ("score.mean", "score.standard_error", "score.repeats", "score.partial")
 """The columns that qualify a score. A run has those of them that apply to it."""
 _TAKEN_NAMES = frozenset({*TRIAL_COLUMNS, *SCORE_COLUMNS, FILES_COLUMN}) - {"step"}
 
@@ -131,7 +131,7 @@ def _score_cells(trial: Trial) -> Row:
     if has_repeats:
         cells["score.mean"] = trial.mean
     if has_repeats or final.terms.is_mean:
-        cells["score.error"] = trial.standard_error
+        cells["score.standard_error"] = trial.standard_error
     if has_repeats:
         cells["score.repeats"] = trial.repeats
     if final.has_partial_scores:
