@@ -13,6 +13,7 @@ from budwood.layout import Layout
 from budwood.protocol.records import ObjectRecord, TrialRecord
 from budwood.store.schema import RunRecord, storage_errors
 from budwood.trial.inherit.origins import inherited_from
+from budwood.wording import abridged
 
 _MOST_IDS_SHOWN = 10
 
@@ -79,9 +80,7 @@ def untold_trials(old: RunRecord, trials: Iterable[TrialRecord]) -> str | None:
     ids = [trial.id for trial in trials if trial.status == "running"]
     if old.kind != "Tuner" or not ids:
         return None
-    listed = ", ".join(map(str, ids[:_MOST_IDS_SHOWN]))
-    if len(ids) > _MOST_IDS_SHOWN:
-        listed += f" and {len(ids) - _MOST_IDS_SHOWN} more"
+    listed = abridged(ids, _MOST_IDS_SHOWN)
     return (
         f"bw.Tuner gave out trials that it was never told of ({listed}). "
         "This call runs them from their first step, unless their reports have ended them"

@@ -10,6 +10,7 @@ from budwood.core.state import RunState
 from budwood.driver.hints import Hints
 from budwood.protocol.records import Scalar, TrialRecord
 from budwood.results.trial import short_repr
+from budwood.wording import plural
 
 STATUS_COLOURS = {"running": "cyan", "completed": "green", "paused": "yellow", "failed": "red"}
 _MOST_METRICS_SHOWN = 6
@@ -30,15 +31,6 @@ def duration(seconds: float) -> str:
         return f"{minutes} min {seconds} s"
     hours, minutes = divmod(minutes, 60)
     return f"{hours} h {minutes} min"
-
-
-def plural(count: int, noun: str) -> str:
-    """Returns the count with its noun.
-
-    >>> plural(1, "trial"), plural(1200, "step")
-    ('1 trial', '1200 steps')
-    """
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 class RunStatus:

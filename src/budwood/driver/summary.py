@@ -7,10 +7,11 @@ import shlex
 from collections.abc import Iterator
 
 from budwood.core.ending import EndCause, Ending, EndKind
-from budwood.driver.status import RunStatus, duration, plural
+from budwood.driver.status import RunStatus, duration
 from budwood.files import shortest_form
 from budwood.results.run import Run
 from budwood.results.trial import Trial
+from budwood.wording import plural
 
 _MOST_WINNERS_SHOWN = 10
 _OUTCOMES_OF_A_JOB = {"completed": "finished", "failed": "failed", "stopped": "was stopped"}

@@ -19,6 +19,7 @@ from budwood.trial.inherit.optimizer_settings import OptimizerSettings
 from budwood.trial.metrics import of_another_tool
 from budwood.trial.session import Session
 from budwood.trial.state import rng
+from budwood.wording import quoted
 
 Save = Callable[[Path], tuple[Path, dict[str, Any]]]
 """Writes the framework's checkpoint in a folder. Returns its path, and the progress beside it."""
@@ -148,7 +149,7 @@ class Bridge:
     def report_lost_attributes(self, names: list[str]) -> None:
         if names:
             self.report_inexact(
-                f"{', '.join(map(repr, names))} could not be saved, and training went on from a "
+                f"{quoted(names)} could not be saved, and training went on from a "
                 "checkpoint. Keep such state in numbers, tensors, lists or dicts"
             )
 

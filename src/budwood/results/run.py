@@ -21,6 +21,7 @@ from budwood.space.values import ResultConfigCodec
 from budwood.store import lock
 from budwood.store.reader import Reader, ReportRow, snapshot
 from budwood.store.schema import RunRecord
+from budwood.wording import plural
 
 if TYPE_CHECKING:
     import pandas
@@ -179,8 +180,7 @@ class Run:
         """Return text such as "3 trials (2 completed, 1 failed)"."""
         counts = Counter(trial.status for trial in self.trials)
         by_status = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-        noun = "trial" if len(self.trials) == 1 else "trials"
-        return f"{len(self.trials)} {noun} ({by_status or 'none yet'})"
+        return f"{plural(len(self.trials), 'trial')} ({by_status or 'none yet'})"
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, {self._count_trials()}, best={self._best!r})"

@@ -21,6 +21,7 @@ from budwood.trial.process import AttemptResult
 from budwood.trial.session import Session
 from budwood.trial.strategy import Strategy
 from budwood.validate import require_int
+from budwood.wording import quoted
 
 
 class FunctionProcess:
@@ -58,7 +59,7 @@ class FunctionProcess:
             if name not in self._session.asked_names:
                 self._session.warn(
                     f"first gives {name!r}, but bw.suggest was not asked for that name, and has "
-                    f"drawn {', '.join(map(repr, drawn))}.{did_you_mean(name, drawn)}"
+                    f"drawn {quoted(drawn)}.{did_you_mean(name, drawn)}"
                 )
 
     def _call_function(self) -> dict[str, Scalar]:

@@ -23,6 +23,7 @@ from budwood.results.table import (
     column_of,
 )
 from budwood.trial.metrics import OWN_FIELDS
+from budwood.wording import abridged
 
 _OPTUNA_PREFIX = "params_"
 _PARAMETER_PREFIXES = (CONFIG_PREFIX, _OPTUNA_PREFIX, "param_", "params.")
@@ -72,7 +73,7 @@ def _column_for(metric: str, columns: list[str], table: str, goal: Goal) -> str:
     for candidate in candidates:
         if candidate in columns:
             return candidate
-    shown = ", ".join(columns[:_MOST_NAMES_SHOWN])
+    shown = abridged(columns, _MOST_NAMES_SHOWN)
     raise ValueError(
         f"{table} has no column {metric!r}, by which trials are judged; it has: {shown}."
         f"{did_you_mean(metric, columns)} Rename the column, or the objective"

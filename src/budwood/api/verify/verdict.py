@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from budwood.api.verify.result import Verdict, Verification
 from budwood.api.verify.trace import Trace, differing_names, first_difference, names_in
+from budwood.wording import plural, quoted
 
 STATELESS = Verification(
     verdict="stateless",
@@ -63,7 +64,7 @@ def _judge_restarts(
         reason = f"no difference has shown yet, but {restarted.inexact}."
         return Verification(verdict="incomplete", reason=reason)
 
-    steps = _count(max(unbroken.metrics, default=0), "step")
+    steps = plural(max(unbroken.metrics, default=0), "step")
     if not restarted.restarts:
         reason = (
             f"the function was never restarted in its {steps}, as it saved no step before its "
@@ -76,11 +77,11 @@ def _judge_restarts(
     if not (metrics or variables):
         reason = f"there is nothing to compare, as the function reported no metric in {steps}."
         return Verification(verdict="untested", reason=reason)
-    compared = [_count(len(metrics), "metric")]
+    compared = [plural(len(metrics), "metric")]
     if variables:
-        compared.append(_count(len(variables), "variable"))
+        compared.append(plural(len(variables), "variable"))
     reason = (
-        f"{steps} with {_count(restarted.restarts, 'restart')} gave the same values as an "
+        f"{steps} with {plural(restarted.restarts, 'restart')} gave the same values as an "
         f"unbroken run, in {' and '.join(compared)}."
     )
     return Verification(verdict="exact", reason=reason)
@@ -115,7 +116,7 @@ def _compare(
         lines.append(f"  First metric: {name!r}, at step {metrics.step}: {values}")
     if variables is not None:
         noun = "variable" if len(variables.names) == 1 else "variables"
-        lines.append(f"  First {noun}: {_listed(variables.names)}, at step {variables.step}")
+        lines.append(f"  First {noun}: {quoted(variables.names)}, at step {variables.step}")
     if other.inexact is not None:
         lines.append(f"  Known cause: {other.inexact}")
     lines.append(_CURE_FOR_LOST_STATE if is_restarted else _CURE_FOR_CHANCE)
@@ -131,11 +132,3 @@ def _compare(
 def _value_in_words(trace: Trace, step: int, metric: str) -> str:
     metrics = trace.metrics.get(step, {})
     return repr(metrics[metric]) if metric in metrics else "no value"
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

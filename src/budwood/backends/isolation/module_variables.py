@@ -19,6 +19,7 @@ from budwood.backends.isolation.script_pickling import dumps_if_small
 from budwood.backends.isolation.switch import refill
 from budwood.identity.comparison import ValueDigest, digest_of
 from budwood.identity.places import is_users_module
+from budwood.wording import abridged
 
 _LARGEST_VALUE_BYTES = 64 << 20
 _MOST_BYTES_IN_ALL = 256 << 20
@@ -123,9 +124,7 @@ class ModuleVariables:
 
     def _describe(self, variables: list[_Variable]) -> str:
         names = sorted(".".join((each.module, *each.path)) for each in variables)
-        listed = ", ".join(names[:_MOST_NAMES_SHOWN])
-        if len(names) > _MOST_NAMES_SHOWN:
-            listed += f" and {len(names) - _MOST_NAMES_SHOWN} more"
+        listed = abridged(names, _MOST_NAMES_SHOWN)
         cause = "each host imports your modules anew"
         if self._is_local:
             cause = (

@@ -6,6 +6,7 @@ import click
 
 import budwood as bw
 from budwood.cli import flags
+from budwood.wording import plural
 
 
 @click.command()
@@ -39,5 +40,4 @@ def resize(folder: str, workers: int) -> None:
       budwood resize runs/job 2
     """
     bw.resize(folder, workers)
-    noun = "worker" if workers == 1 else "workers"
-    click.echo(f"Asked the job to go on with {workers} {noun}.")
+    click.echo(f"Asked the job to use {plural(workers, 'worker')}.")

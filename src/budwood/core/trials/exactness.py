@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from budwood.core.outbox import Outbox
 from budwood.core.trials.attempts import LiveAttempt
 from budwood.protocol.records import CheckpointRecord, TrialRecord
+from budwood.wording import quoted
 
 
 def mark_inexact(live: LiveAttempt, reason: str, outbox: Outbox) -> None:
@@ -49,4 +50,4 @@ def could_not_save(names: Sequence[str]) -> str:
     >>> could_not_save(["stream", "env"])
     "'stream', 'env' could not be saved"
     """
-    return f"{', '.join(map(repr, names))} could not be saved"
+    return f"{quoted(names)} could not be saved"

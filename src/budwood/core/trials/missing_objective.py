@@ -7,6 +7,7 @@ from typing import NamedTuple
 from budwood.core.state import RunState
 from budwood.errors import did_you_mean
 from budwood.protocol.records import Scalar, TrialRecord
+from budwood.wording import abridged
 
 _MOST_NAMES_SHOWN = 30
 
@@ -41,7 +42,7 @@ def find_missing_objective(
         return MissingObjective(f"{problem} with or after all of {goal.metrics}")
 
     reported = sorted(newest)
-    problem += f" (it reported: {', '.join(reported[:_MOST_NAMES_SHOWN]) or 'nothing'})."
+    problem += f" (it reported: {abridged(reported, _MOST_NAMES_SHOWN) or 'nothing'})."
     if trial.first_step and trial.step == trial.first_step:
         return MissingObjective(
             f"{problem} It started from step {trial.step}: is any step left to run?"

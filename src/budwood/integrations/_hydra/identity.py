@@ -18,6 +18,7 @@ from budwood.identity.modules import source_digests
 from budwood.integrations._hydra.composer import Composer
 from budwood.integrations._hydra.settings import Settings
 from budwood.integrations._hydra.space import SweepSpace
+from budwood.wording import abridged
 
 Parts = dict[str, str]
 """A digest for each thing that matters, under the words that name the thing to the user."""
@@ -45,10 +46,7 @@ class Identity(msgspec.Struct, frozen=True):
         ours = self.parts
         theirs = other.parts
         names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-        listed = ", ".join(names[:_MOST_NAMES_SHOWN])
-        if len(names) > _MOST_NAMES_SHOWN:
-            listed += f" and {len(names) - _MOST_NAMES_SHOWN} more"
-        return listed
+        return abridged(names, _MOST_NAMES_SHOWN)
 
 
 def digest_of(value: Any) -> str:

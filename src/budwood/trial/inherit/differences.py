@@ -11,6 +11,7 @@ from budwood.trial.inherit import estimators
 from budwood.trial.inherit.optimizer_settings import is_optimizer_state
 from budwood.trial.state import kinds, layers, walk
 from budwood.trial.state.layers import TableSummary
+from budwood.wording import abridged
 
 _MOST_NAMES_SHOWN = 12
 _RNG_KINDS = (kinds.PYTHON_RNG, kinds.NUMPY_GENERATOR, kinds.RNG_WITH_GET_STATE)
@@ -78,11 +79,7 @@ class Differences:
 
 def listed(parts: Iterable[object]) -> str:
     """Returns the parts for a message, with a count in place of those that would be too many."""
-    texts = [str(part) for part in parts]
-    shown = ", ".join(texts[:_MOST_NAMES_SHOWN])
-    if len(texts) > _MOST_NAMES_SHOWN:
-        return f"{shown} and {len(texts) - _MOST_NAMES_SHOWN} more"
-    return shown
+    return abridged(parts, _MOST_NAMES_SHOWN)
 
 
 class _Comparison:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from budwood.trial.inherit.optimizer_settings import holds_settings
 from budwood.trial.state.kinds import is_instance, is_lazy
 from budwood.trial.state.walk import search
+from budwood.wording import abridged
 
 _SHAPE_ERROR = re.compile(r"shape|size mismatch|(Missing|Unexpected) key|does not fit", re.I)
 _INITIAL_RATE = re.compile("initial_lr|base_lrs")
@@ -158,7 +159,7 @@ class Mutations:
         """Returns advice if the error suggests that a mutation has changed a tensor's shape."""
         if not self._names or not _SHAPE_ERROR.search(str(error)):
             return None
-        names = ", ".join(self._names[:_MOST_NAMES_SHOWN])
+        names = abridged(self._names, _MOST_NAMES_SHOWN)
         return (
             f"the state that it inherits does not fit its new {names}. Give "
             "mutable=False to the values that decide a tensor's shape"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from budwood.strategies.parameter_server.coordinator.task_queue import Lease
 from budwood.strategies.parameter_server.coordinator.training_work import TrainingProgress
 from budwood.strategies.parameter_server.messages import EvaluateCall
+from budwood.wording import abridged
 
 _MOST_IDS_SHOWN = 20
 
@@ -26,8 +27,8 @@ def _describe(ids: list[int], data: str) -> str:
     is_consecutive = ids[-1] - ids[0] == len(ids) - 1
     if len(ids) > 2 and is_consecutive:
         return f"the records {ids[0]} to {ids[-1]} of {data}"
-    shown = ", ".join(map(str, ids[:_MOST_IDS_SHOWN]))
+    shown = abridged(ids, _MOST_IDS_SHOWN)
     if len(ids) > _MOST_IDS_SHOWN:
         print(f"The records that failed: {ids}")
-        shown += f" and {len(ids) - _MOST_IDS_SHOWN} more (all are in the trial's log)"
+        shown += " (all are in the trial's log)"
     return f"the records {shown} of {data}"
