@@ -39,7 +39,7 @@ def test_the_elastic_example_outlives_its_kills(scripts, images, two_cores):
     arguments = "--data", ".", "--epochs", 80, "--kill-every", 0.5
     process = scripts.start(EXAMPLES / "elastic.py", *arguments, env=WITHOUT_COMPILER)
     output = scripts.finish(process)
-    assert "the others go on" in output
+    assert "the other workers continue" in output
     assert len(bw.load("runs/elastic").best.history) == 80
 
 

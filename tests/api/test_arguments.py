@@ -55,7 +55,7 @@ def test_a_wrong_signature_is_explained_at_once(tune, fn, args, message):
         ({"backend": "locale"}, "Did you mean 'local'"),
         ({"memory": "lots"}, "like .500MB"),
         ({"cpus": 0}, "cpus must be at least"),
-        ({"callbacks": [print]}, "is no callback"),
+        ({"callbacks": [print]}, "is not a callback"),
         ({"wrap": lambda: None}, "wrap must take the configuration"),
         ({"seed": "1"}, "seed must be a whole number"),
         ({"quiet": "no"}, "True or False"),

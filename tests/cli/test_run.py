@@ -270,7 +270,7 @@ def test_the_same_command_continues_a_killed_run(scripts, write, number):
         ("-p seed=1,2 echo.py", "--param seed=1,2: write choice(1,2)"),
         ("-p x=1 --pattern 'a(.)' --pattern 'b(.)' echo.py", "needs a named group"),
         ("-p x=1 --pattern loss echo.py", "needs one group"),
-        ("-p x=1 --pattern '(' echo.py", "no regular expression"),
+        ("-p x=1 --pattern '(' echo.py", "not a valid regular expression"),
         ("-p x=1 --trials 0 echo.py", "--trials must be at least 1"),
         ("-p x=1 no-such-program", "'no-such-program' was not found"),
         ("-p x=1", "no command"),

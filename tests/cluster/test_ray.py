@@ -241,7 +241,7 @@ def test_with_no_cluster_it_says_how_to_start_one(scripts, monkeypatch):
 
 
 def test_an_ordered_run_needs_a_number_of_slots(tune):
-    with pytest.raises(ValueError, match="ordered=True needs a number as parallel"):
+    with pytest.raises(ValueError, match="ordered=True needs fixed numbers for parallel"):
         tune(print, backend="ray", ordered=True)
 
 

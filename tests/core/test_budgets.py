@@ -169,7 +169,7 @@ def test_a_job_that_cannot_go_on_under_a_higher_max_steps_says_why(train, reques
         train(breaks_on_request, path="job")
     job = bw.load("job").best
     assert (job.status, len(job.history)) == ("completed", 3)
-    assert job.reason.startswith("it could not go on") and cause in job.reason
+    assert job.reason.startswith("it could not resume") and cause in job.reason
 
     Path(request_file).unlink()
     job = train(breaks_on_request, path="job")
@@ -191,7 +191,7 @@ def test_a_job_with_no_state_says_that_a_higher_max_steps_changes_nothing(train,
 
     train(stateless, max_steps=3, path="job")
     assert len(train(stateless, path="job").history) == 3
-    assert "no checkpoint of step 3 to go on from" in capsys.readouterr().err
+    assert "no checkpoint of step 3 to resume from" in capsys.readouterr().err
 
 
 def test_raising_max_steps_continues_a_job(train):

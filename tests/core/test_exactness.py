@@ -24,7 +24,7 @@ def test_a_trial_is_inexact_once_it_goes_on_from_an_incomplete_checkpoint(unsave
     assert run.trial().inexact is None
     run.end(0, "lost", reason="it was killed")
     expected = (
-        "'stream', 'env' could not be saved, and training went on from the checkpoint at step 1"
+        "'stream', 'env' could not be saved, and training resumed from the checkpoint at step 1"
     )
     assert run.trial().inexact == (expected if unsaved else None)
 

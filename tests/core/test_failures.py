@@ -16,7 +16,7 @@ def test_a_lost_trial_restarts_from_its_checkpoint_and_forgets_the_later_steps()
     run.step(0, 2, 0.4, saved=False)
     commands = run.end(0, "lost", reason="killed")
     assert the(commands, Launch).checkpoint.step == 1
-    assert warnings(commands) == ["killed; it goes on from step 1"]
+    assert warnings(commands) == ["killed; it resumes from step 1"]
     assert run.steps_in_history() == [1]
     assert run.trial().scores == (0.5,)
 

@@ -60,7 +60,7 @@ def test_an_attempt_ends_with_the_last_of_its_processes():
 def test_an_elastic_group_outlives_a_rank_and_takes_on_a_newcomer():
     run = elastic_group(1, 3)
     commands = run.end(0, "lost", process=1, reason="killed")
-    assert warnings(commands) == ["rank 1: killed; the others go on"]
+    assert warnings(commands) == ["rank 1: killed; the other workers continue"]
     newcomer = the(commands, Launch)
     assert (newcomer.attempt, newcomer.process_number, newcomer.place.joining) == (1, 3, True)
 
@@ -77,7 +77,7 @@ def test_a_group_that_falls_below_its_least_size_starts_again():
     assert processes_of(run.end(0, "lost", process=1, reason="killed"), Abort) == [0]
     commands = run.end(0, "obeyed", process=0)
     assert launched(commands) == [(0, 2), (0, 2)]
-    assert warnings(commands) == ["rank 1: killed; it goes on from step 0"]
+    assert warnings(commands) == ["rank 1: killed; it resumes from step 0"]
 
 
 def test_a_step_that_a_new_leader_reports_again_gets_the_same_reply_and_counts_once():
@@ -174,5 +174,5 @@ def test_a_lost_server_ends_the_attempt():
     assert processes_of(run.end(0, "lost", process=1, reason="killed"), Abort) == [0, 2, 3]
     for process in (0, 2, 3):
         commands = run.end(0, "obeyed", process=process)
-    assert warnings(commands) == ["server 1: killed; it goes on from step 0"]
+    assert warnings(commands) == ["server 1: killed; it resumes from step 0"]
     assert launched(commands) == [(0, 2)] * 4

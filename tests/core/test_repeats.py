@@ -160,9 +160,9 @@ def test_a_tuner_hands_out_the_repeats():
         ({"confirm": True}, "such as 0.1, not True"),
         ({"trials": None}, "is a share of the budget"),
         ({"minimize": ["a", "b"]}, "give repeats= instead"),
-        ({"warm_start": bw.WarmStart()}, "does not go with warm_start"),
-        ({"scheduler": "pbt"}, "does not go with PBT"),
-        ({"scheduler": bw.Target(0)}, "does not go with bw.Target"),
+        ({"warm_start": bw.WarmStart()}, "cannot be combined with warm_start"),
+        ({"scheduler": "pbt"}, "cannot be combined with PBT"),
+        ({"scheduler": bw.Target(0)}, "cannot be combined with bw.Target"),
         ({"total_steps": 50, "max_steps": 20}, "is 10 steps, too few for one repeat"),
     ],
 )

@@ -193,7 +193,7 @@ def test_nothing_is_given_up_for_a_rerun_that_cannot_happen(count):
     count(1)
     with pytest.raises(ValueError, match="leaves no time"):
         count(2, rerun_outdated=True, seconds=1e-6)
-    with pytest.raises(ValueError, match="rerun_outdated=True does not go with PBT"):
+    with pytest.raises(ValueError, match="rerun_outdated=True cannot be combined with PBT"):
         count(2, rerun_outdated=True, scheduler=bw.PBT(population=2, interval=1))
     assert [trial.score for trial in bw.load("run").trials] == [1, 2, 3]
 

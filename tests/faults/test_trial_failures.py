@@ -149,7 +149,7 @@ def test_a_lost_worker_goes_on_from_the_last_checkpoint(train, capsys):
     assert column(job, "count") == [1, 2, 3, 4, 5, 6]
     assert "".join(notes("steps")) == "01234" + "2345"
     assert query("run", "SELECT attempt, step FROM reports WHERE superseded") == [(1, 3), (1, 4)]
-    assert "it goes on from step 2" in capsys.readouterr().err
+    assert "it resumes from step 2" in capsys.readouterr().err
 
 
 def test_sigterm_to_a_worker_saves_its_step_first(train):

@@ -402,7 +402,7 @@ def test_the_trees_of_another_trial_are_refused_with_the_cure(job, library):
         library.train([library.Report(5)])
 
     donor = job(fn, minimize=library.metric, max_steps=1)
-    with pytest.raises(Exception, match=r"cannot go on from the trees.*bw\.last_checkpoint"):
+    with pytest.raises(Exception, match=r"cannot resume from the trees.*bw\.last_checkpoint"):
         job(fn, minimize=library.metric, start_from=donor.checkpoint)
 
 

@@ -144,7 +144,7 @@ def test_a_tuner_advises_to_drop_a_trial_with_no_max_steps():
     ("options", "message"),
     [
         ({"score": "mean", "scheduler": "plateau"}, "steps are separate measurements"),
-        ({"score": "mean", "scheduler": "pbt"}, "score='mean' does not go with PBT"),
+        ({"score": "mean", "scheduler": "pbt"}, "score='mean' cannot be combined with PBT"),
         ({"scheduler": "paired"}, 'give score="mean" too'),
     ],
 )

@@ -337,7 +337,7 @@ def test_budgets_end_a_population_and_can_be_raised(evolve):
     [
         ({"trials": 4}, "each copy is a new trial"),
         ({"repeats": 2}, "raise population"),
-        ({"max_paused": 2}, "may have to wait"),
+        ({"max_paused": 2}, "may be paused at once"),
         ({"warm_start": bw.WarmStart()}, "start from each other"),
         ({"pbt": {"population": 1}}, "at least 2"),
         ({"pbt": {"population": 3}}, "only 3 members"),

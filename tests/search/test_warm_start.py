@@ -191,7 +191,7 @@ def test_only_a_donor_can_be_started_from(tune):
 def test_what_cannot_work_is_refused(tune):
     with pytest.raises(bw.RunFailed, match="the function has no state"):
         tune(lambda config: 1, SPACE, trials=100, warm_start=bw.WarmStart())
-    with pytest.raises(ValueError, match="cannot follow the clock"):
+    with pytest.raises(ValueError, match="cannot depend on the time that has passed"):
         tune(counting, SPACE, seconds=1, ordered=True, warm_start=bw.WarmStart())
     with pytest.raises(TypeError, match=r"must be a bw.WarmStart"):
         tune(counting, SPACE, trials=1, warm_start=True)

@@ -140,7 +140,7 @@ def test_a_text_names_values_as_the_tables_do(text, size):
         (PAIRS, lambda c: c["hihg"] > 1, "raised KeyError.*Did you mean 'high'"),
         (PAIRS, lambda c: 1 / (c["low"] - 4), "ZeroDivisionError.*'low': 4"),
         (PAIRS, lambda c: None, "must return True or False"),
-        (PAIRS, "low + high < 5", "no comparison of two values"),
+        (PAIRS, "low + high < 5", "not a comparison of two values"),
         (PAIRS, "low*2 < 5", "give a function"),
         (PAIRS, "low < 2 or high < 2", "cannot be read"),
         (PAIRS, "1 = low < 3", "cannot be read"),

@@ -82,7 +82,7 @@ def test_histograms_listed_values_and_random_variables_are_drawn_from():
     [
         (stats.loguniform, r"x is the whole family .* loguniform\(a, b\)"),
         (stats.norm, "call it"),
-        (stats.dirichlet([1, 1]), "no distribution of one number"),
+        (stats.dirichlet([1, 1]), "not a distribution of one number"),
         (stats.norm([0, 1]), "several numbers"),
         (stats.randint(3, 3), "not valid"),
         (stats.poisson(1, loc=0.5), "its loc must be"),

@@ -179,8 +179,8 @@ def _require_several_objectives_supported(algorithm: object, goal: Goal) -> None
     if isinstance(algorithm, Median | PBT | Plateau | Target | WarmStart):
         raise ValueError(
             f"bw.{type(algorithm).__name__} judges trials by one number, but there are several "
-            f"objectives ({', '.join(map(str, goal.objectives))}): leave it out, or turn all "
-            'but one of them into constraints. "auto" and bw.ASHA stop trials by several'
+            f"objectives ({', '.join(map(str, goal.objectives))}): leave it out, or turn all but "
+            'one of them into constraints. "auto" and bw.ASHA can stop trials by several objectives'
         )
 
 
@@ -204,4 +204,6 @@ def _check_callback(callback: Any) -> None:
                 f"{', '.join(HOOKS)}.{did_you_mean(name, HOOKS)}"
             )
     if not any(defines_hook(callback, name) for name in HOOKS):
-        raise TypeError(f"{callback!r} is no callback: define any of {', '.join(HOOKS)}")
+        raise TypeError(
+            f"{callback!r} is not a callback: define at least one of {', '.join(HOOKS)}"
+        )

@@ -113,7 +113,9 @@ def _check_backend(options: Options) -> None:
         for name in _NEED_WORKER_PROCESSES:
             if getattr(options, name) != getattr(defaults, name):
                 forks.require_worker_processes(name, f", or leave {name} out")
-                raise ValueError(f'{name} needs worker processes, so not backend="inline"')
+                raise ValueError(
+                    f'{name} needs worker processes, which backend="inline" does not have'
+                )
     else:
         forks.require_worker_processes(
             f'backend="{options.backend}"',

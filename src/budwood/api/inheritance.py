@@ -32,13 +32,15 @@ def _with_warm_start(plan: Plan, options: Options) -> Plan:
     if not isinstance(warm_start, WarmStart):
         raise TypeError(f"warm_start must be a bw.WarmStart(...), not {warm_start!r}")
     if options.start_from is not None:
-        raise ValueError("start_from and warm_start both say where trials start: give one of them")
+        raise ValueError(
+            "start_from and warm_start both say where trials start: give only one of them"
+        )
     only_time_ends_run = min(plan.trials, plan.total_steps, plan.space.size) == math.inf
     cold_follows_progress = warm_start.cold is None or callable(warm_start.cold)
     if plan.ordered and only_time_ends_run and cold_follows_progress:
         raise ValueError(
-            "with ordered=True the chance of a cold start cannot follow the clock: give trials= "
-            "or total_steps= too, or a number as WarmStart(cold=...)"
+            "with ordered=True, the chance of a cold start cannot depend on the time that has "
+            "passed: also give trials= or total_steps=, or give a number as WarmStart(cold=...)"
         )
     return replace(plan, choose_donor=warm_start.choose)
 
@@ -50,7 +52,7 @@ def _with_population(plan: Plan, call: Call, scheduler: Scheduler, size: int) ->
         if other is not scheduler and resumes_trials:
             raise ValueError(
                 f"{type(scheduler).__name__} and {type(other).__name__} would both decide which "
-                "trials go on: give one of them"
+                "trials are resumed: give only one of them"
             )
     if call.replay is None:  # A replay sets these options itself.
         _refuse_options_against_population(plan, call.options, scheduler, size)
@@ -78,7 +80,7 @@ def _refuse_options_against_population(
 ) -> None:
     def refuse(option: str, value: object, reason: str) -> NoReturn:
         name = type(scheduler).__name__
-        raise ValueError(f"{option}={value!r} does not go with {name}: {reason}")
+        raise ValueError(f"{option}={value!r} cannot be combined with {name}: {reason}")
 
     if options.warm_start is not None:
         refuse("warm_start", options.warm_start, "its members start from each other")
@@ -101,4 +103,4 @@ def _refuse_options_against_population(
         refuse("max_steps", options.max_steps, f"no round of {interval} steps would end before it")
     is_default = plan.max_paused == Options.max_paused  # The default grows with the population.
     if plan.max_paused < size and not is_default:
-        refuse("max_paused", options.max_paused, f"{size} may have to wait")
+        refuse("max_paused", options.max_paused, f"all {size} members may be paused at once")

@@ -140,8 +140,8 @@ class RunPlacement:
     def _require_fixed_slots(self) -> None:
         if self.parallel == math.inf or callable(self.resources):
             raise ValueError(
-                "on Ray, ordered=True needs a number as parallel, cpus and gpus: the run depends "
-                "on how many trials go at once, which must not change with the cluster"
+                "on Ray, ordered=True needs fixed numbers for parallel, cpus and gpus: the results "
+                "depend on how many trials run at once, which must not change with the cluster"
             )
 
 

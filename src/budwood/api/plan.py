@@ -109,8 +109,8 @@ def _require_room_to_confirm(plan: Plan) -> None:
     option = f"confirm={plan.confirm:g}"
     if any(isinstance(each, Target) and each.end_run for each in plan.schedulers):
         raise ValueError(
-            f"{option} does not go with bw.Target, which would end the run on one lucky trial "
-            "before any is run again: give repeats= instead, whose mean must reach the target"
+            f"{option} cannot be combined with bw.Target, which would end the run on one lucky "
+            "trial before any is run again: give repeats= instead, whose mean must reach the target"
         )
     share = plan.total_steps - plan.search_steps
     if plan.max_steps and plan.total_steps < math.inf and share < plan.max_steps:
@@ -145,8 +145,8 @@ def _check_confirm(options: Options, goal: Goal) -> float:
         )
     if options.warm_start is not None:
         raise ValueError(
-            f"confirm={share!r} does not go with warm_start: a trial that starts from other "
-            "weights is no repeat"
+            f"confirm={share!r} cannot be combined with warm_start: a trial that starts from other "
+            "weights is not a repeat"
         )
     return float(share)
 

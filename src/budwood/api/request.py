@@ -196,7 +196,7 @@ def _check_origin(options: Options, plan: Plan) -> Origin | None:
         if options.inherit != "state":
             raise ValueError(
                 f"inherit={options.inherit!r} says what to take from a checkpoint, but there is "
-                "none: give start_from=, or leave that out to train from scratch"
+                "none: give start_from=, or leave inherit out to train from scratch"
             )
         return None
     origin = Origin(options.start_from)
@@ -204,8 +204,8 @@ def _check_origin(options: Options, plan: Plan) -> Origin | None:
     if plan.max_steps is not None and origin.record.step >= plan.max_steps:
         raise ValueError(
             f"start_from is at step {origin.record.step}, so max_steps={plan.max_steps} leaves "
-            "nothing to run: steps are counted on from the checkpoint. To count from 0 again, "
-            'give inherit="weights+optimizer"'
+            "nothing to run: the count of steps starts at the checkpoint's step. To count from 0 "
+            'again, give inherit="weights+optimizer"'
         )
     return origin
 

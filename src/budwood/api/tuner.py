@@ -112,7 +112,9 @@ class Tuner:
         if not request.plan.space.parameters:
             raise ValueError("bw.Tuner needs a space with at least one distribution")
         if request.plan.population:
-            raise ValueError("a population copies checkpoints, which bw.Tuner has not: use bw.tune")
+            raise ValueError(
+                "a population copies checkpoints, which bw.Tuner does not have: use bw.tune"
+            )
         self._layout = request.job.layout
         self._goal = request.job.goal
         self._attempts: dict[int, int] = {}

@@ -224,8 +224,8 @@ class TunerRun:
         if not is_child:
             self._progress.warn(
                 f"this Tuner had lost its lock in {self.layout.tuners}, so other processes may "
-                "have taken it for dead. It goes on with a new lock. Unless the network has "
-                "failed, the file system may not share locks: run all processes on one host"
+                "have taken it for dead. It has taken a new lock. Unless the network has failed, "
+                "the file system may not share locks: run all processes on one host"
             )
 
     # Who owns a trial. Call these methods inside a transaction.

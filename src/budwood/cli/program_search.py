@@ -28,7 +28,7 @@ from budwood.results.table import flatten
 from budwood.schedule.auto import AutoScheduler
 from budwood.space.tree import Space
 
-_ENDLESS_NOTE = "The sweep has no run_cap: it goes on until Ctrl-C, or budwood stop."
+_ENDLESS_NOTE = "The sweep has no run_cap: it runs until you press Ctrl-C or use budwood stop."
 _MAX_STEPS_NOTE = "Tip: with --max-steps, the steps of one trial, poor trials are stopped early."
 _SAMPLED_CONFIGS = 100
 _LONGEST_NAME = 40

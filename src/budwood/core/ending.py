@@ -59,7 +59,9 @@ class Ending(Struct, frozen=True):
 
     @classmethod
     def population_stranded(cls, culprit: TrialRecord) -> Ending:
-        return cls(EndKind.BROKEN, "no member could go on", culprit, EndCause.POPULATION_STRANDED)
+        return cls(
+            EndKind.BROKEN, "no member could continue", culprit, EndCause.POPULATION_STRANDED
+        )
 
     @classmethod
     def interrupted(cls, event: Interrupted) -> Ending:

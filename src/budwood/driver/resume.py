@@ -31,7 +31,7 @@ def require_same_run(old: RunRecord, new: RunRecord, layout: Layout) -> None:
     if old.kind == "train" and old.space != new.space:
         edits = "; ".join(_edits(old.space, new.space))
         raise ValueError(
-            f"{where} has another configuration ({edits}). To go on with this one, "
+            f"{where} has another configuration ({edits}). To train with the new configuration, "
             "choose a new path and give the job's latest checkpoint as start_from="
         )
 
@@ -45,7 +45,7 @@ def require_same_start(old_id: str, new_id: str, layout: Layout) -> None:
     if old_id != new_id and not inherits <= {None, "state"}:
         raise ValueError(
             f"the run at {layout.root} did not begin with this call's start_from and inherit, and "
-            "would go on as it began: choose a new path for each update"
+            "would continue as it began: choose a new path for each update"
         )
 
 

@@ -39,7 +39,7 @@ _SEVERAL_MODELS = (
     'or train one fold in each step of bw.steps(folds) and give the run score="mean"'
 )
 _CANNOT_INHERIT = (
-    "Report cannot go on from the trees of another trial, as start_from and populations need. "
+    "Report cannot resume from the trees of another trial, as start_from and populations need. "
     "Read them with bw.last_checkpoint()[{name!r}], and give them to {library} as {argument}"
 )
 _CAME_OUT_DIFFERENTLY = (

@@ -104,7 +104,7 @@ class Bridge:
         """It is empty for a fresh start, and in a checkpoint of Budwood's first release."""
         for attribute in self._saved.get(OF_ONE_WORKER, ()):
             self.report_inexact(
-                f"{attribute!r} differed between the workers, and training went on with the value "
+                f"{attribute!r} differed between the workers, and training resumed with the value "
                 "of one of them"
             )
         self.steps_are_epochs = session.launch.steps_are_epochs
@@ -149,8 +149,8 @@ class Bridge:
     def report_lost_attributes(self, names: list[str]) -> None:
         if names:
             self.report_inexact(
-                f"{quoted(names)} could not be saved, and training went on from a "
-                "checkpoint. Keep such state in numbers, tensors, lists or dicts"
+                f"{quoted(names)} could not be saved, and training resumed from a checkpoint. Keep "
+                "such state in numbers, tensors, lists or dicts"
             )
 
     def report(self, metrics: Mapping[str, Any], save: Save, *, may_be_last: bool) -> None:

@@ -12,7 +12,7 @@ _FINDS_IN_ITS_OWN_WAY = (
     "training. Leave it out, and call Lightning's Tuner before fit"
 )
 _AVERAGING_IS_LOST = (
-    "StochasticWeightAveraging sets itself up only as an epoch begins, and training went on from "
+    "StochasticWeightAveraging sets itself up only as an epoch begins, and training resumed from "
     "inside an epoch. Validate only at the ends of epochs"
 )
 _MASKS_ARE_LOST = (

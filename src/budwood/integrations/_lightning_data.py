@@ -18,8 +18,8 @@ from budwood.integrations._overrides import Overrides
 from budwood.trial.state import rng
 
 _KEEPS_ITS_OWN_STATE = (
-    "the training loader has a state_dict, so Lightning restored it, and it may have gone on with "
-    "other samples. A plain DataLoader goes on exactly"
+    "the training loader has a state_dict, so Lightning restored it, and it may have resumed with "
+    "other samples. A plain DataLoader resumes exactly"
 )
 
 

@@ -28,7 +28,7 @@ def compile_patterns(texts: Sequence[str]) -> list[re.Pattern[str]]:
     try:
         patterns = [re.compile(text) for text in texts]
     except re.error as error:
-        raise ValueError(f"{error.pattern!r} is no regular expression: {error}") from None
+        raise ValueError(f"{error.pattern!r} is not a valid regular expression: {error}") from None
     without_names = [pattern for pattern in patterns if not pattern.groupindex]
     if len(without_names) > 1 or any(pattern.groups != 1 for pattern in without_names):
         raise ValueError(

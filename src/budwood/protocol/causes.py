@@ -44,7 +44,7 @@ def reached_max_steps() -> Reason:
 
 def could_not_go_on(why: str) -> Reason:
     """Returns the reason of a trial that failed as soon as a higher `max_steps` reopened it."""
-    return Reason(f"it could not go on: {why}", Cause.REACHED_MAX_STEPS)
+    return Reason(f"it could not resume: {why}", Cause.REACHED_MAX_STEPS)
 
 
 def steps_spent(total_steps: float) -> Reason:

@@ -167,7 +167,7 @@ class PBT(Scheduler):
     def start(self, run: RunView) -> None:
         if len(run.members) > self.population:
             raise ValueError(
-                f"the run has {len(run.members)} members, so it cannot go on with "
+                f"the run has {len(run.members)} members, so it cannot continue with "
                 f"population={self.population}: raise that, or choose a new path"
             )
 

@@ -128,7 +128,7 @@ def _from_text(text: str, names: _Names) -> Condition:
     label = repr(text)
     terms = read_terms(text, f"the condition {label}", _ADVICE)
     if not terms or any(term.symbol is None for term in terms):
-        raise ValueError(f"the condition {label} is no comparison of two values. {_ADVICE}")
+        raise ValueError(f"the condition {label} is not a comparison of two values. {_ADVICE}")
     tests = [
         (_ordering if term.symbol in ORDERINGS else _equality)(term, names, label) for term in terms
     ]

@@ -97,8 +97,8 @@ def from_scipy(value: Any, name: str) -> Distribution:
     if hasattr(value, "icdf") and hasattr(value, "support"):
         return _from_random_variable(value, name)
     raise TypeError(
-        f"{name} is scipy's {type(value).__name__}, which is no distribution of one number: give "
-        "each number a distribution of its own, or pass the object through args="
+        f"{name} is scipy's {type(value).__name__}, which is not a distribution of one number: "
+        "give each number a distribution of its own, or pass the object through args="
     )
 
 

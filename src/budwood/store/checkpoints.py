@@ -38,12 +38,12 @@ _TRIAL_CHECKPOINT_ID = re.compile(r"\d+(-\d+){2,3}")
 """Matches the id of a checkpoint that a trial wrote, as opposed to a copy of `start_from`."""
 _MUST_BE_CHECKED = (
     "The last driver ended before this checkpoint was known to be on the disk, so it must be "
-    "checked before earlier ones are removed. Make the call again once it can be read, or move "
-    "it away to go on from the checkpoint before it"
+    "checked before earlier ones are removed. Make the call again once it can be read, or move it "
+    "away to resume from the checkpoint before it"
 )
 _MAY_BE_NEEDED = (
     "A later checkpoint is damaged, so a trial may need this one. Make the call again once it can "
-    "be read, or move it away to go on without it"
+    "be read, or move it away to continue without it"
 )
 _LIST = "INSERT OR IGNORE INTO checkpoints VALUES (?, 0)"
 _MARK_SYNCED = "UPDATE checkpoints SET is_synced = 1 WHERE id = ?"

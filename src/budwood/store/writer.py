@@ -82,7 +82,7 @@ def require_run_or_empty(layout: Layout) -> None:
         if layout.checkpoints.is_symlink() and not layout.checkpoints.exists():
             raise StorageError(
                 f"{layout.checkpoints} is a link to {layout.checkpoints.readlink()}, which is not "
-                "there: mount that storage, or remove the link to go on without the checkpoints"
+                "there: mount that storage, or remove the link to continue without the checkpoints"
             )
         check_record_file(layout)
         if root.is_dir() and not layout.record.exists():

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 _NO_STATE = (
     "the state of rank {rank} cannot be saved ({error}). So trials are not paused, and if a trial "
-    "must go on from a checkpoint, this rank takes rank 0's state and the trial is marked as "
+    "must resume from a checkpoint, this rank takes rank 0's state and the trial is marked as "
     "inexact. Give bw.steps only objects whose state every rank can take"
 )
 _HEARTBEAT_SECONDS = 0.05

@@ -122,7 +122,7 @@ def _id_of(value: Any) -> int:
         raise ValueError(_MISSING.format(value=value))
     if is_collection(value):
         raise ValueError(
-            f"{value!r} is no single id. For a list of ids in each record, give the layer a "
+            f"{value!r} is not a single id. For a list of ids in each record, give the layer a "
             'bag="mean" and no offsets'
         )
     if isinstance(value, float) or hasattr(value, "dtype"):

@@ -17,8 +17,8 @@ from budwood.trial.strategy import Strategy
 
 _SECOND_LOOP = (
     "a loop over bw.steps was left, and a later loop takes up its steps. A trial that is paused or "
-    "killed goes on in the first of those loops, whichever it was in. Use one loop, and branch on "
-    "its step"
+    "killed resumes in the first of those loops, whichever loop it was in. Use one loop, and "
+    "branch on its step"
 )
 
 

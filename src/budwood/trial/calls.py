@@ -66,7 +66,9 @@ def current() -> Session | None:
 def _session_for(call: str) -> Session | None:
     session = current()
     if session is not None and session.parts.is_in_forked_child:
-        raise RuntimeError(f"{call} was called in a child process; call it in the trial's own")
+        raise RuntimeError(
+            f"{call} was called in a child process; call it in the trial's own process"
+        )
     return session
 
 
@@ -266,7 +268,9 @@ def suggest(name: str, distribution: Any) -> Any:
     session = _session_for("bw.suggest")
     if session is None:
         if program_client.is_open():
-            raise RuntimeError(f"budwood run has no bw.suggest: put {name!r} in the space")
+            raise RuntimeError(
+                f"bw.suggest does not work under budwood run: put {name!r} in the space"
+            )
         position = rebuilt.sample(random.Random(random.getrandbits(64)))
         return _value_at(distribution, position)
     config = session.parts.config

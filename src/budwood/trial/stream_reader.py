@@ -18,7 +18,7 @@ from budwood.trial.state import rng
 
 _END = object()
 _OTHER_SAMPLES = (
-    "{stream} does not give the samples that it gave before, so the trial cannot go on exactly "
+    "{stream} does not give the samples that it gave before, so the trial cannot resume exactly "
     "from sample {offset:,}. Let its order depend only on a fixed seed and on set_epoch(epoch), or "
     "give it state_dict and load_state_dict"
 )

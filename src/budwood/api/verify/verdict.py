@@ -18,14 +18,14 @@ STATELESS = Verification(
     ),
 )
 _CURE_FOR_CHANCE = (
-    "Restarts cannot be judged until two unbroken runs agree. Seed each generator of random "
-    "numbers that the function makes, as from bw.context().seed. If the difference does not "
+    "Restarts cannot be judged until two unbroken runs agree. Seed each random number generator "
+    "that the function creates, for example from bw.context().seed. If the difference does not "
     "matter, as with a time, pass its name to the option ignore."
 )
 _CURE_FOR_LOST_STATE = (
-    "Something that the loop changes does not come back. If no such variable is named here, look "
-    "for a global, a file or a library's own state. Make it inside the function, in a form that "
-    "can be saved. If the difference does not matter, pass its name to the option ignore."
+    "Something that the loop changes is not restored. If no such variable is named here, look for "
+    "a global, a file or a library's own state. Make it inside the function, in a form that can be "
+    "saved. If the difference does not matter, pass its name to the option ignore."
 )
 
 
@@ -50,7 +50,7 @@ def _judge_restarts(
     unbroken: Trace, restarted: Trace, ignored: Collection[str], noise: set[str]
 ) -> Verification:
     if restarted.failed_after is not None:
-        reason = f"the function fails when it goes on from step {restarted.failed_after}: "
+        reason = f"the function fails when it resumes from step {restarted.failed_after}: "
         return Verification(
             verdict="incomplete",
             reason=reason + str(restarted.error),

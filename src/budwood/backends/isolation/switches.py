@@ -36,8 +36,9 @@ ALL_SWITCHES = PYTHON_SWITCHES | LIBRARY_SWITCHES
 _UNREADABLE = object()
 _SWITCH_STAYS = (
     "a trial has changed a setting of a library, such as torch's gradient mode, and later trials "
-    'under backend="inline" will find it so. If they should not, set it back in the function, or '
-    "use the default back end. If they should, set it under bw.once"
+    'under backend="inline" will see that change. To prevent this, restore the setting in the '
+    "function, or use the default backend. If the change is meant for all trials, make it under "
+    "bw.once"
 )
 
 

@@ -209,7 +209,7 @@ class AllReduceGroup(Group):
             if rank == 0:
                 self._has_lost_the_leader = True
             if not was_dismissed:
-                self._warn(f"rank {rank}: {event.reason}; the others go on", event.error)
+                self._warn(f"rank {rank}: {event.reason}; the other workers continue", event.error)
         elif was_dismissed and self._is_closing:
             self._aborted_ends.append(ProcessEnd(rank, event))
         else:

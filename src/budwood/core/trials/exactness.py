@@ -30,7 +30,7 @@ def why_start_is_inexact(start: CheckpointRecord | None) -> str | None:
     if start is None or not start.unsaved:
         return None
     where = f"in step {start.step + 1}" if start.position.is_mid_step else f"at step {start.step}"
-    return f"{could_not_save(start.unsaved)}, and training went on from the checkpoint {where}"
+    return f"{could_not_save(start.unsaved)}, and training resumed from the checkpoint {where}"
 
 
 def why_copy_is_inexact(donor: TrialRecord, trials: Sequence[TrialRecord]) -> str | None:

@@ -410,5 +410,5 @@ class TrialFactory:
             return int(chosen)
         raise ValueError(
             f"{type(self._plan.searcher).__name__}.choose gave {chosen!r} for {parameter.name!r}, "
-            "which is no position in its distribution"
+            "which is not a position in its distribution"
         )

@@ -77,7 +77,7 @@ class FailureWatch:
 
         # A job that failed as soon as a higher max_steps reopened it still counts as completed.
         if self._settings.is_a_job and trials and self._last_failure is trials[-1]:
-            return Ending(EndKind.BROKEN, "the job could not go on", trials[-1])
+            return Ending(EndKind.BROKEN, "the job could not resume", trials[-1])
 
         is_watched = self._settings.code_changed and self._settings.first_failures < math.inf
         if is_watched and not self._has_worked and self._last_failure is not None:

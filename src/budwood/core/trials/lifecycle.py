@@ -224,7 +224,9 @@ class Lifecycle:
                 if self._starting_points.ensure_start(trial):
                     self._try_again(live, reason)
                 else:
-                    self._settlement.fail(trial, f"{reason}, and it has no other to go on from")
+                    self._settlement.fail(
+                        trial, f"{reason}, and it has no other checkpoint to resume from"
+                    )
             case RunAgain.READ_CHECKPOINT_AGAIN:
                 if self._starting_points.note_failed_read(live):
                     self._try_again(live, reason)
@@ -253,7 +255,7 @@ class Lifecycle:
         start = self._starting_points.next_for(trial)
         step = start.step if start else trial.first_step
         self._state.outbox.log_decision(trial, "retry", reason)
-        self._state.outbox.warn(trial, f"{reason}; it goes on from step {step}")
+        self._state.outbox.warn(trial, f"{reason}; it resumes from step {step}")
 
 
 def _reason_of(event: AttemptEnded) -> Reason | None:

@@ -14,7 +14,7 @@ from budwood.protocol.causes import Cause, steps_spent
 from budwood.protocol.records import DRIVER_KILLED
 
 _NOTHING_TO_GO_ON_FROM = (
-    "max_steps was raised, but it has no checkpoint of step {step} to go on from, so it stays as "
+    "max_steps was raised, but it has no checkpoint of step {step} to resume from, so it stays as "
     "it was. To train for longer, begin a new run at another path"
 )
 

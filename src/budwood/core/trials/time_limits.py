@@ -101,6 +101,6 @@ class TimeLimits:
         if now >= live.last_heard_at + stall_limit:
             return (
                 f"no step ended for {stall_limit:.0f} s, far longer than any other member has "
-                "needed; if that is as it should be, set a higher step_timeout"
+                "needed; if that is expected, set a higher step_timeout"
             )
         return f"timed out after {settings.timeout:g} s (timeout)"

@@ -108,7 +108,9 @@ class BagColumn:
             return ()
         if separator is None:
             mark = next((mark for mark in f"{_USUAL_SEPARATORS} " if mark in cell), "|")
-            raise _BadCell(f"which is no list like ['a', 'b']; to split it, {self._declare(mark)}")
+            raise _BadCell(
+                f"which is not a list like ['a', 'b']; to split it, {self._declare(mark)}"
+            )
         items = cell.split() if separator == " " else cell.split(separator)
         return filter(None, map(str.strip, items))
 

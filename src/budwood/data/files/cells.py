@@ -272,7 +272,7 @@ class Column:
         float_forms = [form for form in _FORMS_THAT_NEED_FLOATS if form in self._first]
         if float_forms:
             if self._requested_type is int:
-                raise self._refusal(float_forms[0], "which is no whole number")
+                raise self._refusal(float_forms[0], "which is not a whole number")
             if max(self._max_integer, -self._min_integer) > _LARGEST_EXACT_FLOAT:
                 problem = "among ids that would lose digits as floats; mend it"
                 raise self._refusal(float_forms[0], problem)

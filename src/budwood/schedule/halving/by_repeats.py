@@ -69,7 +69,7 @@ class HalvingByRepeats(AutoScheduler):
         for rung_step in rung_steps:
             for trial in waiting[rung_step]:
                 if _has_passed(trial, rungs, rung_step):
-                    return Decision.resume(trial, "another of its repeats has gone on")
+                    return Decision.resume(trial, "another of its repeats has been promoted")
         for rung_step in rung_steps:
             promoted = self._choose_promotion(run, rungs, rung_step, waiting[rung_step])
             if promoted is not None:

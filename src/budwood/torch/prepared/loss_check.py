@@ -16,7 +16,7 @@ _IS_A_SUM = (
     "number of workers. Take the mean, and multiply it by the size of the whole batch"
 )
 _NEEDS_A_WEIGHT = (
-    "the loss has class weights or ignores some targets, so it is no mean over the samples. For "
+    "the loss has class weights or ignores some targets, so it is not a mean over the samples. For "
     "the gradient of the whole batch, give its divisor to loader.weigh() before backward()"
 )
 

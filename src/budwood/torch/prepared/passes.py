@@ -58,7 +58,7 @@ def require_supported(loader: Any) -> None:
 def _require_supported_stream(loader: Any) -> None:
     if loader.num_workers > 0:
         raise ValueError(
-            "prepare reads an iterable data set in the worker's own process, so that it can go on "
+            "prepare reads an iterable data set in the worker's own process, so that it can resume "
             f"from any batch: leave num_workers={loader.num_workers} out"
         )
     if isinstance(loader.dataset, Iterator):

@@ -39,7 +39,7 @@ _KEEPS_DONORS_SETTINGS = (
 )
 _OTHER_SIZE = (
     "its state differed from rank to rank, and was saved with workers={saved}. With workers={now}, "
-    "every rank has gone on from the state of rank 0"
+    "every rank has resumed from the state of rank 0"
 )
 _STREAMS_BEGUN_ANEW = (
     "its ranks are seeded differently, and only the random streams of rank 0 were saved. "
@@ -50,8 +50,8 @@ _SEEDED_APART = (
     "same data on all ranks. If the data or the model is built at random, seed the function itself"
 )
 _HOLDS_ONE_SHARD = (
-    "the checkpoint is from an earlier release, which saved only rank 0's shard of {name!r}. "
-    "No trial can go on from it, so start a new run"
+    "the checkpoint is from an earlier release, which saved only rank 0's shard of {name!r}. No "
+    "trial can resume from it, so start a new run"
 )
 _SHAPE_WAS_MUTATED = "a mutation has changed a tensor's shape: give its value mutable=False"
 
@@ -259,7 +259,7 @@ class Restorer:
         snapshot = self._read(checkpoint, targets=targets, objects=objects, found=found)
         notes = snapshot.notes
         if "found" in notes and notes["found"]["lossy"]:
-            raise LossyCheckpoint(f"{notes['found']['lossy'][0]} cannot go on from its pickle")
+            raise LossyCheckpoint(f"{notes['found']['lossy'][0]} cannot resume from its pickle")
         trial_folder = self._layout.attempt_dir(launch.trial, launch.is_retraining)
         is_mutated = bool(self._mutations)
         skip = self._names_to_skip(objects, notes)

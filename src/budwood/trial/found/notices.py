@@ -58,8 +58,8 @@ class Notices:
         label, (reason, cure) = problem
         self._warn(
             f"{label} changes in the loop, and cannot be saved: {reason}. So trials are not "
-            "paused, and a trial that must go on from a checkpoint is marked as inexact. "
-            f"{cure}. If it does not matter, call bw.ignore({label!r})"
+            f"paused, and a trial that must resume from a checkpoint is marked as inexact. {cure}. "
+            f"If it does not matter, call bw.ignore({label!r})"
         )
 
     def saved_only_at_step_ends(self, cause: str) -> None:
@@ -80,8 +80,8 @@ class Notices:
 
     def built_differently(self, name: str) -> None:
         self.inexact(
-            f"the function has built {name} differently than before it was continued. "
-            "Seed whatever makes it, or give it to bw.steps"
+            f"the function has built {name} differently than before the trial resumed. Seed "
+            "whatever makes it, or give it to bw.steps"
         )
 
     def differs_by_rank(self, name: str) -> None:

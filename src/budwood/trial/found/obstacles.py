@@ -52,11 +52,11 @@ ANOTHER_PROCESS = Obstacle(
     "it is another process", "Do its work in this process, as a synchronous vector environment does"
 )
 LOSSY_PICKLE = Obstacle(
-    "its pickle leaves out what it needs in order to go on training",
+    "its pickle leaves out what it needs to resume training",
     "Make a new one in each step, as lightgbm.train(init_model=...) does",
 )
 FILE_BEING_WRITTEN = Obstacle(
-    "it is a file that the loop has opened, and goes on writing", "Open it above the loop"
+    "it is a file that the loop has opened, and keeps writing to", "Open it above the loop"
 )
 FILE_BEING_READ = Obstacle(
     "it is an open file that cannot tell how far it has been read", "Read it with readline()"

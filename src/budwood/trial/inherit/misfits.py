@@ -107,6 +107,6 @@ def why_untrained(launch: Launch, loop: StepLoop, has_results: bool) -> str | No
         return None
     return (
         f"start_from is at step {start.step}, so {loop_name} had no step left, and nothing was "
-        f"trained. To train on new data from step 0, give {_INHERIT}, with a new path; to go on, "
-        "make the loop longer; to evaluate only, call bw.steps(0, ...)"
+        f"trained. To train on new data from step 0, give {_INHERIT}, with a new path; to train "
+        "further, make the loop longer; to evaluate only, call bw.steps(0, ...)"
     )

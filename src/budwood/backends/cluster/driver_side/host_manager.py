@@ -217,7 +217,7 @@ class HostManager:
         if self._engine.fixed_hosts and silence > max(_SECONDS_TO_GREET, self._timing.silence):
             self.network.set_aside.add(name)
             self._news.append(HostLost(name))
-            text = f"the host {name} does not answer; the run goes on without it for now"
+            text = f"the host {name} does not answer; the run continues without it for now"
             self._news.append(Notice(text))
         elif silence > _SECONDS_TO_START:
             self.give_up(handle, f"its agent has said nothing for {_SECONDS_TO_START} s")
@@ -244,7 +244,7 @@ class HostManager:
         text = f"on the host {handle.name}, {error.text.rstrip()}"
         self.fail_run(Interrupted(text, by_storage=error.is_storage_error))
         handle.is_closing = True
-        self.give_up(handle, "it cannot go on")
+        self.give_up(handle, "it cannot continue")
 
     def _on_agent_gone(self, handle: HostHandle, reason: str) -> None:
         """Act on the engine's word that an agent is gone.

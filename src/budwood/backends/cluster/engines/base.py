@@ -55,7 +55,7 @@ class Engine(ABC):
 
     def describe_supply(self) -> str:
         """Returns a clause about what room there is, for a user whose run is waiting."""
-        return "it goes on when its hosts are back"
+        return "it continues when its hosts are back"
 
     @abstractmethod
     def connect(self, host: str) -> None:
