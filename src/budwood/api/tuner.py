@@ -63,7 +63,7 @@ class Tuner:
 
     def __init__(
         self,
-        space: Mapping[str, Any],
+        space: Any,
         *,
         minimize: str | Sequence[str] | None = None,
         maximize: str | Sequence[str] | None = None,
@@ -74,7 +74,7 @@ class Tuner:
         searcher: Searcher | str | BaseSampler = "auto",
         scheduler: Schedulers = "auto",
         conditions: Conditions = (),
-        first: Iterable[Mapping[str, Any]] = (),
+        first: Iterable[Any] = (),
         known_results: Any = None,
         related_results: Any = None,
         repeats: int = 1,

@@ -20,7 +20,7 @@ from budwood.validate import require_bool, require_int
 
 def verify(
     fn: Callable[..., Any],
-    config: Mapping[str, Any] | None = None,
+    config: Any = None,
     *,
     steps: int = 3,
     ignore: str | Sequence[str] = (),
