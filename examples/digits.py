@@ -1,6 +1,6 @@
 """Tune a small neural network on scikit-learn's handwritten digits, on every core.
 
-Stop it at any moment, even with kill -9, and run it again: it goes on where it was.
+Stop it at any moment, even with kill -9, and run it again: it continues where it left off.
 """
 
 import argparse

@@ -26,7 +26,7 @@ os.environ["PYTHONPATH"] = with_quick_startup(os.environ.get("PYTHONPATH"))
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _BACKENDS = ["local", "inline"] if forks.HAS_WORKER_PROCESSES else ["inline"]
-"""The back ends of one host. The fixtures use the first, unless a test names another."""
+"""The backends of one host. The fixtures use the first, unless a test names another."""
 
 
 def pytest_addoption(parser):

@@ -49,7 +49,7 @@ def ray_cluster(_ray_head):
 
 @pytest.fixture
 def on(request, scripts, python_path):
-    """`on(backend)` gives a `scripts.start` for programs that are to use that back end."""
+    """`on(backend)` gives a `scripts.start` for programs that are to use that backend."""
 
     def starter(backend, hosts=2, **more):
         env = go_offline() | {"PYTHONPATH": python_path}

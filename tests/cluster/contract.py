@@ -1,4 +1,4 @@
-"""What every back end must do. Each of these is a program, given the back end's name."""
+"""What every backend must do. Each of these is a program, given the backend's name."""
 
 import os
 import signal

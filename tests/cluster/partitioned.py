@@ -1,6 +1,6 @@
 """Programs that keep one worker busy on each of three hosts, until the file "hurry" appears.
 
-The arguments are the program's name, the back end, and the value for `limits.HOST_SILENCE`.
+The arguments are the program's name, the backend, and the value for `limits.HOST_SILENCE`.
 """
 
 import os

@@ -14,7 +14,7 @@ def compiler_stand_in():
     """Returns a stand-in for `torch._dynamo`, for programs that compile nothing.
 
     Every optimizer imports that module, only to tell it what not to compile. The import takes as
-    long as torch's own. The tests of the frameworks, of the local back end and of some examples
+    long as torch's own. The tests of the frameworks, of the local backend and of some examples
     import the real module.
     """
     module = ModuleType("torch._dynamo")

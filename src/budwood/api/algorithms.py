@@ -81,7 +81,7 @@ def choose_algorithms(options: Options, space: Space, goal: Goal) -> Algorithms:
     if isinstance(searcher, GridSearch):
         from budwood.schedule.auto import AutoScheduler
 
-        # Whoever lists every point wants to compare them all, so the default stops no trial.
+        # A user who lists every point wants to compare them all, so the default stops no trial.
         schedulers = [each for each in schedulers if not isinstance(each, AutoScheduler)]
     needs_length = goal.score != "mean" and any(_is_built_in(each, "auto") for each in schedulers)
     schedulers = [_suited_to_scores(scheduler, options, goal) for scheduler in schedulers]
@@ -96,7 +96,7 @@ def choose_algorithms(options: Options, space: Space, goal: Goal) -> Algorithms:
 
 
 def _suited_to_scores(scheduler: Scheduler, options: Options, goal: Goal) -> Scheduler:
-    """Returns the form of the default scheduler that suits the run, and any other as it is."""
+    """Returns the variant of "auto" or "paired" that suits the run. Others are left unchanged."""
     is_mean = goal.score == "mean"
     if _is_built_in(scheduler, "plateau") and is_mean:
         raise ValueError(
@@ -119,13 +119,13 @@ def _suited_to_scores(scheduler: Scheduler, options: Options, goal: Goal) -> Sch
 
 
 def _is_built_in(scheduler: Scheduler, name: str) -> bool:
-    """Returns True if this is the scheduler that has this name. That takes no import."""
+    """Returns True if this is the named built-in scheduler, without importing that scheduler."""
     cls = type(scheduler)
     return f"{cls.__module__}.{cls.__name__}" == _SCHEDULERS[name]
 
 
 def _choose_searcher(searcher: object, space: Space, has_budget: bool) -> Searcher:
-    # Whoever passes a sampler has imported Optuna, and nobody else should wait for that import.
+    # A user who passes a sampler has imported Optuna. Other runs must not pay for that import.
     optuna_samplers = sys.modules.get("optuna.samplers")
     if optuna_samplers is not None and isinstance(searcher, optuna_samplers.BaseSampler):
         from budwood.search.optuna_sampler import OptunaSearcher

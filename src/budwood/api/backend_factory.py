@@ -1,4 +1,4 @@
-"""Turning the options about where a run takes place into its hosts and its back end."""
+"""Turning the options about where a run takes place into its hosts and its backend."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ _URL = re.compile(r"[\w+]+://.*[^/].*")
 
 
 class BackendFactory:
-    """Finds the hosts of a run, and makes its back end once the driver asks for it.
+    """Finds the hosts of a run, and makes its backend once the driver asks for it.
 
-    Each back end is imported only by the runs that use it.
+    Each backend is imported only by the runs that use it.
     """
 
     def __init__(self, options: Options) -> None:
@@ -53,7 +53,7 @@ class BackendFactory:
         self.checkpoint_url = _check_checkpoint_url(options.checkpoint_url)
 
     def make(self, job: Job, has_groups: bool) -> Backend:
-        """Start the back end that runs the trials of `job`."""
+        """Start the backend that runs the trials of `job`."""
         if self._backend == "inline":
             from budwood.backends.inline import InlineBackend
 

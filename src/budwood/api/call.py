@@ -1,4 +1,4 @@
-"""All that the user has asked for in one call."""
+"""Everything that the user has asked for in one call."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ def unwrap_partial(fn: Callable[..., Any]) -> Any:
 
 
 def returns_a_value(fn: Any) -> bool:
-    """Returns True if the function calls `report`, and has a `return` of more than a constant.
+    """Returns True if the function calls `report`, and returns something other than a constant.
 
     A function that does not report by itself may be a wrapper, which passes on a result of None.
     """

@@ -26,7 +26,7 @@ def with_inheritance(plan: Plan, call: Call) -> Plan:
 
 
 def _with_warm_start(plan: Plan, options: Options) -> Plan:
-    from budwood.search.warm_start import WarmStart  # Other runs are spared this import.
+    from budwood.search.warm_start import WarmStart  # Other runs skip this import.
 
     warm_start = options.warm_start
     if not isinstance(warm_start, WarmStart):
@@ -57,8 +57,8 @@ def _with_population(plan: Plan, call: Call, scheduler: Scheduler, size: int) ->
     if call.replay is None:  # A replay sets these options itself.
         _refuse_options_against_population(plan, call.options, scheduler, size)
 
-    # A member that hangs would hold up the others. Unless the user has set a limit, a step may
-    # therefore take only so much longer than in other trials. An ordered run must not depend on
+    # A member that hangs would hold up the others. So unless the user has set a limit, a step is
+    # aborted if it takes far longer than in other trials. An ordered run must not depend on
     # timing, and an inline trial cannot be killed.
     detects_stalls = (
         size > 1

@@ -102,7 +102,7 @@ class Options:
     keep_checkpoints: int = 3
     max_paused: int = 32
 
-    # Who hears of the progress.
+    # How progress is reported.
     callbacks: Iterable[Callback] = ()
     quiet: bool = False
 

@@ -62,7 +62,7 @@ class RunPlacement:
         """The most workers that a trial may have and that also fit on the hosts."""
         if self.hosts:
             self._fit_on_hosts(least_need)
-        is_ordered = options.ordered is True  # Any value that is no bool is refused later.
+        is_ordered = options.ordered is True  # A value that is not a bool is refused later.
         self.strategy = fit_to_workers(
             strategy,
             least=self.workers.least,
@@ -80,7 +80,7 @@ class RunPlacement:
             )
 
     def most_processes(self, trials: float) -> int:
-        """Returns how many processes a run of so many trials can have on this machine at once."""
+        """Returns how many processes a run of `trials` trials can have on this machine at once."""
         at_once = min(self.parallel, trials) * (self.most_workers + self.servers)
         if not callable(self.resources):
             return int(min(at_once, self._room_for_processes(self.resources.cpus)))
@@ -88,11 +88,11 @@ class RunPlacement:
         return int(at_once) if self.parallel < math.inf else 1
 
     def _room_for_processes(self, cpus: float) -> int:
-        """Returns how many processes fit on the hosts if each takes so many cores and no GPU."""
+        """Returns how many processes fit on the hosts if each takes `cpus` cores and no GPU."""
         return Pool(self.hosts).room_for(Resources(cpus))
 
     def _fit_on_hosts(self, need: Resources) -> None:
-        """Raise unless `parallel` trials of the smallest size fit. Limit the size to the room."""
+        """Raise unless `parallel` trials of the smallest size fit. Lower `most_workers` to fit."""
         if reason := why_it_cannot_fit(Resources(need.cpus), self.hosts):
             raise about_argument("cpus", ValueError(reason))
         if need.gpus > 1 and self._has_slices:

@@ -97,7 +97,7 @@ def _make_space(call: Call, first: list[Any], names: ObjectNames | None) -> Spac
     conditions = as_list(call.options.conditions)
     if not conditions:
         return Space(call.space, names, other_values, is_job=call.kind == "train")
-    from budwood.space.conditioned import ConditionedSpace  # Other runs are spared this import.
+    from budwood.space.conditioned import ConditionedSpace  # Other runs skip this import.
 
     return ConditionedSpace(call.space, conditions, names, other_values)
 
@@ -179,7 +179,7 @@ def _list_first(first: Iterable[Any]) -> list[Any]:
 
 
 def _values_beside_the_space(call: Call, first: list[Any]) -> list[dict[str, Any]]:
-    """Returns the configurations that may hold objects which the space does not."""
+    """Returns the configurations that may hold objects which are not in the space."""
     if call.replay is not None:
         return [entry.config for entry in call.replay.entries[1:]]
     return [] if call.space else [as_config(config) for config in first]

@@ -55,11 +55,11 @@ def job_request(
     schedule: ScheduleEntries | None = None,
 ) -> RunRequest:
     """Returns the request for one job, as `bw.train` and `budwood train` start it."""
-    # A job is a run of one trial, which the next call takes up again if it has failed.
+    # A job is a run of one trial, and the next call retries that trial if it has failed.
     options = replace(options, trials=1, parallel=1, searcher="random", retry_failed=True)
     replay = None
     if schedule is not None:
-        from budwood.api.replay import ScheduleReplay  # Other runs are spared this import.
+        from budwood.api.replay import ScheduleReplay  # Other runs skip this import.
 
         replay = ScheduleReplay(schedule, config, options)
         config = replay.entries[0].config
@@ -90,7 +90,7 @@ def make_request(call: Call) -> RunRequest:
         *_in_a_folder_that_ray_removes(layout),
     ]
     if options.known_results is not None or options.related_results is not None:
-        # Other runs are spared this import.
+        # Other runs skip this import.
         from budwood.api.elsewhere.arguments import with_results_from_elsewhere
 
         extended = with_results_from_elsewhere(plan, options, layout.root)
@@ -228,7 +228,7 @@ def _run_folder(path: AnyPath | None, fn: Callable[..., Any]) -> Path:
 
 
 def _in_a_folder_that_ray_removes(layout: Layout) -> list[str]:
-    """A job that is submitted to Ray runs in a copy of its `working_dir`, in a cache of Ray's."""
+    """A job that is submitted to Ray runs in a copy of its `working_dir`, in Ray's cache."""
     if not {"runtime_resources", "working_dir_files"} <= set(layout.root.parts):
         return []
     return [

@@ -1,1 +1,1 @@
-"""Where trials run. A back end carries the core's commands to workers, and their events back."""
+"""Where trials run. A backend carries the core's commands to workers, and their events back."""

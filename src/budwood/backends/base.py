@@ -1,4 +1,4 @@
-"""The interface between the driver and a back end."""
+"""The interface between the driver and a backend."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Notice(Struct, frozen=True):
 
 
 News = Event | WorkerNews | Notice
-"""Anything that a back end tells the driver."""
+"""Anything that a backend tells the driver."""
 Deliver = Callable[[Sequence[News]], None]
 """The driver's function for taking news."""
 

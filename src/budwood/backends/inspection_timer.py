@@ -1,4 +1,4 @@
-"""Timing the periodic checks of a back end."""
+"""Timing the periodic checks of a backend."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The core's one door: `Core.handle` takes an event and the time, and returns commands."""
+"""The core's only entry point: `Core.handle` takes an event and the time, and returns commands."""
 
 from __future__ import annotations
 
@@ -61,15 +61,15 @@ if TYPE_CHECKING:
     from budwood.core.groups.manager import GroupManager
 
 _SHOW_NO_PROGRESS = (AttemptStarted, Heartbeat)
-"""The algorithms learn nothing from these events, so they would give the same answers again."""
+"""The algorithms learn nothing from these events, so the core does not ask them again."""
 
 
 class Core:
     """The rules of one run. The driver changes the run only through `handle`.
 
-    Each event is first applied: an attempt's event by `AttemptEventHandler`, and an event of the
-    whole run by its entry in `_run_handlers`. The core then starts whatever work there is room
-    for, aborts what has taken too long, and sees whether the run is over.
+    The core first applies the event. `AttemptEventHandler` applies the events of an attempt, and
+    the methods in `_run_handlers` apply the events of the whole run. The core then starts any work
+    that there is room for, aborts the attempts that took too long, and checks if the run is over.
     """
 
     def __init__(
@@ -111,7 +111,7 @@ class Core:
         )
         self.groups: GroupManager | None = None
         if plan.workers:
-            from budwood.core.groups import manager  # A run without groups is spared this import.
+            from budwood.core.groups import manager  # Only runs with groups pay for this import.
 
             self.groups = manager.GroupManager(state, pool, retention, steps)
         allocator = Allocator(state, pool, starting_points, launcher, settlement, self.groups)
@@ -165,18 +165,18 @@ class Core:
         }
 
         self._began_at = now - plan.seconds_spent
-        """When the run would have begun, had it never been without a driver."""
+        """The start of the run, moved forward by the time in which no driver was running."""
         self._out_of_time_at = self._began_at + plan.seconds
         self._was_interrupted = False
         self._cannot_start_more = False
-        """Nothing can start until an attempt ends, room comes or the searcher answers."""
+        """True if no work can start until an attempt ends, room appears or the searcher answers."""
 
         plan.start_algorithms(views.for_question("start"))
         take_over(state, step_budget, retention, settlement)
         schedulers.end_run_if_asked()
         retention.sweep()
 
-    # What the driver may ask. None of these changes anything.
+    # Queries for the driver. None of them changes the run.
 
     @property
     def ending(self) -> Ending | None:
@@ -187,7 +187,7 @@ class Core:
 
     @property
     def deadline(self) -> float:
-        """When the core needs a `Tick`, if no other event comes before."""
+        """The time at which the core needs a `Tick`, unless another event comes first."""
         deadline = self._time_limits.deadline
         if not self._time_limits.has_begun_grace:
             deadline = min(deadline, self._out_of_time_at)
@@ -201,12 +201,12 @@ class Core:
         return len(self.live) if self.groups is None else self.groups.processes
 
     def demand(self) -> Demand:
-        """Returns what more of a cluster the run could use, and what it could give back."""
+        """Returns how much more of a cluster the run could use, and how much it could give back."""
         if self._retraining.is_waiting:
             return self._retraining.demand()
         return self._allocator.demand()
 
-    # The door.
+    # Handling events.
 
     def handle(self, event: Event, now: float) -> list[Command]:
         """Take in an event, and return the commands that follow from it.
@@ -265,13 +265,13 @@ class Core:
             self._time_limits.enforce(now)
         self._permits.recall_outdated()
         if isinstance(event, AttemptStarted):
-            # To ask takes a moment of the driver's time, which must not delay the last launch.
+            # Asking the searcher takes time. Waiting until now keeps it from delaying the launch.
             self._factory.ask_ahead()
 
     # The events of the whole run.
 
     def _tick(self, event: Tick, now: float) -> None:
-        """A tick brings only the time, which is looked at after every event."""
+        """A tick only advances the time, and `_process` checks the time after every event."""
 
     def _interrupted(self, event: Interrupted, now: float) -> None:
         self._was_interrupted = True
@@ -305,13 +305,16 @@ class Core:
     # What follows an event.
 
     def _may_bring_work(self, event: Event) -> bool:
-        """Any event may let a turn be taken, so an ordered run always looks for work."""
+        """Returns True if there may be new work to start after this event.
+
+        That is always so in an ordered run, where any event may bring a waiting trial's turn.
+        """
         if isinstance(event, AttemptEnded) or self.state.ending or self.plan.ordered:
             return True
         return not (self._cannot_start_more or isinstance(event, _SHOW_NO_PROGRESS))
 
     def _advance(self, now: float) -> None:
-        """Start work, take the turns that have come, enforce the limits, and end if all is done."""
+        """Start new work, apply the turns that are due, enforce time limits, and end if done."""
         self._slot_filler.fill()
         self._suggestions.drop_unused_answer()
         if self.plan.ordered:
@@ -337,7 +340,7 @@ class Core:
         return self._suggestions.is_waiting or not self._allocator.free_slots()
 
     def _conclude(self) -> None:
-        """No attempt is live and none can start. Settle why the run ends, and begin retraining."""
+        """Decide why the run ends, and begin retraining. No attempt is live, and none can start."""
         state = self.state
         if (broken := self._failures.ending_if_nothing_worked()) is not None:
             state.end_run(broken)

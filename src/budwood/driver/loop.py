@@ -33,11 +33,17 @@ from budwood.store.schema import RunRecord
 from budwood.store.writer import Store
 
 _COMMIT_WITHIN = 0.05
-"""Plain reports share a commit, because nothing is promised of a step until it has a checkpoint."""
+"""The seconds for which writes may be collected into one commit.
+
+A report without a checkpoint can wait, as Budwood promises to keep only the steps that were saved.
+"""
 _NOTE_TIME_EVERY = 1.0
-"""The seconds between two updates of the time that the record says the run has taken."""
+"""The seconds between updates of the run's elapsed time in the record."""
 _LOOK_FOR_REQUESTS_EVERY = 0.1
-"""A user's request is a file, because it may come from another machine that shares the folder."""
+"""The seconds between checks for a request to stop or resize.
+
+A request is a file, because it may come from another machine that shares the run folder.
+"""
 _MAY_BRING_A_CHECKPOINT = (StepReported, CheckpointSaved)
 _BRING_TIME_SPENT = (StepReported, AttemptEnded)
 
@@ -53,10 +59,10 @@ class Clock:
 
 
 class Driver:
-    """Joins the core to the record, the back end and the user, until the run is over.
+    """Connects the core to the record, the backend and the user, until the run is over.
 
-    The driver keeps the record ahead of the world. It commits before it launches an attempt,
-    confirms a checkpoint, removes a checkpoint or calls a callback.
+    The driver records each action before it takes that action. So it commits before it launches an
+    attempt, confirms a checkpoint, removes a checkpoint or calls a callback.
     """
 
     def __init__(
@@ -87,16 +93,16 @@ class Driver:
         self._has_passed_signal_on = False
 
         self._now = clock()
-        """When the last news arrived."""
+        """The time at which the backend last delivered news."""
         self._time_noted_at = self._now
         self._look_for_requests_at = self._now
         self._commit_by = math.inf
-        """When the writes that have been collected must be committed."""
+        """The time by which the collected writes must be committed."""
 
         self._messages: list[ToAttempt] = []
-        """The commands for workers that wait for the commit."""
+        """The commands for workers, which are held back until after the commit."""
         self._deferred: list[Command | WorkerNews | Notice] = []
-        """The news for the user, and the removals of checkpoints, that wait for the commit."""
+        """The news for the user and the checkpoints to remove, which also wait for the commit."""
 
     def run(self) -> Ending:
         core = self._core
@@ -112,7 +118,7 @@ class Driver:
         return ending
 
     def _deliver(self, news: Sequence[News]) -> None:
-        """Take in all that has arrived at once, commit if need be, and only then act."""
+        """Handle a batch of news, commit if a commit is due, and only then act on the commands."""
         now = self._now = self._clock()
         for item in self._with_own_events(news, now):
             if isinstance(item, RecordsOpened):
@@ -132,7 +138,7 @@ class Driver:
         elif self._commit_by == math.inf and self._store.has_changes:
             self._commit_by = now + _COMMIT_WITHIN
 
-        # The workers hear first, so that they are busy while the driver does the rest.
+        # Messages to workers go first, so that the workers are busy while the driver does the rest.
         if self._messages:
             self._send_messages()
         if self._deferred:
@@ -140,7 +146,7 @@ class Driver:
         self._progress.refresh(now)
 
     def _with_own_events(self, news: Sequence[News], now: float) -> Sequence[News]:
-        """Returns the back end's news, together with any signal, request, result or due tick."""
+        """Returns the backend's news, together with any signal, request, result or due tick."""
         if self._signals.received and not self._has_passed_signal_on:
             self._has_passed_signal_on = True
             news = [Interrupted(f"interrupted by {self._signals.received.name}"), *news]
@@ -196,7 +202,7 @@ class Driver:
             self._handle(RevisionChanged(change.new), now)
 
     def _save_what_came_before_an_error(self) -> None:
-        """The user's searcher or scheduler has raised. A result that came just before is kept."""
+        """Commit the results that came just before the user's searcher or scheduler raised."""
         for command in self._core.take_commands():
             if isinstance(command, Write):
                 self._store.write(command)

@@ -109,7 +109,7 @@ def execute(request: RunRequest) -> Run:
     layout = request.job.layout
     require_run_or_empty(layout)
     with ExitStack() as stack:
-        # The back end comes first, because a fork must not inherit the store's SQLite connection.
+        # The backend comes first, because a fork must not inherit the store's SQLite connection.
         backend = request.make_backend()
         stack.callback(backend.close)
         store = stack.enter_context(closing(Store(layout)))

@@ -31,7 +31,7 @@ class _ToProcess(Command, kw_only=True):
 
 
 class ToAttempt(_ToProcess):
-    """The base of the commands that the back end delivers to one process of an attempt."""
+    """The base of the commands that the backend delivers to one process of an attempt."""
 
     trial: int
     attempt: int
@@ -55,7 +55,7 @@ class Place(Struct, array_like=True):
     local_rank: int = 0
     """The process's rank among the workers on its host."""
     master: tuple[str, int] = ("", 0)
-    """An address of rank 0, and a port there. The back end fills this in."""
+    """An address of rank 0, and a port there. The backend fills this in."""
     is_server: bool = False
     """The process is a server. Its `rank` is then its shard, and shard 0 is the coordinator."""
 
@@ -72,7 +72,7 @@ class Launch(ToAttempt):
     gpus: tuple[int, ...]
     """The indexes of the host's GPUs that the process may see."""
     slot: int
-    """The back end prefers the worker that ran the last attempt of the same slot."""
+    """The backend prefers the worker that ran the last attempt of the same slot."""
     checkpoint: CheckpointRecord | None
     inherited: bool
     """The trial began from another trial's checkpoint, or from `start_from`."""

@@ -1,4 +1,4 @@
-"""The events that the core is told of. Workers and back ends send these very objects.
+"""The events that the core is told of. Workers and backends send these very objects.
 
 Each kind of event needs a handler in the core, which raises an error for an event that has none.
 """
@@ -33,7 +33,7 @@ TimeSpent = tuple[float, float, float]
 UNORDERED = -1
 """The `sequence` of an event that a worker sends from another thread than its main thread."""
 FROM_OUTSIDE = 2**62
-"""The `sequence` of an `AttemptEnded` that a back end sends on behalf of a dead worker."""
+"""The `sequence` of an `AttemptEnded` that a backend sends on behalf of a dead worker."""
 
 
 class Event(Struct, tag=True, array_like=True, gc=False):

@@ -70,7 +70,7 @@ class AutoSearcher(TPE):
         if not self._suits_evolution(run):
             self._evolution = None
         elif self._evolution is None:
-            from budwood.search.evolution import Evolution  # Other runs are spared this import.
+            from budwood.search.evolution import Evolution  # Other runs skip this import.
 
             self._evolution = Evolution(run.space)
 

@@ -25,7 +25,7 @@ from budwood.validate import require_int
 
 _current_session: ContextVar[Session | None] = ContextVar("budwood_session", default=None)
 _open_sessions: list[Session] = []
-"""A thread that a trial starts inherits no context, and uses the last of these."""
+"""A thread that a trial starts inherits no context variables, so it uses the newest session."""
 TakeNotes = Callable[[dict[str, str]], None]
 _callback_notes: ContextVar[TakeNotes | None] = ContextVar("budwood_callback", default=None)
 """Where `bw.note` goes while one of the user's callbacks runs."""
@@ -73,7 +73,7 @@ def _session_for(call: str) -> Session | None:
 
 
 def running_session(call: str) -> Session | None:
-    """The session, which is checked to be able to take the call; or None outside a run."""
+    """Returns the session, or None outside a run. Raises if the session cannot take this call."""
     session = _session_for(call)
     if session is not None:
         session.require_call(call)
@@ -120,7 +120,7 @@ def report(
     scalars = to_metrics(more, session.job.goal if session else None)
     if session is not None:
         session.report(scalars, step, checkpoint)
-        # With `step`, or with no metrics, the same call may next add to the same step.
+        # If the call gives `step` or no metrics, the next call may add to the same step.
         if session.is_plain_loop_at_max_steps and step is None and scalars:
             session.spare_step_after_max_steps(caller=sys._getframe(1))
     elif program_client.is_open():
@@ -305,7 +305,7 @@ def _codec_for(distribution: Distribution) -> ConfigCodec:
 
 
 def _position_by_place(session: Session, name: str, distribution: Distribution, text: str) -> Any:
-    """A trial that an earlier Budwood began knows its option only by its place in the list."""
+    """Look up a chosen option by its index, which is all that earlier releases recorded."""
     description = describe(distribution)
     if description != session.parts.suggested[name].distribution:
         return None
@@ -324,7 +324,10 @@ def _value_at(distribution: Distribution, position: Any) -> Any:
 
 
 def _fixed_value(value: Any, distribution: Distribution) -> Any:
-    """A value that the configuration fixes. One that came from `bw.load` may be only a name."""
+    """Returns the value that the configuration already holds for a suggested parameter.
+
+    A configuration from `bw.load` holds only the name of an object, so the name is looked up.
+    """
     if isinstance(distribution, Choice) and isinstance(value, str):
         by_place = ConfigCodec()
         by_place.encode(distribution.options, learn=True)

@@ -27,7 +27,7 @@ _SLOWEST_HEARTBEAT_SECONDS = 2
 
 
 class Link(Protocol):
-    """The connection to the driver, which each back end provides."""
+    """The connection to the driver, which each backend provides."""
 
     def send(self, event: events.Event) -> None: ...
 

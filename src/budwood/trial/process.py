@@ -1,4 +1,4 @@
-"""What a back end needs of any process of an attempt, be it a worker or a server."""
+"""What a backend needs of any process of an attempt, be it a worker or a server."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Session:
-    """Passes the function's calls to the strategy or to a part, one thread at a time."""
+    """Passes the function's calls to the strategy or the attempt's parts, one thread at a time."""
 
     def __init__(self, parts: AttemptParts, strategy: Strategy) -> None:
         self.parts = parts
@@ -28,11 +28,11 @@ class Session:
         self.launch = parts.launch
         self.lock = threading.RLock()
         self.at_return: list[Callable[[], object]] = []
-        """Integrations put calls here that report what is left, once the function has returned."""
+        """Hooks that run once the function has returned. Integrations report last metrics there."""
         self.asked_names: set[str] = set()
         """The names that `bw.suggest` was asked for, and found in the configuration."""
         self.prepared_models: list[Any] = []
-        """The models that were given to `prepare`. A loop that names nothing names the first."""
+        """The models given to `prepare`. If `bw.steps` is given no object, it saves the first."""
         self.break_watch: BreakWatch | None = None
         """This is None unless the function has a loop whose state this process may save."""
         self._notes = NoteSender(parts, strategy)
@@ -42,7 +42,7 @@ class Session:
         return self.parts.loop.step
 
     def require_call(self, call: str) -> None:
-        """Raise if the attempt is over, or if the strategy has no meaning for the call."""
+        """Raise if the attempt is over, or if the strategy does not support the call."""
         self.parts.exit_state.require_running()
         self.strategy.require_support(call)
 
@@ -56,7 +56,7 @@ class Session:
                 self.parts.policy.note_report(metrics)
 
     def note(self, notes: dict[str, str]) -> None:
-        """This works even once the trial is ending, as in a `finally` block."""
+        """Add notes. This works even while the trial is ending, as in a `finally` block."""
         with self.lock:
             self._notes.add(notes)
 
@@ -68,8 +68,9 @@ class Session:
     def spare_step_after_max_steps(self, caller: FrameType) -> None:
         """End the trial as soon as it is certain that the function will report another step.
 
-        The core lets a plain loop go on after `max_steps`, as that may have been its last step. It
-        ends the trial at the next report, so that report is sent before the step's work is done.
+        The core lets a plain loop keep running after `max_steps`, as the function may be about to
+        return. The core ends the trial only at the next report. Sending that report early, before
+        the step's work, saves a whole step.
         """
         if self.launch.place is not None:
             return  # The ranks of a group report together, but may take different branches.
@@ -78,7 +79,7 @@ class Session:
         watch_for_another_report(caller, lambda: self.report({}, self.step + 1, None))
 
     def steps(self, count: int, objects: Objects) -> tuple[Iterator[int], int]:
-        """The loop, and how many of its steps are left."""
+        """Returns the loop's iterator, and the number of steps that are left."""
         with self.lock:
             self.require_call("bw.steps")
             self.parts.loop.enter()
@@ -100,7 +101,7 @@ class Session:
             return self.parts.checkpointer.inherited_weights()
 
     def suggested_value(self, name: str, distribution: str) -> str:
-        """The value as JSON text. The driver is asked only once in the life of the trial."""
+        """Returns the value as JSON text. A trial asks the driver only once for each name."""
         suggested = self.parts.suggested
         if name not in suggested:
             self.require_call("bw.suggest")

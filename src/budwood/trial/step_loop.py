@@ -1,4 +1,4 @@
-"""The loop over `bw.steps`, and how far the attempt has got with its steps."""
+"""The loop over `bw.steps`, and the attempt's progress through its steps."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class StepLoop:
         self.step = steps_done
         """The step that reports belong to."""
         self.is_step_open = False
-        """The loop's body has begun the current step, and has not come to its end."""
+        """True while the loop's body is running the current step."""
         self.metrics: dict[str, Scalar] = {}
         """The metrics of the current step that have not been sent."""
         self.steps_before_loop = 0
@@ -46,9 +46,9 @@ class StepLoop:
         """The step at which the function would end, if there were no `max_steps`."""
         self.is_cut_by_max_steps = False
         self.outlasts_max_steps = False
-        """A framework has planned more steps than `max_steps`."""
+        """True if a framework has planned more steps than `max_steps`."""
         self.at_step_end: list[Callable[[], object]] = []
-        """Integrations put calls here that report what is left, once the loop's body has ended."""
+        """Hooks that run once, when the step ends. Integrations report pending metrics there."""
         self._steps_before_attempt = steps_done
         self._max_steps = max_steps
         self._loop_end = 0
@@ -63,7 +63,7 @@ class StepLoop:
 
     @property
     def has_ended_no_step(self) -> bool:
-        """No step has come to its end in this attempt."""
+        """True if this attempt has not yet finished a step."""
         last_ended = self.step - 1 if self.is_step_open else self.step
         return last_ended == self._steps_before_attempt
 
@@ -82,7 +82,7 @@ class StepLoop:
 
     @property
     def steps_left(self) -> int:
-        """The steps of the loop that have not begun."""
+        """The number of the loop's steps that have not begun."""
         return max(self._loop_end - self.step, 0)
 
     @property
@@ -136,11 +136,11 @@ class StepLoop:
         self.is_step_open = False
 
     def complete(self) -> None:
-        """No further step of the loop will run."""
+        """Note that no further step of the loop will run."""
         self.phase = Phase.AFTER_LOOP
 
     def break_off(self) -> None:
-        """The function has left the loop by itself."""
+        """Note that the function has left the loop early, as with `break`."""
         self.phase = Phase.AFTER_LOOP
         self.is_cut_by_max_steps = False
 
@@ -163,7 +163,10 @@ class StepLoop:
         return Report(self.step, metrics, step_seconds, total_seconds, time.time())
 
     def last_report(self, ended_well: bool) -> Report | None:
-        """A step that a `break` or a `return` has left counts as done, even with no metrics."""
+        """Returns the report that is still unsent when the function ends, if there is one.
+
+        A step that was left by `break` or `return` counts as done, even if it has no metrics.
+        """
         if self.metrics or (self.is_step_open and ended_well):
             return self.make_report(self.metrics)
         return None

@@ -1,4 +1,4 @@
-"""Telling a back end when a trial runs *set-up*: an import, or a function under `bw.once`.
+"""Telling a backend when a trial runs *set-up*: an import, or a function under `bw.once`.
 
 Set-up runs in only the first trial of a worker that needs it. So what it changes in the process
 must last, while what the rest of a trial changes must not.

@@ -27,7 +27,7 @@ _FLOAT32_USERS = (
     ("mkldnn", "rnn"),
     ("mkldnn", "matmul"),
 )
-"""The back ends and operations of torch that have a precision for float32 of their own."""
+"""The backends and operations of torch that have a precision for float32 of their own."""
 _GLOBAL_HOOKS = (
     ("torch.nn.modules.module", "_global_forward_pre_hooks"),
     ("torch.nn.modules.module", "_global_forward_hooks"),
@@ -190,7 +190,7 @@ def of_pyplot(pyplot: Any) -> list[Switch]:
             pyplot.close(number)
 
     def style() -> dict[str, Any]:
-        """The back end is left out, as pyplot chooses it only once, for the first figure."""
+        """The backend is left out, as pyplot chooses it only once, for the first figure."""
         return {name: value for name, value in dict.items(pyplot.rcParams) if name != "backend"}
 
     return [

@@ -1,4 +1,4 @@
-"""The agent of one host. For a local run, it is the whole back end."""
+"""The agent of one host. For a local run, it is the whole backend."""
 
 from __future__ import annotations
 

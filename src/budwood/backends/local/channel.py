@@ -46,7 +46,7 @@ from budwood.transport import framing
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
-    """A message between the processes of a back end, which the core never sees."""
+    """A message between the processes of a backend, which the core never sees."""
 
 
 class StartWorker(Message):

@@ -52,7 +52,7 @@ class TrialFactory:
         self._warn_if_repeats_do_not_fit()
         self._confirmation: Confirmation | None = None
         if plan.confirm:
-            from budwood.core.trials import confirmation  # Other runs are spared this import.
+            from budwood.core.trials import confirmation  # Other runs skip this import.
 
             self._confirmation = confirmation.Confirmation(state, plan.searcher, views)
         self._refused: set[str] = set()

@@ -1,1 +1,1 @@
-"""The part of the cluster back end that runs in the driver."""
+"""The part of the cluster backend that runs in the driver."""

@@ -1,4 +1,4 @@
-"""The back end for a cluster, whichever engine reaches its hosts."""
+"""The backend for a cluster, whichever engine reaches its hosts."""
 
 from __future__ import annotations
 

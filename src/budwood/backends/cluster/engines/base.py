@@ -1,4 +1,4 @@
-"""The interface between the cluster back end and an engine."""
+"""The interface between the cluster backend and an engine."""
 
 from __future__ import annotations
 

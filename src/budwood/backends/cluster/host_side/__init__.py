@@ -1,1 +1,1 @@
-"""The part of the cluster back end that runs on each host."""
+"""The part of the cluster backend that runs on each host."""

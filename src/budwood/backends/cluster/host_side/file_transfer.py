@@ -151,7 +151,7 @@ class FileTransfer:
     def on_folder_fetched(self, folder: str) -> None:
         """Release the launches that waited only for this folder.
 
-        If the checkpoint was missing, the worker finds that out as it would on any back end.
+        If the checkpoint was missing, the worker finds that out as it would on any backend.
         """
         if (trial := self._awaited_folders.pop(folder)) is not None:
             self._trial_files.on_folder_fetched(trial)
