@@ -142,7 +142,8 @@ def test_a_step_after_max_steps_leaves_no_checkpoint(train):
 
     def framework_of_unknown_length(config):
         bridge = Bridge(calls.running_session("the test"), "weights")
-        bridge.restoring(optimizers=[], schedulers=[])
+        with bridge.restoring(optimizers=[], schedulers=[]):
+            pass  # This framework has nothing to restore.
         for step in itertools.count(1):
             save = partial(save_step, step)
             bridge.between_batches(save)
