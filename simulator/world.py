@@ -195,7 +195,7 @@ class World:
             self._announced[trial.id] = trial.status, trial.scores, trial.step
             invariants.of_record(self.record, self._announced)
 
-    # What the driver calls on its back end.
+    # What the driver calls on its backend.
 
     def send(self, command):
         self._maybe_kill_driver()

@@ -1,4 +1,4 @@
-"""Asking things of a run that another process drives."""
+"""Sending requests to a run whose driver is in another process."""
 
 from __future__ import annotations
 

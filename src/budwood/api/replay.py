@@ -61,7 +61,7 @@ class ScheduleReplay:
         """The options of the run."""
 
     def describe(self, space: Space) -> dict[str, str]:
-        """Returns the later entries as text, by which a continued run notices another schedule."""
+        """Returns the later entries as text, so that a continued run can notice a change."""
         return {
             f"the schedule from step {entry.from_step}": space.codec.dumps(entry.config)
             for entry in self.entries[1:]

@@ -31,7 +31,7 @@ from budwood.system.forks import around_each_fork
 from budwood.trial.metrics import clean
 
 _OWNERS_CHECKED_AT_ONCE = 16
-"""Each look at a lock is a trip to the file server, so an `ask` looks at only so many in turn."""
+"""Checking a lock is a round trip to the file server, so one `ask` checks at most this many."""
 
 
 class TunerRun:
@@ -231,7 +231,7 @@ class TunerRun:
     # Who owns a trial. Call these methods inside a transaction.
 
     def hand_out(self) -> TrialRecord | None:
-        """Start a trial that is then this Tuner's. A dead process's trial goes before a new one."""
+        """Start a trial that this Tuner then owns. The trial of a dead process comes first."""
         process = ProcessRecord(self._presence.host, self._pid)
         record = (
             self._restart_orphan(process, _OWNERS_CHECKED_AT_ONCE)
@@ -254,7 +254,7 @@ class TunerRun:
         return self._seen.owners.of(trial_id) not in (None, self._presence.name)
 
     def adopt_if_orphan(self, trial_id: int) -> None:
-        """This process is at work on the trial, so its owner's death must not restart the trial."""
+        """Take over the trial if its owner has died, so that the trial is not restarted."""
         owner = self._seen.owners.of(trial_id)
         if owner is not None and not self._presence.is_alive(owner):
             self._take(trial_id)
@@ -266,7 +266,7 @@ class TunerRun:
     # The end.
 
     def close(self, error: BaseException | None = None) -> None:
-        """Let go of the folder. After an error, this Tuner's trials are handed out again."""
+        """Release the run folder. After an error, this Tuner's trials are handed out again."""
         with self.lock:
             if self.is_closed:
                 return
