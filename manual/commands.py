@@ -14,6 +14,7 @@ _INTRODUCTION = """\
 This page has the same text as `budwood COMMAND --help`. `python -m budwood` is the same program.
 `RUN` stands for a run folder, whether Python or the command line made it. Most options mean the
 same as the arguments of [`bw.tune`](running.md#bwtune). For example, `--max-steps` is `max_steps`.
+`--target` adds the scheduler [`bw.Target`](algorithms.md#bwtarget).
 
 For examples, see [Work with runs from the shell](../../guides/command-line.md) and
 [Tune any program from the command line](../../guides/programs.md). The JSON output and the exit
