@@ -22,9 +22,9 @@ def chromium():
 
 
 @contextmanager
-def dashboard(folder, python=sys.executable):
-    """Serve the dashboard of a run folder, and yield its URL."""
-    command = [python, "-m", "budwood", "dashboard", folder, "--port", "0"]
+def dashboard(*folders, python=sys.executable):
+    """Serve the dashboard of one run folder or of several, and yield its URL."""
+    command = [python, "-m", "budwood", "dashboard", *folders, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield re.search(r"http://\S+", server.stdout.readline())[0]

@@ -91,6 +91,6 @@ def test_a_search_the_commands_and_the_dashboard_work(monkeypatch):
     Path("logs.py").write_text("import wandb; wandb.log({'loss': wandb.config.x})")
     assert "loss=2" in call(BUDWOOD, *"run -p x=grid(3,2) --minimize loss logs.py".split())
     without_proxy = build_opener(ProxyHandler({}))
-    with dashboard("r", PYTHON) as address:
+    with dashboard("r", python=PYTHON) as address:
         for path in ("", "app.js", "plotly.js", "api/view/parallel"):
             assert len(without_proxy.open(f"{address}/{path}").read()) > 500

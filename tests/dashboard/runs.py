@@ -72,3 +72,49 @@ def awkward(path):
     space = {"x": bw.grid(range(60)), "seed": 2**60 + 1, "decay": None}
     options = {"scheduler": None, "max_failures": 100, **OPTIONS}
     return bw.tune(train_or_fail, space, minimize="loss", path=path, **options)
+
+
+def folds(path):
+    """Each trial has three folds. Trial 1 wins, 2 has a NaN, 3 leaves early, and 4 fails."""
+
+    def train(config):
+        if config["c"] == 100:
+            raise ValueError("too large")
+        bw.note(remark=HTML)
+        for fold in bw.steps(3):
+            accuracy = 0.9 - abs(math.log10(config["c"]) + 1) / 10 + fold**2 / 100
+            bw.report({HTML: fold}, accuracy=math.nan if config["c"] == 1 else accuracy)
+            if config["c"] == 10 and fold == 1:
+                break
+
+    first = [
+        {"c": c, "depth": depth, HTML: text}
+        for c, depth, text in zip(
+            [0.01, 0.1, 1, 10, 100], [10, 2, None, 2, 2], [HTML, "a", "a", "a", "a"], strict=True
+        )
+    ]
+    space = {
+        "c": bw.loguniform(0.01, 100),
+        "depth": bw.choice([2, 10, None]),
+        HTML: bw.choice([HTML, "a"]),
+    }
+    options = {"score": "mean", "scheduler": None, "searcher": "random", "trials": 5, **OPTIONS}
+    return bw.tune(train, space, maximize="accuracy", first=first, path=path, **options)
+
+
+def job(path, rate):
+    """A job of six steps that fails once, and whose last loss is NaN."""
+    failures = []
+
+    def train(config):
+        state = {"loss": 1.0}
+        for step in bw.steps(6, state=state):
+            if step == 3 and not failures:
+                failures.append(step)
+                raise ValueError(HTML)
+            state["loss"] *= config["rate"]
+            bw.report({HTML: step}, loss=math.nan if step == 5 else state["loss"], phase="warm")
+
+    options = {"backend": "inline", "quiet": True, "retries": 1, "checkpoint_every": 0}
+    bw.train(train, {"rate": rate}, path=path, **options)
+    return bw.load(path)

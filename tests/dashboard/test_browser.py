@@ -33,7 +33,7 @@ def look_at_everything(page, search):
         go(page, tab)
         titles += page.locator(".card:has(.main-svg) h2").all_inner_texts()
         assert page.locator("main img, .figure a").count() == 0
-    assert len(titles) == 8
+    assert len(titles) == 9
     go(page, "Trials")
     expect(page.locator("th", has_text=runs.HTML).first).to_be_visible()
     failed = next(t for t in search.trials if t.error and t.config[runs.HTML] == runs.HTML)

@@ -12,6 +12,7 @@ import budwood as bw
 from budwood.results.plots import VIEWS
 from budwood.torch import backward
 from tests.dashboard import runs
+from tests.dashboard.figures import notes_of, points
 from tests.helpers import first_time
 
 
@@ -25,14 +26,18 @@ def population(tmp_path_factory):
     return runs.population(tmp_path_factory.mktemp("population"))
 
 
-def points(figure, name=None, mode="markers"):
-    traces = (t for t in figure.data if t.mode == mode and name in (None, t.name))
-    return [p for t in traces for p in zip(t.x, t.y, t.customdata, strict=True) if p[0] is not None]
+@pytest.fixture(scope="module")
+def run_for_view(search, population, tmp_path_factory):
+    job = runs.job(tmp_path_factory.mktemp("job"), rate=0.5)
+    folds = runs.folds(tmp_path_factory.mktemp("folds"))
+    special = {"family": population, "schedule": population, "means": folds}
+    special |= dict.fromkeys(["metrics", "throughput", "workers"], job)
+    return lambda view: special.get(view, search)
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_plotly_accepts_every_view_and_no_text_is_markup(search, population, view):
-    run = population if view in ("family", "schedule") else search
+def test_plotly_accepts_every_view_and_no_text_is_markup(run_for_view, view):
+    run = run_for_view(view)
     figure = run.plot(view)
     assert figure.data
     labels = json.dumps([figure.layout.to_plotly_json(), [t.hovertext for t in figure.data]])
@@ -92,13 +97,22 @@ def test_the_timeline_shows_kills_joins_and_resizes(two_cores):
     assert {trace.name for trace in figure.data} == {"completed", "killed", "joined", "left"}
     assert figure.layout.yaxis.ticktext == ("worker 0", "worker 1")
 
+    figure = bw.load("r").plot("workers")
+    counts = [count for _, count, _ in points(figure, "workers", "lines")]
+    assert counts[-5:] == [2, 1, 2, 1, 0]
+    assert [count for _, count, _ in points(figure, "fault") + points(figure, "left")] == [1, 1]
+    assert points(figure, "restart") == []
+
 
 RECORDS = sorted(Path(__file__).parents[1].glob("store/fixtures/**/record.sqlite"))
 
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.parent.name)
 def test_the_folders_of_every_format_are_drawn(record):
-    assert bw.load(shutil.copytree(record.parent, "copy")).plot("timeline").data
+    run = bw.load(shutil.copytree(record.parent, "copy"))
+    assert run.plot("timeline").data
+    figure = run.plot("runs", others=[bw.load(shutil.copytree(record.parent, "other"))])
+    assert bool(figure.data) == any(trial.history for trial in run.trials)
 
 
 @pytest.mark.parametrize(
@@ -114,10 +128,6 @@ def test_the_folders_of_every_format_are_drawn(record):
 def test_what_cannot_be_drawn_is_refused(search, view, options, message):
     with pytest.raises(ValueError, match=message):
         search.plot(view, **options)
-
-
-def notes_of(figure):
-    return " ".join(each.text for each in figure.layout.annotations if each.name == "note")
 
 
 def test_a_long_curve_keeps_its_spike_and_marks_where_it_diverged(train):

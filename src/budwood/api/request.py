@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from budwood.api.algorithms import check_callbacks
 from budwood.api.call import Call
 from budwood.api.function import check_function, check_wrap, unwrap_partial
+from budwood.api.option_texts import describe_options
 from budwood.api.options import Options
 from budwood.api.placement import RunPlacement
 from budwood.api.plan import make_plan
@@ -124,6 +125,7 @@ def make_request(call: Call) -> RunRequest:
         warnings=warnings,
         warning_without_suggest=_warning_without_suggest(call, plan),
         option_names=option_names,
+        options=describe_options(options, is_job=call.kind == "train"),
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from budwood.dashboard.wire import as_cell
 from budwood.errors import needs
 from budwood.results import plots
+from budwood.results.plots.style import SERIES_COLOURS
 from budwood.results.selection import Selection
 from budwood.results.table import CONFIG_PREFIX, Row
 
@@ -49,6 +50,9 @@ def overview(selection: Selection) -> dict[str, Any]:
         "name": selection.run.path.name,
         "matching": len(selection.trials),
         "views": views,
+        "isJob": selection.run._record.kind == "train",
+        "parameters": plots.parameter_names(selection),
+        "colours": SERIES_COLOURS,
         "timeSpent": selection.run.time_spent,
     }
 
@@ -81,9 +85,11 @@ def _cell(row: Row, column: str) -> Any:
     return as_cell(value)
 
 
-def figure(selection: Selection, view: str, metric: str | None) -> dict[str, Any]:
+def figure(
+    selection: Selection, view: str, metric: str | None, pair: tuple[str, str] | None = None
+) -> dict[str, Any]:
     """Return the figure of a view, or the reason why it cannot be drawn."""
     try:
-        return plots.draw(view, selection, metric)
+        return plots.draw(view, selection, metric, chosen_parameters=pair)
     except ValueError as error:
         return {"unavailable": str(error)}

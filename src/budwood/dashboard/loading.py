@@ -39,9 +39,9 @@ def checkpoint_facts(trial: Trial) -> dict[str, Any]:
     places = []
     if own is not None:
         label = "of the score" if record.scores else "the latest"
-        places.append([f"step {own.step}, {label}", _place(trial, own)])
+        places.append([f"step {own.step}, {label}", place_of(trial, own)])
     if record.latest is not None and record.latest != own:
-        places.append([f"step {record.latest.step}, the latest", _place(trial, record.latest)])
+        places.append([f"step {record.latest.step}, the latest", place_of(trial, record.latest)])
 
     if own is not None:
         remarks = [own.caveat] if own.caveat and record.scores else []
@@ -56,7 +56,7 @@ def checkpoint_facts(trial: Trial) -> dict[str, Any]:
     return {"places": places, "remarks": remarks, "snippet": snippet}
 
 
-def _place(trial: Trial, checkpoint: CheckpointRecord) -> str:
+def place_of(trial: Trial, checkpoint: CheckpointRecord) -> str:
     path = trial._layout.checkpoint(checkpoint.id)
     if trial._layout.remote and not path.exists():
         return f"{trial._layout.remote.rstrip('/')}/{checkpoint.id}.tar"

@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
@@ -15,9 +15,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from budwood.dashboard import content, wire
+from budwood.dashboard.job_page import job_page
+from budwood.dashboard.runs_page import runs_figure, runs_page
 from budwood.dashboard.trial_page import trial_curves, trial_page
 from budwood.errors import BudwoodError, StorageError, needs
 from budwood.layout import Layout
+from budwood.results.comparison import name_runs, require_different_paths
 from budwood.results.contents import RunContents
 from budwood.results.run import load
 from budwood.results.selection import Selection
@@ -31,7 +34,7 @@ with needs("ui", "the dashboard"):
     from starlette.middleware.trustedhost import TrustedHostMiddleware
     from starlette.requests import Request
     from starlette.responses import FileResponse, Response
-    from starlette.routing import Route
+    from starlette.routing import BaseRoute, Mount, Route
 
 _ADDRESS = "127.0.0.1"
 _DEFAULT_PORT = 8377
@@ -145,9 +148,30 @@ def _data_route(cache: _RunCache, path: str, answer: _Answer, may_reload: bool =
     return Route(f"/api/{path}", respond)
 
 
-def _application(cache: _RunCache) -> Starlette:
+def _routes_of(cache: _RunCache, all_caches: list[_RunCache]) -> list[BaseRoute]:
+    """Return the routes of one run's dashboard, which can also compare that run with the others."""
+
+    def compared_runs() -> dict[str, RunContents]:
+        return name_runs([each.select(None, may_reload=False).run for each in all_caches])
+
     def overview(selection: Selection, parameters: dict[str, Any]) -> Any:
-        return content.overview(selection) | {"version": cache.version_of(selection.run)}
+        versions = [cache.version_of(selection.run)]
+        for other in all_caches:
+            if other is not cache:
+                versions.append(other.version_of(other.select(None, may_reload=True).run))
+        return content.overview(selection) | {
+            "version": "-".join(versions),
+            "runCount": len(all_caches),
+        }
+
+    def job(selection: Selection, parameters: dict[str, Any]) -> Any:
+        return job_page(selection)
+
+    def runs(selection: Selection, parameters: dict[str, Any]) -> Any:
+        return runs_page(compared_runs())
+
+    def figure_of_runs(selection: Selection, parameters: dict[str, Any]) -> Any:
+        return runs_figure(compared_runs(), parameters.get("metric") or None)
 
     def leaders(selection: Selection, parameters: dict[str, Any]) -> Any:
         all_columns = parameters.get("columns") == "all"
@@ -163,10 +187,11 @@ def _application(cache: _RunCache) -> Starlette:
         return trial_curves(selection, parameters["number"], int(parameters.get("page", 1)))
 
     def figure(selection: Selection, parameters: dict[str, Any]) -> Any:
-        return content.figure(selection, parameters["view"], parameters.get("metric") or None)
+        pair = (parameters["x"], parameters["y"]) if {"x", "y"} <= parameters.keys() else None
+        return content.figure(selection, parameters["view"], parameters.get("metric") or None, pair)
 
     assets = [tag["name"] for tag in content.ASSET_TAG.finditer(content.page_html())]
-    routes = [
+    return [
         _file_route("", content.STATIC / "index.html"),
         _file_route("plotly.js", content.plotly_script()),
         *(_file_route(name, content.STATIC / name) for name in assets),
@@ -178,7 +203,17 @@ def _application(cache: _RunCache) -> Starlette:
         _data_route(cache, "trial/{number:int}", trial),
         _data_route(cache, "trial/{number:int}/curves", curves),
         _data_route(cache, "view/{view}", figure),
+        _data_route(cache, "job", job),
+        _data_route(cache, "runs", runs),
+        _data_route(cache, "runs/figure", figure_of_runs),
     ]
+
+
+def _application(caches: list[_RunCache]) -> Starlette:
+    """Serve the first run at the root, and each run under its number, as in "/runs/2/"."""
+    routes = _routes_of(caches[0], caches)
+    for number, cache in enumerate(caches, start=1):
+        routes.append(Mount(f"/runs/{number}", routes=_routes_of(cache, caches)))
     return Starlette(routes=routes, middleware=[Middleware(TrustedHostMiddleware, _ALLOWED_HOSTS)])
 
 
@@ -192,20 +227,23 @@ def _listen(port: int | None) -> socket.socket:
         raise BudwoodError(f"cannot use port {port}: {error.strerror}") from None
 
 
-def serve(folder: str, port: int | None, announce: Callable[[str], None]) -> None:
+def serve(folders: Sequence[str], port: int | None, announce: Callable[[str], None]) -> None:
     """Serve the dashboard until the process is interrupted. `announce` is called with the URL."""
-    cache = _RunCache(folder)
-    application = _application(cache)
+    require_different_paths([Layout.at(folder).root for folder in folders])
+    caches = [_RunCache(folder) for folder in folders]
+    application = _application(caches)
     gc.set_threshold(200_000)  # Collections would take a quarter of the time to read a large run.
 
     def preload() -> None:
         """Load the run while the browser loads its scripts."""
         with suppress(StorageError):  # The page's own request meets the error again, and shows it.
-            cache.select(None, may_reload=True)
+            for cache in caches:
+                cache.select(None, may_reload=True)
 
     threading.Thread(target=preload, daemon=True).start()
     with _listen(port) as listener:
         _, bound_port = listener.getsockname()
-        announce(f"http://{_ADDRESS}:{bound_port}")
+        first_page = "/#runs" if len(caches) > 1 else ""
+        announce(f"http://{_ADDRESS}:{bound_port}{first_page}")
         settings = uvicorn.Config(application, log_level="warning", lifespan="off", ws="none")
         uvicorn.Server(settings).run([listener])

@@ -44,7 +44,7 @@ def trial_page(selection: Selection, trial_id: int, log_characters: int) -> dict
         "log": log[-log_characters:].decode(errors="ignore"),
         "isLogCut": len(log) > log_characters,
         "decisions": decisions,
-        "curveCount": len(_metrics_with_a_curve(trial)),
+        "curveMetrics": _metrics_with_a_curve(trial),
         "curvesPerPage": _CURVES_PER_PAGE,
     }
 
@@ -81,13 +81,13 @@ def _metric_rows(metrics: TrialMetrics) -> list[list[Any]]:
 
 def _metrics_with_a_curve(trial: Trial) -> list[str]:
     """Return every metric that is a number at any step, with those of the run's goal first."""
-    if len(trial.history) < 2:
-        return []
     numeric = dict.fromkeys(
         name
         for entry in trial.history
         for name, value in entry.items()
         if type(value) in (int, float) and name not in OWN_FIELDS
     )
+    if not trial.history:
+        return []
     of_the_goal = [name for name in trial._goal.metrics if name in numeric]
     return list(dict.fromkeys([*of_the_goal, *numeric, "step_seconds"]))

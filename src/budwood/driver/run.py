@@ -72,6 +72,8 @@ class RunRequest:
     """A line to show when the run ends, unless the function has called `bw.suggest`."""
     option_names: OptionNames = field(default_factory=OptionNames)
     """What has given the objects of the space their names."""
+    options: dict[str, str] = field(default_factory=dict)
+    """The main options in words, by which people compare runs."""
     hints: Hints = field(default_factory=Hints)
     progress: Progress | None = None
     """Takes the place of the display that `quiet` and the terminal would choose."""
@@ -90,6 +92,7 @@ def new_record(request: RunRequest, old: RunRecord | None) -> RunRecord:
     record.needs_length = request.plan.needs_length
     record.may_return = request.plan.may_return
     record.confirms = bool(request.plan.confirm)
+    record.options = request.options
     record.steps_are_epochs = old is not None and old.steps_are_epochs
     if old is not None:
         resume.require_same_run(old, record, layout)

@@ -141,14 +141,26 @@ class Run:
 
         return metric_importance(self.trials, self._goal, metric)
 
-    def plot(self, view: str, *, metric: str | None = None, where: str | None = None) -> Figure:
+    def plot(
+        self,
+        view: str,
+        *,
+        metric: str | None = None,
+        where: str | None = None,
+        parameters: Sequence[str] | None = None,
+        others: Sequence[Run] | None = None,
+    ) -> Figure:
         """Draw one of the dashboard's figures, as plotly's `Figure`. This needs the extra `ui`.
 
         Args:
-            view: "curves", "best", "parallel", "importance", "parameters", "front", "family",
-                "schedule", "timeline" or "endings".
-            metric: An objective other than the first; for "curves", any metric.
+            view: "curves", "best", "parallel", "importance", "parameters", "pair", "means",
+                "front", "family", "schedule", "timeline", "endings" or "runs". A job of `bw.train`
+                also has "metrics", "throughput" and "workers".
+            metric: An objective other than the first. For "curves", and for "runs" of jobs, it may
+                be any metric.
             where: A filter, as in "lr < 0.01, status = completed".
+            parameters: For "pair", the names of the parameters on the x axis and on the y axis.
+            others: For "runs", the runs to compare with this run.
         """
         with needs("ui", "run.plot"):
             from plotly.graph_objects import Figure
@@ -156,7 +168,20 @@ class Run:
         from budwood.results import plots
         from budwood.results.selection import Selection
 
-        return Figure(plots.draw(view, Selection(self, where), metric, titled=True))
+        if view != plots.RUNS_VIEW:
+            if others is not None:
+                raise ValueError(f"only the view 'runs' takes others, and {view!r} does not")
+            return Figure(
+                plots.draw(
+                    view, Selection(self, where), metric, titled=True, chosen_parameters=parameters
+                )
+            )
+        if where is not None or parameters is not None:
+            raise ValueError("the view 'runs' shows whole runs, and takes no where or parameters")
+        are_runs = isinstance(others, list | tuple) and all(type(run) is Run for run in others)
+        if not (others and are_runs):
+            raise TypeError(f"the view 'runs' needs others=[...], a list of runs, not {others!r}")
+        return Figure(plots.draw_runs([self, *others], metric))
 
     def to_pandas(self, *, history: bool = False) -> pandas.DataFrame:
         """Return a data frame with each trial's configuration, metrics, notes and files in a row.

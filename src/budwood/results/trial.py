@@ -231,15 +231,19 @@ class Trial:
         entries = self._entries(rows, rank=0)
         return entries[0] if entries else {}
 
-    def _decoded_reports(self) -> tuple[list[int], list[dict[str, Any]]]:
-        """Return the step of each report of the history, and the metrics of each."""
+    def _history_rows(self) -> list[ReportRow]:
+        """Return the reports that make up the history, with their metrics not yet decoded."""
         attempts = len(self._record.attempts)
         last_step = self._record.step
-        rows = [
+        return [
             row
             for row in self._reports(self.id)
             if row.rank == 0 and row.attempt <= attempts and row.step <= last_step
         ]
+
+    def _decoded_reports(self) -> tuple[list[int], list[dict[str, Any]]]:
+        """Return the step of each report of the history, and the metrics of each."""
+        rows = self._history_rows()
         return [row.step for row in rows], jsontext.loads_each([row.metrics_json for row in rows])
 
     def _entries(self, rows: Iterable[ReportRow], rank: int) -> list[dict[str, Any]]:
@@ -314,10 +318,8 @@ class Trial:
 
         With `score="mean"` and no repeats, this is the standard error of the score over the steps.
         """
-        summary = self._summary
-        # Repeats on fixed folds may all be equal, and then only the folds show any error.
-        if summary and summary.size > 1 and (summary.squares or self._goal.score != "mean"):
-            return summary.standard_error
+        if self._summary is not None and self._has_error_from_repeats:
+            return self._summary.standard_error
         if self._goal.score != "mean" or self.score is None:
             return None
         values = self._measurements
@@ -326,6 +328,14 @@ class Trial:
         mean = sum(values) / len(values)
         squares = sum((value - mean) * (value - mean) for value in values)
         return math.sqrt(squares / (len(values) - 1) / len(values))
+
+    @property
+    def _has_error_from_repeats(self) -> bool:
+        summary = self._summary
+        if summary is None or summary.size < 2:
+            return False
+        # Repeats on fixed folds may all be equal, and then only the folds show any error.
+        return bool(summary.squares) or self._goal.score != "mean"
 
     @cached_property
     def _measurements(self) -> list[float]:

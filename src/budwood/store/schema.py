@@ -98,6 +98,8 @@ class RunRecord(msgspec.Struct):
     """The last call was given `confirm`."""
     steps_are_epochs: bool = True
     """Lightning has one step to an epoch, as in the first release. It is False in newer runs."""
+    options: dict[str, str] = {}
+    """The text of the last call's main options, by name. Older runs have recorded none."""
 
 
 @contextmanager

@@ -12,18 +12,22 @@ from budwood.cli import flags
 
 @click.command()
 @flags.folder_argument
+@click.argument("others", metavar="[OTHER_RUN]...", nargs=-1)
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
     help="The port to serve on. [8377, or else any free one]",
 )
 @click.option("--open", "opens_browser", is_flag=True, help="Open the dashboard in a browser.")
-def dashboard(folder: str, port: int | None, opens_browser: bool) -> None:
+def dashboard(folder: str, others: tuple[str, ...], port: int | None, opens_browser: bool) -> None:
     """Serve a live view of a run, to this machine only.
 
+    With several runs, the dashboard compares them.
+
     \b
-    Example:
+    Examples:
       budwood dashboard runs/first --open
+      budwood dashboard runs/first runs/second
     """
     from budwood.dashboard.server import serve
 
@@ -32,14 +36,21 @@ def dashboard(folder: str, port: int | None, opens_browser: bool) -> None:
         if opens_browser:
             click.launch(url)
 
-    serve(folder, port, announce)
+    serve([folder, *others], port, announce)
 
 
 @click.command()
 @flags.folder_argument
 @click.argument("file", default="report.html")
 @flags.where_flag
-def report(folder: str, file: str, where: str | None) -> None:
+@click.option(
+    "--compare",
+    "others",
+    metavar="OTHER_RUN",
+    multiple=True,
+    help="Add a comparison with this run.",
+)
+def report(folder: str, file: str, where: str | None, others: tuple[str, ...]) -> None:
     """Write the dashboard's views to one HTML file, by default report.html.
 
     \b
@@ -48,6 +59,6 @@ def report(folder: str, file: str, where: str | None) -> None:
     """
     from budwood.dashboard.report import to_html
 
-    html = to_html(bw.load(folder), where)
+    html = to_html(bw.load(folder), where, [bw.load(other) for other in others])
     Path(file).write_text(html, encoding="utf-8")
     click.echo(f"Wrote {file}.")

@@ -152,9 +152,15 @@ function metricMenu(figureName, metrics) {
   return element("select", { ariaLabel: "Metric", onchange }, ...options);
 }
 
+/** A note is escaped for plotly, because it may hold a user's text. */
+function noteAsText({ text }) {
+  const characters = { "&lt;": "<", "&gt;": ">", "&#36;": "$", "&amp;": "&" };
+  return asSentence(text.replace(/&(lt|gt|#36|amp);/g, (escape) => characters[escape]));
+}
+
 /** Returns what the figure leaves out. The server writes most of these notes into the figure. */
 function notesOf(figure, logAxes) {
-  const notes = figure.layout.annotations.filter(isNote).map(({ text }) => asSentence(text));
+  const notes = figure.layout.annotations.filter(isNote).map(noteAsText);
   const isLost = (value) => typeof value === "number" && value <= 0;
   for (const letter of logAxes) {
     if (figure.data.some((trace) => trace[letter]?.some(isLost))) {
@@ -168,7 +174,9 @@ function notesOf(figure, logAxes) {
  * Makes a card with one figure. `load(run)` fetches the figure, and `controls(run)` returns the
  * nodes beside the title. `logAxes` holds the letters of the axes that may be put on a log scale.
  */
-function plotPanel(app, { name, title, load, controls = () => [], logAxes = "", isHalfWidth }) {
+function plotPanel(app, options) {
+  const { name, title, load, controls = () => [], logAxes = "", isHalfWidth } = options;
+  const { onClick = (point) => app.openTrial(trialIdOf(point)) } = options;
   const frame = element("div.figure");
   const remark = element("p.soft", { hidden: true });
   const notes = element("p.note");
@@ -176,7 +184,7 @@ function plotPanel(app, { name, title, load, controls = () => [], logAxes = "", 
   let drawnKey = null;
 
   function listenToGestures() {
-    frame.on("plotly_click", (event) => app.openTrial(trialIdOf(event.points[0])));
+    frame.on("plotly_click", (event) => onClick(event.points[0]));
     frame.on("plotly_selected", (event) => app.addToFilter(termsForSelection(event?.points ?? [])));
     frame.on("plotly_relayout", (changes) => recordZoom(frame, name, changes));
     frame.on("plotly_restyle", () => recordHiddenTraces(frame, name));

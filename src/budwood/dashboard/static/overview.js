@@ -18,6 +18,13 @@ function factCard(title, value, ...details) {
   );
 }
 
+/** Returns a mean with its standard error as text, or else the plain score. `trial` may be null. */
+function scoreWithError(trial) {
+  const score = trial?.mean ?? trial?.score;
+  if (trial?.standard_error == null) return score;
+  return `${formatValue(score)} ± ${Number(trial.standard_error.toPrecision(2))}`;
+}
+
 /** Returns the card of the best score, or null if the run has no objective. */
 function bestScoreCard(app, run) {
   const { best } = run;
@@ -28,17 +35,18 @@ function bestScoreCard(app, run) {
   const extreme = run.objectives[metric] === "minimize" ? "Lowest" : "Highest";
   const where = best?.repeats > 1 ? `mean of ${best.repeats} repeats` : `at step ${best?.step}`;
   const link = best ? app.trialLink(best.id, `trial ${best.id}, ${where}`) : null;
-  let score = formatValue(best?.mean ?? best?.score ?? "No score");
-  if (best?.standard_error != null) score += ` ± ${Number(best.standard_error.toPrecision(2))}`;
+  const score = formatValue(scoreWithError(best) ?? "No score");
   const marks = [inexactMark(best?.inexact), outdatedMark(best?.outdated)];
   return factCard(`${extreme} ${metric}`, score, link, ...marks);
 }
 
+function countsByStatus(run) {
+  const counts = Object.entries(run.trials);
+  return counts.map(([status, count]) => `${formatCount(count)} ${status}`).join(", ");
+}
+
 function trialsCard(run) {
-  const byStatus = Object.entries(run.trials).map(
-    ([status, count]) => `${formatCount(count)} ${status}`,
-  );
-  return factCard("Trials", formatCount(sumOfValues(run.trials)), byStatus.join(", "));
+  return factCard("Trials", formatCount(sumOfValues(run.trials)), countsByStatus(run));
 }
 
 function stepsCard(run) {

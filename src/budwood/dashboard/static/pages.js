@@ -21,25 +21,62 @@ function pageOfFigures(title, viewNames) {
   };
 }
 
+function searchPanels(run) {
+  return {
+    facts: () => factsPanel(app),
+    ...figurePanels(run, ["best", "curves"], { isHalfWidth: true }),
+    leaders: () => tablePanel(app, "Leaders", "leaders"),
+  };
+}
+
+function jobPanels(run) {
+  return {
+    facts: () => jobFactsPanel(app),
+    ...figurePanels(run, ["metrics"]),
+    ...figurePanels(run, ["throughput", "workers"], { isHalfWidth: true }),
+    history: () => jobHistoryPanel(app),
+  };
+}
+
+function parameterPanels(run) {
+  const panels = figurePanels(run, ["parallel", "importance", "parameters"]);
+  return "pair" in run.views ? { ...panels, pair: () => pairPanel(app) } : panels;
+}
+
 const PAGES = {
   overview: {
     title: "Overview",
     isOffered: () => true,
-    panels: (run) => ({
-      facts: () => factsPanel(app),
-      ...figurePanels(run, ["best", "curves"], { isHalfWidth: true }),
-      leaders: () => tablePanel(app, "Leaders", "leaders"),
-    }),
+    panels: (run) => (run.isJob ? jobPanels(run) : searchPanels(run)),
   },
   trials: {
     title: "Trials",
     isOffered: () => true,
     panels: () => ({ trials: () => tablePanel(app, "Trials", "trials") }),
   },
-  parameters: pageOfFigures("Parameters", ["parallel", "importance", "parameters"]),
+  compare: {
+    title: "Compare",
+    isOffered: () => tickedIds().length > 0 || address.route === "compare",
+    panels: () => ({ compare: () => comparePanel(app) }),
+  },
+  parameters: {
+    title: "Parameters",
+    isOffered: (run) => "parameters" in run.views,
+    panels: parameterPanels,
+  },
+  means: pageOfFigures("Means", ["means"]),
   front: pageOfFigures("Pareto front", ["front"]),
   population: pageOfFigures("Population", ["family", "schedule"]),
-  timeline: pageOfFigures("Timeline", ["timeline", "endings"]),
+  timeline: {
+    title: "Timeline",
+    isOffered: (run) => "timeline" in run.views,
+    panels: (run) => figurePanels(run, run.isJob ? ["timeline"] : ["timeline", "endings"]),
+  },
+  runs: {
+    title: "Runs",
+    isOffered: (run) => run.runCount > 1,
+    panels: () => ({ runs: () => runsPanel(app) }),
+  },
   trial: {
     isOffered: (run, id) => /^\d+$/.test(id),
     panels: (run, id) => ({ trial: () => trialPanel(app, id) }),

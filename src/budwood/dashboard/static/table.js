@@ -47,11 +47,11 @@ function trialRow(app, columns, row, isNumeric) {
   cells[1] = element("td", {}, statusBadge(status), ...marks);
 
   function onclick(event) {
-    const isForSomethingElse = event.target.closest("a, input") || holdsSelection(event.target);
+    const isForSomethingElse = event.target.closest("a, .tick") || holdsSelection(event.target);
     if (!isForSomethingElse) app.openTrial(id);
   }
 
-  return element("tr", { key: id, onclick }, ...cells);
+  return element("tr", { key: id, onclick }, element("td.tick", {}, tickBox(id)), ...cells);
 }
 
 function columnHeading(tableName, columns, column, isNumeric) {
@@ -79,7 +79,7 @@ function trialsTable(app, name, columns, rows) {
   return element(
     "table.trials",
     {},
-    element("thead", {}, element("tr", {}, ...headings)),
+    element("thead", {}, element("tr", {}, element("td.tick"), ...headings)),
     element("tbody", {}, ...rows.map((row) => trialRow(app, columns, row, isNumeric))),
   );
 }
@@ -114,6 +114,7 @@ function tablePanel(app, title, name) {
     patch(
       toolbar,
       filterMark(app, run),
+      ...compareControls(),
       total < run.matching ? element("a", { href: address.link("trials") }, allTrials) : null,
       moreColumnsButton(name, table.moreColumnCount),
       ...controls,

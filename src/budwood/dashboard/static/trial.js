@@ -138,8 +138,8 @@ function trialPanel(app, id) {
     notes.show(pairsTable(trial.notes));
     files.show(...fileNodes(trial));
     log.show(trial);
-    curvesPager = pager(`trial${id}.page`, trial.curveCount, trial.curvesPerPage);
-    curvesCard.hidden = trial.curveCount === 0;
+    curvesPager = pager(`trial${id}.page`, trial.curveMetrics.length, trial.curvesPerPage);
+    curvesCard.hidden = trial.stepsDone < 2 || trial.curveMetrics.length === 0;
     if (!curvesCard.hidden) await curves.update(run);
   }
 

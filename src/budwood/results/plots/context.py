@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
 from budwood.protocol.goal import Objective
 from budwood.results.plots import style
+from budwood.results.plots.intervals import Activity, activity_of
 from budwood.results.plots.style import Point, Trace, label_text
 from budwood.results.selection import Selection
 from budwood.results.table import CONFIG_PREFIX
@@ -46,8 +47,12 @@ class Sample(NamedTuple):
 class PlotContext:
     """The selected trials and the metric that one figure shows."""
 
-    def __init__(self, selection: Selection, metric: str | None) -> None:
+    def __init__(
+        self, selection: Selection, metric: str | None, parameters: Sequence[str] = ()
+    ) -> None:
         self.selection = selection
+        self.parameters = parameters
+        """The columns of the parameters that the user has chosen, in a view that takes some."""
         self.trials = selection.trials
         self.all_trials = selection.run.trials
         """The trials of the whole run, by id, whether or not they pass the filter."""
@@ -62,6 +67,11 @@ class PlotContext:
             if objective.metric == self.metric:
                 return objective
         return None
+
+    @cached_property
+    def activity(self) -> Activity:
+        """What the processes of the whole run have done, and when."""
+        return activity_of(self.all_trials, self.selection.run._is_live)
 
     @cached_property
     def ranked(self) -> list[Trial]:

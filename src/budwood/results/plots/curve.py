@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from budwood.results.plots import style
 from budwood.results.plots.style import Figure, Point, Trace
@@ -13,19 +14,21 @@ from budwood.results.trial import Trial
 _MAX_MARKS_PER_CURVE = 10
 
 
-class Curve:
-    """One metric of one trial, by step. If the trial continues its parent, so does the curve."""
+def points_of(
+    entries: Iterable[dict[str, Any]], metric: str, trial_id: int, x_field: str = "step"
+) -> list[Point]:
+    """Return a point for each entry in which the metric is a number, finite or not."""
+    return [
+        Point(entry[x_field], entry[metric], trial_id)
+        for entry in entries
+        if type(entry.get(metric)) in (int, float)
+    ]
 
-    def __init__(self, trial: Trial, all_trials: list[Trial], metric: str, max_points: int) -> None:
-        entries = trial.history
-        first_step = trial._record.first_step
-        if trial.parent is not None and first_step > 0:
-            entries = [all_trials[trial.parent]._entry_at(first_step), *entries]
-        reported = [
-            Point(entry["step"], entry[metric], trial.id)
-            for entry in entries
-            if type(entry.get(metric)) in (int, float)
-        ]
+
+class Curve:
+    """The values of one metric, as many of them as a figure has room for."""
+
+    def __init__(self, reported: list[Point], max_points: int) -> None:
         finite = [point for point in reported if style.is_finite(point.y)]
         non_finite = [point for point in reported if not style.is_finite(point.y)]
         self.points = _thinned(finite, max_points)
@@ -33,6 +36,21 @@ class Curve:
         """The points whose value is NaN or infinite, or the first, the last and some between."""
         self.is_thinned = len(self.points) < len(finite)
         self.has_unmarked_values = len(self.non_finite) < len(non_finite)
+
+    @classmethod
+    def of_trial(cls, trial: Trial, all_trials: list[Trial], metric: str, max_points: int) -> Curve:
+        """Return a trial's curve. If the trial continues its parent, so does the curve."""
+        entries = trial.history
+        first_step = trial._record.first_step
+        if trial.parent is not None and first_step > 0:
+            entries = [all_trials[trial.parent]._entry_at(first_step), *entries]
+        return cls(points_of(entries, metric, trial.id), max_points)
+
+    @classmethod
+    def of_job(cls, trials: list[Trial], metric: str, max_points: int) -> Curve:
+        """Return a job's curve. A job that follows a schedule is a chain of trials."""
+        points = [point for trial in trials for point in points_of(trial.history, metric, trial.id)]
+        return cls(points, max_points)
 
     def height_near(self, step: int) -> float | None:
         """Return the last finite value before a step, or else the first, or None if none is."""

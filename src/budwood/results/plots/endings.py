@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections import Counter
 
 from budwood.protocol.causes import Cause, pause_reason_in
@@ -12,6 +13,7 @@ from budwood.results.plots.style import Figure, Trace
 from budwood.results.trial import Trial
 
 _MAX_REASONS = 14
+_LINE_LENGTH = 32
 _RANK_REASON = re.compile(r"ranked \d+ of \d+ at step (?P<step>\d+)")
 _TRIAL_IDS_AND_SCORES = re.compile(r"(?<=trial )\d+|\d*\.\d+(e-?\d+)?")
 
@@ -38,18 +40,32 @@ def endings(context: PlotContext) -> Figure:
         }
         traces.append(bars)
 
-    labels = [f"{style.label_text(reason, 70)}  <b>{totals[reason]:,}</b>" for reason in reasons]
+    wrapped = [_lines_of(reason) for reason in reasons]
+    labels = [
+        f"{'<br>'.join(lines)}  <b>{totals[reason]:,}</b>"
+        for reason, lines in zip(reasons, wrapped, strict=True)
+    ]
     reason_axis = style.axis(
         autorange="reversed",
         showgrid=False,
         tickvals=list(range(len(reasons))),
         ticktext=labels,
-        ticklabelstandoff=6,
     )
     count_axis = style.counting_axis("trials", max(totals.values(), default=0))
-    note = f"the commonest {_MAX_REASONS} of {len(totals)}" if len(totals) > _MAX_REASONS else ""
-    height = 130 + 30 * len(reasons)
+    note = (
+        f"the commonest {_MAX_REASONS} of {len(totals)} reasons"
+        if len(totals) > _MAX_REASONS
+        else ""
+    )
+    row_pixels = 14 + 16 * max(map(len, wrapped), default=1)
+    height = 110 + row_pixels * len(reasons)
     return style.figure(traces, height, note, xaxis=count_axis, yaxis=reason_axis, barmode="stack")
+
+
+def _lines_of(reason: str) -> list[str]:
+    """Wrap a reason, so that its label leaves room for the bar in a narrow window."""
+    lines = textwrap.wrap(reason, _LINE_LENGTH, max_lines=3, placeholder="…")
+    return [style.label_text(line) for line in lines]
 
 
 def _general_reason(trial: Trial) -> str:

@@ -9,7 +9,7 @@ from budwood.core.ranking import pareto
 from budwood.protocol.goal import Objective
 from budwood.results.plots import style
 from budwood.results.plots.context import PlotContext
-from budwood.results.plots.style import Axis, Figure, Point, Subplot
+from budwood.results.plots.style import Figure, Point, Subplot
 from budwood.results.trial import Trial
 
 _MAX_DOTS = 2000
@@ -34,21 +34,33 @@ def front(context: PlotContext) -> Figure:
     front_trials = [context.all_trials[trial_id] for trial_id in pareto.front(losses)]
     sample = context.sample(context.scored, _MAX_DOTS)
     others = sorted(set(sample.trials).difference(front_trials), key=lambda trial: trial.id)
-    infeasible = [trial for trial in others if not trial.feasible]
-    dominated = [trial for trial in others if trial.feasible]
+    partial = [trial for trial in others if trial.partial]
+    whole = [trial for trial in others if not trial.partial]
+    # One trial stands for all the repeats of its configuration, and is drawn at their mean.
+    repeats = [trial for trial in whole if not _stands_for_its_repeats(trial)]
+    configurations = [trial for trial in whole if _stands_for_its_repeats(trial)]
+    infeasible = [trial for trial in configurations if trial.id not in losses]
+    dominated = [trial for trial in configurations if trial.id in losses]
     front_group = _DotGroup("front", front_trials, style.ORANGE, size=10, opacity=1)
     groups = [
-        _DotGroup("infeasible", infeasible, style.RED, size=5, opacity=0.65),
-        _DotGroup("dominated", dominated, style.GREY, size=6, opacity=0.65),
+        _DotGroup("one repeat", repeats, style.SLATE, size=4, opacity=0.5),
+        _DotGroup("partial", partial, style.VIOLET, size=6, opacity=0.75),
+        _DotGroup("infeasible", infeasible, style.RED, size=6, opacity=0.75),
+        _DotGroup("dominated", dominated, style.GREY, size=7, opacity=0.75),
         front_group,
     ]
+
+    def coordinate(trial: Trial, objective: Objective) -> float:
+        if trial._summary is not None and _stands_for_its_repeats(trial):
+            return trial._summary.means[goal.objectives.index(objective)]
+        return trial.scores[objective.metric]
 
     subplots = []
     for y, x in combinations(goal.objectives, 2):
         traces = []
         for group in groups:
             points = [
-                Point(trial.scores[x.metric], trial.scores[y.metric], trial.id)
+                Point(coordinate(trial, x), coordinate(trial, y), trial.id)
                 for trial in group.trials
             ]
             # Only a front of two objectives is a staircase when it is seen in two dimensions.
@@ -59,9 +71,12 @@ def front(context: PlotContext) -> Figure:
                 points, labels, group.name, group.colour, size=group.size, opacity=group.opacity
             )
             traces.append(dots)
-        subplots.append(Subplot(traces, _axis_of(x), _axis_of(y)))
-    return style.grid_figure(subplots, sample.note, min_height=520)
+        subplots.append(Subplot(traces, style.objective_axis(x), style.objective_axis(y)))
+    figure = style.grid_figure(subplots, sample.note, min_height=520)
+    if context.selection.run._final.noise is not None:
+        style.add_note(figure, "each configuration is drawn at the mean of its repeats")
+    return figure
 
 
-def _axis_of(objective: Objective) -> Axis:
-    return style.axis(f"{objective.metric} ({objective.direction})")
+def _stands_for_its_repeats(trial: Trial) -> bool:
+    return trial._summary is not None and trial._summary.best == trial.id

@@ -10,10 +10,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from budwood.protocol.records import Attempt, ProcessRecord
+from budwood.results.plots.clock import RunClock
 from budwood.results.trial import Trial
-
-_MAX_GAP_SECONDS = 60
-"""A longer time with no process at work is taken for the time between two drivers."""
 
 
 class IntervalEnd(StrEnum):
@@ -62,8 +60,20 @@ class Interval:
     """`_assign_lanes` sets the lane, once all the intervals are known."""
 
 
-def intervals_of(trials: list[Trial], is_live: bool) -> list[Interval]:
-    """Return a run's intervals in the order of their starts, in seconds from the run's start."""
+class Activity(NamedTuple):
+    """What a run's processes have done, and when."""
+
+    intervals: list[Interval]
+    """These are in the order of their starts, and their times are those of `clock`."""
+    clock: RunClock
+
+    @property
+    def seconds(self) -> float:
+        """The time at which the last interval ends."""
+        return max((interval.end for interval in self.intervals), default=0)
+
+
+def activity_of(trials: list[Trial], is_live: bool) -> Activity:
     now = time.time() if is_live else None
     intervals = []
     for trial in trials:
@@ -72,12 +82,18 @@ def intervals_of(trials: list[Trial], is_live: bool) -> list[Interval]:
                 intervals += _intervals_of_attempt(trial, attempt, now)
     intervals.sort(key=lambda interval: interval.start)
     _assign_lanes(intervals)
-    _remove_idle_time(intervals)
-    return intervals
+    clock = RunClock((interval.start, interval.end) for interval in intervals)
+    for interval in intervals:
+        interval.start = clock.seconds_at(interval.start)
+        interval.end = clock.seconds_at(interval.end)
+    return Activity(intervals, clock)
 
 
 def _intervals_of_attempt(trial: Trial, attempt: Attempt, now: float | None) -> list[Interval]:
     attempt_ending = _ending_of_attempt(trial, attempt)
+    is_open = attempt.ended is None and attempt.number == len(trial._record.attempts)
+    if now is not None and attempt.is_retraining and is_open:
+        attempt_ending = IntervalEnd.RUNNING  # A trial keeps its status while it is retrained.
     attempt_end = attempt.ended or _last_sign_of_life(trial, attempt)
     if now is not None and attempt_ending is IntervalEnd.RUNNING and not attempt.outcome:
         attempt_end = now
@@ -139,18 +155,3 @@ def _assign_lanes(intervals: list[Interval]) -> None:
         number = heapq.heappop(free) if free else len(busy)
         heapq.heappush(busy, _BusyLane(interval.end, number))
         interval.lane = Lane(host, role, number)
-
-
-def _remove_idle_time(intervals: list[Interval]) -> None:
-    """Count the times from the run's start, and leave out the time between two drivers."""
-    if not intervals:
-        return
-    seconds_removed = intervals[0].start
-    latest_end = intervals[0].start
-    for interval in intervals:
-        gap = interval.start - latest_end
-        if gap > _MAX_GAP_SECONDS:
-            seconds_removed += gap
-        latest_end = max(latest_end, interval.end)
-        interval.start -= seconds_removed
-        interval.end -= seconds_removed

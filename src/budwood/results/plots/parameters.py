@@ -87,7 +87,9 @@ class _ParallelChart:
         self._objective = context.objective
         self._trials = trials
         self._scales = _parameter_scales(context)
-        self._sorted_losses = sorted(context.loss(trial) for trial in context.scored)
+        self._sorted_losses = sorted(
+            self._objective.loss(context.value(trial)) for trial in context.scored
+        )
         self._height_functions: dict[str, Callable[[Any], float]] = {
             scale.column: scale.fraction for scale in self._scales
         }
@@ -190,7 +192,6 @@ def importance(context: PlotContext) -> Figure:
     name_axis = style.axis(
         autorange="reversed",
         showgrid=False,
-        ticklabelstandoff=6,
         tickvals=rows,
         ticktext=[label_text(name, 40, keep_end=True) for name in names],
     )

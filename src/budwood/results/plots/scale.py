@@ -41,7 +41,7 @@ class Scale:
             self._numbers = sorted(set(values)) or [0]
             self.is_log = self._suits_a_log_scale(selection.run._record.space.get(self.name, ""))
         else:
-            categories = sorted({str(value) for value in values})
+            categories = dict.fromkeys(map(str, sorted(values, key=_numbers_first)))
             self._category_places = {name: place for place, name in enumerate(categories)}
 
     def _suits_a_log_scale(self, distribution: str) -> bool:
@@ -55,6 +55,16 @@ class Scale:
     def position(self, value: Any) -> Any:
         """Return the value's coordinate on the axis that `axis` describes."""
         return value if self.is_numeric else self._category_places[str(value)]
+
+    def shift(self, position: float, share: float) -> float:
+        """Move a position along the axis by this share of the axis's length."""
+        if not self.is_numeric:
+            return position + share * len(self._category_places)
+        low = self._numbers[0]
+        high = self._numbers[-1]
+        if self.is_log:
+            return float(position * (high / low) ** share)
+        return position + share * (high - low)
 
     def fraction(self, value: Any) -> float:
         """Return how far along the scale the value is, from 0 to 1."""
@@ -88,6 +98,11 @@ class Scale:
         if not self.is_numeric:
             axis["range"] = [-0.5, len(self._category_places) - 0.5]
         return axis
+
+
+def _numbers_first(value: Any) -> tuple[float, str]:
+    """Order the values of a choice such as [2, 10, None]: the numbers by size, then the rest."""
+    return (value, "") if style.is_finite(value) else (math.inf, str(value))
 
 
 def _unchanged(number: float, /) -> float:

@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from budwood.protocol.goal import Objective
+
 T = TypeVar("T")
 Figure = dict[str, Any]
 Trace = dict[str, Any]
@@ -32,6 +34,8 @@ STATUS_COLOURS = {
     "running": BLUE,
     "pending": GREY,
 }
+SERIES_COLOURS = (BLUE, ORANGE, GREEN, VIOLET, "#e06aa8", YELLOW, "#2ab7c9", "#a67c5b")
+"""These tell a few trials or runs apart. Red is left for faults."""
 _GRID_COLOUR = "rgba(135,145,160,0.2)"
 _NOTE_PIXELS = 15
 _FONT = "system-ui, sans-serif"
@@ -63,7 +67,22 @@ def label_text(value: Any, max_length: int = 48, keep_end: bool = False) -> str:
     if len(text) > max_length:
         kept = max_length - 1
         text = f"…{text[-kept:]}" if keep_end else f"{text[:kept]}…"
+    return _escaped(text)
+
+
+def _escaped(text: str) -> str:
     return html.escape(text, quote=False).replace("$", "&#36;")
+
+
+def count_of(count: int, noun: str) -> str:
+    """Return text such as "1 trial" or "1,200 trials"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def faded(colour: str) -> str:
+    """Return one of the colours above as a faint fill."""
+    red, green, blue = bytes.fromhex(colour.removeprefix("#"))
+    return f"rgba({red},{green},{blue},0.14)"
 
 
 def is_finite(value: Any) -> bool:
@@ -84,12 +103,17 @@ def axis(title: str = "", /, **options: Any) -> Axis:
         "title": {"text": label_text(title, keep_end=True), "standoff": 8},
         "gridcolor": _GRID_COLOUR,
         "zeroline": False,
+        "ticklabelstandoff": 5,
         "automargin": True,
         "exponentformat": "e",
         "minexponent": 5,
         "minorloglabels": "complete",
         **options,
     }
+
+
+def objective_axis(objective: Objective) -> Axis:
+    return axis(f"{objective.metric} ({objective.direction})")
 
 
 def counting_axis(title: str, highest: float) -> Axis:
@@ -188,8 +212,7 @@ def figure(
         "annotations": list(annotations),
     }
     result = {"data": data, "layout": common_layout | layout}
-    if note:
-        add_note(result, note)
+    add_note(result, note)
     if any(_reaches_beyond_its_axis(trace, layout) for trace in data):
         add_note(result, "some far outliers lie beyond the axis, and a double click shows them")
     return result
@@ -213,13 +236,17 @@ def _list_each_name_once(traces: list[Trace]) -> None:
             listed_names.add(trace["name"])
 
 
-def add_note(figure: Figure, text: str) -> None:
-    """Say under the plot what the figure leaves out. Each note gets a line of its own."""
-    layout = figure["layout"]
+def add_note(figure: Figure, *texts: str) -> None:
+    """Say under the plot what the figure leaves out. Each text gets a line of its own."""
+    for text in filter(None, texts):
+        _add_line_of_notes(figure["layout"], text)
+
+
+def _add_line_of_notes(layout: dict[str, Any], text: str) -> None:
     note_count = sum(each.get("name") == "note" for each in layout["annotations"])
     note = {
         "name": "note",  # The page finds the notes by this name, to show them as its own text.
-        "text": text,
+        "text": _escaped(text),
         "showarrow": False,
         "font": {"size": 11},
         "opacity": 0.75,

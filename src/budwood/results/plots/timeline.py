@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from budwood.results.plots import style
+from budwood.results.plots.clock import unit_for
 from budwood.results.plots.context import PlotContext
-from budwood.results.plots.intervals import Interval, IntervalEnd, Lane, intervals_of
+from budwood.results.plots.intervals import Interval, IntervalEnd, Lane
 from budwood.results.plots.style import Axis, Figure, Point, Trace
 
 _MAX_INTERVALS = 1500
@@ -20,24 +21,9 @@ _MIDDLE = 0.5
 _END = 1
 
 
-class _TimeUnit(NamedTuple):
-    """The unit of the time axis."""
-
-    name: str
-    seconds: int
-
-
-def _unit_for(duration: float) -> _TimeUnit:
-    """Return the largest unit of which the duration has more than four."""
-    for unit in (_TimeUnit("hours", 3600), _TimeUnit("minutes", 60)):
-        if duration > 4 * unit.seconds:
-            return unit
-    return _TimeUnit("seconds", 1)
-
-
 def timeline(context: PlotContext) -> Figure:
     """Draw a bar for each process of each attempt, in a lane for each worker and server."""
-    all_intervals = intervals_of(context.all_trials, context.selection.run._is_live)
+    all_intervals = context.activity.intervals
     selected_trials = set(context.trials)
     selected = [interval for interval in all_intervals if interval.trial in selected_trials]
     shown = selected[-_MAX_INTERVALS:]
@@ -67,7 +53,7 @@ class _TimelineChart:
         self._row_by_lane = {lane: row for row, lane in enumerate(lanes)}
         self._start = intervals[0].start if intervals else 0
         self._end = max((interval.end for interval in intervals), default=1)
-        self._unit = _unit_for(self._end)
+        self._unit = unit_for(self._end)
         self.height = min(130 + 44 * len(lanes), 760)
         lane_pixels = (self.height - 100) / max(len(lanes), 1)
         self._bar_pixels = max(min(lane_pixels * 0.6, 24), 1)
@@ -111,7 +97,7 @@ class _TimelineChart:
         seconds = self._unit.seconds
         margin = (self._end - self._start) / seconds / 100
         limits = [self._start / seconds - margin, self._end / seconds + margin]
-        return style.axis(f"{self._unit.name} of running, without long idle gaps", range=limits)
+        return style.axis(f"{self._unit.title}, without long idle gaps", range=limits)
 
     def lane_axis(self) -> Axis:
         has_several_hosts = len({lane.host for lane in self._lanes}) > 1
@@ -124,7 +110,6 @@ class _TimelineChart:
         return style.axis(
             range=[len(self._lanes) - 0.5, -0.5],
             showgrid=False,
-            ticklabelstandoff=6,
             tickvals=rows,
             ticktext=labels,
         )
