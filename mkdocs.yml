@@ -79,7 +79,7 @@ nav:
           - guides/from-ray.md
       - Looking at results:
           - guides/read-results.md
-          - dashboard.md
+          - guides/dashboard.md
           - guides/command-line.md
           - guides/trackers.md
       - More ways to search:

@@ -59,7 +59,7 @@ def awkward(path):
                 metrics["loss"] = math.nan
             bw.report(metrics)
         if x == 0:
-            print("é" * 150_000)
+            print("\r".join(["€" * 70] * 1000))  # This is too long in bytes, but not in characters.
             bw.note(remark=HTML)
             for number in range(101):
                 (bw.context().dir / f"{number:03}.txt").touch()
@@ -70,7 +70,8 @@ def awkward(path):
         train(config)
 
     space = {"x": bw.grid(range(60)), "seed": 2**60 + 1, "decay": None}
-    options = {"scheduler": None, "max_failures": 100, **OPTIONS}
+    first = [{"x": x} for x in range(60)]  # So each trial's id is its x.
+    options = {"first": first, "scheduler": None, "max_failures": None, **OPTIONS}
     return bw.tune(train_or_fail, space, minimize="loss", path=path, **options)
 
 

@@ -47,7 +47,7 @@ def test_the_means_of_folds_are_those_of_the_trials(folds):
     singles = [(x, trial_id) for x, _, trial_id in points(figure, "one measurement")]
     in_order = [best, second, partial]
     assert singles == [(entry["accuracy"], each.id) for each in in_order for entry in each.history]
-    assert "without a score: 2 trials" in notes_of(figure)
+    assert "2 trials that failed or had no score" in notes_of(figure)
 
 
 def test_the_means_of_repeats_leave_out_the_repeats_that_do_not_count(tune):

@@ -13,7 +13,7 @@ from budwood.errors import needs
 from budwood.results import plots
 from budwood.results.plots.style import SERIES_COLOURS
 from budwood.results.selection import Selection
-from budwood.results.table import CONFIG_PREFIX, Row
+from budwood.results.table import CONFIG_PREFIX, STEP_PREFIX, Row
 
 STATIC = Path(str(files("budwood.dashboard"))) / "static"
 ASSET_TAG = re.compile(r'<(?:link|script) [^>]*"(?P<name>\w+\.(?:js|css))">(?:</script>)?')
@@ -65,7 +65,8 @@ def table(
     if only_leaders:
         trials = trials[:_LEADER_COUNT]
     *columns, reason = selection.main_columns
-    more_columns = [*selection.constants, *selection.further_columns]
+    other_steps = [column for column in selection.columns if column.startswith(STEP_PREFIX)]
+    more_columns = [*selection.constants, *selection.further_columns, *other_steps]
     if all_columns:
         columns += more_columns
     columns.append(reason)

@@ -38,7 +38,7 @@ def checkpoint_facts(trial: Trial) -> dict[str, Any]:
     own = trial._checkpoint_record
     places = []
     if own is not None:
-        label = "of the score" if record.scores else "the latest"
+        label = "which gave the score" if record.scores else "the latest"
         places.append([f"step {own.step}, {label}", place_of(trial, own)])
     if record.latest is not None and record.latest != own:
         places.append([f"step {record.latest.step}, the latest", place_of(trial, record.latest)])

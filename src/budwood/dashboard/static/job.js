@@ -52,8 +52,8 @@ function jobFacts(app, run, job) {
 }
 
 /** Returns one page of a list that may be long, newest first, with the controls of its pager. */
-function pagedRows(setting, rows) {
-  const { start, end, controls } = pager(setting, rows.length, EVENTS_PER_PAGE);
+function pagedRows(name, rows) {
+  const { start, end, controls } = pager(name, rows.length, EVENTS_PER_PAGE);
   const table = pairsTable(rows.toReversed().slice(start, end));
   return [table, controls.length > 0 ? element("div.controls", {}, ...controls) : null];
 }
@@ -75,7 +75,7 @@ function jobCheckpointNodes(app, job) {
   if (job.checkpoints.length === 0) return [element("p.soft", {}, "The job has no checkpoint.")];
   const link = app.trialLink(job.id, "How to load one");
   return [
-    ...pagedRows("checkpoints.page", job.checkpoints.map(checkpointRow)),
+    ...pagedRows("checkpoints", job.checkpoints.map(checkpointRow)),
     element("p.note", {}, "These are the checkpoints that are kept. ", link),
   ];
 }
@@ -107,9 +107,9 @@ function jobHistoryPanel(app) {
   async function update() {
     const job = await app.fetchData("job");
     if (job.unavailable) return;
-    events.show(...pagedRows("events.page", job.events.map(eventRow)));
+    events.show(...pagedRows("events", job.events.map(eventRow)));
     checkpoints.show(...jobCheckpointNodes(app, job));
-    causes.show(...pagedRows("causes.page", job.causes.map(causeRow)));
+    causes.show(...pagedRows("causes", job.causes.map(causeRow)));
   }
 
   return { nodes: [events.node, checkpoints.node, causes.node], update };

@@ -81,8 +81,8 @@ function factsPanel(app) {
   function update(run) {
     const cards = [bestScoreCard(app, run), trialsCard(run), stepsCard(run), timeCard(run)];
     cards.push(revisionCard(run), ...run.findings.map(findingCard));
-    const note = app.where ? element("p.note", {}, "These facts are of the whole run.") : null;
-    patch(node, note, ...cards);
+    const scope = "These cards describe the whole run, and not only the filtered trials.";
+    patch(node, app.where ? element("p.note", {}, scope) : null, ...cards);
   }
 
   return { nodes: [node], update };

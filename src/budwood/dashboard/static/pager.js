@@ -2,7 +2,8 @@
 "use strict";
 
 /** Returns the items to show, from `start` up to `end`, and the controls. One page needs none. */
-function pager(setting, itemCount, itemsPerPage) {
+function pager(name, itemCount, itemsPerPage) {
+  const setting = `${name}.page`;
   const pageCount = Math.max(Math.ceil(itemCount / itemsPerPage), 1);
   const number = Math.min(address.pageNumber(setting), pageCount);
   const start = (number - 1) * itemsPerPage;
@@ -10,7 +11,9 @@ function pager(setting, itemCount, itemsPerPage) {
 
   function turnButton(label, target) {
     const disabled = target < 1 || target > pageCount;
-    const onclick = () => address.change({ [setting]: target > 1 ? target : null });
+    // A figure's zoom would not suit the figure on another page.
+    const changes = { [setting]: target > 1 ? target : null, [`${name}.zoom`]: null };
+    const onclick = () => address.change(changes);
     return element("button", { key: label, disabled, onclick }, label);
   }
 

@@ -61,19 +61,26 @@ function arrange(parent, nodes) {
   for (const child of [...parent.childNodes]) {
     if (!kept.has(child)) child.remove();
   }
+  let restore = null;
   let next = parent.firstChild;
   for (const node of nodes) {
-    if (node === next || mustStay(node, next)) {
+    if (node === next) {
       next = node.nextSibling;
-    } else {
-      parent.insertBefore(node, next);
+      continue;
     }
+    if (node.isConnected) restore ??= rememberFocusAndSelection();
+    parent.insertBefore(node, next);
   }
+  restore?.();
 }
 
-/** A node that is moved loses its focus and selection, so the others are moved around it. */
-function mustStay(node, next) {
-  if (next == null || !node.isConnected) return false;
-  const isAhead = next.compareDocumentPosition(node) & Node.DOCUMENT_POSITION_FOLLOWING;
-  return isAhead && (node.contains(document.activeElement) || holdsSelection(node));
+/** A node that is moved loses its focus and its selection. The returned function gives both back. */
+function rememberFocusAndSelection() {
+  const focused = document.activeElement;
+  const selection = getSelection();
+  const { anchorNode, anchorOffset, focusNode, focusOffset, isCollapsed } = selection;
+  return () => {
+    if (focused !== document.activeElement) focused.focus({ preventScroll: true });
+    if (!isCollapsed) selection.setBaseAndExtent(anchorNode, anchorOffset, focusNode, focusOffset);
+  };
 }

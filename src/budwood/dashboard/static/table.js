@@ -103,7 +103,7 @@ function tablePanel(app, title, name) {
     const columns = address.get(`${name}.columns`) === "all" ? "all" : "main";
     const table = await app.fetchData(name, { columns });
     const total = table.rows.length;
-    const { start, end, controls } = pager(`${name}.page`, total, ROWS_PER_PAGE);
+    const { start, end, controls } = pager(name, total, ROWS_PER_PAGE);
     const rows = sortedRows(table, sortOrder(name)).slice(start, end);
     const emptyText = app.where ? "No trial passes the filter." : "There are no trials yet.";
     patch(

@@ -59,7 +59,7 @@ function metricsTable(trial) {
     const [name] = row;
     row.push(metricNode(name, ...(latest.get(name) ?? [])));
   }
-  return pairsTable(rows, ["", "for the score", `at step ${trial.stepsDone}`]);
+  return pairsTable(rows, ["", "at the score", `at step ${trial.stepsDone}`]);
 }
 
 function decisionRow([step, action, reason]) {
@@ -80,11 +80,10 @@ function copyButton(text) {
 }
 
 function checkpointNodes({ places, remarks, snippet }) {
-  const code = snippet && element("div.snippet", {}, element("pre", {}, snippet), copyButton(snippet));
   return [
     pairsTable(places.map(([name, path]) => [name, pathNode(path)])),
     ...remarks.map((remark) => element("p", {}, asSentence(remark))),
-    code,
+    snippet && element("div.snippet", {}, element("pre", {}, snippet), copyButton(snippet)),
   ];
 }
 
@@ -138,7 +137,7 @@ function trialPanel(app, id) {
     notes.show(pairsTable(trial.notes));
     files.show(...fileNodes(trial));
     log.show(trial);
-    curvesPager = pager(`trial${id}.page`, trial.curveMetrics.length, trial.curvesPerPage);
+    curvesPager = pager(`trial${id}`, trial.curveMetrics.length, trial.curvesPerPage);
     curvesCard.hidden = trial.stepsDone < 2 || trial.curveMetrics.length === 0;
     if (!curvesCard.hidden) await curves.update(run);
   }

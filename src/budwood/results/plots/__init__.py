@@ -173,9 +173,8 @@ def draw(
     figure = VIEWS[view].draw(context)
     unscored_count = len(context.trials) - len(context.scored)
     if unscored_count and VIEWS[view].needs_scores:
-        add_note(
-            figure, f"left out, as failed or without a score: {count_of(unscored_count, 'trial')}"
-        )
+        unscored = count_of(unscored_count, "trial")
+        add_note(figure, f"not shown: {unscored} that failed or had no score")
     if selection.is_filtered:
         # Words such as "best", "front" and "winner" now mean something else than in the run.
         scope = f"Of {count_of(len(selection.trials), 'filtered trial')}:"

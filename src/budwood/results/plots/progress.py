@@ -110,7 +110,7 @@ def best(context: PlotContext) -> Figure:
         traces,
         380,
         sample.note,
-        xaxis=style.counting_axis("trial", len(context.all_trials)),
+        xaxis=style.counting_axis("trial", context.trials[-1].id if context.trials else 0),
         yaxis=style.axis(context.metric, **score_range),
     )
 
