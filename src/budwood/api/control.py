@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.05
 
 
 def resize(path: AnyPath, workers: int) -> None:
-    """Ask a running job of `bw.train` to go on with another number of workers.
+    """Ask a running job of `bw.train` to change to another number of workers.
 
     The call returns at once, and the workers join or leave between two batches. The request holds
     until the job's call of `bw.train` ends.

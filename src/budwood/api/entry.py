@@ -146,8 +146,8 @@ def tune(
         checkpoint_every: The seconds between the saves that protect a running trial against a kill.
         checkpoint_url: An fsspec URL, such as `"s3://bucket/folder"`, at which to keep the
             checkpoints.
-        find_state: If True, Budwood also saves whatever else the training loop changes, beside the
-            objects that the function names. If False, a checkpoint holds only the named objects.
+        find_state: If True, Budwood also saves whatever else the training loop changes, besides
+            the objects that the function names. If False, a checkpoint holds only those objects.
         keep_checkpoints: How many of the best finished trials keep their checkpoints.
         max_paused: The most trials that a scheduler may keep paused. Beyond this number, the least
             promising paused trial is stopped.

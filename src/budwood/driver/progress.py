@@ -75,7 +75,7 @@ class Progress:
         for trial in inexact[:_MOST_INEXACT_WINNERS_NAMED]:
             self.warn(
                 f"the result, trial {trial.id}, is inexact: {trial.inexact}. Its numbers may "
-                "differ from those of an unbroken run"
+                "differ from those of an uninterrupted run"
             )
 
 

@@ -122,7 +122,7 @@ class Run:
 
     @cached_property
     def findings(self) -> list[str]:
-        """What the run has learned beside its winner, as a list of sentences.
+        """What the run has learned besides its winner, as a list of sentences.
 
         A finding says, for example, that the winner's lead is within the noise, or that a best
         value lies at the edge of its range. Most runs have no finding or one.

@@ -71,7 +71,7 @@ class PBT(Scheduler):
 
     Args:
         population: The number of members, which may exceed `parallel`. If you leave this out, there
-            are 8 members, or as few as 4 if `total_steps` cannot pay for more whole trainings.
+            are 8 members, or as few as 4 if `total_steps` is too small to train more to the end.
         interval: The number of steps in a round, after which members are compared. If you leave
             this out, a round is a tenth of the training loop, or 3 steps if the loop's length is
             unknown.

@@ -159,7 +159,7 @@ def note(values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
 def steps(n: int | range, /, **objects: Any) -> Steps:
     """Loop like `range(n)`, in a way that lets the trial be saved and resumed.
 
-    Each round of the loop is one step. When a trial resumes, the function runs again from its top,
+    Each pass of the loop is one step. When a trial resumes, the function runs again from its top,
     and this call restores the saved state in place and skips the steps that are done. Name at least
     the model. Budwood then finds whatever else the loop changes.
 

@@ -18,9 +18,9 @@ STATELESS = Verification(
     ),
 )
 _CURE_FOR_CHANCE = (
-    "Restarts cannot be judged until two unbroken runs agree. Seed each random number generator "
-    "that the function creates, for example from bw.context().seed. If the difference does not "
-    "matter, as with a time, pass its name to the option ignore."
+    "Restarts cannot be judged until two uninterrupted runs agree. Seed each random number "
+    "generator that the function creates, for example from bw.context().seed. If the difference "
+    "does not matter, as with a time, pass its name to the option ignore."
 )
 _CURE_FOR_LOST_STATE = (
     "Something that the loop changes is not restored. If no such variable is named here, look for "
@@ -82,7 +82,7 @@ def _judge_restarts(
         compared.append(plural(len(variables), "variable"))
     reason = (
         f"{steps} with {plural(restarted.restarts, 'restart')} gave the same values as an "
-        f"unbroken run, in {' and '.join(compared)}."
+        f"uninterrupted run, in {' and '.join(compared)}."
     )
     return Verification(verdict="exact", reason=reason)
 
@@ -103,9 +103,9 @@ def _compare(
 
     is_restarted = verdict == "incomplete"
     subject = (
-        "a restarted run differs from an unbroken one"
+        "a restarted run differs from an uninterrupted one"
         if is_restarted
-        else "two unbroken runs differ"
+        else "two uninterrupted runs differ"
     )
     lines = [f"{subject}, from step {min(steps)} on."]
     if metrics is not None:
