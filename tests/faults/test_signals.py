@@ -238,4 +238,4 @@ def test_time_in_which_the_driver_is_suspended_is_not_the_trials(scripts):
     Path("go").touch()
     time.sleep(3.5)
     process.send_signal(signal.SIGCONT)
-    assert "completed" in scripts.finish(process)
+    assert "The job finished" in scripts.finish(process)

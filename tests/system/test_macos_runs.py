@@ -9,6 +9,7 @@ import pytest
 
 import budwood as bw
 from tests.helpers import WITHOUT_COMPILER, notes, statuses, wait_for
+from tests.marks import needs_torch
 
 OPTIONS = 'dict(minimize="loss", searcher="random", scheduler=None, quiet=True, path="run")'
 NOTICES_A_FORK = """
@@ -116,8 +117,8 @@ TRAINS = """
 
 
 @pytest.mark.slow
+@needs_torch
 def test_all_reduce_and_a_parameter_server_train_as_one_process_does(macos):
-    pytest.importorskip("torch")
     output = macos.run(TRAINS, env=WITHOUT_COMPILER)
     alone, *in_groups = json.loads(output.splitlines()[0])
     assert in_groups == pytest.approx([alone, alone], rel=1e-4)
