@@ -39,7 +39,7 @@ def reported(browser, run, tmp_path_factory):
         yield page
 
 
-@pytest.fixture(params=["served", "reported"])
+@pytest.fixture(params=["served", pytest.param("reported", marks=pytest.mark.slow)])
 def either(request):
     return request.getfixturevalue(request.param)
 
@@ -109,12 +109,15 @@ def test_nan_and_infinity_are_told_apart_from_no_value(either):
     expect(either.locator("#trial1 .legend")).to_contain_text("NaN or infinite")
 
 
-def test_a_report_has_a_page_for_every_failed_trial(reported):
+def test_a_report_has_every_metric_and_a_page_for_every_failed_trial(reported):
+    visit(reported, "overview;curves.metric=m13")
+    assert axis(reported, "curves", "yaxis.title.text") == "m13"
     visit(reported, "trial/59")
     expect(reported.locator("pre.error")).to_contain_text("no luck with 59")
     expect(card(reported, "Checkpoint")).to_contain_text("This trial has no checkpoint")
 
 
+@pytest.mark.slow
 def test_a_report_says_what_it_leaves_out(page, run, monkeypatch):
     monkeypatch.setattr(report, "_BEST_TRIAL_PAGES", 1)
     monkeypatch.setattr(report, "_MAX_BYTES_OF_FURTHER_FIGURES", 0)
@@ -163,6 +166,17 @@ def test_back_undoes_a_drag_and_all_of_one_typing(served):
     expect(served.locator(ROWS)).to_have_count(60)
 
 
+def test_a_reload_keeps_the_sort_and_the_filter(page, served):
+    page.route("**/plotly.js", lambda route: route.abort())  # The table needs no figure.
+    page.goto(served.url.partition("#")[0] + "#trials?x<4")
+    for order in ("ascending", "descending"):
+        page.locator("th[title='config.x'] button").click()
+        expect(page.locator(f"th[aria-sort={order}]")).to_have_text("x")
+    page.reload()
+    expect(page.locator(f"{ROWS} a")).to_have_text(["3", "2", "1", "0"])
+
+
+@pytest.mark.slow
 def test_a_reload_keeps_all_that_the_user_has_set(served):
     visit(served, "overview")
     for _ in range(2):
@@ -231,6 +245,7 @@ def test_updates_go_on_after_a_slow_first_drawing(page, live):
         page.clock.fast_forward("10:00")
         route.continue_()
 
+    page.route("**/plotly.js", lambda route: route.abort())  # The table needs no figure.
     page.clock.install()
     page.route("**/api/trials?*", take_ten_minutes, times=1)
     page.goto(f"{live}/#trials")
