@@ -219,6 +219,8 @@ def test_the_clock_stands_still_between_two_drivers():
     clock = RunClock([(1000, 1010), (1005, 1020), (5000, 5030)])
     times = [999, 1015, 3000, 5000, 5010]
     assert [clock.seconds_at(time) for time in times] == [0, 15, 20, 20, 30]
+    assert "leaves out gaps" in clock.note
+    assert RunClock([(1000, 1010), (1050, 1060)]).note == ""
 
 
 @pytest.mark.parametrize(

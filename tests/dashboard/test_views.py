@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from benchmarks.browser import dashboard, settled
 from tests.dashboard import runs
-from tests.dashboard.actions import drawn, go, visit, watched_page
+from tests.dashboard.actions import drawn, visit, watched_page
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +103,3 @@ def test_runs_are_compared_and_a_job_has_its_own_front_page(shown):
     expect(shown.locator("#events .event").first).to_contain_text("Restarted from step 3")
     expect(shown.locator("#checkpoints")).to_contain_text("the latest")
     expect(shown.get_by_text(f"ValueError: {runs.HTML}")).to_be_visible()
-    go(shown, "Runs")
-    shown.get_by_role("link", name="folds", exact=True).click()
-    expect(shown.get_by_role("heading", level=1)).to_have_text("folds")

@@ -31,6 +31,10 @@ function outcomePairs(run, areJobs) {
   return pairs;
 }
 
+function isSetInAnyRun([, ...values]) {
+  return values.some((text) => text != null && text !== "None");
+}
+
 function runSections({ runs, areJobs }) {
   const rowsOf = (key) => rowsByName(runs.map((run) => run[key]));
   const configs = runs.map((run) => withShortNumbers(run.config));
@@ -39,7 +43,7 @@ function runSections({ runs, areJobs }) {
     [areJobs ? "Configuration" : "The winner's configuration"]: rowsByName(configs),
     [areJobs ? "Latest metrics" : "The winner's metrics"]: rowsOf("metrics"),
     [areJobs ? "Notes" : "The winner's notes"]: rowsOf("notes"),
-    Settings: rowsOf("settings").filter(([, ...values]) => values.some((text) => text !== "None")),
+    Settings: rowsOf("settings").filter(isSetInAnyRun),
     Space: rowsOf("space"),
   };
 }

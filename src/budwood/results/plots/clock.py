@@ -46,6 +46,13 @@ class RunClock:
                 self._starts.append(start)
             latest_end = max(latest_end, end)
 
+    @property
+    def note(self) -> str:
+        """Tells the reader of a figure that time is left out. The note is empty if none is."""
+        if len(self._starts) < 2:
+            return ""
+        return "the time leaves out gaps of more than a minute in which nothing ran"
+
     def seconds_at(self, timestamp: float) -> float:
         stretch = bisect_right(self._starts, timestamp) - 1
         if stretch < 0:

@@ -71,7 +71,7 @@ def throughput(context: PlotContext) -> Figure:
             notes.append(f"the samples are those of {len(shown):,} of {len(sample_rates):,} steps")
     figure = style.grid_figure(subplots, min_height=_HEIGHT, showlegend=True)
     figure["layout"]["legend"]["traceorder"] = "normal"
-    style.add_note(figure, *notes)
+    style.add_note(figure, *notes, activity.clock.note)
     return figure
 
 
@@ -123,6 +123,7 @@ def workers(context: PlotContext) -> Figure:
     time_axis = _time_axis(activity, unit)
     figure = style.figure(traces, _HEIGHT, xaxis=time_axis, yaxis=count_axis, showlegend=True)
     figure["layout"]["legend"]["traceorder"] = "normal"
+    style.add_note(figure, activity.clock.note)
     return figure
 
 

@@ -80,10 +80,9 @@ def _start_of(processes: list[Interval], follows_a_fault: bool) -> JobEvent:
     else:
         text = f"started from step {step}" if step else "started"
     founders = [each.process for each in processes if each.process.joined is None]
-    servers = sum(process.is_server for process in founders)
-    text += f", with {count_of(len(founders) - servers, 'worker')}"
-    if servers:
-        text += f" and {count_of(servers, 'server')}"
+    # Under a parameter server, every worker joins after the start.
+    if worker_count := sum(not process.is_server for process in founders):
+        text += f", with {count_of(worker_count, 'worker')}"
     return JobEvent(first.start, kind, text, first.trial.id)
 
 

@@ -41,7 +41,7 @@ def staircases(context: PlotContext) -> Staircases:
         return progress[count - 1].steps if count else 0
 
     by_trials, by_seconds = _final_scores(context)
-    if _counts_every_report(context):
+    if counts_every_report(context):
         by_seconds = _reported_scores(context)
     by_seconds = _improvements(by_seconds)
     by_steps = [result._replace(cost=steps_at(result.cost)) for result in by_seconds]
@@ -77,7 +77,7 @@ def _time_of_score(trial: Trial) -> float:
     return max((row.timestamp for row in rows if row.step <= trial.step), default=0)
 
 
-def _counts_every_report(context: PlotContext) -> bool:
+def counts_every_report(context: PlotContext) -> bool:
     """Return True if a run that had been ended at any moment would have had its best report."""
     goal = context.goal
     has_repeats = context.selection.run._final.noise is not None

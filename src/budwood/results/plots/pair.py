@@ -61,12 +61,14 @@ def pair(context: PlotContext) -> Figure:
         notes.append("trials with the same two values are moved apart a little")
     size = 7 if len(points) > 200 else 12
     figure = style.figure(
-        _dots_that_cannot_win(context, points, size) + _dots_by_score(context, points, size),
+        # Most of the other marks are hollow, so they hide little of the coloured dots below them.
+        _dots_by_score(context, points, size) + _dots_that_cannot_win(context, points, size),
         480,
         xaxis=x_scale.axis(),
         yaxis=y_scale.axis(),
         showlegend=True,
     )
+    figure["layout"]["legend"]["traceorder"] = "normal"
     style.add_note(figure, *notes)
     return figure
 

@@ -10,7 +10,7 @@ from budwood.results.plots import style
 from budwood.results.plots.clock import unit_for
 from budwood.results.plots.context import PlotContext
 from budwood.results.plots.curve import Curve, non_finite_marks, note_thinning
-from budwood.results.plots.leaders import staircases
+from budwood.results.plots.leaders import counts_every_report, staircases
 from budwood.results.plots.style import Figure, Point, Subplot, Trace, label_text
 from budwood.results.selection import Selection
 
@@ -40,6 +40,7 @@ def compare(runs: dict[str, RunContents], metric: str | None) -> Figure:
     figure = draw(contexts, metric)
     figure["layout"]["showlegend"] = True
     figure["layout"]["legend"]["traceorder"] = "normal"
+    style.add_note(figure, *{context.activity.clock.note for context in contexts.values()})
     return figure
 
 
@@ -75,6 +76,11 @@ def _best_scores(contexts: dict[str, PlotContext], metric: str) -> Figure:
         for x_title, path in zip(traces, (by_trials, by_steps, by_time), strict=True):
             traces[x_title].append(_line(path, label, colour, x_title, "hv"))
         scores += [point.y for point in by_trials]
+
+    drawn = {name: context for name, context in contexts.items() if context.objective}
+    late_names = [name for name, context in drawn.items() if not counts_every_report(context)]
+    if 0 < len(late_names) < len(drawn):
+        notes.append(f"only the trials' final scores count in {', '.join(late_names)}")
 
     score_range = style.range_without_outliers(scores)
     subplots = []

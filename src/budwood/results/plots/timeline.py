@@ -33,7 +33,7 @@ def timeline(context: PlotContext) -> Figure:
     # The lanes are those of the whole run, so that no filter moves a bar.
     lanes = sorted({interval.lane for interval in all_intervals})
     chart = _TimelineChart(context, shown, lanes)
-    return style.figure(
+    figure = style.figure(
         chart.bars() + chart.event_marks(),
         chart.height,
         note,
@@ -41,6 +41,8 @@ def timeline(context: PlotContext) -> Figure:
         yaxis=chart.lane_axis(),
         showlegend=True,
     )
+    style.add_note(figure, context.activity.clock.note)
+    return figure
 
 
 class _TimelineChart:
@@ -97,7 +99,7 @@ class _TimelineChart:
         seconds = self._unit.seconds
         margin = (self._end - self._start) / seconds / 100
         limits = [self._start / seconds - margin, self._end / seconds + margin]
-        return style.axis(f"{self._unit.title}, without long idle gaps", range=limits)
+        return style.axis(self._unit.title, range=limits)
 
     def lane_axis(self) -> Axis:
         has_several_hosts = len({lane.host for lane in self._lanes}) > 1
