@@ -40,5 +40,10 @@ _RENAMED_CLASSES = {
 
 def current_name(module: str, name: str) -> tuple[str, str]:
     """The module and the name under which a class or function of any release is found today."""
+    if module.startswith("numpy._core"):  # numpy 2 has written this pickle.
+        import numpy
+
+        if numpy.__version__.startswith("1."):
+            return module.replace("._core", ".core"), name
     new_module = _MOVED_BY_THEMSELVES.get((module, name)) or _MOVED_MODULES.get(module, module)
     return new_module, _RENAMED_CLASSES.get((module, name), name)
