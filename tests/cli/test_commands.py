@@ -166,7 +166,7 @@ def test_a_job_is_watched_resized_stopped_and_continued(cli, scripts, two_cores)
     assert (statuses(run), run.reason) == (["paused"], "it was asked to stop")
     assert "paused" in scripts.finish(driver)
     assert f"step {len(sizes()) - 1}\n" in scripts.finish(follower)
-    assert "no driver" in cli("stop r", code=1)
+    assert "is not running" in cli("stop r", code=1)
     steps = len(sizes()) + 2
     scripts.finish(scripts.start(*line, "--max-steps", steps, env=WITHOUT_COMPILER))
     assert [entry["step"] for entry in bw.load("r").best.history] == [*range(1, steps + 1)]

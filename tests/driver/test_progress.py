@@ -49,6 +49,19 @@ def test_pauses_are_not_printed_and_the_line_that_loads_the_winner_works(tune, c
     assert loaded == {"state": {"loss": run.best.score}}
 
 
+def test_a_search_that_only_diverges_says_that_it_has_no_winner(tune, capsys):
+    def diverges(config):
+        for _ in bw.steps(4):
+            bw.report(loss=float("nan"))
+
+    tune(
+        diverges, {"x": bw.uniform(0, 1)}, trials=2, scheduler="auto", backend="inline", quiet=False
+    )
+    output = capsys.readouterr().out
+    assert "There is no winner, because no trial has a finite score." in output
+    assert "Trial 0 is stopped: its score at step 1 was not finite." in output
+
+
 def test_the_best_trial_of_an_earlier_call_is_no_news(tune, capsys):
     options = {"backend": "inline", "quiet": False, "path": "run"}
     tune(lambda c: c["x"], {"x": bw.grid([1, 2])}, trials=1, **options)

@@ -39,7 +39,7 @@ def test_each_trial_knows_the_revisions_that_it_ran(count, capsys):
     count(-1, total_steps=4)
     assert revisions(count(1)) == [[1], [1, 2], [2]]
     said = capsys.readouterr().err
-    assert "args['rate'] has changed, so the run goes from revision 1 to 2" in said
+    assert "args['rate'] has changed (from revision 1 of the run to 2)" in said
     assert "the ranking mixes revisions 1 and 2" in said and "rerun_outdated=True" in said
 
     run = bw.load("run")

@@ -215,7 +215,7 @@ def test_each_sample_counts_once_from_two_workers_to_one_to_two(train):
     job = train(fn, workers=(1, 2), cpus=0.5, path="job")
     assert sizes() == [2, 1, 2] and column(job, "changes") == [3, 3]
     assert column(job, "least") == column(job, "most") == [1, 2]
-    with pytest.raises(bw.BudwoodError, match="no driver is running"):
+    with pytest.raises(bw.BudwoodError, match="is not running"):
         bw.resize("job", 1)
 
 

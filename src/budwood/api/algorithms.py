@@ -64,7 +64,7 @@ class Algorithms(Struct, frozen=True):
                 if parameter.distribution.size == math.inf
             )
             raise ValueError(
-                f"{endless.name}={endless.distribution!r} makes the space endless, so the run "
+                f"{endless.name}={endless.distribution!r} has infinitely many values, so the run "
                 "needs a budget: give trials=, total_steps= or seconds="
             )
 

@@ -61,7 +61,7 @@ def _require_running(layout: Layout) -> RunRecord:
     with snapshot(layout) as reader:
         run = reader.run()
     if run is None or not lock.is_held(layout):
-        raise BudwoodError(f"no driver is running the run at {layout.root}")
+        raise BudwoodError(f"the run at {layout.root} is not running")
     if run.kind == "Tuner":
         raise BudwoodError(
             f"the run at {layout.root} belongs to a bw.Tuner, whose trials Budwood does not run. "

@@ -16,7 +16,7 @@ from budwood.terminal import unencodable_text_escaped
 _EXIT_CODE_AFTER_CTRL_C = 130
 _EPILOG = """\b
 Exit codes: 0 done; 1 the run failed, has no result, or cannot be used,
-or verify finds no proof; 2 bad input; 130 Ctrl-C.
+or the verdict of verify is not Exact; 2 bad input; 130 Ctrl-C.
 
 \b
 Example:
@@ -78,4 +78,4 @@ class _CommandGroup(click.Group):
 )
 @click.version_option(budwood.__version__, prog_name="budwood")
 def main() -> None:
-    """Tune any program, train elastically, and look at the results."""
+    """Tune any program, train on a changing number of workers, and look at the results."""

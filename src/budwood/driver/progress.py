@@ -12,10 +12,10 @@ from budwood import terminal
 from budwood.core.ending import Ending
 from budwood.driver.status import RunStatus
 from budwood.protocol.commands import Announce
-from budwood.protocol.records import Report, Scores, TrialRecord
+from budwood.protocol.records import Report, TrialRecord
 from budwood.results.run import Run
 
-SAVING = "Saving the running trials at their next step. Ctrl-C ends it at once."
+SAVING = "Saving the running trials at their next step. Press Ctrl-C again to quit without saving."
 _LINES_IN_A_BURST = 60
 _LINES_PER_SECOND = 4
 """Once a burst is used up, lines about trials are shown no faster than this."""
@@ -93,8 +93,8 @@ class Lines(Progress):
         self._refreshed_at = status.began_at
         self._status_due_at = status.began_at + min(_SECONDS_BETWEEN_STATUS_LINES)
         leader = None if status.is_job else self._settled_leader()
-        self._best_shown = None if leader is None else _standing_of(leader)
-        """The best trial of a continued run is no news."""
+        self._loss_shown = None if leader is None else self._best_loss()
+        """Neither the best trial of an earlier call nor a tie with the best trial is news."""
         self._first_to_fail: dict[str | None, int] = {}
         """The first trial that was shown as having failed for each reason."""
 
@@ -132,11 +132,15 @@ class Lines(Progress):
 
     def _describe_new_best(self) -> str | None:
         leader = self._settled_leader()
-        if leader is None or _standing_of(leader) == self._best_shown:
+        if leader is None or self._best_loss() == self._loss_shown:
             return None
-        self._best_shown = _standing_of(leader)
+        self._loss_shown = self._best_loss()
         score = self._status.score_with_repeats(leader)
         return f"New best: trial {leader.id}, {score}  {self._status.config(leader)}"
+
+    def _best_loss(self) -> float:
+        loss, _ = self._state.scoreboard.whole().entries[0]
+        return loss
 
     def _settled_leader(self) -> TrialRecord | None:
         """Returns the best trial, unless it or one of its repeats is running or due to run."""
@@ -188,8 +192,3 @@ class Lines(Progress):
             _, nearest_id = whole.entries[0]
             score = self._status.score(self._state.trials[nearest_id])
             self.warn(f"no trial met the constraints. The nearest is trial {nearest_id}, {score}")
-
-
-def _standing_of(leader: TrialRecord) -> tuple[int, Scores | None]:
-    """Returns a value that changes when another trial leads, or the leader has improved."""
-    return leader.id, leader.scores

@@ -39,7 +39,7 @@ class Change(NamedTuple):
     def __str__(self) -> str:
         *others, last = self.parts
         subject = f"{', '.join(others)} and {last} have" if others else f"{last} has"
-        return f"{subject} changed, so the run goes from revision {self.old} to {self.new}"
+        return f"{subject} changed (from revision {self.old} of the run to {self.new})"
 
 
 def parts_of_call(job: Job, origin: Origin | None) -> Parts:

@@ -363,6 +363,7 @@ def _choose_progress(status: RunStatus, *, quiet: bool, may_redraw: bool) -> Pro
 def _warn_of_set_aside(progress: Progress, paths: list[str]) -> None:
     if paths:
         progress.warn(
-            f"checkpoints that the record does not know were set aside: {', '.join(paths)}. "
-            "Each can be given to a new run as start_from, or be deleted"
+            "some checkpoints are not part of the run's results, which can happen after a kill. "
+            f"They were set aside: {', '.join(paths)}. The run does not need them, so you can "
+            "delete them, or give one to a new run as start_from"
         )

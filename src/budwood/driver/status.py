@@ -60,7 +60,7 @@ class RunStatus:
             cut_short = {"stopped early": counts["stopped"] + counts["paused"]}
         numbers = {
             "running": counts["running"],
-            "waiting": counts["pending"],
+            "pending": counts["pending"],
             "completed": counts["completed"],
             **cut_short,
             "failed": counts["failed"],

@@ -69,9 +69,18 @@ class Summary:
             yield f"Best: {self._describe(best)}"
             yield f"  {self._status.config(best._record)}"
             yield from self._how_to_load(best, "best")
+        if self._state.trials and not self._state.ranking:
+            yield self._why_no_score()
         if self._state.trials:
             path = shlex.quote(self._path)
             yield f"To see more: budwood trials {path}, or budwood dashboard {path}"
+
+    def _why_no_score(self) -> str:
+        text = "There is no winner, because no trial has a finite score."
+        first = self._state.trials[0]
+        if first.reason and first.status != "failed":  # A failure has had its own line.
+            text += f" Trial {first.id} is {first.status}: {first.reason}."
+        return text
 
     def _advice(self) -> Iterator[str]:
         state = self._state

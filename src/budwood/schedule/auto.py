@@ -105,7 +105,8 @@ def _judge_at_rung(run: RunView, rungs: RungSteps, rung: Rung, trial: TrialView)
     paused = paused_by_rung(run, rungs).get(rung.step, [])
     if rung.choose_promotion([trial, *paused], arriving=trial) is trial:
         return None
-    return Decision.pause(f"{rung.describe_place(trial)}; it may resume after more trials")
+    place = rung.describe_place(trial)
+    return Decision.pause(f"{place}, but the quota for training further is used up for now")
 
 
 def can_afford_whole_space(run: RunView, trial: TrialView, trial_length: int) -> bool:

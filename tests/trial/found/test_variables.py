@@ -191,7 +191,7 @@ def test_outputs_are_left_alone_and_the_log_lists_the_rest(continued, capsys):
 
     job = continued(fn)
     assert (job.dir / "out.txt").read_text().split() == ["0", "1", "2"]
-    assert "budwood: checkpoints also hold total\n" in job.log
+    assert "budwood: also saving these variables, so that the trial can resume: total\n" in job.log
     assert "cannot be saved" not in capsys.readouterr().err
 
 

@@ -40,11 +40,10 @@ class Verification:
     def __str__(self) -> str:
         lines = [f"{self.verdict.capitalize()}: {self.reason}"]
         if self.found:
-            lines.append(
-                f"Found and saved, beside what the function names: {', '.join(self.found)}"
-            )
+            lines.append(f"Also saved automatically: {', '.join(self.found)}")
         if self.noise:
-            lines.append(f"Not compared, as they differ in any two runs: {', '.join(self.noise)}")
+            skipped = ", ".join(self.noise)
+            lines.append(f"Skipped, because even uninterrupted runs differ in them: {skipped}")
         lines += [f"Warning: {text}" for text in self.warnings]
         return terminal.lines("\n".join(lines))
 

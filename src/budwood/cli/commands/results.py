@@ -143,7 +143,7 @@ def show_best(run: bw.Run, as_json: bool) -> None:
 
     trial = run._best
     if trial is None:
-        raise BudwoodError(f"no trial of the run at {run.path} has a score that counts")
+        raise BudwoodError(f"the run at {run.path} has no winner. `budwood trials` shows why")
     checkpoint = trial.checkpoint
     paths = {
         "checkpoint": None if checkpoint is None else str(checkpoint.path),

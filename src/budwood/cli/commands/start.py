@@ -208,7 +208,7 @@ def _execute(request: RunRequest, as_json: bool) -> None:
         else:
             show_best(result, as_json=True)
     if result._best is None and request.plan.goal.objectives:
-        raise BudwoodError("no trial has a score that counts")
+        raise BudwoodError("the run has no winner. `budwood trials` shows why")
 
 
 def _command_line_hints(folder: Path) -> Hints:

@@ -51,7 +51,7 @@ def why_it_cannot_fit(
         return f"cpus={need.cpus:g} cannot fit: {largest} may use {most_cpus:g}"
     most_gpus = max(len(host.gpus) for host in hosts)
     if need.gpus > most_gpus:
-        return f"gpus={need.gpus:g} cannot fit: {largest} can see {most_gpus}"
+        return f"gpus={need.gpus:g} cannot fit: {largest} can see {most_gpus} GPUs"
     room = Pool(hosts, servers).most_workers(need)
     if room < workers:
         beside_servers = f" beside servers={servers}" if servers else ""

@@ -348,7 +348,7 @@ class TrialFactory:
         state = self._state
         if not self._plan.has_budget and rebuild(distribution).size == math.inf:
             raise ValueError(
-                f"bw.suggest({name!r}, {rebuild(distribution)!r}) makes the space endless, "
+                f"bw.suggest({name!r}, {rebuild(distribution)!r}) has infinitely many values, "
                 "so the run needs a budget: give trials=, total_steps= or seconds="
             )
         for suggested in trial.suggested:

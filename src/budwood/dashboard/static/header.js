@@ -13,7 +13,7 @@ let typedHash = null;
 
 function describeState(run) {
   if (run.running) return app.isLive ? "Running" : "Written while it ran";
-  return run.reason ? `Ended, as ${run.reason}` : "";
+  return run.reason ? `Ended: ${run.reason}` : "";
 }
 
 function drawState(text, isLive) {

@@ -110,8 +110,8 @@ def close_race(run: RunContents) -> str | None:
     if lead >= _STANDARD_ERRORS * error:
         return None
     return (
-        f"The winner's lead over trial {second.best} is within the noise of their {source}: "
-        f"{lead:.2g}, with a standard error of {error:.2g}. Either may be the better."
+        f"The winner leads trial {second.best} by only {lead:.2g} (standard error {error:.2g}). "
+        f"That is within the noise of their {source}, so either could be better."
     )
 
 

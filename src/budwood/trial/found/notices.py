@@ -52,7 +52,7 @@ class Notices:
     # At a save.
 
     def found(self, names: Iterable[str]) -> None:
-        self._log(f"checkpoints also hold {', '.join(names)}")
+        self._log(f"also saving these variables, so that the trial can resume: {', '.join(names)}")
 
     def cannot_save(self, problem: Problem) -> None:
         label, (reason, cure) = problem
