@@ -47,6 +47,8 @@ class FunctionProcess:
         except TrialEnded:
             self._warn_of_unused_values()
             raise
+        finally:
+            self._parts.finder.look_after_the_call()
         self._warn_of_unused_values()
         return returned
 

@@ -60,8 +60,6 @@ class Baseline:
         self.own_state: dict[str, Any] = {}
         self.frames: list[Frame] = []
         self.named: dict[str, Node] = {}
-        self.shared_models: list[str] = []
-        """The names of the models and optimizers that were named, although trials share them."""
         self._nodes_with_digests = 0
         self._shared_code: set[CodeType] = set()
         self._variables_of_named: dict[str, Node] = {}
@@ -85,8 +83,6 @@ class Baseline:
             return
         self.named[name] = node
         if node.origin is Origin.SHARED:
-            if kinds.is_torch_module(value) or shared.is_trained(node):
-                self.shared_models.append(name)
             graph.take_over(node, Origin.NAMED)
             graph.walk(takes_shared=True)
 

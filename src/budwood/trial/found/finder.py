@@ -93,6 +93,12 @@ class StateFinder:
             self.found.add_frames(_frames_of_the_trial())
         return True
 
+    def look_after_the_call(self) -> None:
+        """Warn of the shared objects that the function has named and changed."""
+        if self.found is not None:
+            with self.giving_up_on_error():
+                self.found.warn_of_changes_left_behind()
+
     @contextmanager
     def giving_up_on_error(self) -> Iterator[None]:
         """An object that defeats the search must not fail a trial which would train well."""

@@ -11,6 +11,7 @@ from budwood.trial.found.baseline import Baseline, LiveFrames
 from budwood.trial.found.digests import deep_digest
 from budwood.trial.found.graph import Graph
 from budwood.trial.found.ignored import IgnoredNames
+from budwood.trial.found.named_shared import NamedSharedObjects
 from budwood.trial.found.notes import VERSION, CannotSaveMidStep, FoundNotes, Source
 from budwood.trial.found.notices import Notices
 from budwood.trial.found.obstacles import Problem
@@ -36,6 +37,7 @@ class FoundState:
     def __init__(
         self, graph: Graph, objects: Objects, ignored: IgnoredNames, notices: Notices
     ) -> None:
+        self._named_shared = NamedSharedObjects(graph, objects)
         self.baseline = Baseline(graph, objects)
         self.names: list[str] = []
         self.compared_bytes = 0
@@ -60,7 +62,12 @@ class FoundState:
         self._shared_changes = SharedChanges(graph, loop_frames)
         if len(graph.own) > _MANY_OBJECTS:
             self._notices.too_many_objects(graph.own[len(graph.own) // 2].variable.label)
-        for name in self.baseline.shared_models:
+        for name in self._named_shared.models:
+            self._notices.named_but_shared(name)
+
+    def warn_of_changes_left_behind(self) -> None:
+        """The function has ended. The worker's next trial will find what it has left."""
+        for name in self._named_shared.changed():
             self._notices.named_but_shared(name)
 
     # Saving.
