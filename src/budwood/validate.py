@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from budwood.errors import about_argument
 
 _MEMORY_SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?P<prefix>[MGT])(?P<binary>I?)B?\s*")
 _EXPONENT_OF_PREFIX = {"M": 2, "G": 3, "T": 4}
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def require_int(name: str, value: Any, least: float = -math.inf) -> int:
@@ -78,3 +82,23 @@ def _wrong_type(name: str, expected: str, value: Any) -> TypeError:
 
 def _wrong_value(name: str, expected: str, value: Any) -> ValueError:
     return about_argument(name, ValueError(f"{name} must be {expected}, not {value!r}"))
+
+
+def checked_by(
+    check: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], None],
+) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
+    """Let `check` see a function's arguments before Python can refuse them without any advice.
+
+    `check` gets the function, the positional arguments and the keywords. Editors, type checkers
+    and `help` still see the function's own signature.
+    """
+
+    def decorate(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        @wraps(function)
+        def checked(*positional: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+            check(function, positional, keywords)
+            return function(*positional, **keywords)
+
+        return checked
+
+    return decorate

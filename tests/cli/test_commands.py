@@ -56,6 +56,13 @@ def test_a_folder_that_is_no_run(cli, command):
     assert "there is no run at" in cli(f"{command} nowhere", code=1)
 
 
+@pytest.mark.parametrize("command", ["status", "trials", "best", "log", "export", "stop", "report"])
+def test_a_folder_of_runs_has_its_runs_listed(cli, train, command):
+    for name in ("second", "first"):
+        train(lambda config: 0, path=f"all/{name}", backend="inline")
+    assert "runs inside it: first, second" in cli(f"{command} all", code=1)
+
+
 def test_status(cli, folder):
     assert "3 completed, 1 failed; 6 steps" in cli("status r")
     facts = json.loads(cli("status r --json"))

@@ -30,6 +30,23 @@ def test_even_a_quiet_run_points_out_what_is_not_searched(space, warning, tmp_pa
     assert warning in shown if warning else not shown
 
 
+@pytest.mark.parametrize(
+    ("fn", "space", "advice"),
+    [
+        (lambda c: 1 - c["lr"], {"lr": [1, 2]}, "bw.choice([1, 2]), or bw.grid([1, 2])"),
+        (lambda c: 1 / 0, {"lr": (1, 2)}, "nothing to search"),
+        (lambda c: 1 - c["n"]["lr"], {"x": RATE, "n": {"lr": (1, 2)}}, "n.lr is the constant"),
+        (lambda c: 1 / 0, {"x": RATE, "widths": [64, 64]}, None),
+        (lambda c: c["widths"][2], {"x": RATE, "widths": [64, 64]}, None),
+        (lambda c: bw.suggest("x", RATE) / 0, {"widths": [64, 64]}, None),
+    ],
+)
+def test_a_failed_search_points_out_a_list_that_may_be_the_cause(fn, space, advice, tmp_path):
+    with pytest.raises(bw.RunFailed) as failure:
+        bw.tune(fn, space, trials=2, path=tmp_path, **QUICKLY)
+    assert advice in str(failure.value) if advice else "bw.choice" not in str(failure.value)
+
+
 def test_constants_are_no_oversight_in_a_job_or_in_a_space_as_code(tmp_path, capsys):
     config = {"widths": [32, 64]}
     bw.train(lambda c: 0, config, path=tmp_path / "job", **QUICKLY)

@@ -143,6 +143,7 @@ def test_a_misspelt_objective_fails_and_a_sparse_one_does_not(tune):
     wrong, right = tune(fn, space, maximize="accuracy", scheduler="auto").trials
     assert wrong.reason == (
         "trial 0 never reported 'accuracy' (it reported: acc, loss). Did you mean maximize=\"acc\"?"
+        " If so, also choose a new path, as a run's objective cannot change."
     )
     assert (wrong.status, right.status, right.score) == ("failed", "completed", 9)
 

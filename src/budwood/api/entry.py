@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from budwood.api.keywords import require_known_keywords
 from budwood.api.options import Amount, BackendName, Conditions, Options, Schedulers
 from budwood.api.request import job_request, search_request
 from budwood.core.algorithms import Searcher
@@ -15,6 +16,7 @@ from budwood.results.run import Run
 from budwood.trial.inherit.origins import Inherit
 from budwood.trial.job import Wrap
 from budwood.trial.strategy import StrategySettings
+from budwood.validate import checked_by
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from budwood.search.warm_start import WarmStart
 
 
+@checked_by(require_known_keywords)
 def tune(
     fn: Callable[..., Any],
     space: Any = None,
@@ -228,6 +231,7 @@ def tune(
     return execute(search_request(fn, space, options))
 
 
+@checked_by(require_known_keywords)
 def train(
     fn: Callable[..., Any],
     config: Any = None,

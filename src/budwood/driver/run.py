@@ -35,6 +35,7 @@ from budwood.protocol.records import TrialRecord
 from budwood.results.run import Run
 from budwood.results.trial import Trial
 from budwood.space.limits import limits_in
+from budwood.space.oversights import advice_after_failure
 from budwood.space.values import ResultConfigCodec
 from budwood.store.reader import read_reports
 from budwood.store.schema import RunRecord, storage_errors
@@ -345,7 +346,16 @@ class _Execution:
         if culprit is None:
             return run
         heading = "the job failed" if self._is_job else f"{ending.reason}. Trial {culprit.id}"
-        raise RunFailed(terminal.lines(f"{heading}: {culprit.error}"), run)
+        message = f"{heading}: {culprit.error}"
+        if advice := self._advice_on_constants(culprit):
+            message += f"\n\n{advice}"
+        raise RunFailed(terminal.lines(message), run)
+
+    def _advice_on_constants(self, culprit: TrialRecord) -> str | None:
+        if self._is_job:
+            return None
+        has_suggested = any(trial.suggested for trial in self._trials)
+        return advice_after_failure(self._request.plan.space, culprit.reason or "", has_suggested)
 
 
 def _choose_progress(status: RunStatus, *, quiet: bool, may_redraw: bool) -> Progress:

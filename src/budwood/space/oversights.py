@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -54,6 +55,37 @@ def nothing_to_search(space: Space, expects_more: bool) -> str | None:
         return None
     cures = cures or ["Give a value a distribution, such as bw.choice([...]) or bw.uniform(0, 1)"]
     return ". ".join(["the space has nothing to search, so one configuration was tried", *cures])
+
+
+def advice_after_failure(space: Space, error: str, has_suggested: bool) -> str | None:
+    """Return advice on the lists and tuples of scalars that may have made a search fail.
+
+    Those are all such constants if nothing is searched, and otherwise those that `error` mentions.
+    """
+    is_searching = bool(space.parameters) or has_suggested
+    cures = [
+        f"{_constant(name, value)}, or bw.grid({_shown(value)}) to try every value"
+        for name, value in _entries(space.tree, "")
+        if _is_a_row_of_scalars(value) and (not is_searching or _mentions(error, value))
+    ]
+    if not cures:
+        return None
+    opening = "Each trial gets a list or a tuple of the space whole"
+    if not is_searching:
+        opening = "The space has nothing to search, so one configuration was tried"
+    return ". ".join([opening, *cures[:_MOST_NAMED]])
+
+
+def _is_a_row_of_scalars(value: Any) -> bool:
+    if not isinstance(value, list | tuple):
+        return False
+    return all(isinstance(each, int | float | str | None) for each in value)
+
+
+def _mentions(error: str, value: Any) -> bool:
+    """Whether the error shows the value, or names its type other than for a bad index."""
+    type_name = rf"\b{type(value).__name__}\b(?! (assignment )?ind(ex|ices))"
+    return repr(value) in error or re.search(type_name, error) is not None
 
 
 def _entries(tree: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

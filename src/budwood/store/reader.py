@@ -26,6 +26,9 @@ from budwood.store.schema import (
 )
 from budwood.store.trial_rows import read_trial
 from budwood.system.disk import sqlite_uri
+from budwood.wording import abridged
+
+_MOST_RUNS_SHOWN = 20
 
 _REPORTS = """
 SELECT trial, attempt, step, metrics, step_seconds, total_seconds, timestamp, rank FROM reports
@@ -104,6 +107,15 @@ class Reader:
         return [(trial, row.step, jsontext.loads(row.metrics_json)) for row in rows]
 
 
+def _runs_in(layout: Layout) -> str:
+    """Returns a sentence that lists the runs directly inside the folder, or "" if it has none."""
+    records = sorted(layout.root.glob(f"*/{layout.record.name}"))
+    if not records:
+        return ""
+    listed = abridged((record.parent.name for record in records), _MOST_RUNS_SHOWN)
+    return f". Choose one of the runs inside it: {listed}"
+
+
 @contextmanager
 def snapshot(layout: Layout) -> Iterator[Reader]:
     """Read the record as it is at one moment, whether or not a driver is writing to it."""
@@ -111,7 +123,7 @@ def snapshot(layout: Layout) -> Iterator[Reader]:
         check_record_file(layout)
     if not layout.record.is_file():
         problem = "is not a run folder" if layout.root.exists() else "does not exist"
-        raise StorageError(f"there is no run at {layout.root}: it {problem}")
+        raise StorageError(f"there is no run at {layout.root}: it {problem}{_runs_in(layout)}")
     # Only a connection that may write can undo the half-written commit of a killed driver.
     mode = "rw" if os.access(layout.record, os.W_OK) else "ro"
     uri = sqlite_uri(layout.record, mode)

@@ -21,7 +21,7 @@ from budwood.trial.session import Session
 from budwood.trial.state.objects import Objects, Private
 from budwood.trial.steps import Steps
 from budwood.trial.strategy import GivenState
-from budwood.validate import require_int
+from budwood.validate import checked_by, require_int
 
 _current_session: ContextVar[Session | None] = ContextVar("budwood_session", default=None)
 _open_sessions: list[Session] = []
@@ -156,6 +156,17 @@ def note(values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         program_client.ask("note", notes)
 
 
+def _require_named_objects(_: object, positional: tuple[Any, ...], __: object) -> None:
+    if len(positional) <= 1:
+        return
+    if isinstance(positional[1], int):
+        raise TypeError("bw.steps takes one number or a range, as in bw.steps(range(1, 11))")
+    raise TypeError(
+        "bw.steps needs a name for each object: write model=model, as in bw.steps(10, model=model)"
+    )
+
+
+@checked_by(_require_named_objects)
 def steps(n: int | range, /, **objects: Any) -> Steps:
     """Loop like `range(n)`, in a way that lets the trial be saved and resumed.
 

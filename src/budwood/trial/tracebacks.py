@@ -21,13 +21,23 @@ def describe_error(error: BaseException) -> tuple[str, str]:
         line = f"the function called sys.exit({error.code!r})"
     else:
         message = f"{type(error).__name__}: {str(summary).strip()}"
-        line = message.partition("\n")[0].removesuffix(": ")
+        line = _first_statement(message).removesuffix(": ")
     traceback = ""
     if summary.stack or summary.__cause__:
         traceback = "".join(summary.format()).rstrip()
     if len(traceback) >= _KEPT_AT_THE_START + _KEPT_AT_THE_END:
         traceback = f"{traceback[:_KEPT_AT_THE_START]}\n...\n{traceback[-_KEPT_AT_THE_END:]}"
     return clean(line[:_LONGEST_LINE]), clean(traceback)
+
+
+def _first_statement(message: str) -> str:
+    """Returns the first line. A line that ends with a colon is joined to what it introduces."""
+    statement, *later_lines = message.split("\n")
+    for line in filter(None, map(str.strip, later_lines)):
+        if not statement.rstrip().endswith(":"):
+            break
+        statement = f"{statement.rstrip()} {line}"
+    return statement
 
 
 def _drop_our_frames(summary: TracebackException | None) -> None:

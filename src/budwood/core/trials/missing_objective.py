@@ -10,6 +10,7 @@ from budwood.protocol.records import Scalar, TrialRecord
 from budwood.wording import abridged
 
 _MOST_NAMES_SHOWN = 30
+_NEEDS_A_NEW_PATH = " If so, also choose a new path, as a run's objective cannot change."
 
 
 class MissingObjective(NamedTuple):
@@ -55,4 +56,5 @@ def find_missing_objective(
         form = "{!r}"
         problem += " A constraint names a reported metric, not a parameter or a formula."
     candidates = [name for name in reported if name not in goal.metrics]
-    return MissingObjective(problem, did_you_mean(missing, candidates, form))
+    guess = did_you_mean(missing, candidates, form)
+    return MissingObjective(problem, guess + _NEEDS_A_NEW_PATH if guess else "")
