@@ -15,6 +15,8 @@ class Layout:
         self.lock = root / "driver.lock"
         self.tuners = root / "tuners"
         """Holds a lock for each open `bw.Tuner`, and the lock by which they take turns."""
+        self.search_terms = root / ".search.json"
+        """Only the folder of a `SearchCV` has this file, which says what its scores depend on."""
         self.logs = root / "logs"
         self.checkpoints = root / "checkpoints"
         self.remote: str | None = None

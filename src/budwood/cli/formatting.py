@@ -60,7 +60,9 @@ def overview(selection: Selection) -> str:
     if summary["reason"]:
         state += f", as {summary['reason']}"
     counts = ", ".join(f"{count} {status}" for status, count in summary["trials"].items())
-    effort = f"{summary['steps']:,} steps in {duration(summary['seconds'])}"
+    effort = f"{summary['steps']:,} steps"
+    if summary["seconds"]:  # A Tuner, and so a SearchCV, does not measure the run's time.
+        effort += f" in {duration(summary['seconds'])}"
 
     best = selection.sorted(None)[:_BEST_TRIALS_SHOWN]
     running = [

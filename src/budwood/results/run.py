@@ -258,7 +258,8 @@ def load(path: str | os.PathLike[str]) -> Run:
         # The lock is tested both before and after, as a driver may start or end during the read.
         has_driver = was_locked or lock.is_held(layout)
         # The trials of a Tuner run in the user's own processes, and so can outlive the Tuner.
-        if not has_driver and run.kind != "Tuner":
+        # Those of a SearchCV cannot, although it has a Tuner too.
+        if not has_driver and (run.kind != "Tuner" or layout.search_terms.exists()):
             _mark_interrupted(records)
         loaded = Run(layout, run, records, reader)
     loaded._is_live = has_driver and run.reason is None

@@ -6,11 +6,13 @@ import signal
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 from scipy import sparse, stats
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, cross_val_score
 
 import budwood as bw
+from budwood.cli.main import main
 from budwood.integrations.sklearn import SearchCV
 from tests.integrations.sklearn_search.models import ROWS, SPACE, Parabola, assert_same_results
 
@@ -41,6 +43,10 @@ def test_a_search_that_was_killed_ends_as_an_unbroken_one(scripts, request, monk
     root = request.config.rootpath
     environment = {"PYTHONPATH": f"{root / 'src'}:{root}", "KILL_AT": "25"}
     scripts.finish(scripts.start(script, env=environment), code=-signal.SIGKILL)
+    status = CliRunner().invoke(main, ["status", "run", "--once"]).output
+    state, counts = status.splitlines()[:2]
+    assert "not running" in state
+    assert "pending" in counts and "running" not in counts and counts.endswith(" steps")
 
     monkeypatch.setenv("KILL_AT", "")
     found = runpy.run_path(script, run_name="__main__")

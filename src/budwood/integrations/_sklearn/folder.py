@@ -45,7 +45,7 @@ class SearchFolder:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._terms_file = layout.root / ".search.json"
+        self._terms_file = layout.search_terms
         self._splits_file = layout.root / ".splits.npz"
         self._digests: dict[str, str] | None = None
         self.seed: int | None = None
