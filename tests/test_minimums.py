@@ -14,7 +14,7 @@ from budwood.minimums import MINIMUMS, requirements
 def test_the_minimums_are_those_that_pip_is_told():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     declared = project["optional-dependencies"]
-    for only_tools in ("demo", "dev", "benchmarks"):
+    for only_tools in ("demo", "docs", "dev", "benchmarks"):
         del declared[only_tools]
     assert declared == {extra: requirements(extra) for extra in MINIMUMS}
 

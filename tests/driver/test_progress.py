@@ -62,6 +62,21 @@ def test_a_search_that_only_diverges_says_that_it_has_no_winner(tune, capsys):
     assert "Trial 0 is stopped: its score at step 1 was not finite." in output
 
 
+def test_a_search_that_saved_no_model_says_how_to_save_one(tune, capsys):
+    tune(lambda c: ({"loss": n} for n in (2, 1)), {"x": bw.grid([1])}, quiet=False)
+    assert (
+        "No model was saved. To keep the best one, pass it to bw.steps" in capsys.readouterr().out
+    )
+
+
+def test_a_trial_that_was_cut_short_is_not_counted_as_stopped_early(tune, capsys):
+    options = {"backend": "inline", "quiet": False, "path": "run"}
+    tune(shrinks, {"x": bw.grid([0.5])}, total_steps=3, **options)
+    capsys.readouterr()
+    tune(shrinks, {"x": bw.grid([0.5])}, total_steps=9, **options)
+    assert "1 trial: 1 to be resumed." in capsys.readouterr().out.splitlines()[0]
+
+
 def test_the_best_trial_of_an_earlier_call_is_no_news(tune, capsys):
     options = {"backend": "inline", "quiet": False, "path": "run"}
     tune(lambda c: c["x"], {"x": bw.grid([1, 2])}, trials=1, **options)

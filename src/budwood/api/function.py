@@ -69,8 +69,8 @@ def _check_signature(fn: Callable[..., Any], name: str, keywords: dict[str, Any]
         arguments = ", ".join(["config", *(f"{key}=..." for key in keywords)])
         raise TypeError(
             f"{name}{signature} cannot be called as {name}({arguments}): {error}. A trial's "
-            "function takes the configuration, a dict, as its first argument, and any others "
-            "from args="
+            "function must take the configuration as its first argument. Any further arguments "
+            "must be given in args={...}"
         ) from None
 
 

@@ -22,5 +22,7 @@ class Hints(Struct, frozen=True):
     """Where to find a trial's error."""
     front: str = "run.front"
     """Where to find the Pareto front."""
+    save_model: str | None = "pass it to bw.steps, as in bw.steps(10, model=model)"
+    """How to have the model saved, or None if the trials cannot save one."""
     reword: Callable[[str], str] = str
     """Turns a sentence that names arguments of `bw.tune` into one for this user."""

@@ -373,7 +373,6 @@ def _choose_progress(status: RunStatus, *, quiet: bool, may_redraw: bool) -> Pro
 def _warn_of_set_aside(progress: Progress, paths: list[str]) -> None:
     if paths:
         progress.warn(
-            "some checkpoints are not part of the run's results, which can happen after a kill. "
-            f"They were set aside: {', '.join(paths)}. The run does not need them, so you can "
-            "delete them, or give one to a new run as start_from"
+            "the run does not use these checkpoints, which a kill may have left unrecorded, so "
+            f"they were set aside: {', '.join(paths)}. You can delete them"
         )

@@ -53,7 +53,9 @@ class RunStatus:
         Outside a population, a paused trial counts as stopped early. Most paused trials never
         resume, and a finished search that spoke of them would seem to be unfinished.
         """
-        counts = self.state.counts
+        counts = dict(self.state.counts)
+        due_to_resume = sum(trial.status == "paused" for trial in self.state.queue.values())
+        counts["paused"] -= due_to_resume
         if self.state.settings.population:
             cut_short = {"paused": counts["paused"], "replaced or stopped": counts["stopped"]}
         else:
@@ -61,6 +63,7 @@ class RunStatus:
         numbers = {
             "running": counts["running"],
             "pending": counts["pending"],
+            "to be resumed": due_to_resume,
             "completed": counts["completed"],
             **cut_short,
             "failed": counts["failed"],

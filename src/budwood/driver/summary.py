@@ -69,7 +69,8 @@ class Summary:
             yield f"Best: {self._describe(best)}"
             yield f"  {self._status.config(best._record)}"
             yield from self._how_to_load(best, "best")
-        if self._state.trials and not self._state.ranking:
+        has_survivors = self._state.counts["failed"] < len(self._state.trials)
+        if has_survivors and not self._state.ranking:
             yield self._why_no_score()
         if self._state.trials:
             path = shlex.quote(self._path)
@@ -129,3 +130,10 @@ class Summary:
             yield f"To load its checkpoint: {expression}.checkpoint.load()"
         elif not self._status.is_job:
             yield f"To load its configuration: {expression}.config"
+            if self._has_saved_no_model(trial) and (cure := self._status.hints.save_model):
+                yield f"No model was saved. To keep the best one, {cure}."
+
+    def _has_saved_no_model(self, winner: Trial) -> bool:
+        """A function that has no steps, or whose steps are folds, is not expected to save one."""
+        has_epochs = winner._record.step > 1 and self._settings.goal.score != "mean"
+        return has_epochs and not any(trial.checkpoints for trial in self._state.trials)

@@ -105,8 +105,7 @@ def _judge_at_rung(run: RunView, rungs: RungSteps, rung: Rung, trial: TrialView)
     paused = paused_by_rung(run, rungs).get(rung.step, [])
     if rung.choose_promotion([trial, *paused], arriving=trial) is trial:
         return None
-    place = rung.describe_place(trial)
-    return Decision.pause(f"{place}, but the quota for training further is used up for now")
+    return Decision.pause(f"waiting for more trials; it {rung.describe_place(trial)}")
 
 
 def can_afford_whole_space(run: RunView, trial: TrialView, trial_length: int) -> bool:

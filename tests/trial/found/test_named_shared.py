@@ -9,7 +9,7 @@ import pytest
 
 import budwood as bw
 
-WARNING = "was made before the function was called, so a trial may begin with"
+WARNING = "was created outside your function, so a trial may begin with"
 WEIGHTS = [5.0]
 
 

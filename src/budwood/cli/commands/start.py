@@ -224,5 +224,6 @@ def _command_line_hints(folder: Path) -> Hints:
         rerun="--rerun-outdated",
         error=f"budwood log {path} {{trial}}",
         front=f"budwood best {path}",
+        save_model=None,
         reword=flags.with_flag_names,
     )

@@ -49,6 +49,8 @@ def find_missing_objective(
             f"{problem} It started from step {trial.step}: is any step left to run?"
         )
 
+    if not reported:
+        problem += f" Call bw.report with {missing!r} in the loop, or return the score."
     directions = [each.direction for each in goal.objectives if each.metric == missing]
     if directions:
         form = directions[0] + '="{}"'

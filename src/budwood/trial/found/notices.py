@@ -38,8 +38,8 @@ class Notices:
 
     def named_but_shared(self, name: str) -> None:
         self._warn(
-            f"{name} was made before the function was called, so a trial may begin with what "
-            "an earlier trial has left in it. Make it inside the function"
+            f"{name} was created outside your function, so a trial may begin with the values that "
+            "an earlier trial left behind. Make it inside the function"
         )
 
     def too_many_objects(self, name: str) -> None:
