@@ -9,8 +9,10 @@ NEED_NO_CHECK = {
     "Budwood's own": """
         _changes _dataset _dir _index _inheriting _items _read _rebuild _state _timed_attempts
     """,
-    "Python's": "_abc_ _fields _find_and_load _local _make _original_preparation_data _replace",
-    "read from pickles, and never looked up": "_builtin_type",
+    "Python's": """
+        _abc_ _asdict _fields _find_and_load _local _make _original_preparation_data _replace
+    """,
+    "read from pickles, and never looked up": "_builtin_type _core",
     "documented": "_generate_next_value_ _recursive_ _repr_html_ _self_ _target_",
     "a part of a name": "_pytest _sdp _sdp_enabled",
 }
