@@ -250,7 +250,7 @@ def test_a_missing_extra_is_named(train, monkeypatch, backend, module):
     monkeypatch.setitem(sys.modules, module, None)
     # Another test may have imported the engine, which would then not look for Ray again.
     monkeypatch.delitem(sys.modules, "budwood.backends.cluster.engines.ray_engine", raising=False)
-    with pytest.raises(bw.BudwoodError, match=rf"pip install 'budwood\[{backend}\]'"):
+    with pytest.raises(bw.BudwoodError, match=f'pip install "{module}>='):
         train(print, backend=backend)
 
 

@@ -77,6 +77,6 @@ def _general_reason(trial: Trial) -> str:
         return "replaced by a copy of a better member"
     if trial._record.cause is Cause.TOO_MANY_PAUSED:
         reason = pause_reason_in(reason)
-    if (match := _RANK_REASON.match(reason)) is not None:
+    if (match := _RANK_REASON.search(reason)) is not None:
         return f"held back by its rank at step {match['step']}"
     return _TRIAL_IDS_AND_SCORES.sub("…", reason)
