@@ -116,7 +116,7 @@ def test_best_with_a_front_or_with_none(cli, tune):
     assert len(cli("best two").splitlines()) == 3
     assert [trial["id"] for trial in json.loads(cli("best two --json"))["front"]] == [1, 0]
     tune(lambda c: {"a": c["x"]}, space, constraints="a < 0", path="none", **options)
-    assert "no trial" in cli("best none", code=1)
+    assert "has no winner" in cli("best none", code=1)
 
 
 def test_log(cli, folder):
