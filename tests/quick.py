@@ -33,7 +33,7 @@ TIER = (
 )
 _OPTIONAL = "torch|sklearn|scipy|optuna|fsspec|pyarrow|accelerate|matplotlib|nbformat"
 _ABSENT_LIBRARY = re.compile(
-    rf"^E +(?:ModuleNotFoundError: No module named '|\S+MissingExtra: .* needs )({_OPTIONAL})[':]",
+    rf"^E +(?:ModuleNotFoundError: No module named '|\S+MissingExtra: .* needs )({_OPTIONAL})['.]",
     re.MULTILINE,
 )
 

@@ -61,6 +61,8 @@ class Summary:
         yield f"The search {verb} after {took}: {self._ending.reason}."
         yield f"{self._status.tally()}."
         yield from self._advice()
+        if self._settings.population:
+            yield from self._time_spent()
         for finding in self._run.findings:
             yield self._status.hints.reword(finding)
         if self._settings.goal.has_front:
@@ -75,6 +77,13 @@ class Summary:
         if self._state.trials:
             path = shlex.quote(self._path)
             yield f"To see more: budwood trials {path}, or budwood dashboard {path}"
+
+    def _time_spent(self) -> Iterator[str]:
+        """A population saves and restores in every round, which may cost more than its training."""
+        time_spent = self._run.time_spent
+        if total := sum(time_spent.values()):
+            shares = [f"{seconds / total:.0%} {name}" for name, seconds in time_spent.items()]
+            yield f"The workers' time: {', '.join(shares)}."
 
     def _why_no_score(self) -> str:
         text = "There is no winner, because no trial has a finite score."
