@@ -138,7 +138,8 @@ def _refuse_omegaconf(value: Any, name: str) -> None:
                 f"{name} is an OmegaConf, which cannot hold a distribution: use a dict in the "
                 "space, and call OmegaConf.create(config) inside the function"
             )
-        for key in node if OmegaConf.is_dict(node) else range(len(node)):
+        keys = list(node) if OmegaConf.is_dict(node) else range(len(node))
+        for key in keys:
             if not (OmegaConf.is_interpolation(node, key) or OmegaConf.is_missing(node, key)):
                 pending.append(node[key])
 
