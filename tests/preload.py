@@ -13,6 +13,7 @@ _FOR_ANY_RUN = (
     "budwood.strategies.allreduce",
     "budwood.trial.break_watch",
     "budwood.trial.checkpointing.ranks",
+    "budwood.trial.found.named_shared",
     "budwood.trial.found.state",
     "budwood.trial.scored_weights",
     "threadpoolctl",

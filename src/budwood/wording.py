@@ -9,9 +9,9 @@ def plural(count: int, noun: str) -> str:
     """Returns the count with its noun.
 
     >>> plural(1, "trial"), plural(1200, "step")
-    ('1 trial', '1200 steps')
+    ('1 trial', '1,200 steps')
     """
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def abridged(items: Iterable[object], most: int) -> str:

@@ -119,6 +119,18 @@ def test_best_with_a_front_or_with_none(cli, tune):
     assert "has no winner" in cli("best none", code=1)
 
 
+def test_the_list_of_trials_does_not_cut_an_ordinary_reason(cli, tune):
+    message = "the batch does not fit, " * 4 + "so make it smaller"
+
+    def fn(config):
+        if config["x"]:
+            raise MemoryError(message)
+        return 1
+
+    tune(fn, {"x": bw.grid([0, 1])}, path="long", backend="inline")
+    assert message in cli("trials long")
+
+
 def test_log(cli, folder):
     assert cli("log r") == "hello from 2\n"
     assert "KeyError: 'oops'" in cli("log r 3")
@@ -130,7 +142,7 @@ def test_export(cli, folder):
     import pandas  # Only this test pays for the import, and for the threads that it starts.
 
     for name in ("t.CSV", "t.json", "t.parquet"):
-        cli(f"export r {name}")
+        assert cli(f"export r {name}") == f"Wrote 4 rows to {name}.\n"
     with open("t.CSV", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["config.text"] for row in rows] == ["'=cmd()", *TEXTS[1:3], ""]

@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 
 import budwood as bw
+from budwood.backends.inline import InlineBackend
 from tests.helpers import statuses
 
 
@@ -108,6 +109,12 @@ def test_a_flood_of_lines_is_thinned_out(tune, capsys):
     output = capsys.readouterr().out
     assert "1000 completed" in output
     assert output.count("\n") < 500
+
+
+def test_the_time_in_the_summary_includes_the_start_of_the_workers(tune, capsys, monkeypatch, skip):
+    monkeypatch.setattr(InlineBackend, "wait_until_ready", lambda self: skip(125))
+    tune(lambda config: 1, {"x": bw.grid([1])}, backend="inline", quiet=False)
+    assert "The search finished after 2 min" in capsys.readouterr().out
 
 
 def test_a_job_shows_its_steps_and_says_what_it_leaves_out(train, capsys):

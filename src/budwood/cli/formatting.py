@@ -24,6 +24,8 @@ from budwood.results.trial import Trial
 from budwood.terminal import one_line
 
 _WIDEST_CELL = 60
+_WIDEST_REASON = 200
+"""The reason is the last column, so a long one pushes no other column out of sight."""
 _BEST_TRIALS_SHOWN = 5
 _RUNNING_TRIALS_SHOWN = 10
 _STATUS_COLUMN = 1
@@ -128,6 +130,8 @@ def _cell(row: Row, column: str) -> str:
     # None is a value in a configuration. In any other column it means that there is no value.
     if row[column] is None and not column.startswith(CONFIG_PREFIX):
         return ""
+    if column == "reason":
+        return _format_value(row[column], _WIDEST_REASON)
     step = row.get(STEP_PREFIX + metric_of(column))
     is_metric = column_of(metric_of(column)) == column
     return _with_step(_format_value(row[column]), step if is_metric else None)
@@ -138,10 +142,10 @@ def _with_step(value: str, other_step: int | None) -> str:
     return value if other_step is None else f"{value} (step {other_step})"
 
 
-def _format_value(value: Any) -> str:
+def _format_value(value: Any, widest: int = _WIDEST_CELL) -> str:
     text = f"{value:.5g}" if isinstance(value, float) else one_line(value)
-    if len(text) > _WIDEST_CELL:
-        return text[: _WIDEST_CELL - len("...")] + "..."
+    if len(text) > widest:
+        return text[: widest - len("...")] + "..."
     return text
 
 

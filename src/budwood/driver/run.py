@@ -111,6 +111,8 @@ def new_record(request: RunRequest, old: RunRecord | None) -> RunRecord:
 def execute(request: RunRequest) -> Run:
     """Begin or continue the run in the request's folder, and return its results."""
     layout = request.job.layout
+    clock = Clock()
+    called_at = clock()
     require_run_or_empty(layout)
     with ExitStack() as stack:
         # The backend comes first, because a fork must not inherit the store's SQLite connection.
@@ -119,18 +121,18 @@ def execute(request: RunRequest) -> Run:
         store = stack.enter_context(closing(Store(layout)))
         stack.callback(backend.close)  # No worker may outlive the store's lock.
         stack.enter_context(unencodable_text_escaped())
-        return _Execution(request, store, backend).run()
+        return _Execution(request, store, backend, clock).run(called_at)
 
 
 class _Execution:
     """One call's work on a run folder: preparing the core, driving it, and giving the results."""
 
-    def __init__(self, request: RunRequest, store: Store, backend: Backend) -> None:
+    def __init__(self, request: RunRequest, store: Store, backend: Backend, clock: Clock) -> None:
         self._request = request
         self._store = store
         self._backend = backend
         self._layout = store.layout
-        self._clock = Clock()
+        self._clock = clock
         self._is_job = request.kind == "train"
         self._callbacks = CallbackDispatcher(request.callbacks, self._make_trial)
         with storage_errors(self._layout, "read"):
@@ -144,12 +146,14 @@ class _Execution:
         self._rerun_count = 0
         self._untold_warning = self._old and resume.untold_trials(self._old, self._trials)
 
-    def run(self) -> Run:
+    def run(self, called_at: float) -> Run:
         request = self._request
         set_aside = self._prepare_folder()
         core = self._make_core()
         self._trials = core.state.trials
-        status = RunStatus(core.state, self._clock(), is_job=self._is_job, hints=request.hints)
+        status = RunStatus(
+            core.state, called_at, self._clock(), is_job=self._is_job, hints=request.hints
+        )
         progress = request.progress or _choose_progress(
             status, quiet=request.quiet, may_redraw=not request.inline
         )

@@ -36,9 +36,13 @@ def duration(seconds: float) -> str:
 class RunStatus:
     """Reads the core's state, and words it for the progress lines and the live display."""
 
-    def __init__(self, state: RunState, now: float, *, is_job: bool, hints: Hints) -> None:
+    def __init__(
+        self, state: RunState, called_at: float, now: float, *, is_job: bool, hints: Hints
+    ) -> None:
         self.state = state
+        self.called_at = called_at
         self.began_at = now
+        """When the workers were ready, which may be some seconds after the user's call."""
         self.is_job = is_job
         """The call is `bw.train`, so the user thinks of one job rather than of trials."""
         self.hints = hints
@@ -81,7 +85,7 @@ class RunStatus:
 
     def line(self, now: float) -> str:
         """Returns the time so far, an estimate of the time that is left, and the position."""
-        text = f"{duration(now - self.began_at)} so far"
+        text = f"{duration(now - self.called_at)} so far"
         if (seconds_left := self._seconds_left(now)) is not None:
             text += f", about {duration(seconds_left)} left"
         return f"{text}. {self.position()}."

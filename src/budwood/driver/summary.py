@@ -29,7 +29,7 @@ class Summary:
         self._path = shortest_form(run.path).as_posix()
 
     def lines(self, now: float) -> Iterator[str]:
-        took = duration(now - self._status.began_at)
+        took = duration(now - self._status.called_at)
         if self._status.is_job:
             yield from self._about_the_job(took)
         else:

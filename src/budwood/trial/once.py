@@ -50,6 +50,14 @@ def once(fn: Callable[P, T]) -> Callable[P, T]:
     return cached
 
 
+def keeps(value: Any) -> bool:
+    """Whether the value is a result that later trials will get, or is one of a tuple of results."""
+    for result in _results.values():
+        if value is result or (isinstance(result, tuple) and any(value is each for each in result)):
+            return True
+    return False
+
+
 def _call(fn: Any, token: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Returns the result of the call, and makes the call only if this process has not made it."""
     key = (

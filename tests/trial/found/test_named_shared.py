@@ -1,5 +1,6 @@
 """An object of bw.steps that trials share gets a warning if, and only if, the loop changes it."""
 
+import functools
 import random
 from collections import deque
 from types import SimpleNamespace
@@ -99,3 +100,39 @@ def test_a_copy_and_a_global_rng_are_harmless(warnings_of):
             bw.report(loss=random.random())
 
     assert warnings_of(fn) == ""
+
+
+@pytest.mark.parametrize("find_state", [True, False])
+@pytest.mark.parametrize(
+    ("cache", "kind"), [(bw.once, "list"), (bw.once, "array"), (functools.cache, "array")]
+)
+def test_an_object_from_a_cache_gets_the_warning_only_if_it_changes(
+    warnings_of, cache, kind, find_state
+):
+    make, change = KINDS[kind]
+    load = cache(lambda changes: (make(), "more data"))
+
+    def fn(config, changes):
+        state, _ = load(changes)
+        for _ in bw.steps(2, state=state):
+            if changes:
+                change(state)
+            bw.report(loss=1)
+
+    assert f"state {WARNING}" in warnings_of(fn, args={"changes": True}, find_state=find_state)
+    assert warnings_of(fn, args={"changes": False}, find_state=find_state) == ""
+
+
+def test_a_captured_array_with_the_search_for_state_off(warnings_of):
+    weights = np.ones(2)
+
+    def fn(config):
+        own = np.ones(2)
+        for _ in bw.steps(2, state={"w": weights}, own=own, rng=random.random.__self__):
+            add_one(weights)
+            add_one(own)
+            bw.report(loss=random.random())
+
+    warnings = warnings_of(fn, find_state=False)
+    assert warnings.count(WARNING) == 1
+    assert f"state['w'] {WARNING}" in warnings

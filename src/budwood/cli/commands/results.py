@@ -16,6 +16,7 @@ import budwood as bw
 from budwood import terminal
 from budwood.cli import flags
 from budwood.errors import BudwoodError
+from budwood.wording import plural
 
 if TYPE_CHECKING:
     from budwood.results.selection import Selection
@@ -272,6 +273,7 @@ def export(
         click.echo(data, nl=False)
     else:
         Path(file).write_bytes(data)
+        click.echo(terminal.one_line(f"Wrote {plural(len(rows), 'row')} to {file}."), err=True)
 
 
 def _load_ranking(folder: str) -> bw.Run:

@@ -21,9 +21,10 @@ from budwood.results.plots import (
     timeline,
 )
 from budwood.results.plots.context import PlotContext
-from budwood.results.plots.style import Figure, add_note, count_of
+from budwood.results.plots.style import Figure, add_note
 from budwood.results.selection import Selection
 from budwood.results.table import CONFIG_PREFIX, column_of
+from budwood.wording import plural
 
 
 @dataclass(frozen=True)
@@ -173,11 +174,11 @@ def draw(
     figure = VIEWS[view].draw(context)
     unscored_count = len(context.trials) - len(context.scored)
     if unscored_count and VIEWS[view].needs_scores:
-        unscored = count_of(unscored_count, "trial")
+        unscored = plural(unscored_count, "trial")
         add_note(figure, f"not shown: {unscored} that failed or had no score")
     if selection.is_filtered:
         # Words such as "best", "front" and "winner" now mean something else than in the run.
-        scope = f"Of {count_of(len(selection.trials), 'filtered trial')}:"
+        scope = f"Of {plural(len(selection.trials), 'filtered trial')}:"
         figure["layout"]["legend"]["title"] = {"text": scope, "font": {"size": 12}}
     if titled:
         _add_title(figure, VIEWS[view].title + (" (filtered)" if selection.is_filtered else ""))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from budwood.protocol.records import DRIVER_KILLED, Attempt
 from budwood.results.plots.intervals import Activity, Interval, IntervalEnd
-from budwood.results.plots.style import count_of
+from budwood.wording import plural
 
 _GOOD_OUTCOMES = ("returned", "obeyed", "gave up")
 _FAULT_BY_OUTCOME = {
@@ -82,7 +82,7 @@ def _start_of(processes: list[Interval], follows_a_fault: bool) -> JobEvent:
     founders = [each.process for each in processes if each.process.joined is None]
     # Under a parameter server, every worker joins after the start.
     if worker_count := sum(not process.is_server for process in founders):
-        text += f", with {count_of(worker_count, 'worker')}"
+        text += f", with {plural(worker_count, 'worker')}"
     return JobEvent(first.start, kind, text, first.trial.id)
 
 

@@ -11,6 +11,7 @@ from budwood.results.plots.context import PlotContext, Tier
 from budwood.results.plots.style import Figure, Point, Trace, label_text
 from budwood.results.table import CONFIG_PREFIX
 from budwood.results.trial import Trial, short_repr
+from budwood.wording import plural
 
 _MAX_ROWS = 30
 _MAX_DOTS_IN_A_ROW = 200
@@ -160,7 +161,7 @@ def _describe_mean(row: _Row) -> str:
         text += f" ± {row.trial.standard_error:.2g}"
     noun = "repeat" if row.are_repeats else "measurement"
     if row.singles:
-        text += f", from {style.count_of(len(row.singles), noun)}"
+        text += f", from {plural(len(row.singles), noun)}"
     return f"<b>{text}</b>"
 
 

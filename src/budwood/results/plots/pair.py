@@ -13,6 +13,7 @@ from budwood.results.plots.scale import Scale
 from budwood.results.plots.style import Figure, Point, Trace, label_text
 from budwood.results.table import column_of
 from budwood.results.trial import Trial
+from budwood.wording import plural
 
 _MAX_DOTS = 1000
 _COLOURS_FROM_WORST_TO_BEST = ["#5b4a9e", "#3672a8", "#21a08f", "#6ccd5a", "#fde725"]
@@ -55,7 +56,7 @@ def pair(context: PlotContext) -> Figure:
 
     notes = [sample.note]
     if len(trials) < len(context.trials):
-        lacking = style.count_of(len(context.trials) - len(trials), "trial")
+        lacking = plural(len(context.trials) - len(trials), "trial")
         notes.append(f"{lacking} without {x_scale.name} or {y_scale.name} cannot be drawn")
     if len(trials_by_place) < len(points):
         notes.append("trials with the same two values are moved apart a little")

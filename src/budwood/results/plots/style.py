@@ -74,11 +74,6 @@ def _escaped(text: str) -> str:
     return html.escape(text, quote=False).replace("$", "&#36;")
 
 
-def count_of(count: int, noun: str) -> str:
-    """Return text such as "1 trial" or "1,200 trials"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def faded(colour: str) -> str:
     """Return one of the colours above as a faint fill."""
     red, green, blue = bytes.fromhex(colour.removeprefix("#"))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from budwood.identity.places import is_users_file, is_users_module
 from budwood.protocol.commands import Launch
 from budwood.trial.driver_client import DriverClient
+from budwood.trial.found import lasting
 from budwood.trial.found.ignored import IgnoredNames
 from budwood.trial.job import Job
 from budwood.trial.state import functions
@@ -19,6 +20,8 @@ from budwood.trial.state.objects import Objects
 
 if TYPE_CHECKING:
     from budwood.trial.found.graph import Graph
+    from budwood.trial.found.named_shared import NamedSharedObjects
+    from budwood.trial.found.notices import Notices
     from budwood.trial.found.state import FoundState
     from budwood.trial.frames import Frame
 
@@ -50,6 +53,8 @@ class StateFinder:
         self._launch = launch
         self._driver = driver
         self._graph: Graph | None = None
+        self._objects: Objects | None = None
+        self._named_shared: NamedSharedObjects | None = None
         self.found: FoundState | None = None
         self.own_state: dict[str, Any] = {"loaders": [], "passes": {}}
         self.ignored = IgnoredNames()
@@ -69,21 +74,36 @@ class StateFinder:
 
     def begin(self, objects: Objects) -> None:
         """The function has called `bw.steps`."""
-        if not (objects and self._job.finds_state):
+        if not objects:
             return
-        callers = _frames_of_the_trial()
-        if not callers:
-            return  # The loop is one of Budwood's own, as for a `bw.Model`.
-        from budwood.trial.found.notices import Notices
+        self._objects = objects
+        # There are no callers if the loop is one of Budwood's own, as for a `bw.Model`.
+        callers = _frames_of_the_trial() if self._job.finds_state else []
+        if callers:
+            self._begin_the_search(objects, callers)
+        elif lasting.lasting_ids(objects):
+            from budwood.trial.found.shared import graph_of_the_process
+
+            with suppress(Exception):  # An object that cannot be read only gets no warning.
+                self._watch_named_shared(graph_of_the_process(), objects)
+
+    def _begin_the_search(self, objects: Objects, callers: list[Frame]) -> None:
         from budwood.trial.found.state import FoundState
 
         StateFinder._calls_without_state = 0
         with self.giving_up_on_error():
             graph = self._graph or self._shared_graph()
-            self.found = FoundState(graph, objects, self.ignored, Notices(self._driver, self._log))
+            self._watch_named_shared(graph, objects)
+            self.found = FoundState(graph, objects, self.ignored, self._notices())
             self.found.baseline.own_state = self.own_state
             if callers[-1].bytecode.is_loop_head(callers[-1].first_position):
                 self.found.add_frames(callers)
+
+    def _watch_named_shared(self, graph: Graph, objects: Objects) -> None:
+        from budwood.trial.found.named_shared import NamedSharedObjects
+
+        lasting_ids = lasting.lasting_ids(objects)
+        self._named_shared = NamedSharedObjects(graph, objects, lasting_ids, self._notices())
 
     def add_late_frames(self) -> bool:
         """At each step: returns True if the loop has begun only now, some time after `bw.steps`."""
@@ -95,9 +115,11 @@ class StateFinder:
 
     def look_after_the_call(self) -> None:
         """Warn of the shared objects that the function has named and changed."""
-        if self.found is not None:
-            with self.giving_up_on_error():
-                self.found.warn_of_changes_left_behind()
+        if self._objects is not None:
+            lasting.remember(self._objects)
+        if self._named_shared is not None:
+            with suppress(Exception):
+                self._named_shared.warn_of_changes()
 
     @contextmanager
     def giving_up_on_error(self) -> Iterator[None]:
@@ -113,6 +135,13 @@ class StateFinder:
         """Let go of the frames, which would keep all the function's variables alive."""
         self.found = None
         self._graph = None
+        self._objects = None
+        self._named_shared = None
+
+    def _notices(self) -> Notices:
+        from budwood.trial.found.notices import Notices
+
+        return Notices(self._driver, self._log)
 
     def _shared_graph(self) -> Graph:
         from budwood.trial.found.shared import graph_before_the_call
@@ -134,6 +163,7 @@ def _frames_of_the_trial() -> list[Frame]:
 def import_if_needed(job: Job) -> None:
     """The fork server calls this, so that no worker spends its own time on these imports."""
     if job.finds_state and _may_call_steps(job):
+        import_module("budwood.trial.found.named_shared")
         import_module("budwood.trial.found.state")
 
 

@@ -2,44 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from budwood.trial.found import memory
 from budwood.trial.found.digests import deep_digest
 from budwood.trial.found.graph import Graph, Origin
+from budwood.trial.found.notices import Notices
 from budwood.trial.found.shared import is_trained
 from budwood.trial.state import kinds
 from budwood.trial.state.objects import Objects
 
 
 class NamedSharedObjects:
-    """The named objects, and the parts of named objects, that were there before the call.
+    """The named objects, and the parts of named objects, that the trials of a process share.
 
     Make this before the `Baseline`, which turns those objects into the trial's own.
-
-    Attributes:
-        models: The names of the models, optimizers and estimators, which are there to be changed.
     """
 
-    def __init__(self, graph: Graph, objects: Objects) -> None:
-        self.models: list[str] = []
+    def __init__(
+        self, graph: Graph, objects: Objects, lasting_ids: set[int], notices: Notices
+    ) -> None:
+        self._notices = notices
         self._watched: list[tuple[str, Any, str]] = []
         holders: tuple[str, ...] = ()
         for name, value in objects.all_values():
-            if name.startswith(holders) or not _is_shared(graph, value):
+            if name.startswith(holders) or _is_seeded_for_each_trial(graph, value):
+                continue
+            is_in_the_graph = _is_shared(graph, value)
+            if not is_in_the_graph and id(value) not in lasting_ids:
                 continue
             holders = (f"{name}[",)  # The parts of an object follow it, and need no watch.
-            if not _is_a_model(graph, value):
+            is_a_model = _is_a_model(graph, value)
+            if is_a_model and name in objects:
+                notices.named_but_shared(name)  # A model is there to be changed.
+            elif not (is_a_model and is_in_the_graph):  # `SharedChanges` watches such a part.
                 self._watched.append((name, value, _digest(value)))
-            elif name in objects:  # `SharedChanges` watches a model that is only a part.
-                self.models.append(name)
 
-    def changed(self) -> Iterator[str]:
-        """Yield the names of the other objects that differ from what `bw.steps` was given."""
+    def warn_of_changes(self) -> None:
+        """The function has ended. The worker's next trial will find what it has left."""
         for name, value, at_first in self._watched:
             if _digest(value) != at_first:
-                yield name
+                self._notices.named_but_shared(name)
+
+
+def _is_seeded_for_each_trial(graph: Graph, value: Any) -> bool:
+    node = graph.nodes.get(id(value))
+    return node is not None and node.holder is None and node.key[0] == "process"
 
 
 def _is_shared(graph: Graph, value: Any) -> bool:
@@ -47,8 +55,7 @@ def _is_shared(graph: Graph, value: Any) -> bool:
     if node is None:
         is_an_array = memory.is_dense(value) and memory.has_plain_buffer(value)
         return is_an_array and graph.is_in_shared_memory(value)
-    is_seeded_for_each_trial = node.holder is None and node.key[0] == "process"
-    return node.origin is Origin.SHARED and not is_seeded_for_each_trial
+    return node.origin is Origin.SHARED
 
 
 def _is_a_model(graph: Graph, value: Any) -> bool:

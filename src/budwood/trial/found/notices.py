@@ -39,7 +39,7 @@ class Notices:
     def named_but_shared(self, name: str) -> None:
         self._warn(
             f"{name} was created outside your function, so a trial may begin with the values that "
-            "an earlier trial left behind. Make it inside the function"
+            "an earlier trial left behind. Create or copy it inside the function, with no cache"
         )
 
     def too_many_objects(self, name: str) -> None:

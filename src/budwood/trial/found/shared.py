@@ -15,13 +15,19 @@ from budwood.trial.job import Job
 
 def graph_before_the_call(job: Job) -> Graph:
     """Returns the graph of all that the function, its `args` and the space's options lead to."""
-    graph = Graph()
-    add_process_objects(graph)
+    graph = graph_of_the_process()
     for name, value in job.args.items():
         graph.add_root(("args", name), value, Origin.SHARED)
     graph.add_root(("function", "the function"), job.fn, Origin.SHARED)
     for name, value in job.objects.items():
         graph.add_root(("option", name), value, Origin.SHARED)
+    return graph
+
+
+def graph_of_the_process() -> Graph:
+    """Returns a graph that has only the objects that every process has."""
+    graph = Graph()
+    add_process_objects(graph)
     return graph
 
 

@@ -11,7 +11,6 @@ from budwood.trial.found.baseline import Baseline, LiveFrames
 from budwood.trial.found.digests import deep_digest
 from budwood.trial.found.graph import Graph
 from budwood.trial.found.ignored import IgnoredNames
-from budwood.trial.found.named_shared import NamedSharedObjects
 from budwood.trial.found.notes import VERSION, CannotSaveMidStep, FoundNotes, Source
 from budwood.trial.found.notices import Notices
 from budwood.trial.found.obstacles import Problem
@@ -37,7 +36,6 @@ class FoundState:
     def __init__(
         self, graph: Graph, objects: Objects, ignored: IgnoredNames, notices: Notices
     ) -> None:
-        self._named_shared = NamedSharedObjects(graph, objects)
         self.baseline = Baseline(graph, objects)
         self.names: list[str] = []
         self.compared_bytes = 0
@@ -62,13 +60,6 @@ class FoundState:
         self._shared_changes = SharedChanges(graph, loop_frames)
         if len(graph.own) > _MANY_OBJECTS:
             self._notices.too_many_objects(graph.own[len(graph.own) // 2].variable.label)
-        for name in self._named_shared.models:
-            self._notices.named_but_shared(name)
-
-    def warn_of_changes_left_behind(self) -> None:
-        """The function has ended. The worker's next trial will find what it has left."""
-        for name in self._named_shared.changed():
-            self._notices.named_but_shared(name)
 
     # Saving.
 
