@@ -137,6 +137,7 @@ for program in programs:
 """
 
 
+@pytest.mark.slow
 def test_at_most_four_changed_lines_train_a_plain_program_on_two_workers(scripts, two_cores):
     metrics = {
         "image_classifier": ("runs/images", "accuracy"),

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+import pytest
+
 from benchmarks.browser import dashboard
 from budwood.minimums import install_command
 
@@ -69,6 +71,7 @@ def check_that_hydra_would_find_the_sweeper():
     assert [file.name for file in plugins.glob("*.py")] == ["budwood_sweeper.py"]
 
 
+@pytest.mark.slow
 def test_a_search_the_commands_and_the_dashboard_work(monkeypatch):
     """The plain package comes from a wheel, and then the package with the dashboard from Git."""
     monkeypatch.delenv("PYTHONPATH", raising=False)

@@ -11,7 +11,7 @@ from simulator.world import check
 SEEDS = 500
 
 
-@pytest.mark.slow_except("0", "100")
+@pytest.mark.slow_except("0")
 @pytest.mark.parametrize("first", range(0, SEEDS, 100))
 def test_the_invariants_hold(first):
     worlds = [check(invent(seed)) for seed in range(first, first + 100)]

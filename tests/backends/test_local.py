@@ -142,6 +142,7 @@ def test_a_trial_can_hold_a_run_of_its_own(tune):
     assert [trial.score for trial in tune(outer, {"x": bw.grid([5, 7])}).trials] == [5, 7]
 
 
+@pytest.mark.slow_except("forked")
 @pytest.mark.linux
 @both_fork_servers
 @needs_torch

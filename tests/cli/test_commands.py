@@ -159,6 +159,7 @@ def test_export(cli, folder):
     assert "No such file" in cli("export r gone/t.csv", code=1)
 
 
+@pytest.mark.slow
 def test_a_job_is_watched_resized_stopped_and_continued(cli, scripts, two_cores):
     def sizes():
         return [entry["size"] for trial in trials_at("r") for entry in trial.history]

@@ -19,9 +19,7 @@ def passes(on, scripts):
     return run
 
 
-@pytest.mark.slow_except(
-    "search-local", "search-ray", "search-mpi", "group-ray", "group-mpi", "servers-ray"
-)
+@pytest.mark.slow_except("search-local", "search-ray", "search-mpi", "group-mpi")
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("program", ["search", "group", "servers"])
 def test_a_back_end_keeps_the_contract(passes, program, backend):
@@ -39,6 +37,7 @@ def test_an_ordered_population_is_the_same_on_every_back_end(passes):
     assert len(lineages) == 1
 
 
+@pytest.mark.slow_except("ray")
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 def test_the_command_line_tunes_a_program_there(on, scripts, backend):
     Path("logged.py").write_text("import wandb\nwandb.log({'loss': wandb.init().config.x})")

@@ -73,6 +73,7 @@ def test_an_error_of_rank_0_ends_the_job(on, scripts):
     assert scripts.finish(on("mpi")(program), code=1).count("cpus=6400 cannot fit") == 1
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_on_the_warning_and_goes_on_when_requeued(on, scripts):
     """mpiexec stands in for srun. Slurm sends its warning to every rank."""
     Path("srun").write_text(f'#!/bin/sh\nexec {shlex.join(map(str, mpiexec()))} "$@"')

@@ -148,6 +148,7 @@ def test_time_limits_hold_while_a_host_is_set_aside(train, three_hosts, block_tu
         train(fn, workers=2, step_timeout=3, **three_hosts)
 
 
+@pytest.mark.slow
 def test_parameter_servers_go_on_without_a_host_that_they_cannot_reach(
     train, two_hosts, block_tunnels_to, capsys
 ):

@@ -172,7 +172,7 @@ def test_only_a_host_that_is_cut_off_leaves_a_stopped_driver_and_it_comes_back(s
     assert "aborted" not in run.output
 
 
-@pytest.mark.slow_except("ray")
+@pytest.mark.slow
 @pytest.mark.parametrize("cluster", ["ofi", "ray"], indirect=True)
 def test_an_elastic_job_goes_on_with_the_hosts_that_reach_each_other(start, network):
     from tests.parallel.training import assert_like_a_plain_loop, classifier

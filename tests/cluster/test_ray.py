@@ -67,6 +67,7 @@ def test_a_search_outlives_a_node_and_a_frozen_agent_and_uses_a_new_node(
     wait_for(lambda: not psutil.pid_exists(frozen))
 
 
+@pytest.mark.slow
 def test_training_outlives_a_node_and_takes_in_a_new_one(start, scripts, ray_cluster):
     from tests.parallel.training import assert_like_a_plain_loop, classifier
 
@@ -99,6 +100,7 @@ def test_training_outlives_a_node_and_takes_in_a_new_one(start, scripts, ray_clu
     assert len(job._record.attempts) == 1
 
 
+@pytest.mark.slow
 def test_it_holds_what_it_uses_and_shows_what_it_wants(start, scripts):
     driver = start("""
         import ray, threading
@@ -140,6 +142,7 @@ def test_it_holds_what_it_uses_and_shows_what_it_wants(start, scripts):
     assert "6 completed" in scripts.finish(driver)
 
 
+@pytest.mark.slow
 def test_a_run_waits_for_gpus_and_each_trial_sees_its_own(start, scripts, ray_cluster):
     driver = start("""
         from budwood.backends.cluster.driver_side import capacity
@@ -210,6 +213,7 @@ def test_a_trial_that_fits_no_node_holds_no_other_up(start, scripts):
     assert statuses(bw.load("run")) == ["pending", *["completed"] * 4]
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_back_end_to_back_end_through_kills(on, scripts):
     program = scripts.write(f"""
         {PRELUDE}

@@ -131,6 +131,7 @@ def test_a_mistyped_bucket_is_refused_and_not_created(on, scripts, s3):
     scripts.finish(on("local", **s3)(program))
 
 
+@pytest.mark.slow
 def test_on_s3(on, scripts, s3):
     start = on("mpi", **s3)
     program = scripts.write("""

@@ -69,6 +69,7 @@ def test_a_run_with_a_front_is_continued_as_if_unbroken(tune):
     assert essence(tune(model, SPACE, trials=20, path="run", **options)) == essence(whole)
 
 
+@pytest.mark.slow_except("auto")
 @pytest.mark.parametrize("searcher", ["auto", "tpe"])
 def test_the_search_closes_in_on_a_constraint(tune, searcher):
     options = {"maximize": "accuracy", "constraints": ["size <= 0.4"], "searcher": searcher}

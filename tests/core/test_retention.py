@@ -16,6 +16,7 @@ def wander(config):
         bw.report(loss=state["loss"])
 
 
+@pytest.mark.slow_except("best")
 @pytest.mark.parametrize("score", ["best", "last"])
 def test_the_disk_is_bounded_and_every_checkpoint_is_its_own_steps(tune, score):
     class Watch(bw.Callback):

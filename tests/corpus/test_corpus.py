@@ -35,7 +35,7 @@ def judgements(request):
     return {line["name"]: line for line in map(json.loads, output.splitlines())}
 
 
-@pytest.mark.slow_except(*list(VERDICTS)[::2], *NOT_EXACT)
+@pytest.mark.slow_except(*list(VERDICTS)[::4], *NOT_EXACT)
 @pytest.mark.parametrize("name", VERDICTS)
 def test_a_loop_has_its_verdict(judgements, name):
     judgement = judgements[name]

@@ -51,6 +51,7 @@ def test_every_view_is_drawn_and_html_stays_text(page, url, search):
     look_at_everything(page, search)
 
 
+@pytest.mark.slow
 def test_a_report_has_the_same_in_one_file(page, search):
     subprocess.run([sys.executable, "-m", "budwood", "report", search.path], check=True)
     page.goto(Path("report.html").absolute().as_uri())
@@ -58,6 +59,7 @@ def test_a_report_has_the_same_in_one_file(page, search):
     look_at_everything(page, search)
 
 
+@pytest.mark.slow
 def test_one_filter_holds_across_the_views(page, url, search):
     page.goto(url)
     page.get_by_label("Filter").fill("depth = 1|2, lr < 0.01")
@@ -82,6 +84,7 @@ def test_one_filter_holds_across_the_views(page, url, search):
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_dragging_along_an_axis_filters(page, url):
     page.goto(f"{url}/#parameters")
     settled(page)
@@ -96,6 +99,7 @@ def test_dragging_along_an_axis_filters(page, url):
     assert 0 < len(drawn(page, "parameters")) < 30
 
 
+@pytest.mark.slow
 def test_sorting_log_axes_metrics_themes_and_clicks(page, url, search):
     page.goto(f"{url}/#trials")
     for _ in range(2):
@@ -181,6 +185,7 @@ def test_an_inexact_trial_is_marked_wherever_it_shows(page, tune):
         expect(page.locator("table.pairs tr:has(.mark)")).to_contain_text(INEXACT)
 
 
+@pytest.mark.slow
 def test_an_outdated_trial_is_marked_and_a_mixed_ranking_says_so(page, tune):
     def noting(config):
         bw.note(features=["<b>age</b>"])

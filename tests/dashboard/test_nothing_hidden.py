@@ -138,6 +138,7 @@ def test_every_label_under_a_filter_says_so(served):
     expect(served.locator(".facts")).to_contain_text("describe the whole run")
 
 
+@pytest.mark.slow_except("los > 1-Did you mean 'loss'")
 @pytest.mark.parametrize(
     ("where", "hint"),
     [("x <", "Write it like"), ("los > 1", "Did you mean 'loss'"), ("x < 5%", "one number")],

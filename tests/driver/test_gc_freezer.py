@@ -6,6 +6,7 @@ import budwood as bw
 from budwood.driver import loop
 
 
+@pytest.mark.slow_except("local-1100-True")
 @pytest.mark.parametrize(
     ("backend", "trials", "freezes"),
     [("local", 1100, True), ("local", 100, False), ("inline", 1100, False)],

@@ -85,6 +85,7 @@ def write_data(value):
     Path("data/part.csv").write_text(f"a,b\n{value},0\n")
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("is_in_args", [True, False])
 def test_changed_records_are_pointed_out_and_rewritten_ones_are_not(tune, capsys, is_in_args):
     def search(value, trials):

@@ -42,6 +42,7 @@ def test_the_limit_can_be_lifted(tune):
     assert statuses(run).count("completed") == 9
 
 
+@pytest.mark.slow_except("tpe")
 @pytest.mark.parametrize("searcher", ["random", "grid", "tpe"])
 def test_a_bad_region_that_fails_fast_does_not_stop_the_run(tune, searcher):
     def fn(config):

@@ -37,6 +37,7 @@ def state_of(path):
     return job.latest_checkpoint, column(job, "loss")[:4], checkpoints_on_disk(path)
 
 
+@pytest.mark.slow_except("local-typo-at-the-top", "inline-typo-above-the-batches")
 @pytest.mark.parametrize("typo", ["typo-at-the-top", "typo-above-the-batches"])
 def test_a_typo_in_the_fix_of_a_crash_loses_nothing(train, backend, typo):
     options = {"path": "job", "checkpoint_every": 0, "backend": backend}

@@ -222,7 +222,7 @@ def never_goes_on(config):
         bw.report(loss=config["x"] + abs(step - 2), checkpoint={"state": {"step": step}})
 
 
-@pytest.mark.slow_except("dips-cut short", "breaks_and_returns-zeros", "never_goes_on-cut short")
+@pytest.mark.slow_except("dips-cut short")
 @pytest.mark.parametrize("how", ["cut short", "zeros"])
 @pytest.mark.parametrize("fn", [dips, breaks_and_returns, never_goes_on])
 def test_the_best_trial_is_trained_again_if_its_checkpoint_did_not_survive(tune, capsys, fn, how):

@@ -89,6 +89,7 @@ def shared_memory_of(processes):
     return [path for path in paths if path.is_relative_to("/dev/shm")]
 
 
+@pytest.mark.slow_except("SIGKILL")
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL", "SIGKILL with the fork server"])
 @needs_torch
 @pytest.mark.linux
@@ -153,6 +154,7 @@ SEARCH = """
 """
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("ordered", [False, True])
 def test_a_driver_killed_at_random_moments_loses_no_finished_trial(scripts, ordered):
     """With `ordered`, the outcome is that of an unbroken run."""

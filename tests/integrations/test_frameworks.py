@@ -2,46 +2,7 @@
 
 import pytest
 
-PAUSING = """
-    import gc, torch, tqdm
-    from tests.helpers import PauseEveryStep, column
-    from tests.preload import preload
-
-    import budwood.integrations._groups.bridge  # Each worker of a group would import it anew.
-    preload()
-    gc.freeze()  # The Trainer collects garbage in each call, which would take most of the time.
-    tqdm.tqdm.monitor_interval = 0  # Its thread would make each later run start a new interpreter.
-
-    options = {"backend": "inline", "seed": 0, "quiet": True, "minimize": METRIC}
-    whole = bw.train(fn, {"lr": 0.1}, **options).best
-    paused = bw.train(fn, {"lr": 0.1}, scheduler=PauseEveryStep(), **options).best
-    assert len(paused._record.attempts) == len(whole.history) == 4
-    assert column(paused, METRIC) == column(whole, METRIC)
-
-    early = bw.train(fn, {"lr": 0.1}, max_steps=2, **options).best
-    assert early.status == "completed" and len(early.history) == 2
-    copy = bw.train(fn, {"lr": 0.2}, start_from=early.latest_checkpoint, **options).best
-    assert column(copy, "step") == [3, 4]
-    assert abs(column(copy, "learning_rate")[0] / column(whole, "learning_rate")[2] - 2) < 1e-6
-
-    options["backend"] = "local"
-    run = bw.tune(fn, {"lr": bw.loguniform(1e-3, 0.3)}, trials=6, **options)
-    assert min(len(trial.history) for trial in run.trials) < 4
-    assert not any(trial.error for trial in run.trials)
-    saved = run.best.checkpoint.load()
-    fn({"lr": 0.1})
-"""
-
-
-@pytest.fixture
-def check(scripts, request):
-    root = request.config.rootpath
-    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{root / 'src'}:{root}"}
-    return lambda source: scripts.run(source, env=environment)
-
-
-def test_lightning(check):
-    source = """
+LIGHTNING = """
     import lightning, torch
     from lightning.pytorch.plugins.environments import LightningEnvironment
     from budwood.integrations.lightning import fit
@@ -78,31 +39,8 @@ def test_lightning(check):
             max_epochs=4, check_val_every_n_epoch=every, plugins=LightningEnvironment(), **off
         )
         fit(trainer, Net(config["lr"]), data, torch.utils.data.DataLoader(data.dataset, 16))
-    """
-    then = """
-    assert "layer.weight" in torch.load(saved["lightning"])["state_dict"]
-    sparse = bw.train(fn, {"lr": 0.1, "every": 2}, **options).best
-    assert [value is None for value in column(sparse, METRIC)] == [True, False] * 2
-    assert column(sparse, "late") == [0, 1, 2, 3]
-    try:
-        bw.train(lambda config: (fn(config), fn(config)), {"lr": 0.1}, **options)
-    except bw.RunFailed as error:
-        assert "a second call" in str(error)
-    else:
-        raise AssertionError("a second fit would train nothing")
-
-    from tests.integrations import groups, lightning_options, lightning_resumes, lightning_workers
-    lightning_options.check_all()
-    lightning_resumes.check_all()
-    lightning_workers.check_all()
-    groups.check_a_driver_that_cannot_fork(lightning_workers.train)
-    print("all is well")
-    """
-    assert "all is well" in check(source + PAUSING + then)
-
-
-def test_transformers(check):
-    source = """
+"""
+TRANSFORMERS = """
     import torch, tqdm, transformers
     from budwood.integrations.transformers import train
     from tests.integrations.private_names import check_libraries
@@ -124,11 +62,98 @@ def test_transformers(check):
         )
         model = transformers.BertForSequenceClassification(shape)
         train(transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data))
+"""
+PREPARING = """
+    import gc, torch, tqdm
+    from tests.helpers import PauseEveryStep, column
+    from tests.preload import preload
+
+    import budwood.integrations._groups.bridge  # Each worker of a group would import it anew.
+    preload()
+    gc.freeze()  # The Trainer collects garbage in each call, which would take most of the time.
+    tqdm.tqdm.monitor_interval = 0  # Its thread would make each later run start a new interpreter.
+"""
+PAUSING = """
+    options = {"backend": "inline", "seed": 0, "quiet": True, "minimize": METRIC}
+    whole = bw.train(fn, {"lr": 0.1}, **options).best
+    paused = bw.train(fn, {"lr": 0.1}, scheduler=PauseEveryStep(), **options).best
+    assert len(paused._record.attempts) == len(whole.history) == 4
+    assert column(paused, METRIC) == column(whole, METRIC)
+
+    early = bw.train(fn, {"lr": 0.1}, max_steps=2, **options).best
+    assert early.status == "completed" and len(early.history) == 2
+    copy = bw.train(fn, {"lr": 0.2}, start_from=early.latest_checkpoint, **options).best
+    assert column(copy, "step") == [3, 4]
+    assert abs(column(copy, "learning_rate")[0] / column(whole, "learning_rate")[2] - 2) < 1e-6
+
+    options["backend"] = "local"
+    run = bw.tune(fn, {"lr": bw.loguniform(1e-3, 0.3)}, trials=6, **options)
+    assert min(len(trial.history) for trial in run.trials) < 4
+    assert not any(trial.error for trial in run.trials)
+    saved = run.best.checkpoint.load()
+    fn({"lr": 0.1})
+"""
+
+
+@pytest.fixture
+def check(scripts, request):
+    root = request.config.rootpath
+    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{root / 'src'}:{root}"}
+    return lambda source: scripts.run(source, env=environment)
+
+
+def test_lightning(check):
+    then = """
+    assert "layer.weight" in torch.load(saved["lightning"])["state_dict"]
+    sparse = bw.train(fn, {"lr": 0.1, "every": 2}, **options).best
+    assert [value is None for value in column(sparse, METRIC)] == [True, False] * 2
+    assert column(sparse, "late") == [0, 1, 2, 3]
+    try:
+        bw.train(lambda config: (fn(config), fn(config)), {"lr": 0.1}, **options)
+    except bw.RunFailed as error:
+        assert "a second call" in str(error)
+    else:
+        raise AssertionError("a second fit would train nothing")
+
+    from tests.integrations import lightning_resumes, lightning_workers
+    lightning_resumes.check_each_validation_is_a_step()
+    lightning_resumes.check_a_run_of_the_first_release_keeps_epochs_as_steps()
+    lightning_workers.check_pauses_and_files()
+    print("all is well")
     """
+    assert "all is well" in check(LIGHTNING + PREPARING + PAUSING + then)
+
+
+@pytest.mark.slow
+def test_lightning_with_every_option_and_fault(check):
+    then = """
+    from tests.integrations import groups, lightning_options, lightning_resumes, lightning_workers
+    lightning_options.check_all()
+    lightning_resumes.check_all()
+    lightning_workers.check_all()
+    groups.check_a_driver_that_cannot_fork(lightning_workers.train)
+    print("all is well")
+    """
+    assert "all is well" in check(LIGHTNING + PREPARING + then)
+
+
+def test_transformers(check):
     then = """
     transformers.BertForSequenceClassification.from_pretrained(saved["transformers"])
     assert not list(Path("out").glob("*/checkpoint-*"))
 
+    from tests.integrations import trainer_resumes, trainer_workers
+    if is_recent:
+        trainer_resumes.check_evaluations_inside_epochs()
+        trainer_workers.check_pauses_and_the_best_model()
+    print("all is well")
+    """
+    assert "all is well" in check(TRANSFORMERS + PREPARING + PAUSING + then)
+
+
+@pytest.mark.slow
+def test_transformers_with_every_option_and_fault(check):
+    then = """
     from tests.integrations import groups, trainer_resumes, trainer_workers
     if is_recent:
         trainer_resumes.check_all()
@@ -136,9 +161,10 @@ def test_transformers(check):
         groups.check_a_driver_that_cannot_fork(trainer_workers.train)
     print("all is well")
     """
-    assert "all is well" in check(source + PAUSING + then)
+    assert "all is well" in check(TRANSFORMERS + PREPARING + then)
 
 
+@pytest.mark.slow
 def test_lightgbm(check):
     source = """
     import lightgbm, numpy
@@ -171,6 +197,7 @@ def test_lightgbm(check):
     assert "all is well" in check(source)
 
 
+@pytest.mark.slow
 def test_tensorboard_and_mlflow_follow_a_run_that_is_continued(check):
     source = """
     import mlflow

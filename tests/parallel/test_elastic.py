@@ -70,6 +70,7 @@ def pids():
     return {line.split()[2] for line in notes("sizes")}
 
 
+@pytest.mark.slow_except("epochs-2", "updates-3", "gan-2")
 @pytest.mark.parametrize("workers", [1, 2, 3])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_any_number_of_workers_equals_a_plain_loop(train, loop, workers):
@@ -77,7 +78,7 @@ def test_any_number_of_workers_equals_a_plain_loop(train, loop, workers):
     assert len(pids()) == workers
 
 
-@pytest.mark.slow_except("epochs-shared", "gan-gloo")
+@pytest.mark.slow_except("epochs-shared")
 @pytest.mark.parametrize("transport", ["shared", "gloo"])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_random_kills_stops_and_joins_still_equal_a_plain_loop(train, slowly, loop, transport):
@@ -92,7 +93,7 @@ def test_random_kills_stops_and_joins_still_equal_a_plain_loop(train, slowly, lo
     assert column(job, "step") == list(range(1, LOOPS[loop][1]["steps"] + 1)) and len(pids()) > 3
 
 
-@pytest.mark.slow_except("0-shared", "1-gloo", "2-shared")
+@pytest.mark.slow_except("0-shared", "1-gloo")
 @pytest.mark.parametrize("transport", ["shared", "gloo"])
 @pytest.mark.parametrize("rank", [0, 1, 2])
 def test_survivors_go_on_in_their_processes_and_a_newcomer_joins(
@@ -158,6 +159,7 @@ def test_a_worker_that_is_told_to_exit_leaves_between_two_batches(train, patient
     assert len(pids()) == 4
 
 
+@pytest.mark.slow_except("1")
 @pytest.mark.parametrize("workers", [1, 2])
 def test_below_the_least_size_it_goes_on_from_a_checkpoint_in_mid_step(train, workers):
     fn, config = LOOPS["updates"]
@@ -253,7 +255,7 @@ def unusual(config, api=Budwood):
             update(batch)
 
 
-@pytest.mark.slow_except("islice-2", "stream-workers1", "two loops-workers1")
+@pytest.mark.slow_except("islice-2")
 @pytest.mark.parametrize("workers", [2, (1, 2)])
 @pytest.mark.parametrize("style", ["islice", "stream", "two loops"])
 def test_a_step_that_cannot_be_entered_midway_is_entered_at_its_start(
@@ -339,6 +341,7 @@ def test_schedulers_work_over_groups(tune, scheduler):
     assert set(column(groups.best, "size")) == {2} and groups.best.checkpoint
 
 
+@pytest.mark.slow_except("quicker")
 @pytest.mark.parametrize(
     ("seconds", "ordered", "size"),
     [

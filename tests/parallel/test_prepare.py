@@ -142,6 +142,7 @@ def test_a_loop_that_cannot_be_rewound_is_exact_after_a_loss_too(train, way):
     assert job.inexact is None
 
 
+@pytest.mark.slow
 def test_two_models_a_compiled_one_and_a_mean_over_tokens_work(train):
     labels = torch.randint(-1, 3, (41, 4), generator=torch.Generator().manual_seed(2))
     labels[:, 0] = 1

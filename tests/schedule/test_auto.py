@@ -31,6 +31,7 @@ def count(run, action):
     return query(run.path, f"SELECT COUNT(*) FROM decisions WHERE action = '{action}'")[0][0]
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("has_state", [True, False])
 def test_few_pass_a_rung_although_the_searcher_keeps_improving(search, has_state):
     class Better(bw.Searcher):
@@ -45,6 +46,7 @@ def test_few_pass_a_rung_although_the_searcher_keeps_improving(search, has_state
     assert Counter(len(trial.history) for trial in run.trials)[1] > len(run.trials) / 2
 
 
+@pytest.mark.slow_except("2-1", "2-5", "9-2", "9-30")
 @pytest.mark.parametrize("trials", [1, 2, 5, 30])
 @pytest.mark.parametrize("length", [2, 9, 100])
 def test_the_best_trial_is_trained_to_its_end(search, trials, length):

@@ -192,6 +192,7 @@ def test_a_member_that_dies_is_replaced_from_a_good_one(evolve, synchronous, at,
     assert heir.parent not in (None, 3) and all(map(math.isfinite, column(heir, "loss")))
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("exploit", [True, False])
 def test_a_step_that_nobody_survives_ends_the_run(evolve, exploit):
     with pytest.raises(bw.RunFailed, match="ZeroDivisionError"):
@@ -277,6 +278,7 @@ def test_a_family_shares_its_set_up_but_not_its_later_draws(evolve):
     assert child.history[0]["loss"] != parent.history[2]["loss"]
 
 
+@pytest.mark.slow_except("pbt0")
 @pytest.mark.parametrize("pbt", [{}, {"synchronous": False}, {"exploit": False}])
 def test_a_replay_gives_the_same_numbers(evolve, train, pbt):
     run = bw.load(evolve(noisy, pbt=pbt).path)
@@ -439,6 +441,7 @@ def test_a_killed_population_ends_like_an_unbroken_one(scripts, tmp_path):
     ]
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("synchronous", [True, False])
 def test_no_restore_fails_and_the_disk_does_not_fill(evolve, synchronous):
     def fn(config):

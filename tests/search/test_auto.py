@@ -39,6 +39,7 @@ def reasons(run):
     return [row[0] for row in query(run.path, "SELECT reason FROM decisions WHERE action='create'")]
 
 
+@pytest.mark.slow_except("mixed-space1")
 @pytest.mark.parametrize(("fn", "space"), [(bowl, CUBE), (mixed, MIXED)])
 def test_it_gets_much_closer_than_tpe(tune, fn, space):
     def best(searcher):

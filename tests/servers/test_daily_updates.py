@@ -99,6 +99,7 @@ def stored(job, key):
     return sorted(job.checkpoint.load()["model"][key].tolist())
 
 
+@pytest.mark.slow_except("servers")
 @pytest.mark.parametrize(
     ("kill", "options"),
     [

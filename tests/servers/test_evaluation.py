@@ -32,6 +32,7 @@ def watched(config, scoring=lambda: None, each=lambda batch: None):
     recommender(config, each, above)
 
 
+@pytest.mark.slow_except("async-1")
 @pytest.mark.parametrize(("mode", "evaluators"), [("sync", 0), ("async", 0), ("async", 1)])
 def test_each_version_is_scored_as_it_was_while_training_goes_on(train, mode, evaluators):
     def scoring():
@@ -118,6 +119,7 @@ def test_jobs_that_only_evaluate_or_predict(train):
         assert os.listdir("out") == ["rows.npy"]
 
 
+@pytest.mark.slow
 def test_the_export_loads_without_budwood(train, scripts):
     job = train(recommender, strategy=PS(servers=2), **SMALL)
     export(job.checkpoint, "model.pt")

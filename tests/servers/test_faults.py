@@ -125,6 +125,7 @@ bw.train(counting, {"steps": 2}, strategy=strategy, **options)
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_in_mid_step_and_it_goes_on_with_other_settings(scripts, request, train):
     process = scripts.start(scripts.write(SCRIPT), request.config.rootpath, env=WITHOUT_COMPILER)
     wait_for(lambda: len(notes("indexes")) > 28)

@@ -21,6 +21,7 @@ def test_one_server_keeps_the_rows_of_a_plain_loop(train):
     assert saved_contents(job) == saved_contents(train(limited, {"steps": 1}, backend="inline"))
 
 
+@pytest.mark.slow
 def test_several_servers_keep_the_same_rows_when_a_job_is_continued(train):
     options = {"strategy": PS(servers=3), **SMALL}
     unbroken = train(limited, {"steps": 2}, **options)

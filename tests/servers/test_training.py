@@ -49,7 +49,7 @@ def test_exactly_the_last_five_versions_remain_and_each_loads_as_itself(train):
         job.checkpoint_at(100)
 
 
-@pytest.mark.slow_except("strategy0-None", "strategy1-16", "strategy2-None")
+@pytest.mark.slow_except("strategy0-None", "strategy2-None")
 @pytest.mark.parametrize("count", [None, 16])
 @pytest.mark.parametrize(
     "strategy", [PS(), PS(servers=3, task_size=7), PS(mode="async", servers=2)]
@@ -219,7 +219,7 @@ def test_state_that_the_body_changes_is_warned_of(train, capsys):
     assert (job.status, job.reason) == ("stopped", "enough")
 
 
-@pytest.mark.slow_except("ASHA")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

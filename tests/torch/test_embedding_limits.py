@@ -107,6 +107,7 @@ def test_bad_limits_are_explained():
             Embedding(100_000, **options)
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("prepared", [False, True])
 def test_the_same_rows_are_kept_when_a_group_loses_a_worker_and_goes_on_alone(train, prepared):
     config = {"prepared": prepared, "steps": 2}

@@ -51,6 +51,7 @@ def fit(config):
         optimizer.step()
 
 
+@pytest.mark.slow
 @needs_export
 def test_a_checkpoint_becomes_a_program_that_predicts_the_same_without_budwood(train):
     checkpoint, model = train(fit, backend="inline").checkpoint, Recommender()

@@ -38,6 +38,7 @@ def main():
 """
 
 
+@pytest.mark.slow_except("no guard")
 @pytest.mark.parametrize(
     "call", ["main()", "if __name__ == '__main__':\n    main()"], ids=["no guard", "guard"]
 )

@@ -226,7 +226,7 @@ def test_a_nested_search_scores_as_it_does_by_hand():
     assert cross_val_score(search, X, Y, cv=2).tolist() == by_hand
 
 
-@pytest.mark.slow_except("estimator0")
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("estimator", [Ridge(), RidgeClassifier()])
 def test_it_passes_the_estimator_checks_that_a_randomized_search_passes(estimator):
