@@ -119,6 +119,11 @@ def test_it_is_named_with_its_cure_and_going_on_is_marked(named_as_unsaved, fn, 
     named_as_unsaved(fn, name, cure)
 
 
+def test_an_earlier_run_with_no_state_hides_nothing_from_a_later_run(tune, named_as_unsaved):
+    tune(lambda config: 1, {"x": bw.grid(range(5))}, backend="inline")
+    named_as_unsaved(decays_a_global_option, "SHARED_OPTIONS", "Make it inside the function")
+
+
 def test_a_generator_that_each_step_makes_anew_is_no_state(continued, capsys):
     def fn(config):
         stream = numbers()

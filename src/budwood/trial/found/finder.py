@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from budwood.identity.places import is_users_file, is_users_module
 from budwood.protocol.commands import Launch
@@ -45,8 +46,8 @@ class StateFinder:
         unsaved: The variables that every checkpoint lacks, beside those that `found` names.
     """
 
-    _calls_without_state: ClassVar[int] = 0
-    """The calls in this process since the last one that named its state."""
+    _calls_without_state: ClassVar[WeakKeyDictionary[Job, int]] = WeakKeyDictionary()
+    """For each run, the calls in this process since the last one that named its state."""
 
     def __init__(self, job: Job, launch: Launch, driver: DriverClient) -> None:
         self._job = job
@@ -66,8 +67,9 @@ class StateFinder:
         Looking takes time, which a function with no state should not pay. If such a function turns
         out to have state after all, then whatever its globals lead to by then counts as shared.
         """
-        StateFinder._calls_without_state += 1
-        is_worthwhile = StateFinder._calls_without_state <= _MOST_CALLS_WITHOUT_STATE
+        calls = self._calls_without_state.get(self._job, 0) + 1
+        self._calls_without_state[self._job] = calls
+        is_worthwhile = calls <= _MOST_CALLS_WITHOUT_STATE
         if self._job.finds_state and is_worthwhile and _may_call_steps(self._job):
             with suppress(Exception):  # If the function has state, `begin` meets the error again.
                 self._graph = self._shared_graph()
@@ -90,7 +92,7 @@ class StateFinder:
     def _begin_the_search(self, objects: Objects, callers: list[Frame]) -> None:
         from budwood.trial.found.state import FoundState
 
-        StateFinder._calls_without_state = 0
+        self._calls_without_state[self._job] = 0
         with self.giving_up_on_error():
             graph = self._graph or self._shared_graph()
             self._watch_named_shared(graph, objects)
