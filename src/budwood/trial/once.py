@@ -14,6 +14,8 @@ from budwood.trial.state import functions, rng
 P = ParamSpec("P")
 T = TypeVar("T")
 _results: dict[Hashable, Any] = {}
+_MOST_ITEMS = 100
+"""A result with more items is data, and too long to look through in every trial."""
 
 
 def once(fn: Callable[P, T]) -> Callable[P, T]:
@@ -50,12 +52,15 @@ def once(fn: Callable[P, T]) -> Callable[P, T]:
     return cached
 
 
-def keeps(value: Any) -> bool:
-    """Whether the value is a result that later trials will get, or is one of a tuple of results."""
+def kept_ids() -> set[int]:
+    """Returns the ids of the results that later trials will get, and of those results' items."""
+    ids = set()
     for result in _results.values():
-        if value is result or (isinstance(result, tuple) and any(value is each for each in result)):
-            return True
-    return False
+        ids.add(id(result))
+        if isinstance(result, tuple | list | dict) and len(result) <= _MOST_ITEMS:
+            items = result.values() if isinstance(result, dict) else result
+            ids.update(map(id, items))
+    return ids
 
 
 def _call(fn: Any, token: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -123,6 +123,18 @@ def test_an_object_from_a_cache_gets_the_warning_only_if_it_changes(
     assert warnings_of(fn, args={"changes": False}, find_state=find_state) == ""
 
 
+def test_a_list_in_a_dict_that_once_returns(warnings_of):
+    load = bw.once(lambda: {"weights": [5.0], "rows": range(9)})
+
+    def fn(config):
+        weights = load()["weights"]
+        for _ in bw.steps(2, w=weights):
+            add_one(weights)
+            bw.report(loss=1)
+
+    assert f"w {WARNING}" in warnings_of(fn)
+
+
 def test_a_captured_array_with_the_search_for_state_off(warnings_of):
     weights = np.ones(2)
 

@@ -86,7 +86,7 @@ class StateFinder:
         elif lasting.lasting_ids(objects):
             from budwood.trial.found.shared import graph_of_the_process
 
-            with suppress(Exception):  # An object that cannot be read only gets no warning.
+            with suppress(Exception):  # A failed check must not fail the trial.
                 self._watch_named_shared(graph_of_the_process(), objects)
 
     def _begin_the_search(self, objects: Objects, callers: list[Frame]) -> None:

@@ -26,8 +26,6 @@ def remember(objects: Objects) -> None:
 
 def lasting_ids(objects: Objects) -> set[int]:
     """Returns the ids of the objects that an earlier call named, or that `bw.once` keeps."""
-    return {
-        id(value)
-        for _, value in objects.all_values()
-        if id(value) in _named_by_earlier_calls or once.keeps(value)
-    }
+    kept_ids = once.kept_ids()
+    named_ids = (id(value) for _, value in objects.all_values())
+    return {each for each in named_ids if each in kept_ids or each in _named_by_earlier_calls}
